@@ -1,0 +1,28 @@
+"""GPU kernels in JAX Pallas. The names below are the whole public interface."""
+
+from pallas_kernels.attention.op import decode_attention, flash_attention
+from pallas_kernels.dispatch import (
+    FallbackWarning,
+    Implementation,
+    explain,
+    use_implementation,
+)
+from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection
+from pallas_kernels.norm.op import layer_norm, rms_norm
+from pallas_kernels.rope import apply_rope, rope_tables
+
+__all__ = [
+    "FallbackWarning",
+    "Implementation",
+    "apply_rope",
+    "decode_attention",
+    "explain",
+    "flash_attention",
+    "gated_matmul",
+    "layer_norm",
+    "matmul",
+    "qkv_projection",
+    "rms_norm",
+    "rope_tables",
+    "use_implementation",
+]

@@ -1,0 +1,169 @@
+"""The public attention ops: contracts, argument checks and dispatch."""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from pallas_kernels.attention import reference, sm90_decode, sm90_forward
+from pallas_kernels.attention.mask import Mask
+from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, MAX_HEAD_DIM
+from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
+from pallas_kernels.rope import Rope, apply_rope, checked_rope
+from pallas_kernels.shapes import check_same_float_dtype, check_shape
+
+
+def flash_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    causal: bool = False,
+    scale: float | None = None,
+    rope: Rope | None = None,
+    segment_ids: jax.Array | tuple[jax.Array, jax.Array] | None = None,
+    window: int | None = None,
+    *,
+    q_lengths: ArrayLike | None = None,
+    kv_lengths: ArrayLike | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Returns `softmax(scale * q @ k.T) @ v` for each head, in `q`'s shape and dtype.
+
+    The queries stand at the last `q_len` key positions. A query that sees no key gives zeros.
+    The kernel takes bfloat16 or float16 and head sizes up to 256, accumulates in float32,
+    and skips the blocks of keys outside the span that a block of queries can see.
+
+    Args:
+      q: `[batch, q_len, heads, head_dim]`.
+      k, v: `[batch, kv_len, kv_heads, head_dim]`, where `kv_heads` divides `heads`.
+      causal: a query sees no key after its own position.
+      scale: a Python number; `head_dim ** -0.5` by default.
+      rope: from `rope_tables`, for the keys' positions, `[kv_len]` or `[batch, kv_len]`.
+        Queries are rotated inside the kernel, and keys by one `apply_rope` before it.
+      segment_ids: integers `[batch, kv_len]`, or a pair of them for queries and keys. A
+        query sees only keys with its own id.
+      window: a query sees only keys fewer than `window` positions away.
+      q_lengths, kv_lengths: integers `[batch]`. What lies past them is padding and may hold
+        anything, even NaN; padded queries give zeros. They move no position.
+    """
+    op = "flash_attention"
+    _check_heads(op, q, k, v)
+    (batch, q_len, _, head_dim), kv_len = q.shape, k.shape[1]
+    scale, window = _scale(scale, head_dim), _window(op, window, max(q_len, kv_len))
+    if q_len > kv_len and (rope is not None or not isinstance(segment_ids, tuple | list | None)):
+        raise ValueError(
+            f"{op}: rope and a single segment_ids describe the keys, "
+            f"so they cannot cover {q_len} queries with {kv_len} keys"
+        )
+
+    ids = None
+    if isinstance(segment_ids, tuple | list):
+        q_ids, kv_ids = segment_ids
+        q_ids = _integers(op, "the queries' segment_ids", q_ids, (batch, q_len))
+        ids = q_ids, _integers(op, "the keys' segment_ids", kv_ids, (batch, kv_len))
+    elif segment_ids is not None:
+        kv_ids = _integers(op, "segment_ids", segment_ids, (batch, kv_len))
+        ids = kv_ids[:, kv_len - q_len :], kv_ids
+    lengths = (
+        None if x is None else _integers(op, name, x, (batch,))
+        for name, x in (("q_lengths", q_lengths), ("kv_lengths", kv_lengths))
+    )
+    mask = Mask(*lengths, segment_ids=ids, causal=bool(causal), window=window)
+
+    q_rope = None
+    if rope is not None:
+        cos, sin = checked_rope(op, rope, (batch, kv_len), head_dim)
+        k = apply_rope(k, (cos, sin))
+        q_rope = cos[..., kv_len - q_len :, :], sin[..., kv_len - q_len :, :]
+        if head_dim % 16:  # Registers hold 8 columns together, and cannot be cut finer.
+            q, q_rope = apply_rope(q, q_rope), None
+
+    run = functools.partial(sm90_forward.attend, scale=scale)
+    kernel = Kernel(run, "persistent flash attention", _obstacle(q, scale))
+    attend = functools.partial(reference.attend, scale=scale)
+    return dispatch(op, implementation, kernel, attend, (q, k, v, mask, q_rope), {"q": q, "k": k})
+
+
+def decode_attention(
+    q: jax.Array,
+    k_cache: jax.Array,
+    v_cache: jax.Array,
+    lengths: ArrayLike,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Attends one query per head to the valid part of a cache; returns `q`'s shape and dtype.
+
+    Dtypes, precision and head sizes are as in `flash_attention`. The kernel takes up to 64
+    query heads for each K/V head.
+
+    Args:
+      q: `[batch, heads, head_dim]` or `[batch, 1, heads, head_dim]`.
+      k_cache, v_cache: `[batch, capacity, kv_heads, head_dim]`.
+      lengths: integers `[batch]`, the valid entries of each row, the query's own included.
+        The rest may hold anything, even NaN. A row of length 0 gives zeros.
+      scale: a Python number; `head_dim ** -0.5` by default.
+      window: the query sees only the last `window` valid entries.
+    """
+    op = "decode_attention"
+    if q.ndim != 3 and (q.ndim != 4 or q.shape[1] != 1):
+        raise ValueError(f"{op}: q must be [batch, heads, head_dim], one a row, not {q.shape}")
+    single = q if q.ndim == 3 else q[:, 0]
+    _check_heads(op, single[:, None], k_cache, v_cache)
+    batch, heads, head_dim = single.shape
+    scale, window = _scale(scale, head_dim), _window(op, window, k_cache.shape[1])
+    operands = single, k_cache, v_cache, _integers(op, "lengths", lengths, (batch,))
+
+    obstacle = _obstacle(q, scale)
+    if (group := heads // k_cache.shape[2]) > MAX_DECODE_GROUP:
+        obstacle = f"the kernel takes up to {MAX_DECODE_GROUP} heads per K/V head, not {group}"
+    run = functools.partial(sm90_decode.decode, scale=scale, window=window)
+    kernel = Kernel(run, "split along the cache", obstacle)
+    decode = functools.partial(reference.decode, scale=scale, window=window)
+    out = dispatch(op, implementation, kernel, decode, operands, {"q": q, "k_cache": k_cache})
+    return out.reshape(q.shape)
+
+
+def _check_heads(op: str, q: jax.Array, k: jax.Array, v: jax.Array) -> None:
+    check_same_float_dtype(op, q=q, k=k, v=v)
+    if q.ndim != 4 or k.ndim != 4 or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+        raise ValueError(
+            f"{op}: q and k must be [batch, seq, heads, head_dim] with equal batch and "
+            f"head_dim, not {q.shape} and {k.shape}"
+        )
+    check_shape(op, "v", v, k.shape)
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(f"{op}: {q.shape[2]} heads are no multiple of {k.shape[2]} K/V heads")
+
+
+def _obstacle(q: jax.Array, scale: float) -> str | None:
+    if q.shape[-1] > MAX_HEAD_DIM:
+        return f"the kernel takes head sizes up to {MAX_HEAD_DIM}, not {q.shape[-1]}"
+    if scale <= 0:
+        return f"the kernel takes a positive scale, not {scale}"
+    return dtype_obstacle(q.dtype)
+
+
+def _scale(scale: float | None, head_dim: int) -> float:
+    return max(head_dim, 1) ** -0.5 if scale is None else float(scale)
+
+
+def _window(op: str, window: int | None, length: int) -> int | None:
+    """The window, or None if it is too wide to hide anything."""
+    if window is None:
+        return None
+    if operator.index(window) < 1:
+        raise ValueError(f"{op}: window must be at least 1, not {window}")
+    return int(window) if window < length else None
+
+
+def _integers(op: str, name: str, values: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    array = jnp.asarray(values)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} must be integers, not {array.dtype}")
+    check_shape(op, name, array, shape)
+    return array.astype(jnp.int32)

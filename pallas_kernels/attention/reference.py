@@ -1,0 +1,66 @@
+"""Attention in plain XLA."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.attention.mask import Mask
+from pallas_kernels.rope import Rope, apply_rope
+
+
+@functools.partial(jax.jit, static_argnames="scale")
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, q_rope: Rope | None, *, scale: float
+) -> jax.Array:
+    q_len, kv_len = q.shape[1], k.shape[1]
+    q_index, key = jnp.arange(q_len)[:, None], jnp.arange(kv_len)
+    position = q_index + kv_len - q_len
+    visible = jnp.ones((1, q_len, kv_len), bool)
+    if mask.reach_ahead is not None:
+        visible &= key <= position + mask.reach_ahead
+    if mask.reach_back is not None:
+        visible &= key >= position - mask.reach_back
+    if mask.segment_ids is not None:
+        q_ids, kv_ids = mask.segment_ids
+        visible &= q_ids[:, :, None] == kv_ids[:, None, :]
+    if mask.q_lengths is not None:
+        visible &= q_index < mask.q_lengths[:, None, None]
+    if mask.kv_lengths is not None:
+        visible &= key < mask.kv_lengths[:, None, None]
+        v = _zero_past(mask.kv_lengths, v)
+    return _masked_attention(q if q_rope is None else apply_rope(q, q_rope), k, v, visible, scale)
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window"))
+def decode(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    lengths: jax.Array,
+    *,
+    scale: float,
+    window: int | None,
+) -> jax.Array:
+    key, end = jnp.arange(k.shape[1]), jnp.minimum(lengths, k.shape[1])[:, None, None]
+    visible = key < end
+    if window is not None:
+        visible &= key >= end - window
+    return _masked_attention(q[:, None], k, _zero_past(lengths, v), visible, scale)[:, 0]
+
+
+def _zero_past(lengths: jax.Array, v: jax.Array) -> jax.Array:
+    """A weight of zero does not cancel a NaN, so unused values must be cleared."""
+    return jnp.where((jnp.arange(v.shape[1]) < lengths[:, None])[:, :, None, None], v, 0)
+
+
+def _masked_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, scale: float
+) -> jax.Array:
+    kv_heads, wide = k.shape[2], jnp.promote_types(q.dtype, jnp.float32)
+    grouped = q.reshape(*q.shape[:2], kv_heads, q.shape[2] // kv_heads, q.shape[3])
+    scores = scale * jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=wide)
+    visible = visible[:, None, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(wide).min), axis=-1)
+    weights = jnp.where(visible, weights, 0).astype(v.dtype)  # A query that sees nothing gets 0.
+    return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(q.shape)

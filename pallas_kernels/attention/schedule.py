@@ -1,0 +1,45 @@
+"""The order in which a persistent attention kernel takes its blocks of queries."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.mosaic import div, mod
+from pallas_kernels.shapes import cdiv
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Gives each worker an even share, although later queries see more keys.
+
+    Heads are taken in sections whose keys and values fit in L2. Within a section, blocks are
+    sorted by position, upwards and downwards in turn and ending on the lightest. That list
+    is dealt to the workers forwards, then backwards, and so on.
+    """
+
+    heads: int  # Of the whole batch.
+    q_blocks: int
+    section: int
+    workers: int
+
+    def turns(self) -> jax.Array:
+        """How many blocks this worker gets."""
+        rounds, rest = divmod(self.heads * self.q_blocks, self.workers)
+        return rounds + (self._seat(jnp.int32(rounds)) < rest).astype(jnp.int32)
+
+    def block(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The head and the block of queries of this worker's turn."""
+        index = turn * self.workers + self._seat(turn)
+        section = div(index, self.section * self.q_blocks)
+        first_head = section * self.section
+        heads = jnp.minimum(self.section, self.heads - first_head)
+        index -= first_head * self.q_blocks
+        downwards = mod(cdiv(self.heads, self.section) - section, 2) == 1
+        rank = div(index, heads)
+        return first_head + mod(index, heads), jnp.where(downwards, self.q_blocks - 1 - rank, rank)
+
+    def _seat(self, turn: jax.Array) -> jax.Array:
+        worker = lax.axis_index("worker")
+        return jnp.where(mod(turn, 2) == 0, worker, self.workers - 1 - worker)

@@ -1,0 +1,177 @@
+"""Attention of one query per head over a cache, on Hopper.
+
+Only the cache's bandwidth matters here. A block takes one K/V head, with all the query heads
+of its group as the rows of a tile, and an equal share of that row's valid keys. If a row is
+split over several blocks, a second small kernel merges their results.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention import blocks
+from pallas_kernels.attention.blocks import Softmax
+from pallas_kernels.attention.tiles import DecodeTiles, choose_decode_tiles
+from pallas_kernels.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    TMA_ALIGNMENT,
+    Ref,
+    Tile,
+    TileType,
+    div,
+    mod,
+    span,
+)
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.target import Target
+
+_MERGED = 128  # Values that each block of the second kernel merges.
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window", "target", "tiles"))
+def decode(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    lengths: jax.Array,
+    *,
+    scale: float,
+    window: int | None,
+    target: Target,
+    tiles: DecodeTiles | None = None,
+) -> jax.Array:
+    """As `reference.decode`."""
+    (batch, heads, head_dim), (_, capacity, kv_heads, _) = q.shape, k.shape
+    reach = min(capacity, window or capacity)
+    tiles = tiles or choose_decode_tiles(batch * kv_heads, reach, head_dim, target.cores)
+    panels, block_kv = cdiv(head_dim, PANEL), tiles.block_kv
+    grouped = q.reshape(batch * kv_heads, heads // kv_heads, 1, head_dim)
+    grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
+
+    def body(
+        q: Ref, k: Ref, v: Ref, lengths: Ref, *outs: Ref, staging: Tile, **scratch: Ref
+    ) -> None:
+        row, split, head = (lax.axis_index(axis) for axis in ("batch", "split", "head"))
+        q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
+        mosaic.await_previous_kernel(target)
+        blocks.fetch_head(q, row * kv_heads + head, 0, 0, q_smem, scratch["q_landed"])
+
+        # This block's share of the valid keys: `count` blocks from key `start` on.
+        end = jnp.clip(lengths[row], 0, capacity)
+        first = jnp.maximum(end - reach, 0)
+        total = div(end - first + block_kv - 1, block_kv)
+        before = div(total * split, tiles.splits)
+        count = div(total * (split + 1), tiles.splits) - before
+        start = first + before * block_kv
+
+        def fetch(source: Ref, smem: Tile, landed: Ref, i: jax.Array) -> None:
+            slot = mod(i, tiles.stages)
+            where = row, start + i * block_kv, head
+            pl.when(i < count)(
+                lambda: blocks.fetch_head(source, *where, smem[slot], landed.at[slot])
+            )
+
+        fetch_k = functools.partial(fetch, k, k_smem, scratch["k_landed"])
+        fetch_v = functools.partial(fetch, v, v_smem, scratch["v_landed"])
+
+        @pl.loop(0, tiles.stages)
+        def _(i: jax.Array) -> None:
+            fetch_k(i)
+            fetch_v(i)
+
+        def visit(i: jax.Array, carry: tuple) -> tuple:
+            sums, softmax = carry
+            slot, valid = mod(i, tiles.stages), end - start - i * block_kv
+            plgpu.barrier_wait(scratch["k_landed"].at[slot])
+            scores = blocks.scores(q_smem, k_smem[slot])
+            fetch_k(i + tiles.stages)
+            scores = jnp.where(blocks.indices(scores.shape, 1) < valid, scores, -jnp.inf)
+            softmax, weights, fade = softmax.update(scores, scale)
+            plgpu.barrier_wait(scratch["v_landed"].at[slot])
+            pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
+            sums = blocks.scale_rows(sums, fade)
+            sums = blocks.add_values(sums, weights.astype(q.dtype), v_smem[slot], target)
+            fetch_v(i + tiles.stages)
+            return sums, softmax
+
+        plgpu.barrier_wait(scratch["q_landed"])
+        sums, softmax = lax.fori_loop(0, count, visit, (blocks.zero_sums(panels), Softmax.empty()))
+
+        # A split also writes its log-sum-exp beside every value, so merging is elementwise.
+        log_total = mosaic.spread(softmax.peak - jnp.log2(softmax.normalizer()), sums[0].shape, 0)
+        results = blocks.scale_rows(sums, softmax.normalizer()), [log_total] * panels
+        buffers, _, width = staging.mma.shape
+        sent = 0
+        for out, result in zip(outs, results, strict=False):
+            for column in range(0, head_dim, width):
+                if sent >= buffers:
+                    plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
+                part = result[column // PANEL][:, column % PANEL : column % PANEL + width]
+                where = split, row * kv_heads + head, span(0, MMA_ROWS), span(column, width)
+                mosaic.store_panel(part, staging[sent % buffers], out.at[where])
+                sent += 1
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    shape = (tiles.splits, *grouped.shape[:2], grouped.shape[3])
+    out_dtype = q.dtype if tiles.splits == 1 else jnp.float32
+    kv_type = TileType((tiles.stages, panels, block_kv, PANEL), q.dtype)
+    landed = plgpu.Barrier(num_arrivals=panels, num_barriers=tiles.stages)
+    kernel = mosaic.launch(
+        body,
+        target,
+        name="decode_attention",
+        out_type=(jax.ShapeDtypeStruct(shape, out_dtype),) * min(tiles.splits, 2),
+        grid={"batch": batch, "split": tiles.splits, "head": kv_heads},
+        scratch={
+            "q_smem": TileType((panels, MMA_ROWS, PANEL), q.dtype),
+            "k_smem": kv_type,
+            "v_smem": kv_type,
+            "staging": TileType((2, MMA_ROWS, mosaic.panel_width(out_dtype)), out_dtype),
+            "q_landed": plgpu.Barrier(num_arrivals=panels),
+            "k_landed": landed,
+            "v_landed": landed,
+        },
+    )
+    out, *log_totals = kernel(grouped, k, v, lengths)
+    if log_totals:
+        out = _merge(*(x.reshape(tiles.splits, -1) for x in (out, *log_totals)), q.dtype, target)
+    return out.reshape(batch, heads, -1)[..., :head_dim]
+
+
+def _merge(parts: jax.Array, log_totals: jax.Array, dtype: jnp.dtype, target: Target) -> jax.Array:
+    """Averages `parts[splits, size]` over the splits, with weights of `2 ** log_totals`."""
+    splits, size = parts.shape
+
+    def body(
+        parts: Ref, log_totals: Ref, out: Ref, *, inputs: Ref, staging: Ref, landed: Ref
+    ) -> None:
+        part = span(lax.axis_index("block") * _MERGED, _MERGED)
+        mosaic.await_previous_kernel(target)
+        for i, source in enumerate((parts, log_totals)):
+            plgpu.copy_gmem_to_smem(source.at[:, part], inputs.at[i], landed)
+        plgpu.barrier_wait(landed)
+        logs = [inputs[1, split] for split in range(splits)]
+        peak = functools.reduce(jnp.maximum, logs)
+        weights = [jnp.exp2(log - peak) for log in logs]
+        merged = sum(w * inputs[0, split] for split, w in enumerate(weights)) / sum(weights)
+        mosaic.store_panel(merged, Tile(staging, staging), out.at[part])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    return mosaic.launch(
+        body,
+        target,
+        name="decode_attention_merge",
+        out_type=jax.ShapeDtypeStruct((size,), dtype),
+        grid={"block": cdiv(size, _MERGED)},
+        scratch={
+            "inputs": plgpu.SMEM((2, splits, _MERGED), jnp.float32),
+            "staging": plgpu.SMEM((_MERGED,), dtype),
+            "landed": plgpu.Barrier(num_arrivals=2),
+        },
+    )(parts, log_totals)

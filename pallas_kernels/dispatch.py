@@ -1,0 +1,150 @@
+"""Chooses between an op's kernel and its XLA reference, and says why."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import typing
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.target import SIMULATOR, capability, current_device, target_for
+
+Implementation = Literal["auto", "pallas", "interpret", "xla"]
+
+
+class FallbackWarning(UserWarning):
+    """An op ran through XLA on a GPU where a kernel could have been expected."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """How one call of an op was carried out."""
+
+    op: str
+    operands: str
+    implementation: Implementation
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """What dispatch needs to know about a kernel, for one call."""
+
+    run: Callable[..., Any]  # Takes the op's operands and `target=`.
+    design: str
+    obstacle: str | None = None  # Why it cannot take these operands.
+    hopper_only: bool = True
+
+
+# Unlike a ContextVar, a user context is part of jit's cache key.
+_default = jax.make_user_context("auto")
+_choices = contextvars.ContextVar[list[Choice] | None]("choices", default=None)
+
+
+def use_implementation(implementation: Implementation) -> contextlib.AbstractContextManager[Any]:
+    """Sets the implementation of every op inside a `with` block that is left at "auto".
+
+    The setting is part of `jax.jit`'s cache key, so jitted functions follow it.
+    """
+    return _default(_checked(implementation))
+
+
+@contextlib.contextmanager
+def explain() -> Iterator[list[Choice]]:
+    """Collects a record for each op that is traced inside a `with` block.
+
+    A record has `op`, `operands`, `implementation` and `reason`. A jitted function that
+    JAX has already traced adds none.
+    """
+    choices: list[Choice] = []
+    token = _choices.set(choices)
+    try:
+        yield choices
+    finally:
+        _choices.reset(token)
+
+
+def dtype_obstacle(dtype: DTypeLike, *also_allowed: DTypeLike) -> str | None:
+    allowed = [jnp.dtype(each).name for each in (jnp.bfloat16, jnp.float16, *also_allowed)]
+    name = jnp.dtype(dtype).name
+    return None if name in allowed else f"the kernel takes {' or '.join(allowed)}, not {name}"
+
+
+def dispatch[T](
+    op: str,
+    implementation: Implementation,
+    kernel: Kernel,
+    reference: Callable[..., T],
+    operands: tuple[Any, ...],
+    main_operands: Mapping[str, jax.Array],
+) -> T:
+    """Runs `kernel` or `reference` on `operands`; `main_operands` describe the call."""
+    requested = _default.value if _checked(implementation) == "auto" else implementation
+    if any(x.size == 0 for x in main_operands.values()):
+        chosen, reason = typing.cast(Implementation, "xla"), "an operand is empty"
+    else:
+        chosen, reason = _choose(op, requested, kernel)
+    if (choices := _choices.get()) is not None:
+        shapes = (f"{name} {x.dtype}{list(x.shape)}" for name, x in main_operands.items())
+        choices.append(Choice(op, ", ".join(shapes), chosen, reason))
+    if chosen == "xla":
+        return reference(*operands)
+    target = SIMULATOR if chosen == "interpret" else target_for(current_device())
+    forward = functools.partial(kernel.run, target=target)
+    return _with_reference_gradient(op, forward, reference)(*operands)
+
+
+def _checked(implementation: Implementation) -> Implementation:
+    if implementation not in (known := typing.get_args(Implementation)):
+        raise ValueError(f"implementation must be one of {known}, not {implementation!r}")
+    return implementation
+
+
+def _choose(op: str, requested: Implementation, kernel: Kernel) -> tuple[Implementation, str]:
+    if requested == "xla":
+        return "xla", "requested"
+    if requested == "interpret":
+        if kernel.obstacle:
+            raise ValueError(f"{op} cannot be interpreted: {kernel.obstacle}")
+        return "interpret", kernel.design
+
+    device = current_device()
+    sm = capability(device) or 0
+    if kernel.hopper_only and sm != 9:
+        obstacle: str | None = f"the kernel needs a Hopper GPU, not {device.device_kind}"
+    elif sm < 8:
+        obstacle = f"the kernel needs an Ampere or later GPU, not {device.device_kind}"
+    else:
+        obstacle = kernel.obstacle
+    if obstacle is None:
+        return "pallas", kernel.design
+    if requested == "pallas":
+        raise ValueError(f"{op} cannot use implementation='pallas': {obstacle}")
+    if sm:
+        _warn_once(f"{op} runs through XLA: {obstacle}")
+    return "xla", obstacle
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def _with_reference_gradient[T](
+    op: str, forward: Callable[..., T], reference: Callable[..., T]
+) -> Callable[..., T]:
+    """Makes a forward kernel differentiable by recomputing the op through XLA."""
+
+    def backward(operands: tuple[Any, ...], cotangent: T) -> Any:
+        _warn_once(f"the gradient of {op} runs through XLA: it has no backward kernel")
+        return jax.vjp(reference, *operands)[1](cotangent)
+
+    function = jax.custom_vjp(lambda *operands: forward(*operands))
+    function.defvjp(lambda *operands: (forward(*operands), operands), backward)
+    return function

@@ -1,0 +1,185 @@
+"""The public dense products: contracts, argument checks and dispatch."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
+from pallas_kernels.matmul import reference, sm90, sm90_split_k
+from pallas_kernels.matmul.problem import Activation, Output, Problem
+from pallas_kernels.matmul.tiles import has_few_rows
+from pallas_kernels.rope import Rope, apply_rope, checked_rope
+from pallas_kernels.shapes import check_same_float_dtype, check_shape
+
+_FUSED_ROPE_HEAD_DIMS = (32, 64, 128)  # Tiles hold whole heads of these sizes.
+
+
+def matmul(
+    a: jax.Array,
+    b: jax.Array,
+    bias: jax.Array | None = None,
+    activation: Activation | None = None,
+    residual: jax.Array | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    out_dtype: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Returns `activation(a @ b + bias) + residual`, of shape `[..., M, N]`.
+
+    The kernel takes bfloat16 or float16, and works in float32 until the final rounding. Any
+    M, N and K run, but an operand is first copied with padding if K is no multiple of 8, or
+    if its last axis is M or N and no multiple of 64.
+
+    Args:
+      a: `[..., M, K]`, or `[..., K, M]` with `transpose_a`.
+      b: `[K, N]` or `[..., K, N]` with `a`'s leading axes; `[..., N, K]` with `transpose_b`.
+      bias: `[N]`.
+      activation: "relu", "silu", "gelu" (the tanh form, as `jax.nn.gelu`) or "gelu_exact".
+      residual: `[..., M, N]`, in the result's dtype.
+      out_dtype: `a`'s dtype by default. Ask for float32 to skip the final rounding.
+    """
+    check_same_float_dtype("matmul", a=a, b=b)
+    if a.ndim < 2 or b.ndim < 2 or b.shape[:-2] not in ((), a.shape[:-2]):
+        raise ValueError(
+            f"matmul: a and b must be matrices, and b's leading axes none or a's, "
+            f"but their shapes are {a.shape} and {b.shape}"
+        )
+    if transpose_a and b.ndim < a.ndim:
+        raise ValueError("matmul: with transpose_a, b must have the same leading axes as a")
+    m, k = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
+    n = _width("matmul", "b", b, k, transpose_b)
+    shape, out_dtype = (*a.shape[:-2], m, n), jnp.dtype(out_dtype or a.dtype)
+    check_shape("matmul", "bias", bias, (n,))
+    check_shape("matmul", "residual", residual, shape)
+    if residual is not None and residual.dtype != out_dtype:
+        raise TypeError(
+            f"matmul: residual must be {out_dtype} like the result, not {residual.dtype}"
+        )
+    _check_activation("matmul", activation, None)
+
+    stack = _one_matrix if b.ndim == 2 else _stack
+    output = Output(
+        (_stack(b),), bias, None if residual is None else stack(residual), activation=activation
+    )
+    problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b)
+    [result] = _solve("matmul", implementation, problem, {"a": a, "b": b})
+    return result.reshape(shape)
+
+
+def gated_matmul(
+    x: jax.Array,
+    w_gate: jax.Array,
+    w_up: jax.Array,
+    activation: Activation = "silu",
+    *,
+    transpose_w: bool = False,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Returns `activation(x @ w_gate) * (x @ w_up)`: SwiGLU with "silu", GeGLU with "gelu".
+
+    `x` is `[..., K]`, and the weights `[K, N]`, or `[N, K]` with `transpose_w`. Dtypes,
+    precision and padding are as in `matmul`.
+    """
+    check_same_float_dtype("gated_matmul", x=x, w_gate=w_gate, w_up=w_up)
+    n = _shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
+    check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
+    _check_activation("gated_matmul", activation)
+
+    output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
+    problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
+    [result] = _solve("gated_matmul", implementation, problem, {"x": x, "w": w_gate})
+    return result.reshape(*x.shape[:-1], n)
+
+
+def qkv_projection(
+    x: jax.Array,
+    weights: Sequence[jax.Array],
+    head_dim: int,
+    biases: Sequence[jax.Array | None] = (None, None, None),
+    rope: Rope | None = None,
+    *,
+    transpose_w: bool = False,
+    implementation: Implementation = "auto",
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns q, k and v, each `[batch, seq, heads, head_dim]`, from one kernel.
+
+    Heads of 32, 64 or 128 are rotated in the kernel's epilogue, so that RoPE costs no pass
+    over memory; other sizes are rotated afterwards by `apply_rope`. Dtypes, precision and
+    padding are as in `matmul`.
+
+    Args:
+      x: `[batch, seq, K]`.
+      weights: for q, k and v, each `[K, heads * head_dim]`, or transposed with `transpose_w`.
+      biases: for q, k and v, each `[heads * head_dim]` or None.
+      rope: from `rope_tables`, for positions `[seq]` or `[batch, seq]`. Rotates q and k.
+    """
+    op = "qkv_projection"
+    if len(weights) != 3 or len(biases) != 3:
+        raise ValueError(f"{op}: give three weights and three biases, for q, k and v")
+    named = dict(zip(("wq", "wk", "wv"), weights, strict=True))
+    check_same_float_dtype(op, x=x, **named)
+    tokens, tables = x.shape[:-1], None
+    if rope is not None:
+        rope = checked_rope(op, rope, tokens, head_dim)
+        if head_dim in _FUSED_ROPE_HEAD_DIMS:
+            cos, sin = (_one_matrix(jnp.broadcast_to(t, (*tokens, t.shape[-1])))[0] for t in rope)
+            tables = cos, sin
+
+    outputs = []
+    for (name, w), bias in zip(named.items(), biases, strict=True):
+        n = _shared_width(op, name, w, x, transpose_w)
+        if head_dim < 1 or n % head_dim:
+            raise ValueError(f"{op}: {name}'s {n} outputs are not whole heads of {head_dim}")
+        check_shape(op, f"{name}'s bias", bias, (n,))
+        outputs.append(Output((_stack(w),), bias, rope=None if name == "wv" else tables))
+    problem = Problem(_one_matrix(x), tuple(outputs), x.dtype, transpose_b=transpose_w)
+    results = _solve(op, implementation, problem, {"x": x, **named})
+    q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results)
+    if rope is not None and tables is None:
+        q, k = apply_rope(q, rope), apply_rope(k, rope)
+    return q, k, v
+
+
+def _solve(
+    op: str, implementation: Implementation, problem: Problem, named: Mapping[str, jax.Array]
+) -> tuple[jax.Array, ...]:
+    obstacle = dtype_obstacle(problem.a.dtype) or dtype_obstacle(problem.out_dtype, jnp.float32)
+    if has_few_rows(problem):
+        kernel = Kernel(sm90_split_k.solve, "split-K GEMM for few rows", obstacle)
+    else:
+        kernel = Kernel(sm90.solve, "persistent GEMM", obstacle)
+    return dispatch(op, implementation, kernel, reference.solve, (problem,), named)
+
+
+def _stack(x: jax.Array) -> jax.Array:
+    return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+
+
+def _one_matrix(x: jax.Array) -> jax.Array:
+    return x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _width(op: str, name: str, w: jax.Array, k: int, transposed: bool) -> int:
+    w_k, n = w.shape[:-3:-1] if transposed else w.shape[-2:]
+    if w_k != k:
+        form = "[N, K]" if transposed else "[K, N]"
+        raise ValueError(f"{op}: {name} must be {form} with K = {k}, not {w.shape}")
+    return n
+
+
+def _shared_width(op: str, name: str, w: jax.Array, x: jax.Array, transposed: bool) -> int:
+    if w.ndim != 2 or x.ndim == 0:
+        raise ValueError(
+            f"{op}: x must be [..., K] and {name} a matrix, not {x.shape} and {w.shape}"
+        )
+    return _width(op, name, w, x.shape[-1], transposed)
+
+
+def _check_activation(op: str, activation: Activation | None, *also_allowed: None) -> None:
+    if activation not in (known := (*reference.ACTIVATIONS, *also_allowed)):
+        raise ValueError(f"{op}: activation must be one of {known}, not {activation!r}")

@@ -1,0 +1,70 @@
+"""How the GEMM kernels address their operands, and the padding that TMA makes necessary."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.mosaic import PANEL, TMA_ALIGNMENT, Index, Ref, span
+from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
+
+
+def aligned(problem: Problem, rows: int, columns: int) -> Problem:
+    """Pads what TMA cannot address, and what the epilogue reads in `rows` by `columns` parts.
+
+    An operand whose K is contiguous needs K to be a multiple of 8. Otherwise its M or N must
+    also be a multiple of 64. The matrices of real models need nothing, and are not copied.
+    """
+    k_last, k_first = (1, TMA_ALIGNMENT), (TMA_ALIGNMENT, PANEL)
+
+    def pad(tree: Any, *multiples: int) -> Any:
+        return jax.tree.map(lambda x: pad_to_multiple(x, *multiples), tree)
+
+    def align(output: Output) -> Output:
+        return dataclasses.replace(
+            output,
+            weights=pad(output.weights, *(k_last if problem.transpose_b else k_first)),
+            bias=pad(output.bias, columns),
+            residual=pad(output.residual, TMA_ALIGNMENT),
+            rope=pad(output.rope, rows, 1),
+        )
+
+    a = pad(problem.a, *(k_first if problem.transpose_a else k_last))
+    return dataclasses.replace(problem, a=a, outputs=tuple(map(align, problem.outputs)))
+
+
+def result_types(problem: Problem) -> tuple[jax.ShapeDtypeStruct, ...]:
+    shapes = ((problem.batch, problem.m, round_up(n, TMA_ALIGNMENT)) for n in problem.widths)
+    return tuple(jax.ShapeDtypeStruct(shape, problem.out_dtype) for shape in shapes)
+
+
+def trimmed(problem: Problem, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return tuple(y[:, :, :n] for y, n in zip(results, problem.widths, strict=True))
+
+
+def panel_shape(size: int, k_last: bool) -> tuple[int, int]:
+    """The stored shape of `size` rows of A, or columns of B, by one panel of K."""
+    return (size, PANEL) if k_last else (PANEL, size)
+
+
+def panel_of(ref: Ref, batch: Index, start: Index, size: int, k_step: Index, k_last: bool) -> Ref:
+    across, along = span(start, size), span(k_step * PANEL, PANEL)
+    return ref.at[batch, across, along] if k_last else ref.at[batch, along, across]
+
+
+def with_output(
+    problem: Problem, tile_n: int, column_tile: jax.Array, action: Callable[[int, jax.Array], None]
+) -> None:
+    """Calls `action(output's index, first column)` for a tile of all outputs side by side."""
+    if len(problem.outputs) == 1:
+        return action(0, column_tile * tile_n)
+    first = 0
+    for index, width in enumerate(problem.widths):
+        end = first + cdiv(width, tile_n)
+        branch = functools.partial(action, index, (column_tile - first) * tile_n)
+        pl.when((first <= column_tile) & (column_tile < end))(branch)
+        first = end

@@ -1,0 +1,67 @@
+"""The one form in which every dense product reaches a kernel or the reference."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+
+from pallas_kernels.rope import Rope
+
+Activation = Literal["relu", "silu", "gelu", "gelu_exact"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """`rotate(activation(a @ weights[0] + bias) * (a @ weights[1])) + residual`.
+
+    Every part but the first product is optional. Inside a kernel the arrays are refs.
+    """
+
+    weights: tuple[Any, ...]  # One or two of [batch, K, N].
+    bias: Any = None  # [N]
+    residual: Any = None  # [batch, M, N], in the result's dtype.
+    rope: Rope | None = None  # Each [M, head_dim / 2].
+    activation: Activation | None = jax.tree.static(default=None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Products that share their left operand. Each gives a result `[batch, M, N]`."""
+
+    a: Any  # [batch, M, K]
+    outputs: tuple[Output, ...]
+    out_dtype: Any = jax.tree.static()
+    transpose_a: bool = jax.tree.static(default=False)  # `a` is stored as [batch, K, M].
+    transpose_b: bool = jax.tree.static(default=False)  # Weights are stored as [batch, N, K].
+
+    @property
+    def batch(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def m(self) -> int:
+        return self.a.shape[2 if self.transpose_a else 1]
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[1 if self.transpose_a else 2]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Each output's N."""
+        return tuple(o.weights[0].shape[1 if self.transpose_b else 2] for o in self.outputs)
+
+    @property
+    def weights_per_output(self) -> int:
+        return len(self.outputs[0].weights)
+
+    @property
+    def has_residual(self) -> bool:
+        return self.outputs[0].residual is not None
+
+    @property
+    def head_dim(self) -> int:
+        """The size of the heads that RoPE rotates, or 0 without it."""
+        return max((2 * o.rope[0].shape[-1] for o in self.outputs if o.rope), default=0)

@@ -1,0 +1,47 @@
+"""The dense products in plain XLA."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.matmul.problem import Activation, Output, Problem
+from pallas_kernels.rope import apply_rope
+
+ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+}
+
+
+@jax.jit
+def solve(problem: Problem) -> tuple[jax.Array, ...]:
+    return tuple(_result(problem, output) for output in problem.outputs)
+
+
+def _result(problem: Problem, output: Output) -> jax.Array:
+    left = "bkm" if problem.transpose_a else "bmk"
+    right = "bnk" if problem.transpose_b else "bkn"
+    wider = jnp.promote_types(problem.a.dtype, problem.out_dtype)
+    y, *ups = (
+        jnp.einsum(f"{left},{right}->bmn", problem.a, w, preferred_element_type=wider)
+        for w in output.weights
+    )
+    y = y.astype(jnp.promote_types(wider, jnp.float32))
+    if output.bias is not None:
+        y += output.bias
+    if output.activation:
+        y = ACTIVATIONS[output.activation](y)
+    for up in ups:
+        y *= up
+    if output.rope:
+        heads = y.shape[2] // problem.head_dim
+        y = apply_rope(y.reshape(*y.shape[:2], heads, problem.head_dim), output.rope).reshape(
+            y.shape
+        )
+    if output.residual is not None:
+        y += output.residual
+    return y.astype(problem.out_dtype)

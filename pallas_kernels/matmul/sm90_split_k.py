@@ -1,0 +1,179 @@
+"""The Hopper GEMM for few rows, as in decoding, where only the weights' bandwidth matters.
+
+wgmma wants 64 rows on its left but only 8 columns on its right, so this kernel computes
+the transposed product with the weights on the left. To put every core to work, the blocks
+of a cluster each take a share of K and send their sums to the first, which finishes them.
+"""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.matmul import operands
+from pallas_kernels.matmul.epilogue import finish
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.tiles import SplitKTiles, choose_split_k_tiles, column_tiles
+from pallas_kernels.mosaic import PANEL, Index, Ref, Tile, TileType, mod, span
+from pallas_kernels.shapes import cdiv
+from pallas_kernels.target import Target
+
+# Blocks of 8 by 16 values, one a thread: a layout for tiles of fewer than 64 rows.
+_THIN = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 16), (2, 16), (1,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
+
+
+@functools.partial(jax.jit, static_argnames=("target", "tiles"))
+def solve(
+    problem: Problem, target: Target, tiles: SplitKTiles | None = None
+) -> tuple[jax.Array, ...]:
+    tiles = tiles or choose_split_k_tiles(problem, target.cores)
+    weights, dtype = problem.weights_per_output, problem.a.dtype
+    clusters = column_tiles(problem, tiles.n)
+    mailbox = mosaic.Mailbox((weights * tiles.n, tiles.m), tiles.splits, clusters, target)
+    width = mosaic.panel_width(problem.out_dtype)
+    panels = tiles.n // width
+    w_shape = operands.panel_shape(tiles.n, problem.transpose_b)
+
+    def body(
+        refs: Problem,
+        results: tuple[Ref, ...],
+        spare: tuple[Ref, ...],
+        *,
+        staging: Tile,
+        residual_landed: Ref,
+        mail: tuple[Ref, Ref],
+        **ring: Ref,
+    ) -> None:
+        column_tile = lax.axis_index("column")
+        split = lax.axis_index("cluster") if tiles.splits > 1 else jnp.int32(0)
+
+        def window(ref: Ref, column: Index, panel: int) -> Ref:
+            return ref.at[0, span(0, tiles.m), span(column + panel * width, width)]
+
+        def fetch_residual() -> None:
+            for panel in range(panels):
+                residual = window(refs.outputs[0].residual, column_tile * tiles.n, panel)
+                plgpu.copy_gmem_to_smem(residual, staging[panel].tma, residual_landed)
+
+        def store(sums: Ref, index: int, column: Index) -> None:
+            # Reading the sums transposed turns them back into rows of the result.
+            products = [
+                sum(
+                    plgpu.load(
+                        sums.at[sender, pl.ds(i * tiles.n, tiles.n)].T,
+                        layout=_THIN,
+                        optimized=False,
+                    )
+                    for sender in range(tiles.splits)
+                )
+                for i in range(weights)
+            ]
+            y = finish(products, refs.outputs[index], 0, column, _THIN)
+            if refs.has_residual:
+                plgpu.barrier_wait(residual_landed)
+            for panel in range(panels):
+                value = y[:, panel * width : (panel + 1) * width]
+                if refs.has_residual:
+                    residual = plgpu.load(staging[panel].mma, layout=_THIN, optimized=False)
+                    value += residual.astype(jnp.float32)
+                mosaic.store_panel(value, staging[panel], window(results[index], column, panel))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        def receive(sums: Ref) -> None:
+            operands.with_output(refs, tiles.n, column_tile, functools.partial(store, sums))
+
+        if (ahead := int(os.environ.get("AHEAD", 0))) and not target.interpret:
+            share = cdiv(cdiv(refs.k, PANEL * tiles.panels), tiles.splits) * tiles.panels
+
+            def prefetch(index, column):
+                @pl.loop(0, min(ahead, share))
+                def _(k):
+                    for w in refs.outputs[index].weights:
+                        plgpu.async_prefetch(
+                            operands.panel_of(
+                                w, 0, column, tiles.n, split * share + k, refs.transpose_b
+                            )
+                        )
+
+            operands.with_output(refs, tiles.n, column_tile, prefetch)
+        mosaic.await_previous_kernel(target)
+        if refs.has_residual:
+            pl.when(split == 0)(fetch_residual)
+        sums = pl.run_scoped(
+            functools.partial(_multiply, refs, tiles, column_tile, split, **ring),
+            *[plgpu.ACC((tiles.n, tiles.m), jnp.float32)] * weights,
+        )
+        mailbox.deliver(jnp.concatenate(sums), receive, column_tile, mail, spare)
+
+    kernel = mosaic.launch(
+        body,
+        target,
+        name="gemm_split_k",
+        out_type=(operands.result_types(problem), mailbox.spare_outputs),
+        grid={"column": clusters},
+        cluster=tiles.splits,
+        scratch={
+            "x": TileType((tiles.stages, tiles.panels, tiles.m, PANEL), dtype),
+            "w": TileType((tiles.stages, tiles.panels, weights, *w_shape), dtype),
+            "full": plgpu.Barrier(
+                num_arrivals=tiles.panels * (1 + weights), num_barriers=tiles.stages
+            ),
+            "staging": TileType((panels, tiles.m, width), problem.out_dtype),
+            "residual_landed": plgpu.Barrier(num_arrivals=panels),
+            "mail": mailbox.scratch,
+        },
+    )
+    results, _ = kernel(operands.aligned(problem, tiles.m, tiles.n))
+    return operands.trimmed(problem, results)
+
+
+def _multiply(
+    problem: Problem,
+    tiles: SplitKTiles,
+    column_tile: jax.Array,
+    split: jax.Array,
+    *accumulators: Ref,
+    x: Tile,
+    w: Tile,
+    full: Ref,
+) -> list[jax.Array]:
+    """This block's share of `weights.T @ a.T`. Past the end of K, TMA supplies zeros."""
+    steps = cdiv(cdiv(problem.k, PANEL * tiles.panels), tiles.splits)
+
+    def fetch(step: jax.Array) -> None:
+        slot = mod(step, tiles.stages)
+
+        def copy(index: int, column: jax.Array) -> None:
+            for panel in range(tiles.panels):
+                k = (split * steps + step) * tiles.panels + panel
+                for i, ref in enumerate(problem.outputs[index].weights):
+                    source = operands.panel_of(ref, 0, column, tiles.n, k, problem.transpose_b)
+                    plgpu.copy_gmem_to_smem(source, w[slot, panel, i].tma, full.at[slot])
+                source = operands.panel_of(problem.a, 0, 0, tiles.m, k, k_last=True)
+                plgpu.copy_gmem_to_smem(source, x[slot, panel].tma, full.at[slot])
+
+        operands.with_output(problem, tiles.n, column_tile, copy)
+
+    pl.loop(0, min(tiles.stages, steps))(fetch)
+
+    @pl.loop(0, steps)
+    def _(step: jax.Array) -> None:
+        slot = mod(step, tiles.stages)
+        plgpu.barrier_wait(full.at[slot])
+        for panel in range(tiles.panels):
+            for i, accumulator in enumerate(accumulators):
+                left = w[slot, panel, i].mma
+                plgpu.wgmma(
+                    accumulator, left if problem.transpose_b else left.T, x[slot, panel].mma.T
+                )
+        plgpu.wgmma_wait(0)  # The slot has been read, so it can be refilled.
+        pl.when(step + tiles.stages < steps)(lambda: fetch(step + tiles.stages))
+
+    return [accumulator[...] for accumulator in accumulators]

@@ -1,0 +1,233 @@
+"""The thin layer between our kernels and Mosaic GPU.
+
+Whatever must differ between a real GPU and the simulator is here, so that a kernel has one
+source for both.
+"""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.target import Target
+
+type Ref = Any  # Pallas has no public type that covers refs and their views.
+type Index = int | jax.Array
+
+WGMMA = plgpu.Layout.WGMMA
+PER_ROW = WGMMA.reduce(1)
+PER_COLUMN = WGMMA.reduce(0)
+MMA_ROWS = 64  # One wgmma instruction always computes this many rows.
+PANEL = 64  # 16-bit values in one 128-byte swizzled row.
+TMA_ALIGNMENT = 8  # TMA needs rows of 16-bit values to start every 16 bytes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Swizzled shared memory, as TMA sees it and as wgmma and registers see it.
+
+    wgmma needs the tile described as blocks of 8 rows by 128 bytes, and a copy into such a
+    view needs the global array to be whole blocks too. A *panel*, a tile that is exactly
+    128 bytes wide, holds the same bytes with or without blocks. So TMA gets a view without
+    them, and can then clip or zero-fill at any edge of the global array.
+    """
+
+    tma: Ref
+    mma: Ref
+
+    def __getitem__(self, index: Any) -> "Tile":
+        return Tile(self.tma.at[index], self.mma.at[index])
+
+
+@dataclasses.dataclass(frozen=True)
+class TileType:
+    """Asks `launch` for a `Tile`, or for a stack of them if there are leading axes."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+
+def launch(
+    body: Callable[..., None],
+    target: Target,
+    *,
+    name: str,
+    out_type: Any,
+    grid: Mapping[str, int],
+    scratch: Mapping[str, Any] | None = None,
+    cluster: int = 1,
+    warpgroups: int = 1,
+) -> Callable[..., Any]:
+    """Makes a kernel of `body(*inputs, *outputs, **scratch)`.
+
+    The last grid axis varies fastest. A block's place in its cluster is the axis "cluster",
+    and a warpgroup's place in its block is the axis "warpgroup".
+    """
+    scratch = scratch or {}
+    tiles = {key: each for key, each in scratch.items() if isinstance(each, TileType)}
+
+    def body_with_tiles(*refs: Ref, **buffers: Ref) -> None:
+        for key in tiles:
+            views = buffers[key]
+            mma, tma = views if _has_two_views(tiles[key], target) else (views, views)
+            buffers[key] = Tile(tma, mma)
+        body(*refs, **buffers)
+
+    return plgpu.kernel(
+        body_with_tiles,
+        out_type=out_type,
+        scratch_types={**scratch, **{key: _allocate(each, target) for key, each in tiles.items()}},
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        cluster=(cluster,) if cluster > 1 else (),
+        cluster_names=("cluster",) if cluster > 1 else (),
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name="warpgroup" if warpgroups > 1 else None,
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=512),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
+    )
+
+
+def panel_width(dtype: DTypeLike) -> int:
+    return 128 // jnp.dtype(dtype).itemsize
+
+
+def _has_two_views(tile: TileType, target: Target) -> bool:
+    # The simulator would keep two views apart, but copies ragged edges through either.
+    return tile.shape[-1] == panel_width(tile.dtype) and not target.interpret
+
+
+def _allocate(tile: TileType, target: Target) -> Any:
+    swizzle = plgpu.SwizzleTransform(128)
+    blocks = plgpu.TilingTransform((8, panel_width(tile.dtype)))
+    blocked = plgpu.SMEM(tile.shape, tile.dtype, transforms=(blocks, swizzle))
+    if not _has_two_views(tile, target):
+        return blocked
+    return plgpu.RefUnion(blocked, plgpu.SMEM(tile.shape, tile.dtype, transforms=(swizzle,)))
+
+
+def div(a: Index, b: Index) -> jax.Array:
+    """`a // b` for non-negative indices, without the instructions for Python's rounding."""
+    return lax.div(jnp.int32(a), jnp.int32(b))
+
+
+def mod(a: Index, b: Index) -> jax.Array:
+    return lax.rem(jnp.int32(a), jnp.int32(b))
+
+
+def span(start: Index, size: int) -> Any:
+    """A slice for TMA, which may pass the array's end. Pallas refuses that of a static one."""
+    return pl.ds(lax.add(start, 0), size)
+
+
+def spread(vector: jax.Array, shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
+    """Broadcasts `vector`, which runs along `axis`, over a tile held in registers."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
+
+
+def load_global(ref: Ref, layout: Any) -> jax.Array:
+    """Reads global memory straight into registers. It must be in bounds."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store_panel(value: jax.Array, staging: Tile, destination: Ref) -> None:
+    """Starts writing registers to global memory by TMA, which drops what is out of bounds."""
+    staging.mma[...] = value.astype(destination.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staging.tma, destination)
+
+
+def accumulate[T](
+    sums: Sequence[jax.Array], work: Callable[[Sequence[Ref]], T], target: Target
+) -> tuple[list[jax.Array], T]:
+    """Lets `work` start wgmmas that add to `sums`; returns the new sums and its result."""
+
+    def body(*accumulators: Ref) -> tuple[list[jax.Array], T]:
+        pairs = list(zip(accumulators, sums, strict=True))
+        if target.interpret:  # The simulator cannot write to an accumulator.
+            result = work(accumulators)
+            return [start + accumulator[...] for accumulator, start in pairs], result
+        for accumulator, start in pairs:
+            accumulator[...] = start
+        result = work(accumulators)
+        return [accumulator[...] for accumulator in accumulators], result
+
+    return pl.run_scoped(body, *(plgpu.ACC(each.shape, jnp.float32) for each in sums))
+
+
+def await_previous_kernel(target: Target) -> None:
+    """Lets a kernel be launched while the one before it runs, and waits for that one here.
+
+    Nothing before this call may read or write global memory, except to prefetch it.
+    """
+    if target.capability >= 9 and not target.interpret and os.environ.get("PDL", "1") == "1":
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+
+
+@dataclasses.dataclass(frozen=True)
+class Mailbox:
+    """Carries a float32 tile from each block of a cluster to the first one's shared memory.
+
+    The simulator has no stores between blocks, so there the tiles go through a spare output.
+    """
+
+    shape: tuple[int, int]
+    senders: int
+    clusters: int
+    target: Target
+
+    @property
+    def spare_outputs(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        shape = (self.clusters, self.senders, *self.shape)
+        return (jax.ShapeDtypeStruct(shape, jnp.float32),) if self.target.interpret else ()
+
+    @property
+    def scratch(self) -> tuple[Any, Any]:
+        blocks = plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32)
+        slots = plgpu.SMEM((self.senders, *self.shape), jnp.float32, transforms=blocks)
+        if self.target.interpret and self.senders > 1:
+            return slots, plgpu.ClusterBarrier(collective_axes=("cluster",))
+        return slots, plgpu.Barrier(num_arrivals=self.senders)
+
+    def deliver(
+        self,
+        tile: jax.Array,
+        receive: Callable[[Ref], None],
+        cluster: jax.Array,
+        scratch: tuple[Ref, Ref],
+        spare_outputs: tuple[Ref, ...],
+    ) -> None:
+        """Sends `tile`, and on the first block calls `receive(ref[senders, *shape])`."""
+        slots, delivered = scratch
+        if self.senders == 1:
+            slots[0] = tile
+            return receive(slots)
+        sender = lax.axis_index("cluster")
+        if self.target.interpret:
+            slots = spare_outputs[0].at[cluster]
+            slots[sender] = tile
+            plgpu.barrier_arrive(delivered)
+        else:
+            first = jnp.int32(0)
+            plgpu.async_store_smem(
+                tile,
+                slots.at[sender],
+                delivered,
+                cluster_idx=first,
+                cluster_dim="cluster",
+                optimized=False,
+            )
+
+        @pl.when(sender == 0)
+        def _() -> None:
+            plgpu.barrier_wait(delivered)
+            receive(slots)

@@ -1,0 +1,32 @@
+"""Shape arithmetic and checks that the ops share."""
+
+import jax
+import jax.numpy as jnp
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return cdiv(a, multiple) * multiple
+
+
+def pad_to_multiple(x: jax.Array, *multiples: int) -> jax.Array:
+    """Pads the last axes with zeros up to the given multiples; free if they already fit."""
+    multiples = (1,) * (x.ndim - len(multiples)) + multiples
+    padding = [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)]
+    return jnp.pad(x, padding) if any(after for _, after in padding) else x
+
+
+def check_shape(op: str, name: str, x: jax.Array | None, *allowed: tuple[int, ...]) -> None:
+    if x is not None and x.shape not in allowed:
+        expected = " or ".join(map(str, allowed))
+        raise ValueError(f"{op}: {name} must have shape {expected}, not {x.shape}")
+
+
+def check_same_float_dtype(op: str, **operands: jax.Array) -> None:
+    first, *others = operands.values()
+    if not jnp.issubdtype(first.dtype, jnp.floating) or any(x.dtype != first.dtype for x in others):
+        found = ", ".join(f"{name} is {x.dtype}" for name, x in operands.items())
+        raise TypeError(f"{op}: operands must share one floating-point dtype, but {found}")

@@ -1,0 +1,71 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from tests.support import KERNEL, assert_parity, full, normals
+
+SHAPES = pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 960),
+        (1, 2048),
+        (2, 7, 576),
+        (5, 77),
+        (3, 5000),
+        (2, 16384),
+        full((32768, 4096)),
+        full((65535, 768)),
+    ],
+    ids=str,
+)
+
+
+@SHAPES
+def test_rms_norm(shape):
+    assert_parity(pk.rms_norm, *normals(shape, shape[-1:]))
+
+
+@SHAPES
+def test_layer_norm_with_residual(shape):
+    x, scale, bias, residual = normals(shape, shape[-1:], shape[-1:], shape)
+    _, total = assert_parity(
+        lambda x, scale, bias, residual: pk.layer_norm(x, scale, bias, residual=residual),
+        *(x + 3, scale, bias, residual),
+    )
+    assert (total == (x + 3) + residual).all()
+
+
+@pytest.mark.parametrize("norm", [pk.rms_norm, pk.layer_norm])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
+def test_huge_activations_do_not_overflow(norm, dtype):
+    x, scale = normals((4, 576), (576,), dtype=dtype)
+    assert_parity(norm, x.at[:, 5].set(30_000), scale)
+
+
+def test_vmap():
+    assert_parity(jax.vmap(pk.rms_norm, (0, None)), *normals((2, 4, 128), (128,)))
+
+
+def test_empty():
+    assert pk.rms_norm(*normals((0, 8), (8,)), implementation=KERNEL).shape == (0, 8)
+
+
+def test_the_references_are_the_formulas():
+    x, scale, bias = map(np.asarray, normals((3, 8), (8,), (8,), dtype=jnp.float32))
+    centred = x - x.mean(1, keepdims=True)
+    with pk.use_implementation("xla"):
+        rms, layer = pk.rms_norm(x, scale, 0.5), pk.layer_norm(x, scale, bias, 0.5)
+    np.testing.assert_allclose(rms, x / np.sqrt((x**2).mean(1)[:, None] + 0.5) * scale, 1e-4)
+    np.testing.assert_allclose(
+        layer, centred / np.sqrt(x.var(1)[:, None] + 0.5) * scale + bias, 1e-4
+    )
+
+
+def test_bad_arguments():
+    x, scale = normals((2, 20_000), (20_000,))
+    with pytest.raises(ValueError, match=r"scale must have shape \(20000,\)"):
+        pk.rms_norm(x, scale[:5])
+    with pytest.raises(ValueError, match="widths up to 16384"):
+        pk.rms_norm(x, scale, implementation=KERNEL)

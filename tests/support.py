@@ -1,0 +1,55 @@
+"""Runs kernels compiled on a Hopper GPU, and interpreted anywhere else."""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
+
+from benchmarks.parity import check_parity
+
+ON_HOPPER = getattr(jax.devices()[0], "compute_capability", "") == "9.0"
+KERNEL = "pallas" if ON_HOPPER else "interpret"
+
+full_size = pytest.mark.skipif(not ON_HOPPER, reason="too large to interpret")
+runs_attention = pytest.mark.skipif(
+    not ON_HOPPER and jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret attention"
+)
+
+
+def full(*values):
+    return pytest.param(*values, marks=full_size)
+
+
+def normals(*shapes, dtype=jnp.bfloat16, seed=0):
+    if ON_HOPPER:
+        keys = (jax.random.key(1000 * seed + i) for i in itertools.count())
+        return [jax.random.normal(next(keys), shape, dtype) for shape in shapes]
+    random = np.random.default_rng(seed)
+    return [jnp.asarray(random.normal(size=shape).astype(dtype)) for shape in shapes]
+
+
+def assert_parity(function, *operands):
+    result = jax.block_until_ready(check_parity(function, *operands, implementation=KERNEL))
+    if not ON_HOPPER and jax.__version_info__ < (0, 12):  # Later versions raise on a race.
+        assert not get_races().races_found
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbsentGpu(jax.sharding.AbstractDevice):
+    compute_capability: str
+
+
+def absent_gpu(capability="9.0"):
+    device = _AbsentGpu(f"an sm {capability} GPU", None, "gpu", capability)
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def lower_for_cuda(function, *operands, capability="9.0"):
+    with absent_gpu(capability):
+        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
