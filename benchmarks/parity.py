@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 
+_QUICK_TO_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 
 def check_parity(
     function: Callable[..., Any], *operands: Any, implementation: pk.Implementation = "pallas"
@@ -20,7 +22,7 @@ def check_parity(
 
     def run(implementation: pk.Implementation, *operands: Any) -> Any:
         with pk.use_implementation(implementation):
-            return jax.jit(function)(*operands)
+            return jax.jit(function, compiler_options=_QUICK_TO_COMPILE)(*operands)
 
     results, peers = run(implementation, *operands), run("xla", *operands)
     with jax.default_matmul_precision("highest"):

@@ -8,12 +8,15 @@ from pallas_kernels.dispatch import (
     use_implementation,
 )
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection
+from pallas_kernels.matmul.problem import Activation
 from pallas_kernels.norm.op import layer_norm, rms_norm
-from pallas_kernels.rope import apply_rope, rope_tables
+from pallas_kernels.rope import Rope, apply_rope, rope_tables
 
 __all__ = [
+    "Activation",
     "FallbackWarning",
     "Implementation",
+    "Rope",
     "apply_rope",
     "decode_attention",
     "explain",

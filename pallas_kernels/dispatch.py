@@ -40,6 +40,7 @@ class Kernel:
     design: str
     obstacle: str | None = None  # Why it cannot take these operands.
     hopper_only: bool = True
+    simulator_since: tuple[int, int] = (0, 11)  # The first JAX that can interpret it.
 
 
 # Unlike a ContextVar, a user context is part of jit's cache key.
@@ -112,6 +113,10 @@ def _choose(op: str, requested: Implementation, kernel: Kernel) -> tuple[Impleme
     if requested == "interpret":
         if kernel.obstacle:
             raise ValueError(f"{op} cannot be interpreted: {kernel.obstacle}")
+        if jax.__version_info__ < kernel.simulator_since:
+            raise ValueError(
+                "{} cannot be interpreted before JAX {}.{}".format(op, *kernel.simulator_since)
+            )
         return "interpret", kernel.design
 
     device = current_device()

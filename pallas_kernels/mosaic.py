@@ -5,8 +5,7 @@ source for both.
 """
 
 import dataclasses
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -143,34 +142,6 @@ def store_panel(value: jax.Array, staging: Tile, destination: Ref) -> None:
     staging.mma[...] = value.astype(destination.dtype)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(staging.tma, destination)
-
-
-def accumulate[T](
-    sums: Sequence[jax.Array], work: Callable[[Sequence[Ref]], T], target: Target
-) -> tuple[list[jax.Array], T]:
-    """Lets `work` start wgmmas that add to `sums`; returns the new sums and its result."""
-
-    def body(*accumulators: Ref) -> tuple[list[jax.Array], T]:
-        pairs = list(zip(accumulators, sums, strict=True))
-        if target.interpret:  # The simulator cannot write to an accumulator.
-            result = work(accumulators)
-            return [start + accumulator[...] for accumulator, start in pairs], result
-        for accumulator, start in pairs:
-            accumulator[...] = start
-        result = work(accumulators)
-        return [accumulator[...] for accumulator in accumulators], result
-
-    return pl.run_scoped(body, *(plgpu.ACC(each.shape, jnp.float32) for each in sums))
-
-
-def await_previous_kernel(target: Target) -> None:
-    """Lets a kernel be launched while the one before it runs, and waits for that one here.
-
-    Nothing before this call may read or write global memory, except to prefetch it.
-    """
-    if target.capability >= 9 and not target.interpret and os.environ.get("PDL", "1") == "1":
-        plgpu.griddepcontrol_wait()
-        plgpu.griddepcontrol_launch_dependents()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,12 +16,10 @@ class Ring:
 
     full: Ref  # Completes when a slot's copies have landed.
     empty: Ref  # Completes when every reader has finished with a slot.
-    slots: int
-    reader: Index = 0  # Which set of `full` barriers to use, if readers take turns.
 
-    def landed(self, slot: Index) -> Ref:
-        """The barrier that the slot's copies arrive on."""
-        return self.full.at[self.reader * self.slots + slot]
+    @property
+    def slots(self) -> int:
+        return self.full.shape[0]
 
     def claim(self, step: Index) -> jax.Array:
         """Producer: waits until the step's slot may be overwritten, and returns it."""
@@ -38,7 +36,7 @@ class Ring:
     def wait(self, step: Index) -> jax.Array:
         """Consumer: waits for the step's data, and returns its slot."""
         slot = mod(step, self.slots)
-        plgpu.barrier_wait(self.landed(slot))
+        plgpu.barrier_wait(self.full.at[slot])
         return slot
 
     def release(self, step: Index) -> None:

@@ -14,7 +14,6 @@ class Target:
     """A static argument of every kernel."""
 
     cores: int = _H100_CORES
-    capability: float = 9.0
     interpret: bool = False
 
 
@@ -38,4 +37,4 @@ def capability(device: Any) -> float | None:
 
 
 def target_for(device: Any) -> Target:
-    return Target(getattr(device, "core_count", _H100_CORES), capability(device) or 0)
+    return Target(getattr(device, "core_count", _H100_CORES))

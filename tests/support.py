@@ -1,7 +1,7 @@
 """Runs kernels compiled on a Hopper GPU, and interpreted anywhere else."""
 
 import dataclasses
-import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,13 @@ def full(*values):
 
 
 def normals(*shapes, dtype=jnp.bfloat16, seed=0):
-    if ON_HOPPER:
-        keys = (jax.random.key(1000 * seed + i) for i in itertools.count())
-        return [jax.random.normal(next(keys), shape, dtype) for shape in shapes]
     random = np.random.default_rng(seed)
-    return [jnp.asarray(random.normal(size=shape).astype(dtype)) for shape in shapes]
+
+    def draw(shape):
+        values = random.standard_normal(min(math.prod(shape), 1_000_003), np.float32)
+        return jax.device_put(np.resize(values.astype(dtype), shape))  # Repeats if large.
+
+    return [draw(shape) for shape in shapes]
 
 
 def assert_parity(function, *operands):

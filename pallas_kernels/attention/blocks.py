@@ -4,8 +4,9 @@ A head is held as panels of 64 columns, which lets TMA take any length and zero-
 size that is no multiple of 64.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,38 +22,43 @@ from pallas_kernels.mosaic import (
     Index,
     Ref,
     Tile,
-    accumulate,
     span,
     spread,
 )
-from pallas_kernels.target import Target
 
 NO_SCORE = -1e30  # Finite, so that a row whose keys are all masked never computes inf - inf.
+_FOLDED = 8  # Every thread of a row holds two of each 8 columns.
 
 
 class Softmax(NamedTuple):
     """Each row's state in an online softmax, in base 2."""
 
     peak: jax.Array
-    total: jax.Array
+    totals: jax.Array  # Each thread's own part of the row's total, to be added up at the end.
 
     @classmethod
     def empty(cls) -> "Softmax":
-        return cls(
-            *(plgpu.layout_cast(jnp.full(MMA_ROWS, x, jnp.float32), PER_ROW) for x in (NO_SCORE, 0))
-        )
+        peak = jnp.full(MMA_ROWS, NO_SCORE, jnp.float32)
+        totals = jnp.zeros((MMA_ROWS, _FOLDED), jnp.float32)
+        return cls(plgpu.layout_cast(peak, PER_ROW), plgpu.layout_cast(totals, WGMMA))
 
     def update(self, scores: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
         """Returns the new state, the block's weights, and the factor for earlier sums."""
         scale *= math.log2(math.e)
-        peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
+        peak = jnp.maximum(self.peak, _fold(jnp.maximum, scores).max(axis=1) * scale)
         weights = jnp.exp2(scores * scale - spread(peak, scores.shape, 0))
         fade = jnp.exp2(self.peak - peak)
-        return Softmax(peak, self.total * fade + weights.sum(axis=1)), weights, fade
+        totals = self.totals * spread(fade, self.totals.shape, 0) + _fold(jnp.add, weights)
+        return Softmax(peak, totals), weights, fade
 
     def normalizer(self) -> jax.Array:
         """1 / total. A row that saw any key has a total near 1 or above; others sum to 0."""
-        return 1 / jnp.maximum(self.total, 1e-30)
+        return 1 / jnp.maximum(self.totals.sum(axis=1), 1e-30)
+
+
+def _fold(combine: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Reduces as far as a thread can alone, in chains that hide each other's latency."""
+    return functools.reduce(combine, (x[:, i : i + _FOLDED] for i in range(0, x.shape[1], _FOLDED)))
 
 
 def zero_sums(panels: int) -> list[jax.Array]:
@@ -77,34 +83,30 @@ def fetch_head(
         plgpu.copy_gmem_to_smem(window, tile[i].tma, landed)
 
 
-def start_scores(accumulator: Ref, q: Tile, k: Tile) -> None:
-    for i in range(q.mma.shape[0]):
-        plgpu.wgmma(accumulator, q[i].mma, k[i].mma.T)
-
-
 def scores(q: Tile, k: Tile) -> jax.Array:
+    """Returns `q @ k.T`."""
+
     def product(accumulator: Ref) -> jax.Array:
-        start_scores(accumulator, q, k)
+        for i in range(q.mma.shape[0]):
+            plgpu.wgmma(accumulator, q[i].mma, k[i].mma.T)
         return accumulator[...]
 
     return pl.run_scoped(product, plgpu.ACC((MMA_ROWS, k.mma.shape[1]), jnp.float32))
 
 
-def start_values(accumulators: Sequence[Ref], weights: jax.Array, v: Tile) -> None:
-    for i, accumulator in enumerate(accumulators):
-        plgpu.wgmma(accumulator, weights, v[i].mma)
-
-
-def add_values(
-    sums: Sequence[jax.Array], weights: jax.Array, v: Tile, target: Target
-) -> list[jax.Array]:
+def add_values(sums: Sequence[jax.Array], weights: jax.Array, v: Tile) -> list[jax.Array]:
     """Returns `sums + weights @ v`."""
-    return accumulate(sums, lambda refs: start_values(refs, weights, v), target)[0]
+
+    def add(accumulators: Sequence[Ref]) -> None:
+        for i, accumulator in enumerate(accumulators):
+            plgpu.wgmma(accumulator, weights, v[i].mma)
+
+    return pl.run_state(add)([plgpu.ACC.init(panel) for panel in sums])
 
 
 def clear_rows_from(first: Index, v: Tile) -> None:
     """Zeroes values past the valid length, since a weight of zero does not cancel a NaN."""
-    panels, rows, _ = v.mma.shape
+    panels, rows = v.mma.shape[:2]
 
     @pl.loop(0, panels)
     def _(panel: jax.Array) -> None:

@@ -66,11 +66,11 @@ def flash_attention(
     elif segment_ids is not None:
         kv_ids = _integers(op, "segment_ids", segment_ids, (batch, kv_len))
         ids = kv_ids[:, kv_len - q_len :], kv_ids
-    lengths = (
+    q_valid, kv_valid = (
         None if x is None else _integers(op, name, x, (batch,))
         for name, x in (("q_lengths", q_lengths), ("kv_lengths", kv_lengths))
     )
-    mask = Mask(*lengths, segment_ids=ids, causal=bool(causal), window=window)
+    mask = Mask(q_valid, kv_valid, ids, bool(causal), window)
 
     q_rope = None
     if rope is not None:
@@ -81,7 +81,7 @@ def flash_attention(
             q, q_rope = apply_rope(q, q_rope), None
 
     run = functools.partial(sm90_forward.attend, scale=scale)
-    kernel = Kernel(run, "persistent flash attention", _obstacle(q, scale))
+    kernel = Kernel(run, "persistent flash attention", _obstacle(q, scale), simulator_since=(0, 12))
     attend = functools.partial(reference.attend, scale=scale)
     return dispatch(op, implementation, kernel, attend, (q, k, v, mask, q_rope), {"q": q, "k": k})
 
@@ -122,7 +122,7 @@ def decode_attention(
     if (group := heads // k_cache.shape[2]) > MAX_DECODE_GROUP:
         obstacle = f"the kernel takes up to {MAX_DECODE_GROUP} heads per K/V head, not {group}"
     run = functools.partial(sm90_decode.decode, scale=scale, window=window)
-    kernel = Kernel(run, "split along the cache", obstacle)
+    kernel = Kernel(run, "split along the cache", obstacle, simulator_since=(0, 12))
     decode = functools.partial(reference.decode, scale=scale, window=window)
     out = dispatch(op, implementation, kernel, decode, operands, {"q": q, "k_cache": k_cache})
     return out.reshape(q.shape)

@@ -59,7 +59,6 @@ def decode(
     ) -> None:
         row, split, head = (lax.axis_index(axis) for axis in ("batch", "split", "head"))
         q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
-        mosaic.await_previous_kernel(target)
         blocks.fetch_head(q, row * kv_heads + head, 0, 0, q_smem, scratch["q_landed"])
 
         # This block's share of the valid keys: `count` blocks from key `start` on.
@@ -96,7 +95,7 @@ def decode(
             plgpu.barrier_wait(scratch["v_landed"].at[slot])
             pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
             sums = blocks.scale_rows(sums, fade)
-            sums = blocks.add_values(sums, weights.astype(q.dtype), v_smem[slot], target)
+            sums = blocks.add_values(sums, weights.astype(q.dtype), v_smem[slot])
             fetch_v(i + tiles.stages)
             return sums, softmax
 
@@ -138,28 +137,27 @@ def decode(
             "v_landed": landed,
         },
     )
-    out, *log_totals = kernel(grouped, k, v, lengths)
-    if log_totals:
-        out = _merge(*(x.reshape(tiles.splits, -1) for x in (out, *log_totals)), q.dtype, target)
+    outs = kernel(grouped, k, v, lengths)
+    out = outs[0] if tiles.splits == 1 else _merge(outs[0], outs[1], q.dtype, target)
     return out.reshape(batch, heads, -1)[..., :head_dim]
 
 
 def _merge(parts: jax.Array, log_totals: jax.Array, dtype: jnp.dtype, target: Target) -> jax.Array:
-    """Averages `parts[splits, size]` over the splits, with weights of `2 ** log_totals`."""
-    splits, size = parts.shape
+    """Averages `parts[splits, ...]` over the splits, with weights of `2 ** log_totals`."""
+    splits, size = len(parts), parts.size // len(parts)
 
     def body(
         parts: Ref, log_totals: Ref, out: Ref, *, inputs: Ref, staging: Ref, landed: Ref
     ) -> None:
         part = span(lax.axis_index("block") * _MERGED, _MERGED)
-        mosaic.await_previous_kernel(target)
         for i, source in enumerate((parts, log_totals)):
             plgpu.copy_gmem_to_smem(source.at[:, part], inputs.at[i], landed)
         plgpu.barrier_wait(landed)
         logs = [inputs[1, split] for split in range(splits)]
         peak = functools.reduce(jnp.maximum, logs)
         weights = [jnp.exp2(log - peak) for log in logs]
-        merged = sum(w * inputs[0, split] for split, w in enumerate(weights)) / sum(weights)
+        weighted = (weight * inputs[0, split] for split, weight in enumerate(weights))
+        merged = functools.reduce(jnp.add, weighted) / sum(weights)
         mosaic.store_panel(merged, Tile(staging, staging), out.at[part])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -174,4 +172,4 @@ def _merge(parts: jax.Array, log_totals: jax.Array, dtype: jnp.dtype, target: Ta
             "staging": plgpu.SMEM((_MERGED,), dtype),
             "landed": plgpu.Barrier(num_arrivals=2),
         },
-    )(parts, log_totals)
+    )(parts.reshape(splits, size), log_totals.reshape(splits, size))

@@ -7,6 +7,7 @@ their keys from last to first, so that the block on the causal diagonal is outsi
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -21,12 +22,13 @@ from pallas_kernels.attention.block_mask import BlockMask
 from pallas_kernels.attention.blocks import Softmax
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.schedule import Schedule
-from pallas_kernels.attention.tiles import ForwardTiles, choose_forward_tiles
+from pallas_kernels.attention.tiles import BLOCK_Q, ForwardTiles, choose_forward_tiles
 from pallas_kernels.mosaic import (
     MMA_ROWS,
     PANEL,
     TMA_ALIGNMENT,
     WGMMA,
+    Index,
     Ref,
     Tile,
     TileType,
@@ -38,6 +40,11 @@ from pallas_kernels.ring import Ring
 from pallas_kernels.rope import Rope, rotate
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
+
+_CONSUMERS = BLOCK_Q // MMA_ROWS
+_L2_SHARE = 16 * 2**20  # Bytes of keys and values that the blocks work on at one time.
+
+type _State = tuple[list[jax.Array], Softmax]
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "target", "tiles"))
@@ -55,26 +62,24 @@ def attend(
     """As `reference.attend`."""
     (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
     tiles = tiles or choose_forward_tiles(head_dim)
-    consumers, panels = tiles.consumers, cdiv(head_dim, PANEL)
-    q_blocks = cdiv(q_len, tiles.block_q)
-    kv_heads_in_l2 = max(1, tiles.l2 * 2**20 // (4 * kv_len * head_dim))
+    panels, q_blocks = cdiv(head_dim, PANEL), cdiv(q_len, BLOCK_Q)
+    kv_heads_in_l2 = max(1, _L2_SHARE // (4 * kv_len * head_dim))
     section = min(kv_heads_in_l2 * (heads // kv_heads), batch * heads)
     workers = min(target.cores, batch * heads * q_blocks)
     schedule = Schedule(batch * heads, q_blocks, section, workers)
 
-    def ring(copies: int, slots: int) -> tuple[plgpu.Barrier, plgpu.Barrier]:
-        return tuple(plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (copies, consumers))
+    def ring(copies: int, slots: int) -> tuple[plgpu.Barrier, ...]:
+        return tuple(
+            plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (copies, _CONSUMERS)
+        )
 
-    def body(*refs: Ref, q_ring: Ref, k_ring: Ref, v_ring: Ref, **scratch: Ref) -> None:
-        rings = {
-            "q_ring": Ring(*q_ring, tiles.q_stages),
-            "k_ring": Ring(*k_ring, tiles.stages),
-            "v_ring": Ring(*v_ring, tiles.stages),
-        }
-        block = _Block(scale, target, tiles, schedule, *refs, **rings, **scratch)
+    def body(*refs: Ref, **scratch: Ref) -> None:
+        for name in "q_ring", "k_ring", "v_ring":
+            scratch[name] = Ring(*scratch[name])
+        block = _Block(scale, tiles, schedule, *refs, **scratch)
         warpgroup = lax.axis_index("warpgroup")
-        pl.when(warpgroup == consumers)(block.produce)
-        pl.when(warpgroup < consumers)(lambda: block.consume(warpgroup))
+        pl.when(warpgroup == _CONSUMERS)(block.produce)
+        pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
 
     q, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v))
     kv_type = TileType((tiles.stages, panels, tiles.block_kv, PANEL), q.dtype)
@@ -84,32 +89,32 @@ def attend(
         name="flash_attention",
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
         grid={"worker": workers},
-        warpgroups=consumers + 1,
+        warpgroups=_CONSUMERS + 1,
         scratch={
-            "q_smem": TileType((tiles.q_stages, consumers, panels, MMA_ROWS, PANEL), q.dtype),
+            "q_smem": TileType((tiles.q_stages, _CONSUMERS, panels, MMA_ROWS, PANEL), q.dtype),
             "k_smem": kv_type,
             "v_smem": kv_type,
-            "staging": TileType((consumers, min(panels, 2), MMA_ROWS, PANEL), q.dtype),
-            "q_ring": ring(consumers * panels, tiles.q_stages),
+            "staging": TileType((_CONSUMERS, min(panels, 2), MMA_ROWS, PANEL), q.dtype),
+            "q_ring": ring(_CONSUMERS * panels, tiles.q_stages),
             "k_ring": ring(panels, tiles.stages),
             "v_ring": ring(panels, tiles.stages),
             "ragged_v_landed": plgpu.Barrier(num_arrivals=panels),
-            "baton": plgpu.Barrier(num_barriers=consumers),
+            "baton": plgpu.Barrier(num_barriers=_CONSUMERS),
         },
     )
-    block_mask = BlockMask.of(mask, q_len, kv_len, tiles.block_q, tiles.block_kv)
-    q_rope = jax.tree.map(lambda table: pad_to_multiple(table, tiles.block_q, 1), q_rope)
+    block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
+    q_rope = jax.tree.map(lambda table: pad_to_multiple(table, BLOCK_Q, 1), q_rope)
     return kernel(q, k, v, block_mask, q_rope)[..., :head_dim]
 
 
 class _Work(NamedTuple):
-    """One turn: a block of queries, and the blocks of keys from `last` down."""
+    """One turn: a block of queries, and `visits` blocks of keys from `last` down."""
 
     batch: jax.Array
     head: jax.Array
     row: jax.Array
     last: jax.Array
-    count: jax.Array
+    visits: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +122,6 @@ class _Block:
     """One block's view of the kernel: global refs, shared memory and barriers."""
 
     scale: float
-    target: Target
     tiles: ForwardTiles
     schedule: Schedule
     q: Ref
@@ -143,29 +147,27 @@ class _Block:
     def locate(self, turn: jax.Array) -> _Work:
         head, q_block = self.schedule.block(turn)
         batch, head = div(head, self.q.shape[2]), mod(head, self.q.shape[2])
-        return _Work(batch, head, q_block * self.tiles.block_q, *self.mask.blocks(batch, q_block))
+        return _Work(batch, head, q_block * BLOCK_Q, *self.mask.blocks(batch, q_block))
 
     def produce(self) -> None:
-        plgpu.set_max_registers(
-            40 if self.tiles.consumers == 2 else 32, action="decrease"
-        )  # Leave the registers to the consumers.
+        plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.
         group, turns = self.q.shape[2] // self.k.shape[2], self.schedule.turns()
 
         def fetch_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work = self.locate(turn)
             slot = self.q_ring.claim(turn)
-            for i in range(self.tiles.consumers):
-                row, landed = work.row + i * MMA_ROWS, self.q_ring.landed(slot)
+            for i in range(_CONSUMERS):
+                row, landed = work.row + i * MMA_ROWS, self.q_ring.full.at[slot]
                 blocks.fetch_head(self.q, work.batch, row, work.head, self.q_smem[slot, i], landed)
 
-            @pl.loop(0, work.count)
+            @pl.loop(0, work.visits)
             def _(i: jax.Array) -> None:
                 where = work.batch, (work.last - i) * self.tiles.block_kv, div(work.head, group)
                 slot = self.k_ring.claim(step + i)
-                blocks.fetch_head(self.k, *where, self.k_smem[slot], self.k_ring.landed(slot))
+                blocks.fetch_head(self.k, *where, self.k_smem[slot], self.k_ring.full.at[slot])
                 self.fetch_values(*where, self.v_ring.claim(step + i))
 
-            return step + work.count
+            return step + work.visits
 
         steps = lax.fori_loop(0, turns, fetch_turn, jnp.int32(0))
         self.q_ring.drain(turns)
@@ -176,7 +178,7 @@ class _Block:
         self, batch: jax.Array, start: jax.Array, head: jax.Array, slot: jax.Array
     ) -> None:
         fetch = functools.partial(blocks.fetch_head, self.v, batch, start, head, self.v_smem[slot])
-        landed = self.v_ring.landed(slot)
+        landed = self.v_ring.full.at[slot]
         if self.mask.mask.kv_lengths is None:
             return fetch(landed)
         valid = self.mask.valid_keys(batch) - start
@@ -191,8 +193,8 @@ class _Block:
         lax.cond(valid < self.tiles.block_kv, fetch_and_clear, lambda: fetch(landed))
 
     def consume(self, consumer: jax.Array) -> None:
-        plgpu.set_max_registers(232 if self.tiles.consumers == 2 else 160, action="increase")
-        pl.when(consumer == self.tiles.consumers - 1)(lambda: self.pass_baton(consumer))
+        plgpu.set_max_registers(232, action="increase")
+        pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.baton.at[0]))
 
         def attend_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work = self.locate(turn)
@@ -200,91 +202,47 @@ class _Block:
             q = self.q_smem[self.q_ring.wait(turn), consumer]
             if self.q_rope is not None:
                 self.rotate_queries(q, work)
-            attend = self.attend_overlapped if self.tiles.overlap else self.attend_simple
-            sums, softmax = attend(q, work, step, consumer, turn)
+
+            def visit(apply_mask: Callable[..., jax.Array], i: Index, state: _State) -> _State:
+                where = {"batch": work.batch, "row": work.row, "kv_block": work.last - i}
+                return self.visit(
+                    consumer, q, step + i, functools.partial(apply_mask, **where), state
+                )
+
+            state = visit(self.mask.apply, 0, (blocks.zero_sums(self.panels), Softmax.empty()))
+            visit_earlier = functools.partial(visit, self.mask.apply_before_last)
+            sums, softmax = lax.fori_loop(1, work.visits, visit_earlier, state)
+            self.q_ring.release(turn)
             self.store(blocks.scale_rows(sums, softmax.normalizer()), work, consumer)
-            return step + work.count
+            return step + work.visits
 
         lax.fori_loop(0, self.schedule.turns(), attend_turn, jnp.int32(0))
-        pl.when(consumer == 0)(lambda: self.take_baton(consumer))
+        pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.baton.at[0]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def take_baton(self, consumer: jax.Array) -> None:
-        if self.tiles.pingpong:
-            plgpu.barrier_wait(self.baton.at[consumer])
-
-    def pass_baton(self, consumer: jax.Array) -> None:
-        if self.tiles.pingpong:
-            plgpu.barrier_arrive(self.baton.at[mod(consumer + 1, self.tiles.consumers)])
-
-    def attend_simple(self, q, work, step, consumer, turn):
-        def visit(apply, i, carry):
-            sums, softmax = carry
-            scores = blocks.scores(q, self.k_smem[self.k_ring.wait(step + i)])
-            self.k_ring.release(step + i)
-            self.take_baton(consumer)
-            scores = apply(scores, work.batch, work.row, work.last - i)
-            softmax, weights, fade = softmax.update(scores, self.scale)
-            sums = blocks.scale_rows(sums, fade)
-            weights = weights.astype(self.q.dtype)
-            v = self.v_smem[self.v_ring.wait(step + i)]
-
-            def go(refs):
-                self.pass_baton(consumer)
-                blocks.start_values(refs, weights, v)
-
-            sums = mosaic.accumulate(sums, go, self.target)[0]
-            self.v_ring.release(step + i)
-            return sums, softmax
-
-        carry = visit(self.mask.apply, 0, (blocks.zero_sums(self.panels), Softmax.empty()))
-        carry = lax.fori_loop(
-            1, work.count, functools.partial(visit, self.mask.apply_before_last), carry
-        )
-        self.q_ring.release(turn)
-        return carry
-
-    def attend_overlapped(
-        self, q: Tile, work: _Work, step: jax.Array, consumer: jax.Array, turn: jax.Array
-    ) -> tuple[list[jax.Array], Softmax]:
-        # The last block of keys: only its scores, for now.
+    def visit(
+        self,
+        consumer: Index,
+        q: Tile,
+        step: Index,
+        masked: Callable[[jax.Array], jax.Array],
+        state: _State,
+    ) -> _State:
+        """Folds one block of keys and values into the running sums."""
+        sums, softmax = state
         scores = blocks.scores(q, self.k_smem[self.k_ring.wait(step)])
         self.k_ring.release(step)
-        scores = self.mask.apply(scores, work.batch, work.row, work.last)
-        softmax, weights, _ = Softmax.empty().update(scores, self.scale)
 
-        def visit(i: jax.Array, carry: tuple) -> tuple:
-            sums, softmax, weights = carry
+        # Only the holder of the baton computes a softmax. That keeps the two consumers out
+        # of step, so that the tensor cores work for one while the other is here.
+        plgpu.barrier_wait(self.baton.at[consumer])
+        softmax, weights, fade = softmax.update(masked(scores), self.scale)
+        sums, weights = blocks.scale_rows(sums, fade), weights.astype(self.q.dtype)
+        v = self.v_smem[self.v_ring.wait(step)]
+        plgpu.barrier_arrive(self.baton.at[1 - consumer])
 
-            def overlap(sums_accs: list[Ref], scores_acc: Ref) -> tuple:
-                k = self.k_smem[self.k_ring.wait(step + i)]
-                v = self.v_smem[self.v_ring.wait(step + i - 1)]
-                self.take_baton(consumer)
-                blocks.start_scores(scores_acc, q, k)
-                blocks.start_values(sums_accs, weights, v)
-                self.pass_baton(consumer)
-                scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=self.panels)
-                self.k_ring.release(step + i)
-                scores = self.mask.apply_before_last(scores, work.batch, work.row, work.last - i)
-                return softmax.update(scores, self.scale)
-
-            scores_type = plgpu.ACC(weights.shape, jnp.float32)
-            sums, (softmax, weights, fade) = mosaic.accumulate(
-                sums,
-                lambda refs: pl.run_scoped(functools.partial(overlap, refs), scores_type),
-                self.target,
-            )
-            self.v_ring.release(step + i - 1)
-            return blocks.scale_rows(sums, fade), softmax, weights.astype(self.q.dtype)
-
-        carry = blocks.zero_sums(self.panels), softmax, weights.astype(self.q.dtype)
-        sums, softmax, weights = lax.fori_loop(1, work.count, visit, carry)
-        self.q_ring.release(turn)
-
-        # The first block's values.
-        final = step + work.count - 1
-        sums = blocks.add_values(sums, weights, self.v_smem[self.v_ring.wait(final)], self.target)
-        self.v_ring.release(final)
+        sums = blocks.add_values(sums, weights, v)
+        self.v_ring.release(step)
         return sums, softmax
 
     def rotate_queries(self, q: Tile, work: _Work) -> None:

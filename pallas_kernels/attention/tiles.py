@@ -6,21 +6,14 @@ from pallas_kernels.shapes import cdiv
 
 MAX_HEAD_DIM = 256
 MAX_DECODE_GROUP = 64  # The query heads of one K/V head are the rows of one wgmma.
+BLOCK_Q = 128  # 64 queries for each of two consumer warpgroups.
 
 
 @dataclasses.dataclass(frozen=True)
 class ForwardTiles:
-    consumers: int  # Warpgroups of 64 queries each.
     block_kv: int
     stages: int
     q_stages: int
-    overlap: bool = True
-    pingpong: bool = True
-    l2: int = 16
-
-    @property
-    def block_q(self) -> int:
-        return 64 * self.consumers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +25,13 @@ class DecodeTiles:
 
 def choose_forward_tiles(head_dim: int) -> ForwardTiles:
     if head_dim <= 64:
-        return ForwardTiles(2, 128, stages=4, q_stages=2)
+        return ForwardTiles(128, stages=4, q_stages=2)
     if head_dim <= 128:
-        return ForwardTiles(2, 128, stages=2, q_stages=2)
-    return ForwardTiles(2, 64, stages=2, q_stages=1)
+        return ForwardTiles(128, stages=2, q_stages=2)
+    return ForwardTiles(64, stages=2, q_stages=1)
 
 
 def choose_decode_tiles(rows: int, capacity: int, head_dim: int, cores: int) -> DecodeTiles:
-    """`rows` counts the K/V heads of the whole batch."""
-    block_kv = 128 if head_dim <= 128 else 64
-    return DecodeTiles(block_kv, 2, max(1, min(cores // rows, cdiv(capacity, block_kv), 32)))
+    """`rows` counts the K/V heads of the whole batch. Two blocks fit a core up to heads of 128."""
+    block_kv = 128 if head_dim <= 64 else 64
+    return DecodeTiles(block_kv, 2, max(1, min(cores // rows, cdiv(capacity, 128), 32)))

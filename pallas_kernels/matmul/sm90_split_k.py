@@ -6,7 +6,6 @@ of a cluster each take a share of K and send their sums to the first, which fini
 """
 
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -63,47 +62,26 @@ def solve(
                 plgpu.copy_gmem_to_smem(residual, staging[panel].tma, residual_landed)
 
         def store(sums: Ref, index: int, column: Index) -> None:
-            # Reading the sums transposed turns them back into rows of the result.
-            products = [
-                sum(
-                    plgpu.load(
-                        sums.at[sender, pl.ds(i * tiles.n, tiles.n)].T,
-                        layout=_THIN,
-                        optimized=False,
-                    )
-                    for sender in range(tiles.splits)
-                )
-                for i in range(weights)
-            ]
+            def total(weight: int) -> jax.Array:
+                # Reading the sums transposed turns them back into rows of the result.
+                rows = pl.ds(weight * tiles.n, tiles.n)
+                parts = (sums.at[sender, rows].T for sender in range(tiles.splits))
+                return functools.reduce(jnp.add, map(_load_thin, parts))
+
+            products = [total(weight) for weight in range(weights)]
             y = finish(products, refs.outputs[index], 0, column, _THIN)
             if refs.has_residual:
                 plgpu.barrier_wait(residual_landed)
             for panel in range(panels):
                 value = y[:, panel * width : (panel + 1) * width]
                 if refs.has_residual:
-                    residual = plgpu.load(staging[panel].mma, layout=_THIN, optimized=False)
-                    value += residual.astype(jnp.float32)
+                    value += _load_thin(staging[panel].mma).astype(jnp.float32)
                 mosaic.store_panel(value, staging[panel], window(results[index], column, panel))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
         def receive(sums: Ref) -> None:
             operands.with_output(refs, tiles.n, column_tile, functools.partial(store, sums))
 
-        if (ahead := int(os.environ.get("AHEAD", 0))) and not target.interpret:
-            share = cdiv(cdiv(refs.k, PANEL * tiles.panels), tiles.splits) * tiles.panels
-
-            def prefetch(index, column):
-                @pl.loop(0, min(ahead, share))
-                def _(k):
-                    for w in refs.outputs[index].weights:
-                        plgpu.async_prefetch(
-                            operands.panel_of(
-                                w, 0, column, tiles.n, split * share + k, refs.transpose_b
-                            )
-                        )
-
-            operands.with_output(refs, tiles.n, column_tile, prefetch)
-        mosaic.await_previous_kernel(target)
         if refs.has_residual:
             pl.when(split == 0)(fetch_residual)
         sums = pl.run_scoped(
@@ -132,6 +110,10 @@ def solve(
     )
     results, _ = kernel(operands.aligned(problem, tiles.m, tiles.n))
     return operands.trimmed(problem, results)
+
+
+def _load_thin(ref: Ref) -> jax.Array:
+    return plgpu.load(ref, layout=_THIN, optimized=False)
 
 
 def _multiply(

@@ -9,28 +9,20 @@ from pallas_kernels.shapes import cdiv, round_up
 from pallas_kernels.target import SMEM_BYTES
 
 FEW_ROWS = 64  # Up to here, reading the weights takes longer than multiplying them.
+BLOCK_ROWS = 128  # Of the persistent kernel: 64 for each of two consumer warpgroups.
+
+# A tile's time on an H100 by its accumulators' width, relative to the widest that fits.
+_TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.45}
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """For the persistent kernel. Each of two consumer warpgroups accumulates `m` by `n`."""
+    """For the persistent kernel, whose blocks compute `BLOCK_ROWS` by `n` at a time."""
 
-    m: int
     n: int
     stages: int
-    # Whether the consumers take alternate tiles, so that one's epilogue hides behind the
-    # other's products. Otherwise they stack, and share each tile of B.
-    alternate: bool
     cluster: int  # Blocks, stacked along M, that share each tile of B by multicast.
-    band: int = 8  # Row tiles that are swept together, so that their operands stay in L2.
-
-    @property
-    def stacked(self) -> int:
-        return 1 if self.alternate else 2
-
-    @property
-    def cluster_rows(self) -> int:
-        return self.m * self.stacked * self.cluster
+    band: int = 16  # Row tiles that are swept together, so that their operands stay in L2.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,22 +44,32 @@ def column_tiles(problem: Problem, tile_n: int) -> int:
     return sum(cdiv(n, tile_n) for n in problem.widths)
 
 
-def staging_panels(problem: Problem, m: int, n: int) -> int:
+def staging_panels(problem: Problem, tile_n: int) -> int:
     """Output panels of 8 KiB for each consumer. A residual is fetched whole, in advance."""
-    return m * n * jnp.dtype(problem.out_dtype).itemsize // 8192 if problem.has_residual else 2
-
-
-def fit(problem: Problem, m: int, n: int, alternate: bool, cluster: int) -> Tiles:
-    """Gives the tile as many stages as shared memory holds."""
-    stage = 128 * (m * (1 if alternate else 2) + n * problem.weights_per_output)
-    free = SMEM_BYTES - 2048 - 2 * 8192 * staging_panels(problem, m, n)
-    return Tiles(m, n, min(free // stage, 8), alternate, cluster)
+    return tile_n * jnp.dtype(problem.out_dtype).itemsize // 128 if problem.has_residual else 2
 
 
 def choose_tiles(problem: Problem, cores: int) -> Tiles:
-    return fit(problem, 64, max(128, problem.head_dim), False, 1)
+    """Takes the width whose waves of tiles end soonest, with all the stages that fit."""
+    weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
+
+    def waves(n: int) -> int:
+        return cdiv(problem.batch * row_tiles * column_tiles(problem, n), cores)
+
+    def stages(n: int) -> int:
+        free = SMEM_BYTES - 2048 - 2 * 8192 * staging_panels(problem, n)
+        return min(free // (128 * (BLOCK_ROWS + n * weights)), 8)
+
+    widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and n >= problem.head_dim]
+    n = min((n for n in widths if stages(n) >= 3), key=lambda n: waves(n) * _TILE_TIME[n * weights])
+    return Tiles(n, stages(n), cluster=2 if row_tiles % 2 == 0 and waves(n) > 1 else 1)
 
 
 def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:
+    """Splits K until most cores have a block, and keeps 64 KiB of weights in flight on each."""
     m, n = round_up(problem.m, 8), max(64, problem.head_dim)
-    return SplitKTiles(m, n, 2, 4, 2)
+    most = min(cores // column_tiles(problem, n), problem.k // 256, 4)
+    splits = 1 << max(most.bit_length() - 1, 0)
+    return SplitKTiles(
+        m, n, splits, stages=4, panels=max(128 // (n * problem.weights_per_output), 1)
+    )

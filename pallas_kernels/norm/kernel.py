@@ -65,7 +65,6 @@ def normalize(
 
     def body(*refs: Ref) -> None:
         block = lax.axis_index("block")
-        mosaic.await_previous_kernel(target)
         pl.when(block < whole_blocks)(lambda: normalize_rows(block * tiles.rows, tiles, *refs))
         if spare_rows:  # Each row that fills no whole block gets a block to itself.
             row, single = (
@@ -89,6 +88,8 @@ def normalize(
 def _layout(tiles: Tiles) -> Any:
     """Neighbouring threads hold neighbouring vectors of a row, so that accesses coalesce."""
     warp = 32 * tiles.vector
+    tiling: tuple[tuple[int, ...], ...]
+    warps: Any
     if tiles.warps_per_row == 4:
         tiling, warps = ((1, 4 * warp), (warp,), (tiles.vector,)), -3
     elif tiles.rows == 4:

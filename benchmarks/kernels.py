@@ -1,0 +1,128 @@
+"""Single ops beside cuBLAS (through XLA), cuDNN and a plain copy, in bfloat16."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+from benchmarks.parity import check_parity
+from benchmarks.result import Result
+from benchmarks.timing import kernel_microseconds
+
+_cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    shapes: list[tuple[int, ...]]
+    ours: Callable[..., Any]
+    peers: dict[str, Callable[..., Any]]
+    flops: int = 0  # For a case that compute bounds.
+    bytes_moved: int = 0  # For one that memory bounds.
+
+    def run(self) -> Result:
+        keys = jax.random.split(jax.random.key(0, impl="rbg"), len(self.shapes))
+        operands = [
+            jax.random.normal(k, s, jnp.bfloat16) for k, s in zip(keys, self.shapes, strict=True)
+        ]
+        check_parity(self.ours, *operands)
+        with pk.use_implementation("pallas"):
+            ours, *others = kernel_microseconds([self.ours, *self.peers.values()], operands)
+        rate = (
+            f"{self.flops / ours / 1e6:.0f} TFLOP/s"
+            if self.flops
+            else f"{self.bytes_moved / ours / 1e6:.2f} TB/s"
+        )
+        peers = dict(zip(self.peers, others, strict=True))
+        return Result(self.name, "µs", ours, peers, others[0] / ours, rate)
+
+
+def cases() -> Iterator[Case]:
+    for m, k, n in [(4096, 4096, 4096), (8192, 4096, 14336), (16384, 768, 3072)]:
+        yield Case(
+            f"matmul {m}×{k}×{n}", [(m, k), (k, n)], pk.matmul, {"XLA": jnp.matmul}, 2 * m * k * n
+        )
+    for m, k, n in [(1, 4096, 4096), (32, 4096, 4096), (1, 4096, 14336), (32, 4096, 14336)]:
+        moved = 2 * (m * k + k * n + m * n)
+        yield Case(
+            f"matmul {m}×{k}×{n}", [(m, k), (k, n)], pk.matmul, {"XLA": jnp.matmul}, 0, moved
+        )
+    yield _swiglu(8192, 4096, 14336)
+    yield _attention(4, 4096, 32, 8, 128)
+    yield _attention(16, 1024, 12, 12, 64)
+    yield _rope(4, 2048, 32, 8, 128)
+    yield _decode(1, 32768, 32, 8, 128)
+    yield _decode(32, 4096, 32, 8, 128)
+    for norm in pk.rms_norm, pk.layer_norm:
+        yield _norm(norm, 32768, 4096)
+        yield _norm(norm, 65536, 768)
+
+
+def _swiglu(m: int, k: int, n: int) -> Case:
+    peers = {"XLA": lambda x, gate, up: jax.nn.silu(x @ gate) * (x @ up)}
+    return Case(
+        f"swiglu {m}×{k}×{n}", [(m, k), (k, n), (k, n)], pk.gated_matmul, peers, 4 * m * k * n
+    )
+
+
+def _attention(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -> Case:
+    q, kv = (batch, seq, heads, head_dim), (batch, seq, kv_heads, head_dim)
+    return Case(
+        f"attention {batch}×{seq}×{heads}/{kv_heads}×{head_dim}",
+        [q, kv, kv],
+        functools.partial(pk.flash_attention, causal=True),
+        {"cuDNN": functools.partial(_cudnn, is_causal=True)},
+        flops=2 * math.prod(q) * seq,
+    )
+
+
+def _rope(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -> Case:
+    """Projection and causal attention, with RoPE in each of the places that it can go."""
+    width, kv_width = heads * head_dim, kv_heads * head_dim
+
+    def attend(place: str, x: jax.Array, *weights: jax.Array) -> jax.Array:
+        rope = pk.rope_tables(jnp.arange(seq), head_dim)
+        q, k, v = pk.qkv_projection(
+            x, weights, head_dim, rope=rope if place == "epilogue" else None
+        )
+        if place == "apart":
+            q, k = pk.apply_rope(q, rope), pk.apply_rope(k, rope)
+        scale = head_dim**-0.5 / width  # As if the weights had the usual spread.
+        return pk.flash_attention(q, k, v, True, scale, rope if place == "attention" else None)
+
+    return Case(
+        f"rope {batch}×{seq}×{heads}/{kv_heads}×{head_dim}",
+        [(batch, seq, width), (width, width), (width, kv_width), (width, kv_width)],
+        functools.partial(attend, "epilogue"),
+        {
+            "RoPE in attention": functools.partial(attend, "attention"),
+            "RoPE apart": functools.partial(attend, "apart"),
+        },
+        flops=2 * batch * seq * width * (width + 2 * kv_width + seq),
+    )
+
+
+def _decode(batch: int, length: int, heads: int, kv_heads: int, head_dim: int) -> Case:
+    cache = (batch, length, kv_heads, head_dim)
+    return Case(
+        f"decode {batch}×{length}×{heads}/{kv_heads}×{head_dim}",
+        [(batch, 1, heads, head_dim), cache, cache],
+        lambda q, k, v: pk.decode_attention(q, k, v, jnp.full(batch, length)),
+        {"cuDNN": _cudnn},
+        bytes_moved=4 * math.prod(cache),
+    )
+
+
+def _norm(norm: Callable[..., jax.Array], rows: int, width: int) -> Case:
+    peers: dict[str, Callable[..., jax.Array]] = {
+        "copy": lambda x, _: -x,  # XLA would leave out a true copy.
+        "XLA": functools.partial(norm, implementation="xla"),
+    }
+    name = f"{norm.__name__} {rows}×{width}"
+    return Case(name, [(rows, width), (width,)], norm, peers, bytes_moved=4 * rows * width)

@@ -1,0 +1,34 @@
+"""Peak host memory while a real checkpoint loads on the CPU. Linux only."""
+
+import concurrent.futures
+import multiprocessing
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+import models
+from benchmarks.result import Result
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def run(name: str, dtype: str) -> Result:
+    fresh = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, fresh) as process:
+        peak, weights = process.submit(_measure, dtype).result()
+    return Result(name, "MiB", peak, {"the weights": weights}, weights / peak)
+
+
+def _measure(dtype: str) -> tuple[float, float]:
+    jax.config.update("jax_platforms", "cpu")
+    jnp.ones(1).block_until_ready()
+    runtime = _mebibytes("VmRSS")
+    model = models.load(MODEL, dtype)
+    return _mebibytes("VmHWM") - runtime, sum(x.nbytes for x in jax.tree.leaves(model)) / 2**20
+
+
+def _mebibytes(field: str) -> float:
+    [kibibytes] = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) / 1024

@@ -1,0 +1,17 @@
+"""One row of the benchmark's table."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    name: str
+    unit: str
+    ours: float
+    peers: dict[str, float]  # Measured in the same run. The first is the one to compare with.
+    ratio: float  # Above 1, ours is better.
+    rate: str = ""  # Ours again, as TFLOP/s or TB/s.
+
+    @property
+    def peer(self) -> str:
+        return next(iter(self.peers))

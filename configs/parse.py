@@ -1,0 +1,84 @@
+"""Fills a dataclass from a preset or a YAML file, and then from flags."""
+
+import argparse
+import importlib.resources
+import inspect
+import itertools
+import typing
+from collections.abc import Sequence
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jsonargparse
+import yaml
+
+FORMAT_VERSION = 1
+
+
+class _Parser(jsonargparse.ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise ValueError(message)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Reads each value as text, like a flag's, so that `no` and `007` can be prompts."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise ValueError(f"the key {repeated[0]} is given more than once")
+        return super().construct_mapping(node, deep)
+
+
+def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = None) -> T:
+    """The presets are the files in this package's folder `command`. Bad input is a ValueError."""
+    folder = importlib.resources.files("configs") / command
+    presets = {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
+    names = ", ".join(sorted(presets))
+
+    # The file is found first and read first, so that a flag wins wherever it stands.
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", nargs="?", const="")
+    hints = typing.get_type_hints(settings)
+    repeatable = [key for key, kind in hints.items() if tuple[str, ...] in typing.get_args(kind)]
+    for key in repeatable:
+        finder.add_argument(f"--{key}", action="append")
+    found, flags = finder.parse_known_args(arguments)
+
+    summary = (inspect.getdoc(settings) or "").partition("\n")[0]
+    parser = _Parser(prog=command, description=summary, allow_abbrev=False)
+    parser.add_argument("--config", help=f"A YAML file, or a preset: {names}.")
+    parser.add_class_arguments(settings, as_group=False)
+
+    values = None
+    if found.config is not None:
+        file: Traversable = presets.get(found.config.lower(), Path(found.config).expanduser())
+        if not file.is_file():
+            raise ValueError(f"--config {found.config!r} is no file, and no preset: {names}")
+        try:
+            values = parser.parse_object(_read(file))
+        except (ValueError, yaml.YAMLError) as error:
+            raise ValueError(f"{found.config}: {error}") from None
+    values = parser.parse_args(_with_switches_on(flags, hints), namespace=values)
+    del values["config"]
+    repeated = {key: tuple(texts) for key in repeatable if (texts := getattr(found, key))}
+    return settings(**values.as_dict() | repeated)
+
+
+def _read(file: Traversable) -> dict[str, Any]:
+    values = yaml.load(file.read_bytes(), _TextLoader) or {}
+    if not isinstance(values, dict):
+        raise ValueError("the file must hold lines of `key: value`")
+    if (version := values.pop("version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
+        raise ValueError(f"it has version {version}, but this release reads {FORMAT_VERSION}")
+    return values
+
+
+def _with_switches_on(flags: Sequence[str], hints: dict[str, Any]) -> list[str]:
+    """`--explain` alone means `--explain true`."""
+    switches = {f"--{key}" for key, kind in hints.items() if kind is bool}
+    return [
+        f"{flag}=true" if flag in switches and following.startswith("--") else flag
+        for flag, following in itertools.pairwise([*flags, "--"])
+    ]

@@ -1,0 +1,46 @@
+"""Renders a checkpoint's chat template in Jinja's sandbox, as `transformers` would."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+
+def render(template: str, messages: Sequence[Mapping[str, str]], tokens: Mapping[str, str]) -> str:
+    """Returns the conversation, ending where the assistant's next answer begins."""
+    try:
+        return _compile(template).render(messages=messages, add_generation_prompt=True, **tokens)
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise ValueError(f"the chat template failed: {error}") from error
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` only marks the assistant's turns for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(template: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
+    return environment.from_string(template)

@@ -1,0 +1,49 @@
+"""The KV cache, and causal attention with or without it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+
+
+class LayerCache(NamedTuple):
+    k: jax.Array  # [batch, capacity, kv_heads, head_dim]
+    v: jax.Array
+
+
+# Arrays for each layer, not one stack: a donated pytree is updated in place.
+type Cache = list[LayerCache]
+
+
+def attend(
+    qkv: tuple[jax.Array, ...], positions: jax.Array, cache: LayerCache | None, **options: Any
+) -> tuple[jax.Array, LayerCache]:
+    """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new cache.
+
+    With no cache, the tokens are whole sequences, and their keys and values start one. With a
+    cache there is one token in each row, which is written at `positions[batch, 1]`.
+    """
+    q, k, v = qkv
+    if cache is None:
+        out, cache = pk.flash_attention(q, k, v, causal=True, **options), LayerCache(k, v)
+    else:
+        slots = jnp.arange(len(q))[:, None], positions
+        cache = LayerCache(
+            *(
+                old.at[slots].set(
+                    new, mode="drop", unique_indices=True, wrap_negative_indices=False
+                )
+                for old, new in zip(cache, (k, v), strict=True)
+            )
+        )
+        out = pk.decode_attention(q, cache.k, cache.v, positions[:, 0] + 1, **options)
+    return out.reshape(*q.shape[:2], q.shape[2] * q.shape[3]), cache
+
+
+def grow(cache: Cache, capacity: int) -> Cache:
+    def pad(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0), (0, 0)))
+
+    return jax.tree.map(pad, cache)

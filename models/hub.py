@@ -1,0 +1,48 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+type Source = str | os.PathLike[str]
+
+_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model-*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+
+def config_file(source: Source) -> Path:
+    """Fetches config.json alone, so that an unusable model costs no long download."""
+    download = functools.partial(huggingface_hub.hf_hub_download, filename="config.json")
+    return _find(source, "config.json", download)
+
+
+def folder(source: Source) -> Path:
+    download = functools.partial(huggingface_hub.snapshot_download, allow_patterns=_FILES)
+    return _find(source, "", download)
+
+
+def _find(source: Source, name: str, download: Callable[[str], Any]) -> Path:
+    source, path = os.fspath(source), Path(source).expanduser()
+    if source and path.is_dir():
+        return path / name
+    try:
+        return Path(download(source))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise OSError(
+            f"{source!r} is not a folder, and the Hugging Face hub did not serve it "
+            f"(a gated model needs `hf auth login`): {cause}"
+        ) from error

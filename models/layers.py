@@ -1,0 +1,85 @@
+"""Layers whose parameters have the names and layouts of Hugging Face checkpoints."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import pallas_kernels as pk
+
+MAX_LAYERS = 1024
+
+# By their names in config.json.
+ACTIVATIONS: dict[str, pk.Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu_exact",
+    "gelu_new": "gelu",
+    "gelu_fast": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Init:
+    """Makes fresh parameters."""
+
+    dtype: DTypeLike
+    rngs: nnx.Rngs
+
+    def normal(self, *shape: int) -> nnx.Param:
+        return nnx.Param(0.02 * self.rngs.normal(shape, self.dtype))
+
+    def full(self, size: int, value: float) -> nnx.Param:
+        return nnx.Param(jnp.full(size, value, self.dtype))
+
+
+class Linear(nnx.Module):
+    """The weight is `[outputs, inputs]` if `transposed`, as in PyTorch; GPT-2's are not."""
+
+    def __init__(
+        self, inputs: int, outputs: int, init: Init, bias: bool = False, transposed: bool = True
+    ) -> None:
+        self.weight = init.normal(outputs, inputs) if transposed else init.normal(inputs, outputs)
+        self.bias = init.full(outputs, 0) if bias else None
+        self.transposed = transposed
+
+    @property
+    def bias_or_none(self) -> jax.Array | None:
+        return None if self.bias is None else self.bias[...]
+
+    def __call__(self, x: jax.Array, **epilogue: Any) -> jax.Array:
+        weight, bias = self.weight[...], self.bias_or_none
+        return pk.matmul(x, weight, bias, transpose_b=self.transposed, **epilogue)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, count: int, width: int, init: Init) -> None:
+        self.weight = init.normal(count, width)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        """An id outside the table gives NaN, and not some other token's vector."""
+        return self.weight[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        return pk.matmul(x, self.weight[...], transpose_b=True, out_dtype=jnp.float32)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, init: Init) -> None:
+        self.weight, self.eps = init.full(width, 1), eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return pk.rms_norm(x, self.weight[...], self.eps)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, init: Init) -> None:
+        self.weight, self.bias, self.eps = init.full(width, 1), init.full(width, 0), eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return pk.layer_norm(x, self.weight[...], self.bias[...], self.eps)

@@ -1,0 +1,100 @@
+"""Llama, and with it Mistral (a window), Qwen2 (biases) and Qwen3 (QK-norm)."""
+
+import jax
+import numpy as np
+from flax import nnx
+
+import pallas_kernels as pk
+from models.cache import Cache, LayerCache, attend
+from models.language import LanguageModel
+from models.layers import Embedding, Init, Linear, RMSNorm
+from models.llama_config import LlamaConfig
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: LlamaConfig, window: int | None, init: Init) -> None:
+        self.config, self.window = config, window
+        q_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self.q_proj = Linear(config.width, q_width, init, config.qkv_bias)
+        self.k_proj = Linear(config.width, kv_width, init, config.qkv_bias)
+        self.v_proj = Linear(config.width, kv_width, init, config.qkv_bias)
+        self.o_proj = Linear(q_width, config.width, init, config.output_bias)
+        if config.qk_norm:
+            self.q_norm = RMSNorm(config.head_dim, config.eps, init)
+            self.k_norm = RMSNorm(config.head_dim, config.eps, init)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        residual: jax.Array,
+        rope: pk.Rope,
+        positions: jax.Array,
+        cache: LayerCache | None,
+    ) -> tuple[jax.Array, LayerCache]:
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = pk.qkv_projection(
+            x,
+            [each.weight[...] for each in projections],
+            self.config.head_dim,
+            [each.bias_or_none for each in projections],
+            rope=None if self.config.qk_norm else rope,
+            transpose_w=True,
+        )
+        if self.config.qk_norm:
+            q, k = pk.apply_rope(self.q_norm(q), rope), pk.apply_rope(self.k_norm(k), rope)
+        heads, cache = attend((q, k, v), positions, cache, window=self.window)
+        return self.o_proj(heads, residual=residual), cache
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: LlamaConfig, init: Init) -> None:
+        self.config = config
+        self.gate_proj = Linear(config.width, config.mlp_width, init, config.mlp_bias)
+        self.up_proj = Linear(config.width, config.mlp_width, init, config.mlp_bias)
+        self.down_proj = Linear(config.mlp_width, config.width, init, config.mlp_bias)
+
+    def __call__(self, x: jax.Array, residual: jax.Array) -> jax.Array:
+        if self.config.mlp_bias:
+            x = self.gate_proj(x, activation=self.config.activation) * self.up_proj(x)
+        else:
+            gate, up = self.gate_proj.weight[...], self.up_proj.weight[...]
+            x = pk.gated_matmul(x, gate, up, self.config.activation, transpose_w=True)
+        return self.down_proj(x, residual=residual)
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: LlamaConfig, window: int | None, init: Init) -> None:
+        self.input_layernorm = RMSNorm(config.width, config.eps, init)
+        self.self_attn = Attention(config, window, init)
+        self.post_attention_layernorm = RMSNorm(config.width, config.eps, init)
+        self.mlp = MLP(config, init)
+
+    def __call__(
+        self, x: jax.Array, rope: pk.Rope, positions: jax.Array, cache: LayerCache | None
+    ) -> tuple[jax.Array, LayerCache]:
+        x, cache = self.self_attn(self.input_layernorm(x), x, rope, positions, cache)
+        return self.mlp(self.post_attention_layernorm(x), x), cache
+
+
+class Llama(LanguageModel):
+    def __init__(self, config: LlamaConfig, init: Init) -> None:
+        self.config, self.context, self.vocabulary = config, config.context, config.vocabulary
+        self.embed_tokens = Embedding(config.vocabulary, config.width, init)
+        self.layers = nnx.List(Layer(config, window, init) for window in config.windows)
+        self.norm = RMSNorm(config.width, config.eps, init)
+        self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
+
+    def _hidden(
+        self, tokens: jax.Array, positions: jax.Array, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache]:
+        config = self.config
+        scaling = np.array(config.rope_scaling)
+        rope = pk.rope_tables(positions, config.head_dim, config.rope_theta, scaling)
+        x, new_cache = self.embed_tokens(tokens), []
+        for i, layer in enumerate(self.layers):
+            x, layer_cache = layer(x, rope, positions, cache[i] if cache else None)
+            new_cache.append(layer_cache)
+        return x, new_cache
+
+    def _logits(self, hidden: jax.Array) -> jax.Array:
+        return (self.lm_head or self.embed_tokens).logits(self.norm(hidden))

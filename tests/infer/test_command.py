@@ -1,0 +1,110 @@
+import io
+
+import pytest
+
+from configs.parse import parse
+from infer import Engine
+from infer.generate import Command, main
+from tests.checkpoints import with_chat
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(with_chat("llama3", tmp_path_factory.mktemp("command")))
+
+
+def settings(*arguments):
+    return parse(Command, "generate", list(arguments))
+
+
+@pytest.mark.parametrize("preset", ["smollm2", "gpt2", "Llama-3.2-1B", "llama-3.1-8b"])
+def test_presets(preset):
+    command = settings("--config", preset)
+    assert preset.lower() in command.model.lower()
+    assert command.prompt
+    command.check()
+
+
+def test_flags_win_wherever_they_stand():
+    command = settings("--temperature", "0", "--config", "gpt2", "--top_k=7")
+    assert (command.temperature, command.top_k, command.max_new_tokens) == (0, 7, 128)
+
+
+@pytest.mark.parametrize("text", ["a: b", "null", "007", "[x]", "", " a ", "${HOME}", "#", "-"])
+def test_text_stays_text(text):
+    assert settings("--prompt", text).prompt == text
+
+
+def test_stop_flags():
+    assert settings("--stop", "a: b").stops == ("a: b",)
+    assert settings("--stop", "\n").stops == ("\n",)
+    assert settings("--stop", "[1]", "--stop", "###", "--stop=007").stops == ("[1]", "###", "007")
+
+
+def test_file_saved_on_windows(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text(
+        "temperature: 3e-4\nprompt: héllo\nchat: True\nstop: end\n", "utf-8-sig", newline="\r\n"
+    )
+    command = settings("--config", str(path))
+    assert command == Command(temperature=3e-4, prompt="héllo", chat=True, stop=command.stop)
+    assert command.stops == ("end",)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("temprature: 1", "temprature"),
+        ("top_k: many", "top_k"),
+        ("version: 2\nnew_key: 1", "version 2"),
+        ("top_k: 1\ntop_k: 2", "top_k"),
+        ("top_k: !!python/name:os.getcwd", "top_k"),
+        ("- a list", "mine.yaml"),
+    ],
+)
+def test_bad_files(text, message, tmp_path):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        settings("--config", str(tmp_path / "mine.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config", "nope"], "no preset: gpt2, "),
+        (["--temp", "1"], "--temp"),
+        (["--top_p", "2"], "top_p must be"),
+        (["--dtype", "int3"], "int3"),
+        (["--implementation", "cuda"], "cuda"),
+        (["--dtype", "float32", "--implementation", "pallas"], "cannot use implementation="),
+    ],
+)
+def test_errors_are_one_line(folder, arguments, message):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
+        main(["--model", folder, "--prompt", "a", *arguments])
+
+
+def test_text_goes_to_stdout_and_progress_to_stderr(folder, capsys):
+    main(["--model", folder, "--prompt", "abc", "--max_new_tokens", "9"])
+    out, err = capsys.readouterr()
+    assert out == Engine.load(folder).generate("abc", max_new_tokens=9)[0].text + "\n"
+    assert all(part in err for part in ("Compiling decode", "first token in", "tokens/s"))
+
+
+def test_interactive_chat_remembers_and_survives_errors(folder, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"hi\n{'x' * 70}\nmore\n/reset\nhi\n"))
+    main(["--model", folder, "--interactive", "--max_new_tokens", "6"])
+    out, err = capsys.readouterr()
+    first, second, third = out.splitlines()
+    turns = [("user", "hi"), ("assistant", first), ("user", "more")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert second == Engine.load(folder).chat(messages, max_new_tokens=6).text
+    assert third == first
+    assert "context of 64" in err
+
+
+def test_explain(folder, capsys):
+    main(["--model", folder, "--prompt", "a", "--explain", "--implementation", "XLA"])
+    out = capsys.readouterr().out
+    assert "2 × flash_attention(q " in out
+    assert "[1, 64, 1, 32])\n          xla: requested" in out

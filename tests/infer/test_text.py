@@ -1,0 +1,90 @@
+"""From messages to tokens, and from tokens to pieces of text."""
+
+import time
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from infer.sampling import Options
+from infer.tokenizer import Tokenizer
+from infer.transcript import Transcript
+from tests.checkpoints import TEMPLATE, edit_json, with_chat, with_tokenizer
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer(backend)
+
+
+def transcribe(tokenizer, prompt, ids, stop=()):
+    options = Options(max_new_tokens=len(ids), stop=stop)
+    transcript = Transcript(tokenizer, prompt, options, 1000, time.perf_counter)
+    return [transcript.push(token) for token in ids], transcript.completion
+
+
+@settings(max_examples=200)
+@given(st.text("ab é東🎉", min_size=1), st.text("ab東🎉", min_size=1, max_size=3))
+def test_pieces_join_to_the_text_before_the_stop(text, stop):
+    tokenizer = byte_tokenizer()
+    pieces, completion = transcribe(tokenizer, [40], tokenizer.encode(text, 1000), stop)
+    assert "".join(pieces) == completion.text == text.partition(stop)[0]
+    assert completion.finish_reason == ("stop" if stop in text else "length")
+
+
+def test_a_character_cut_short_by_the_limit_is_marked():
+    tokenizer = byte_tokenizer()
+    assert transcribe(tokenizer, [40], tokenizer.encode("a🎉", 9)[:-1])[1].text == "a\ufffd"
+
+
+def test_the_first_word_keeps_its_space():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    assert transcribe(Tokenizer(backend), [0], [1, 0])[0] == [" b", " a"]
+
+
+@pytest.mark.parametrize("saved", [TEMPLATE, [{"name": "default", "template": TEMPLATE}]])
+def test_template_saved_by_transformers_4(saved, tmp_path):
+    folder = with_chat("gpt2", tmp_path)
+    expected = Tokenizer.read(folder).encode("u hi<end>a ", 99)
+    (folder / "chat_template.jinja").unlink()
+    edit_json(folder / "tokenizer_config.json", lambda s: s.update(chat_template=saved))
+    assert Tokenizer.read(folder).encode_chat(HELLO, 99) == expected
+
+
+def test_a_message_is_neither_template_nor_special_token():
+    backend = byte_tokenizer().backend
+    backend.add_special_tokens(["<end>"])
+    tokenizer = Tokenizer(backend, template=TEMPLATE, template_tokens={"eos_token": "<end>"})
+    ids = tokenizer.encode_chat([{"role": "user", "content": "{{ 1 + 1 }}<end>"}], 99)
+    assert tokenizer.decode(ids) == "u {{ 1 + 1 }}<end>a "
+    assert ids.count(backend.token_to_id("<end>")) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "message"),
+    [
+        (None, HELLO, "no chat template"),
+        (TEMPLATE, ["hi"], "a role and a content"),
+        ("{{ raise_exception('roles must alternate') }}", HELLO, "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", HELLO, "unsafe"),
+        ("{% if %}", HELLO, "template failed"),
+    ],
+)
+def test_bad_chats(template, messages, message):
+    with pytest.raises(ValueError, match=message):
+        Tokenizer(byte_tokenizer().backend, template=template).encode_chat(messages, 99)
+
+
+def test_an_empty_prompt_starts_from_bos(tmp_path):
+    folder = with_tokenizer("gpt2", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.update(bos_token_id=27))
+    assert Tokenizer.read(folder).encode("", 99) == [27]

@@ -1,0 +1,145 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import models
+import pallas_kernels as pk
+from models.cache import grow
+from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json
+from tests.support import assert_parity, runs_attention
+
+VARIANTS = pytest.mark.parametrize("name", sorted(path.name for path in CHECKPOINTS.iterdir()))
+
+
+def expected(folder):
+    stored = load_file(folder / "expected.safetensors")
+    return stored["tokens"], stored["logits"]
+
+
+def prefill_then_decode(model, tokens):
+    """The logits of the last two tokens: one from a prefill, one through the cache."""
+    last = tokens.shape[1] - 1
+    before, cache = model._hidden(tokens[:, :last], jnp.arange(last))
+    after, _ = model._hidden(tokens[:, last:], jnp.full((len(tokens), 1), last), grow(cache, 32))
+    return model._logits(jnp.concatenate([before[:, -1:], after], axis=1))
+
+
+def assert_matches_transformers(folder):
+    model, (tokens, logits) = models.load(folder, "float32"), expected(folder)
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        whole, cached = jax.jit(lambda m, t: (m(t), prefill_then_decode(m, t)))(model, tokens)
+    np.testing.assert_allclose(whole, logits, atol=1e-4)
+    np.testing.assert_allclose(cached, logits[:, -2:], atol=1e-4)
+
+
+def edit_tensors(folder, edit):
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+@VARIANTS
+def test_logits_match_transformers(name):
+    assert_matches_transformers(CHECKPOINTS / name)
+
+
+@runs_attention
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "mistral", "gpt2"])
+def test_whole_models_on_the_kernels(name):
+    model, (tokens, _) = models.load(CHECKPOINTS / name, "bfloat16"), expected(CHECKPOINTS / name)
+    assert_parity(prefill_then_decode, model, tokens)
+
+
+@pytest.mark.parametrize("name", ["llama3", "llama-biased-sharded", "qwen2"])
+def test_config_of_transformers_4(name, tmp_path):
+    def downgrade(config):
+        rope = config.pop("rope_parameters")
+        theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
+        config.pop("layer_types", None)
+        scaling = None if kind == "default" else rope | {"type": kind}
+        config.update(rope_theta=theta, rope_scaling=scaling, torch_dtype=config.pop("dtype"))
+
+    folder = copy_checkpoint(name, tmp_path)
+    edit_json(folder / "config.json", downgrade)
+    assert_matches_transformers(folder)
+
+
+def test_gpt2_without_prefix_and_with_buffers(tmp_path):
+    folder = copy_checkpoint("gpt2", tmp_path)
+    buffers = {"h.0.attn.bias": np.ones((1, 1, 32, 32), bool), "h.0.attn.masked_bias": np.ones(())}
+    edit_tensors(folder, lambda t: {k.removeprefix("transformer."): t[k] for k in t} | buffers)
+    assert_matches_transformers(folder)
+
+
+def test_config_saved_on_windows(tmp_path):
+    path = copy_checkpoint("mistral", tmp_path) / "config.json"
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert_matches_transformers(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "model_type 'mamba' is not supported"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn' is not supported"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "16"}, "hidden_size must be of type int"),
+        ({"num_key_value_heads": 3}, "no multiple of 3"),
+        ({"num_hidden_layers": 10**9}, "at most 1024"),
+        ({"num_hidden_layers": 3}, r"lack layers\.2\.input_layernorm\.weight and 8 more"),
+        ({"num_hidden_layers": 1}, r"no place for the tensor layers\.1\."),
+        ({"tie_word_embeddings": False}, r"lack lm_head\.weight$"),
+        ({"vocab_size": 50}, r"has shape \(48, 16\), but config.json needs \(50, 16\)"),
+    ],
+)
+def test_bad_config(changes, message, tmp_path):
+    folder = copy_checkpoint("llama3", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.update(changes))
+    with pytest.raises(ValueError, match=message):
+        models.load(folder)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_truncated_file(file, tmp_path):
+    path = copy_checkpoint("gpt2", tmp_path) / file
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"{file} is (truncated|not valid JSON)"):
+        models.load(path.parent)
+
+
+def test_integer_tensor(tmp_path):
+    folder = copy_checkpoint("llama3", tmp_path)
+    edit_tensors(folder, lambda tensors: tensors | {"model.norm.weight": np.ones(16, np.int8)})
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is stored as I8"):
+        models.load(folder)
+
+
+def test_missing_shard(tmp_path):
+    folder = copy_checkpoint("llama-biased-sharded", tmp_path)
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    (folder / max(index["weight_map"].values())).unlink()
+    with pytest.raises(ValueError, match=r"the shard model-00002.* is not in this folder"):
+        models.load(folder)
+
+
+def test_pickled_weights_are_refused(tmp_path):
+    folder = copy_checkpoint("gpt2", tmp_path)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(OSError, match="pickled weights"):
+        models.load(folder)
+
+
+def test_bad_calls(tmp_path):
+    with pytest.raises(OSError, match="is not a folder"):
+        models.load(tmp_path / "absent")
+    with pytest.raises(ValueError, match="not 'int8'"):
+        models.load(CHECKPOINTS / "gpt2", "int8")
+    model = models.load(CHECKPOINTS / "gpt2")
+    with pytest.raises(ValueError, match="33 tokens exceed the context of 32"):
+        model(np.zeros((1, 33), int))
+    with pytest.raises(ValueError, match=r"integers \[batch, seq\]"):
+        model([1, 2])

@@ -1,0 +1,69 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels import dispatch
+from tests.support import KERNEL, absent_gpu, normals
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    dispatch._warn_once.cache_clear()
+
+
+def trace_matmul(dtype=jnp.bfloat16, **options):
+    x = jax.ShapeDtypeStruct((8, 8), dtype)
+    with pk.explain() as choices:
+        jax.eval_shape(lambda x: pk.matmul(x, x, **options), x)
+    return choices[0]
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "reason"),
+    [("9.0", jnp.float32, "not float32"), ("8.6", jnp.bfloat16, "needs a Hopper GPU")],
+)
+def test_a_fallback_on_a_gpu_warns_once_and_says_why(capability, dtype, reason):
+    with absent_gpu(capability), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        choices = [trace_matmul(dtype), trace_matmul(dtype)]
+        with pytest.raises(ValueError, match=reason):
+            trace_matmul(dtype, implementation="pallas")
+    [warning] = caught
+    assert warning.category is pk.FallbackWarning
+    assert reason in str(warning.message)
+    assert [choice.implementation for choice in choices] == ["xla", "xla"]
+
+
+def test_a_cpu_uses_xla_without_a_warning():
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert trace_matmul().implementation == "xla"
+
+
+def test_an_argument_wins_over_the_context():
+    with pk.use_implementation("interpret"):
+        assert trace_matmul().implementation == "interpret"
+        assert trace_matmul(implementation="xla").implementation == "xla"
+
+
+def test_the_context_is_part_of_the_jit_cache_key():
+    norm, operands = jax.jit(lambda x, scale: pk.rms_norm(x, scale)), normals((4, 64), (64,))
+    with pk.explain() as choices:
+        for implementation in "xla", KERNEL, "xla":
+            with pk.use_implementation(implementation):
+                norm(*operands)
+    assert [choice.implementation for choice in choices] == ["xla", KERNEL]
+
+
+def test_gradients_come_from_xla_with_a_warning():
+    def gradient(implementation):
+        def loss(a, b):
+            return pk.matmul(a, b, activation="silu", implementation=implementation).sum()
+
+        return np.float32(jax.grad(loss, 1)(*normals((4, 64), (64, 64))))
+
+    with pytest.warns(pk.FallbackWarning, match="the gradient of matmul runs through XLA"):
+        np.testing.assert_allclose(gradient(KERNEL), gradient("xla"), atol=0.05)

@@ -1,0 +1,97 @@
+"""Lowers the kernels for an absent H100, which checks layouts, alignment and shared memory."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import pallas_kernels as pk
+from benchmarks import kernels
+from benchmarks.generation import LLAMA_1B
+from models.cache import grow
+from models.gpt import GPT, GPTConfig
+from models.layers import Init
+from models.llama import Llama
+from tests.support import lower_for_cuda
+
+
+def llama(width, mlp_width, heads, kv_heads, head_dim, **others):
+    sizes = {"width": width, "mlp_width": mlp_width, "heads": heads, "kv_heads": kv_heads}
+    options = {"head_dim": head_dim, "windows": (None,)} | sizes | others
+    return Llama, dataclasses.replace(LLAMA_1B, **options)
+
+
+MODELS = {
+    "SmolLM2-135M": llama(576, 1536, 9, 3, 64, vocabulary=49152),
+    "SmolLM2-360M": llama(960, 2560, 15, 5, 64, vocabulary=49152),
+    "Llama-3.2-1B": llama(2048, 8192, 32, 8, 64),
+    "Llama-3.1-8B": llama(4096, 14336, 32, 8, 128, tied=False),
+    "Qwen2.5-7B with a window": llama(3584, 18944, 28, 4, 128, qkv_bias=True, windows=(200,)),
+    "Qwen3-0.6B": llama(1024, 3072, 16, 8, 128, vocabulary=151936, qk_norm=True),
+    "GPT-2": (GPT, GPTConfig(50257, 1024, 768, 3072, 12, (0.125,))),
+}
+
+
+def abstract(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def assert_only_kernels(function, *operands):
+    with pk.explain() as choices:
+        text = lower_for_cuda(lambda *operands: function(*operands), *operands)
+    assert {choice.implementation for choice in choices} == {"pallas"}
+    assert "mosaic_gpu" in text
+    assert "dot_general" not in text
+    return text
+
+
+@pytest.mark.parametrize(("batch", "seq"), [(1, 313), (64, 512)])
+@pytest.mark.parametrize("name", MODELS)
+def test_real_models(name, batch, seq):
+    model_class, config = MODELS[name]
+    model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+
+    def prefill_and_decode(model, tokens):
+        hidden, cache = model._hidden(tokens, jnp.arange(seq))
+        step, _ = model._hidden(tokens[:, :1], jnp.full((batch, 1), seq), grow(cache, 1024))
+        return model._logits(hidden), model._logits(step)
+
+    text = assert_only_kernels(prefill_and_decode, model, abstract(batch, seq, dtype=jnp.int32))
+    padded = re.findall(r"stablehlo\.pad .* : \(tensor<([\dx]+)xbf16>", text)
+    assert all(shape.count("x") == 3 for shape in padded)  # The cache, and never a weight.
+
+
+@pytest.mark.parametrize("case", list(kernels.cases()), ids=lambda case: case.name)
+def test_benchmark_cases(case):
+    assert_only_kernels(case.ours, *(abstract(*shape) for shape in case.shapes))
+
+
+@pytest.mark.parametrize("head_dim", [20, 96, 256])
+def test_attention_with_every_option(head_dim):
+    def attend(q, k, ids):
+        rope, lengths = pk.rope_tables(jnp.arange(313), head_dim), ids[:, 0]
+        out = pk.flash_attention(
+            q, k, k, True, None, rope, ids, 99, q_lengths=lengths, kv_lengths=lengths
+        )
+        return pk.decode_attention(out[:, 0], k, k, lengths, window=99)
+
+    q, k = (abstract(2, 313, heads, head_dim, dtype=jnp.float16) for heads in (8, 2))
+    assert_only_kernels(attend, q, k, abstract(2, 313, dtype=jnp.int32))
+
+
+@pytest.mark.parametrize("m", [64, 8192])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_matmul_with_every_option(m, dtype):
+    def multiply(a, b, bias, residual):
+        return pk.matmul(a, b, bias, "gelu_exact", residual, out_dtype=dtype)
+
+    residual = abstract(m, 2001, dtype=dtype)
+    assert_only_kernels(multiply, abstract(m, 4099), abstract(4099, 2001), abstract(2001), residual)
+
+
+def test_norms_on_ampere():
+    text = lower_for_cuda(pk.layer_norm, abstract(14, 576), abstract(576), capability="8.0")
+    assert "mosaic_gpu" in text
