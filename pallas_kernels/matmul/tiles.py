@@ -68,7 +68,8 @@ def choose_tiles(problem: Problem, cores: int) -> Tiles:
 def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:
     """Splits K until most cores have a block, and keeps 64 KiB of weights in flight on each."""
     m, n = round_up(problem.m, 8), max(64, problem.head_dim)
-    most = min(cores // column_tiles(problem, n), problem.k // 256, 4)
+    # Clusters of four fill the chip in one wave only if two blocks fit on a core.
+    most = min(cores // column_tiles(problem, n), problem.k // 256, 4 if m <= 16 else 2)
     splits = 1 << max(most.bit_length() - 1, 0)
     return SplitKTiles(
         m, n, splits, stages=4, panels=max(128 // (n * problem.weights_per_output), 1)
