@@ -18,8 +18,7 @@ type _Cases = dict[str, Callable[[], Result]]
 def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu: _Cases = {case.name: case.run for case in kernels.cases()}
     on_gpu[generation.NAME] = generation.run
-    loads = {f"load SmolLM2-360M {dtype}": dtype for dtype in ("bfloat16", "float32")}
-    cases = on_gpu | {name: functools.partial(loading.run, name, d) for name, d in loads.items()}
+    cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
     groups = {name: name.split()[0] for name in cases}
     known = ", ".join(dict.fromkeys(groups.values()))
 
@@ -41,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if options.names:
             sys.exit(f"error: {message}")
         print(message, file=sys.stderr)
-        chosen = list(loads)
+        chosen = list(loading.CASES)
     try:
         _run([cases[name] for name in chosen], options.json)
     except OSError as error:

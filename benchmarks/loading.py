@@ -11,21 +11,25 @@ import jax.numpy as jnp
 import models
 from benchmarks.result import Result
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CASES = {
+    "load SmolLM2-360M bfloat16": ("HuggingFaceTB/SmolLM2-360M-Instruct", "bfloat16"),
+    "load SmolLM2-360M float32": ("HuggingFaceTB/SmolLM2-360M-Instruct", "float32"),
+    "load GPT-2 bfloat16": ("openai-community/gpt2", "bfloat16"),  # Stored in float32.
+}
 
 
-def run(name: str, dtype: str) -> Result:
+def run(name: str) -> Result:
     fresh = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, fresh) as process:
-        peak, weights = process.submit(_measure, dtype).result()
+        peak, weights = process.submit(_measure, *CASES[name]).result()
     return Result(name, "MiB", peak, {"the weights": weights}, weights / peak)
 
 
-def _measure(dtype: str) -> tuple[float, float]:
+def _measure(source: str, dtype: str) -> tuple[float, float]:
     jax.config.update("jax_platforms", "cpu")
     jnp.ones(1).block_until_ready()
     runtime = _mebibytes("VmRSS")
-    model = models.load(MODEL, dtype)
+    model = models.load(source, dtype)
     return _mebibytes("VmHWM") - runtime, sum(x.nbytes for x in jax.tree.leaves(model)) / 2**20
 
 

@@ -38,13 +38,16 @@ def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = 
     names = ", ".join(sorted(presets))
 
     # The file is found first and read first, so that a flag wins wherever it stands.
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", nargs="?", const="")
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    finder.add_argument("--config")
     hints = typing.get_type_hints(settings)
     repeatable = [key for key, kind in hints.items() if tuple[str, ...] in typing.get_args(kind)]
     for key in repeatable:
         finder.add_argument(f"--{key}", action="append")
-    found, flags = finder.parse_known_args(arguments)
+    try:
+        found, flags = finder.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise ValueError(error) from None
 
     summary = (inspect.getdoc(settings) or "").partition("\n")[0]
     parser = _Parser(prog=command, description=summary, allow_abbrev=False)
@@ -67,7 +70,7 @@ def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = 
 
 
 def _read(file: Traversable) -> dict[str, Any]:
-    values = yaml.load(file.read_bytes(), _TextLoader) or {}
+    values = yaml.load(file.read_bytes(), _TextLoader)
     if not isinstance(values, dict):
         raise ValueError("the file must hold lines of `key: value`")
     if (version := values.pop("version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):

@@ -15,8 +15,9 @@ import jinja2.sandbox
 
 def render(template: str, messages: Sequence[Mapping[str, str]], tokens: Mapping[str, str]) -> str:
     """Returns the conversation, ending where the assistant's next answer begins."""
+    names = {"add_generation_prompt": True, "tools": None, "documents": None, **tokens}
     try:
-        return _compile(template).render(messages=messages, add_generation_prompt=True, **tokens)
+        return _compile(template).render(names, messages=messages)
     except Exception as error:  # A template is a program, and can fail in any way.
         raise ValueError(f"the chat template failed: {error}") from error
 

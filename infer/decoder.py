@@ -62,18 +62,25 @@ class Decoder:
         arguments = self._weights, tokens, lengths, sampler
         self._compile("prefill", tokens.shape, *arguments)
         state = self._programs["prefill"](*arguments)
-        ready = np.array(state.tokens)[None]
+        first = state.tokens.tolist()
 
-        for done in range(0, steps - 1, self._steps):
+        def with_room(state: _State, done: int) -> _State:
+            """Grows the cache for the call after `done` steps, and compiles that call."""
             capacity = self._bucket(longest + min(done + self._steps, steps - 1), _SMALLEST_CACHE)
             if capacity > state.cache[0].k.shape[1]:
                 state = state._replace(cache=_grow(state.cache, capacity))
             self._compile("decode", (len(prompts), capacity), self._weights, state, sampler)
+            return state
+
+        state = with_room(state, 0)  # Before the first token, so that the text does not stall.
+        yield first
+        unread: Any = np.empty(0)
+        for done in range(0, steps - 1, self._steps):
             # The next call starts before the host reads the last, so the device never idles.
-            state, chosen = self._programs["decode"](self._weights, state, sampler)
-            yield from ready.tolist()
-            ready = chosen
-        yield from ready.tolist()
+            state, chosen = self._programs["decode"](self._weights, with_room(state, done), sampler)
+            yield from unread.tolist()
+            unread = chosen
+        yield from unread.tolist()
 
     def explain(self, prompts: Sequence[Sequence[int]], sampler: Sampler) -> dict[str, list[Any]]:
         """Traces both programs for these prompts; returns the records of `pk.explain`."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import io
 import os
 import sys
 import time
@@ -54,6 +55,8 @@ class Command(Options):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model can write what no legacy locale has.
     try:
         command = parse(Command, "generate", arguments)
         command.check()

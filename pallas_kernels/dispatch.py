@@ -97,7 +97,11 @@ def dispatch[T](
     if chosen == "xla":
         return reference(*operands)
     target = SIMULATOR if chosen == "interpret" else target_for(current_device())
-    forward = functools.partial(kernel.run, target=target)
+
+    def forward(*operands: Any) -> T:
+        with jax.enable_x64(False):  # A kernel's indices are 32-bit.
+            return kernel.run(*operands, target=target)
+
     return _with_reference_gradient(op, forward, reference)(*operands)
 
 

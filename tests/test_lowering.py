@@ -95,3 +95,13 @@ def test_matmul_with_every_option(m, dtype):
 def test_norms_on_ampere():
     text = lower_for_cuda(pk.layer_norm, abstract(14, 576), abstract(576), capability="8.0")
     assert "mosaic_gpu" in text
+
+
+def test_with_64_bit_types_enabled():
+    def ops(x, w):
+        q = pk.matmul(pk.rms_norm(x, w[0]), w).reshape(1, 99, 2, 64)
+        out = pk.decode_attention(pk.flash_attention(q, q, q, causal=True)[:, 0], q, q, [5])
+        return pk.matmul(out.reshape(1, 128), w)
+
+    with jax.enable_x64(True):
+        assert_only_kernels(ops, abstract(99, 128), abstract(128, 128))

@@ -24,8 +24,9 @@ def rms_norm(
     """Returns `x / sqrt(mean(x²) + eps) * scale` over the last axis, in `x`'s dtype.
 
     With a `residual`, it normalises `x + residual` and returns the pair
-    `(normalised, x + residual)`. `x` is `[..., width]` and `scale` is `[width]`. The kernel
-    takes bfloat16, float16 or float32 and widths up to 16,384, and computes in float32.
+    `(normalised, x + residual)`. `x` is `[..., width]`, `scale` is `[width]`, and `eps` a
+    Python number. The kernel takes bfloat16, float16 or float32 and widths up to 16,384, and
+    computes in float32.
     """
     return _normalize("rms_norm", implementation, x, scale, None, residual, eps, center=False)
 

@@ -60,6 +60,7 @@ def test_file_saved_on_windows(tmp_path):
         ("top_k: 1\ntop_k: 2", "top_k"),
         ("top_k: !!python/name:os.getcwd", "top_k"),
         ("- a list", "mine.yaml"),
+        ("", "must hold lines"),
     ],
 )
 def test_bad_files(text, message, tmp_path):
@@ -72,6 +73,7 @@ def test_bad_files(text, message, tmp_path):
     ("arguments", "message"),
     [
         (["--config", "nope"], "no preset: gpt2, "),
+        (["--config"], "--config: expected one argument"),
         (["--temp", "1"], "--temp"),
         (["--top_p", "2"], "top_p must be"),
         (["--dtype", "int3"], "int3"),

@@ -18,6 +18,7 @@ BOTH_DESIGNS = pytest.mark.parametrize("m", [5, 129], ids=["few_rows", "persiste
     [
         (1, 576, 192),
         (1, 1, 1),
+        (3, 1100, 64),
         (32, 960, 320),
         (64, 100, 77),
         (127, 72, 192),
@@ -58,8 +59,8 @@ def test_epilogue(m, activation):
     )
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(700, 128, 384), full(8191, 960, 2560)])
-def test_residual_over_many_tiles(m, k, n):
+@pytest.mark.parametrize(("m", "k", "n"), [(20, 600, 128), (1000, 128, 500), full(8191, 960, 2560)])
+def test_residual_with_clusters(m, k, n):
     operands = normals((m, k), (k, n), (m, n))
     assert_parity(lambda a, b, residual: pk.matmul(a, b, residual=residual), *operands)
 

@@ -1,0 +1,33 @@
+import json
+
+import jax.numpy as jnp
+import pytest
+
+import pallas_kernels as pk
+from benchmarks import loading
+from benchmarks.__main__ import main
+from benchmarks.result import Result
+from pallas_kernels.norm import kernel
+from tests.support import assert_parity, normals
+
+
+@pytest.mark.parametrize("fault", [1.05, jnp.nan])
+def test_the_parity_rule_catches_a_wrong_kernel(fault, monkeypatch):
+    right = kernel.normalize
+    monkeypatch.setattr(kernel, "normalize", lambda *a, **k: (right(*a, **k)[0] * fault,))
+    with pytest.raises(AssertionError, match="the kernel is off by"):
+        assert_parity(lambda x, scale: pk.rms_norm(x, scale), *normals((4, 64), (64,)))
+
+
+def test_table_json_and_plot(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(loading, "run", lambda name: Result(name, "MiB", 4, {"peer": 2}, 0.5))
+    main(["load", "--json", str(tmp_path / "new" / "out.json")])
+    assert "| 4.0 MiB |  | peer 2.0 | 0.50× |" in capsys.readouterr().out
+    rows = json.loads((tmp_path / "new" / "out.json").read_text())["results"]
+    assert [row["name"] for row in rows] == list(loading.CASES)
+    assert (tmp_path / "new" / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_unknown_name():
+    with pytest.raises(SystemExit, match="no benchmark gemv; these exist: matmul, "):
+        main(["gemv"])
