@@ -11,6 +11,7 @@ import jax
 
 from benchmarks import generation, kernels, loading
 from benchmarks.result import Result
+from pallas_kernels.target import capability
 
 type _Cases = dict[str, Callable[[], Result]]
 
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     chosen = [name for name in cases if groups[name] in options.names or not options.names]
     device = jax.devices()[0]
-    if getattr(device, "compute_capability", "") != "9.0" and on_gpu.keys() & chosen:
+    if capability(device) != 9 and on_gpu.keys() & chosen:
         message = f"only `load` runs without a Hopper GPU, and this is a {device.device_kind}"
         if options.names:
             sys.exit(f"error: {message}")

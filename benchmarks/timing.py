@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
+from pallas_kernels.shapes import cdiv
+
 _ROUNDS, _WARM_UPS, _RUNS = 3, 3, 10
 _PAST_L2 = 200 * 2**20  # Four times an H100's L2 cache.
 _REST = 0.2  # Seconds. A GPU at its power limit slows down, which would favour whoever is first.
@@ -23,7 +25,7 @@ def kernel_microseconds(
     The functions take turns. Calls rotate through so many copies of the operands that each
     has left the L2 cache when it is used again.
     """
-    count = -(-_PAST_L2 // sum(x.nbytes for x in operands))
+    count = cdiv(_PAST_L2, sum(x.nbytes for x in operands))
     copies = itertools.cycle([[jnp.copy(x) for x in operands] for _ in range(count)])
     jitted = [jax.jit(function) for function in functions]
     rounds = [[_milliseconds(function, copies) for function in jitted] for _ in range(_ROUNDS)]

@@ -1,5 +1,6 @@
 """The KV cache, and causal attention with or without it."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +41,20 @@ def attend(
         )
         out = pk.decode_attention(q, cache.k, cache.v, positions[:, 0] + 1, **options)
     return out.reshape(*q.shape[:2], q.shape[2] * q.shape[3]), cache
+
+
+def run_layers(
+    layers: Iterable[Callable[..., tuple[jax.Array, LayerCache]]],
+    x: jax.Array,
+    cache: Cache | None,
+    *shared: Any,
+) -> tuple[jax.Array, Cache]:
+    """Passes `x` through each `layer(x, *shared, layer_cache)`, and collects the new caches."""
+    new_cache = []
+    for i, layer in enumerate(layers):
+        x, layer_cache = layer(x, *shared, cache[i] if cache else None)
+        new_cache.append(layer_cache)
+    return x, new_cache
 
 
 def grow(cache: Cache, capacity: int) -> Cache:

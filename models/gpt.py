@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
-from models.cache import Cache, LayerCache, attend
+from models.cache import Cache, LayerCache, attend, run_layers
 from models.language import LanguageModel
 from models.layers import ACTIVATIONS, MAX_LAYERS, Embedding, Init, LayerNorm, Linear
 from models.settings import Settings
@@ -100,11 +100,7 @@ class GPT(LanguageModel):
     def _hidden(
         self, tokens: jax.Array, positions: jax.Array, cache: Cache | None = None
     ) -> tuple[jax.Array, Cache]:
-        x, new_cache = self.wte(tokens) + self.wpe(positions), []
-        for i, layer in enumerate(self.h):
-            x, layer_cache = layer(x, positions, cache[i] if cache else None)
-            new_cache.append(layer_cache)
-        return x, new_cache
+        return run_layers(self.h, self.wte(tokens) + self.wpe(positions), cache, positions)
 
     def _logits(self, hidden: jax.Array) -> jax.Array:
         return (self.lm_head or self.wte).logits(self.ln_f(hidden))

@@ -5,7 +5,7 @@ import numpy as np
 from flax import nnx
 
 import pallas_kernels as pk
-from models.cache import Cache, LayerCache, attend
+from models.cache import Cache, LayerCache, attend, run_layers
 from models.language import LanguageModel
 from models.layers import Embedding, Init, Linear, RMSNorm
 from models.llama_config import LlamaConfig
@@ -90,11 +90,7 @@ class Llama(LanguageModel):
         config = self.config
         scaling = np.array(config.rope_scaling)
         rope = pk.rope_tables(positions, config.head_dim, config.rope_theta, scaling)
-        x, new_cache = self.embed_tokens(tokens), []
-        for i, layer in enumerate(self.layers):
-            x, layer_cache = layer(x, rope, positions, cache[i] if cache else None)
-            new_cache.append(layer_cache)
-        return x, new_cache
+        return run_layers(self.layers, self.embed_tokens(tokens), cache, rope, positions)
 
     def _logits(self, hidden: jax.Array) -> jax.Array:
         return (self.lm_head or self.embed_tokens).logits(self.norm(hidden))

@@ -10,8 +10,9 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
 
 from benchmarks.parity import check_parity
+from pallas_kernels import target
 
-ON_HOPPER = getattr(jax.devices()[0], "compute_capability", "") == "9.0"
+ON_HOPPER = target.capability(jax.devices()[0]) == 9
 KERNEL = "pallas" if ON_HOPPER else "interpret"
 
 full_size = pytest.mark.skipif(not ON_HOPPER, reason="too large to interpret")
