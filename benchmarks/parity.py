@@ -40,6 +40,16 @@ def check_parity(
     return results
 
 
+def with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function of `(cotangent, *operands)` that returns the result and each gradient."""
+
+    def both(cotangent: Any, *operands: Any) -> Any:
+        result, pull_back = jax.vjp(function, *operands)
+        return result, pull_back(cotangent)
+
+    return both
+
+
 def _widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 

@@ -7,6 +7,7 @@ from pallas_kernels.dispatch import (
     explain,
     use_implementation,
 )
+from pallas_kernels.loss.op import linear_cross_entropy
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection
 from pallas_kernels.matmul.problem import Activation
 from pallas_kernels.norm.op import layer_norm, rms_norm
@@ -23,6 +24,7 @@ __all__ = [
     "flash_attention",
     "gated_matmul",
     "layer_norm",
+    "linear_cross_entropy",
     "matmul",
     "qkv_projection",
     "rms_norm",

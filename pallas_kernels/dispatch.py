@@ -6,14 +6,14 @@ import dataclasses
 import functools
 import typing
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.target import SIMULATOR, capability, current_device, target_for
+from pallas_kernels.target import SIMULATOR, Target, capability, current_device, target_for
 
 Implementation = Literal["auto", "pallas", "interpret", "xla"]
 
@@ -41,6 +41,8 @@ class Kernel:
     obstacle: str | None = None  # Why it cannot take these operands.
     hopper_only: bool = True
     simulator_since: tuple[int, int] = (0, 11)  # The first JAX that can interpret it.
+    # The two halves of a custom VJP, which also take `target=`. Without them, XLA differentiates.
+    vjp: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
 
 # Unlike a ContextVar, a user context is part of jit's cache key.
@@ -97,12 +99,8 @@ def dispatch[T](
     if chosen == "xla":
         return reference(*operands)
     target = SIMULATOR if chosen == "interpret" else target_for(current_device())
-
-    def forward(*operands: Any) -> T:
-        with jax.enable_x64(False):  # A kernel's indices are 32-bit.
-            return kernel.run(*operands, target=target)
-
-    return _with_reference_gradient(op, forward, reference)(*operands)
+    _warn_if_gathered(op, main_operands.values())
+    return _differentiable(op, kernel, reference, target)(*operands)
 
 
 def _checked(implementation: Implementation) -> Implementation:
@@ -145,15 +143,33 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-def _with_reference_gradient[T](
-    op: str, forward: Callable[..., T], reference: Callable[..., T]
-) -> Callable[..., T]:
-    """Makes a forward kernel differentiable by recomputing the op through XLA."""
+def _warn_if_gathered(op: str, operands: Iterable[jax.Array]) -> None:
+    meshes = (jax.typeof(x).sharding.mesh for x in operands)
+    if any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes):
+        _warn_once(
+            f"{op} runs whole on every device, since XLA cannot split a kernel along an Auto "
+            "mesh axis: make the axes Explicit, or call the op inside jax.shard_map"
+        )
 
-    def backward(operands: tuple[Any, ...], cotangent: T) -> Any:
+
+def _differentiable(
+    op: str, kernel: Kernel, reference: Callable[..., Any], target: Target
+) -> Callable[..., Any]:
+    def on_target(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*operands: Any) -> Any:
+            with jax.enable_x64(False):  # A kernel's indices are 32-bit.
+                return function(*operands, target=target)
+
+        return call
+
+    def through_xla(operands: tuple[Any, ...], cotangent: Any) -> Any:
         _warn_once(f"the gradient of {op} runs through XLA: it has no backward kernel")
         return jax.vjp(reference, *operands)[1](cotangent)
 
-    function = jax.custom_vjp(lambda *operands: forward(*operands))
-    function.defvjp(lambda *operands: (forward(*operands), operands), backward)
+    run = on_target(kernel.run)
+    function = jax.custom_vjp(run)
+    if kernel.vjp:
+        function.defvjp(*map(on_target, kernel.vjp))
+    else:
+        function.defvjp(lambda *operands: (run(*operands), operands), through_xla)
     return function

@@ -5,6 +5,7 @@ source for both.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ WGMMA = plgpu.Layout.WGMMA
 PER_ROW = WGMMA.reduce(1)
 PER_COLUMN = WGMMA.reduce(0)
 MMA_ROWS = 64  # One wgmma instruction always computes this many rows.
+FOLDED = 8  # Every thread of a row holds two of each 8 columns.
 PANEL = 64  # 16-bit values in one 128-byte swizzled row.
 TMA_ALIGNMENT = 8  # TMA needs rows of 16-bit values to start every 16 bytes.
 
@@ -63,11 +65,13 @@ def launch(
     scratch: Mapping[str, Any] | None = None,
     cluster: int = 1,
     warpgroups: int = 1,
+    reduction_bytes: int = 512,
 ) -> Callable[..., Any]:
     """Makes a kernel of `body(*inputs, *outputs, **scratch)`.
 
     The last grid axis varies fastest. A block's place in its cluster is the axis "cluster",
-    and a warpgroup's place in its block is the axis "warpgroup".
+    and a warpgroup's place in its block is the axis "warpgroup". Sums across warps go through
+    `reduction_bytes` of shared memory.
     """
     scratch = scratch or {}
     tiles = {key: each for key, each in scratch.items() if isinstance(each, TileType)}
@@ -90,7 +94,9 @@ def launch(
         num_threads=warpgroups if warpgroups > 1 else None,
         thread_name="warpgroup" if warpgroups > 1 else None,
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=512),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, reduction_scratch_bytes=reduction_bytes
+        ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
     )
 
@@ -132,9 +138,24 @@ def spread(vector: jax.Array, shape: tuple[int, ...], axis: int, layout: Any = W
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
+def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
+
+
+def fold(combine: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Reduces rows as far as a thread can alone, in chains that hide each other's latency."""
+    return functools.reduce(combine, (x[:, i : i + FOLDED] for i in range(0, x.shape[1], FOLDED)))
+
+
 def load_global(ref: Ref, layout: Any) -> jax.Array:
     """Reads global memory straight into registers. It must be in bounds."""
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def finish_reading(target: Target) -> None:
+    """Lets TMA refill what registers were loaded from. On a GPU, the slot's barrier is enough."""
+    if target.interpret:
+        plgpu.commit_smem()
 
 
 def store_panel(value: jax.Array, staging: Tile, destination: Ref) -> None:

@@ -17,6 +17,11 @@ class Ring:
     full: Ref  # Completes when a slot's copies have landed.
     empty: Ref  # Completes when every reader has finished with a slot.
 
+    @staticmethod
+    def barriers(slots: int, copies: int, readers: int) -> tuple[plgpu.Barrier, ...]:
+        """The scratch that a ring is made from, with so many copies and readers for each slot."""
+        return tuple(plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (copies, readers))
+
     @property
     def slots(self) -> int:
         return self.full.shape[0]

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 
 def cdiv(a: int, b: int) -> int:
@@ -23,6 +24,14 @@ def check_shape(op: str, name: str, x: jax.Array | None, *allowed: tuple[int, ..
     if x is not None and x.shape not in allowed:
         expected = " or ".join(map(str, allowed))
         raise ValueError(f"{op}: {name} must have shape {expected}, not {x.shape}")
+
+
+def checked_integers(op: str, name: str, values: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    array = jnp.asarray(values)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} must be integers, not {array.dtype}")
+    check_shape(op, name, array, shape)
+    return array.astype(jnp.int32)
 
 
 def check_same_float_dtype(op: str, **operands: jax.Array) -> None:

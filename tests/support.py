@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
 
-from benchmarks.parity import check_parity
+import pallas_kernels as pk
+from benchmarks.parity import check_parity, with_gradients
 from pallas_kernels import target
 
 ON_HOPPER = target.capability(jax.devices()[0]) == 9
@@ -40,6 +41,14 @@ def assert_parity(function, *operands):
     if not ON_HOPPER and jax.__version_info__ < (0, 12):  # Later versions raise on a race.
         assert not get_races().races_found
     return result
+
+
+def assert_gradient_parity(function, *operands):
+    """Checks the result and the gradient of every operand, and returns the gradients."""
+    with pk.use_implementation("xla"):
+        result = jax.eval_shape(function, *operands)
+    cotangent = jax.tree.map(lambda y: normals(y.shape, dtype=y.dtype, seed=7)[0], result)
+    return assert_parity(with_gradients(function), cotangent, *operands)[1]
 
 
 @dataclasses.dataclass(frozen=True)

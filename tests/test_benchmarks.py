@@ -7,14 +7,14 @@ import pallas_kernels as pk
 from benchmarks import loading
 from benchmarks.__main__ import main
 from benchmarks.result import Result
-from pallas_kernels.norm import kernel
+from pallas_kernels.norm import forward
 from tests.support import assert_parity, normals
 
 
 @pytest.mark.parametrize("fault", [1.05, jnp.nan])
 def test_the_parity_rule_catches_a_wrong_kernel(fault, monkeypatch):
-    right = kernel.normalize
-    monkeypatch.setattr(kernel, "normalize", lambda *a, **k: (right(*a, **k)[0] * fault,))
+    right = forward.normalize
+    monkeypatch.setattr(forward, "normalize", lambda *a, **k: (right(*a, **k)[0] * fault,))
     with pytest.raises(AssertionError, match="the kernel is off by"):
         assert_parity(lambda x, scale: pk.rms_norm(x, scale), *normals((4, 64), (64,)))
 

@@ -7,7 +7,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels import dispatch
-from tests.support import KERNEL, absent_gpu, normals
+from tests.support import KERNEL, absent_gpu, normals, runs_attention
 
 
 @pytest.fixture(autouse=True)
@@ -58,12 +58,13 @@ def test_the_context_is_part_of_the_jit_cache_key():
     assert [choice.implementation for choice in choices] == ["xla", KERNEL]
 
 
-def test_gradients_come_from_xla_with_a_warning():
+@runs_attention
+def test_an_op_with_no_backward_kernel_is_differentiated_by_xla_with_a_warning():
     def gradient(implementation):
-        def loss(a, b):
-            return pk.matmul(a, b, activation="silu", implementation=implementation).sum()
+        def loss(q, k):
+            return pk.decode_attention(q, k, k, [5], implementation=implementation).sum()
 
-        return np.float32(jax.grad(loss, 1)(*normals((4, 64), (64, 64))))
+        return np.float32(jax.grad(loss, 1)(*normals((1, 2, 64), (1, 8, 1, 64))))
 
-    with pytest.warns(pk.FallbackWarning, match="the gradient of matmul runs through XLA"):
+    with pytest.warns(pk.FallbackWarning, match="gradient of decode_attention runs through XLA"):
         np.testing.assert_allclose(gradient(KERNEL), gradient("xla"), atol=0.05)

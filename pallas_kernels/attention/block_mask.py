@@ -1,6 +1,8 @@
 """A `Mask` inside a kernel: which blocks of keys to visit, and how to mask their scores."""
 
 import dataclasses
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -8,9 +10,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.blocks import indices
 from pallas_kernels.attention.mask import Mask
-from pallas_kernels.mosaic import MMA_ROWS, PER_COLUMN, PER_ROW, Index, div, load_global, spread
+from pallas_kernels.mosaic import (
+    MMA_ROWS,
+    PER_COLUMN,
+    PER_ROW,
+    Index,
+    div,
+    indices,
+    load_global,
+    spread,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -88,20 +98,22 @@ class BlockMask:
             visible &= spread(of_rows, shape, 0) == spread(of_columns, shape, 1)
         return jnp.where(visible, scores, -jnp.inf)
 
-    def apply_before_last(
-        self, scores: jax.Array, batch: Index, row: Index, kv_block: Index
+    def apply_if_crossed(
+        self, scores: jax.Array, batch: Index, row: Index, kv_block: Index, may_be_last: bool = True
     ) -> jax.Array:
-        """As `apply`, for a block other than the last, where most need no masking at all."""
+        """As `apply`, but at no cost for a block that no edge of the mask crosses."""
         mask, start, position = self.mask, kv_block * self.block_kv, row + self.offset
         if mask.segment_ids is not None:
             return self.apply(scores, batch, row, kv_block)
         aligned = self.block_kv % self.block_q == 0 and self.offset % self.block_q == 0
         crossings = []
-        if mask.reach_ahead is not None and not (mask.causal and aligned):
+        if may_be_last and (mask.kv_lengths is not None or self.kv_len % self.block_kv):
+            crossings.append(start + self.block_kv > self.valid_keys(batch))
+        if mask.reach_ahead is not None and (may_be_last or not (mask.causal and aligned)):
             crossings.append(start + self.block_kv - 1 > position + mask.reach_ahead)
         if mask.reach_back is not None:
             crossings.append(start < position + MMA_ROWS - 1 - mask.reach_back)
         if not crossings:
             return scores
-        crossed = crossings[0] | crossings[-1]
+        crossed = functools.reduce(operator.or_, crossings)
         return lax.cond(crossed, lambda: self.apply(scores, batch, row, kv_block), lambda: scores)

@@ -4,9 +4,8 @@ A head is held as panels of 64 columns, which lets TMA take any length and zero-
 size that is no multiple of 64.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,20 +13,26 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.mosaic import (
+    FOLDED,
     MMA_ROWS,
     PANEL,
+    PER_COLUMN,
     PER_ROW,
     WGMMA,
     Index,
     Ref,
     Tile,
+    fold,
+    indices,
+    load_global,
     span,
     spread,
+    store_panel,
 )
 
 NO_SCORE = -1e30  # Finite, so that a row whose keys are all masked never computes inf - inf.
-_FOLDED = 8  # Every thread of a row holds two of each 8 columns.
 
 
 class Softmax(NamedTuple):
@@ -39,26 +44,25 @@ class Softmax(NamedTuple):
     @classmethod
     def empty(cls) -> "Softmax":
         peak = jnp.full(MMA_ROWS, NO_SCORE, jnp.float32)
-        totals = jnp.zeros((MMA_ROWS, _FOLDED), jnp.float32)
+        totals = jnp.zeros((MMA_ROWS, FOLDED), jnp.float32)
         return cls(plgpu.layout_cast(peak, PER_ROW), plgpu.layout_cast(totals, WGMMA))
 
     def update(self, scores: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
         """Returns the new state, the block's weights, and the factor for earlier sums."""
         scale *= math.log2(math.e)
-        peak = jnp.maximum(self.peak, _fold(jnp.maximum, scores).max(axis=1) * scale)
+        peak = jnp.maximum(self.peak, fold(jnp.maximum, scores).max(axis=1) * scale)
         weights = jnp.exp2(scores * scale - spread(peak, scores.shape, 0))
         fade = jnp.exp2(self.peak - peak)
-        totals = self.totals * spread(fade, self.totals.shape, 0) + _fold(jnp.add, weights)
+        totals = self.totals * spread(fade, self.totals.shape, 0) + fold(jnp.add, weights)
         return Softmax(peak, totals), weights, fade
 
     def normalizer(self) -> jax.Array:
         """1 / total. A row that saw any key has a total near 1 or above; others sum to 0."""
         return 1 / jnp.maximum(self.totals.sum(axis=1), 1e-30)
 
-
-def _fold(combine: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """Reduces as far as a thread can alone, in chains that hide each other's latency."""
-    return functools.reduce(combine, (x[:, i : i + _FOLDED] for i in range(0, x.shape[1], _FOLDED)))
+    def log_total(self) -> jax.Array:
+        """A weight is 2 to the power of its scaled score less this."""
+        return self.peak - jnp.log2(self.normalizer())
 
 
 def zero_sums(panels: int) -> list[jax.Array]:
@@ -67,10 +71,6 @@ def zero_sums(panels: int) -> list[jax.Array]:
 
 def scale_rows(sums: Sequence[jax.Array], factor: jax.Array) -> list[jax.Array]:
     return [panel * spread(factor, panel.shape, 0) for panel in sums]
-
-
-def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
 
 
 def fetch_head(
@@ -83,25 +83,69 @@ def fetch_head(
         plgpu.copy_gmem_to_smem(window, tile[i].tma, landed)
 
 
-def scores(q: Tile, k: Tile) -> jax.Array:
-    """Returns `q @ k.T`."""
+def store_head(
+    panels: Sequence[jax.Array],
+    staging: Tile,
+    result: Ref,
+    batch: Index,
+    row: Index,
+    head: Index,
+    first_panel: Index = 0,
+) -> None:
+    """Starts writing 64 rows of `result[batch, seq, head, :]`."""
+    buffers = staging.mma.shape[0]
+    for i, panel in enumerate(panels):
+        if i % buffers == 0:  # Wait for the copies that last used the staging panels.
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        where = batch, span(row, MMA_ROWS), head, span((first_panel + i) * PANEL, PANEL)
+        store_panel(panel, staging[i % buffers], result.at[where])
 
-    def product(accumulator: Ref) -> jax.Array:
-        for i in range(q.mma.shape[0]):
-            plgpu.wgmma(accumulator, q[i].mma, k[i].mma.T)
-        return accumulator[...]
 
-    return pl.run_scoped(product, plgpu.ACC((MMA_ROWS, k.mma.shape[1]), jnp.float32))
+def products(*pairs: tuple[Tile, Tile]) -> list[jax.Array]:
+    """Returns `left @ right.T` for each pair, such as q and k."""
+
+    def multiply(*accumulators: Ref) -> list[jax.Array]:
+        for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
+            for i in range(left.mma.shape[0]):
+                plgpu.wgmma(accumulator, left[i].mma, right[i].mma.T)
+        return [accumulator[...] for accumulator in accumulators]
+
+    shapes = ((MMA_ROWS, right.mma.shape[1]) for _, right in pairs)
+    return pl.run_scoped(multiply, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
-def add_values(sums: Sequence[jax.Array], weights: jax.Array, v: Tile) -> list[jax.Array]:
-    """Returns `sums + weights @ v`."""
+def add_products(
+    sums: Sequence[Sequence[jax.Array]],
+    pairs: Sequence[tuple[jax.Array, Tile]],
+    first_panel: Index = 0,
+) -> list[list[jax.Array]]:
+    """Returns `sums[i] + left @ right` for each pair, such as the weights and v."""
 
-    def add(accumulators: Sequence[Ref]) -> None:
-        for i, accumulator in enumerate(accumulators):
-            plgpu.wgmma(accumulator, weights, v[i].mma)
+    def add(heads: Sequence[Sequence[Ref]]) -> None:
+        for accumulators, (left, right) in zip(heads, pairs, strict=True):
+            for i, accumulator in enumerate(accumulators):
+                plgpu.wgmma(accumulator, left, right[first_panel + i].mma)
 
-    return pl.run_state(add)([plgpu.ACC.init(panel) for panel in sums])
+    return pl.run_state(add)([[plgpu.ACC.init(panel) for panel in head] for head in sums])
+
+
+def kept(
+    dropout: Dropout,
+    columns: int,
+    batch: Index,
+    head: Index,
+    row: Index,
+    column: Index,
+    keys_are_rows: bool = False,
+) -> jax.Array:
+    """Which weights of a block survive dropout."""
+    words = dropout.query_words.at[batch, head], dropout.key_words.at[batch]
+    of_rows, of_columns = reversed(words) if keys_are_rows else words
+    shape = MMA_ROWS, columns
+    return dropout.keeps(
+        spread(load_global(of_rows.at[pl.ds(row, MMA_ROWS)], PER_ROW), shape, 0),
+        spread(load_global(of_columns.at[pl.ds(column, columns)], PER_COLUMN), shape, 1),
+    )
 
 
 def clear_rows_from(first: Index, v: Tile) -> None:

@@ -16,13 +16,25 @@ class Mask:
     segment_ids: tuple[Any, Any] | None = None  # [batch, q_len] and [batch, kv_len]
     causal: bool = jax.tree.static(default=False)
     window: int | None = jax.tree.static(default=None)
+    mirrored: bool = jax.tree.static(default=False)
+
+    def mirror(self) -> "Mask":
+        """The same mask transposed, with the keys in the queries' role."""
+        ids = self.segment_ids and self.segment_ids[::-1]
+        return Mask(
+            self.kv_lengths, self.q_lengths, ids, self.causal, self.window, not self.mirrored
+        )
 
     @property
     def reach_back(self) -> int | None:
         """How many keys before its own position a query sees; None for all."""
-        return None if self.window is None else self.window - 1
+        return 0 if self.causal and self.mirrored else self._reach
 
     @property
     def reach_ahead(self) -> int | None:
         """How many keys after its own position a query sees; None for all."""
-        return 0 if self.causal else self.reach_back
+        return 0 if self.causal and not self.mirrored else self._reach
+
+    @property
+    def _reach(self) -> int | None:
+        return None if self.window is None else self.window - 1

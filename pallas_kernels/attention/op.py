@@ -2,17 +2,19 @@
 
 import functools
 import operator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_kernels.attention import reference, sm90_decode, sm90_forward
+from pallas_kernels.attention import gradient, reference, sm90_decode, sm90_forward
+from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, MAX_HEAD_DIM
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
-from pallas_kernels.shapes import check_same_float_dtype, check_shape
+from pallas_kernels.shapes import check_same_float_dtype, check_shape, checked_integers
+from pallas_kernels.sharding import over_batch
 
 
 def flash_attention(
@@ -27,6 +29,8 @@ def flash_attention(
     *,
     q_lengths: ArrayLike | None = None,
     kv_lengths: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Returns `softmax(scale * q @ k.T) @ v` for each head, in `q`'s shape and dtype.
@@ -47,6 +51,9 @@ def flash_attention(
       window: a query sees only keys fewer than `window` positions away.
       q_lengths, kv_lengths: integers `[batch]`. What lies past them is padding and may hold
         anything, even NaN; padded queries give zeros. They move no position.
+      dropout_rate, dropout_key: a Python number in [0, 1), and a JAX random key. So many of
+        the weights are zeroed, and the rest scaled up. The mask depends only on the key and
+        the shapes, whatever the implementation, and is never stored.
     """
     op = "flash_attention"
     _check_heads(op, q, k, v)
@@ -61,29 +68,41 @@ def flash_attention(
     ids = None
     if isinstance(segment_ids, tuple | list):
         q_ids, kv_ids = segment_ids
-        q_ids = _integers(op, "the queries' segment_ids", q_ids, (batch, q_len))
-        ids = q_ids, _integers(op, "the keys' segment_ids", kv_ids, (batch, kv_len))
+        q_ids = checked_integers(op, "the queries' segment_ids", q_ids, (batch, q_len))
+        ids = q_ids, checked_integers(op, "the keys' segment_ids", kv_ids, (batch, kv_len))
     elif segment_ids is not None:
-        kv_ids = _integers(op, "segment_ids", segment_ids, (batch, kv_len))
+        kv_ids = checked_integers(op, "segment_ids", segment_ids, (batch, kv_len))
         ids = kv_ids[:, kv_len - q_len :], kv_ids
     q_valid, kv_valid = (
-        None if x is None else _integers(op, name, x, (batch,))
+        None if x is None else checked_integers(op, name, x, (batch,))
         for name, x in (("q_lengths", q_lengths), ("kv_lengths", kv_lengths))
     )
     mask = Mask(q_valid, kv_valid, ids, bool(causal), window)
-
-    q_rope = None
+    dropout = _dropout(op, dropout_rate, dropout_key, q, kv_len)
     if rope is not None:
-        cos, sin = checked_rope(op, rope, (batch, kv_len), head_dim)
-        k = apply_rope(k, (cos, sin))
-        q_rope = cos[..., kv_len - q_len :, :], sin[..., kv_len - q_len :, :]
-        if head_dim % 16:  # Registers hold 8 columns together, and cannot be cut finer.
-            q, q_rope = apply_rope(q, q_rope), None
+        rope = checked_rope(op, rope, (batch, kv_len), head_dim)
 
-    run = functools.partial(sm90_forward.attend, scale=scale)
-    kernel = Kernel(run, "persistent flash attention", _obstacle(q, scale), simulator_since=(0, 12))
-    attend = functools.partial(reference.attend, scale=scale)
-    return dispatch(op, implementation, kernel, attend, (q, k, v, mask, q_rope), {"q": q, "k": k})
+    run, forward, backward, plain = (
+        functools.partial(function, scale=scale)
+        for function in (sm90_forward.attend, gradient.forward, gradient.backward, reference.attend)
+    )
+    design, obstacle = "persistent flash attention", _obstacle(q, scale)
+    kernel = Kernel(run, design, obstacle, simulator_since=(0, 12), vjp=(forward, backward))
+
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, rope: Any, dropout: Any
+    ) -> jax.Array:
+        q_rope = None
+        if rope is not None:
+            k = apply_rope(k, rope)
+            q_rope = jax.tree.map(lambda table: table[..., kv_len - q_len :, :], rope)
+            if head_dim % 16:  # Registers hold 8 columns together, and cannot be cut finer.
+                q, q_rope = apply_rope(q, q_rope), None
+        operands = q, k, v, mask, q_rope, dropout
+        return dispatch(op, implementation, kernel, plain, operands, {"q": q, "k": k})
+
+    batched = True, True, True, True, rope is not None and rope[0].ndim == 3, True
+    return over_batch(attend, q, k, v, mask, rope, dropout, batched=batched)
 
 
 def decode_attention(
@@ -116,7 +135,7 @@ def decode_attention(
     _check_heads(op, single[:, None], k_cache, v_cache)
     batch, heads, head_dim = single.shape
     scale, window = _scale(scale, head_dim), _window(op, window, k_cache.shape[1])
-    operands = single, k_cache, v_cache, _integers(op, "lengths", lengths, (batch,))
+    operands = single, k_cache, v_cache, checked_integers(op, "lengths", lengths, (batch,))
 
     obstacle = _obstacle(q, scale)
     if (group := heads // k_cache.shape[2]) > MAX_DECODE_GROUP:
@@ -124,8 +143,14 @@ def decode_attention(
     run = functools.partial(sm90_decode.decode, scale=scale, window=window)
     kernel = Kernel(run, "split along the cache", obstacle, simulator_since=(0, 12))
     decode = functools.partial(reference.decode, scale=scale, window=window)
-    out = dispatch(op, implementation, kernel, decode, operands, {"q": q, "k_cache": k_cache})
-    return out.reshape(q.shape)
+
+    def attend(*operands: jax.Array) -> jax.Array:
+        named = {"q": operands[0].reshape(len(operands[0]), *q.shape[1:]), "k_cache": operands[1]}
+        return dispatch(op, implementation, kernel, decode, operands, named).reshape(
+            named["q"].shape
+        )
+
+    return over_batch(attend, *operands, batched=[True] * 4)
 
 
 def _check_heads(op: str, q: jax.Array, k: jax.Array, v: jax.Array) -> None:
@@ -152,6 +177,18 @@ def _scale(scale: float | None, head_dim: int) -> float:
     return max(head_dim, 1) ** -0.5 if scale is None else float(scale)
 
 
+def _dropout(
+    op: str, rate: float, key: jax.Array | None, q: jax.Array, kv_len: int
+) -> Dropout | None:
+    if not 0 <= rate < 1:
+        raise ValueError(f"{op}: dropout_rate must be at least 0 and below 1, not {rate}")
+    if rate == 0:
+        return None
+    if key is None:
+        raise ValueError(f"{op}: a dropout_rate needs a dropout_key")
+    return Dropout.draw(key, float(rate), q, kv_len)
+
+
 def _window(op: str, window: int | None, length: int) -> int | None:
     """The window, or None if it is too wide to hide anything."""
     if window is None:
@@ -159,11 +196,3 @@ def _window(op: str, window: int | None, length: int) -> int | None:
     if operator.index(window) < 1:
         raise ValueError(f"{op}: window must be at least 1, not {window}")
     return int(window) if window < length else None
-
-
-def _integers(op: str, name: str, values: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
-    array = jnp.asarray(values)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{op}: {name} must be integers, not {array.dtype}")
-    check_shape(op, name, array, shape)
-    return array.astype(jnp.int32)

@@ -5,13 +5,21 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.rope import Rope, apply_rope
 
 
 @functools.partial(jax.jit, static_argnames="scale")
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, q_rope: Rope | None, *, scale: float
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    q_rope: Rope | None,
+    dropout: Dropout | None,
+    *,
+    scale: float,
 ) -> jax.Array:
     q_len, kv_len = q.shape[1], k.shape[1]
     q_index, key = jnp.arange(q_len)[:, None], jnp.arange(kv_len)
@@ -28,8 +36,7 @@ def attend(
         visible &= q_index < mask.q_lengths[:, None, None]
     if mask.kv_lengths is not None:
         visible &= key < mask.kv_lengths[:, None, None]
-        v = _zero_past(mask.kv_lengths, v)
-    return _masked_attention(q if q_rope is None else apply_rope(q, q_rope), k, v, visible, scale)
+    return _masked_attention(*clear_and_rotate(mask, q, k, v, q_rope), visible, scale, dropout)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window"))
@@ -46,21 +53,40 @@ def decode(
     visible = key < end
     if window is not None:
         visible &= key >= end - window
-    return _masked_attention(q[:, None], k, _zero_past(lengths, v), visible, scale)[:, 0]
+    return _masked_attention(q[:, None], k, zero_past(lengths, v), visible, scale)[:, 0]
 
 
-def _zero_past(lengths: jax.Array, v: jax.Array) -> jax.Array:
-    """A weight of zero does not cancel a NaN, so unused values must be cleared."""
-    return jnp.where((jnp.arange(v.shape[1]) < lengths[:, None])[:, :, None, None], v, 0)
+def clear_and_rotate(
+    mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array, q_rope: Rope | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    q = zero_past(mask.q_lengths, q)
+    q = q if q_rope is None else apply_rope(q, q_rope)
+    return q, zero_past(mask.kv_lengths, k), zero_past(mask.kv_lengths, v)
+
+
+def zero_past(lengths: jax.Array | None, x: jax.Array) -> jax.Array:
+    """A weight of zero does not cancel a NaN, so padding must be cleared."""
+    if lengths is None:
+        return x
+    return jnp.where((jnp.arange(x.shape[1]) < lengths[:, None])[:, :, None, None], x, 0)
 
 
 def _masked_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, scale: float
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    visible: jax.Array,
+    scale: float,
+    dropout: Dropout | None = None,
 ) -> jax.Array:
     kv_heads, wide = k.shape[2], jnp.promote_types(q.dtype, jnp.float32)
     grouped = q.reshape(*q.shape[:2], kv_heads, q.shape[2] // kv_heads, q.shape[3])
     scores = scale * jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=wide)
     visible = visible[:, None, None]
     weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(wide).min), axis=-1)
+    if dropout:
+        query_words = dropout.query_words.reshape(*scores.shape[:-1], 1)
+        visible &= dropout.keeps(query_words, dropout.key_words[:, None, None, None])
+        weights *= dropout.gain
     weights = jnp.where(visible, weights, 0).astype(v.dtype)  # A query that sees nothing gets 0.
     return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(q.shape)

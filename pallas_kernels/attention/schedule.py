@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.attention.tiles import BLOCK_Q
 from pallas_kernels.mosaic import div, mod
 from pallas_kernels.shapes import cdiv
+
+_L2_SHARE = 16 * 2**20  # Bytes that the blocks stream at one time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Schedule:
     q_blocks: int
     section: int
     workers: int
+
+    @classmethod
+    def of(cls, heads: int, rows: int, bytes_per_head: float, cores: int) -> "Schedule":
+        q_blocks, section = cdiv(rows, BLOCK_Q), max(int(_L2_SHARE / bytes_per_head), 1)
+        return cls(heads, q_blocks, min(section, heads), min(cores, heads * q_blocks))
 
     def turns(self) -> jax.Array:
         """How many blocks this worker gets."""

@@ -88,14 +88,14 @@ def decode(
             sums, softmax = carry
             slot, valid = mod(i, tiles.stages), end - start - i * block_kv
             plgpu.barrier_wait(scratch["k_landed"].at[slot])
-            scores = blocks.scores(q_smem, k_smem[slot])
+            [scores] = blocks.products((q_smem, k_smem[slot]))
             fetch_k(i + tiles.stages)
-            scores = jnp.where(blocks.indices(scores.shape, 1) < valid, scores, -jnp.inf)
+            scores = jnp.where(mosaic.indices(scores.shape, 1) < valid, scores, -jnp.inf)
             softmax, weights, fade = softmax.update(scores, scale)
             plgpu.barrier_wait(scratch["v_landed"].at[slot])
             pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
             sums = blocks.scale_rows(sums, fade)
-            sums = blocks.add_values(sums, weights.astype(q.dtype), v_smem[slot])
+            [sums] = blocks.add_products([sums], [(weights.astype(q.dtype), v_smem[slot])])
             fetch_v(i + tiles.stages)
             return sums, softmax
 
@@ -103,7 +103,7 @@ def decode(
         sums, softmax = lax.fori_loop(0, count, visit, (blocks.zero_sums(panels), Softmax.empty()))
 
         # A split also writes its log-sum-exp beside every value, so merging is elementwise.
-        log_total = mosaic.spread(softmax.peak - jnp.log2(softmax.normalizer()), sums[0].shape, 0)
+        log_total = mosaic.spread(softmax.log_total(), sums[0].shape, 0)
         results = blocks.scale_rows(sums, softmax.normalizer()), [log_total] * panels
         buffers, _, width = staging.mma.shape
         sent = 0

@@ -8,7 +8,7 @@ their keys from last to first, so that the block on the causal diagonal is outsi
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from pallas_kernels import mosaic
 from pallas_kernels.attention import blocks
 from pallas_kernels.attention.block_mask import BlockMask
 from pallas_kernels.attention.blocks import Softmax
+from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.schedule import Schedule
 from pallas_kernels.attention.tiles import BLOCK_Q, ForwardTiles, choose_forward_tiles
@@ -33,8 +34,8 @@ from pallas_kernels.mosaic import (
     Tile,
     TileType,
     div,
+    indices,
     mod,
-    span,
 )
 from pallas_kernels.ring import Ring
 from pallas_kernels.rope import Rope, rotate
@@ -42,36 +43,31 @@ from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
 _CONSUMERS = BLOCK_Q // MMA_ROWS
-_L2_SHARE = 16 * 2**20  # Bytes of keys and values that the blocks work on at one time.
 
 type _State = tuple[list[jax.Array], Softmax]
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "target", "tiles"))
+@functools.partial(jax.jit, static_argnames=("scale", "target", "for_gradient", "tiles"))
 def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     mask: Mask,
     q_rope: Rope | None,
+    dropout: Dropout | None,
     *,
     scale: float,
     target: Target,
+    for_gradient: bool = False,
     tiles: ForwardTiles | None = None,
-) -> jax.Array:
-    """As `reference.attend`."""
+) -> Any:
+    """As `reference.attend`. For a gradient, also `Softmax.log_total` as `[batch, heads, rows]`."""
     (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
     tiles = tiles or choose_forward_tiles(head_dim)
-    panels, q_blocks = cdiv(head_dim, PANEL), cdiv(q_len, BLOCK_Q)
-    kv_heads_in_l2 = max(1, _L2_SHARE // (4 * kv_len * head_dim))
-    section = min(kv_heads_in_l2 * (heads // kv_heads), batch * heads)
-    workers = min(target.cores, batch * heads * q_blocks)
-    schedule = Schedule(batch * heads, q_blocks, section, workers)
-
-    def ring(copies: int, slots: int) -> tuple[plgpu.Barrier, ...]:
-        return tuple(
-            plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (copies, _CONSUMERS)
-        )
+    panels = cdiv(head_dim, PANEL)
+    schedule = Schedule.of(
+        batch * heads, q_len, 4 * kv_len * head_dim * kv_heads / heads, target.cores
+    )
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         for name in "q_ring", "k_ring", "v_ring":
@@ -83,28 +79,31 @@ def attend(
 
     q, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v))
     kv_type = TileType((tiles.stages, panels, tiles.block_kv, PANEL), q.dtype)
+    totals_type = jax.ShapeDtypeStruct((batch, heads, schedule.q_blocks * BLOCK_Q), jnp.float32)
     kernel = mosaic.launch(
         body,
         target,
         name="flash_attention",
-        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
-        grid={"worker": workers},
+        out_type=(jax.ShapeDtypeStruct(q.shape, q.dtype), [totals_type] if for_gradient else []),
+        grid={"worker": schedule.workers},
         warpgroups=_CONSUMERS + 1,
         scratch={
             "q_smem": TileType((tiles.q_stages, _CONSUMERS, panels, MMA_ROWS, PANEL), q.dtype),
             "k_smem": kv_type,
             "v_smem": kv_type,
             "staging": TileType((_CONSUMERS, min(panels, 2), MMA_ROWS, PANEL), q.dtype),
-            "q_ring": ring(_CONSUMERS * panels, tiles.q_stages),
-            "k_ring": ring(panels, tiles.stages),
-            "v_ring": ring(panels, tiles.stages),
+            "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
+            "k_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
+            "v_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
             "ragged_v_landed": plgpu.Barrier(num_arrivals=panels),
             "baton": plgpu.Barrier(num_barriers=_CONSUMERS),
         },
     )
     block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
     q_rope = jax.tree.map(lambda table: pad_to_multiple(table, BLOCK_Q, 1), q_rope)
-    return kernel(q, k, v, block_mask, q_rope)[..., :head_dim]
+    dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
+    out, log_totals = kernel(q, k, v, block_mask, q_rope, dropout)
+    return (out[..., :head_dim], *log_totals) if for_gradient else out[..., :head_dim]
 
 
 class _Work(NamedTuple):
@@ -129,7 +128,9 @@ class _Block:
     v: Ref
     mask: BlockMask
     q_rope: tuple[Ref, Ref] | None
+    dropout: Dropout | None
     out: Ref
+    log_totals: list[Ref]
     q_smem: Tile
     k_smem: Tile
     v_smem: Tile
@@ -204,16 +205,15 @@ class _Block:
                 self.rotate_queries(q, work)
 
             def visit(apply_mask: Callable[..., jax.Array], i: Index, state: _State) -> _State:
-                where = {"batch": work.batch, "row": work.row, "kv_block": work.last - i}
-                return self.visit(
-                    consumer, q, step + i, functools.partial(apply_mask, **where), state
-                )
+                return self.visit(consumer, work, q, work.last - i, step + i, apply_mask, state)
 
             state = visit(self.mask.apply, 0, (blocks.zero_sums(self.panels), Softmax.empty()))
-            visit_earlier = functools.partial(visit, self.mask.apply_before_last)
-            sums, softmax = lax.fori_loop(1, work.visits, visit_earlier, state)
+            if_crossed = functools.partial(self.mask.apply_if_crossed, may_be_last=False)
+            sums, softmax = lax.fori_loop(
+                1, work.visits, functools.partial(visit, if_crossed), state
+            )
             self.q_ring.release(turn)
-            self.store(blocks.scale_rows(sums, softmax.normalizer()), work, consumer)
+            self.store(sums, softmax, work, consumer)
             return step + work.visits
 
         lax.fori_loop(0, self.schedule.turns(), attend_turn, jnp.int32(0))
@@ -223,25 +223,31 @@ class _Block:
     def visit(
         self,
         consumer: Index,
+        work: _Work,
         q: Tile,
+        kv_block: Index,
         step: Index,
-        masked: Callable[[jax.Array], jax.Array],
+        apply_mask: Callable[..., jax.Array],
         state: _State,
     ) -> _State:
         """Folds one block of keys and values into the running sums."""
         sums, softmax = state
-        scores = blocks.scores(q, self.k_smem[self.k_ring.wait(step)])
+        [scores] = blocks.products((q, self.k_smem[self.k_ring.wait(step)]))
         self.k_ring.release(step)
 
         # Only the holder of the baton computes a softmax. That keeps the two consumers out
         # of step, so that the tensor cores work for one while the other is here.
         plgpu.barrier_wait(self.baton.at[consumer])
-        softmax, weights, fade = softmax.update(masked(scores), self.scale)
+        scores = apply_mask(scores, work.batch, work.row, kv_block)
+        softmax, weights, fade = softmax.update(scores, self.scale)
+        if self.dropout:
+            where = work.batch, work.head, work.row, kv_block * self.tiles.block_kv
+            weights = jnp.where(blocks.kept(self.dropout, self.tiles.block_kv, *where), weights, 0)
         sums, weights = blocks.scale_rows(sums, fade), weights.astype(self.q.dtype)
         v = self.v_smem[self.v_ring.wait(step)]
         plgpu.barrier_arrive(self.baton.at[1 - consumer])
 
-        sums = blocks.add_values(sums, weights, v)
+        [sums] = blocks.add_products([sums], [(weights, v)])
         self.v_ring.release(step)
         return sums, softmax
 
@@ -264,13 +270,14 @@ class _Block:
             q[i].mma[...] = head[:, i * PANEL : (i + 1) * PANEL]
         plgpu.commit_smem()
 
-    def store(self, panels: list[jax.Array], work: _Work, consumer: jax.Array) -> None:
-        buffers, q_lengths = self.staging.mma.shape[1], self.mask.mask.q_lengths
-        for i, panel in enumerate(panels):
-            if q_lengths is not None:
-                valid = blocks.indices(panel.shape, 0) < q_lengths[work.batch] - work.row
-                panel = jnp.where(valid, panel, 0)
-            if i % buffers == 0:  # Wait for the copies that last used the staging panels.
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            where = work.batch, span(work.row, MMA_ROWS), work.head, span(i * PANEL, PANEL)
-            mosaic.store_panel(panel, self.staging[consumer, i % buffers], self.out.at[where])
+    def store(
+        self, sums: list[jax.Array], softmax: Softmax, work: _Work, consumer: jax.Array
+    ) -> None:
+        factor, q_lengths = softmax.normalizer(), self.mask.mask.q_lengths
+        panels = blocks.scale_rows(sums, factor * self.dropout.gain if self.dropout else factor)
+        if q_lengths is not None:
+            valid = indices(panels[0].shape, 0) < q_lengths[work.batch] - work.row
+            panels = [jnp.where(valid, panel, 0) for panel in panels]
+        blocks.store_head(panels, self.staging[consumer], self.out, work.batch, work.row, work.head)
+        for ref in self.log_totals:
+            ref[work.batch, work.head, pl.ds(work.row, MMA_ROWS)] = softmax.log_total()

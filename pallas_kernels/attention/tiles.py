@@ -1,6 +1,7 @@
 """Chooses attention's tiles from the shapes alone."""
 
 import dataclasses
+import math
 
 from pallas_kernels.shapes import cdiv
 
@@ -17,6 +18,17 @@ class ForwardTiles:
 
 
 @dataclasses.dataclass(frozen=True)
+class BackwardTiles:
+    block: int  # Streamed rows in each stage.
+    stages: int
+    held_stages: int
+    panels: int  # Of a gradient's head, summed at one time.
+    baton: bool = True
+    producer: int = 24
+    share: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
 class DecodeTiles:
     block_kv: int
     stages: int
@@ -29,6 +41,17 @@ def choose_forward_tiles(head_dim: int) -> ForwardTiles:
     if head_dim <= 128:
         return ForwardTiles(128, stages=2, q_stages=2)
     return ForwardTiles(64, stages=2, q_stages=1)
+
+
+def choose_backward_tiles(head_dim: int, of_keys: bool, dropout: bool) -> BackwardTiles:
+    panels = cdiv(head_dim, 64)
+    if panels == 1:
+        return BackwardTiles(64 if dropout else 128, stages=3, held_stages=2, panels=1)
+    if panels == 2:
+        return BackwardTiles(64, stages=3, held_stages=1, panels=2)
+    return BackwardTiles(
+        64, stages=1, held_stages=1, panels=math.gcd(panels, 2) if of_keys else panels
+    )
 
 
 def choose_decode_tiles(rows: int, capacity: int, head_dim: int, cores: int) -> DecodeTiles:

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
-from pallas_kernels.matmul import reference, sm90, sm90_split_k
+from pallas_kernels.matmul import designs, gradient, reference
 from pallas_kernels.matmul.problem import Activation, Output, Problem
-from pallas_kernels.matmul.tiles import has_few_rows
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
+from pallas_kernels.sharding import over_batch
 
+_QKV = "wq", "wk", "wv"
 _FUSED_ROPE_HEAD_DIMS = (32, 64, 128)  # Tiles hold whole heads of these sizes.
 
 
@@ -62,13 +64,15 @@ def matmul(
         )
     _check_activation("matmul", activation, None)
 
-    stack = _one_matrix if b.ndim == 2 else _stack
-    output = Output(
-        (_stack(b),), bias, None if residual is None else stack(residual), activation=activation
-    )
-    problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b)
-    [result] = _solve("matmul", implementation, problem, {"a": a, "b": b})
-    return result.reshape(shape)
+    def multiply(a: jax.Array, b: jax.Array, bias: Any, residual: Any) -> jax.Array:
+        stack = _one_matrix if b.ndim == 2 else _stack
+        output = Output((_stack(b),), bias, jax.tree.map(stack, residual), activation=activation)
+        problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b)
+        [result] = _solve("matmul", implementation, problem, {"a": a, "b": b})
+        return result.reshape(*a.shape[:-2], a.shape[-1 if transpose_a else -2], n)
+
+    batched = a.ndim > 2 or not transpose_a
+    return over_batch(multiply, a, b, bias, residual, batched=(batched, b.ndim > 2, False, batched))
 
 
 def gated_matmul(
@@ -90,10 +94,13 @@ def gated_matmul(
     check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
     _check_activation("gated_matmul", activation)
 
-    output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
-    problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
-    [result] = _solve("gated_matmul", implementation, problem, {"x": x, "w": w_gate})
-    return result.reshape(*x.shape[:-1], n)
+    def multiply(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> jax.Array:
+        output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
+        problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
+        [result] = _solve("gated_matmul", implementation, problem, {"x": x, "w": w_gate})
+        return result.reshape(*x.shape[:-1], n)
+
+    return over_batch(multiply, x, w_gate, w_up, batched=(x.ndim > 1, False, False))
 
 
 def qkv_projection(
@@ -121,38 +128,44 @@ def qkv_projection(
     op = "qkv_projection"
     if len(weights) != 3 or len(biases) != 3:
         raise ValueError(f"{op}: give three weights and three biases, for q, k and v")
-    named = dict(zip(("wq", "wk", "wv"), weights, strict=True))
+    named = dict(zip(_QKV, weights, strict=True))
     check_same_float_dtype(op, x=x, **named)
-    tokens, tables = x.shape[:-1], None
     if rope is not None:
-        rope = checked_rope(op, rope, tokens, head_dim)
-        if head_dim in _FUSED_ROPE_HEAD_DIMS:
-            cos, sin = (_one_matrix(jnp.broadcast_to(t, (*tokens, t.shape[-1])))[0] for t in rope)
-            tables = cos, sin
-
-    outputs = []
+        rope = checked_rope(op, rope, x.shape[:-1], head_dim)
     for (name, w), bias in zip(named.items(), biases, strict=True):
         n = _shared_width(op, name, w, x, transpose_w)
         if head_dim < 1 or n % head_dim:
             raise ValueError(f"{op}: {name}'s {n} outputs are not whole heads of {head_dim}")
         check_shape(op, f"{name}'s bias", bias, (n,))
-        outputs.append(Output((_stack(w),), bias, rope=None if name == "wv" else tables))
-    problem = Problem(_one_matrix(x), tuple(outputs), x.dtype, transpose_b=transpose_w)
-    results = _solve(op, implementation, problem, {"x": x, **named})
-    q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results)
-    if rope is not None and tables is None:
-        q, k = apply_rope(q, rope), apply_rope(k, rope)
-    return q, k, v
+
+    def project(
+        x: jax.Array, weights: Sequence[jax.Array], biases: Sequence[Any], rope: Rope | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        tokens, tables, named = x.shape[:-1], None, dict(zip(_QKV, weights, strict=True))
+        if rope is not None and head_dim in _FUSED_ROPE_HEAD_DIMS:
+            cos, sin = (_one_matrix(jnp.broadcast_to(t, (*tokens, t.shape[-1])))[0] for t in rope)
+            tables = cos, sin
+        outputs = tuple(
+            Output((_stack(w),), bias, rope=None if name == "wv" else tables)
+            for (name, w), bias in zip(named.items(), biases, strict=True)
+        )
+        problem = Problem(_one_matrix(x), outputs, x.dtype, transpose_b=transpose_w)
+        results = _solve(op, implementation, problem, {"x": x, **named})
+        q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results)
+        if rope is not None and tables is None:
+            q, k = apply_rope(q, rope), apply_rope(k, rope)
+        return q, k, v
+
+    batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim
+    return over_batch(project, x, list(weights), biases, rope, batched=batched)
 
 
 def _solve(
     op: str, implementation: Implementation, problem: Problem, named: Mapping[str, jax.Array]
 ) -> tuple[jax.Array, ...]:
     obstacle = dtype_obstacle(problem.a.dtype) or dtype_obstacle(problem.out_dtype, jnp.float32)
-    if has_few_rows(problem):
-        kernel = Kernel(sm90_split_k.solve, "split-K GEMM for few rows", obstacle)
-    else:
-        kernel = Kernel(sm90.solve, "persistent GEMM", obstacle)
+    vjp = gradient.forward, gradient.backward
+    kernel = Kernel(designs.solve, designs.describe(problem), obstacle, vjp=vjp)
     return dispatch(op, implementation, kernel, reference.solve, (problem,), named)
 
 

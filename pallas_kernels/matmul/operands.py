@@ -38,12 +38,12 @@ def aligned(problem: Problem, rows: int, columns: int) -> Problem:
 
 
 def result_types(problem: Problem) -> tuple[jax.ShapeDtypeStruct, ...]:
-    shapes = ((problem.batch, problem.m, round_up(n, TMA_ALIGNMENT)) for n in problem.widths)
+    shapes = ((problem.batch, problem.m, round_up(n, TMA_ALIGNMENT)) for n in problem.result_widths)
     return tuple(jax.ShapeDtypeStruct(shape, problem.out_dtype) for shape in shapes)
 
 
 def trimmed(problem: Problem, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    return tuple(y[:, :, :n] for y, n in zip(results, problem.widths, strict=True))
+    return tuple(y[:, :, :n] for y, n in zip(results, problem.result_widths, strict=True))
 
 
 def panel_shape(size: int, k_last: bool) -> tuple[int, int]:

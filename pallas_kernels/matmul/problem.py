@@ -35,6 +35,8 @@ class Problem:
     out_dtype: Any = jax.tree.static()
     transpose_a: bool = jax.tree.static(default=False)  # `a` is stored as [batch, K, M].
     transpose_b: bool = jax.tree.static(default=False)  # Weights are stored as [batch, N, K].
+    # For the gradient of a lone output: its products, bias added, follow it as further results.
+    keeps_products: bool = jax.tree.static(default=False)
 
     @property
     def batch(self) -> int:
@@ -60,6 +62,17 @@ class Problem:
     @property
     def has_residual(self) -> bool:
         return self.outputs[0].residual is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is one product of two matrices, with no epilogue."""
+        return (
+            len(jax.tree.leaves(self)) == 2 and self.batch == 1 and not self.outputs[0].activation
+        )
+
+    @property
+    def result_widths(self) -> tuple[int, ...]:
+        return self.widths * (1 + self.weights_per_output if self.keeps_products else 1)
 
     @property
     def head_dim(self) -> int:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.matmul.problem import Activation, Output, Problem
-from pallas_kernels.rope import apply_rope
+from pallas_kernels.rope import Rope, apply_rope
 
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -20,6 +20,12 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 @jax.jit
 def solve(problem: Problem) -> tuple[jax.Array, ...]:
     return tuple(_result(problem, output) for output in problem.outputs)
+
+
+def rotate_heads(y: jax.Array, rope: Rope) -> jax.Array:
+    head_dim = 2 * rope[0].shape[-1]
+    heads = y.reshape(*y.shape[:2], y.shape[2] // head_dim, head_dim)
+    return apply_rope(heads, rope).reshape(y.shape)
 
 
 def _result(problem: Problem, output: Output) -> jax.Array:
@@ -38,10 +44,7 @@ def _result(problem: Problem, output: Output) -> jax.Array:
     for up in ups:
         y *= up
     if output.rope:
-        heads = y.shape[2] // problem.head_dim
-        y = apply_rope(y.reshape(*y.shape[:2], heads, problem.head_dim), output.rope).reshape(
-            y.shape
-        )
+        y = rotate_heads(y, output.rope)
     if output.residual is not None:
         y += output.residual
     return y.astype(problem.out_dtype)

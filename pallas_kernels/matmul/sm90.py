@@ -7,7 +7,9 @@ two *consumer* warpgroups multiply what lands with wgmma, and write the results.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,7 @@ from pallas_kernels.matmul.tiles import (
     Tiles,
     choose_tiles,
     column_tiles,
+    residual_panels,
     staging_panels,
 )
 from pallas_kernels.mosaic import MMA_ROWS, PANEL, WGMMA, Index, Ref, Tile, TileType, div, mod, span
@@ -37,6 +40,26 @@ _CONSUMERS = BLOCK_ROWS // MMA_ROWS
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
     tiles = tiles or choose_tiles(problem, target.cores)
+    if tiles.splits > 1:
+        wide = dataclasses.replace(problem, out_dtype=jnp.float32)
+        [result] = operands.result_types(wide)
+        shares = result.update(shape=(tiles.splits, *result.shape[1:]))
+        [sums] = operands.trimmed(problem, launch(Block, "gemm", wide, (shares,), tiles, target))
+        return (sums.sum(axis=0, keepdims=True).astype(problem.out_dtype),)
+    results = launch(Block, "gemm", problem, operands.result_types(problem), tiles, target)
+    return operands.trimmed(problem, results)
+
+
+def launch(
+    block_class: Callable[..., "Block"],
+    name: str,
+    problem: Problem,
+    out_type: tuple[jax.ShapeDtypeStruct, ...],
+    tiles: Tiles,
+    target: Target,
+    extra: Any = None,
+) -> tuple[jax.Array, ...]:
+    """Runs the main loop. A subclass of `Block` can bring its own `store`, and `extra` inputs."""
     schedule = _Schedule.of(problem, tiles, target.cores)
     stages, weights, dtype = tiles.stages, problem.weights_per_output, problem.a.dtype
     a_shape = operands.panel_shape(MMA_ROWS, not problem.transpose_a)
@@ -47,8 +70,10 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     if tiles.cluster > 1:  # A multicast overwrites the slot in every block of the cluster.
         empty = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
 
-    def body(refs: Problem, *results: Ref, ring: tuple[Ref, Ref], **scratch: Ref) -> None:
-        block = _Block(refs, results, tiles, schedule, Ring(*ring), **scratch)
+    def body(
+        refs: Problem, extra: Any, *results: Ref, ring: tuple[Ref, Ref], **scratch: Ref
+    ) -> None:
+        block = block_class(refs, extra, results, tiles, schedule, Ring(*ring), **scratch)
         warpgroup = lax.axis_index("warpgroup")
         pl.when(warpgroup == _CONSUMERS)(block.produce)
         pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
@@ -56,8 +81,8 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     kernel = mosaic.launch(
         body,
         target,
-        name="gemm",
-        out_type=operands.result_types(problem),
+        name=name,
+        out_type=out_type,
         grid={"worker": schedule.workers},
         cluster=tiles.cluster,
         warpgroups=_CONSUMERS + 1,
@@ -69,11 +94,12 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
                 plgpu.Barrier(num_arrivals=_CONSUMERS + weights, num_barriers=stages),
                 empty(num_arrivals=_CONSUMERS, num_barriers=stages),
             ),
-            "residual_landed": plgpu.Barrier(num_arrivals=panels, num_barriers=_CONSUMERS),
+            "residual_landed": plgpu.Barrier(
+                num_arrivals=max(residual_panels(problem, tiles.n), 1), num_barriers=_CONSUMERS
+            ),
         },
     )
-    padded = operands.aligned(problem, MMA_ROWS, _part_width(problem))
-    return operands.trimmed(problem, kernel(padded))
+    return kernel(operands.aligned(problem, MMA_ROWS, _part_width(problem)), extra)
 
 
 def _part_width(problem: Problem) -> int:
@@ -85,7 +111,7 @@ def _part_width(problem: Problem) -> int:
 class _Schedule:
     """Deals tiles out to clusters in turn, down a band of rows and then across."""
 
-    batch: int
+    batch: int  # Or shares of K.
     rows: int
     columns: int
     band: int
@@ -94,8 +120,9 @@ class _Schedule:
     @classmethod
     def of(cls, problem: Problem, tiles: Tiles, cores: int) -> "_Schedule":
         rows, columns = cdiv(problem.m, BLOCK_ROWS * tiles.cluster), column_tiles(problem, tiles.n)
-        workers = min(problem.batch * rows * columns, cores // tiles.cluster)
-        return cls(problem.batch, rows, columns, min(tiles.band // tiles.cluster, rows), workers)
+        batch = problem.batch * tiles.splits
+        workers = min(batch * rows * columns, cores // tiles.cluster)
+        return cls(batch, rows, columns, min(tiles.band // tiles.cluster, rows), workers)
 
     def turns(self) -> jax.Array:
         """How many tiles this worker gets."""
@@ -112,10 +139,11 @@ class _Schedule:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class Block:
     """One block's view of the kernel: global refs, shared memory and barriers."""
 
     problem: Problem
+    extra: Any
     results: tuple[Ref, ...]
     tiles: Tiles
     schedule: _Schedule
@@ -127,7 +155,7 @@ class _Block:
 
     @property
     def k_steps(self) -> int:
-        return cdiv(self.problem.k, PANEL)
+        return cdiv(self.problem.k, PANEL * self.tiles.splits)
 
     def locate(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The batch, this block's first row, and the column tile."""
@@ -142,12 +170,13 @@ class _Block:
 
         @pl.loop(0, turns)
         def _(turn: jax.Array) -> None:
-            batch, row, column_tile = self.locate(turn)
+            index, row, column_tile = self.locate(turn)
+            batch, first_k = (index, 0) if tiles.splits == 1 else (0, index * self.k_steps)
 
             def fetch(index: int, column: jax.Array) -> None:
                 @pl.loop(0, self.k_steps)
-                def _(k: jax.Array) -> None:
-                    slot = self.ring.claim(turn * self.k_steps + k)
+                def _(step: jax.Array) -> None:
+                    slot, k = self.ring.claim(turn * self.k_steps + step), first_k + step
                     landed = self.ring.full.at[slot]
                     for i in range(_CONSUMERS):
                         start, k_last = row + i * MMA_ROWS, not problem.transpose_a
@@ -207,8 +236,8 @@ class _Block:
     def fetch_residual(self, consumer: Index, batch: Index, row: Index, column: Index) -> None:
         """Starts copying the residual into the staging panels, to land during the main loop."""
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last tile has left them.
-        panels, _, width = self.staging.mma.shape[1:]
-        for panel in range(panels):
+        width = self.staging.mma.shape[-1]
+        for panel in range(residual_panels(self.problem, self.tiles.n)):
             where = batch, span(row, MMA_ROWS), span(column + panel * width, width)
             plgpu.copy_gmem_to_smem(
                 self.problem.outputs[0].residual.at[where],
@@ -226,19 +255,48 @@ class _Block:
         column: Index,
     ) -> None:
         """The epilogue: finishes the tile part by part, and sends it out panel by panel."""
-        output, part_width = self.problem.outputs[index], _part_width(self.problem)
-        panels, _, width = self.staging.mma.shape[1:]
-        if self.problem.has_residual:
+        problem, part_width = self.problem, _part_width(self.problem)
+        send = self.sender(consumer, batch, row)
+
+        def keep(start: int, parts: Sequence[jax.Array]) -> None:
+            for result, part in (
+                zip(self.results[1:], parts, strict=True) if problem.keeps_products else ()
+            ):
+                send(part, result, column + start)
+
+        if problem.has_residual:
             plgpu.barrier_wait(self.residual_landed.at[consumer])
         for start in range(0, self.tiles.n, part_width):
             parts = [product[:, start : start + part_width] for product in products]
-            part = finish(parts, output, row, column + start, WGMMA)
-            for offset in range(0, part_width, width):
-                value, panel = part[:, offset : offset + width], (start + offset) // width
-                staging = self.staging[consumer, panel % panels]
-                if self.problem.has_residual:
+            part = finish(
+                parts,
+                problem.outputs[index],
+                row,
+                column + start,
+                WGMMA,
+                functools.partial(keep, start),
+            )
+            send(part, self.results[index], column + start, start if problem.has_residual else None)
+
+    def sender(self, consumer: Index, batch: Index, row: Index) -> Callable[..., None]:
+        """Returns a function that writes the parts of one tile, through the staging panels."""
+        panels, _, width = self.staging.mma.shape[1:]
+        sent = itertools.count()
+
+        def send(
+            part: jax.Array, result: Ref, column: Index, residual_at: int | None = None
+        ) -> None:
+            for offset in range(0, part.shape[1], width):
+                value = part[:, offset : offset + width]
+                if residual_at is None:
+                    turn = next(sent)
+                    staging = self.staging[consumer, panels - 2 + turn % 2]
+                    # Wait for the copy that last used this panel.
+                    plgpu.wait_smem_to_gmem(1 if turn else 0, wait_read_only=True)
+                else:
+                    staging = self.staging[consumer, (residual_at + offset) // width]
                     value += plgpu.load(staging.mma, layout=WGMMA).astype(jnp.float32)
-                else:  # Wait for the copy that last used this panel.
-                    plgpu.wait_smem_to_gmem(panels - 1 if panel else 0, wait_read_only=True)
-                where = batch, span(row, MMA_ROWS), span(column + start + offset, width)
-                mosaic.store_panel(value, staging, self.results[index].at[where])
+                where = batch, span(row, MMA_ROWS), span(column + offset, width)
+                mosaic.store_panel(value, staging, result.at[where])
+
+        return send

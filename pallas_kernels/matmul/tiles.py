@@ -1,6 +1,7 @@
 """Chooses a GEMM design and its tiles from the shapes alone."""
 
 import dataclasses
+import itertools
 
 import jax.numpy as jnp
 
@@ -13,6 +14,9 @@ BLOCK_ROWS = 128  # Of the persistent kernel: 64 for each of two consumer warpgr
 
 # A tile's time on an H100 by its accumulators' width, relative to the widest that fits.
 _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.45}
+# In steps of the main loop at the widest tile: storing a tile, storing it in float32, and
+# launching the sum of the shares of K, which then reads so many bytes a step.
+_STORE_STEPS, _WIDE_STORE_STEPS, _SUM_STEPS, _SUM_BYTES_PER_STEP = 2, 6, 5, 1.5e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Tiles:
     stages: int
     cluster: int  # Blocks, stacked along M, that share each tile of B by multicast.
     band: int = 16  # Row tiles that are swept together, so that their operands stay in L2.
+    splits: int = 1  # Shares of K, each of which gives a float32 result for XLA to add up.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,32 +42,47 @@ class SplitKTiles:
 
 
 def has_few_rows(problem: Problem) -> bool:
-    return problem.m <= FEW_ROWS and problem.batch == 1 and not problem.transpose_a
+    supported = problem.batch == 1 and not problem.transpose_a and not problem.keeps_products
+    return problem.m <= FEW_ROWS and supported
 
 
 def column_tiles(problem: Problem, tile_n: int) -> int:
     return sum(cdiv(n, tile_n) for n in problem.widths)
 
 
+def residual_panels(problem: Problem, tile_n: int) -> int:
+    """Panels of 8 KiB for each consumer's residual, which is fetched whole, in advance."""
+    return tile_n * jnp.dtype(problem.out_dtype).itemsize // 128 if problem.has_residual else 0
+
+
 def staging_panels(problem: Problem, tile_n: int) -> int:
-    """Output panels of 8 KiB for each consumer. A residual is fetched whole, in advance."""
-    return tile_n * jnp.dtype(problem.out_dtype).itemsize // 128 if problem.has_residual else 2
+    """Those, through which the result then leaves, and two in turns for any other result."""
+    others = problem.keeps_products or not problem.has_residual
+    return residual_panels(problem, tile_n) + (2 if others else 0)
 
 
-def choose_tiles(problem: Problem, cores: int) -> Tiles:
-    """Takes the width whose waves of tiles end soonest, with all the stages that fit."""
+def choose_tiles(problem: Problem, cores: int, may_split: bool = True) -> Tiles:
+    """Takes the width and splits whose waves of tiles end soonest, with all the stages that fit."""
     weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
 
-    def waves(n: int) -> int:
-        return cdiv(problem.batch * row_tiles * column_tiles(problem, n), cores)
+    def waves(n: int, splits: int) -> int:
+        return cdiv(problem.batch * splits * row_tiles * column_tiles(problem, n), cores)
 
     def stages(n: int) -> int:
         free = SMEM_BYTES - 2048 - 2 * 8192 * staging_panels(problem, n)
         return min(free // (128 * (BLOCK_ROWS + n * weights)), 8)
 
+    def time(n: int, splits: int) -> float:
+        steps = cdiv(problem.k, 64 * splits) + (_STORE_STEPS if splits == 1 else _WIDE_STORE_STEPS)
+        summing = _SUM_STEPS + 4 * splits * problem.m * problem.widths[0] / _SUM_BYTES_PER_STEP
+        return waves(n, splits) * steps * _TILE_TIME[n * weights] + (summing if splits > 1 else 0)
+
     widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and n >= problem.head_dim]
-    n = min((n for n in widths if stages(n) >= 3), key=lambda n: waves(n) * _TILE_TIME[n * weights])
-    return Tiles(n, stages(n), cluster=2 if row_tiles % 2 == 0 and waves(n) > 1 else 1)
+    most = min(problem.k // 512, 32) if may_split and problem.is_plain else 1
+    options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
+    n, splits = min(options, key=lambda option: time(*option))
+    paired = row_tiles % 2 == 0 and (waves(n, splits) > 1 or splits > 1)
+    return Tiles(n, stages(n), cluster=2 if paired else 1, splits=splits)
 
 
 def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:

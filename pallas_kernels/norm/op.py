@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
-from pallas_kernels.norm import kernel, reference
+from pallas_kernels.norm import backward, forward, reference
 from pallas_kernels.norm.tiles import MAX_WIDTH
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
+from pallas_kernels.sharding import over_batch
 
 
 def rms_norm(
@@ -59,7 +60,7 @@ def _normalize(
 ) -> jax.Array | tuple[jax.Array, ...]:
     if x.ndim == 0:
         raise ValueError(f"{op}: x must have at least one axis")
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    width = x.shape[-1]
     check_same_float_dtype(op, x=x, **({} if residual is None else {"residual": residual}))
     check_shape(op, "scale", scale, (width,))
     check_shape(op, "bias", bias, (width,))
@@ -68,16 +69,25 @@ def _normalize(
     obstacle = dtype_obstacle(x.dtype, jnp.float32)
     if width > MAX_WIDTH:
         obstacle = f"the kernel takes widths up to {MAX_WIDTH}, not {width}"
-    options: dict[str, Any] = {"eps": float(eps), "center": center}
-    run = functools.partial(kernel.normalize, **options)
-    flat_x, flat_residual = jax.tree.map(lambda a: a.reshape(rows, width), (x, residual))
-    results = dispatch(
-        op,
-        implementation,
-        Kernel(run, "one pass with rows in registers", obstacle, hopper_only=False),
-        functools.partial(reference.normalize, **options),
-        (flat_x, scale, bias, flat_residual),
-        {"x": x},
+    run, save, gradients, plain = (
+        functools.partial(function, eps=float(eps), center=center)
+        for function in (
+            forward.normalize,
+            forward.normalize_and_save,
+            backward.gradients,
+            reference.normalize,
+        )
     )
-    shaped = tuple(y.reshape(x.shape) for y in results)
-    return shaped[0] if residual is None else shaped
+    design = "one pass with rows in registers"
+    kernel = Kernel(run, design, obstacle, hopper_only=False, vjp=(save, gradients))
+
+    def normalize(x: jax.Array, scale: jax.Array, bias: Any, residual: Any) -> Any:
+        rows = math.prod(x.shape[:-1])
+        flat_x, flat_residual = jax.tree.map(lambda a: a.reshape(rows, width), (x, residual))
+        operands = flat_x, scale, bias, flat_residual
+        results = dispatch(op, implementation, kernel, plain, operands, {"x": x})
+        shaped = tuple(y.reshape(x.shape) for y in results)
+        return shaped[0] if residual is None else shaped
+
+    batched = x.ndim > 1
+    return over_batch(normalize, x, scale, bias, residual, batched=(batched, False, False, batched))

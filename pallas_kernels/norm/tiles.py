@@ -25,3 +25,8 @@ def choose_tiles(rows: int, width: int, itemsize: int) -> Tiles:
         block_rows, warps = (4 if rows >= 4 else 1), 1
     width = round_up(width, 32 * warps)
     return Tiles(block_rows, warps, width, math.gcd(width // (32 * warps), 16 // itemsize))
+
+
+def choose_blocks_per_core(tiles: Tiles) -> int:
+    """For the backward kernel: about as many as its registers let a core hold."""
+    return 4

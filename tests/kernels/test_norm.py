@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.support import KERNEL, assert_parity, full, normals
+from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, normals
 
 SHAPES = pytest.mark.parametrize(
     "shape",
@@ -41,7 +41,28 @@ def test_layer_norm_with_residual(shape):
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
 def test_huge_activations_do_not_overflow(norm, dtype):
     x, scale = normals((4, 576), (576,), dtype=dtype)
-    assert_parity(norm, x.at[:, 5].set(30_000), scale)
+    assert_gradient_parity(norm, x.at[:, 5].set(30_000), scale)
+
+
+GRADIENT_SHAPES = pytest.mark.parametrize(
+    "shape",
+    [(1, 960), (2, 7, 576), (90, 77), (3, 5000), full((32768, 4096)), full((65535, 768))],
+    ids=str,
+)
+
+
+@GRADIENT_SHAPES
+def test_rms_norm_gradients(shape):
+    assert_gradient_parity(pk.rms_norm, *normals(shape), *normals(shape[-1:], dtype=jnp.float32))
+
+
+@GRADIENT_SHAPES
+def test_layer_norm_gradients_with_residual(shape):
+    x, residual = normals(shape, shape)
+    assert_gradient_parity(
+        lambda x, scale, bias, residual: pk.layer_norm(x, scale, bias, residual=residual),
+        *(x + 3, *normals(shape[-1:], shape[-1:]), residual),
+    )
 
 
 def test_vmap():

@@ -1,4 +1,4 @@
-"""The norm kernel. It uses only plain loads and stores, so it suits any GPU from Ampere on.
+"""The norms' forward kernel. With only plain loads and stores, it suits any GPU from Ampere on.
 
 A block holds whole rows in registers, so each value is read once and written once.
 """
@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import Ref, load_global, spread
+from pallas_kernels.mosaic import Ref, load_global
+from pallas_kernels.norm.rows import Rows
 from pallas_kernels.norm.tiles import Tiles, choose_tiles
 from pallas_kernels.shapes import pad_to_multiple
 from pallas_kernels.target import Target
@@ -39,28 +39,18 @@ def normalize(
 
     def normalize_rows(first: jax.Array, tiles: Tiles, *refs: Ref) -> None:
         x, scale, bias, residual, out, *total = refs
-        layout, shape, block = _layout(tiles), (tiles.rows, tiles.width), pl.ds(first, tiles.rows)
-
-        def mean(values: jax.Array) -> jax.Array:
-            return values.sum(axis=1) * (1 / width)
-
-        def per_column(ref: Ref) -> jax.Array:
-            return spread(load_global(ref, layout.reduce(0)).astype(jnp.float32), shape, 1, layout)
-
-        y = load_global(x.at[block], layout)
+        math, block = Rows(tiles, width), pl.ds(first, tiles.rows)
+        y = load_global(x.at[block], math.layout)
         if residual is not None:
-            y += load_global(residual.at[block], layout)
+            y += load_global(residual.at[block], math.layout)
             total[0][block] = y
         y = y.astype(jnp.float32)
-        gain = per_column(scale)
+        gain = math.per_column(scale)
         if center:
-            y -= spread(mean(y), shape, 0, layout)
-            if tiles.width > width:  # Keep the padding out of the variance.
-                column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
-                y = jnp.where(column < width, y, 0)
-        y *= spread(lax.rsqrt(mean(y * y) + eps), shape, 0, layout) * gain
+            y = math.centered(y)
+        y *= math.per_row(lax.rsqrt(math.mean(y * y) + eps)) * gain
         if bias is not None:
-            y += per_column(bias)
+            y += math.per_column(bias)
         out[block] = y.astype(out.dtype)
 
     def body(*refs: Ref) -> None:
@@ -85,15 +75,13 @@ def normalize(
     return tuple(y[:, :width] for y in kernel(*padded))
 
 
-def _layout(tiles: Tiles) -> Any:
-    """Neighbouring threads hold neighbouring vectors of a row, so that accesses coalesce."""
-    warp = 32 * tiles.vector
-    tiling: tuple[tuple[int, ...], ...]
-    warps: Any
-    if tiles.warps_per_row == 4:
-        tiling, warps = ((1, 4 * warp), (warp,), (tiles.vector,)), -3
-    elif tiles.rows == 4:
-        tiling, warps = ((4, warp), (tiles.vector,)), -3
-    else:
-        tiling, warps = ((1, warp), (tiles.vector,)), plgpu.Replicated(4)
-    return plgpu.Layout.TILED(plgpu.Tiling(tiling), (warps,), lane_dims=(-2,), vector_dim=-1)
+def normalize_and_save(
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array | None,
+    residual: jax.Array | None,
+    **options: Any,
+) -> tuple[tuple[jax.Array, ...], tuple[Any, ...]]:
+    """Also returns what `backward.gradients` needs."""
+    results = normalize(x, scale, bias, residual, **options)
+    return results, (x if residual is None else results[1], scale, bias)

@@ -1,0 +1,304 @@
+"""Flash attention's backward pass on Hopper: one kernel, launched twice.
+
+A block *holds* 128 rows of one side and *streams* the other side past them, making the
+weights again from each query's saved total. Holding q and the output's cotangent, and
+streaming k and v, gives q's gradient. The mirror image gives k's and v's, summed over the
+group's heads. Each gradient is summed in one place, so the result is deterministic.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention import blocks
+from pallas_kernels.attention.block_mask import BlockMask
+from pallas_kernels.attention.dropout import Dropout
+from pallas_kernels.attention.mask import Mask
+from pallas_kernels.attention.schedule import Schedule
+from pallas_kernels.attention.tiles import BLOCK_Q, BackwardTiles, choose_backward_tiles
+from pallas_kernels.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    PER_COLUMN,
+    PER_ROW,
+    TMA_ALIGNMENT,
+    Index,
+    Ref,
+    Tile,
+    TileType,
+    div,
+    mod,
+    spread,
+)
+from pallas_kernels.ring import Ring
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.target import Target
+
+_CONSUMERS = BLOCK_Q // MMA_ROWS
+
+type _Sums = list[list[jax.Array]]  # The panels of each gradient.
+
+
+@functools.partial(jax.jit, static_argnames=("of_keys", "scale", "target", "tiles"))
+def gradients(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    d_out: jax.Array,
+    statistics: tuple[jax.Array, jax.Array],
+    mask: Mask,
+    dropout: Dropout | None,
+    *,
+    of_keys: bool,
+    scale: float,
+    target: Target,
+    tiles: BackwardTiles | None = None,
+) -> list[jax.Array]:
+    """Returns `[d_k, d_v]` or `[d_q]`. `statistics` are as `gradient.backward` makes them."""
+    head_dim, panels = q.shape[3], cdiv(q.shape[3], PANEL)
+    tiles = tiles or choose_backward_tiles(head_dim, of_keys, dropout is not None)
+    q, k, v, d_out = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v, d_out))
+    held, streamed = ((k, v), (q, d_out)) if of_keys else ((q, d_out), (k, v))
+    (batch, rows, heads, _), (_, columns, streamed_heads, _) = held[0].shape, streamed[0].shape
+    parts = cdiv(panels, tiles.panels)
+    bytes_per_head = 4 * columns * head_dim * streamed_heads / (heads * parts)
+    schedule = Schedule.of(batch * heads * parts, rows, bytes_per_head * tiles.share, target.cores)
+
+    def body(*refs: Ref, **scratch: Ref) -> None:
+        for name in "held_ring", "first_ring", "second_ring":
+            scratch[name] = Ring(*scratch[name])
+        block = _Block(of_keys, scale, target, tiles, schedule, *refs[:5], refs[5:], **scratch)
+        warpgroup = lax.axis_index("warpgroup")
+        pl.when(warpgroup == _CONSUMERS)(block.produce)
+        pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
+
+    streamed_type = TileType((tiles.stages, panels, tiles.block, PANEL), q.dtype)
+    kernel = mosaic.launch(
+        body,
+        target,
+        name="flash_attention_dkv" if of_keys else "flash_attention_dq",
+        out_type=[jax.ShapeDtypeStruct(held[0].shape, q.dtype)] * (2 if of_keys else 1),
+        grid={"worker": schedule.workers},
+        warpgroups=_CONSUMERS + 1,
+        scratch={
+            "held_smem": TileType(
+                (tiles.held_stages, _CONSUMERS, 2, panels, MMA_ROWS, PANEL), q.dtype
+            ),
+            "first_smem": streamed_type,
+            "second_smem": streamed_type,
+            "statistics_smem": [plgpu.SMEM((tiles.stages * tiles.block,), jnp.float32)]
+            * (2 * of_keys),
+            "staging": TileType((_CONSUMERS, 2, MMA_ROWS, PANEL), q.dtype),
+            "held_ring": Ring.barriers(tiles.held_stages, 2 * _CONSUMERS * panels, _CONSUMERS),
+            "first_ring": Ring.barriers(tiles.stages, panels + 2 * of_keys, _CONSUMERS),
+            "second_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
+            "baton": plgpu.Barrier(num_barriers=_CONSUMERS),
+        },
+    )
+    block_mask = BlockMask.of(
+        mask.mirror() if of_keys else mask, rows, columns, BLOCK_Q, tiles.block
+    )
+    dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
+    return [x[..., :head_dim] for x in kernel(held, streamed, statistics, block_mask, dropout)]
+
+
+class _Work(NamedTuple):
+    """One turn: held rows, and for each streamed head `visits` blocks from `last` down."""
+
+    batch: jax.Array
+    head: jax.Array
+    first_panel: Index  # Of the gradients, whose head may be too wide to be summed at once.
+    row: jax.Array
+    last: jax.Array
+    visits: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """One block's view of the kernel. Of a pair, the first is q or k, the second d_out or v."""
+
+    of_keys: bool
+    scale: float
+    target: Target
+    tiles: BackwardTiles
+    schedule: Schedule
+    held: tuple[Ref, Ref]
+    streamed: tuple[Ref, Ref]
+    statistics: tuple[Ref, Ref]
+    mask: BlockMask
+    dropout: Dropout | None
+    results: tuple[Ref, ...]
+    held_smem: Tile
+    first_smem: Tile
+    second_smem: Tile
+    statistics_smem: list[Ref]
+    staging: Tile
+    held_ring: Ring
+    first_ring: Ring
+    second_ring: Ring
+    baton: Ref
+
+    @property
+    def streamed_heads(self) -> int:
+        """For each held one."""
+        return max(self.streamed[0].shape[2] // self.held[0].shape[2], 1)
+
+    def locate(self, turn: jax.Array) -> _Work:
+        index, block = self.schedule.block(turn)
+        if self.of_keys:  # Here the first rows have the most work.
+            block = self.schedule.q_blocks - 1 - block
+        heads, parts = (
+            self.held[0].shape[2],
+            cdiv(self.first_smem.mma.shape[1], self.tiles.panels),
+        )
+        index, first_panel = div(index, parts), mod(index, parts) * self.tiles.panels
+        batch, head = div(index, heads), mod(index, heads)
+        return _Work(
+            batch,
+            head,
+            first_panel if parts > 1 else 0,
+            block * BLOCK_Q,
+            *self.mask.blocks(batch, block),
+        )
+
+    def streamed_place(self, work: _Work, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The head and the block of a turn's visit `i`."""
+        if not self.of_keys:
+            return div(work.head, self.held[0].shape[2] // self.streamed[0].shape[2]), work.last - i
+        group = self.streamed_heads
+        return work.head * group + mod(i, group), work.last - div(i, group)
+
+    def produce(self) -> None:
+        plgpu.set_max_registers(
+            self.tiles.producer, action="decrease"
+        )  # Leave the registers to the consumers.
+        turns, size = self.schedule.turns(), self.tiles.block
+
+        def fetch_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
+            work = self.locate(turn)
+            slot = self.held_ring.claim(turn)
+            for consumer in range(_CONSUMERS):
+                where = work.batch, work.row + consumer * MMA_ROWS, work.head
+                for i, source in enumerate(self.held):
+                    tile, landed = self.held_smem[slot, consumer, i], self.held_ring.full.at[slot]
+                    blocks.fetch_head(source, *where, tile, landed)
+
+            @pl.loop(0, work.visits * self.streamed_heads)
+            def _(visit: jax.Array) -> None:
+                head, block = self.streamed_place(work, visit)
+                for i, ring in enumerate((self.first_ring, self.second_ring)):
+                    slot = ring.claim(step + visit)
+                    tile, landed = (self.first_smem, self.second_smem)[i][slot], ring.full.at[slot]
+                    blocks.fetch_head(
+                        self.streamed[i], work.batch, block * size, head, tile, landed
+                    )
+                    for source, buffer in zip(
+                        self.statistics, self.statistics_smem if i == 0 else (), strict=False
+                    ):
+                        window = source.at[work.batch, head, pl.ds(block * size, size)]
+                        plgpu.copy_gmem_to_smem(window, buffer.at[pl.ds(slot * size, size)], landed)
+
+            return step + work.visits * self.streamed_heads
+
+        steps = lax.fori_loop(0, turns, fetch_turn, jnp.int32(0))
+        self.held_ring.drain(turns)
+        self.first_ring.drain(steps)
+        self.second_ring.drain(steps)
+
+    def consume(self, consumer: jax.Array) -> None:
+        plgpu.set_max_registers(252 - self.tiles.producer // 2, action="increase")
+        if self.tiles.baton:
+            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.baton.at[0]))
+
+        def sum_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
+            work = self.locate(turn)
+            work = work._replace(row=work.row + consumer * MMA_ROWS)
+            rows, visits = pl.ds(work.row, MMA_ROWS), work.visits * self.streamed_heads
+            own = (
+                []
+                if self.of_keys
+                else [
+                    mosaic.load_global(ref.at[work.batch, work.head, rows], PER_ROW)
+                    for ref in self.statistics
+                ]
+            )
+            held = self.held_smem[self.held_ring.wait(turn), consumer]
+
+            def visit(i: jax.Array, sums: _Sums) -> _Sums:
+                return self.visit(consumer, work, held, own, i, step + i, sums)
+
+            sums = lax.fori_loop(
+                0, visits, visit, [blocks.zero_sums(self.tiles.panels) for _ in self.results]
+            )
+            self.held_ring.release(turn)
+            factors = self.scale, self.dropout.gain if self.dropout else 1.0
+            for result, panels, factor in zip(self.results, sums, factors, strict=False):
+                scaled = [panel * factor for panel in panels]
+                where = work.batch, work.row, work.head, work.first_panel
+                blocks.store_head(scaled, self.staging[consumer], result, *where)
+            return step + visits
+
+        lax.fori_loop(0, self.schedule.turns(), sum_turn, jnp.int32(0))
+        if self.tiles.baton:
+            pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.baton.at[0]))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def visit(
+        self,
+        consumer: Index,
+        work: _Work,
+        held: Tile,
+        own_statistics: list[jax.Array],
+        i: jax.Array,
+        step: jax.Array,
+        sums: _Sums,
+    ) -> _Sums:
+        """Adds one streamed block's share to the gradients."""
+        head, block = self.streamed_place(work, i)
+        size = self.tiles.block
+        slot = self.first_ring.wait(step)
+        self.second_ring.wait(step)
+        streamed = self.first_smem[slot], self.second_smem[slot]
+        scores, d_weights = blocks.products((held[0], streamed[0]), (held[1], streamed[1]))
+        if not self.of_keys:
+            self.second_ring.release(step)
+
+        # As in the forward pass, the baton keeps the consumers out of step.
+        if self.tiles.baton:
+            plgpu.barrier_wait(self.baton.at[consumer])
+        scores = self.mask.apply_if_crossed(scores, work.batch, work.row, block)
+        if self.of_keys:
+            loaded = (
+                plgpu.load(ref.at[pl.ds(slot * size, size)], layout=PER_COLUMN, optimized=False)
+                for ref in self.statistics_smem
+            )
+            log_total, mean = (spread(x, scores.shape, 1) for x in loaded)
+            mosaic.finish_reading(self.target)
+        else:
+            log_total, mean = (spread(x, scores.shape, 0) for x in own_statistics)
+        weights = kept = jnp.exp2(scores * (self.scale * math.log2(math.e)) - log_total)
+        if self.dropout:
+            query_head = head if self.of_keys else work.head
+            where = work.batch, query_head, work.row, block * size
+            keeps = blocks.kept(self.dropout, size, *where, keys_are_rows=self.of_keys)
+            kept = jnp.where(keeps, weights, 0)
+            d_weights = jnp.where(keeps, d_weights * self.dropout.gain, 0)
+        d_scores = weights * (d_weights - mean)
+        factors = [x.astype(self.held[0].dtype) for x in (d_scores, kept)[: len(sums)]]
+        if self.tiles.baton:
+            plgpu.barrier_arrive(self.baton.at[1 - consumer])
+
+        pairs = list(zip(factors, streamed, strict=False))
+        sums = blocks.add_products(sums, pairs, work.first_panel)
+        self.first_ring.release(step)
+        if self.of_keys:
+            self.second_ring.release(step)
+        return sums

@@ -1,0 +1,126 @@
+"""The loss on the kernels, and its custom VJP.
+
+Making the logits again in the backward pass would cost a fourth product. So the forward pass
+takes a chunk of rows at a time all the way to its gradients, and the backward pass scales them.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.loss.sm90 import Tiled, softmax_by_tile
+from pallas_kernels.loss.tiles import FEW_CHUNKS, choose_chunk_rows
+from pallas_kernels.matmul.gradient import Factor, product
+from pallas_kernels.mosaic import PANEL
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.target import Target
+
+
+@functools.partial(jax.jit, static_argnames=("transpose_w", "target"))
+def total_loss(
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    share: jax.Array,
+    *,
+    transpose_w: bool,
+    target: Target,
+) -> jax.Array:
+    """As `reference.total_loss`."""
+    vocabulary = w.shape[0 if transpose_w else 1]
+    tiled = softmax_by_tile(
+        x,
+        w,
+        labels,
+        vocabulary=vocabulary,
+        transpose_w=transpose_w,
+        for_gradient=False,
+        target=target,
+    )
+    return share * _losses(tiled, labels)[0].sum()
+
+
+@functools.partial(jax.jit, static_argnames=("transpose_w", "target", "chunk_rows"))
+def forward(
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    share: jax.Array,
+    *,
+    transpose_w: bool,
+    target: Target,
+    chunk_rows: int | None = None,
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    rows, vocabulary = len(x), w.shape[0 if transpose_w else 1]
+    chunk_rows = chunk_rows or choose_chunk_rows(rows, vocabulary)
+    padded = pad_to_multiple(w, *((PANEL, 1) if transpose_w else (1, PANEL)))
+    few = cdiv(rows, chunk_rows) <= FEW_CHUNKS
+    total, d_xs, d_w = (
+        jnp.float32(0),
+        [],
+        None if few else jnp.zeros((1, *padded.shape), jnp.float32),
+    )
+    for start in range(0, rows, chunk_rows):
+        chunk, chunk_labels = x[start : start + chunk_rows], labels[start : start + chunk_rows]
+        # XLA must finish with one chunk before it starts the next, or it would hold both.
+        chunk, total, d_xs, d_w = lax.optimization_barrier((chunk, total, d_xs, d_w))
+        loss, d_x, d_w = _chunk(chunk, padded, chunk_labels, d_w, vocabulary, transpose_w, target)
+        total, d_xs = total + loss, [*d_xs, d_x]
+    return share * total, (jnp.concatenate(d_xs), d_w[0, : w.shape[0], : w.shape[1]], share)
+
+
+def backward(saved: tuple[jax.Array, ...], cotangent: jax.Array, **_: Any) -> tuple[Any, ...]:
+    d_x, d_w, share = saved
+    return *((d * (share * cotangent)).astype(d_x.dtype) for d in (d_x, d_w)), None, None
+
+
+@functools.partial(jax.jit, static_argnames=("vocabulary", "transpose_w", "target"))
+def _chunk(
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    d_w: jax.Array | None,
+    vocabulary: int,
+    transpose_w: bool,
+    target: Target,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rows' summed loss, its gradient for them, and `d_w` plus its gradient for `w`."""
+    tiled = softmax_by_tile(
+        x,
+        w,
+        labels,
+        vocabulary=vocabulary,
+        transpose_w=transpose_w,
+        for_gradient=True,
+        target=target,
+    )
+    losses, log_totals = _losses(tiled, labels)
+    d_logits = Factor(_logit_gradients(tiled, labels, losses, log_totals)[None])
+    d_x = product(d_logits, Factor(w[None], transpose_w).T, target)[0]
+    return losses.sum(), d_x, product(Factor(x[None]).T, d_logits, target, transpose_w, plus=d_w)
+
+
+def _losses(tiled: Tiled, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's loss and the logarithm of its total: 0 and infinity for an ignored row."""
+    peak = tiled.peaks.max(axis=0)
+    above_peak = jnp.log((tiled.totals * jnp.exp(tiled.peaks - peak)).sum(axis=0))
+    losses = peak - tiled.picked.sum(axis=0) + above_peak
+    return jnp.where(labels < 0, 0, losses), jnp.where(labels < 0, jnp.inf, peak + above_peak)
+
+
+def _logit_gradients(
+    tiled: Tiled, labels: jax.Array, losses: jax.Array, log_totals: jax.Array
+) -> jax.Array:
+    """Probabilities, less 1 at the label. XLA writes them over the exponentials."""
+    exponentials = tiled.exponentials
+    assert exponentials is not None
+    columns = exponentials.shape[1]
+    factors = lax.optimization_barrier(jnp.exp(tiled.peaks - log_totals).T)
+    factors = jnp.repeat(factors, tiled.width, axis=1)[:, :columns]
+    at_label = jnp.arange(columns) == labels[:, None]
+    return jnp.where(at_label, jnp.expm1(-losses)[:, None], exponentials * factors).astype(
+        exponentials.dtype
+    )

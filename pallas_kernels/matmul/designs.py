@@ -1,0 +1,16 @@
+"""Picks the GEMM kernel that suits a problem."""
+
+import jax
+
+from pallas_kernels.matmul import sm90, sm90_split_k
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.tiles import has_few_rows
+from pallas_kernels.target import Target
+
+
+def describe(problem: Problem) -> str:
+    return "split-K GEMM for few rows" if has_few_rows(problem) else "persistent GEMM"
+
+
+def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
+    return (sm90_split_k if has_few_rows(problem) else sm90).solve(problem, target)

@@ -1,0 +1,87 @@
+"""The dense products' custom VJP. Both gradients are GEMMs that read their operands as stored."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+
+from pallas_kernels.matmul import reference, sm90_epilogue_gradient
+from pallas_kernels.matmul.designs import solve
+from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.target import Target
+
+type _Arrays = tuple[jax.Array, ...]
+
+
+class Factor(NamedTuple):
+    """A stack of matrices: `stored`, or its transpose."""
+
+    stored: jax.Array
+    transposed: bool = False
+
+    @property
+    def T(self) -> "Factor":
+        return Factor(self.stored, not self.transposed)
+
+
+def product(
+    left: Factor,
+    right: Factor,
+    target: Target,
+    transposed: bool = False,
+    plus: jax.Array | None = None,
+) -> jax.Array:
+    """Returns `left @ right` or its transpose, added to `plus` in the dtype of that."""
+    if transposed:
+        left, right = right.T, left.T
+    output, dtype = (
+        Output((right.stored,), residual=plus),
+        (left.stored if plus is None else plus).dtype,
+    )
+    return solve(Problem(left.stored, (output,), dtype, left.transposed, right.transposed), target)[
+        0
+    ]
+
+
+def forward(problem: Problem, target: Target) -> tuple[_Arrays, tuple[Problem, _Arrays]]:
+    keeps = problem.outputs[0].activation is not None
+    results = solve(dataclasses.replace(problem, keeps_products=keeps), target)
+    count = len(problem.outputs)
+    return results[:count], (problem, results[count:])
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def backward(saved: tuple[Problem, _Arrays], cotangents: _Arrays, target: Target) -> tuple[Problem]:
+    problem, kept = saved
+    a, d_a, d_outputs = Factor(problem.a, problem.transpose_a), None, []
+    for output, cotangent in zip(problem.outputs, cotangents, strict=True):
+        d_products, d_output = _through_epilogue(problem, output, kept, cotangent, target)
+        d_weights = []
+        for w, d_product in zip(output.weights, d_products, strict=True):
+            b, d = Factor(w, problem.transpose_b), Factor(d_product.astype(w.dtype))
+            d_a = product(d, b.T, target, a.transposed, plus=d_a)
+            d_weights.append(product(a.T, d, target, b.transposed))
+        d_outputs.append(dataclasses.replace(d_output, weights=tuple(d_weights)))
+    return (dataclasses.replace(problem, a=d_a, outputs=tuple(d_outputs)),)
+
+
+def _through_epilogue(
+    problem: Problem, output: Output, kept: _Arrays, cotangent: jax.Array, target: Target
+) -> tuple[_Arrays, Output]:
+    """The cotangents of the output's products, and of its bias, residual and tables."""
+    d_residual = None if output.residual is None else cotangent
+    d_bias = d_rope = None
+    if output.rope:
+        # Only the tables' own gradient needs this product, so it is almost always dead code.
+        plain = dataclasses.replace(problem, outputs=(dataclasses.replace(output, rope=None),))
+        _, unrotate = jax.vjp(reference.rotate_heads, *solve(plain, target), output.rope)
+        cotangent, d_rope = unrotate(cotangent)
+    d_products: _Arrays = (cotangent,)
+    if output.activation or output.bias is not None:
+        d_products, d_bias = sm90_epilogue_gradient.pull_back(
+            cotangent, kept, output.activation, output.bias is not None, target
+        )
+    if d_bias is not None:
+        d_bias = d_bias.astype(output.bias.dtype)
+    return d_products, Output((), d_bias, d_residual, d_rope, output.activation)

@@ -1,0 +1,113 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from tests.kernels.test_attention import attention, qkv
+from tests.support import KERNEL, assert_gradient_parity, full, runs_attention
+
+
+@runs_attention
+@pytest.mark.parametrize(
+    ("shape", "causal"),
+    [
+        ((1, 127, 127, 4, 1, 64), True),
+        ((1, 313, 313, 1, 1, 64), True),
+        ((1, 129, 200, 1, 1, 96), False),
+        ((2, 150, 70, 1, 1, 20), True),
+        ((1, 70, 70, 1, 1, 256), True),
+        full((1, 4096, 4096, 32, 8, 128), True),
+        full((16, 1024, 1024, 12, 12, 64), True),
+        full((3, 1000, 2077, 15, 5, 64), True),
+        full((3, 2077, 1000, 8, 2, 96), False),
+        full((2, 1500, 1500, 8, 2, 192), True),
+        full((2, 1500, 1500, 8, 2, 256), False),
+    ],
+    ids=str,
+)
+def test_shapes(shape, causal):
+    assert_gradient_parity(attention(causal=causal), *qkv(*shape))
+
+
+@runs_attention
+@pytest.mark.parametrize(("causal", "window"), [(True, 90), (False, 50)])
+@pytest.mark.parametrize("length", [270, full(3001)])
+def test_window(causal, window, length):
+    operands = qkv(1, length, length, 1, 1, 64, jnp.float16)
+    assert_gradient_parity(attention(causal=causal, window=window, scale=0.3), *operands)
+
+
+@runs_attention
+def test_rope_with_its_tables():
+    rope = pk.rope_tables(np.arange(90) + 4000, 64)
+    assert_gradient_parity(
+        lambda q, k, v, rope: pk.flash_attention(q, k, v, True, rope=rope),
+        *(*qkv(1, 60, 90, 2, 1, 64), rope),
+    )
+
+
+@runs_attention
+@pytest.mark.parametrize("length", [120, full(2500)])
+def test_nan_past_the_lengths_is_harmless(length):
+    lengths = jnp.array([5, 0, length - 50])
+    valid = (jnp.arange(length) < lengths[:, None])[:, :, None, None]
+    operands = [jnp.where(valid, x, jnp.nan) for x in qkv(3, length, length, 1, 1, 64)]
+    gradients = assert_gradient_parity(attention(q_lengths=lengths, kv_lengths=lengths), *operands)
+    assert not any(jnp.where(valid, 0, gradient).any() for gradient in gradients)
+
+
+@runs_attention
+@pytest.mark.parametrize("length", [260, full(4000)])
+def test_segments_with_a_query_that_sees_nothing(length):
+    ids = jnp.arange(length)[None] // 110
+    attend = attention(causal=True, segment_ids=(ids.at[0, 3].set(-1), ids))
+    d_q, _, _ = assert_gradient_parity(attend, *qkv(1, length, length, 1, 1, 64))
+    assert not d_q[0, 3].any()
+
+
+@runs_attention
+def test_one_key_with_a_very_low_score():
+    q = jnp.full((1, 1, 1, 64), 3.5, jnp.float16)
+    d_q, d_k, d_v = jax.vjp(attention(implementation=KERNEL), q, -q, q)[1](q)
+    np.testing.assert_allclose(np.float32([d_q, d_k, d_v - q]), 0, atol=1e-3)
+
+
+@runs_attention
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 100, 150, 2, 1, 64), full((64, 256, 256, 6, 6, 64)), full((2, 999, 999, 8, 2, 128))],
+    ids=str,
+)
+def test_dropout_has_the_same_mask_everywhere(shape):
+    attend = attention(causal=True, dropout_rate=0.2, dropout_key=jax.random.key(1))
+    assert_gradient_parity(attend, *qkv(*shape))
+
+
+def test_dropout_is_unbiased_and_uncorrelated():
+    def kept(seed):
+        zeros, v = (
+            jnp.zeros((2, 256, 2, 256)),
+            jnp.eye(256)[None, :, None].repeat(2, 0).repeat(2, 2),
+        )
+        options = {"dropout_rate": 0.2, "dropout_key": jax.random.key(seed)}
+        return np.asarray(
+            pk.flash_attention(zeros, zeros, v, implementation="xla", **options) * 256
+        )
+
+    mask = kept(0)
+    np.testing.assert_allclose(np.unique(mask), [0, 1.25], 1e-3)
+    assert mask.mean() == pytest.approx(1, abs=0.005)
+    for other in kept(1), *(np.roll(mask, 1, axis) for axis in range(4)):
+        assert abs(np.corrcoef(mask.ravel(), other.ravel())[0, 1]) < 0.01
+    corners = (mask - 1) * np.roll(mask - 1, 1, 1)
+    assert abs((corners * np.roll(corners, 1, 3)).mean()) < 0.001
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"dropout_rate": 0.1}, "needs a dropout_key"), ({"dropout_rate": 1}, "below 1, not 1")],
+)
+def test_bad_dropout(options, message):
+    with pytest.raises(ValueError, match=message):
+        pk.flash_attention(*qkv(1, 2, 2, 1, 1, 8), **options)

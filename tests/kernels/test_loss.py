@@ -1,0 +1,108 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.loss import chunks
+from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, full_size, normals
+
+BOTH = pytest.mark.parametrize("implementation", ["xla", KERNEL])
+
+
+def problem(rows, width, vocabulary, transpose_w=False, dtype=jnp.bfloat16):
+    x, w = normals(
+        (rows, width), (vocabulary, width) if transpose_w else (width, vocabulary), dtype=dtype
+    )
+    labels = np.random.default_rng(0).integers(vocabulary, size=rows)
+    labels[1::5], labels[:1] = -100, vocabulary - 1
+    return x, w * 2 * width**-0.5, labels
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "vocabulary", "transpose_w", "dtype"),
+    [
+        (1, 64, 65, True, jnp.bfloat16),
+        (129, 72, 601, False, jnp.float16),
+        full(313, 576, 50257, True, jnp.bfloat16),
+        full(16384, 384, 65, True, jnp.bfloat16),
+        full(8192, 768, 50257, True, jnp.bfloat16),
+        full(2048, 2048, 128256, False, jnp.bfloat16),
+    ],
+)
+def test_shapes(rows, width, vocabulary, transpose_w, dtype):
+    x, w, labels = problem(rows, width, vocabulary, transpose_w, dtype)
+    loss = functools.partial(pk.linear_cross_entropy, labels=labels, transpose_w=transpose_w)
+    assert_parity(loss, x, w)
+    assert_gradient_parity(loss, x, w)
+
+
+@pytest.mark.parametrize("rows", [200, 320], ids=["summed in 16 bits", "summed in float32"])
+def test_chunks(rows, monkeypatch):
+    monkeypatch.setattr(chunks, "choose_chunk_rows", lambda *_: 64)
+    x, w, labels = problem(rows, 64, 64)
+    assert_gradient_parity(functools.partial(pk.linear_cross_entropy, labels=labels), x, w)
+
+
+def test_logits_far_from_zero():
+    """GPT-2's lie near -100, where bfloat16 has steps of a half."""
+    x, w, labels = problem(8, 64, 300)
+    x, w = x.at[:, 0].set(10), w.at[0].set(-10)
+    assert_gradient_parity(lambda w: pk.linear_cross_entropy(x.astype(w.dtype), w, labels), w)
+
+
+@BOTH
+@pytest.mark.parametrize(("label", "expected"), [(-100, 0), (-1, np.nan), (64, np.nan)])
+def test_labels_that_are_no_class(implementation, label, expected):
+    x, w, _ = problem(3, 64, 64)
+    loss = functools.partial(pk.linear_cross_entropy, implementation=implementation)
+    value, gradient = jax.value_and_grad(loss)(x, w, [label] * 3)
+    np.testing.assert_array_equal(value, expected)
+    assert label != -100 or not gradient.any()
+
+
+def test_no_rows():
+    assert pk.linear_cross_entropy(*problem(0, 8, 8), implementation=KERNEL) == 0
+
+
+@full_size
+def test_more_than_two_billion_logits():
+    x, w, labels = problem(48 * 1024, 768, 50257, transpose_w=True)
+    labels[:-1] = -100
+
+    def last_row(implementation, *operands):
+        loss = functools.partial(
+            pk.linear_cross_entropy, transpose_w=True, implementation=implementation
+        )
+        return np.float32(jax.jit(jax.grad(loss))(*operands)[-1])
+
+    expected = last_row("xla", x[-1:], w, labels[-1:])
+    np.testing.assert_allclose(last_row(KERNEL, x, w, labels), expected, atol=4e-3)
+
+
+def test_the_reference_is_the_formula():
+    x, w, labels = problem(6, 8, 5, dtype=jnp.float32)
+    logits = np.float64(x) @ np.float64(w)
+    losses = [
+        np.log(np.exp(row).sum()) - row[i] for row, i in zip(logits, labels, strict=True) if i >= 0
+    ]
+    with jax.default_matmul_precision("highest"):
+        loss = pk.linear_cross_entropy(
+            x.reshape(2, 3, 8), w, labels.reshape(2, 3), implementation="xla"
+        )
+    assert loss == pytest.approx(np.mean(losses), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, w, labels: pk.linear_cross_entropy(x, w.T, labels), r"w \[D, V\]"),
+        (lambda x, w, labels: pk.linear_cross_entropy(x, w, labels[1:]), "labels must have shape"),
+        (lambda x, w, labels: pk.linear_cross_entropy(x, w, labels / 2), "must be integers"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(*problem(4, 8, 5))
