@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import generation, kernels, loading
+from benchmarks import generation, gradients, kernels, loading, report, training
 from benchmarks.result import Result
 from pallas_kernels.target import capability
 
@@ -17,7 +17,10 @@ type _Cases = dict[str, Callable[[], Result]]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    on_gpu: _Cases = {case.name: case.run for case in kernels.cases()}
+    # Training comes first, since its processes need the memory that this one will take.
+    on_gpu: _Cases = {training.SPEED: training.speed, training.MEMORY: training.memory}
+    on_gpu |= {case.name: case.run for case in (*kernels.cases(), *gradients.cases())}
+    on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     on_gpu[generation.NAME] = generation.run
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
     groups = {name: name.split()[0] for name in cases}
@@ -31,8 +34,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if unknown := set(options.names) - set(groups.values()):
         sys.exit(f"error: there is no benchmark {', '.join(sorted(unknown))}; these exist: {known}")
-    if not importlib.util.find_spec("matplotlib"):
-        sys.exit("error: the plot needs matplotlib; install the bench extra")
 
     chosen = [name for name in cases if groups[name] in options.names or not options.names]
     device = jax.devices()[0]
@@ -42,6 +43,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.exit(f"error: {message}")
         print(message, file=sys.stderr)
         chosen = list(loading.CASES)
+    if training.SPEED in chosen and not importlib.util.find_spec("torch"):
+        message = "`train` needs PyTorch for its peer: install the bench extra"
+        if options.names:
+            sys.exit(f"error: {message}")
+        print(message, file=sys.stderr)
+        chosen = [name for name in chosen if groups[name] != "train"]
     try:
         _run([cases[name] for name in chosen], options.json)
     except OSError as error:
@@ -49,8 +56,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(cases: Sequence[Callable[[], Result]], path: Path) -> None:
-    from benchmarks import report  # It needs an extra.
-
     path.parent.mkdir(parents=True, exist_ok=True)
     print(report.TABLE_HEAD)
     results = []

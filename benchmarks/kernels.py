@@ -14,7 +14,7 @@ from benchmarks.parity import check_parity
 from benchmarks.result import Result
 from benchmarks.timing import kernel_microseconds
 
-_cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+cudnn_attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _attention(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -
         f"attention {batch}×{seq}×{heads}/{kv_heads}×{head_dim}",
         [q, kv, kv],
         functools.partial(pk.flash_attention, causal=True),
-        {"cuDNN": functools.partial(_cudnn, is_causal=True)},
+        {"cuDNN": functools.partial(cudnn_attention, is_causal=True)},
         flops=2 * math.prod(q) * seq,
     )
 
@@ -114,7 +114,7 @@ def _decode(batch: int, length: int, heads: int, kv_heads: int, head_dim: int) -
         f"decode {batch}×{length}×{heads}/{kv_heads}×{head_dim}",
         [(batch, 1, heads, head_dim), cache, cache],
         lambda q, k, v: pk.decode_attention(q, k, v, jnp.full(batch, length)),
-        {"cuDNN": _cudnn},
+        {"cuDNN": cudnn_attention},
         bytes_moved=4 * math.prod(cache),
     )
 

@@ -1,7 +1,5 @@
 """Peak host memory while a real checkpoint loads on the CPU. Linux only."""
 
-import concurrent.futures
-import multiprocessing
 import re
 from pathlib import Path
 
@@ -9,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import models
+from benchmarks.isolation import in_fresh_process
 from benchmarks.result import Result
 
 CASES = {
@@ -19,9 +18,7 @@ CASES = {
 
 
 def run(name: str) -> Result:
-    fresh = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, fresh) as process:
-        peak, weights = process.submit(_measure, *CASES[name]).result()
+    peak, weights = in_fresh_process(_measure, *CASES[name])
     return Result(name, "MiB", peak, {"the weights": weights}, weights / peak)
 
 

@@ -1,6 +1,7 @@
 """Fills a dataclass from a preset or a YAML file, and then from flags."""
 
 import argparse
+import dataclasses
 import importlib.resources
 import inspect
 import itertools
@@ -66,7 +67,14 @@ def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = 
     values = parser.parse_args(_with_switches_on(flags, hints), namespace=values)
     del values["config"]
     repeated = {key: tuple(texts) for key in repeatable if (texts := getattr(found, key))}
-    return settings(**values.as_dict() | repeated)
+    sections = [key for key, kind in hints.items() if dataclasses.is_dataclass(kind)]
+    nested = {key: hints[key](**values[key].as_dict()) for key in sections}
+    return settings(**values.as_dict() | nested | repeated)
+
+
+def dump(values: dict[str, Any]) -> str:
+    """The text of a file that `parse` reads back."""
+    return yaml.safe_dump({"version": FORMAT_VERSION, **values}, sort_keys=False)
 
 
 def _read(file: Traversable) -> dict[str, Any]:

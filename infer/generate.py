@@ -3,11 +3,8 @@
 import collections
 import contextlib
 import dataclasses
-import io
-import os
 import sys
 import time
-import typing
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +12,7 @@ import jax
 import numpy as np
 from rich.console import Console
 
-import pallas_kernels as pk
+from configs.command import implementation, note, plain_errors
 from configs.parse import parse
 from infer.engine import Engine, Stream
 from infer.sampling import Options, Sampler
@@ -55,25 +52,15 @@ class Command(Options):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # A model can write what no legacy locale has.
-    try:
+    with plain_errors():
         command = parse(Command, "generate", arguments)
         command.check()
-        implementation = typing.cast(pk.Implementation, command.implementation.lower())
-        if implementation == "interpret":  # Each simulated warpgroup can hold one of XLA's threads.
-            os.environ.setdefault("PJRT_NPROC", "8")
-        with pk.use_implementation(implementation):
+        with implementation(command.implementation):
             _run(command)
-    except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:
-        sys.exit("error: " + " ".join(str(error).split()))
-    except KeyboardInterrupt:
-        print()
-        sys.exit(130)
 
 
 def _run(command: Command) -> None:
-    _note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
+    note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     engine = Engine.load(command.model, command.dtype, progress=_progress)
     tokenizer, context = engine._tokenizer, engine._context
     if command.interactive and not command.explain:
@@ -86,7 +73,7 @@ def _run(command: Command) -> None:
         prompt = tokenizer.encode_chat(messages, context)
     else:
         if command.chat:
-            _note("This model has no chat template, so it continues the prompt as it is.")
+            note("This model has no chat template, so it continues the prompt as it is.")
         prompt = tokenizer.encode(command.prompt, context)
     stream = engine._stream(prompt, command.options)
     if command.explain:
@@ -96,12 +83,12 @@ def _run(command: Command) -> None:
 
 
 def _converse(engine: Engine, command: Command) -> None:
-    _note("Type a message and press Enter. Ctrl-D ends the chat, and /reset starts a new one.")
+    note("Type a message and press Enter. Ctrl-D ends the chat, and /reset starts a new one.")
     messages = command.opening
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
-            return _note("")
+            return note("")
         if line.strip() == "/reset":
             messages = command.opening
         elif line.strip():
@@ -109,7 +96,7 @@ def _converse(engine: Engine, command: Command) -> None:
             try:
                 stream = engine.stream_chat(asked, **command.options)
             except ValueError as error:
-                _note(f"error: {error}. The chat is as it was; /reset starts a new one.")
+                note(f"error: {error}. The chat is as it was; /reset starts a new one.")
                 continue
             _show(stream)
             messages = [*asked, {"role": "assistant", "content": stream.completion.text}]
@@ -121,7 +108,7 @@ def _show(stream: Stream) -> None:
     print(flush=True)
     result = stream.completion
     wait, rate = result.seconds_to_first_token, result.tokens_per_second
-    _note(
+    note(
         f"{len(result.token_ids)} tokens, ended by {result.finish_reason}; "
         f"first token in {wait * 1000:.0f} ms, then {rate:.1f} tokens/s"
     )
@@ -141,11 +128,7 @@ def _progress(label: str) -> Iterator[None]:
     start = time.perf_counter()
     with Console(stderr=True).status(label):
         yield
-    _note(f"{label}: {time.perf_counter() - start:.1f} s")
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)
+    note(f"{label}: {time.perf_counter() - start:.1f} s")
 
 
 if __name__ == "__main__":

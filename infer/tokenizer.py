@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,27 @@ class Tokenizer:
         bos = [*_ids(generation, "bos_token_id"), *_ids(model, "bos_token_id"), None][0]
         return cls(backend, frozenset(eos), bos, _template(folder, own), names)
 
+    @classmethod
+    def of_characters(cls, characters: Iterable[str]) -> "Tokenizer":
+        vocabulary = {character: i for i, character in enumerate(sorted(characters))}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        backend.decoder = tokenizers.decoders.Fuse()
+        return cls(backend)
+
+    def write(self, folder: Path) -> None:
+        """Writes files that `read` and transformers both open."""
+        self.backend.save(str(folder / "tokenizer.json"))
+        own = {"tokenizer_class": "PreTrainedTokenizerFast", **self.template_tokens}
+        for name, values in ("tokenizer_config", own), ("generation_config", self.special_ids):
+            (folder / f"{name}.json").write_text(json.dumps(values, indent=2) + "\n")
+        if self.template:
+            (folder / "chat_template.jinja").write_text(self.template, "utf-8")
+
+    @property
+    def special_ids(self) -> dict[str, Any]:
+        """As config.json names them."""
+        return {"bos_token_id": self.bos_id, "eos_token_id": sorted(self.eos_ids) or None}
+
     @functools.cached_property
     def size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
@@ -52,6 +74,7 @@ class Tokenizer:
     def encode(self, text: str, limit: int) -> list[int]:
         """Adds the tokens that the model expects around a text. An empty text becomes BOS."""
         self._check(text, limit)
+        self.check_characters(text)
         ids = self.backend.encode(text).ids
         if not ids and not text and self.bos_id is not None:
             return [self.bos_id]
@@ -81,6 +104,20 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=True)
+
+    def check_characters(self, text: str) -> None:
+        """A character model would silently drop a character that it has never seen."""
+        if self._alphabet and (unknown := set(text) - self._alphabet):
+            shown = ", ".join(f"{each!r} (U+{ord(each):04X})" for each in sorted(unknown)[:5])
+            raise ValueError(f"this model reads single characters, and has never seen {shown}")
+
+    @functools.cached_property
+    def _alphabet(self) -> frozenset[str] | None:
+        backend = self.backend
+        reads_characters = self._longest_token == 1 and not (
+            backend.pre_tokenizer or backend.normalizer
+        )
+        return frozenset(backend.get_vocab()) if reads_characters else None
 
     @functools.cached_property
     def _longest_token(self) -> int:

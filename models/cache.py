@@ -1,12 +1,12 @@
 """The KV cache, and causal attention with or without it."""
 
-from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
+from models.dropout import Dropout
 
 
 class LayerCache(NamedTuple):
@@ -19,7 +19,11 @@ type Cache = list[LayerCache]
 
 
 def attend(
-    qkv: tuple[jax.Array, ...], positions: jax.Array, cache: LayerCache | None, **options: Any
+    qkv: tuple[jax.Array, ...],
+    positions: jax.Array,
+    cache: LayerCache | None,
+    dropout: Dropout,
+    **options: Any,
 ) -> tuple[jax.Array, LayerCache]:
     """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new cache.
 
@@ -28,6 +32,7 @@ def attend(
     """
     q, k, v = qkv
     if cache is None:
+        options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.key}
         out, cache = pk.flash_attention(q, k, v, causal=True, **options), LayerCache(k, v)
     else:
         slots = jnp.arange(len(q))[:, None], positions
@@ -41,20 +46,6 @@ def attend(
         )
         out = pk.decode_attention(q, cache.k, cache.v, positions[:, 0] + 1, **options)
     return out.reshape(*q.shape[:2], q.shape[2] * q.shape[3]), cache
-
-
-def run_layers(
-    layers: Iterable[Callable[..., tuple[jax.Array, LayerCache]]],
-    x: jax.Array,
-    cache: Cache | None,
-    *shared: Any,
-) -> tuple[jax.Array, Cache]:
-    """Passes `x` through each `layer(x, *shared, layer_cache)`, and collects the new caches."""
-    new_cache = []
-    for i, layer in enumerate(layers):
-        x, layer_cache = layer(x, *shared, cache[i] if cache else None)
-        new_cache.append(layer_cache)
-    return x, new_cache
 
 
 def grow(cache: Cache, capacity: int) -> Cache:

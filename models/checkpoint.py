@@ -25,6 +25,7 @@ _ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), (Llama, LlamaConfig)),
     "gpt2": (GPT, GPTConfig),
 }
+FORMAT_KEY, FORMAT_VERSION = "pallas_kernels_format", 1  # In the config.json that we write.
 _DTYPES = ("bfloat16", "float16", "float32")
 _PREFIX = re.compile(r"^(model|transformer)\.")
 _BUFFER = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # Saved, but not weights.
@@ -43,12 +44,14 @@ def load(source: hub.Source, dtype: DTypeLike = "auto") -> LanguageModel:
 
 
 def load_with_folder(source: hub.Source, dtype: DTypeLike) -> tuple[LanguageModel, Path]:
-    dtype = _resolve(dtype)
+    dtype = resolve_dtype(dtype)
     settings = Settings.read(hub.config_file(source))
     model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
     if (quantization := settings.section("quantization_config")).values:
         method = quantization.get("quant_method", str, "an unnamed method")
         raise settings.error(f"weights quantized with {method} are not supported")
+    if (version := settings.get(FORMAT_KEY, int, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise settings.error(f"it has format {version}, but this release reads {FORMAT_VERSION}")
     config = config_class.parse(settings)
 
     folder = hub.folder(source)
@@ -58,11 +61,7 @@ def load_with_folder(source: hub.Source, dtype: DTypeLike) -> tuple[LanguageMode
     if "lm_head.weight" in stored:
         config = dataclasses.replace(config, tied=False)
     model = nnx.eval_shape(lambda: model_class(config, Init(dtype, nnx.Rngs(0))))
-    parameters = {
-        ".".join(map(str, path)): node
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Param)
-    }
+    parameters = named_parameters(model)
     _check(folder, stored, {name: p.shape for name, p in parameters.items()})
 
     # The largest go first, so that their passing copies come while memory is still empty.
@@ -72,7 +71,18 @@ def load_with_folder(source: hub.Source, dtype: DTypeLike) -> tuple[LanguageMode
     return model, folder
 
 
-def _resolve(dtype: DTypeLike) -> jnp.dtype:
+def fresh(settings: Settings, init: Init) -> LanguageModel:
+    """A model with new weights, from what a config.json holds."""
+    model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
+    return model_class(config_class.parse(settings), init)
+
+
+def named_parameters(model: nnx.Module) -> dict[str, nnx.Param]:
+    nodes = nnx.iter_graph(model)
+    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Param)}
+
+
+def resolve_dtype(dtype: DTypeLike) -> jnp.dtype:
     name = dtype.lower() if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name == "auto":
         name = "float32" if jax.default_backend() == "cpu" else "bfloat16"

@@ -1,13 +1,15 @@
 """GPT-2."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
-from models.cache import Cache, LayerCache, attend, run_layers
+from models.cache import LayerCache, attend
+from models.dropout import Dropout
 from models.language import LanguageModel
 from models.layers import ACTIVATIONS, MAX_LAYERS, Embedding, Init, LayerNorm, Linear
 from models.settings import Settings
@@ -57,11 +59,18 @@ class Attention(nnx.Module):
         self.c_proj = _linear(config.width, config.width, init)
 
     def __call__(
-        self, x: jax.Array, residual: jax.Array, positions: jax.Array, cache: LayerCache | None
+        self,
+        x: jax.Array,
+        residual: jax.Array,
+        positions: jax.Array,
+        cache: LayerCache | None,
+        dropout: Dropout,
     ) -> tuple[jax.Array, LayerCache]:
         qkv = self.c_attn(x).reshape(*x.shape[:2], 3, self.heads, x.shape[2] // self.heads)
-        heads, cache = attend(jnp.unstack(qkv, axis=2), positions, cache, scale=self.scale)
-        return self.c_proj(heads, residual=residual), cache
+        heads, cache = attend(
+            jnp.unstack(qkv, axis=2), positions, cache, dropout.at(0), scale=self.scale
+        )
+        return dropout.at(1).branch(self.c_proj, heads, residual), cache
 
 
 class MLP(nnx.Module):
@@ -70,8 +79,8 @@ class MLP(nnx.Module):
         self.c_fc = _linear(config.width, config.mlp_width, init)
         self.c_proj = _linear(config.mlp_width, config.width, init)
 
-    def __call__(self, x: jax.Array, residual: jax.Array) -> jax.Array:
-        return self.c_proj(self.c_fc(x, activation=self.activation), residual=residual)
+    def __call__(self, x: jax.Array, residual: jax.Array, dropout: Dropout) -> jax.Array:
+        return dropout.branch(self.c_proj, self.c_fc(x, activation=self.activation), residual)
 
 
 class Layer(nnx.Module):
@@ -82,10 +91,10 @@ class Layer(nnx.Module):
         self.mlp = MLP(config, init)
 
     def __call__(
-        self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
+        self, x: jax.Array, positions: jax.Array, cache: LayerCache | None, dropout: Dropout
     ) -> tuple[jax.Array, LayerCache]:
-        x, cache = self.attn(self.ln_1(x), x, positions, cache)
-        return self.mlp(self.ln_2(x), x), cache
+        x, cache = self.attn(self.ln_1(x), x, positions, cache, dropout)
+        return self.mlp(self.ln_2(x), x, dropout.at(2)), cache
 
 
 class GPT(LanguageModel):
@@ -97,10 +106,8 @@ class GPT(LanguageModel):
         self.ln_f = LayerNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
-    def _hidden(
-        self, tokens: jax.Array, positions: jax.Array, cache: Cache | None = None
-    ) -> tuple[jax.Array, Cache]:
-        return run_layers(self.h, self.wte(tokens) + self.wpe(positions), cache, positions)
+    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any, Any]:
+        return self.wte(tokens) + self.wpe(positions), self.h, (positions,)
 
-    def _logits(self, hidden: jax.Array) -> jax.Array:
-        return (self.lm_head or self.wte).logits(self.ln_f(hidden))
+    def _head(self) -> tuple[LayerNorm, Embedding]:
+        return self.ln_f, self.lm_head or self.wte

@@ -10,12 +10,10 @@ import huggingface_hub
 
 type Source = str | os.PathLike[str]
 
-_FILES = [
+_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_OTHERS = [
     "config.json",
     "generation_config.json",
-    "model.safetensors",
-    "model-*.safetensors",
-    "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -29,8 +27,9 @@ def config_file(source: Source) -> Path:
     return _find(source, "config.json", download)
 
 
-def folder(source: Source) -> Path:
-    download = functools.partial(huggingface_hub.snapshot_download, allow_patterns=_FILES)
+def folder(source: Source, weights: bool = True) -> Path:
+    files = _OTHERS + _WEIGHTS if weights else _OTHERS
+    download = functools.partial(huggingface_hub.snapshot_download, allow_patterns=files)
     return _find(source, "", download)
 
 

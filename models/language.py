@@ -1,11 +1,19 @@
 """What every language model offers to its callers."""
 
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from models.cache import Cache
+from models.cache import Cache, LayerCache
+from models.dropout import NO_DROPOUT, Dropout
+from models.layers import Embedding
+
+type Layer = Callable[..., tuple[jax.Array, LayerCache]]
 
 
 class LanguageModel(nnx.Module):
@@ -21,11 +29,49 @@ class LanguageModel(nnx.Module):
             raise ValueError(f"{tokens.shape[1]} tokens exceed the context of {self.context}")
         return self._logits(self._hidden(tokens, jnp.arange(tokens.shape[1]))[0])
 
+    def _logits(self, hidden: jax.Array) -> jax.Array:
+        norm, head = self._head()
+        return head.logits(norm(hidden))
+
+    def _loss(
+        self,
+        tokens: jax.Array,
+        labels: jax.Array,
+        dropout: Dropout = NO_DROPOUT,
+        remat: bool = False,
+    ) -> jax.Array:
+        hidden, _ = self._hidden(tokens, jnp.arange(tokens.shape[1]), None, dropout, remat)
+        norm, head = self._head()
+        return head.loss(norm(hidden), labels)
+
     def _hidden(
-        self, tokens: jax.Array, positions: jax.Array, cache: Cache | None = None
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        cache: Cache | None = None,
+        dropout: Dropout = NO_DROPOUT,
+        remat: bool = False,
     ) -> tuple[jax.Array, Cache]:
-        """The last layer's output and the new cache; the arguments are as in `cache.attend`."""
+        """The last layer's output and the new cache; the arguments are as in `cache.attend`.
+
+        With `remat`, a gradient keeps only each layer's input, and makes the rest again.
+        """
+        x, layers, shared = self._start(tokens, positions)
+        x, new_cache = dropout.at(0)(x), []
+        for i, layer in enumerate(layers):
+            run = functools.partial(
+                layer, cache=cache[i] if cache else None, dropout=dropout.at(1 + i)
+            )
+            x, layer_cache = (jax.checkpoint(run) if remat else run)(x, *shared)
+            new_cache.append(layer_cache)
+        return x, new_cache
+
+    def _start(
+        self, tokens: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, Iterable[Layer], tuple[Any, ...]]:
+        """The embedded tokens, the layers, and what each layer takes after its input."""
         raise NotImplementedError
 
-    def _logits(self, hidden: jax.Array) -> jax.Array:
+    def _head(self) -> tuple[Callable[[jax.Array], jax.Array], Embedding]:
+        """The last norm, and the table that gives the logits."""
         raise NotImplementedError

@@ -62,11 +62,13 @@ class Embedding(nnx.Module):
         self.weight = init.normal(count, width)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        """An id outside the table gives NaN, and not some other token's vector."""
-        return self.weight[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+        return pk.embedding(self.weight[...], ids)
 
     def logits(self, x: jax.Array) -> jax.Array:
         return pk.matmul(x, self.weight[...], transpose_b=True, out_dtype=jnp.float32)
+
+    def loss(self, x: jax.Array, labels: jax.Array) -> jax.Array:
+        return pk.linear_cross_entropy(x, self.weight[...], labels, transpose_w=True)
 
 
 class RMSNorm(nnx.Module):

@@ -1,11 +1,14 @@
 """Llama, and with it Mistral (a window), Qwen2 (biases) and Qwen3 (QK-norm)."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from flax import nnx
 
 import pallas_kernels as pk
-from models.cache import Cache, LayerCache, attend, run_layers
+from models.cache import LayerCache, attend
+from models.dropout import Dropout
 from models.language import LanguageModel
 from models.layers import Embedding, Init, Linear, RMSNorm
 from models.llama_config import LlamaConfig
@@ -30,6 +33,7 @@ class Attention(nnx.Module):
         rope: pk.Rope,
         positions: jax.Array,
         cache: LayerCache | None,
+        dropout: Dropout,
     ) -> tuple[jax.Array, LayerCache]:
         projections = self.q_proj, self.k_proj, self.v_proj
         q, k, v = pk.qkv_projection(
@@ -42,8 +46,8 @@ class Attention(nnx.Module):
         )
         if self.config.qk_norm:
             q, k = pk.apply_rope(self.q_norm(q), rope), pk.apply_rope(self.k_norm(k), rope)
-        heads, cache = attend((q, k, v), positions, cache, window=self.window)
-        return self.o_proj(heads, residual=residual), cache
+        heads, cache = attend((q, k, v), positions, cache, dropout.at(0), window=self.window)
+        return dropout.at(1).branch(self.o_proj, heads, residual), cache
 
 
 class MLP(nnx.Module):
@@ -53,13 +57,13 @@ class MLP(nnx.Module):
         self.up_proj = Linear(config.width, config.mlp_width, init, config.mlp_bias)
         self.down_proj = Linear(config.mlp_width, config.width, init, config.mlp_bias)
 
-    def __call__(self, x: jax.Array, residual: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, residual: jax.Array, dropout: Dropout) -> jax.Array:
         if self.config.mlp_bias:
             x = self.gate_proj(x, activation=self.config.activation) * self.up_proj(x)
         else:
             gate, up = self.gate_proj.weight[...], self.up_proj.weight[...]
             x = pk.gated_matmul(x, gate, up, self.config.activation, transpose_w=True)
-        return self.down_proj(x, residual=residual)
+        return dropout.branch(self.down_proj, x, residual)
 
 
 class Layer(nnx.Module):
@@ -70,10 +74,15 @@ class Layer(nnx.Module):
         self.mlp = MLP(config, init)
 
     def __call__(
-        self, x: jax.Array, rope: pk.Rope, positions: jax.Array, cache: LayerCache | None
+        self,
+        x: jax.Array,
+        rope: pk.Rope,
+        positions: jax.Array,
+        cache: LayerCache | None,
+        dropout: Dropout,
     ) -> tuple[jax.Array, LayerCache]:
-        x, cache = self.self_attn(self.input_layernorm(x), x, rope, positions, cache)
-        return self.mlp(self.post_attention_layernorm(x), x), cache
+        x, cache = self.self_attn(self.input_layernorm(x), x, rope, positions, cache, dropout)
+        return self.mlp(self.post_attention_layernorm(x), x, dropout.at(2)), cache
 
 
 class Llama(LanguageModel):
@@ -84,13 +93,11 @@ class Llama(LanguageModel):
         self.norm = RMSNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
-    def _hidden(
-        self, tokens: jax.Array, positions: jax.Array, cache: Cache | None = None
-    ) -> tuple[jax.Array, Cache]:
+    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any, Any]:
         config = self.config
         scaling = np.array(config.rope_scaling)
         rope = pk.rope_tables(positions, config.head_dim, config.rope_theta, scaling)
-        return run_layers(self.layers, self.embed_tokens(tokens), cache, rope, positions)
+        return self.embed_tokens(tokens), self.layers, (rope, positions)
 
-    def _logits(self, hidden: jax.Array) -> jax.Array:
-        return (self.lm_head or self.embed_tokens).logits(self.norm(hidden))
+    def _head(self) -> tuple[RMSNorm, Embedding]:
+        return self.norm, self.lm_head or self.embed_tokens

@@ -7,6 +7,7 @@ from pallas_kernels.dispatch import (
     explain,
     use_implementation,
 )
+from pallas_kernels.embedding import embedding
 from pallas_kernels.loss.op import linear_cross_entropy
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection
 from pallas_kernels.matmul.problem import Activation
@@ -20,6 +21,7 @@ __all__ = [
     "Rope",
     "apply_rope",
     "decode_attention",
+    "embedding",
     "explain",
     "flash_attention",
     "gated_matmul",

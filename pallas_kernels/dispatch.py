@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.sharding import varying_like
 from pallas_kernels.target import SIMULATOR, Target, capability, current_device, target_for
 
 Implementation = Literal["auto", "pallas", "interpret", "xla"]
@@ -100,7 +101,7 @@ def dispatch[T](
         return reference(*operands)
     target = SIMULATOR if chosen == "interpret" else target_for(current_device())
     _warn_if_gathered(op, main_operands.values())
-    return _differentiable(op, kernel, reference, target)(*operands)
+    return _differentiable(op, kernel, reference, target)(*varying_like(operands, operands))
 
 
 def _checked(implementation: Implementation) -> Implementation:
@@ -169,7 +170,8 @@ def _differentiable(
     run = on_target(kernel.run)
     function = jax.custom_vjp(run)
     if kernel.vjp:
-        function.defvjp(*map(on_target, kernel.vjp))
+        forward, backward = map(on_target, kernel.vjp)
+        function.defvjp(forward, backward)
     else:
         function.defvjp(lambda *operands: (run(*operands), operands), through_xla)
     return function

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.sharding import varying_like
 from pallas_kernels.target import Target
 
 type Ref = Any  # Pallas has no public type that covers refs and their views.
@@ -83,7 +84,7 @@ def launch(
             buffers[key] = Tile(tma, mma)
         body(*refs, **buffers)
 
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         body_with_tiles,
         out_type=out_type,
         scratch_types={**scratch, **{key: _allocate(each, target) for key, each in tiles.items()}},
@@ -99,6 +100,7 @@ def launch(
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
     )
+    return lambda *inputs: varying_like(kernel(*inputs), inputs)
 
 
 def panel_width(dtype: DTypeLike) -> int:

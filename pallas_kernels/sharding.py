@@ -1,4 +1,4 @@
-"""Runs an op on each device's own share of a batch."""
+"""Lets ops run on each device's own share of a batch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,11 +20,24 @@ def over_batch[T](function: Callable[..., T], *operands: Any, batched: Sequence[
     split = jax.P(types[0].sharding.spec[0]) if batched[0] else jax.P()
     specs = tuple(split if each else jax.P() for each in batched)
 
-    def call(*operands: Any) -> T:
-        with jax.sharding.use_abstract_mesh(mesh):
-            axes = set(mesh.explicit_axes)
-            return jax.shard_map(
-                function, in_specs=specs, out_specs=split, axis_names=axes, check_vma=False
-            )(*jax.reshard(operands, specs))
+    axes = set(mesh.explicit_axes)
+    mapped = jax.shard_map(
+        function, in_specs=specs, out_specs=split, axis_names=axes, check_vma=False
+    )
+    with jax.sharding.use_abstract_mesh(mesh):  # Under jit, since only arrays know their devices.
+        return jax.jit(lambda *operands: mapped(*jax.reshard(operands, specs)))(*operands)
 
-    return jax.jit(call)(*operands)  # Outside jit, only the arrays know their devices.
+
+def varying_like[T](values: T, operands: Any) -> T:
+    """Inside a `shard_map`, marks `values` as differing between devices as any operand does."""
+
+    def axes(x: jax.Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    union = frozenset().union(*map(axes, jax.tree.leaves(operands)))
+
+    def mark(x: jax.Array) -> jax.Array:
+        missing = tuple(union - axes(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, values)

@@ -5,6 +5,7 @@ import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("PJRT_NPROC", "8")  # Each simulated warpgroup can hold one of XLA's threads.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -91,7 +91,7 @@ def flash_attention(
 
     def attend(
         q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, rope: Any, dropout: Any
-    ) -> jax.Array:
+    ) -> Any:
         q_rope = None
         if rope is not None:
             k = apply_rope(k, rope)

@@ -29,7 +29,9 @@ class Schedule:
 
     @classmethod
     def of(cls, heads: int, rows: int, bytes_per_head: float, cores: int) -> "Schedule":
-        q_blocks, section = cdiv(rows, BLOCK_Q), max(int(_L2_SHARE / bytes_per_head), 1)
+        q_blocks = cdiv(rows, BLOCK_Q)
+        # A section that gave each worker only a block or two could not be dealt evenly.
+        section = max(int(_L2_SHARE / bytes_per_head), cdiv(4 * cores, q_blocks))
         return cls(heads, q_blocks, min(section, heads), min(cores, heads * q_blocks))
 
     def turns(self) -> jax.Array:

@@ -70,12 +70,12 @@ def gradients(
     (batch, rows, heads, _), (_, columns, streamed_heads, _) = held[0].shape, streamed[0].shape
     parts = cdiv(panels, tiles.panels)
     bytes_per_head = 4 * columns * head_dim * streamed_heads / (heads * parts)
-    schedule = Schedule.of(batch * heads * parts, rows, bytes_per_head * tiles.share, target.cores)
+    schedule = Schedule.of(batch * heads * parts, rows, bytes_per_head, target.cores)
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         for name in "held_ring", "first_ring", "second_ring":
             scratch[name] = Ring(*scratch[name])
-        block = _Block(of_keys, scale, target, tiles, schedule, *refs[:5], refs[5:], **scratch)
+        block = _Block(of_keys, scale, target, tiles, schedule, *refs, **scratch)
         warpgroup = lax.axis_index("warpgroup")
         pl.when(warpgroup == _CONSUMERS)(block.produce)
         pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
@@ -85,7 +85,7 @@ def gradients(
         body,
         target,
         name="flash_attention_dkv" if of_keys else "flash_attention_dq",
-        out_type=[jax.ShapeDtypeStruct(held[0].shape, q.dtype)] * (2 if of_keys else 1),
+        out_type=([jax.ShapeDtypeStruct(held[0].shape, q.dtype)] * (2 if of_keys else 1),),
         grid={"worker": schedule.workers},
         warpgroups=_CONSUMERS + 1,
         scratch={
@@ -100,14 +100,14 @@ def gradients(
             "held_ring": Ring.barriers(tiles.held_stages, 2 * _CONSUMERS * panels, _CONSUMERS),
             "first_ring": Ring.barriers(tiles.stages, panels + 2 * of_keys, _CONSUMERS),
             "second_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
-            "baton": plgpu.Barrier(num_barriers=_CONSUMERS),
         },
     )
     block_mask = BlockMask.of(
         mask.mirror() if of_keys else mask, rows, columns, BLOCK_Q, tiles.block
     )
     dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
-    return [x[..., :head_dim] for x in kernel(held, streamed, statistics, block_mask, dropout)]
+    [results] = kernel(held, streamed, statistics, block_mask, dropout)
+    return [x[..., :head_dim] for x in results]
 
 
 class _Work(NamedTuple):
@@ -135,7 +135,7 @@ class _Block:
     statistics: tuple[Ref, Ref]
     mask: BlockMask
     dropout: Dropout | None
-    results: tuple[Ref, ...]
+    results: list[Ref]
     held_smem: Tile
     first_smem: Tile
     second_smem: Tile
@@ -144,7 +144,6 @@ class _Block:
     held_ring: Ring
     first_ring: Ring
     second_ring: Ring
-    baton: Ref
 
     @property
     def streamed_heads(self) -> int:
@@ -177,9 +176,7 @@ class _Block:
         return work.head * group + mod(i, group), work.last - div(i, group)
 
     def produce(self) -> None:
-        plgpu.set_max_registers(
-            self.tiles.producer, action="decrease"
-        )  # Leave the registers to the consumers.
+        plgpu.set_max_registers(24, action="decrease")  # Leave the registers to the consumers.
         turns, size = self.schedule.turns(), self.tiles.block
 
         def fetch_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
@@ -214,9 +211,7 @@ class _Block:
         self.second_ring.drain(steps)
 
     def consume(self, consumer: jax.Array) -> None:
-        plgpu.set_max_registers(252 - self.tiles.producer // 2, action="increase")
-        if self.tiles.baton:
-            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.baton.at[0]))
+        plgpu.set_max_registers(240, action="increase")
 
         def sum_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work = self.locate(turn)
@@ -233,7 +228,7 @@ class _Block:
             held = self.held_smem[self.held_ring.wait(turn), consumer]
 
             def visit(i: jax.Array, sums: _Sums) -> _Sums:
-                return self.visit(consumer, work, held, own, i, step + i, sums)
+                return self.visit(work, held, own, i, step + i, sums)
 
             sums = lax.fori_loop(
                 0, visits, visit, [blocks.zero_sums(self.tiles.panels) for _ in self.results]
@@ -247,13 +242,10 @@ class _Block:
             return step + visits
 
         lax.fori_loop(0, self.schedule.turns(), sum_turn, jnp.int32(0))
-        if self.tiles.baton:
-            pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.baton.at[0]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def visit(
         self,
-        consumer: Index,
         work: _Work,
         held: Tile,
         own_statistics: list[jax.Array],
@@ -271,9 +263,6 @@ class _Block:
         if not self.of_keys:
             self.second_ring.release(step)
 
-        # As in the forward pass, the baton keeps the consumers out of step.
-        if self.tiles.baton:
-            plgpu.barrier_wait(self.baton.at[consumer])
         scores = self.mask.apply_if_crossed(scores, work.batch, work.row, block)
         if self.of_keys:
             loaded = (
@@ -293,8 +282,6 @@ class _Block:
             d_weights = jnp.where(keeps, d_weights * self.dropout.gain, 0)
         d_scores = weights * (d_weights - mean)
         factors = [x.astype(self.held[0].dtype) for x in (d_scores, kept)[: len(sums)]]
-        if self.tiles.baton:
-            plgpu.barrier_arrive(self.baton.at[1 - consumer])
 
         pairs = list(zip(factors, streamed, strict=False))
         sums = blocks.add_products(sums, pairs, work.first_panel)

@@ -23,9 +23,6 @@ class BackwardTiles:
     stages: int
     held_stages: int
     panels: int  # Of a gradient's head, summed at one time.
-    baton: bool = True
-    producer: int = 24
-    share: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +45,8 @@ def choose_backward_tiles(head_dim: int, of_keys: bool, dropout: bool) -> Backwa
     if panels == 1:
         return BackwardTiles(64 if dropout else 128, stages=3, held_stages=2, panels=1)
     if panels == 2:
-        return BackwardTiles(64, stages=3, held_stages=1, panels=2)
+        block = 64 if of_keys or dropout else 128  # Two gradients take twice the registers.
+        return BackwardTiles(block, stages=256 // block, held_stages=1, panels=2)
     return BackwardTiles(
         64, stages=1, held_stages=1, panels=math.gcd(panels, 2) if of_keys else panels
     )

@@ -58,11 +58,9 @@ def forward(
     chunk_rows = chunk_rows or choose_chunk_rows(rows, vocabulary)
     padded = pad_to_multiple(w, *((PANEL, 1) if transpose_w else (1, PANEL)))
     few = cdiv(rows, chunk_rows) <= FEW_CHUNKS
-    total, d_xs, d_w = (
-        jnp.float32(0),
-        [],
-        None if few else jnp.zeros((1, *padded.shape), jnp.float32),
-    )
+    d_w: Any = None if few else jnp.zeros((1, *padded.shape), jnp.float32)
+    d_xs: list[jax.Array] = []
+    total = jnp.float32(0)
     for start in range(0, rows, chunk_rows):
         chunk, chunk_labels = x[start : start + chunk_rows], labels[start : start + chunk_rows]
         # XLA must finish with one chunk before it starts the next, or it would hold both.

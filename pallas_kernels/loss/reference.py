@@ -11,7 +11,21 @@ def total_loss(
     x: jax.Array, w: jax.Array, labels: jax.Array, share: jax.Array, *, transpose_w: bool
 ) -> jax.Array:
     """`share` times the summed loss of `x[rows, D]`. A negative label is ignored."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    logits = jnp.matmul(x, w.T if transpose_w else w, preferred_element_type=wide)
+    logits = _logits(x, w.T if transpose_w else w)
     picked = jnp.take_along_axis(logits, labels[:, None], axis=1, mode="clip")[:, 0]
     return share * jnp.where(labels < 0, 0, jax.nn.logsumexp(logits, axis=1) - picked).sum()
+
+
+@jax.custom_jvp
+def _logits(x: jax.Array, w: jax.Array) -> jax.Array:
+    return jnp.matmul(x, w, preferred_element_type=jnp.promote_types(x.dtype, jnp.float32))
+
+
+@_logits.defjvp
+def _logits_jvp(
+    operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The logits are float32, but their gradient's products stay on the 16-bit tensor cores."""
+    (x, w), (d_x, d_w) = operands, tangents
+    logits = _logits(x, w)
+    return logits, (d_x @ w + x @ d_w).astype(logits.dtype)

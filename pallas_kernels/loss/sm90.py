@@ -8,7 +8,7 @@ which lose far less to 16 bits than logits would.
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,7 @@ def softmax_by_tile(
     problem = Problem(x[None], (Output((w[None],)),), x.dtype, transpose_b=transpose_w)
     tiles = choose_tiles(problem, target.cores, may_split=False)
     count, labels = cdiv(vocabulary, tiles.n), pad_to_multiple(labels, BLOCK_ROWS)
-    out_type = (jax.ShapeDtypeStruct((3, count, len(labels)), jnp.float32),)
+    out_type: tuple[Any, ...] = (jax.ShapeDtypeStruct((3, count, len(labels)), jnp.float32),)
     if for_gradient:
         out_type += (jax.ShapeDtypeStruct((1, len(x), *problem.widths), x.dtype),)
     block = functools.partial(_Block, vocabulary=vocabulary)

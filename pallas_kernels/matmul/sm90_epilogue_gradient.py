@@ -19,23 +19,23 @@ from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "biased", "target", "parts"))
+@functools.partial(jax.jit, static_argnames=("activation", "biased", "target"))
 def pull_back(
     cotangent: jax.Array,
     kept: tuple[jax.Array, ...],
     activation: Activation | None,
     biased: bool,
     target: Target,
-    parts: int = 2,
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
     """Returns the cotangent of each product, and the bias's in float32.
 
     All arrays are `[batch, M, N]`. `kept` has the activation's input, and for a gate also what
-    it multiplies. A tile is `parts` times 64 rows of one panel.
+    it multiplies.
     """
     (batch, m, n), dtype = cotangent.shape, cotangent.dtype
     inputs = [pad_to_multiple(x, TMA_ALIGNMENT) for x in (cotangent, *kept)]
-    width = mosaic.panel_width(dtype)
+    # A tile is one panel wide. More parts of 64 rows share the cost of summing for the bias.
+    width, parts = mosaic.panel_width(dtype), 2 if biased else 1
     grid = {"batch": batch, "row": cdiv(m, parts * MMA_ROWS), "column": cdiv(n, width)}
 
     def body(

@@ -22,9 +22,7 @@ from pallas_kernels.shapes import pad_to_multiple
 from pallas_kernels.target import Target
 
 
-@functools.partial(
-    jax.jit, static_argnames=("eps", "center", "target", "tiles", "per_core", "prefetch")
-)
+@functools.partial(jax.jit, static_argnames=("eps", "center", "target", "tiles"))
 def gradients(
     saved: tuple[jax.Array, jax.Array, jax.Array | None],
     cotangents: tuple[jax.Array, ...],
@@ -33,15 +31,14 @@ def gradients(
     center: bool,
     target: Target,
     tiles: Tiles | None = None,
-    per_core: int | None = None,
-    prefetch: bool = False,
 ) -> tuple[Any, ...]:
     """Returns the gradients of x, scale, bias and residual. `saved` starts with x + residual."""
     x, scale, bias = saved
     rows, width = x.shape
     tiles = tiles or choose_tiles(rows, width, x.dtype.itemsize)
     groups, spare_rows = divmod(rows, tiles.rows)
-    workers = min(groups, target.cores * (per_core or choose_blocks_per_core(tiles)))
+    workers = min(groups, target.cores * choose_blocks_per_core(tiles))
+    prefetch = tiles.values_per_thread <= 32  # The next rows, if registers are left for them.
 
     def walk(first: Index, turns: Index, sums_row: Index, tiles: Tiles, *refs: Ref) -> None:
         scale, inputs, d_x, partial_sums = refs

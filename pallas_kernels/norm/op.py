@@ -85,7 +85,7 @@ def _normalize(
         rows = math.prod(x.shape[:-1])
         flat_x, flat_residual = jax.tree.map(lambda a: a.reshape(rows, width), (x, residual))
         operands = flat_x, scale, bias, flat_residual
-        results = dispatch(op, implementation, kernel, plain, operands, {"x": x})
+        results: Any = dispatch(op, implementation, kernel, plain, operands, {"x": x})
         shaped = tuple(y.reshape(x.shape) for y in results)
         return shaped[0] if residual is None else shaped
 

@@ -17,6 +17,10 @@ class Tiles:
     width: int  # With padding.
     vector: int  # Values in each of a thread's loads.
 
+    @property
+    def values_per_thread(self) -> int:
+        return self.width // (32 * self.warps_per_row)
+
 
 def choose_tiles(rows: int, width: int, itemsize: int) -> Tiles:
     if width > 2048 or (width % 128 == 0 and (rows < 4 or width > 1024)):
@@ -29,4 +33,4 @@ def choose_tiles(rows: int, width: int, itemsize: int) -> Tiles:
 
 def choose_blocks_per_core(tiles: Tiles) -> int:
     """For the backward kernel: about as many as its registers let a core hold."""
-    return 4
+    return min(max(56 // tiles.values_per_thread, 2), 8)

@@ -1,0 +1,103 @@
+"""The ops with a batch that is split over simulated devices."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from tests.support import normals, runs_attention
+
+BATCH = jax.P("batch")
+
+
+def mesh(devices, kind=jax.sharding.AxisType.Explicit):
+    return jax.sharding.Mesh(jax.devices("cpu")[:devices], ("batch",), (kind,))
+
+
+def model(weights, tokens):
+    table, w, scale = weights
+    x = pk.embedding(table, tokens)
+    rope = pk.rope_tables(np.arange(8), 64)
+    q, k, v = pk.qkv_projection(pk.rms_norm(x, scale), [w, w, w], 64, rope=rope)
+    options = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0), "segment_ids": tokens // 40}
+    x = pk.matmul(pk.flash_attention(q, k, v, True, **options).reshape(x.shape), w, residual=x)
+    x = pk.gated_matmul(pk.layer_norm(x, scale), w, w)
+    return pk.linear_cross_entropy(x, table, jnp.where(tokens < 9, -100, tokens), transpose_w=True)
+
+
+def small_model(weights, tokens):
+    """On several devices, the simulator can run only kernels that have no barriers."""
+    table, _, scale = weights
+    return pk.rms_norm(pk.embedding(table, tokens), scale).astype(jnp.float32).var()
+
+
+def inputs(dtype):
+    table, w, scale = normals((64, 64), (64, 64), (64,), dtype=dtype)
+    return jax.device_get(((table, w / 8, scale), np.arange(32).reshape(4, 8) * 2))
+
+
+def placed(devices, weights, tokens):
+    whole, split = (jax.NamedSharding(devices, spec) for spec in (jax.P(), BATCH))
+    return jax.device_put(weights, whole), jax.device_put(tokens, split)
+
+
+def assert_close(results, expected, tolerance):
+    for result, value in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        value = np.float32(value)
+        np.testing.assert_allclose(np.float32(result), value, atol=tolerance * np.abs(value).max())
+
+
+def on_one_device(function, *operands):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(function)(*operands)
+
+
+def test_no_activation_is_gathered():
+    step, operands = jax.value_and_grad(model), inputs(jnp.float32)
+    with jax.set_mesh(mesh(4)):
+        sharded = placed(mesh(4), *operands)
+        compiled = jax.jit(step).lower(*sharded).compile()
+    assert set(re.findall(r"all-\w+", compiled.as_text())) == {"all-reduce"}
+    assert_close(compiled(*sharded), on_one_device(step, *operands), 1e-5)
+
+
+@runs_attention
+def test_kernels_run_on_each_share():
+    step, operands = jax.value_and_grad(small_model), inputs(jnp.bfloat16)
+    with jax.set_mesh(mesh(2)), pk.use_implementation("interpret"), pk.explain() as choices:
+        results = jax.jit(step)(*placed(mesh(2), *operands))
+    assert choices[0].operands == "x bfloat16[2, 8, 64]"
+    assert_close(results, on_one_device(step, *operands), 0.02)
+
+
+def test_outside_jit_and_under_vmap():
+    x, scale = jax.device_get(normals((4, 3, 64), (64,), dtype=jnp.float32))
+    expected = on_one_device(pk.rms_norm, x, scale)
+    scale, x = placed(mesh(4), scale, x)
+    for norm in pk.rms_norm, jax.vmap(pk.rms_norm, (0, None)):
+        assert norm(x, scale).sharding.spec[0] == "batch"
+        assert_close(norm(x, scale), expected, 1e-6)
+
+
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("interpret", marks=runs_attention)])
+def test_inside_a_shard_map(implementation):
+    def loss(scale, x):
+        return (pk.rms_norm(x, scale) * x).sum()
+
+    def sharded_loss(scale, x):
+        return jax.lax.psum(loss(scale, x), "batch")
+
+    operands = jax.device_get(normals((64,), (4, 64), dtype=jnp.float32))
+    mapped = jax.shard_map(sharded_loss, mesh=mesh(2), in_specs=(jax.P(), BATCH), out_specs=jax.P())
+    with jax.set_mesh(mesh(2)), pk.use_implementation(implementation):
+        results = jax.jit(jax.grad(mapped, (0, 1)))(*placed(mesh(2), *operands))
+    assert_close(results, on_one_device(jax.grad(loss, (0, 1)), *operands), 1e-5)
+
+
+def test_an_auto_mesh_gets_a_warning():
+    scale, x = placed(mesh(2, jax.sharding.AxisType.Auto), *normals((64,), (4, 64)))
+    with pk.use_implementation("interpret"), pytest.warns(pk.FallbackWarning, match="Auto mesh"):
+        jax.jit(pk.layer_norm).trace(x, scale)

@@ -1,0 +1,108 @@
+"""Every differentiable op under JAX's transformations, and against finite differences."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from tests.support import (
+    KERNEL,
+    ON_HOPPER,
+    assert_gradient_parity,
+    assert_parity,
+    lower_for_cuda,
+    normals,
+    runs_attention,
+)
+
+LABELS = np.arange(16).reshape(2, 8)
+
+
+def attention(q, kv):
+    options = {"dropout_rate": 0.25, "dropout_key": jax.random.key(0)}
+    return pk.flash_attention(q, kv, -kv, True, rope=pk.rope_tables(np.arange(8), 64), **options)
+
+
+OPS = {
+    "matmul": (lambda x, w: pk.matmul(x, w / 8, w[0], "gelu", x), (2, 8, 64), (64, 64)),
+    "gated_matmul": (lambda x, w: pk.gated_matmul(x, w / 8, w.T / 8), (2, 8, 64), (64, 64)),
+    "flash_attention": (attention, (1, 8, 2, 64), (1, 8, 1, 64)),
+    "rms_norm": (pk.rms_norm, (2, 8, 64), (64,)),
+    "layer_norm": (lambda x, scale: pk.layer_norm(x, scale, scale), (2, 8, 64), (64,)),
+    "linear_cross_entropy": (
+        lambda x, w: pk.linear_cross_entropy(x, w / 8, LABELS),
+        (2, 8, 64),
+        (64, 64),
+    ),
+}
+
+
+def each(*names):
+    marks = {"flash_attention": runs_attention}
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=marks.get(n, ())) for n in names])
+
+
+def scalar(function):
+    def loss(*operands):
+        result = function(*operands)
+        return (result.astype(jnp.promote_types(result.dtype, jnp.float32)) ** 2).mean()
+
+    return loss
+
+
+@each(*OPS)
+def test_finite_differences(name):
+    """The kernel's gradient, along itself and a random direction, against float64 XLA's slope."""
+    function, *shapes = OPS[name]
+    operands, loss = normals(*shapes, dtype=jnp.float16), scalar(function)
+    with pk.use_implementation(KERNEL):
+        gradients = jax.jit(jax.grad(loss, (0, 1)))(*operands)
+    with pk.use_implementation("xla"), jax.enable_x64(True):
+        wide, loss = [np.float64(x) for x in operands], jax.jit(loss)
+        for i, gradient in enumerate(map(np.float64, gradients)):
+            for direction in gradient, np.random.default_rng(i).standard_normal(gradient.shape):
+                step = 1e-2 * direction / np.linalg.norm(direction)
+                ahead, behind = (
+                    loss(*wide[:i], wide[i] + s, *wide[i + 1 :]) for s in (step, -step)
+                )
+                tolerance = 2e-3 * np.linalg.norm(gradient) * np.linalg.norm(step)
+                assert (ahead - behind) / 2 == pytest.approx((gradient * step).sum(), abs=tolerance)
+
+
+@each("matmul", "flash_attention", "layer_norm", "linear_cross_entropy")
+def test_vmap_of_grad_with_an_unmapped_operand(name):
+    function, x_shape, w_shape = OPS[name]
+    gradients = jax.vmap(jax.grad(scalar(function), (0, 1)), (0, None))
+    assert_parity(gradients, *normals((2, *x_shape), w_shape))
+
+
+def layers(x, weights, wrap=lambda layer: layer):
+    def layer(x, w):
+        return pk.matmul(pk.rms_norm(x, w[0]), w / 8, residual=x), None
+
+    return jax.lax.scan(wrap(layer), x, weights)[0]
+
+
+def test_scan():
+    assert_gradient_parity(layers, *normals((8, 64), (2, 64, 64)))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_remat(name):
+    """The simulator cannot differentiate `jax.checkpoint`, so off a GPU this only lowers."""
+    function, *shapes = OPS[name]
+    gradients = jax.grad(scalar(jax.checkpoint(function)), (0, 1))
+    if ON_HOPPER:
+        assert_parity(gradients, *normals(*shapes))
+    else:
+        assert "dot_general" not in lower_for_cuda(gradients, *normals(*shapes))
+
+
+def test_embedding_sums_a_repeated_id_in_float32():
+    [table], ids = normals((3, 8)), np.array([1] * 1024 + [2, 7])
+    rows, pull_back = jax.vjp(functools.partial(pk.embedding, ids=ids), table)
+    np.testing.assert_array_equal(np.float32(rows[-3:]), [table[1], table[2], [np.nan] * 8])
+    assert pull_back(jnp.ones_like(rows))[0][:, 0].tolist() == [0, 1024, 1]

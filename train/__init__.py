@@ -1,0 +1,1 @@
+"""Training. The commands are the whole public interface."""

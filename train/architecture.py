@@ -1,0 +1,111 @@
+"""The language model to train: a new GPT-2 or Llama of a given size, or a pretrained one."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from infer.tokenizer import Tokenizer
+from models import checkpoint
+from models.language import LanguageModel
+from models.layers import MAX_LAYERS, Init
+from models.settings import Settings
+from train.settings import check_choice, check_range
+
+_BRANCH_ENDS = "c_proj.weight", "o_proj.weight", "down_proj.weight"
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """The model.
+
+    Args:
+      pretrained: A hub id or folder to fine-tune. Then only context and dropout apply.
+      family: gpt2 or llama.
+      layers: How many layers.
+      heads: Attention heads in each.
+      kv_heads: For llama; by default as many as heads.
+      width: Of the residual stream.
+      mlp_width: By default 4 times the width for gpt2, and about 8/3 times for llama.
+      context: Tokens in each training sequence.
+      dropout: On the embeddings, the attention weights and each residual branch.
+    """
+
+    pretrained: str = ""
+    family: str = "gpt2"
+    layers: int = 3
+    heads: int = 4
+    kv_heads: int | None = None
+    width: int = 128
+    mlp_width: int | None = None
+    context: int = 128
+    dropout: float = 0.0
+
+    def check(self) -> None:
+        check_choice("model.family", self.family, ("gpt2", "llama"))
+        check_range(self, "model.", 1, MAX_LAYERS + 1, "layers")
+        check_range(self, "model.", 1, 2**17, "heads", "kv_heads", "width", "mlp_width")
+        check_range(self, "model.", 2, 2**24, "context")
+        check_range(self, "model.", 0, 1, "dropout")
+        if self.width % self.heads:
+            raise ValueError(f"model.width {self.width} is no multiple of model.heads {self.heads}")
+        if self.family.lower() == "gpt2" and self.kv_heads not in (None, self.heads):
+            raise ValueError("model.kv_heads needs model.family llama")
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> tuple[LanguageModel, Mapping[str, Any]]:
+        """Returns the model in float32, and what its config.json holds."""
+        if self.pretrained:
+            model, folder = checkpoint.load_with_folder(self.pretrained, jnp.float32)
+            if self.context > model.context:
+                raise ValueError(
+                    f"model.context {self.context} exceeds the model's {model.context}"
+                )
+            if tokenizer.size > model.vocabulary:
+                raise ValueError(
+                    f"the tokenizer's {tokenizer.size} tokens exceed the model's {model.vocabulary}"
+                )
+            return model, Settings.read(folder / "config.json").values
+
+        config = self._gpt2() if self.family.lower() == "gpt2" else self._llama()
+        config |= {
+            "vocab_size": tokenizer.size,
+            "tie_word_embeddings": True,
+            **tokenizer.special_ids,
+        }
+        model = checkpoint.fresh(
+            Settings(config, "model"), Init(jnp.float32, nnx.Rngs(jax.random.key(seed)))
+        )
+        for name, weight in checkpoint.named_parameters(model).items():
+            if name.endswith(
+                _BRANCH_ENDS
+            ):  # So that the stream's variance is the same at any depth.
+                weight[...] /= math.sqrt(2 * self.layers)
+        return model, config
+
+    def _gpt2(self) -> dict[str, Any]:
+        return {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "n_layer": self.layers,
+            "n_head": self.heads,
+            "n_embd": self.width,
+            "n_inner": self.mlp_width or 4 * self.width,
+            "n_positions": self.context,
+            **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), self.dropout),
+        }
+
+    def _llama(self) -> dict[str, Any]:
+        return {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads or self.heads,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width or 64 * math.ceil(self.width * 8 / 3 / 64),
+            "max_position_embeddings": self.context,
+        }

@@ -1,0 +1,81 @@
+"""Tells how a run is going: the progress bar, the metrics file and the plot."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from train import metrics
+from train.devices import is_first_host
+from train.run_folder import RunFolder
+from train.settings import Run
+from train.task import Task
+
+# Dense bfloat16, by the start of the device's name. The first match counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+}
+
+
+def peak_flops(run: Run) -> float | None:
+    """Of all devices together."""
+    kind = jax.devices()[0].device_kind.removeprefix("NVIDIA ")
+    known = (peak for name, peak in _PEAK_TFLOPS.items() if kind.startswith(name))
+    tflops = run.peak_tflops or next(known, None)
+    return tflops and tflops * 1e12 * jax.device_count()
+
+
+class Report:
+    """Only the first host writes or shows anything."""
+
+    def __init__(self, run: Run, task: Task, folder: RunFolder, step: int) -> None:
+        self._task, self._folder, self._peak = task, folder, peak_flops(run)
+        console = Console(
+            stderr=True, quiet=not is_first_host(), highlight=False, markup=False, soft_wrap=True
+        )
+        columns = BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn()
+        self._bar = Progress(*columns, console=console, disable=not console.is_terminal)
+        self._row = self._bar.add_task("compiling", total=run.steps, completed=step)
+        self._since = time.perf_counter()
+        if is_first_host():
+            metrics.rewind(folder.metrics, step)
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._bar:
+            yield
+
+    def note(self, text: str) -> None:
+        self._bar.console.print(text)
+
+    def restart_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    def speed(self) -> dict[str, Any]:
+        """Of the step that has just ended."""
+        seconds = time.perf_counter() - self._since
+        self._since += seconds
+        mfu = self._peak and round(self._task.flops_per_step / seconds / self._peak, 4)
+        return {"tokens_per_second": round(self._task.tokens_per_step / seconds, 1), "mfu": mfu}
+
+    def record(self, row: dict[str, Any]) -> None:
+        mfu = "n/a" if row["mfu"] is None else f"{row['mfu']:.1%}"
+        text = f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s, MFU {mfu}"
+        self._bar.update(self._row, completed=row["step"], description=text)
+        if "validation_loss" in row:
+            self.note(f"step {row['step']}: {text}, validation loss {row['validation_loss']:.4f}")
+        if is_first_host():
+            metrics.append(self._folder.metrics, row)
+
+    def plot(self) -> None:
+        if is_first_host():
+            metrics.plot({"": self._folder.metrics}, self._folder.plot)
