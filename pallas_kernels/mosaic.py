@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.sharding import varying_like
+from pallas_kernels.sharding import varying_like, vmappable_over_devices
 from pallas_kernels.target import Target
 
 type Ref = Any  # Pallas has no public type that covers refs and their views.
@@ -89,7 +89,7 @@ def launch(
         out_type=out_type,
         scratch_types={**scratch, **{key: _allocate(each, target) for key, each in tiles.items()}},
         grid=tuple(grid.values()),
-        grid_names=tuple(grid),
+        grid_names=tuple(f"grid {name}" for name in grid),
         cluster=(cluster,) if cluster > 1 else (),
         cluster_names=("cluster",) if cluster > 1 else (),
         num_threads=warpgroups if warpgroups > 1 else None,
@@ -100,7 +100,12 @@ def launch(
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
     )
-    return lambda *inputs: varying_like(kernel(*inputs), inputs)
+    return vmappable_over_devices(lambda *inputs: varying_like(kernel(*inputs), inputs))
+
+
+def grid_index(axis: str) -> jax.Array:
+    """This block's place in the grid. Unprefixed, "batch" could mean an axis of a user's mesh."""
+    return lax.axis_index(f"grid {axis}")
 
 
 def panel_width(dtype: DTypeLike) -> int:

@@ -1,5 +1,6 @@
 """Lets ops run on each device's own share of a batch."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,23 +10,42 @@ import jax
 def over_batch[T](function: Callable[..., T], *operands: Any, batched: Sequence[bool]) -> T:
     """Calls `function(*operands)`, under an explicit mesh once on each device.
 
-    The batch is split as the first operand's leading axis is. That axis leads every result,
-    and every array of the operands marked in `batched`. Any other sharded axis is gathered.
+    The batch is the leading axis of every result, and of every array in the operands marked in
+    `batched`. It is split as the first of those that is sharded. Other axes are gathered.
     """
-    types = [jax.typeof(x) for x in jax.tree.leaves(operands)]
-    meshes = (jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return function(*operands)
-    split = jax.P(types[0].sharding.spec[0]) if batched[0] else jax.P()
-    specs = tuple(split if each else jax.P() for each in batched)
 
-    axes = set(mesh.explicit_axes)
-    mapped = jax.shard_map(
-        function, in_specs=specs, out_specs=split, axis_names=axes, check_vma=False
-    )
+    def shardings(tree: Any) -> list[jax.NamedSharding]:
+        return [s for x in jax.tree.leaves(tree) if any((s := jax.typeof(x).sharding).spec)]
+
+    if not (sharded := shardings(operands)):
+        return function(*operands)
+    mesh, leading = sharded[0].mesh, shardings(list(itertools.compress(operands, batched)))
+    split = jax.P(next((each.spec[0] for each in leading if each.spec[0]), None))
+    specs = tuple(split if each else jax.P() for each in batched)
+    if split[0]:
+        axes = set(jax.tree.leaves(split[0]))
+        function = jax.shard_map(
+            function, in_specs=specs, out_specs=split, axis_names=axes, check_vma=False
+        )
     with jax.sharding.use_abstract_mesh(mesh):  # Under jit, since only arrays know their devices.
-        return jax.jit(lambda *operands: mapped(*jax.reshard(operands, specs)))(*operands)
+        return jax.jit(lambda *operands: function(*jax.reshard(operands, specs)))(*operands)
+
+
+def vmappable_over_devices[T](kernel: Callable[..., T]) -> Callable[..., T]:
+    """Lets `vmap` map a kernel over a sharded axis, which the op inside it cannot see."""
+    function = jax.custom_batching.custom_vmap(kernel)
+
+    @function.def_vmap
+    def _(size: int, in_batched: list[Any], *inputs: Any) -> tuple[T, Any]:
+        (arrays, tree), batched = jax.tree.flatten(inputs), jax.tree.leaves(in_batched)
+        mapped = jax.vmap(
+            lambda *arrays: kernel(*tree.unflatten(arrays)),
+            [0 if each else None for each in batched],
+        )
+        results = over_batch(vmappable_over_devices(mapped), *arrays, batched=batched)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return function
 
 
 def varying_like[T](values: T, operands: Any) -> T:

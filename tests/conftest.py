@@ -1,12 +1,14 @@
 import os
 
 import hypothesis
+import jax
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("PJRT_NPROC", "8")  # Each simulated warpgroup can hold one of XLA's threads.
+
+jax.config.update("jax_num_cpu_devices", 4)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -14,6 +16,4 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_compilation_cache(tmp_path_factory):
-    import jax  # Only now, after the settings above.
-
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))

@@ -4,10 +4,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels.attention.tiles import BLOCK_Q
-from pallas_kernels.mosaic import div, mod
+from pallas_kernels.mosaic import div, grid_index, mod
 from pallas_kernels.shapes import cdiv
 
 _L2_SHARE = 16 * 2**20  # Bytes that the blocks stream at one time.
@@ -51,5 +50,5 @@ class Schedule:
         return first_head + mod(index, heads), jnp.where(downwards, self.q_blocks - 1 - rank, rank)
 
     def _seat(self, turn: jax.Array) -> jax.Array:
-        worker = lax.axis_index("worker")
+        worker = grid_index("worker")
         return jnp.where(mod(turn, 2) == 0, worker, self.workers - 1 - worker)

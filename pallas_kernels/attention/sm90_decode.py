@@ -25,6 +25,7 @@ from pallas_kernels.mosaic import (
     Tile,
     TileType,
     div,
+    grid_index,
     mod,
     span,
 )
@@ -57,7 +58,7 @@ def decode(
     def body(
         q: Ref, k: Ref, v: Ref, lengths: Ref, *outs: Ref, staging: Tile, **scratch: Ref
     ) -> None:
-        row, split, head = (lax.axis_index(axis) for axis in ("batch", "split", "head"))
+        row, split, head = map(grid_index, ("batch", "split", "head"))
         q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
         blocks.fetch_head(q, row * kv_heads + head, 0, 0, q_smem, scratch["q_landed"])
 
@@ -149,7 +150,7 @@ def _merge(parts: jax.Array, log_totals: jax.Array, dtype: jnp.dtype, target: Ta
     def body(
         parts: Ref, log_totals: Ref, out: Ref, *, inputs: Ref, staging: Ref, landed: Ref
     ) -> None:
-        part = span(lax.axis_index("block") * _MERGED, _MERGED)
+        part = span(grid_index("block") * _MERGED, _MERGED)
         for i, source in enumerate((parts, log_totals)):
             plgpu.copy_gmem_to_smem(source.at[:, part], inputs.at[i], landed)
         plgpu.barrier_wait(landed)

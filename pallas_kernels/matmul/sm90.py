@@ -29,7 +29,19 @@ from pallas_kernels.matmul.tiles import (
     residual_panels,
     staging_panels,
 )
-from pallas_kernels.mosaic import MMA_ROWS, PANEL, WGMMA, Index, Ref, Tile, TileType, div, mod, span
+from pallas_kernels.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    WGMMA,
+    Index,
+    Ref,
+    Tile,
+    TileType,
+    div,
+    grid_index,
+    mod,
+    span,
+)
 from pallas_kernels.ring import Ring
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
@@ -127,11 +139,11 @@ class _Schedule:
     def turns(self) -> jax.Array:
         """How many tiles this worker gets."""
         total = self.batch * self.rows * self.columns
-        return div(total - lax.axis_index("worker") + self.workers - 1, self.workers)
+        return div(total - grid_index("worker") + self.workers - 1, self.workers)
 
     def tile(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The batch, row tile and column tile of this worker's turn."""
-        index = turn * self.workers + lax.axis_index("worker")
+        index = turn * self.workers + grid_index("worker")
         batch, index = div(index, self.rows * self.columns), mod(index, self.rows * self.columns)
         top = div(index, self.band * self.columns) * self.band
         index, height = index - top * self.columns, jnp.minimum(self.band, self.rows - top)

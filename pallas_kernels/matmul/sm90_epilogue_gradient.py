@@ -7,14 +7,22 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.matmul.activations import activate, slope
 from pallas_kernels.matmul.problem import Activation
-from pallas_kernels.mosaic import MMA_ROWS, TMA_ALIGNMENT, WGMMA, Ref, Tile, TileType, span
+from pallas_kernels.mosaic import (
+    MMA_ROWS,
+    TMA_ALIGNMENT,
+    WGMMA,
+    Ref,
+    Tile,
+    TileType,
+    grid_index,
+    span,
+)
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
@@ -41,7 +49,7 @@ def pull_back(
     def body(
         inputs: list[Ref], results: list[Ref], sums: list[Ref], *, tiles: Tile, landed: Ref
     ) -> None:
-        batch, row, column = map(lax.axis_index, grid)
+        batch, row, column = map(grid_index, grid)
 
         def window(ref: Ref, part: int) -> Ref:
             rows = span((row * parts + part) * MMA_ROWS, MMA_ROWS)

@@ -18,7 +18,7 @@ from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.epilogue import finish
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.tiles import SplitKTiles, choose_split_k_tiles, column_tiles
-from pallas_kernels.mosaic import PANEL, Index, Ref, Tile, TileType, mod, span
+from pallas_kernels.mosaic import PANEL, Index, Ref, Tile, TileType, grid_index, mod, span
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
@@ -50,7 +50,7 @@ def solve(
         mail: tuple[Ref, Ref],
         **ring: Ref,
     ) -> None:
-        column_tile = lax.axis_index("column")
+        column_tile = grid_index("column")
         split = lax.axis_index("cluster") if tiles.splits > 1 else jnp.int32(0)
 
         def window(ref: Ref, column: Index, panel: int) -> Ref:

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import Index, Ref, div, load_global
+from pallas_kernels.mosaic import Index, Ref, div, grid_index, load_global
 from pallas_kernels.norm.rows import Rows
 from pallas_kernels.norm.tiles import Tiles, choose_blocks_per_core, choose_tiles
 from pallas_kernels.shapes import pad_to_multiple
@@ -75,7 +75,7 @@ def gradients(
             ref[pl.ds(sums_row, tiles.rows)] = total
 
     def body(*refs: Ref) -> None:
-        block = lax.axis_index("block")
+        block = grid_index("block")
         first, turns = block * tiles.rows, div(groups - block + workers - 1, workers)
         pl.when(block < workers)(lambda: walk(first, turns, first, tiles, *refs))
         if spare_rows:  # Each row that fills no whole group gets a block to itself.

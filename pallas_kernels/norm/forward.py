@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import Ref, load_global
+from pallas_kernels.mosaic import Ref, grid_index, load_global
 from pallas_kernels.norm.rows import Rows
 from pallas_kernels.norm.tiles import Tiles, choose_tiles
 from pallas_kernels.shapes import pad_to_multiple
@@ -54,7 +54,7 @@ def normalize(
         out[block] = y.astype(out.dtype)
 
     def body(*refs: Ref) -> None:
-        block = lax.axis_index("block")
+        block = grid_index("block")
         pl.when(block < whole_blocks)(lambda: normalize_rows(block * tiles.rows, tiles, *refs))
         if spare_rows:  # Each row that fills no whole block gets a block to itself.
             row, single = (

@@ -10,6 +10,7 @@ import pytest
 import pallas_kernels as pk
 from tests.support import normals, runs_attention
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
 BATCH = jax.P("batch")
 
 
@@ -73,13 +74,16 @@ def test_kernels_run_on_each_share():
     assert_close(results, on_one_device(step, *operands), 0.02)
 
 
-def test_outside_jit_and_under_vmap():
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("interpret", marks=runs_attention)])
+def test_outside_jit_and_under_vmap(implementation):
     x, scale = jax.device_get(normals((4, 3, 64), (64,), dtype=jnp.float32))
     expected = on_one_device(pk.rms_norm, x, scale)
     scale, x = placed(mesh(4), scale, x)
     for norm in pk.rms_norm, jax.vmap(pk.rms_norm, (0, None)):
-        assert norm(x, scale).sharding.spec[0] == "batch"
-        assert_close(norm(x, scale), expected, 1e-6)
+        with pk.use_implementation(implementation):
+            result = norm(x, scale)
+        assert result.sharding.spec[0] == "batch"
+        assert_close(result, expected, 1e-6)
 
 
 @pytest.mark.parametrize("implementation", ["xla", pytest.param("interpret", marks=runs_attention)])
