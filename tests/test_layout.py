@@ -27,7 +27,11 @@ def test_the_kernels_need_only_jax_and_numpy():
 
 @pytest.mark.parametrize(
     ("package", "forbidden"),
-    [("models", ("infer", "configs", "benchmarks")), ("infer", ("benchmarks",))],
+    [
+        ("models", ("infer", "train", "configs", "benchmarks")),
+        ("infer", ("train", "benchmarks")),
+        ("train", ("benchmarks",)),
+    ],
 )
 def test_imports_run_one_way_and_use_public_ops(package, forbidden):
     names = imports((ROOT / package).rglob("*.py"))
@@ -41,5 +45,5 @@ def test_references_never_import_pallas():
 
 
 def test_importing_touches_no_device():
-    code = "import jax; jax.config.update('jax_platforms', 'none'); import pallas_kernels, infer"
+    code = "import jax; jax.config.update('jax_platforms', 'none'); import infer, train.nanogpt"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -9,9 +9,11 @@ import pytest
 from flax import nnx
 
 import pallas_kernels as pk
-from benchmarks import kernels
+from benchmarks import gradients, kernels
 from benchmarks.generation import LLAMA_1B
+from benchmarks.parity import with_gradients
 from models.cache import grow
+from models.dropout import Dropout
 from models.gpt import GPT, GPTConfig
 from models.layers import Init
 from models.llama import Llama
@@ -64,7 +66,19 @@ def test_real_models(name, batch, seq):
     assert all(shape.count("x") == 3 for shape in padded)  # The cache, and never a weight.
 
 
-@pytest.mark.parametrize("case", list(kernels.cases()), ids=lambda case: case.name)
+@pytest.mark.parametrize(("name", "rate"), [("SmolLM2-135M", 0), ("GPT-2", 0.1)])
+def test_training(name, rate):
+    model_class, config = MODELS[name]
+    model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+
+    def loss(model, tokens):
+        return model._loss(tokens, tokens, Dropout(rate, jax.random.key(0)), remat=True)
+
+    text = assert_only_kernels(jax.grad(loss), model, abstract(8, 313, dtype=jnp.int32))
+    assert not re.search(r"stablehlo\.transpose .*xbf16>", text)
+
+
+@pytest.mark.parametrize("case", [*kernels.cases(), *gradients.cases()], ids=lambda case: case.name)
 def test_benchmark_cases(case):
     assert_only_kernels(case.ours, *(abstract(*shape) for shape in case.shapes))
 
@@ -73,9 +87,10 @@ def test_benchmark_cases(case):
 def test_attention_with_every_option(head_dim):
     def attend(q, k, ids):
         rope, lengths = pk.rope_tables(jnp.arange(313), head_dim), ids[:, 0]
-        out = pk.flash_attention(
-            q, k, k, True, None, rope, ids, 99, q_lengths=lengths, kv_lengths=lengths
-        )
+        options = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+        options |= {"rope": rope, "segment_ids": ids, "q_lengths": lengths, "kv_lengths": lengths}
+        flash = with_gradients(lambda q, k: pk.flash_attention(q, k, k, True, window=99, **options))
+        _, (out, k) = flash(q, q, k)
         return pk.decode_attention(out[:, 0], k, k, lengths, window=99)
 
     q, k = (abstract(2, 313, heads, head_dim, dtype=jnp.float16) for heads in (8, 2))
@@ -93,15 +108,21 @@ def test_matmul_with_every_option(m, dtype):
 
 
 def test_norms_on_ampere():
-    text = lower_for_cuda(pk.layer_norm, abstract(14, 576), abstract(576), capability="8.0")
-    assert "mosaic_gpu" in text
+    x = abstract(14, 576)
+    text = lower_for_cuda(with_gradients(pk.layer_norm), x, x, abstract(576), capability="8.0")
+    assert "layer_norm_backward" in text
 
 
 def test_with_64_bit_types_enabled():
     def ops(x, w):
         q = pk.matmul(pk.rms_norm(x, w[0]), w).reshape(1, 99, 2, 64)
         out = pk.decode_attention(pk.flash_attention(q, q, q, causal=True)[:, 0], q, q, [5])
-        return pk.matmul(out.reshape(1, 128), w)
+        return pk.matmul(out.reshape(1, 128), w), jax.grad(loss, (0, 1))(x, w)
+
+    def loss(x, w):
+        q = pk.matmul(pk.rms_norm(x, w[0]), w, w[0], "relu").reshape(1, 99, 2, 64)
+        out = pk.flash_attention(q, q, q, dropout_rate=0.1, dropout_key=jax.random.key(0))
+        return pk.linear_cross_entropy(out.reshape(99, 128), w, jnp.arange(99))
 
     with jax.enable_x64(True):
         assert_only_kernels(ops, abstract(99, 128), abstract(128, 128))

@@ -1,0 +1,53 @@
+"""However a step is divided, its losses are one device's."""
+
+import socket
+
+import jax
+import pytest
+
+from tests.train.runs import finish, losses, run, start
+from train.devices import Placement
+from train.settings import Run
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
+OPTIONS = {"model.family": "llama", "model.kv_heads": 1, "model.dropout": 0.1}
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_device") / "run"
+    finish(start(folder, OPTIONS))
+    return pytest.approx(losses(folder), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"fsdp": True, "remat": True}], ids=["data parallel", "FSDP"]
+)
+def test_four_devices(one_device, options, tmp_path):
+    assert jax.device_count() == 4
+    assert run(tmp_path / "run", OPTIONS | options) == one_device
+
+
+def test_two_processes(one_device, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        coordinator = f"127.0.0.1:{spare.getsockname()[1]}"
+    hosts = OPTIONS | {"fsdp": True, "hosts.coordinator": coordinator, "hosts.count": 2}
+    processes = [start(tmp_path / "run", hosts | {"hosts.index": i}, devices=2) for i in range(2)]
+    try:
+        first, _ = map(finish, processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert "on 4 × cpu" in first
+    assert losses(tmp_path / "run") == one_device
+    assert (tmp_path / "run" / "model" / "model.safetensors").exists()
+
+
+def test_accumulation(tmp_path):
+    sliced = run(tmp_path / "sliced", {"accumulation": 2, "fsdp": True})
+    assert sliced == pytest.approx(run(tmp_path / "whole"), 1e-4)
+
+
+def test_fsdp_splits_the_first_axis_that_it_can():
+    placed = Placement(Run(fsdp=True)).weight(jax.numpy.zeros((65, 32)))
+    assert placed.addressable_shards[0].data.shape == (65, 8)

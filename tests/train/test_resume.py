@@ -1,0 +1,126 @@
+"""A run loses nothing: not to a stop, a kill, a divergence or another run."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.checkpoints import FIXTURES, edit_json
+from tests.train.runs import finish, losses, rows, run, start
+from train import nanogpt, step
+
+OPTIONS = {"steps": 20, "model.dropout": 0.2, "optimizer.decay_steps": 20, "save_every": 5}
+KILLED_WHILE_SAVING = """
+import os, signal, sys
+from train import nanogpt
+
+def kill_before_commit(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("checkpoints/10"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill_before_commit)
+nanogpt.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken") / "run"
+    run(folder, OPTIONS)
+    return folder
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def resume(folder, *flags):
+    nanogpt.main(["--out_dir", str(folder), "--resume", *flags])
+
+
+def at_step(monkeypatch, when, action):
+    original = step.Trainer.step
+
+    def patched(trainer, state, index):
+        state, metrics = original(trainer, state, index)
+        if index + 1 == when:
+            action(metrics)
+        return state, metrics
+
+    monkeypatch.setattr(step.Trainer, "step", patched)
+
+
+def test_ctrl_c_saves_and_resuming_is_exact(unbroken, tmp_path, monkeypatch):
+    at_step(monkeypatch, 7, lambda _: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(SystemExit, match="130"):
+        run(tmp_path / "run", OPTIONS | {"steps": 10})
+    assert os.listdir(tmp_path / "run" / "checkpoints") == ["7"]
+    resume(tmp_path / "run", "--steps", "20")
+    assert losses(tmp_path / "run") == losses(unbroken)
+    ours, theirs = (f / "model" / "model.safetensors" for f in (tmp_path / "run", unbroken))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_a_kill_during_a_save_on_another_number_of_devices(unbroken, tmp_path):
+    finish(start(tmp_path / "run", OPTIONS, command=("-c", KILLED_WHILE_SAVING)), -signal.SIGKILL)
+    assert len(losses(tmp_path / "run")) == 10
+    resume(tmp_path / "run")
+    assert [row["step"] for row in rows(tmp_path / "run")] == list(range(1, 21))
+    assert losses(tmp_path / "run") == pytest.approx(losses(unbroken), 1e-3)
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
+    at_step(monkeypatch, 9, lambda metrics: metrics.update(loss=float("nan")))
+    with pytest.raises(SystemExit, match="loss is nan at step 9; the checkpoint of step 5 is kept"):
+        run(tmp_path / "run", OPTIONS)
+    assert os.listdir(tmp_path / "run" / "checkpoints") == ["5"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "pass --resume, --overwrite or another --out_dir"),
+        ({"overwrite": True, "data.path": "absent"}, "does not exist"),
+        ({"resume": True, "model.width": 64}, "the run's n_embd was 32, and is now 64"),
+        ({"resume": True, "data.validation": 0.2}, "the run's data was"),
+        ({"resume": True, "steps": 3}, "at step 20, past the 3"),
+    ],
+)
+def test_a_refused_command_changes_nothing(finished, options, message):
+    before = contents(finished)
+    with pytest.raises(SystemExit, match=message):
+        run(finished, OPTIONS | options)
+    assert contents(finished) == before
+
+
+def test_overwriting_spares_other_files(finished):
+    (finished / "notes.txt").write_text("mine")
+    assert len(run(finished, OPTIONS | {"overwrite": True, "steps": 2})) == 2
+    assert os.listdir(finished / "checkpoints") == ["2"]
+    assert (finished / "notes.txt").read_text() == "mine"
+
+
+def test_a_damaged_or_later_checkpoint_is_named(finished):
+    checkpoint = finished / "checkpoints" / "20"
+    (checkpoint / "state" / "manifest.ocdbt").write_bytes(b"broken")
+    with pytest.raises(SystemExit, match="checkpoints/20 is damaged"):
+        resume(finished)
+    edit_json(checkpoint / "progress" / "metadata", lambda facts: facts.update(version=2))
+    with pytest.raises(SystemExit, match="has format 2, but this release reads 1"):
+        resume(finished)
+
+
+def test_a_run_stored_in_format_1_goes_on(tmp_path, monkeypatch):
+    """The fixture stopped at step 4 of 6. Its metrics hold the losses that came next."""
+    shutil.copytree(FIXTURES / "run-format-1", tmp_path / "run")
+    monkeypatch.chdir(tmp_path / "run")
+    expected = losses(tmp_path / "run")
+    resume(tmp_path / "run")
+    assert os.listdir("checkpoints") == ["6"]
+    assert losses(tmp_path / "run") == pytest.approx(expected, 1e-3)
