@@ -22,6 +22,13 @@ from models.language import LanguageModel
 _BATCH = 64  # More prompts than this run in several batches.
 
 
+def keep_compiled_programs() -> None:
+    """Turns on JAX's compilation cache, unless the user has given it a folder."""
+    if jax.config.jax_compilation_cache_dir is None:
+        compilation_cache.set_cache_dir(str(Path.home() / ".cache" / "pallas-kernels"))
+        compilation_cache.reset_cache()
+
+
 class Stream:
     """An iterator over pieces of new text, which join to `completion.text`."""
 
@@ -80,9 +87,7 @@ class Engine:
         """
         if quantize is not None:
             raise ValueError(f"quantize={quantize!r} is not supported")
-        if jax.config.jax_compilation_cache_dir is None:
-            compilation_cache.set_cache_dir(str(Path.home() / ".cache" / "pallas-kernels"))
-            compilation_cache.reset_cache()
+        keep_compiled_programs()
         model, folder = load_with_folder(source, dtype)
         return cls(model, Tokenizer.read(folder), progress)
 

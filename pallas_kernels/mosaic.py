@@ -159,6 +159,14 @@ def load_global(ref: Ref, layout: Any) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
+def store_global(ref: Ref, value: jax.Array) -> None:
+    """Writes registers straight to global memory, even in vectors of more than 16 bytes."""
+    if store := getattr(plgpu, "store", None):  # New in JAX 0.12, which refuses the plain form.
+        store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
 def finish_reading(target: Target) -> None:
     """Lets TMA refill what registers were loaded from. On a GPU, the slot's barrier is enough."""
     if target.interpret:

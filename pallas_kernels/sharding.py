@@ -27,7 +27,8 @@ def over_batch[T](function: Callable[..., T], *operands: Any, batched: Sequence[
         function = jax.shard_map(
             function, in_specs=specs, out_specs=split, axis_names=axes, check_vma=False
         )
-    with jax.sharding.use_abstract_mesh(mesh):  # Under jit, since only arrays know their devices.
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        # Under jit, since outside it only the arrays know their devices.
         return jax.jit(lambda *operands: function(*jax.reshard(operands, specs)))(*operands)
 
 
@@ -39,7 +40,7 @@ def vmappable_over_devices[T](kernel: Callable[..., T]) -> Callable[..., T]:
     def _(size: int, in_batched: list[Any], *inputs: Any) -> tuple[T, Any]:
         (arrays, tree), batched = jax.tree.flatten(inputs), jax.tree.leaves(in_batched)
         mapped = jax.vmap(
-            lambda *arrays: kernel(*tree.unflatten(arrays)),
+            lambda *arrays: kernel(*jax.tree.unflatten(tree, arrays)),
             [0 if each else None for each in batched],
         )
         results = over_batch(vmappable_over_devices(mapped), *arrays, batched=batched)

@@ -9,6 +9,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_
 os.environ.setdefault("PJRT_NPROC", "8")  # Each simulated warpgroup can hold one of XLA's threads.
 
 jax.config.update("jax_num_cpu_devices", 4)
+if jax.default_backend() == "cpu":  # Here the tests spend most of their time compiling.
+    jax.config.update("jax_disable_most_optimizations", True)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -70,6 +70,7 @@ def test_real_models(name, batch, seq):
 def test_training(name, rate):
     model_class, config = MODELS[name]
     model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+    model = jax.tree.map(lambda w: w if w.ndim > 1 else w.update(dtype=jnp.float32), model)
 
     def loss(model, tokens):
         return model._loss(tokens, tokens, Dropout(rate, jax.random.key(0)), remat=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from configs.command import implementation, plain_errors
 from configs.parse import parse
-from infer import Engine
+from infer.engine import Engine, keep_compiled_programs
 from train import devices
 from train.architecture import Model
 from train.corpus import Corpus, Data
@@ -58,6 +58,7 @@ def _settings(arguments: Sequence[str]) -> Command:
 
 def _run(command: Command) -> None:
     devices.connect(command.hosts)
+    keep_compiled_programs()
     folder, tokenizer = (
         RunFolder(command.out_dir),
         command.data.tokenizer or command.model.pretrained,

@@ -35,6 +35,7 @@ from pallas_kernels.mosaic import (
     Tile,
     TileType,
     div,
+    load_global,
     mod,
     spread,
 )
@@ -68,7 +69,7 @@ def gradients(
     q, k, v, d_out = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v, d_out))
     held, streamed = ((k, v), (q, d_out)) if of_keys else ((q, d_out), (k, v))
     (batch, rows, heads, _), (_, columns, streamed_heads, _) = held[0].shape, streamed[0].shape
-    parts = cdiv(panels, tiles.panels)
+    parts = panels // tiles.panels
     bytes_per_head = 4 * columns * head_dim * streamed_heads / (heads * parts)
     schedule = Schedule.of(batch * heads * parts, rows, bytes_per_head, target.cores)
 
@@ -80,6 +81,8 @@ def gradients(
         pl.when(warpgroup == _CONSUMERS)(block.produce)
         pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
 
+    held_shape = tiles.held_stages, _CONSUMERS, 2, panels, MMA_ROWS, PANEL
+    statistic_type = plgpu.SMEM((tiles.stages * tiles.block,), jnp.float32)
     streamed_type = TileType((tiles.stages, panels, tiles.block, PANEL), q.dtype)
     kernel = mosaic.launch(
         body,
@@ -89,22 +92,18 @@ def gradients(
         grid={"worker": schedule.workers},
         warpgroups=_CONSUMERS + 1,
         scratch={
-            "held_smem": TileType(
-                (tiles.held_stages, _CONSUMERS, 2, panels, MMA_ROWS, PANEL), q.dtype
-            ),
+            "held_smem": TileType(held_shape, q.dtype),
             "first_smem": streamed_type,
             "second_smem": streamed_type,
-            "statistics_smem": [plgpu.SMEM((tiles.stages * tiles.block,), jnp.float32)]
-            * (2 * of_keys),
+            "statistics_smem": [statistic_type] * 2 if of_keys else [],
             "staging": TileType((_CONSUMERS, 2, MMA_ROWS, PANEL), q.dtype),
             "held_ring": Ring.barriers(tiles.held_stages, 2 * _CONSUMERS * panels, _CONSUMERS),
             "first_ring": Ring.barriers(tiles.stages, panels + 2 * of_keys, _CONSUMERS),
             "second_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
         },
     )
-    block_mask = BlockMask.of(
-        mask.mirror() if of_keys else mask, rows, columns, BLOCK_Q, tiles.block
-    )
+    mask = mask.mirror() if of_keys else mask
+    block_mask = BlockMask.of(mask, rows, columns, BLOCK_Q, tiles.block)
     dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
     [results] = kernel(held, streamed, statistics, block_mask, dropout)
     return [x[..., :head_dim] for x in results]
@@ -154,19 +153,10 @@ class _Block:
         index, block = self.schedule.block(turn)
         if self.of_keys:  # Here the first rows have the most work.
             block = self.schedule.q_blocks - 1 - block
-        heads, parts = (
-            self.held[0].shape[2],
-            cdiv(self.first_smem.mma.shape[1], self.tiles.panels),
-        )
-        index, first_panel = div(index, parts), mod(index, parts) * self.tiles.panels
-        batch, head = div(index, heads), mod(index, heads)
-        return _Work(
-            batch,
-            head,
-            first_panel if parts > 1 else 0,
-            block * BLOCK_Q,
-            *self.mask.blocks(batch, block),
-        )
+        heads, parts = self.held[0].shape[2], self.first_smem.mma.shape[1] // self.tiles.panels
+        first_panel = mod(index, parts) * self.tiles.panels if parts > 1 else 0
+        batch, head = div(index, parts * heads), mod(div(index, parts), heads)
+        return _Work(batch, head, first_panel, block * BLOCK_Q, *self.mask.blocks(batch, block))
 
     def streamed_place(self, work: _Work, i: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The head and the block of a turn's visit `i`."""
@@ -177,7 +167,7 @@ class _Block:
 
     def produce(self) -> None:
         plgpu.set_max_registers(24, action="decrease")  # Leave the registers to the consumers.
-        turns, size = self.schedule.turns(), self.tiles.block
+        turns = self.schedule.turns()
 
         def fetch_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work = self.locate(turn)
@@ -188,27 +178,29 @@ class _Block:
                     tile, landed = self.held_smem[slot, consumer, i], self.held_ring.full.at[slot]
                     blocks.fetch_head(source, *where, tile, landed)
 
-            @pl.loop(0, work.visits * self.streamed_heads)
-            def _(visit: jax.Array) -> None:
-                head, block = self.streamed_place(work, visit)
-                for i, ring in enumerate((self.first_ring, self.second_ring)):
-                    slot = ring.claim(step + visit)
-                    tile, landed = (self.first_smem, self.second_smem)[i][slot], ring.full.at[slot]
-                    blocks.fetch_head(
-                        self.streamed[i], work.batch, block * size, head, tile, landed
-                    )
-                    for source, buffer in zip(
-                        self.statistics, self.statistics_smem if i == 0 else (), strict=False
-                    ):
-                        window = source.at[work.batch, head, pl.ds(block * size, size)]
-                        plgpu.copy_gmem_to_smem(window, buffer.at[pl.ds(slot * size, size)], landed)
-
-            return step + work.visits * self.streamed_heads
+            visits = work.visits * self.streamed_heads
+            pl.loop(0, visits)(lambda i: self.fetch_streamed(work, i, step + i))
+            return step + visits
 
         steps = lax.fori_loop(0, turns, fetch_turn, jnp.int32(0))
         self.held_ring.drain(turns)
         self.first_ring.drain(steps)
         self.second_ring.drain(steps)
+
+    def fetch_streamed(self, work: _Work, i: jax.Array, step: jax.Array) -> None:
+        head, block = self.streamed_place(work, i)
+        size = self.tiles.block
+        where = work.batch, block * size, head
+
+        slot = self.first_ring.claim(step)
+        landed = self.first_ring.full.at[slot]
+        blocks.fetch_head(self.streamed[0], *where, self.first_smem[slot], landed)
+        for source, buffer in zip(self.statistics, self.statistics_smem, strict=False):
+            window = source.at[work.batch, head, pl.ds(block * size, size)]
+            plgpu.copy_gmem_to_smem(window, buffer.at[pl.ds(slot * size, size)], landed)
+
+        landed = self.second_ring.full.at[self.second_ring.claim(step)]
+        blocks.fetch_head(self.streamed[1], *where, self.second_smem[slot], landed)
 
     def consume(self, consumer: jax.Array) -> None:
         plgpu.set_max_registers(240, action="increase")
@@ -217,22 +209,15 @@ class _Block:
             work = self.locate(turn)
             work = work._replace(row=work.row + consumer * MMA_ROWS)
             rows, visits = pl.ds(work.row, MMA_ROWS), work.visits * self.streamed_heads
-            own = (
-                []
-                if self.of_keys
-                else [
-                    mosaic.load_global(ref.at[work.batch, work.head, rows], PER_ROW)
-                    for ref in self.statistics
-                ]
-            )
+            of_rows = () if self.of_keys else self.statistics  # Else they come with the stream.
+            own = [load_global(ref.at[work.batch, work.head, rows], PER_ROW) for ref in of_rows]
             held = self.held_smem[self.held_ring.wait(turn), consumer]
 
             def visit(i: jax.Array, sums: _Sums) -> _Sums:
                 return self.visit(work, held, own, i, step + i, sums)
 
-            sums = lax.fori_loop(
-                0, visits, visit, [blocks.zero_sums(self.tiles.panels) for _ in self.results]
-            )
+            zeros = [blocks.zero_sums(self.tiles.panels) for _ in self.results]
+            sums = lax.fori_loop(0, visits, visit, zeros)
             self.held_ring.release(turn)
             factors = self.scale, self.dropout.gain if self.dropout else 1.0
             for result, panels, factor in zip(self.results, sums, factors, strict=False):
@@ -261,8 +246,9 @@ class _Block:
         streamed = self.first_smem[slot], self.second_smem[slot]
         scores, d_weights = blocks.products((held[0], streamed[0]), (held[1], streamed[1]))
         if not self.of_keys:
-            self.second_ring.release(step)
+            self.second_ring.release(step)  # Only dV reads the second again.
 
+        # The weights again, and from their cotangents the scores'.
         scores = self.mask.apply_if_crossed(scores, work.batch, work.row, block)
         if self.of_keys:
             loaded = (
@@ -283,6 +269,7 @@ class _Block:
         d_scores = weights * (d_weights - mean)
         factors = [x.astype(self.held[0].dtype) for x in (d_scores, kept)[: len(sums)]]
 
+        # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and kept @ d_out is dV.
         pairs = list(zip(factors, streamed, strict=False))
         sums = blocks.add_products(sums, pairs, work.first_panel)
         self.first_ring.release(step)

@@ -57,8 +57,9 @@ def forward(
     rows, vocabulary = len(x), w.shape[0 if transpose_w else 1]
     chunk_rows = chunk_rows or choose_chunk_rows(rows, vocabulary)
     padded = pad_to_multiple(w, *((PANEL, 1) if transpose_w else (1, PANEL)))
-    few = cdiv(rows, chunk_rows) <= FEW_CHUNKS
-    d_w: Any = None if few else jnp.zeros((1, *padded.shape), jnp.float32)
+    # A few sums in bfloat16 lose little. float16 could overflow, as nothing is scaled yet.
+    narrow = cdiv(rows, chunk_rows) <= FEW_CHUNKS and w.dtype == jnp.bfloat16
+    d_w: Any = None if narrow else jnp.zeros((1, *padded.shape), jnp.float32)
     d_xs: list[jax.Array] = []
     total = jnp.float32(0)
     for start in range(0, rows, chunk_rows):

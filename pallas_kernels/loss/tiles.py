@@ -2,7 +2,7 @@
 
 from pallas_kernels.shapes import cdiv, round_up
 
-FEW_CHUNKS = 4  # Up to here, the weights' gradient is summed in their own dtype.
+FEW_CHUNKS = 4  # Up to here, the weights' gradient may be summed in bfloat16, to save memory.
 _LEAST_BYTES, _MOST_BYTES = 2**25, 2**30
 
 

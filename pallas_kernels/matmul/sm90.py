@@ -269,25 +269,18 @@ class Block:
         """The epilogue: finishes the tile part by part, and sends it out panel by panel."""
         problem, part_width = self.problem, _part_width(self.problem)
         send = self.sender(consumer, batch, row)
+        kept = self.results[1:] if problem.keeps_products else ()
 
         def keep(start: int, parts: Sequence[jax.Array]) -> None:
-            for result, part in (
-                zip(self.results[1:], parts, strict=True) if problem.keeps_products else ()
-            ):
+            for result, part in zip(kept, parts, strict=False):
                 send(part, result, column + start)
 
         if problem.has_residual:
             plgpu.barrier_wait(self.residual_landed.at[consumer])
         for start in range(0, self.tiles.n, part_width):
             parts = [product[:, start : start + part_width] for product in products]
-            part = finish(
-                parts,
-                problem.outputs[index],
-                row,
-                column + start,
-                WGMMA,
-                functools.partial(keep, start),
-            )
+            output, keep_part = problem.outputs[index], functools.partial(keep, start)
+            part = finish(parts, output, row, column + start, WGMMA, keep_part)
             send(part, self.results[index], column + start, start if problem.has_residual else None)
 
     def sender(self, consumer: Index, batch: Index, row: Index) -> Callable[..., None]:

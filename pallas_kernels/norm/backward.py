@@ -72,7 +72,7 @@ def gradients(
             0, turns, step, ([zeros] * len(partial_sums), load(0) if prefetch else None)
         )
         for ref, total in zip(partial_sums, sums, strict=True):
-            ref[pl.ds(sums_row, tiles.rows)] = total
+            mosaic.store_global(ref.at[pl.ds(sums_row, tiles.rows)], total)
 
     def body(*refs: Ref) -> None:
         block = grid_index("block")

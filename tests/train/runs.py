@@ -49,6 +49,7 @@ def run(folder, options=None):
 
 def start(folder, options=None, devices=1, command=("-m", "train.nanogpt")):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
     arguments = [sys.executable, *command, *flags(folder, options)]
     return subprocess.Popen(arguments, cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True)
 
