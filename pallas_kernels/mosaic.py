@@ -100,7 +100,21 @@ def launch(
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
     )
-    return vmappable_over_devices(lambda *inputs: varying_like(kernel(*inputs), inputs))
+
+    def call(*inputs: Any) -> Any:
+        return varying_like(kernel(*jax.tree.map(_aligned, inputs)), inputs)
+
+    return vmappable_over_devices(call)
+
+
+def _aligned(x: jax.Array) -> jax.Array:
+    """Makes XLA copy a slice that may not start at a multiple of 256 bytes, as a kernel needs.
+
+    XLA would pass a slice such as `tokens[1:]` in place. The barrier costs nothing otherwise.
+    """
+    leading = next((size for size in x.shape if size > 1), 1)
+    stride = x.size // leading * x.dtype.itemsize
+    return lax.optimization_barrier(x) if stride % 256 else x
 
 
 def grid_index(axis: str) -> jax.Array:

@@ -63,6 +63,12 @@ def test_labels_that_are_no_class(implementation, label, expected):
     assert label != -100 or not gradient.any()
 
 
+def test_operands_that_are_slices():
+    """XLA passes a slice without copying it, wherever it starts."""
+    x, w, labels = problem(129, 72, 64)
+    assert_parity(lambda x, w, labels: pk.linear_cross_entropy(x[1:], w, labels[1:]), x, w, labels)
+
+
 def test_no_rows():
     assert pk.linear_cross_entropy(*problem(0, 8, 8), implementation=KERNEL) == 0
 

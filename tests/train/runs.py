@@ -6,8 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import pytest
+
 from train import nanogpt
 
+on_cpu = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="needs the CPU's simulated devices or exact sums"
+)
 ROOT = Path(__file__).parent.parent.parent
 TEXT = "".join(f"{i} and {i % 7} make {i + i % 7}.\n" for i in range(400))
 TINY = {

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -10,6 +11,7 @@ import models
 from configs.parse import parse
 from infer import Engine
 from tests.checkpoints import CHECKPOINTS, edit_json, with_chat
+from tests.support import KERNEL, ON_HOPPER, full, runs_attention
 from tests.train.runs import ROOT, TEXT, rows, run
 from train import nanogpt
 from train.optimizer import learning_rate
@@ -17,6 +19,7 @@ from train.optimizer import learning_rate
 PRESETS = [file.stem for file in (ROOT / "configs" / "nanogpt").iterdir()]
 
 
+@pytest.mark.filterwarnings("ignore::pallas_kernels.FallbackWarning")  # float32, on a GPU.
 @pytest.mark.parametrize(
     ("family", "optimizer", "rate"), [("gpt2", "adamw", 0.01), ("Llama", "SGD", 0.2)]
 )
@@ -67,6 +70,19 @@ def test_a_model_from_a_later_release_is_refused(tmp_path):
     edit_json(folder / "config.json", lambda config: config.update(pallas_kernels_format=2))
     with pytest.raises(ValueError, match="it has format 2"):
         models.load(folder)
+
+
+@runs_attention
+@pytest.mark.parametrize("family", ["gpt2", full("llama")])
+def test_the_kernels_train_as_xla_does(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:1])
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    options = {"model.family": family, "model.heads": 1, "model.dropout": 0.1, "dtype": "bfloat16"}
+    options |= {"steps": 2, "batch_size": 1, "validation_batches": 1}
+    if ON_HOPPER:
+        options |= {"steps": 10, "batch_size": 8, "accumulation": 2, "remat": True}
+    kernels = run(tmp_path / "kernels", options | {"implementation": KERNEL})
+    assert kernels == pytest.approx(run(tmp_path / "xla", options), 0.01)
 
 
 @pytest.mark.parametrize("name", PRESETS)

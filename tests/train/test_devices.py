@@ -5,11 +5,11 @@ import socket
 import jax
 import pytest
 
-from tests.train.runs import finish, losses, run, start
+from tests.train.runs import finish, losses, on_cpu, run, start
 from train.devices import Placement
 from train.settings import Run
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
+pytestmark = on_cpu
 OPTIONS = {"model.family": "llama", "model.kv_heads": 1, "model.dropout": 0.1}
 
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.checkpoints import FIXTURES, edit_json
-from tests.train.runs import finish, losses, rows, run, start
+from tests.train.runs import finish, losses, on_cpu, rows, run, start
 from train import nanogpt, step
 
 OPTIONS = {"steps": 20, "model.dropout": 0.2, "optimizer.decay_steps": 20, "save_every": 5}
@@ -56,6 +56,7 @@ def at_step(monkeypatch, when, action):
     monkeypatch.setattr(step.Trainer, "step", patched)
 
 
+@on_cpu
 def test_ctrl_c_saves_and_resuming_is_exact(unbroken, tmp_path, monkeypatch):
     at_step(monkeypatch, 7, lambda _: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(SystemExit, match="130"):
