@@ -5,6 +5,7 @@ import pytest
 
 from configs.parse import parse
 from infer.generate import Command
+from train import nanogpt
 
 ROOT = Path(__file__).parent.parent
 
@@ -19,6 +20,13 @@ def test_python_examples_run(page, capsys):
     for example in examples(page, "python"):
         exec(example, {})
     assert capsys.readouterr().out.strip()
+
+
+def test_training_config_example(tmp_path):
+    [text] = examples("docs/training.md", "yaml")
+    (tmp_path / "example.yaml").write_text(text)
+    command = parse(nanogpt.Command, "nanogpt", ["--config", str(tmp_path / "example.yaml")])
+    assert (command.model.family, command.optimizer.learning_rate) == ("llama", 3e-4)
 
 
 def test_config_example(tmp_path):
