@@ -43,12 +43,14 @@ def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = 
     finder.add_argument("--config")
     hints = typing.get_type_hints(settings)
     repeatable = [key for key, kind in hints.items() if tuple[str, ...] in typing.get_args(kind)]
-    for key in repeatable:
+    sections = [key for key, kind in hints.items() if dataclasses.is_dataclass(kind)]
+    for key in *repeatable, *sections:
         finder.add_argument(f"--{key}", action="append")
     try:
         found, flags = finder.parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise ValueError(error) from None
+    _check_sections({key: getattr(found, key) or {} for key in sections}, hints)
 
     summary = (inspect.getdoc(settings) or "").partition("\n")[0]
     parser = _Parser(prog=command, description=summary, allow_abbrev=False)
@@ -61,13 +63,14 @@ def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = 
         if not file.is_file():
             raise ValueError(f"--config {found.config!r} is no file, and no preset: {names}")
         try:
-            values = parser.parse_object(_read(file))
+            texts = _read(file)
+            _check_sections({key: texts.get(key, {}) for key in sections}, hints)
+            values = parser.parse_object(texts)
         except (ValueError, yaml.YAMLError) as error:
             raise ValueError(f"{found.config}: {error}") from None
     values = parser.parse_args(_with_switches_on(flags, hints), namespace=values)
     del values["config"]
-    repeated = {key: tuple(texts) for key in repeatable if (texts := getattr(found, key))}
-    sections = [key for key, kind in hints.items() if dataclasses.is_dataclass(kind)]
+    repeated = {key: tuple(given) for key in repeatable if (given := getattr(found, key))}
     nested = {key: hints[key](**values[key].as_dict()) for key in sections}
     return settings(**values.as_dict() | nested | repeated)
 
@@ -84,6 +87,14 @@ def _read(file: Traversable) -> dict[str, Any]:
     if (version := values.pop("version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise ValueError(f"it has version {version}, but this release reads {FORMAT_VERSION}")
     return values
+
+
+def _check_sections(values: dict[str, Any], hints: dict[str, Any]) -> None:
+    """jsonargparse would take a section's plain value for the name of another file."""
+    for key, value in values.items():
+        if not isinstance(value, dict):
+            names = ", ".join(f"{key}.{field.name}" for field in dataclasses.fields(hints[key]))
+            raise ValueError(f"{key} is a section; give {names}")
 
 
 def _with_switches_on(flags: Sequence[str], hints: dict[str, Any]) -> list[str]:

@@ -92,7 +92,7 @@ class Corpus:
         return self._windows(self.validation, starts[index::batches], context)
 
     def _windows(self, tokens: np.ndarray, starts: np.ndarray, context: int) -> np.ndarray:
-        windows = np.stack([tokens[start : start + context + 1] for start in starts])
+        windows = np.asarray(tokens)[starts[:, None] + np.arange(context + 1)]
         if (largest := windows.max()) >= self.tokenizer.size:
             raise ValueError(
                 f"the data holds the id {largest}, but the tokenizer has {self.tokenizer.size} "

@@ -22,8 +22,12 @@ def is_first_host() -> bool:
     return jax.process_index() == 0
 
 
+def wait_for_hosts() -> None:
+    on_any_host(False)
+
+
 def on_any_host(flag: bool) -> bool:
-    """Every host must ask at the same point, so this is also a barrier."""
+    """Every host must ask at the same point."""
     return bool(multihost_utils.process_allgather(flag).any()) if jax.process_count() > 1 else flag
 
 

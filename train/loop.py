@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from train import devices
-from train.checkpoints import Checkpoints
+from train.checkpoints import Checkpoints, Progress
 from train.report import Report
 from train.run_folder import RunFolder
 from train.settings import Run
-from train.step import Trainer
+from train.step import State, Trainer
 from train.task import Task, Weights
 
 _STEPS_BETWEEN_POLLS = 10  # Of several hosts, which must all stop at the same step.
@@ -25,29 +25,8 @@ _STEPS_BETWEEN_POLLS = 10  # Of several hosts, which must all stop at the same s
 def train(run: Run, task: Task, folder: RunFolder) -> None:
     """Trains up to `run.steps`. After a signal it saves, and raises KeyboardInterrupt."""
     trainer = Trainer(run, task)
-    state = trainer.first_state()
-    devices.on_any_host(False)  # All hosts have looked at the folder before one changes it.
-    if devices.is_first_host() and not run.resume:
-        folder.clear()
-        folder.record(run)
-    devices.on_any_host(False)
-    shared = {
-        "seed": run.seed,
-        "batch_size": run.batch_size,
-        "optimizer.name": run.optimizer.name.lower(),
-    }
-    checkpoints = Checkpoints(folder.checkpoints, {**shared, **task.identity})
-    state, progress = checkpoints.restore(state)
-    if progress.step > run.steps:
-        raise ValueError(f"the run is at step {progress.step}, past the {run.steps} asked for")
-    if devices.is_first_host():
-        folder.record(run)
-
+    checkpoints, state, progress = _open(run, task, folder, trainer)
     report, saved = Report(run, task, folder, progress.step), progress.step
-    size, kind = sum(weight.size for weight in task.weights.values()), jax.devices()[0].device_kind
-    report.note(
-        f"{size:,} weights on {jax.device_count()} × {kind}, from step {saved}, in {folder.path}"
-    )
 
     def require_finite(name: str, value: float, step: int) -> None:
         if not math.isfinite(value):
@@ -102,9 +81,29 @@ def train(run: Run, task: Task, folder: RunFolder) -> None:
                 report.note(f"Saved step {step}. To go on: --out_dir {folder.path} --resume true")
                 raise KeyboardInterrupt
             report.restart_clock()
-    report.note(
-        f"The best validation loss was {progress.best_loss:.4f}. The model is {folder.model}"
-    )
+    report.note(f"Best validation loss {progress.best_loss:.4f}. The model is {folder.model}")
+
+
+def _open(
+    run: Run, task: Task, folder: RunFolder, trainer: Trainer
+) -> tuple[Checkpoints, State, Progress]:
+    """Starts or resumes the run. Whatever can be refused is, before the folder changes."""
+    state = trainer.first_state()
+    trainer.check(state)
+    devices.wait_for_hosts()
+    if devices.is_first_host() and not run.resume:
+        folder.clear()
+        folder.record(run)
+    devices.wait_for_hosts()
+    identity = {"seed": run.seed, "batch_size": run.batch_size, **task.identity}
+    identity["optimizer.name"] = run.optimizer.name.lower()
+    checkpoints = Checkpoints(folder.checkpoints, identity)
+    state, progress = checkpoints.restore(state)
+    if progress.step > run.steps:
+        raise ValueError(f"the run is at step {progress.step}, past the {run.steps} asked for")
+    if devices.is_first_host() and run.resume:
+        folder.record(run)
+    return checkpoints, state, progress
 
 
 @jax.jit

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
-from configs.command import implementation, plain_errors
+from configs.command import implementation, note, plain_errors
 from configs.parse import parse
 from infer.engine import Engine, keep_compiled_programs
 from train import devices
@@ -25,12 +25,12 @@ class Command(Run):
     Args:
       model: The model.
       data: The text.
-      sample_tokens: How long a sample to print at the end, if the context allows; 0 for none.
+      sample_tokens: How long a sample to print at the end; 0 for none.
     """
 
     model: Model = Model()
     data: Data = Data()
-    sample_tokens: int = 256
+    sample_tokens: int = 500
 
     def check(self) -> None:
         super().check()
@@ -64,18 +64,29 @@ def _run(command: Command) -> None:
         command.data.tokenizer or command.model.pretrained,
     )
     corpus = Corpus.open(dataclasses.replace(command.data, tokenizer=tokenizer), folder)
-    train(command, next_token_task(command, command.model, corpus), folder)
+    task = next_token_task(command, command.model, corpus)
+    if devices.is_first_host():
+        source = command.data.path or command.data.url or "Python's standard library"
+        counts = f"{len(corpus.training):,} training tokens of {corpus.tokenizer.size:,} kinds"
+        note(f"{counts}, from {source}")
+    train(command, task, folder)
     if command.sample_tokens and devices.is_first_host():
         print(_sample(command, corpus, folder))
 
 
 def _sample(command: Command, corpus: Corpus, folder: RunFolder) -> str:
     """Continues the start of the validation data with the exported model, as a user would."""
-    start = corpus.validation[: min(_PROMPT_TOKENS, command.model.context // 2)]
-    prompt = corpus.tokenizer.decode(start.tolist())
-    options = {"max_new_tokens": command.sample_tokens, "temperature": 0.8, "seed": command.seed}
-    [result] = Engine.load(folder.model, command.dtype).generate([prompt], **options)
-    return prompt + result.text
+    engine, tokenizer = Engine.load(folder.model, command.dtype), corpus.tokenizer
+    recalled = command.model.context // 2
+    ids = corpus.validation[: min(_PROMPT_TOKENS, recalled)].tolist()
+    end = len(ids) + command.sample_tokens
+    while len(ids) < end:  # Each time that the context is full, it goes on from the last half.
+        options = {"max_new_tokens": end - len(ids), "temperature": 0.8, "seed": len(ids)}
+        [result] = engine.generate(tokenizer.decode(ids[-recalled:]), **options)
+        ids += result.token_ids
+        if result.finish_reason != "context":
+            break
+    return tokenizer.decode(ids)
 
 
 if __name__ == "__main__":

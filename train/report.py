@@ -1,6 +1,8 @@
 """Tells how a run is going: the progress bar, the metrics file and the plot."""
 
+import collections
 import contextlib
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -45,9 +47,13 @@ class Report:
         columns = BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn()
         self._bar = Progress(*columns, console=console, disable=not console.is_terminal)
         self._row = self._bar.add_task("compiling", total=run.steps, completed=step)
-        self._since = time.perf_counter()
+        self._since, self._compiled = time.perf_counter(), False
+        self._seconds = collections.deque[float](maxlen=20)
         if is_first_host():
             metrics.rewind(folder.metrics, step)
+        size = sum(weight.size for weight in task.weights.values())
+        hardware = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+        self.note(f"{size:,} weights on {hardware}, from step {step}, in {folder.path}")
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
@@ -61,9 +67,13 @@ class Report:
         self._since = time.perf_counter()
 
     def speed(self) -> dict[str, Any]:
-        """Of the step that has just ended."""
-        seconds = time.perf_counter() - self._since
-        self._since += seconds
+        """Over the last few steps, since overlap makes a single step's time uncertain."""
+        now = time.perf_counter()
+        self._seconds.append(now - self._since)
+        seconds, self._since = statistics.fmean(self._seconds), now
+        if not self._compiled:  # The first step says nothing about the others.
+            self._seconds.clear()
+            self._compiled = True
         mfu = self._peak and round(self._task.flops_per_step / seconds / self._peak, 4)
         return {"tokens_per_second": round(self._task.tokens_per_step / seconds, 1), "mfu": mfu}
 

@@ -35,6 +35,12 @@ class Trainer:
         with jax.set_mesh(self._placement.mesh):
             return State(weights, self._optimizer.init(weights))
 
+    def check(self, state: State) -> None:
+        """Traces a step, so that an op can refuse its operands. The first step reuses the trace."""
+        batch = self._placement.batch(self._task.training_batch(0))
+        with jax.set_mesh(self._placement.mesh):
+            self._jitted_update.trace(state, batch, np.int32(0))
+
     def step(self, state: State, step: int) -> tuple[State, dict[str, jax.Array]]:
         """Starts the update that follows `step` earlier ones. `state` is given up."""
         batch = self._placement.batch(self._task.training_batch(step))

@@ -31,19 +31,11 @@ def total_loss(
 ) -> jax.Array:
     """As `reference.total_loss`."""
     vocabulary = w.shape[0 if transpose_w else 1]
-    tiled = softmax_by_tile(
-        x,
-        w,
-        labels,
-        vocabulary=vocabulary,
-        transpose_w=transpose_w,
-        for_gradient=False,
-        target=target,
-    )
+    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, for_gradient=False)
     return share * _losses(tiled, labels)[0].sum()
 
 
-@functools.partial(jax.jit, static_argnames=("transpose_w", "target", "chunk_rows"))
+@functools.partial(jax.jit, static_argnames=("transpose_w", "target"))
 def forward(
     x: jax.Array,
     w: jax.Array,
@@ -52,10 +44,9 @@ def forward(
     *,
     transpose_w: bool,
     target: Target,
-    chunk_rows: int | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     rows, vocabulary = len(x), w.shape[0 if transpose_w else 1]
-    chunk_rows = chunk_rows or choose_chunk_rows(rows, vocabulary)
+    chunk_rows = choose_chunk_rows(rows, vocabulary)
     padded = pad_to_multiple(w, *((PANEL, 1) if transpose_w else (1, PANEL)))
     # A few sums in bfloat16 lose little. float16 could overflow, as nothing is scaled yet.
     narrow = cdiv(rows, chunk_rows) <= FEW_CHUNKS and w.dtype == jnp.bfloat16
@@ -87,15 +78,7 @@ def _chunk(
     target: Target,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The rows' summed loss, its gradient for them, and `d_w` plus its gradient for `w`."""
-    tiled = softmax_by_tile(
-        x,
-        w,
-        labels,
-        vocabulary=vocabulary,
-        transpose_w=transpose_w,
-        for_gradient=True,
-        target=target,
-    )
+    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, for_gradient=True)
     losses, log_totals = _losses(tiled, labels)
     d_logits = Factor(_logit_gradients(tiled, labels, losses, log_totals)[None])
     d_x = product(d_logits, Factor(w[None], transpose_w).T, target)[0]
@@ -117,9 +100,9 @@ def _logit_gradients(
     exponentials = tiled.exponentials
     assert exponentials is not None
     columns = exponentials.shape[1]
+    # The barrier keeps the exponential out of the large pass.
     factors = lax.optimization_barrier(jnp.exp(tiled.peaks - log_totals).T)
     factors = jnp.repeat(factors, tiled.width, axis=1)[:, :columns]
     at_label = jnp.arange(columns) == labels[:, None]
-    return jnp.where(at_label, jnp.expm1(-losses)[:, None], exponentials * factors).astype(
-        exponentials.dtype
-    )
+    gradients = jnp.where(at_label, jnp.expm1(-losses)[:, None], exponentials * factors)
+    return gradients.astype(exponentials.dtype)

@@ -46,11 +46,10 @@ def softmax_by_tile(
     x: jax.Array,
     w: jax.Array,
     labels: jax.Array,
-    *,
     vocabulary: int,
     transpose_w: bool,
-    for_gradient: bool,
     target: Target,
+    for_gradient: bool,
 ) -> Tiled:
     """`w` may be padded past the vocabulary, up to a multiple of 64."""
     problem = Problem(x[None], (Output((w[None],)),), x.dtype, transpose_b=transpose_w)

@@ -35,13 +35,10 @@ def product(
     """Returns `left @ right` or its transpose, added to `plus` in the dtype of that."""
     if transposed:
         left, right = right.T, left.T
-    output, dtype = (
-        Output((right.stored,), residual=plus),
-        (left.stored if plus is None else plus).dtype,
-    )
-    return solve(Problem(left.stored, (output,), dtype, left.transposed, right.transposed), target)[
-        0
-    ]
+    output = Output((right.stored,), residual=plus)
+    dtype = (left.stored if plus is None else plus).dtype
+    problem = Problem(left.stored, (output,), dtype, left.transposed, right.transposed)
+    return solve(problem, target)[0]
 
 
 def forward(problem: Problem, target: Target) -> tuple[_Arrays, tuple[Problem, _Arrays]]:

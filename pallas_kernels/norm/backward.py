@@ -68,9 +68,8 @@ def gradients(
             return [total + term for total, term in zip(sums, terms, strict=False)], following
 
         zeros = plgpu.layout_cast(jnp.zeros(math.shape, jnp.float32), math.layout)
-        sums, _ = lax.fori_loop(
-            0, turns, step, ([zeros] * len(partial_sums), load(0) if prefetch else None)
-        )
+        start = [zeros] * len(partial_sums), load(0) if prefetch else None
+        sums, _ = lax.fori_loop(0, turns, step, start)
         for ref, total in zip(partial_sums, sums, strict=True):
             mosaic.store_global(ref.at[pl.ds(sums_row, tiles.rows)], total)
 
@@ -80,11 +79,8 @@ def gradients(
         pl.when(block < workers)(lambda: walk(first, turns, first, tiles, *refs))
         if spare_rows:  # Each row that fills no whole group gets a block to itself.
             spare, single = block - workers, dataclasses.replace(tiles, rows=1)
-            pl.when(block >= workers)(
-                lambda: walk(
-                    groups * tiles.rows + spare, 1, workers * tiles.rows + spare, single, *refs
-                )
-            )
+            row, sums_row = groups * tiles.rows + spare, workers * tiles.rows + spare
+            pl.when(block >= workers)(lambda: walk(row, 1, sums_row, single, *refs))
 
     sums_type = jax.ShapeDtypeStruct((workers * tiles.rows + spare_rows, tiles.width), jnp.float32)
     kernel = mosaic.launch(

@@ -12,6 +12,7 @@ from tests.support import KERNEL, assert_gradient_parity, full, runs_attention
 @pytest.mark.parametrize(
     ("shape", "causal"),
     [
+        ((1, 1, 5, 2, 2, 64), True),
         ((1, 127, 127, 4, 1, 64), True),
         ((1, 313, 313, 1, 1, 64), True),
         ((1, 129, 200, 1, 1, 96), False),
@@ -64,6 +65,12 @@ def test_segments_with_a_query_that_sees_nothing(length):
     attend = attention(causal=True, segment_ids=(ids.at[0, 3].set(-1), ids))
     d_q, _, _ = assert_gradient_parity(attend, *qkv(1, length, length, 1, 1, 64))
     assert not d_q[0, 3].any()
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(0, 4), (4, 0)])
+def test_empty(q_len, kv_len):
+    gradients = assert_gradient_parity(pk.flash_attention, *qkv(1, q_len, kv_len, 2, 1, 8))
+    assert not any(gradient.any() for gradient in gradients)
 
 
 @runs_attention

@@ -25,10 +25,10 @@ PRESETS = [file.stem for file in (ROOT / "configs" / "nanogpt").iterdir()]
 )
 def test_it_learns_and_its_model_generates(family, optimizer, rate, tmp_path, capsys):
     options = {"model.family": family, "optimizer.name": optimizer, "optimizer.learning_rate": rate}
-    losses = run(tmp_path / "run", options | {"steps": 60, "sample_tokens": 5, "peak_tflops": 1})
+    losses = run(tmp_path / "run", options | {"steps": 60, "sample_tokens": 20, "peak_tflops": 1})
     assert losses[0] == pytest.approx(np.log(len(set(TEXT))), abs=0.1)
     assert losses[-1] < 0.6 * losses[0]
-    assert len(capsys.readouterr().out) == 8 + 5 + 1
+    assert len(capsys.readouterr().out) == 8 + 20 + 1
     assert (tmp_path / "run" / "loss.png").read_bytes().startswith(b"\x89PNG")
     last = rows(tmp_path / "run")[-1]
     assert last["step"] == 60 and last["tokens_per_second"] > 0 and last["mfu"] >= 0
@@ -107,6 +107,7 @@ def test_the_schedule():
         ({"optimizer.name": "lion"}, "one of adamw, sgd"),
         ({"model.heads": 5}, "32 is no multiple of model.heads 5"),
         ({"model.depth": 5}, "model.depth"),
+        ({"model": "gpt2"}, "model is a section; give model.pretrained, model.family"),
         ({"dtype": "float16"}, "one of auto, bfloat16, float32"),
         ({"accumulation": 3}, "batch_size 8 must be a multiple of accumulation 3"),
         ({"model.context": 4000}, "validation data has 779 tokens"),

@@ -88,6 +88,7 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch)
     [
         ({}, "pass --resume, --overwrite or another --out_dir"),
         ({"overwrite": True, "data.path": "absent"}, "does not exist"),
+        ({"overwrite": True, "implementation": "pallas"}, "cannot use implementation='pallas'"),
         ({"resume": True, "model.width": 64}, "the run's n_embd was 32, and is now 64"),
         ({"resume": True, "data.validation": 0.2}, "the run's data was"),
         ({"resume": True, "steps": 3}, "at step 20, past the 3"),
