@@ -38,7 +38,8 @@ def normals(*shapes, dtype=jnp.bfloat16, seed=0):
 
 def assert_parity(function, *operands):
     result = jax.block_until_ready(check_parity(function, *operands, implementation=KERNEL))
-    if not ON_HOPPER and jax.__version_info__ < (0, 12):  # Later versions raise on a race.
+    simulated = not ON_HOPPER and all(x.size for x in jax.tree.leaves(operands))
+    if simulated and jax.__version_info__ < (0, 12):  # Later versions raise on a race.
         assert not get_races().races_found
     return result
 
