@@ -4,7 +4,7 @@ import argparse
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import jax
@@ -36,19 +36,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"error: there is no benchmark {', '.join(sorted(unknown))}; these exist: {known}")
 
     chosen = [name for name in cases if groups[name] in options.names or not options.names]
-    device = jax.devices()[0]
-    if capability(device) != 9 and on_gpu.keys() & chosen:
-        message = f"only `load` runs without a Hopper GPU, and this is a {device.device_kind}"
-        if options.names:
-            sys.exit(f"error: {message}")
-        print(message, file=sys.stderr)
-        chosen = list(loading.CASES)
-    if training.SPEED in chosen and not importlib.util.find_spec("torch"):
+
+    def leave_out(unable: Collection[str], message: str) -> None:
+        """It is an error only if the user named what cannot run."""
+        if any(name in unable for name in chosen):
+            if options.names:
+                sys.exit(f"error: {message}")
+            print(message, file=sys.stderr)
+            chosen[:] = [name for name in chosen if name not in unable]
+
+    if capability(device := jax.devices()[0]) != 9:
+        kind = device.device_kind
+        leave_out(on_gpu, f"only `load` runs without a Hopper GPU, and this is a {kind}")
+    if not importlib.util.find_spec("torch"):
         message = "`train` needs PyTorch for its peer: install the bench extra"
-        if options.names:
-            sys.exit(f"error: {message}")
-        print(message, file=sys.stderr)
-        chosen = [name for name in chosen if groups[name] != "train"]
+        leave_out((training.SPEED, training.MEMORY), message)
     try:
         _run([cases[name] for name in chosen], options.json)
     except OSError as error:

@@ -131,11 +131,10 @@ def decode_attention(
     op = "decode_attention"
     if q.ndim != 3 and (q.ndim != 4 or q.shape[1] != 1):
         raise ValueError(f"{op}: q must be [batch, heads, head_dim], one a row, not {q.shape}")
-    single = q if q.ndim == 3 else q[:, 0]
-    _check_heads(op, single[:, None], k_cache, v_cache)
-    batch, heads, head_dim = single.shape
+    _check_heads(op, q[:, None] if q.ndim == 3 else q, k_cache, v_cache)
+    batch, (heads, head_dim) = len(q), q.shape[-2:]
     scale, window = _scale(scale, head_dim), _window(op, window, k_cache.shape[1])
-    operands = single, k_cache, v_cache, checked_integers(op, "lengths", lengths, (batch,))
+    lengths = checked_integers(op, "lengths", lengths, (batch,))
 
     obstacle = _obstacle(q, scale)
     if (group := heads // k_cache.shape[2]) > MAX_DECODE_GROUP:
@@ -144,13 +143,12 @@ def decode_attention(
     kernel = Kernel(run, "split along the cache", obstacle, simulator_since=(0, 12))
     decode = functools.partial(reference.decode, scale=scale, window=window)
 
-    def attend(*operands: jax.Array) -> jax.Array:
-        named = {"q": operands[0].reshape(len(operands[0]), *q.shape[1:]), "k_cache": operands[1]}
-        return dispatch(op, implementation, kernel, decode, operands, named).reshape(
-            named["q"].shape
-        )
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array) -> jax.Array:
+        operands = q if q.ndim == 3 else q[:, 0], k, v, lengths
+        out = dispatch(op, implementation, kernel, decode, operands, {"q": q, "k_cache": k})
+        return out.reshape(q.shape)
 
-    return over_batch(attend, *operands, batched=[True] * 4)
+    return over_batch(attend, q, k_cache, v_cache, lengths, batched=[True] * 4)
 
 
 def _check_heads(op: str, q: jax.Array, k: jax.Array, v: jax.Array) -> None:
