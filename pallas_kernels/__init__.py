@@ -12,15 +12,19 @@ from pallas_kernels.loss.op import linear_cross_entropy
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection
 from pallas_kernels.matmul.problem import Activation
 from pallas_kernels.norm.op import layer_norm, rms_norm
+from pallas_kernels.quant.op import dequantize, quant_matmul, quantize
+from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, rope_tables
 
 __all__ = [
     "Activation",
     "FallbackWarning",
     "Implementation",
+    "Quantized",
     "Rope",
     "apply_rope",
     "decode_attention",
+    "dequantize",
     "embedding",
     "explain",
     "flash_attention",
@@ -29,6 +33,8 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "qkv_projection",
+    "quant_matmul",
+    "quantize",
     "rms_norm",
     "rope_tables",
     "use_implementation",

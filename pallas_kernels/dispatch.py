@@ -86,7 +86,7 @@ def dispatch[T](
     kernel: Kernel,
     reference: Callable[..., T],
     operands: tuple[Any, ...],
-    main_operands: Mapping[str, jax.Array],
+    main_operands: Mapping[str, Any],
 ) -> T:
     """Runs `kernel` or `reference` on `operands`; `main_operands` describe the call."""
     requested = _default.value if _checked(implementation) == "auto" else implementation
@@ -100,7 +100,7 @@ def dispatch[T](
     if chosen == "xla":
         return reference(*operands)
     target = SIMULATOR if chosen == "interpret" else target_for(current_device())
-    _warn_if_gathered(op, main_operands.values())
+    _warn_if_gathered(op, jax.tree.leaves(dict(main_operands)))
     return _differentiable(op, kernel, reference, target)(*varying_like(operands, operands))
 
 

@@ -128,12 +128,13 @@ def panel_width(dtype: DTypeLike) -> int:
 
 def _has_two_views(tile: TileType, target: Target) -> bool:
     # The simulator would keep two views apart, but copies ragged edges through either.
-    return tile.shape[-1] == panel_width(tile.dtype) and not target.interpret
+    return tile.shape[-1] <= panel_width(tile.dtype) and not target.interpret
 
 
 def _allocate(tile: TileType, target: Target) -> Any:
-    swizzle = plgpu.SwizzleTransform(128)
-    blocks = plgpu.TilingTransform((8, panel_width(tile.dtype)))
+    width = min(tile.shape[-1], panel_width(tile.dtype))  # A narrow panel is 32 or 64 bytes.
+    swizzle = plgpu.SwizzleTransform(width * jnp.dtype(tile.dtype).itemsize)
+    blocks = plgpu.TilingTransform((8, width))
     blocked = plgpu.SMEM(tile.shape, tile.dtype, transforms=(blocks, swizzle))
     if not _has_two_views(tile, target):
         return blocked
@@ -198,13 +199,15 @@ def store_panel(value: jax.Array, staging: Tile, destination: Ref) -> None:
 class Mailbox:
     """Carries a float32 tile from each block of a cluster to the first one's shared memory.
 
-    The simulator has no stores between blocks, so there the tiles go through a spare output.
+    Each of a block's `writers` warpgroups brings its own rows of the tile. The simulator has no
+    stores between blocks, so there the tiles go through a spare output.
     """
 
     shape: tuple[int, int]
     senders: int
     clusters: int
     target: Target
+    writers: int = 1
 
     @property
     def spare_outputs(self) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -216,8 +219,9 @@ class Mailbox:
         blocks = plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32)
         slots = plgpu.SMEM((self.senders, *self.shape), jnp.float32, transforms=blocks)
         if self.target.interpret and self.senders > 1:
-            return slots, plgpu.ClusterBarrier(collective_axes=("cluster",))
-        return slots, plgpu.Barrier(num_arrivals=self.senders)
+            arrivals = self.writers  # From each block.
+            return slots, plgpu.ClusterBarrier(collective_axes=("cluster",), num_arrivals=arrivals)
+        return slots, plgpu.Barrier(num_arrivals=self.senders * self.writers)
 
     def deliver(
         self,
@@ -226,29 +230,32 @@ class Mailbox:
         cluster: jax.Array,
         scratch: tuple[Ref, Ref],
         spare_outputs: tuple[Ref, ...],
+        writer: Index = 0,
     ) -> None:
-        """Sends `tile`, and on the first block calls `receive(ref[senders, *shape])`."""
+        """Sends `tile`. The first block's first writer calls `receive(ref[senders, *shape])`."""
         slots, delivered = scratch
-        if self.senders == 1:
+        if self.senders * self.writers == 1:
             slots[0] = tile
             return receive(slots)
-        sender = lax.axis_index("cluster")
+        sender = lax.axis_index("cluster") if self.senders > 1 else 0
+        rows = pl.ds(writer * len(tile), len(tile))
         if self.target.interpret:
             slots = spare_outputs[0].at[cluster]
-            slots[sender] = tile
+        if self.target.interpret or self.senders == 1:
+            slots[sender, rows] = tile
             plgpu.barrier_arrive(delivered)
         else:
             first = jnp.int32(0)
             plgpu.async_store_smem(
                 tile,
-                slots.at[sender],
+                slots.at[sender, rows],
                 delivered,
                 cluster_idx=first,
                 cluster_dim="cluster",
                 optimized=False,
             )
 
-        @pl.when(sender == 0)
+        @pl.when(sender + writer == 0)
         def _() -> None:
             plgpu.barrier_wait(delivered)
             receive(slots)

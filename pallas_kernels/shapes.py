@@ -1,5 +1,7 @@
 """Shape arithmetic and checks that the ops share."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -20,7 +22,7 @@ def pad_to_multiple(x: jax.Array, *multiples: int) -> jax.Array:
     return jnp.pad(x, padding) if any(after for _, after in padding) else x
 
 
-def check_shape(op: str, name: str, x: jax.Array | None, *allowed: tuple[int, ...]) -> None:
+def check_shape(op: str, name: str, x: Any, *allowed: tuple[int, ...]) -> None:
     if x is not None and x.shape not in allowed:
         expected = " or ".join(map(str, allowed))
         raise ValueError(f"{op}: {name} must have shape {expected}, not {x.shape}")
@@ -34,7 +36,7 @@ def checked_integers(op: str, name: str, values: ArrayLike, shape: tuple[int, ..
     return array.astype(jnp.int32)
 
 
-def check_same_float_dtype(op: str, **operands: jax.Array) -> None:
+def check_same_float_dtype(op: str, **operands: Any) -> None:
     first, *others = operands.values()
     if not jnp.issubdtype(first.dtype, jnp.floating) or any(x.dtype != first.dtype for x in others):
         found = ", ".join(f"{name} is {x.dtype}" for name, x in operands.items())

@@ -20,6 +20,9 @@ full_size = pytest.mark.skipif(not ON_HOPPER, reason="too large to interpret")
 runs_attention = pytest.mark.skipif(
     not ON_HOPPER and jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret attention"
 )
+unpacks_in_registers = pytest.mark.skipif(
+    not ON_HOPPER and jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret this wgmma"
+)
 
 
 def full(*values):

@@ -1,4 +1,4 @@
-"""What both GEMM kernels do with finished products while these are still in registers."""
+"""What the GEMM kernels do with finished products while these are still in registers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,18 +20,21 @@ def finish(
     column: Index,
     layout: Any,
     keep: Callable[[Sequence[jax.Array]], None] = lambda products: None,
+    column_axis: int = 1,
 ) -> jax.Array:
     """Applies bias, activation, gate and RoPE to float32 tiles that start at (row, column).
 
     With RoPE a tile is whole heads. Bias and tables are padded to whole tiles' parts, and a
     part wholly outside the result reads the last one inside instead: it is never stored.
-    `keep` is shown the products as the activation and the gate get them.
+    `keep` is shown the products as the activation and the gate get them. Transposed tiles,
+    whose `column_axis` is 0, cannot be rotated.
     """
     y, *ups = products
-    rows, columns = y.shape
+    rows, columns = y.shape[1 - column_axis], y.shape[column_axis]
     if output.bias is not None:
         bias = output.bias.at[_inside(column, columns, output.bias.shape[0])]
-        y += spread(load_global(bias, layout.reduce(0)).astype(jnp.float32), y.shape, 1, layout)
+        bias = load_global(bias, layout.reduce(1 - column_axis)).astype(jnp.float32)
+        y += spread(bias, y.shape, column_axis, layout)
     if output.activation:
         keep([y, *ups])
         y = activate(output.activation, y)

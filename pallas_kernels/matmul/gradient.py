@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -41,7 +42,9 @@ def product(
     return solve(problem, target)[0]
 
 
-def forward(problem: Problem, target: Target) -> tuple[_Arrays, tuple[Problem, _Arrays]]:
+def forward(
+    solve: Callable[[Problem, Target], _Arrays], problem: Problem, target: Target
+) -> tuple[_Arrays, tuple[Problem, _Arrays]]:
     keeps = problem.outputs[0].activation is not None
     results = solve(dataclasses.replace(problem, keeps_products=keeps), target)
     count = len(problem.outputs)

@@ -1,5 +1,6 @@
-"""The public dense products: contracts, argument checks and dispatch."""
+"""The public products: contracts, argument checks and dispatch."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ from jax.typing import DTypeLike
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
 from pallas_kernels.matmul import designs, gradient, reference
 from pallas_kernels.matmul.problem import Activation, Output, Problem
+from pallas_kernels.quant import designs as quant_designs
+from pallas_kernels.quant import reference as quant_reference
+from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
@@ -45,6 +49,8 @@ def matmul(
       residual: `[..., M, N]`, in the result's dtype.
       out_dtype: `a`'s dtype by default. Ask for float32 to skip the final rounding.
     """
+    if isinstance(a, Quantized) or isinstance(b, Quantized):
+        raise TypeError("matmul: an operand is quantized, so call quant_matmul")
     check_same_float_dtype("matmul", a=a, b=b)
     if a.ndim < 2 or b.ndim < 2 or b.shape[:-2] not in ((), a.shape[:-2]):
         raise ValueError(
@@ -56,13 +62,7 @@ def matmul(
     m, k = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
     n = _width("matmul", "b", b, k, transpose_b)
     shape, out_dtype = (*a.shape[:-2], m, n), jnp.dtype(out_dtype or a.dtype)
-    check_shape("matmul", "bias", bias, (n,))
-    check_shape("matmul", "residual", residual, shape)
-    if residual is not None and residual.dtype != out_dtype:
-        raise TypeError(
-            f"matmul: residual must be {out_dtype} like the result, not {residual.dtype}"
-        )
-    _check_activation("matmul", activation, None)
+    _check_epilogue("matmul", shape, out_dtype, bias, activation, residual)
 
     def multiply(a: jax.Array, b: jax.Array, bias: Any, residual: Any) -> jax.Array:
         stack = _one_matrix if b.ndim == 2 else _stack
@@ -75,10 +75,34 @@ def matmul(
     return over_batch(multiply, a, b, bias, residual, batched=(batched, b.ndim > 2, False, batched))
 
 
+def fused_product(
+    op: str,
+    x: jax.Array | Quantized,
+    w: Quantized,
+    bias: jax.Array | None,
+    activation: Activation | None,
+    residual: jax.Array | None,
+    out_dtype: DTypeLike | None,
+    implementation: Implementation,
+) -> jax.Array:
+    """What `quant_matmul` has in common with the products here."""
+    check_same_float_dtype(op, x=x, w=w)
+    n, out_dtype = _shared_width(op, "w", w, x, False), jnp.dtype(out_dtype or x.dtype)
+    _check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual)
+
+    def multiply(x: Any, w: Quantized, bias: Any, residual: Any) -> jax.Array:
+        rows, residual = jax.tree.map(_one_matrix, (x, residual))
+        problem = Problem(rows, (Output((w,), bias, residual, activation=activation),), out_dtype)
+        [result] = _solve(op, implementation, problem, {"x": x, "w": w})
+        return result.reshape(*x.shape[:-1], n)
+
+    return over_batch(multiply, x, w, bias, residual, batched=(x.ndim > 1, False, False, x.ndim > 1))
+
+
 def gated_matmul(
     x: jax.Array,
-    w_gate: jax.Array,
-    w_up: jax.Array,
+    w_gate: jax.Array | Quantized,
+    w_up: jax.Array | Quantized,
     activation: Activation = "silu",
     *,
     transpose_w: bool = False,
@@ -87,14 +111,15 @@ def gated_matmul(
     """Returns `activation(x @ w_gate) * (x @ w_up)`: SwiGLU with "silu", GeGLU with "gelu".
 
     `x` is `[..., K]`, and the weights `[K, N]`, or `[N, K]` with `transpose_w`. Dtypes,
-    precision and padding are as in `matmul`.
+    precision and padding are as in `matmul`. The weights may be quantized, both alike.
     """
     check_same_float_dtype("gated_matmul", x=x, w_gate=w_gate, w_up=w_up)
     n = _shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
     check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
+    _check_alike("gated_matmul", x, [w_gate, w_up])
     _check_activation("gated_matmul", activation)
 
-    def multiply(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> jax.Array:
+    def multiply(x: jax.Array, w_gate: Any, w_up: Any) -> jax.Array:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
         problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
         [result] = _solve("gated_matmul", implementation, problem, {"x": x, "w": w_gate})
@@ -105,7 +130,7 @@ def gated_matmul(
 
 def qkv_projection(
     x: jax.Array,
-    weights: Sequence[jax.Array],
+    weights: Sequence[jax.Array | Quantized],
     head_dim: int,
     biases: Sequence[jax.Array | None] = (None, None, None),
     rope: Rope | None = None,
@@ -117,7 +142,8 @@ def qkv_projection(
 
     Heads of 32, 64 or 128 are rotated in the kernel's epilogue, so that RoPE costs no pass
     over memory; other sizes are rotated afterwards by `apply_rope`. Dtypes, precision and
-    padding are as in `matmul`.
+    padding are as in `matmul`. The weights may be quantized, all alike; past 64 rows, RoPE
+    then takes a pass of its own.
 
     Args:
       x: `[batch, seq, K]`.
@@ -130,6 +156,7 @@ def qkv_projection(
         raise ValueError(f"{op}: give three weights and three biases, for q, k and v")
     named = dict(zip(_QKV, weights, strict=True))
     check_same_float_dtype(op, x=x, **named)
+    _check_alike(op, x, weights)
     if rope is not None:
         rope = checked_rope(op, rope, x.shape[:-1], head_dim)
     for (name, w), bias in zip(named.items(), biases, strict=True):
@@ -139,7 +166,7 @@ def qkv_projection(
         check_shape(op, f"{name}'s bias", bias, (n,))
 
     def project(
-        x: jax.Array, weights: Sequence[jax.Array], biases: Sequence[Any], rope: Rope | None
+        x: jax.Array, weights: Sequence[Any], biases: Sequence[Any], rope: Rope | None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         tokens, tables, named = x.shape[:-1], None, dict(zip(_QKV, weights, strict=True))
         if rope is not None and head_dim in _FUSED_ROPE_HEAD_DIMS:
@@ -161,23 +188,26 @@ def qkv_projection(
 
 
 def _solve(
-    op: str, implementation: Implementation, problem: Problem, named: Mapping[str, jax.Array]
+    op: str, implementation: Implementation, problem: Problem, named: Mapping[str, Any]
 ) -> tuple[jax.Array, ...]:
+    if isinstance(problem.outputs[0].weights[0], Quantized):
+        kernel = quant_designs.kernel(problem)
+        return dispatch(op, implementation, kernel, quant_reference.solve, (problem,), named)
     obstacle = dtype_obstacle(problem.a.dtype) or dtype_obstacle(problem.out_dtype, jnp.float32)
-    vjp = gradient.forward, gradient.backward
+    vjp = functools.partial(gradient.forward, designs.solve), gradient.backward
     kernel = Kernel(designs.solve, designs.describe(problem), obstacle, vjp=vjp)
     return dispatch(op, implementation, kernel, reference.solve, (problem,), named)
 
 
-def _stack(x: jax.Array) -> jax.Array:
-    return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+def _stack(x: Any) -> Any:
+    return x if isinstance(x, Quantized) else x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
 
 
 def _one_matrix(x: jax.Array) -> jax.Array:
     return x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _width(op: str, name: str, w: jax.Array, k: int, transposed: bool) -> int:
+def _width(op: str, name: str, w: Any, k: int, transposed: bool) -> int:
     w_k, n = w.shape[:-3:-1] if transposed else w.shape[-2:]
     if w_k != k:
         form = "[N, K]" if transposed else "[K, N]"
@@ -185,12 +215,39 @@ def _width(op: str, name: str, w: jax.Array, k: int, transposed: bool) -> int:
     return n
 
 
-def _shared_width(op: str, name: str, w: jax.Array, x: jax.Array, transposed: bool) -> int:
+def _shared_width(op: str, name: str, w: Any, x: Any, transposed: bool) -> int:
+    if isinstance(w, Quantized) and (transposed or w.axis != -2):
+        raise ValueError(f"{op}: quantize {name} as [K, N] along K, and do not transpose it")
     if w.ndim != 2 or x.ndim == 0:
         raise ValueError(
             f"{op}: x must be [..., K] and {name} a matrix, not {x.shape} and {w.shape}"
         )
     return _width(op, name, w, x.shape[-1], transposed)
+
+
+def _check_alike(op: str, x: Any, weights: Sequence[Any]) -> None:
+    def scheme(w: Any) -> Any:
+        return isinstance(w, Quantized) and (w.bits, w.group_size, w.zero_points is None)
+
+    if isinstance(x, Quantized):
+        raise TypeError(f"{op}: only quant_matmul takes a quantized x")
+    if len(set(map(scheme, weights))) > 1:
+        raise TypeError(f"{op}: the weights must all be dense, or all be quantized alike")
+
+
+def _check_epilogue(
+    op: str,
+    shape: tuple[int, ...],
+    out_dtype: jnp.dtype,
+    bias: jax.Array | None,
+    activation: Activation | None,
+    residual: jax.Array | None,
+) -> None:
+    check_shape(op, "bias", bias, shape[-1:])
+    check_shape(op, "residual", residual, shape)
+    if residual is not None and residual.dtype != out_dtype:
+        raise TypeError(f"{op}: residual must be {out_dtype} like the result, not {residual.dtype}")
+    _check_activation(op, activation, None)
 
 
 def _check_activation(op: str, activation: Activation | None, *also_allowed: None) -> None:

@@ -46,13 +46,15 @@ def trimmed(problem: Problem, results: tuple[jax.Array, ...]) -> tuple[jax.Array
     return tuple(y[:, :, :n] for y, n in zip(results, problem.result_widths, strict=True))
 
 
-def panel_shape(size: int, k_last: bool) -> tuple[int, int]:
+def panel_shape(size: int, k_last: bool, k: int = PANEL) -> tuple[int, int]:
     """The stored shape of `size` rows of A, or columns of B, by one panel of K."""
-    return (size, PANEL) if k_last else (PANEL, size)
+    return (size, k) if k_last else (k, size)
 
 
-def panel_of(ref: Ref, batch: Index, start: Index, size: int, k_step: Index, k_last: bool) -> Ref:
-    across, along = span(start, size), span(k_step * PANEL, PANEL)
+def panel_of(
+    ref: Ref, batch: Index, start: Index, size: int, k_step: Index, k_last: bool, k: int = PANEL
+) -> Ref:
+    across, along = span(start, size), span(k_step * k, k)
     return ref.at[batch, across, along] if k_last else ref.at[batch, along, across]
 
 

@@ -1,6 +1,7 @@
-"""The one form in which every dense product reaches a kernel or the reference."""
+"""The one form in which every product reaches a kernel or the reference."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -18,7 +19,7 @@ class Output:
     Every part but the first product is optional. Inside a kernel the arrays are refs.
     """
 
-    weights: tuple[Any, ...]  # One or two of [batch, K, N].
+    weights: tuple[Any, ...]  # One or two of [batch, K, N], or of `Quantized` [K, N].
     bias: Any = None  # [N]
     residual: Any = None  # [batch, M, N], in the result's dtype.
     rope: Rope | None = None  # Each [M, head_dim / 2].
@@ -53,7 +54,7 @@ class Problem:
     @property
     def widths(self) -> tuple[int, ...]:
         """Each output's N."""
-        return tuple(o.weights[0].shape[1 if self.transpose_b else 2] for o in self.outputs)
+        return tuple(o.weights[0].shape[-2 if self.transpose_b else -1] for o in self.outputs)
 
     @property
     def weights_per_output(self) -> int:
@@ -78,3 +79,9 @@ class Problem:
     def head_dim(self) -> int:
         """The size of the heads that RoPE rotates, or 0 without it."""
         return max((2 * o.rope[0].shape[-1] for o in self.outputs if o.rope), default=0)
+
+    def with_weights(self, change: Callable[[Any], Any]) -> "Problem":
+        outputs = (
+            dataclasses.replace(o, weights=tuple(map(change, o.weights))) for o in self.outputs
+        )
+        return dataclasses.replace(self, outputs=tuple(outputs))

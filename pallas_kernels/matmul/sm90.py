@@ -21,6 +21,7 @@ from pallas_kernels import mosaic
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.epilogue import finish
 from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.schedule import Schedule
 from pallas_kernels.matmul.tiles import (
     BLOCK_ROWS,
     Tiles,
@@ -37,9 +38,6 @@ from pallas_kernels.mosaic import (
     Ref,
     Tile,
     TileType,
-    div,
-    grid_index,
-    mod,
     span,
 )
 from pallas_kernels.ring import Ring
@@ -72,10 +70,10 @@ def launch(
     extra: Any = None,
 ) -> tuple[jax.Array, ...]:
     """Runs the main loop. A subclass of `Block` can bring its own `store`, and `extra` inputs."""
-    schedule = _Schedule.of(problem, tiles, target.cores)
+    schedule = _schedule(problem, tiles, target.cores)
     stages, weights, dtype = tiles.stages, problem.weights_per_output, problem.a.dtype
-    a_shape = operands.panel_shape(MMA_ROWS, not problem.transpose_a)
-    b_shape = operands.panel_shape(tiles.n, problem.transpose_b)
+    a_shape = operands.panel_shape(MMA_ROWS, not problem.transpose_a, tiles.k)
+    b_shape = operands.panel_shape(tiles.n, problem.transpose_b, tiles.k)
     out_shape = (MMA_ROWS, mosaic.panel_width(problem.out_dtype))
     panels = staging_panels(problem, tiles.n)
     empty: Callable[..., Ref] = plgpu.Barrier
@@ -119,35 +117,10 @@ def _part_width(problem: Problem) -> int:
     return max(PANEL, problem.head_dim)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Schedule:
-    """Deals tiles out to clusters in turn, down a band of rows and then across."""
-
-    batch: int  # Or shares of K.
-    rows: int
-    columns: int
-    band: int
-    workers: int
-
-    @classmethod
-    def of(cls, problem: Problem, tiles: Tiles, cores: int) -> "_Schedule":
-        rows, columns = cdiv(problem.m, BLOCK_ROWS * tiles.cluster), column_tiles(problem, tiles.n)
-        batch = problem.batch * tiles.splits
-        workers = min(batch * rows * columns, cores // tiles.cluster)
-        return cls(batch, rows, columns, min(tiles.band // tiles.cluster, rows), workers)
-
-    def turns(self) -> jax.Array:
-        """How many tiles this worker gets."""
-        total = self.batch * self.rows * self.columns
-        return div(total - grid_index("worker") + self.workers - 1, self.workers)
-
-    def tile(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The batch, row tile and column tile of this worker's turn."""
-        index = turn * self.workers + grid_index("worker")
-        batch, index = div(index, self.rows * self.columns), mod(index, self.rows * self.columns)
-        top = div(index, self.band * self.columns) * self.band
-        index, height = index - top * self.columns, jnp.minimum(self.band, self.rows - top)
-        return batch, top + mod(index, height), div(index, height)
+def _schedule(problem: Problem, tiles: Tiles, cores: int) -> Schedule:
+    rows, columns = cdiv(problem.m, BLOCK_ROWS * tiles.cluster), column_tiles(problem, tiles.n)
+    band, workers = tiles.band // tiles.cluster, cores // tiles.cluster
+    return Schedule.of(problem.batch * tiles.splits, rows, columns, band, workers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +131,7 @@ class Block:
     extra: Any
     results: tuple[Ref, ...]
     tiles: Tiles
-    schedule: _Schedule
+    schedule: Schedule
     ring: Ring
     a: Tile
     b: Tile
@@ -167,7 +140,11 @@ class Block:
 
     @property
     def k_steps(self) -> int:
-        return cdiv(self.problem.k, PANEL * self.tiles.splits)
+        return cdiv(self.problem.k, self.tiles.k * self.tiles.splits)
+
+    @property
+    def accumulator(self) -> plgpu.ACC:
+        return plgpu.ACC((MMA_ROWS, self.tiles.n), jnp.float32)
 
     def locate(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The batch, this block's first row, and the column tile."""
@@ -179,6 +156,7 @@ class Block:
         problem, tiles, turns = self.problem, self.tiles, self.schedule.turns()
         plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.
         multicast = "cluster" if tiles.cluster > 1 else None
+        panel_of = functools.partial(operands.panel_of, k=tiles.k)
 
         @pl.loop(0, turns)
         def _(turn: jax.Array) -> None:
@@ -192,10 +170,10 @@ class Block:
                     landed = self.ring.full.at[slot]
                     for i in range(_CONSUMERS):
                         start, k_last = row + i * MMA_ROWS, not problem.transpose_a
-                        a = operands.panel_of(problem.a, batch, start, MMA_ROWS, k, k_last)
+                        a = panel_of(problem.a, batch, start, MMA_ROWS, k, k_last)
                         plgpu.copy_gmem_to_smem(a, self.a[slot, i].tma, landed)
                     for i, w in enumerate(problem.outputs[index].weights):
-                        b = operands.panel_of(w, batch, column, tiles.n, k, problem.transpose_b)
+                        b = panel_of(w, batch, column, tiles.n, k, problem.transpose_b)
                         plgpu.copy_gmem_to_smem(
                             b, self.b[slot, i].tma, landed, collective_axes=multicast
                         )
@@ -214,14 +192,16 @@ class Block:
             row += consumer * MMA_ROWS
             if problem.has_residual:
                 self.fetch_residual(consumer, batch, row, column_tile * tiles.n)
-            products = pl.run_scoped(
-                functools.partial(self.multiply, turn * self.k_steps, consumer),
-                *[plgpu.ACC((MMA_ROWS, tiles.n), jnp.float32)] * problem.weights_per_output,
-            )
+            products = self.products(turn * self.k_steps, consumer, row, column_tile * tiles.n)
             store = functools.partial(self.store, products, consumer, batch, row)
             operands.with_output(problem, tiles.n, column_tile, store)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def products(self, step: Index, consumer: Index, row: Index, column: Index) -> list[jax.Array]:
+        """One consumer's part of the tile at (row, column), whose operands start at `step`."""
+        accumulators = [self.accumulator] * self.problem.weights_per_output
+        return pl.run_scoped(functools.partial(self.multiply, step, consumer), *accumulators)
 
     def multiply(self, first_step: Index, consumer: Index, *accumulators: Ref) -> list[jax.Array]:
         """The main loop: one tile's products over all of K."""

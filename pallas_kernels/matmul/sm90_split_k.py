@@ -6,6 +6,8 @@ of a cluster each take a share of K and send their sums to the first, which fini
 """
 
 import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +36,50 @@ def solve(
 ) -> tuple[jax.Array, ...]:
     tiles = tiles or choose_split_k_tiles(problem, target.cores)
     weights, dtype = problem.weights_per_output, problem.a.dtype
-    clusters = column_tiles(problem, tiles.n)
-    mailbox = mosaic.Mailbox((weights * tiles.n, tiles.m), tiles.splits, clusters, target)
-    width = mosaic.panel_width(problem.out_dtype)
-    panels = tiles.n // width
     w_shape = operands.panel_shape(tiles.n, problem.transpose_b)
+
+    def main_loop(
+        refs: Problem,
+        column_tile: jax.Array,
+        split: jax.Array,
+        deliver: Callable[..., None],
+        **ring: Ref,
+    ) -> None:
+        sums = pl.run_scoped(
+            functools.partial(_multiply, refs, tiles, column_tile, split, **ring),
+            *[plgpu.ACC((tiles.n, tiles.m), jnp.float32)] * weights,
+        )
+        deliver(jnp.concatenate(sums))
+
+    ring = {
+        "x": TileType((tiles.stages, tiles.panels, tiles.m, PANEL), dtype),
+        "w": TileType((tiles.stages, tiles.panels, weights, *w_shape), dtype),
+        "full": plgpu.Barrier(num_arrivals=tiles.panels * (1 + weights), num_barriers=tiles.stages),
+    }
+    padded, sizes = operands.aligned(problem, tiles.m, tiles.n), (tiles.m, tiles.n, tiles.splits)
+    return operands.trimmed(problem, launch(main_loop, "gemm_split_k", padded, sizes, target, ring))
+
+
+def launch(
+    main_loop: Callable[..., None],
+    name: str,
+    problem: Problem,
+    sizes: tuple[int, int, int],
+    target: Target,
+    scratch: Mapping[str, Any],
+    writers: int = 1,
+    warpgroups: int = 1,
+) -> tuple[jax.Array, ...]:
+    """Runs `main_loop(refs, column_tile, split, deliver, **scratch)`, then the epilogue.
+
+    `sizes` are a tile's m and n, and the splits of K. The loop ends with `deliver(sums, writer)`
+    from each of the first `writers` warpgroups, which together hold `[weights * n, m]` sums.
+    """
+    m, n, splits = sizes
+    weights, clusters = problem.weights_per_output, column_tiles(problem, n)
+    mailbox = mosaic.Mailbox((weights * n, m), splits, clusters, target, writers)
+    width = mosaic.panel_width(problem.out_dtype)
+    panels = n // width
 
     def body(
         refs: Problem,
@@ -48,24 +89,24 @@ def solve(
         staging: Tile,
         residual_landed: Ref,
         mail: tuple[Ref, Ref],
-        **ring: Ref,
+        **scratch: Ref,
     ) -> None:
         column_tile = grid_index("column")
-        split = lax.axis_index("cluster") if tiles.splits > 1 else jnp.int32(0)
+        split = lax.axis_index("cluster") if splits > 1 else jnp.int32(0)
 
         def window(ref: Ref, column: Index, panel: int) -> Ref:
-            return ref.at[0, span(0, tiles.m), span(column + panel * width, width)]
+            return ref.at[0, span(0, m), span(column + panel * width, width)]
 
         def fetch_residual() -> None:
             for panel in range(panels):
-                residual = window(refs.outputs[0].residual, column_tile * tiles.n, panel)
+                residual = window(refs.outputs[0].residual, column_tile * n, panel)
                 plgpu.copy_gmem_to_smem(residual, staging[panel].tma, residual_landed)
 
         def store(sums: Ref, index: int, column: Index) -> None:
             def total(weight: int) -> jax.Array:
                 # Reading the sums transposed turns them back into rows of the result.
-                rows = pl.ds(weight * tiles.n, tiles.n)
-                parts = (sums.at[sender, rows].T for sender in range(tiles.splits))
+                rows = pl.ds(weight * n, n)
+                parts = (sums.at[sender, rows].T for sender in range(splits))
                 return functools.reduce(jnp.add, map(_load_thin, parts))
 
             products = [total(weight) for weight in range(weights)]
@@ -80,36 +121,32 @@ def solve(
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
         def receive(sums: Ref) -> None:
-            operands.with_output(refs, tiles.n, column_tile, functools.partial(store, sums))
+            operands.with_output(refs, n, column_tile, functools.partial(store, sums))
+
+        def deliver(sums: jax.Array, writer: Index = 0) -> None:
+            mailbox.deliver(sums, receive, column_tile, mail, spare, writer)
 
         if refs.has_residual:
-            pl.when(split == 0)(fetch_residual)
-        sums = pl.run_scoped(
-            functools.partial(_multiply, refs, tiles, column_tile, split, **ring),
-            *[plgpu.ACC((tiles.n, tiles.m), jnp.float32)] * weights,
-        )
-        mailbox.deliver(jnp.concatenate(sums), receive, column_tile, mail, spare)
+            warpgroup = lax.axis_index("warpgroup") if warpgroups > 1 else 0
+            pl.when(split + warpgroup == 0)(fetch_residual)
+        main_loop(refs, column_tile, split, deliver, **scratch)
 
     kernel = mosaic.launch(
         body,
         target,
-        name="gemm_split_k",
+        name=name,
         out_type=(operands.result_types(problem), mailbox.spare_outputs),
         grid={"column": clusters},
-        cluster=tiles.splits,
+        cluster=splits,
+        warpgroups=warpgroups,
         scratch={
-            "x": TileType((tiles.stages, tiles.panels, tiles.m, PANEL), dtype),
-            "w": TileType((tiles.stages, tiles.panels, weights, *w_shape), dtype),
-            "full": plgpu.Barrier(
-                num_arrivals=tiles.panels * (1 + weights), num_barriers=tiles.stages
-            ),
-            "staging": TileType((panels, tiles.m, width), problem.out_dtype),
+            **scratch,
+            "staging": TileType((panels, m, width), problem.out_dtype),
             "residual_landed": plgpu.Barrier(num_arrivals=panels),
             "mail": mailbox.scratch,
         },
     )
-    results, _ = kernel(operands.aligned(problem, tiles.m, tiles.n))
-    return operands.trimmed(problem, results)
+    return kernel(problem)[0]
 
 
 def _load_thin(ref: Ref) -> jax.Array:

@@ -28,6 +28,7 @@ class Tiles:
     cluster: int  # Blocks, stacked along M, that share each tile of B by multicast.
     band: int = 16  # Row tiles that are swept together, so that their operands stay in L2.
     splits: int = 1  # Shares of K, each of which gives a float32 result for XLA to add up.
+    k: int = 64  # Values of K in a stage.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ def staging_panels(problem: Problem, tile_n: int) -> int:
     return residual_panels(problem, tile_n) + (2 if others else 0)
 
 
-def choose_tiles(problem: Problem, cores: int, may_split: bool = True) -> Tiles:
+def choose_tiles(problem: Problem, cores: int, may_split: bool = True, widest: int = 256) -> Tiles:
     """Takes the width and splits whose waves of tiles end soonest, with all the stages that fit."""
     weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
 
@@ -77,7 +78,7 @@ def choose_tiles(problem: Problem, cores: int, may_split: bool = True) -> Tiles:
         summing = _SUM_STEPS + 4 * splits * problem.m * problem.widths[0] / _SUM_BYTES_PER_STEP
         return waves(n, splits) * steps * _TILE_TIME[n * weights] + (summing if splits > 1 else 0)
 
-    widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and n >= problem.head_dim]
+    widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and problem.head_dim <= n <= widest]
     most = min(problem.k // 512, 32) if may_split and problem.is_plain else 1
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
     n, splits = min(options, key=lambda option: time(*option))

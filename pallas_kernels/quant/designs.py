@@ -1,0 +1,45 @@
+"""Picks the kernel that suits a quantized problem, and differentiates it."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.dispatch import Kernel, dtype_obstacle
+from pallas_kernels.matmul import gradient
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.tiles import has_few_rows
+from pallas_kernels.quant import reference, sm90_8bit, sm90_decode, sm90_prefill
+from pallas_kernels.target import Target
+
+
+def kernel(problem: Problem) -> Kernel:
+    w, vjp = problem.outputs[0].weights[0], (functools.partial(gradient.forward, solve), _backward)
+    obstacle = dtype_obstacle(problem.out_dtype, jnp.float32)
+    if reference.is_quantized(problem.a):
+        return Kernel(solve, "8-bit GEMM", obstacle or sm90_8bit.obstacle(problem.a, w), vjp=vjp)
+    design = f"weight-only GEMM for {'few' if has_few_rows(problem) else 'many'} rows"
+    obstacle = dtype_obstacle(problem.a.dtype) or obstacle
+    return Kernel(solve, design, obstacle, simulator_since=(0, 12), vjp=vjp)
+
+
+def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
+    if reference.is_quantized(problem.a):
+        return sm90_8bit.solve(problem, target)
+    return (sm90_decode if has_few_rows(problem) else sm90_prefill).solve(problem, target)
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def _backward(
+    saved: tuple[Problem, tuple[jax.Array, ...]], cotangents: tuple[jax.Array, ...], target: Target
+) -> tuple[Problem]:
+    """The dense gradient, on weights that are dequantized only for as long as it needs them.
+
+    It sums over N, across the packed rows, which no thread could unpack into its own operands.
+    """
+    # Without the barrier XLA could dequantize every layer's weights before the first is needed.
+    (problem, kept), cotangents = jax.lax.optimization_barrier((saved, cotangents))
+    [d] = gradient.backward((reference.dequantized(problem), kept), cotangents, target)
+    d = dataclasses.replace(d, transpose_b=False).with_weights(lambda _: None)
+    return (dataclasses.replace(d, a=None) if reference.is_quantized(problem.a) else d,)

@@ -1,0 +1,120 @@
+"""The public quantization ops: contracts and argument checks."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.dispatch import Implementation
+from pallas_kernels.matmul.op import fused_product
+from pallas_kernels.matmul.problem import Activation
+from pallas_kernels.quant import calibration, reference, rounding
+from pallas_kernels.quant.quantized import Bits, Quantized, checked_scheme
+from pallas_kernels.shapes import check_same_float_dtype, check_shape
+
+
+def quantize(
+    w: jax.Array,
+    bits: Bits = 4,
+    group_size: int | None = 128,
+    *,
+    symmetric: bool = True,
+    axis: int = -2,
+    input_moments: jax.Array | None = None,
+) -> Quantized:
+    """Rounds weights `[K, N]`, or activations `[..., K]` with `axis=-1`, to a few bits each.
+
+    The scales keep `w`'s dtype. A value that is not finite makes its group NaN.
+
+    Args:
+      bits: 4 or 8 for integers, or "fp8" for float8_e4m3fn.
+      group_size: 32, 64 or 128 values of K share a scale, or all do with None. K need not be a
+        multiple of it.
+      symmetric: False gives each group of integers a zero point as well.
+      input_moments: `x.T @ x`, `[K, K]`, of typical inputs `x`. With it, weights are rounded so
+        that `x @ w` changes least (GPTQ), rather than each to its nearest code.
+    """
+    check_same_float_dtype("quantize", w=w)
+    axis = checked_scheme("quantize", bits, group_size, axis, w.ndim, symmetric)
+    if input_moments is not None:
+        if (w.ndim, axis) != (2, -2):
+            raise ValueError(f"quantize: input_moments go with weights [K, N], not {w.shape}")
+        check_shape("quantize", "input_moments", input_moments, (len(w), len(w)))
+    return _quantize(w, input_moments, bits, group_size, symmetric, axis)
+
+
+def dequantize(q: Quantized) -> jax.Array:
+    """Returns the array that `q` stands for, with the very values that the kernels multiply by."""
+    if not isinstance(q, Quantized):
+        raise TypeError(f"dequantize: q must come from quantize, but is {type(q).__name__}")
+    return reference.dequantize(q)
+
+
+def quant_matmul(
+    x: jax.Array | Quantized,
+    w: Quantized,
+    bias: jax.Array | None = None,
+    activation: Activation | None = None,
+    residual: jax.Array | None = None,
+    *,
+    out_dtype: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Returns `activation(x @ dequantize(w) + bias) + residual`, of shape `[..., N]`.
+
+    The weights stay packed until they are in registers. Dtypes, precision and the other
+    arguments are as in `matmul`. Quantized operands are constants and get no gradient.
+
+    Args:
+      x: `[..., K]`, in `w.dtype`. If it is quantized too, with `axis=-1`, the tensor cores
+        multiply the codes: fp8 by fp8, or any mix of 4-bit and symmetric 8-bit integers.
+      w: `[K, N]`, from `quantize`.
+    """
+    op = "quant_matmul"
+    if not isinstance(w, Quantized):
+        raise TypeError(f"{op}: w must come from quantize. For dense weights, call matmul")
+    if isinstance(x, Quantized):
+        if x.axis != -1:
+            raise ValueError(f"{op}: x must be quantized along its last axis, with axis=-1")
+        if (x.bits == "fp8") != (w.bits == "fp8"):
+            raise TypeError(f"{op}: x and w must both be fp8 or both be integers")
+    return fused_product(op, x, w, bias, activation, residual, out_dtype, implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _quantize(
+    w: jax.Array,
+    moments: jax.Array | None,
+    bits: Bits,
+    group_size: int | None,
+    symmetric: bool,
+    axis: int,
+) -> Quantized:
+    k, groups = w.shape[axis], rounding.in_groups(jnp.moveaxis(w, axis, -1), group_size)
+
+    def ungrouped(x: jax.Array) -> jax.Array:
+        rows = x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])[..., :k]
+        return jnp.moveaxis(rows, -1, axis)
+
+    if moments is None or not w.size:
+        grid = rounding.covering(groups, bits, symmetric, w.dtype)
+        codes = ungrouped(grid.encode(groups, bits))
+    else:
+        moments = moments.astype(jnp.float32)
+        energy = rounding.in_groups(jnp.diag(moments), group_size)
+        grid = calibration.clipped_grid(groups, energy, bits, symmetric, w.dtype)
+        whole = jax.tree.map(lambda x: ungrouped(jnp.broadcast_to(x, groups.shape)), grid)
+        codes = calibration.compensated_codes(w.astype(jnp.float32), whole, moments, bits)
+    finite = jnp.isfinite(groups).all(axis=-1, keepdims=True)
+    scales, zero_points = (
+        jnp.moveaxis(jnp.where(finite, x, jnp.nan)[..., 0], -1, axis).astype(w.dtype) for x in grid
+    )
+    return Quantized.from_codes(
+        codes,
+        scales,
+        None if symmetric else zero_points,
+        bits=bits,
+        group_size=group_size,
+        axis=axis,
+    )

@@ -1,0 +1,58 @@
+"""Chooses each group's scale and zero point, and rounds to the nearest code."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.quant.quantized import Bits, code_dtype
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+
+_RANGE = {4: (-8, 7), 8: (-128, 127), "fp8": (-448, 448)}
+
+
+class Grid(NamedTuple):
+    """Float32 scales and zero points that broadcast against the values."""
+
+    scales: jax.Array
+    zero_points: jax.Array
+
+    def encode(self, values: jax.Array, bits: Bits) -> jax.Array:
+        codes = values / self.scales
+        if bits != "fp8":
+            codes = jnp.round(codes) + self.zero_points
+        return jnp.clip(codes, *_RANGE[bits]).astype(code_dtype(bits))
+
+    def decode(self, codes: jax.Array) -> jax.Array:
+        return (codes.astype(jnp.float32) - self.zero_points) * self.scales
+
+
+def in_groups(rows: jax.Array, group_size: int | None) -> jax.Array:
+    """`[..., K]` as float32 `[..., groups, group_size]`. Zeros, which every grid has, fill it."""
+    *others, k = rows.shape
+    if group_size is None:
+        return rows.astype(jnp.float32)[..., None, :]
+    padded = pad_to_multiple(rows.astype(jnp.float32), group_size)
+    return padded.reshape(*others, cdiv(k, group_size), group_size)
+
+
+def covering(groups: jax.Array, bits: Bits, symmetric: bool, dtype: DTypeLike) -> Grid:
+    """The finest grid that reaches every value to within half a step, with scales in `dtype`."""
+    first, last = _RANGE[bits]
+    low = groups.min(axis=-1, keepdims=True, initial=0)
+    high = groups.max(axis=-1, keepdims=True, initial=0)
+    reach = jnp.maximum(high, -low) if symmetric else high / 2 - low / 2
+    # A group of zeros, or one whose scale underflows, must not divide by zero.
+    least = max(float(jnp.finfo(dtype).smallest_subnormal), 1e-30)
+    scales = _rounded_up(jnp.maximum(reach / ((last - first) / 2), least), dtype)
+    if symmetric:
+        return Grid(scales, jnp.zeros_like(scales))
+    return Grid(scales, jnp.clip(first - jnp.round(low / scales), first, last))
+
+
+def _rounded_up(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    # The barrier keeps XLA from skipping the rounding.
+    near = jax.lax.optimization_barrier(x.astype(dtype))
+    above = jnp.nextafter(near, jnp.asarray(jnp.inf, dtype))
+    return jnp.where(near.astype(jnp.float32) < x, above, near).astype(jnp.float32)

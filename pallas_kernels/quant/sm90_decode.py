@@ -1,0 +1,61 @@
+"""The weight-only kernel for few rows, where reading and unpacking the weights is all the work.
+
+Every strip has a warpgroup of its own, so that one's unpacking hides another's latencies. The
+split of K and the epilogue are the dense kernel's.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.matmul import operands, sm90_split_k
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.mosaic import MMA_ROWS
+from pallas_kernels.quant import sm90_pipeline
+from pallas_kernels.quant.tiles import Tiles, choose_decode_tiles, strips
+from pallas_kernels.target import Target
+
+
+@functools.partial(jax.jit, static_argnames=("target", "tiles"))
+def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
+    tiles = tiles or choose_decode_tiles(problem, target.cores)
+    consumers = strips(problem, tiles.n)
+
+    def main_loop(
+        refs: Problem,
+        column_tile: jax.Array,
+        split: jax.Array,
+        deliver: Callable[..., None],
+        **scratch: Any,
+    ) -> None:
+        pipeline = sm90_pipeline.Pipeline(refs, tiles, target, **scratch)
+        warpgroup = lax.axis_index("warpgroup")
+
+        @pl.when(warpgroup == consumers)
+        def _() -> None:
+            pipeline.fetch(0, 0, column_tile, split)
+            pipeline.drain(1)
+
+        @pl.when(warpgroup < consumers)
+        def _() -> None:
+            multiply = functools.partial(pipeline.multiply, 0, [warpgroup])
+            [sums] = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32))
+            deliver(sums, warpgroup)
+
+    results = sm90_split_k.launch(
+        main_loop,
+        "quant_decode",
+        sm90_pipeline.aligned(problem, tiles.m, tiles.n),
+        (tiles.m, tiles.n, tiles.splits),
+        target,
+        sm90_pipeline.scratch(problem, tiles, consumers),
+        writers=consumers,
+        warpgroups=consumers + 1,
+    )
+    return operands.trimmed(problem, results)

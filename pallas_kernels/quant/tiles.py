@@ -1,0 +1,88 @@
+"""Chooses the tiles of the weight-only kernels from the shapes alone."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.tiles import column_tiles
+from pallas_kernels.mosaic import MMA_ROWS, PANEL
+from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.shapes import cdiv, round_up
+from pallas_kernels.target import SMEM_BYTES
+
+PREFILL_COLUMNS = 2 * MMA_ROWS  # A strip of each weight for each of two consumers.
+
+# A prefill tile's time on an H100 by its accumulators' width, relative to the widest.
+_TILE_TIME = {256: 1.0, 128: 0.56, 64: 0.4}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """A block computes `m` rows by `n` columns. A *strip* is 64 columns of one weight."""
+
+    m: int
+    n: int
+    stages: int  # Of the weights' ring, each a step of K.
+    x_stages: int
+    x_panels: int  # Of 64 values of K, in each stage of the activations' ring.
+    splits: int = 1  # Blocks of a cluster, each with a share of K.
+
+
+def step_size(w: Quantized) -> int:
+    """So many values of K fill one 128-byte row of shared memory."""
+    return 256 if w.bits == 4 else 128
+
+
+def groups_per_step(w: Quantized) -> int:
+    return step_size(w) // w.group_size if w.group_size else 1
+
+
+def strips(problem: Problem, tile_n: int) -> int:
+    return problem.weights_per_output * tile_n // MMA_ROWS
+
+
+def choose_decode_tiles(problem: Problem, cores: int) -> Tiles:
+    w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
+    n = max(128 if m > 16 and problem.weights_per_output == 1 else 64, problem.head_dim)
+    consumers, panels = strips(problem, n), step_size(w) // PANEL
+    most = min(
+        3 * cores // (column_tiles(problem, n) * consumers),
+        problem.k // (2 * step_size(w)),
+        4 if m <= 16 else 2,
+    )
+    splits = 1 << max(most.bit_length() - 1, 0)
+    free = SMEM_BYTES - 2048 - _decode_epilogue_bytes(problem, m, n, splits)
+    stages = min(free // (_stage_bytes(problem, n) + 128 * m * panels), 4)
+    return Tiles(m, n, stages, stages, panels, splits)
+
+
+def choose_prefill_tiles(problem: Problem, cores: int) -> Tiles:
+    """Takes the height whose waves of tiles end soonest, with all the stages that fit."""
+    weights, n = problem.weights_per_output, PREFILL_COLUMNS
+
+    def x_stages(m: int) -> int:
+        staging = 2 * staging_tiles(problem, m) * 64 * 64 * jnp.dtype(problem.out_dtype).itemsize
+        return min((SMEM_BYTES - 2048 - staging - 2 * _stage_bytes(problem, n)) // (128 * m), 8)
+
+    def time(m: int) -> float:
+        return cdiv(cdiv(problem.m, m) * column_tiles(problem, n), cores) * _TILE_TIME[m * weights]
+
+    m = min((m for m in _TILE_TIME if m * weights in _TILE_TIME and x_stages(m) >= 3), key=time)
+    return Tiles(m, n, stages=2, x_stages=x_stages(m), x_panels=1)
+
+
+def staging_tiles(problem: Problem, tile_m: int) -> int:
+    """Of 64 by 64 values, for each consumer: its whole residual, and two for any other result."""
+    others = problem.keeps_products or not problem.has_residual
+    return (tile_m // MMA_ROWS if problem.has_residual else 0) + (2 if others else 0)
+
+
+def _stage_bytes(problem: Problem, tile_n: int) -> int:
+    w = problem.outputs[0].weights[0]
+    tables = groups_per_step(w) * (1 if w.zero_points is None else 2)
+    return strips(problem, tile_n) * MMA_ROWS * (128 + 2 * tables)
+
+
+def _decode_epilogue_bytes(problem: Problem, m: int, n: int, splits: int) -> int:
+    return m * n * (4 * splits * problem.weights_per_output + jnp.dtype(problem.out_dtype).itemsize)
