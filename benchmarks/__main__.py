@@ -9,7 +9,16 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import generation, gradients, kernels, loading, report, training
+from benchmarks import (
+    generation,
+    gradients,
+    kernels,
+    loading,
+    quantized,
+    quantized_generation,
+    report,
+    training,
+)
 from benchmarks.result import Result
 from pallas_kernels.target import capability
 
@@ -17,9 +26,12 @@ type _Cases = dict[str, Callable[[], Result]]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # Training comes first, since its processes need the memory that this one will take.
+    # These come first, since their processes need the memory that this one will take.
     on_gpu: _Cases = {training.SPEED: training.speed, training.MEMORY: training.memory}
+    for name in quantized_generation.CASES:
+        on_gpu[name] = functools.partial(quantized_generation.run, name)
     on_gpu |= {case.name: case.run for case in (*kernels.cases(), *gradients.cases())}
+    on_gpu |= {case.name: case.run for case in quantized.cases()}
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     on_gpu[generation.NAME] = generation.run
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
@@ -49,8 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         kind = device.device_kind
         leave_out(on_gpu, f"only `load` runs without a Hopper GPU, and this is a {kind}")
     if not importlib.util.find_spec("torch"):
-        message = "`train` needs PyTorch for its peer: install the bench extra"
-        leave_out((training.SPEED, training.MEMORY), message)
+        message = "`train` and `quant` need PyTorch for their peers: install the bench extra"
+        int4 = [case.name for case in quantized.cases() if case.has_tinygemm]
+        leave_out((training.SPEED, training.MEMORY, *int4), message)
     try:
         _run([cases[name] for name in chosen], options.json)
     except OSError as error:

@@ -10,7 +10,7 @@ class Result:
     ours: float
     peers: dict[str, float]  # Measured in the same run. The first is the one to compare with.
     ratio: float  # Above 1, ours is better.
-    rate: str = ""  # Ours again, as TFLOP/s or TB/s.
+    rate: str = ""  # Ours again, as TFLOP/s or TB/s; or its memory.
 
     @property
     def peer(self) -> str:

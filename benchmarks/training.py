@@ -52,7 +52,7 @@ def _command() -> Command:
 def _task(command: Command) -> Task:
     tokens = np.random.default_rng(0).integers(_VOCABULARY, size=2**22, dtype=np.uint16)
     tokenizer = Tokenizer.of_characters(map(chr, range(_VOCABULARY)))
-    return next_token_task(command, command.model, Corpus(tokens, tokens, tokenizer))
+    return next_token_task(command, command.model, Corpus(tokens, tokens, tokenizer), command.lora)
 
 
 def _check() -> None:

@@ -5,10 +5,12 @@ import io
 import os
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import rich.console
+import rich.progress
 
 import pallas_kernels as pk
 
@@ -30,6 +32,14 @@ def implementation(name: str) -> contextlib.AbstractContextManager[Any]:
     if name.lower() == "interpret":  # Each simulated warpgroup can hold one of XLA's threads.
         os.environ.setdefault("PJRT_NPROC", "8")
     return pk.use_implementation(typing.cast(pk.Implementation, name.lower()))
+
+
+def track[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+    """Shows a bar on standard error, if that is a terminal."""
+    console = rich.console.Console(stderr=True)
+    return rich.progress.track(
+        items, label, total, console=console, transient=True, disable=not console.is_terminal
+    )
 
 
 def note(text: str) -> None:

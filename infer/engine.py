@@ -16,8 +16,8 @@ from infer.sampling import Options, Sampler, row_keys
 from infer.tokenizer import Messages, Tokenizer
 from infer.transcript import Completion, Transcript
 from models import hub
-from models.checkpoint import load_with_folder
 from models.language import LanguageModel
+from models.loading import load_with_folder
 
 _BATCH = 64  # More prompts than this run in several batches.
 
@@ -75,20 +75,18 @@ class Engine:
         cls,
         source: hub.Source,
         dtype: DTypeLike = "auto",
-        quantize: None = None,
+        quantize: str | None = None,
         *,
+        adapter: hub.Source | None = None,
         progress: Progress = contextlib.nullcontext,
     ) -> "Engine":
         """Opens a checkpoint as `models.load` does, and turns on JAX's compilation cache.
 
         Args:
-          quantize: must be None.
           progress: `with progress(label):` surrounds each compilation.
         """
-        if quantize is not None:
-            raise ValueError(f"quantize={quantize!r} is not supported")
         keep_compiled_programs()
-        model, folder = load_with_folder(source, dtype)
+        model, folder = load_with_folder(source, dtype, quantize, adapter)
         return cls(model, Tokenizer.read(folder), progress)
 
     def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Completion]:

@@ -29,6 +29,8 @@ class Command(Options):
       interactive: Chat, reading one message from each line of standard input.
       system: A system message for chats.
       dtype: bfloat16, float16 or float32; auto is float32 on a CPU and else bfloat16.
+      quantize: int8, int4 or fp8, to round the weights as they load.
+      adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       explain: List each op with its shapes and implementation, instead of generating.
     """
@@ -41,6 +43,8 @@ class Command(Options):
     dtype: str = "auto"
     implementation: str = "auto"
     explain: bool = False
+    quantize: str = ""
+    adapter: str = ""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -61,7 +65,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _run(command: Command) -> None:
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
-    engine = Engine.load(command.model, command.dtype, progress=_progress)
+    engine = Engine.load(
+        command.model, command.dtype, command.quantize, adapter=command.adapter, progress=_progress
+    )
     tokenizer, context = engine._tokenizer, engine._context
     if command.interactive and not command.explain:
         if tokenizer.template is None:

@@ -1,5 +1,5 @@
 """Flax NNX models on the kernels. `load` is the whole public interface."""
 
-from models.checkpoint import load
+from models.loading import load
 
 __all__ = ["load"]

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,14 @@ from models import hub
 from models.gpt import GPT, GPTConfig
 from models.language import LanguageModel
 from models.layers import Init
+from models.linear import linears
 from models.llama import Llama
 from models.llama_config import LlamaConfig
+from models.packings import Packing
+from models.quantization_config import parse_packing
+from models.scheme import Scheme
 from models.settings import Settings
-from models.tensors import StoredTensor, list_tensors
+from models.tensors import Expected, StoredTensor, check_tensors, list_tensors
 
 _ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), (Llama, LlamaConfig)),
@@ -27,48 +30,81 @@ _ARCHITECTURES: dict[str, tuple[Any, Any]] = {
 }
 FORMAT_KEY, FORMAT_VERSION = "pallas_kernels_format", 1  # In the config.json that we write.
 _DTYPES = ("bfloat16", "float16", "float32")
-_PREFIX = re.compile(r"^(model|transformer)\.")
+PREFIX = re.compile(r"^(model|transformer)\.")
 _BUFFER = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # Saved, but not weights.
 
 
-def load(source: hub.Source, dtype: DTypeLike = "auto") -> LanguageModel:
-    """Opens a Llama, Mistral, Qwen2, Qwen3 or GPT-2 checkpoint, from a hub id or a folder.
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """Files that have been checked against their config, and the model that `read` fills."""
 
-    `model(tokens[batch, seq])` gives float32 logits. Weights are read one at a time, and only
-    from safetensors. A checkpoint that cannot be used raises ValueError or OSError.
+    folder: Path
+    settings: Settings
+    model: LanguageModel
+    dtype: jnp.dtype
+    stored: dict[str, StoredTensor]  # By their names in the model.
+    packing: Packing | None
 
-    Args:
-      dtype: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU, else bfloat16.
-    """
-    return load_with_folder(source, dtype)[0]
+    @classmethod
+    def open(cls, source: hub.Source, dtype: DTypeLike, quantizing: bool = False) -> "Checkpoint":
+        dtype = resolve_dtype(dtype)
+        settings = Settings.read(hub.config_file(source))
+        model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
+        if (version := settings.get(FORMAT_KEY, int, FORMAT_VERSION)) != FORMAT_VERSION:
+            raise settings.error(
+                f"it has format {version}, but this release reads {FORMAT_VERSION}"
+            )
+        config, packing = config_class.parse(settings), parse_packing(settings)
+        if packing and quantizing:
+            raise settings.error("this model is quantized already, so leave out quantize")
 
+        folder = hub.folder(source)
+        tensors = (t for t in list_tensors(folder) if not _BUFFER.search(t.name))
+        stored = {PREFIX.sub("", t.name): t for t in tensors}
+        if "lm_head.weight" in stored:
+            config = dataclasses.replace(config, tied=False)
+        model = nnx.eval_shape(lambda: model_class(config, Init(dtype, nnx.Rngs(0))))
+        checkpoint = cls(folder, settings, model, dtype, stored, packing)
+        check_tensors(folder, "config.json", stored, checkpoint._expected())
+        return checkpoint
 
-def load_with_folder(source: hub.Source, dtype: DTypeLike) -> tuple[LanguageModel, Path]:
-    dtype = resolve_dtype(dtype)
-    settings = Settings.read(hub.config_file(source))
-    model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
-    if (quantization := settings.section("quantization_config")).values:
-        method = quantization.get("quant_method", str, "an unnamed method")
-        raise settings.error(f"weights quantized with {method} are not supported")
-    if (version := settings.get(FORMAT_KEY, int, FORMAT_VERSION)) != FORMAT_VERSION:
-        raise settings.error(f"it has format {version}, but this release reads {FORMAT_VERSION}")
-    config = config_class.parse(settings)
+    def read(self, scheme: Scheme | None = None, only: str = "") -> LanguageModel:
+        """Fills the parameters whose names match `only`, one tensor at a time."""
+        layers = linears(self.model)
+        parameters = {n: p for n, p in named_parameters(self.model).items() if re.match(only, n)}
+        scheme = scheme and scheme.settled(layers.values())
+        # The largest go first, so that their passing copies come while memory is still empty.
+        for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
+            owner, _, kind = name.rpartition(".")
+            layer = layers.get(owner) if kind == "weight" else None
+            if layer and (packing := self._packing_of(owner)):
+                parts = packing.tensors(layer.inputs, layer.outputs)
+                found = {part: self.stored.get(f"{owner}.{part}") for part in parts}
+                tensors = {part: tensor.read() for part, tensor in found.items() if tensor}
+                packing.install(f"{self.folder}: {owner}", layer, tensors, self.dtype)
+            elif layer and scheme:
+                scheme.apply(name, layer, self.stored[name].read(), self.dtype)
+            else:
+                array = jax.device_put(self.stored[name].read().astype(self.dtype, copy=False))
+                parameters[name].set_value(array.block_until_ready())
+        return self.model
 
-    folder = hub.folder(source)
-    stored = {
-        _PREFIX.sub("", t.name): t for t in list_tensors(folder) if not _BUFFER.search(t.name)
-    }
-    if "lm_head.weight" in stored:
-        config = dataclasses.replace(config, tied=False)
-    model = nnx.eval_shape(lambda: model_class(config, Init(dtype, nnx.Rngs(0))))
-    parameters = named_parameters(model)
-    _check(folder, stored, {name: p.shape for name, p in parameters.items()})
+    def _packing_of(self, layer: str) -> Packing | None:
+        packed = self.packing and f"{layer}.{self.packing.marker}" in self.stored
+        return self.packing if packed else None
 
-    # The largest go first, so that their passing copies come while memory is still empty.
-    for name in sorted(stored, key=lambda name: -math.prod(stored[name].shape)):
-        array = jax.device_put(stored[name].read().astype(dtype, copy=False))
-        parameters[name].set_value(array.block_until_ready())
-    return model, folder
+    def _expected(self) -> dict[str, Expected]:
+        expected = {name: Expected(p.shape) for name, p in named_parameters(self.model).items()}
+        for name, layer in linears(self.model).items():
+            if packing := self._packing_of(name):
+                del expected[f"{name}.weight"]
+                parts = packing.tensors(layer.inputs, layer.outputs)
+                expected |= {f"{name}.{part}": each for part, each in parts.items()}
+                # AutoGPTQ saves a bias of zeros for layers that have none.
+                bias = self.stored.get(f"{name}.bias")
+                if bias and layer.bias is None and not bias.read().any():
+                    expected[f"{name}.bias"] = Expected((layer.outputs,))
+        return expected
 
 
 def fresh(settings: Settings, init: Init) -> LanguageModel:
@@ -89,24 +125,3 @@ def resolve_dtype(dtype: DTypeLike) -> jnp.dtype:
     if name not in _DTYPES:
         raise ValueError(f"dtype must be auto, {', '.join(_DTYPES)}, not {name!r}")
     return jnp.dtype(name)
-
-
-def _check(
-    folder: Path, stored: Mapping[str, StoredTensor], shapes: Mapping[str, tuple[int, ...]]
-) -> None:
-    def some(names: Iterable[str]) -> str:
-        first, *others = sorted(names)
-        return f"{first} and {len(others)} more" if others else first
-
-    if missing := shapes.keys() - stored.keys():
-        raise ValueError(f"{folder}: the weights lack {some(missing)}")
-    if extra := stored.keys() - shapes.keys():
-        raise ValueError(f"{folder}: config.json has no place for the tensor {some(extra)}")
-    for name, tensor in stored.items():
-        where = f"{tensor.file}: {tensor.name}"
-        if tensor.shape != shapes[name]:
-            raise ValueError(
-                f"{where} has shape {tensor.shape}, but config.json needs {shapes[name]}"
-            )
-        if tensor.dtype not in ("BF16", "F16", "F32", "F64"):
-            raise ValueError(f"{where} is stored as {tensor.dtype}, which is not supported")

@@ -11,7 +11,8 @@ import pallas_kernels as pk
 from models.cache import LayerCache, attend
 from models.dropout import Dropout
 from models.language import LanguageModel
-from models.layers import ACTIVATIONS, MAX_LAYERS, Embedding, Init, LayerNorm, Linear
+from models.layers import ACTIVATIONS, MAX_LAYERS, Embedding, Init, LayerNorm
+from models.linear import Linear
 from models.settings import Settings
 
 
@@ -106,8 +107,11 @@ class GPT(LanguageModel):
         self.ln_f = LayerNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
-    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any, Any]:
-        return self.wte(tokens) + self.wpe(positions), self.h, (positions,)
+    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+        return self.wte(tokens) + self.wpe(positions), (positions,)
+
+    def _layers(self) -> Any:
+        return self.h
 
     def _head(self) -> tuple[LayerNorm, Embedding]:
         return self.ln_f, self.lm_head or self.wte

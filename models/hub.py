@@ -11,8 +11,8 @@ import huggingface_hub
 type Source = str | os.PathLike[str]
 
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
-_OTHERS = [
-    "config.json",
+ADAPTER = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -28,7 +28,14 @@ def config_file(source: Source) -> Path:
 
 
 def folder(source: Source, weights: bool = True) -> Path:
-    files = _OTHERS + _WEIGHTS if weights else _OTHERS
+    return _snapshot(source, ["config.json", *TOKENIZER, *(_WEIGHTS if weights else ())])
+
+
+def adapter_folder(source: Source) -> Path:
+    return _snapshot(source, [*ADAPTER, *TOKENIZER])
+
+
+def _snapshot(source: Source, files: list[str]) -> Path:
     download = functools.partial(huggingface_hub.snapshot_download, allow_patterns=files)
     return _find(source, "", download)
 

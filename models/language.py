@@ -1,7 +1,7 @@
 """What every language model offers to its callers."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,11 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from models.cache import Cache, LayerCache
+from models.cache import Cache
 from models.dropout import NO_DROPOUT, Dropout
 from models.layers import Embedding
-
-type Layer = Callable[..., tuple[jax.Array, LayerCache]]
 
 
 class LanguageModel(nnx.Module):
@@ -56,9 +54,9 @@ class LanguageModel(nnx.Module):
 
         With `remat`, a gradient keeps only each layer's input, and makes the rest again.
         """
-        x, layers, shared = self._start(tokens, positions)
+        x, shared = self._start(tokens, positions)
         x, new_cache = dropout.at(0)(x), []
-        for i, layer in enumerate(layers):
+        for i, layer in enumerate(self._layers()):
             run = functools.partial(
                 layer, cache=cache[i] if cache else None, dropout=dropout.at(1 + i)
             )
@@ -66,10 +64,12 @@ class LanguageModel(nnx.Module):
             new_cache.append(layer_cache)
         return x, new_cache
 
-    def _start(
-        self, tokens: jax.Array, positions: jax.Array
-    ) -> tuple[jax.Array, Iterable[Layer], tuple[Any, ...]]:
-        """The embedded tokens, the layers, and what each layer takes after its input."""
+    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
+        """The embedded tokens, and what each layer takes after its input."""
+        raise NotImplementedError
+
+    def _layers(self) -> Sequence[Any]:
+        """Modules that take `(x, *shared, cache, dropout)`, and return x and their new cache."""
         raise NotImplementedError
 
     def _head(self) -> tuple[Callable[[jax.Array], jax.Array], Embedding]:

@@ -1,7 +1,6 @@
 """Layers whose parameters have the names and layouts of Hugging Face checkpoints."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,25 +35,6 @@ class Init:
 
     def full(self, size: int, value: float) -> nnx.Param:
         return nnx.Param(jnp.full(size, value, self.dtype))
-
-
-class Linear(nnx.Module):
-    """The weight is `[outputs, inputs]` if `transposed`, as in PyTorch; GPT-2's are not."""
-
-    def __init__(
-        self, inputs: int, outputs: int, init: Init, bias: bool = False, transposed: bool = True
-    ) -> None:
-        self.weight = init.normal(outputs, inputs) if transposed else init.normal(inputs, outputs)
-        self.bias = init.full(outputs, 0) if bias else None
-        self.transposed = transposed
-
-    @property
-    def bias_or_none(self) -> jax.Array | None:
-        return None if self.bias is None else self.bias[...]
-
-    def __call__(self, x: jax.Array, **epilogue: Any) -> jax.Array:
-        weight, bias = self.weight[...], self.bias_or_none
-        return pk.matmul(x, weight, bias, transpose_b=self.transposed, **epilogue)
 
 
 class Embedding(nnx.Module):

@@ -10,7 +10,8 @@ import pallas_kernels as pk
 from models.cache import LayerCache, attend
 from models.dropout import Dropout
 from models.language import LanguageModel
-from models.layers import Embedding, Init, Linear, RMSNorm
+from models.layers import Embedding, Init, RMSNorm
+from models.linear import Linear, fusable
 from models.llama_config import LlamaConfig
 
 
@@ -35,19 +36,20 @@ class Attention(nnx.Module):
         cache: LayerCache | None,
         dropout: Dropout,
     ) -> tuple[jax.Array, LayerCache]:
-        projections = self.q_proj, self.k_proj, self.v_proj
-        q, k, v = pk.qkv_projection(
-            x,
-            [each.weight[...] for each in projections],
-            self.config.head_dim,
-            [each.bias_or_none for each in projections],
-            rope=None if self.config.qk_norm else rope,
-            transpose_w=True,
-        )
+        q, k, v = self._project(x, None if self.config.qk_norm else rope)
         if self.config.qk_norm:
             q, k = pk.apply_rope(self.q_norm(q), rope), pk.apply_rope(self.k_norm(k), rope)
         heads, cache = attend((q, k, v), positions, cache, dropout.at(0), window=self.window)
         return dropout.at(1).branch(self.o_proj, heads, residual), cache
+
+    def _project(self, x: jax.Array, rope: pk.Rope | None) -> tuple[jax.Array, ...]:
+        layers, head_dim = (self.q_proj, self.k_proj, self.v_proj), self.config.head_dim
+        if fusable(*layers):
+            weights, biases = [y.matrix for y in layers], [y.bias_or_none for y in layers]
+            dense = not self.q_proj.is_quantized
+            return pk.qkv_projection(x, weights, head_dim, biases, rope, transpose_w=dense)
+        q, k, v = (y(x).reshape(*x.shape[:2], y.outputs // head_dim, head_dim) for y in layers)
+        return (pk.apply_rope(q, rope), pk.apply_rope(k, rope), v) if rope else (q, k, v)
 
 
 class MLP(nnx.Module):
@@ -58,11 +60,13 @@ class MLP(nnx.Module):
         self.down_proj = Linear(config.mlp_width, config.width, init, config.mlp_bias)
 
     def __call__(self, x: jax.Array, residual: jax.Array, dropout: Dropout) -> jax.Array:
-        if self.config.mlp_bias:
-            x = self.gate_proj(x, activation=self.config.activation) * self.up_proj(x)
+        gate, up, activation = self.gate_proj, self.up_proj, self.config.activation
+        if fusable(gate, up) and not self.config.mlp_bias:
+            x = pk.gated_matmul(
+                x, gate.matrix, up.matrix, activation, transpose_w=not up.is_quantized
+            )
         else:
-            gate, up = self.gate_proj.weight[...], self.up_proj.weight[...]
-            x = pk.gated_matmul(x, gate, up, self.config.activation, transpose_w=True)
+            x = gate(x, activation) * up(x)
         return dropout.branch(self.down_proj, x, residual)
 
 
@@ -93,11 +97,14 @@ class Llama(LanguageModel):
         self.norm = RMSNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
-    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any, Any]:
+    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         config = self.config
         scaling = np.array(config.rope_scaling)
         rope = pk.rope_tables(positions, config.head_dim, config.rope_theta, scaling)
-        return self.embed_tokens(tokens), self.layers, (rope, positions)
+        return self.embed_tokens(tokens), (rope, positions)
+
+    def _layers(self) -> Any:
+        return self.layers
 
     def _head(self) -> tuple[RMSNorm, Embedding]:
         return self.norm, self.lm_head or self.embed_tokens

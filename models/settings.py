@@ -58,5 +58,11 @@ class Settings:
             raise self.error(f"{key} {name!r} is not supported; these are: {', '.join(options)}")
         return options[name.lower()]
 
+    def refuse(self, *keys: str) -> None:
+        """For options that are not supported unless they are off or empty."""
+        for key in keys:
+            if self.values.get(key):
+                raise self.error(f"{key} is not supported")
+
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key, dict, {}), f"{self.source}, {key}")

@@ -9,11 +9,12 @@ import tokenizers
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CHECKPOINTS = FIXTURES / "checkpoints"
+QUANTIZED = FIXTURES / "quantized"
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }} {{ m.content }}{{ eos_token }}{% endfor %}a "
 
 
-def copy_checkpoint(name, parent):
-    return shutil.copytree(CHECKPOINTS / name, parent / name)
+def copy_checkpoint(name, parent, within=CHECKPOINTS):
+    return shutil.copytree(within / name, parent / name)
 
 
 def edit_json(path, edit):
@@ -22,9 +23,9 @@ def edit_json(path, edit):
     path.write_text(json.dumps(values))
 
 
-def with_tokenizer(name, parent):
+def with_tokenizer(name, parent, within=CHECKPOINTS):
     """A checkpoint whose 48 embeddings are more than its 28 tokens: space, a to z and <end>."""
-    folder = copy_checkpoint(name, parent)
+    folder = copy_checkpoint(name, parent, within)
     letters = {letter: i for i, letter in enumerate(" " + string.ascii_lowercase)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     tokenizer.decoder = tokenizers.decoders.Fuse()

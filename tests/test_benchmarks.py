@@ -29,5 +29,5 @@ def test_table_json_and_plot(tmp_path, capsys, monkeypatch):
 
 
 def test_unknown_name():
-    with pytest.raises(SystemExit, match="no benchmark gemv; these exist: train, matmul, "):
+    with pytest.raises(SystemExit, match=r"no benchmark gemv; these exist: train, .*matmul, "):
         main(["gemv"])

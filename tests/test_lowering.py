@@ -1,6 +1,7 @@
 """Lowers the kernels for an absent H100, which checks layouts, alignment and shared memory."""
 
 import dataclasses
+import itertools
 import re
 
 import jax
@@ -9,14 +10,17 @@ import pytest
 from flax import nnx
 
 import pallas_kernels as pk
-from benchmarks import gradients, kernels
+from benchmarks import gradients, kernels, quantized
 from benchmarks.generation import LLAMA_1B
 from benchmarks.parity import with_gradients
 from models.cache import grow
 from models.dropout import Dropout
 from models.gpt import GPT, GPTConfig
 from models.layers import Init
+from models.linear import linears
 from models.llama import Llama
+from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.quant.tiles import choose_decode_tiles, suits_decode
 from tests.support import lower_for_cuda
 
 
@@ -64,6 +68,67 @@ def test_real_models(name, batch, seq):
     text = assert_only_kernels(prefill_and_decode, model, abstract(batch, seq, dtype=jnp.int32))
     padded = re.findall(r"stablehlo\.pad .* : \(tensor<([\dx]+)xbf16>", text)
     assert all(shape.count("x") == 3 for shape in padded)  # The cache, and never a weight.
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "scheme"),
+    [
+        ("SmolLM2-135M", 1, {"bits": 4}),
+        ("SmolLM2-360M", 16, {"bits": "fp8", "group_size": None}),
+        ("Llama-3.1-8B", 1, {"bits": 4}),
+        ("Llama-3.1-8B", 32, {"bits": 4, "group_size": 32, "symmetric": False}),
+        ("Qwen2.5-7B with a window", 64, {"bits": 4, "symmetric": False}),
+        ("GPT-2", 3, {"bits": 8, "group_size": None}),
+    ],
+)
+def test_quantized_models(name, batch, scheme):
+    model_class, config = MODELS[name]
+    model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+    for layer in linears(model).values():
+        w = abstract(layer.inputs, layer.outputs)
+        layer.weight.set_value(jax.eval_shape(lambda w: pk.quantize(w, **scheme), w))
+
+    def prefill_and_decode(model, tokens):
+        hidden, cache = model._hidden(tokens, jnp.arange(313))
+        return hidden, model._hidden(tokens[:, :1], jnp.full((batch, 1), 313), grow(cache, 1024))
+
+    text = assert_only_kernels(prefill_and_decode, model, abstract(batch, 313, dtype=jnp.int32))
+    assert "quant_prefill" in text
+    assert "quant_decode" in text
+    assert not re.search(
+        r"stablehlo\.(?!custom_call|optimization_barrier).*x(ui16|i8|f8E4M3FN)>", text
+    )
+
+
+def test_every_number_of_rows_has_decode_tiles_that_fit():
+    sizes = itertools.product(
+        range(8, 65, 8), (576, 14336), (64, 1536, 4096, 28672), (1, 2), (4, 8)
+    )
+    for m, k, n, count, bits in sizes:
+        tables = abstract(k // 32, n)
+        w = pk.Quantized(abstract(n, k), tables, tables, bits, 32, -2, k)
+        problem = Problem(abstract(1, m, k), (Output((w,) * count),), jnp.float32)
+        assert not suits_decode(problem) or choose_decode_tiles(problem, 132).stages >= 2
+
+
+@pytest.mark.parametrize("case", list(quantized.cases()), ids=lambda case: case.name)
+def test_quantized_benchmark_cases(case):
+    dense = abstract(case.m, quantized.K), abstract(quantized.K, quantized.N)
+    assert_only_kernels(pk.quant_matmul, *jax.eval_shape(case.quantized, *dense))
+
+
+@pytest.mark.parametrize("m", [64, 8192])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
+def test_quant_matmul_with_every_option(m, dtype):
+    def multiply(x, w, bias, residual):
+        w = pk.quantize(w, 4, 32, symmetric=False)
+        y = pk.quant_matmul(x, w, bias, "gelu_exact", residual, out_dtype=dtype)
+        return pk.quant_matmul(pk.quantize(x, 4, 64, axis=-1), w, bias, "relu", y, out_dtype=dtype)
+
+    x, w = (abstract(*shape, dtype=jnp.float16) for shape in ((m, 4099), (4099, 2001)))
+    y = abstract(m, 2001, dtype=dtype)
+    with jax.enable_x64(dtype == jnp.float16):
+        assert_only_kernels(with_gradients(multiply), y, x, w, abstract(2001), y)
 
 
 @pytest.mark.parametrize(("name", "rate"), [("SmolLM2-135M", 0), ("GPT-2", 0.1)])

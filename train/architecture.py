@@ -8,11 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from infer.tokenizer import Tokenizer
 from models import checkpoint
+from models.adapter import is_adapter
 from models.language import LanguageModel
 from models.layers import MAX_LAYERS, Init
+from models.scheme import Scheme
 from models.settings import Settings
 from train.settings import check_choice, check_range
 
@@ -24,7 +27,7 @@ class Model:
     """The model.
 
     Args:
-      pretrained: A hub id or folder to fine-tune. Then only context and dropout apply.
+      pretrained: A hub id or folder to fine-tune. Then the family and sizes do not apply.
       family: gpt2 or llama.
       layers: How many layers.
       heads: Attention heads in each.
@@ -33,6 +36,7 @@ class Model:
       mlp_width: By default 4 times the width for gpt2, and about 8/3 times for llama.
       context: Tokens in each training sequence.
       dropout: On the embeddings, the attention weights and each residual branch.
+      quantize: int8, int4 or fp8, to round the pretrained weights under a LoRA adapter.
     """
 
     pretrained: str = ""
@@ -44,8 +48,15 @@ class Model:
     mlp_width: int | None = None
     context: int = 128
     dropout: float = 0.0
+    quantize: str = ""
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return Scheme.named(self.quantize)
 
     def check(self) -> None:
+        if self.pretrained and is_adapter(self.pretrained):
+            raise ValueError(f"{self.pretrained} is an adapter; --resume trains one further")
         check_choice("model.family", self.family, ("gpt2", "llama"))
         check_range(self, "model.", 1, MAX_LAYERS + 1, "layers")
         check_range(self, "model.", 1, 2**17, "heads", "kv_heads", "width", "mlp_width")
@@ -57,18 +68,12 @@ class Model:
             raise ValueError("model.kv_heads needs model.family llama")
 
     def build(self, tokenizer: Tokenizer, seed: int) -> tuple[LanguageModel, Mapping[str, Any]]:
-        """Returns the model in float32, and what its config.json holds."""
+        """Returns the model to train whole, in float32, and what its config.json holds."""
         if self.pretrained:
-            model, folder = checkpoint.load_with_folder(self.pretrained, jnp.float32)
-            if self.context > model.context:
-                raise ValueError(
-                    f"model.context {self.context} exceeds the model's {model.context}"
-                )
-            if tokenizer.size > model.vocabulary:
-                raise ValueError(
-                    f"the tokenizer's {tokenizer.size} tokens exceed the model's {model.vocabulary}"
-                )
-            return model, Settings.read(folder / "config.json").values
+            opened = self.open(tokenizer, jnp.float32)
+            if opened.packing:
+                raise ValueError(f"{self.pretrained} is quantized, so it needs lora.rank to train")
+            return opened.read(), opened.settings.values
 
         config = self._gpt2() if self.family.lower() == "gpt2" else self._llama()
         config |= {
@@ -85,6 +90,18 @@ class Model:
             ):  # So that the stream's variance is the same at any depth.
                 weight[...] /= math.sqrt(2 * self.layers)
         return model, config
+
+    def open(self, tokenizer: Tokenizer, dtype: DTypeLike) -> checkpoint.Checkpoint:
+        """The pretrained model, not yet read."""
+        opened = checkpoint.Checkpoint.open(self.pretrained, dtype, self.scheme is not None)
+        context, vocabulary = opened.model.context, opened.model.vocabulary
+        if self.context > context:
+            raise ValueError(f"model.context {self.context} exceeds the model's {context}")
+        if tokenizer.size > vocabulary:
+            raise ValueError(
+                f"the tokenizer's {tokenizer.size} tokens exceed the model's {vocabulary}"
+            )
+        return opened
 
     def _gpt2(self) -> dict[str, Any]:
         return {

@@ -1,5 +1,6 @@
 """Next-token prediction as a `Task`."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,20 +8,31 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from models.adapter import save_adapter
 from models.checkpoint import named_parameters
 from models.dropout import NO_DROPOUT, Dropout
+from models.language import LanguageModel
+from models.linear import linears
 from models.save import save
 from train.architecture import Model
 from train.corpus import Corpus
+from train.lora import Lora
 from train.settings import Run
 from train.task import Task, Weights
 
 
-def next_token_task(run: Run, settings: Model, corpus: Corpus) -> Task:
+def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Task:
     context = settings.context
     corpus.check(context)
-    model, config = settings.build(corpus.tokenizer, run.seed)
-    first = {name: np.asarray(weight[...]) for name, weight in named_parameters(model).items()}
+    if lora.rank:
+        base = settings.open(corpus.tokenizer, run.dtype)
+        lora.attach(base.model, run.seed)
+        model, config = base.read(settings.scheme, only="(?!.*lora_)"), base.settings.values
+    else:
+        model, config = settings.build(corpus.tokenizer, run.seed)
+    values = jax.device_get({name: p.get_value() for name, p in named_parameters(model).items()})
+    frozen = {name: w for name, w in values.items() if lora.rank and ".lora_" not in name}
+    first = {name: w for name, w in values.items() if name not in frozen}
     outline = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype), model)
 
     def loss(weights: Weights, windows: jax.Array, key: jax.Array | None) -> jax.Array:
@@ -31,10 +43,17 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus) -> Task:
         return model._loss(windows[:, :-1], windows[:, 1:], dropout, run.remat)
 
     def export(weights: Mapping[str, np.ndarray], folder: Path) -> None:
-        save(config, weights, folder)
+        if lora.rank:
+            path = Path(settings.pretrained).expanduser()
+            source = str(path.absolute()) if path.is_dir() else settings.pretrained
+            save_adapter(config, source, settings.scheme, lora.settled_alpha, weights, folder)
+        else:
+            save(config, weights, folder)
         corpus.tokenizer.write(folder)
 
     shape = {key: value for key, value in config.items() if not key.endswith("_pdrop")}
+    adapter = {f"lora.{key}": value for key, value in dataclasses.asdict(lora).items()}
+    adapter["model.quantize"] = settings.scheme and settings.scheme.name
     tokens = run.batch_size * context
     return Task(
         first,
@@ -42,19 +61,22 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus) -> Task:
         functools.partial(corpus.training_batch, run.batch_size, context, run.seed),
         functools.partial(corpus.validation_batch, run.batch_size, context, run.validation_batches),
         export,
-        {"data": corpus.fingerprint(), "model.context": context, **shape},
+        {"data": corpus.fingerprint(), "model.context": context, **adapter, **shape},
         tokens,
-        tokens * _flops_per_token(first, context),
+        tokens * _flops_per_token(model, context, lora.rank > 0),
+        frozen,
     )
 
 
-def _flops_per_token(weights: Weights, context: int) -> int:
-    """The usual count for MFU: six for each multiplied weight, and attention without its mask."""
-    tables = ["wpe.weight"]
-    if "lm_head.weight" in weights:
-        tables += ["wte.weight", "embed_tokens.weight"]
-    multiplied = sum(w.size for name, w in weights.items() if w.ndim > 1 and name not in tables)
-    ends = "attn.c_proj.weight", "o_proj.weight"
-    return 6 * multiplied + 12 * context * sum(
-        w.shape[1] for name, w in weights.items() if name.endswith(ends)
+def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
+    """The usual count for MFU: six for each multiplied weight, and attention without its mask.
+
+    A frozen weight counts four, since it has no gradient.
+    """
+    layers, parameters = linears(model), named_parameters(model)
+    own = model._head()[1].weight.size + sum(y.inputs * y.outputs for y in layers.values())
+    factors = sum(p.size for name, p in parameters.items() if ".lora_" in name)
+    attended = sum(
+        y.inputs for name, y in layers.items() if name.endswith(("attn.c_proj", "o_proj"))
     )
+    return (4 if adapts else 6) * own + 6 * factors + 12 * context * attended

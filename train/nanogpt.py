@@ -12,6 +12,7 @@ from train.architecture import Model
 from train.corpus import Corpus, Data
 from train.language import next_token_task
 from train.loop import train
+from train.lora import Lora
 from train.run_folder import RunFolder
 from train.settings import Run, check_range
 
@@ -25,18 +26,25 @@ class Command(Run):
     Args:
       model: The model.
       data: The text.
+      lora: The adapter.
       sample_tokens: How long a sample to print at the end; 0 for none.
     """
 
     model: Model = Model()
     data: Data = Data()
     sample_tokens: int = 500
+    lora: Lora = Lora()
 
     def check(self) -> None:
         super().check()
         check_range(self, "", 0, 2**31, "sample_tokens")
         self.model.check()
         self.data.check()
+        self.lora.check()
+        if self.lora.rank and not self.model.pretrained:
+            raise ValueError("lora.rank needs model.pretrained")
+        if self.model.scheme and not self.lora.rank:
+            raise ValueError("model.quantize needs lora.rank: quantized weights cannot be trained")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -64,7 +72,7 @@ def _run(command: Command) -> None:
         command.data.tokenizer or command.model.pretrained,
     )
     corpus = Corpus.open(dataclasses.replace(command.data, tokenizer=tokenizer), folder)
-    task = next_token_task(command, command.model, corpus)
+    task = next_token_task(command, command.model, corpus, command.lora)
     if devices.is_first_host():
         source = command.data.path or command.data.url or "Python's standard library"
         counts = f"{len(corpus.training):,} training tokens of {corpus.tokenizer.size:,} kinds"

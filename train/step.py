@@ -27,6 +27,7 @@ class Trainer:
     def __init__(self, run: Run, task: Task) -> None:
         self._run, self._task, self._placement = run, task, Placement(run)
         self._dtype, self._optimizer = resolve_dtype(run.dtype), optimizer.build(run)
+        self._frozen = jax.tree.map(self._placement.weight, task.frozen)
         self._jitted_update = jax.jit(self._update, donate_argnums=0)
         self._jitted_loss = jax.jit(self._loss)
 
@@ -39,29 +40,31 @@ class Trainer:
         """Traces a step, so that an op can refuse its operands. The first step reuses the trace."""
         batch = self._placement.batch(self._task.training_batch(0))
         with jax.set_mesh(self._placement.mesh):
-            self._jitted_update.trace(state, batch, np.int32(0))
+            self._jitted_update.trace(state, self._frozen, batch, np.int32(0))
 
     def step(self, state: State, step: int) -> tuple[State, dict[str, jax.Array]]:
         """Starts the update that follows `step` earlier ones. `state` is given up."""
         batch = self._placement.batch(self._task.training_batch(step))
         with jax.set_mesh(self._placement.mesh):
-            return self._jitted_update(state, batch, np.int32(step))
+            return self._jitted_update(state, self._frozen, batch, np.int32(step))
 
     def validate(self, weights: Weights) -> float:
         batches = map(self._task.validation_batch, range(self._run.validation_batches))
         with jax.set_mesh(self._placement.mesh):
-            losses = [self._jitted_loss(weights, self._placement.batch(each)) for each in batches]
+            placed = map(self._placement.batch, batches)
+            losses = [self._jitted_loss(weights, self._frozen, each) for each in placed]
         return float(np.mean(jax.device_get(losses)))
 
     def _update(
-        self, state: State, batch: Any, step: jax.Array
+        self, state: State, frozen: Weights, batch: Any, step: jax.Array
     ) -> tuple[State, dict[str, jax.Array]]:
         narrow = self._cast(state.weights)
         key = jax.random.fold_in(jax.random.key(self._run.seed), step)
 
         def differentiate(examples: Any, index: Any) -> Any:
-            return jax.value_and_grad(self._task.loss)(
-                narrow, examples, jax.random.fold_in(key, index)
+            own_key = jax.random.fold_in(key, index)
+            return jax.value_and_grad(lambda w: self._task.loss(w | frozen, examples, own_key))(
+                narrow
             )
 
         loss, gradients = self._mean(differentiate, batch)
@@ -74,8 +77,8 @@ class Trainer:
         weights = jax.tree.map(jnp.add, state.weights, changes)
         return State(weights, optimizer_state), metrics
 
-    def _loss(self, weights: Weights, batch: Any) -> jax.Array:
-        narrow = self._cast(weights)
+    def _loss(self, weights: Weights, frozen: Weights, batch: Any) -> jax.Array:
+        narrow = self._cast(weights) | frozen
         return self._mean(lambda examples, _: self._task.loss(narrow, examples, None), batch)
 
     def _cast(self, weights: Weights) -> Weights:

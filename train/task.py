@@ -21,3 +21,4 @@ class Task:
     identity: Mapping[str, Any]  # JSON values that a resumed run must share.
     tokens_per_step: int
     flops_per_step: float
+    frozen: Weights = dataclasses.field(default_factory=dict)  # More for the loss, on the host.

@@ -96,7 +96,9 @@ def fused_product(
         [result] = _solve(op, implementation, problem, {"x": x, "w": w})
         return result.reshape(*x.shape[:-1], n)
 
-    return over_batch(multiply, x, w, bias, residual, batched=(x.ndim > 1, False, False, x.ndim > 1))
+    return over_batch(
+        multiply, x, w, bias, residual, batched=(x.ndim > 1, False, False, x.ndim > 1)
+    )
 
 
 def gated_matmul(

@@ -56,7 +56,7 @@ def solve(
         "w": TileType((tiles.stages, tiles.panels, weights, *w_shape), dtype),
         "full": plgpu.Barrier(num_arrivals=tiles.panels * (1 + weights), num_barriers=tiles.stages),
     }
-    padded, sizes = operands.aligned(problem, tiles.m, tiles.n), (tiles.m, tiles.n, tiles.splits)
+    padded, sizes = operands.aligned(problem, tiles.m, tiles.n), (tiles.m, tiles.n, tiles.splits, 1)
     return operands.trimmed(problem, launch(main_loop, "gemm_split_k", padded, sizes, target, ring))
 
 
@@ -64,7 +64,7 @@ def launch(
     main_loop: Callable[..., None],
     name: str,
     problem: Problem,
-    sizes: tuple[int, int, int],
+    sizes: tuple[int, int, int, int],
     target: Target,
     scratch: Mapping[str, Any],
     writers: int = 1,
@@ -72,12 +72,13 @@ def launch(
 ) -> tuple[jax.Array, ...]:
     """Runs `main_loop(refs, column_tile, split, deliver, **scratch)`, then the epilogue.
 
-    `sizes` are a tile's m and n, and the splits of K. The loop ends with `deliver(sums, writer)`
-    from each of the first `writers` warpgroups, which together hold `[weights * n, m]` sums.
+    `sizes` are a tile's m and n, the blocks that share K, and the shares within each block. The
+    loop ends with `deliver(sums, writer)` from each of the first `writers` warpgroups, which
+    together hold `[shares * weights * n, m]` sums.
     """
-    m, n, splits = sizes
+    m, n, splits, shares = sizes
     weights, clusters = problem.weights_per_output, column_tiles(problem, n)
-    mailbox = mosaic.Mailbox((weights * n, m), splits, clusters, target, writers)
+    mailbox = mosaic.Mailbox((shares * weights * n, m), splits, clusters, target, writers)
     width = mosaic.panel_width(problem.out_dtype)
     panels = n // width
 
@@ -105,8 +106,8 @@ def launch(
         def store(sums: Ref, index: int, column: Index) -> None:
             def total(weight: int) -> jax.Array:
                 # Reading the sums transposed turns them back into rows of the result.
-                rows = pl.ds(weight * n, n)
-                parts = (sums.at[sender, rows].T for sender in range(splits))
+                rows = [pl.ds((share * weights + weight) * n, n) for share in range(shares)]
+                parts = (sums.at[sender, each].T for sender in range(splits) for each in rows)
                 return functools.reduce(jnp.add, map(_load_thin, parts))
 
             products = [total(weight) for weight in range(weights)]

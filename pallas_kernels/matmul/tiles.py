@@ -78,7 +78,9 @@ def choose_tiles(problem: Problem, cores: int, may_split: bool = True, widest: i
         summing = _SUM_STEPS + 4 * splits * problem.m * problem.widths[0] / _SUM_BYTES_PER_STEP
         return waves(n, splits) * steps * _TILE_TIME[n * weights] + (summing if splits > 1 else 0)
 
-    widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and problem.head_dim <= n <= widest]
+    widths = [
+        n for n in _TILE_TIME if n * weights in _TILE_TIME and problem.head_dim <= n <= widest
+    ]
     most = min(problem.k // 512, 32) if may_split and problem.is_plain else 1
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
     n, splits = min(options, key=lambda option: time(*option))

@@ -5,6 +5,8 @@ still to come absorb its error as far as the inputs' correlations allow. Rows go
 their inputs' energy. The grids are fixed beforehand, so the result is stored like any other.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -50,7 +52,7 @@ def compensated_codes(w: jax.Array, grid: Grid, moments: jax.Array, bits: Bits) 
         def block(x: jax.Array, axis: int = 0) -> jax.Array:
             return lax.dynamic_slice_in_dim(x, start, _BLOCK, axis)
 
-        def round_row(rows: jax.Array, each: tuple) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        def round_row(rows: jax.Array, each: Any) -> tuple[jax.Array, Any]:
             index, row_grid, shares = each
             codes = row_grid.encode(rows[index], bits)
             error = rows[index] - row_grid.decode(codes)

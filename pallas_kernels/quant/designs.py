@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from pallas_kernels.dispatch import Kernel, dtype_obstacle
 from pallas_kernels.matmul import gradient
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.tiles import has_few_rows
 from pallas_kernels.quant import reference, sm90_8bit, sm90_decode, sm90_prefill
+from pallas_kernels.quant.tiles import suits_decode
 from pallas_kernels.target import Target
 
 
@@ -19,7 +19,7 @@ def kernel(problem: Problem) -> Kernel:
     obstacle = dtype_obstacle(problem.out_dtype, jnp.float32)
     if reference.is_quantized(problem.a):
         return Kernel(solve, "8-bit GEMM", obstacle or sm90_8bit.obstacle(problem.a, w), vjp=vjp)
-    design = f"weight-only GEMM for {'few' if has_few_rows(problem) else 'many'} rows"
+    design = f"weight-only GEMM for {'few' if suits_decode(problem) else 'many'} rows"
     obstacle = dtype_obstacle(problem.a.dtype) or obstacle
     return Kernel(solve, design, obstacle, simulator_since=(0, 12), vjp=vjp)
 
@@ -27,7 +27,7 @@ def kernel(problem: Problem) -> Kernel:
 def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
     if reference.is_quantized(problem.a):
         return sm90_8bit.solve(problem, target)
-    return (sm90_decode if has_few_rows(problem) else sm90_prefill).solve(problem, target)
+    return (sm90_decode if suits_decode(problem) else sm90_prefill).solve(problem, target)
 
 
 @functools.partial(jax.jit, static_argnames="target")

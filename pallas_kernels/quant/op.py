@@ -21,27 +21,31 @@ def quantize(
     *,
     symmetric: bool = True,
     axis: int = -2,
+    dtype: DTypeLike | None = None,
     input_moments: jax.Array | None = None,
 ) -> Quantized:
     """Rounds weights `[K, N]`, or activations `[..., K]` with `axis=-1`, to a few bits each.
 
-    The scales keep `w`'s dtype. A value that is not finite makes its group NaN.
+    A value that is not finite makes its group NaN.
 
     Args:
       bits: 4 or 8 for integers, or "fp8" for float8_e4m3fn.
       group_size: 32, 64 or 128 values of K share a scale, or all do with None. K need not be a
         multiple of it.
       symmetric: False gives each group of integers a zero point as well.
+      dtype: of the scales, and so of the activations that it can multiply; `w`'s by default.
       input_moments: `x.T @ x`, `[K, K]`, of typical inputs `x`. With it, weights are rounded so
         that `x @ w` changes least (GPTQ), rather than each to its nearest code.
     """
     check_same_float_dtype("quantize", w=w)
+    if not jnp.issubdtype(dtype := jax.dtypes.canonicalize_dtype(dtype or w.dtype), jnp.floating):
+        raise TypeError(f"quantize: dtype must be floating-point, not {dtype}")
     axis = checked_scheme("quantize", bits, group_size, axis, w.ndim, symmetric)
     if input_moments is not None:
         if (w.ndim, axis) != (2, -2):
             raise ValueError(f"quantize: input_moments go with weights [K, N], not {w.shape}")
         check_shape("quantize", "input_moments", input_moments, (len(w), len(w)))
-    return _quantize(w, input_moments, bits, group_size, symmetric, axis)
+    return _quantize(w, input_moments, bits, group_size, symmetric, axis, dtype)
 
 
 def dequantize(q: Quantized) -> jax.Array:
@@ -82,7 +86,7 @@ def quant_matmul(
     return fused_product(op, x, w, bias, activation, residual, out_dtype, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _quantize(
     w: jax.Array,
     moments: jax.Array | None,
@@ -90,7 +94,9 @@ def _quantize(
     group_size: int | None,
     symmetric: bool,
     axis: int,
+    dtype: jnp.dtype,
 ) -> Quantized:
+    w, moments = jax.lax.stop_gradient((w, moments))
     k, groups = w.shape[axis], rounding.in_groups(jnp.moveaxis(w, axis, -1), group_size)
 
     def ungrouped(x: jax.Array) -> jax.Array:
@@ -98,17 +104,17 @@ def _quantize(
         return jnp.moveaxis(rows, -1, axis)
 
     if moments is None or not w.size:
-        grid = rounding.covering(groups, bits, symmetric, w.dtype)
+        grid = rounding.covering(groups, bits, symmetric, dtype)
         codes = ungrouped(grid.encode(groups, bits))
     else:
         moments = moments.astype(jnp.float32)
         energy = rounding.in_groups(jnp.diag(moments), group_size)
-        grid = calibration.clipped_grid(groups, energy, bits, symmetric, w.dtype)
+        grid = calibration.clipped_grid(groups, energy, bits, symmetric, dtype)
         whole = jax.tree.map(lambda x: ungrouped(jnp.broadcast_to(x, groups.shape)), grid)
         codes = calibration.compensated_codes(w.astype(jnp.float32), whole, moments, bits)
     finite = jnp.isfinite(groups).all(axis=-1, keepdims=True)
     scales, zero_points = (
-        jnp.moveaxis(jnp.where(finite, x, jnp.nan)[..., 0], -1, axis).astype(w.dtype) for x in grid
+        jnp.moveaxis(jnp.where(finite, x, jnp.nan)[..., 0], -1, axis).astype(dtype) for x in grid
     )
     return Quantized.from_codes(
         codes,

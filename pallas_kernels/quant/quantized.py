@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from pallas_kernels.shapes import cdiv, check_shape, pad_to_multiple
 
 Bits = Literal[4, 8, "fp8"]
 
 GROUP_SIZES = (32, 64, 128, None)
-NIBBLES, PLANE = 4, 8  # See `pack`.
+PLANE = 8  # See `pack`.
 
 
 @jax.tree_util.register_dataclass
@@ -66,8 +67,7 @@ class Quantized:
     @property
     def codes(self) -> jax.Array:
         """Unpacked, as `from_codes` takes them."""
-        codes = unpack_nibbles(self._words).astype(jnp.int8) - 8 if self.bits == 4 else self._words
-        return jnp.moveaxis(codes[..., : self._k], -1, self.axis)
+        return jnp.moveaxis(unpack(self._words, self.bits)[..., : self._k], -1, self.axis)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,6 +89,11 @@ class Quantized:
     @property
     def nbytes(self) -> int:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    def astype(self, dtype: DTypeLike) -> "Quantized":
+        """The same codes, for activations of another dtype. The scales are rounded to it."""
+        tables = jax.tree.map(lambda x: x.astype(dtype), (self.scales, self.zero_points))
+        return dataclasses.replace(self, scales=tables[0], zero_points=tables[1])
 
 
 def code_dtype(bits: Bits) -> jnp.dtype:
@@ -115,25 +120,39 @@ def checked_scheme(
 
 
 def pack(codes: jax.Array, bits: Bits) -> jax.Array:
-    """Pads rows to the 16 bytes that TMA needs, and puts 4-bit codes into 16-bit words.
+    """Orders each row so that what a thread loads is what wgmma wants from that thread.
 
-    Of every 32 codes, plus 8, word `j` holds those at `j`, `8 + j`, `16 + j` and `24 + j`, from
-    its low bits up. wgmma gives each thread the same two of every 8 columns, so a thread that
-    loads two words finds eight of its own operands in them, paired as it needs them.
+    wgmma gives a thread the same two of every 8 columns. Of every 32 4-bit codes, plus 8, the
+    16-bit word `j` holds those at `j`, `8 + j`, `16 + j` and `24 + j`, from its low bits up. Of
+    every 16 8-bit codes, those at `j` and `8 + j` are neighbours, which changes no product of
+    two packed rows. Either way rows are padded to the 16 bytes that TMA needs.
     """
+    planes = _split_last(pad_to_multiple(codes, PLANE * planes_of(bits)), planes_of(bits), PLANE)
     if bits != 4:
-        return pad_to_multiple(codes, 16)
-    nibbles = (pad_to_multiple(codes, NIBBLES * PLANE) + 8).astype(jnp.uint16) & 15
-    *rows, k = nibbles.shape
-    planes = nibbles.reshape(*rows, k // (NIBBLES * PLANE), NIBBLES, PLANE)
-    return (planes << _shifts(planes.ndim)).sum(-2, jnp.uint16).reshape(*rows, k // NIBBLES)
+        return _join_last(planes.mT, 3)
+    nibbles = (planes + 8).astype(jnp.uint16) & 15
+    return _join_last((nibbles << _shifts(planes.ndim)).sum(-2, jnp.uint16), 2)
 
 
-def unpack_nibbles(words: jax.Array) -> jax.Array:
-    *rows, count = words.shape
-    planes = words.reshape(*rows, count // PLANE, 1, PLANE)
-    return (planes >> _shifts(planes.ndim) & 15).reshape(*rows, count * NIBBLES)
+def unpack(words: jax.Array, bits: Bits) -> jax.Array:
+    if bits != 4:
+        return _join_last(_split_last(words, PLANE, 2).mT, 3)
+    planes = _split_last(words, 1, PLANE)
+    return _join_last(planes >> _shifts(planes.ndim) & 15, 3).astype(jnp.int8) - 8
+
+
+def planes_of(bits: Bits) -> int:
+    """How many codes share 16 bits."""
+    return 4 if bits == 4 else 2
+
+
+def _split_last(x: jax.Array, *sizes: int) -> jax.Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // math.prod(sizes), *sizes)
+
+
+def _join_last(x: jax.Array, count: int) -> jax.Array:
+    return x.reshape(*x.shape[:-count], math.prod(x.shape[-count:]))
 
 
 def _shifts(ndim: int) -> jax.Array:
-    return 4 * jax.lax.broadcasted_iota(jnp.uint16, (*[1] * (ndim - 2), NIBBLES, 1), ndim - 2)
+    return 4 * jax.lax.broadcasted_iota(jnp.uint16, (*[1] * (ndim - 2), 4, 1), ndim - 2)

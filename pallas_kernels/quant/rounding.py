@@ -42,13 +42,21 @@ def covering(groups: jax.Array, bits: Bits, symmetric: bool, dtype: DTypeLike) -
     first, last = _RANGE[bits]
     low = groups.min(axis=-1, keepdims=True, initial=0)
     high = groups.max(axis=-1, keepdims=True, initial=0)
-    reach = jnp.maximum(high, -low) if symmetric else high / 2 - low / 2
+    larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
+    if not symmetric:
+        step = high / (last - first) - low / (last - first)
+    elif bits == 4:
+        step = jnp.maximum(larger / -first, smaller / (last + 0.5))
+    else:
+        step = larger / last
     # A group of zeros, or one whose scale underflows, must not divide by zero.
     least = max(float(jnp.finfo(dtype).smallest_subnormal), 1e-30)
-    scales = _rounded_up(jnp.maximum(reach / ((last - first) / 2), least), dtype)
-    if symmetric:
-        return Grid(scales, jnp.zeros_like(scales))
-    return Grid(scales, jnp.clip(first - jnp.round(low / scales), first, last))
+    scales = _rounded_up(jnp.maximum(step, least), dtype)
+    if not symmetric:
+        return Grid(scales, jnp.clip(first - jnp.round(low / scales), first, last))
+    if bits == 4:  # There is a -8 but no 8, so the scale's sign turns it to the larger extreme.
+        scales = jnp.where(high > -low, -scales, scales)
+    return Grid(scales, jnp.zeros_like(scales))
 
 
 def _rounded_up(x: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -27,7 +27,7 @@ from pallas_kernels.mosaic import (
     spread,
 )
 from pallas_kernels.quant import reference
-from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.quant.quantized import Quantized, pack
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
@@ -48,7 +48,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     tiles = dataclasses.replace(tiles, k=group or 128)
 
     def by_group(q: Quantized, scales: jax.Array, tile: int) -> jax.Array:
-        shared = q.group_size // group if q.group_size else None
+        shared = q.group_size // group if q.group_size and group else None
         count = cdiv(problem.k, group) if group else 1
         return pad_to_multiple(reference.spread_groups(scales, shared, count, 0), tile)
 
@@ -59,10 +59,10 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
 
 def _codes(q: Quantized) -> jax.Array:
-    """`[1, rows, K]` in 8 bits, with K padded by zeros for TMA."""
+    """`[1, rows, K]` in 8 bits. Both operands have K in the same packed order."""
     words = q._words
     if q.bits == 4:
-        words = pad_to_multiple(jnp.moveaxis(reference.steps(q, jnp.int8), q.axis, -1), 16)
+        words = pack(jnp.moveaxis(reference.steps(q, jnp.int8), q.axis, -1), 8)
     return words.reshape(1, *words.shape[-2:])
 
 

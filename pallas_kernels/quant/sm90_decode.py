@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul import operands, sm90_split_k
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.mosaic import MMA_ROWS
+from pallas_kernels.mosaic import MMA_ROWS, div, mod
 from pallas_kernels.quant import sm90_pipeline
 from pallas_kernels.quant.tiles import Tiles, choose_decode_tiles, strips
 from pallas_kernels.target import Target
@@ -25,7 +25,8 @@ from pallas_kernels.target import Target
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
     tiles = tiles or choose_decode_tiles(problem, target.cores)
-    consumers = strips(problem, tiles.n)
+    team_size = strips(problem, tiles.n)
+    consumers = tiles.teams * team_size
 
     def main_loop(
         refs: Problem,
@@ -44,7 +45,8 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
         @pl.when(warpgroup < consumers)
         def _() -> None:
-            multiply = functools.partial(pipeline.multiply, 0, [warpgroup])
+            team, strip = div(warpgroup, team_size), mod(warpgroup, team_size)
+            multiply = functools.partial(pipeline.multiply, 0, team, [strip])
             [sums] = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32))
             deliver(sums, warpgroup)
 
@@ -52,9 +54,9 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
         main_loop,
         "quant_decode",
         sm90_pipeline.aligned(problem, tiles.m, tiles.n),
-        (tiles.m, tiles.n, tiles.splits),
+        (tiles.m, tiles.n, tiles.splits, tiles.teams),
         target,
-        sm90_pipeline.scratch(problem, tiles, consumers),
+        sm90_pipeline.scratch(problem, tiles, team_size),
         writers=consumers,
         warpgroups=consumers + 1,
     )

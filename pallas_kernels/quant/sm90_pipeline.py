@@ -42,8 +42,8 @@ def aligned(problem: Problem, rows: int, columns: int) -> Problem:
     return dataclasses.replace(rest, outputs=tuple(outputs))
 
 
-def scratch(problem: Problem, tiles: Tiles, consumers: int) -> dict[str, Any]:
-    """What a `Pipeline` is made from."""
+def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
+    """What a `Pipeline` is made from, if so many consumers read each step."""
     w, count = problem.outputs[0].weights[0], strips(problem, tiles.n)
     slots, dtype = (tiles.stages, count), w._words.dtype
     tables = [plgpu.SMEM((*slots, groups_per_step(w), MMA_ROWS), w.dtype)] * len(_tables(w))
@@ -51,8 +51,8 @@ def scratch(problem: Problem, tiles: Tiles, consumers: int) -> dict[str, Any]:
         "x": TileType((tiles.x_stages, tiles.x_panels, tiles.m, PANEL), problem.a.dtype),
         "words": TileType((*slots, MMA_ROWS, mosaic.panel_width(dtype)), dtype),
         "tables": tables,
-        "x_barriers": Ring.barriers(tiles.x_stages, tiles.x_panels, consumers),
-        "w_barriers": Ring.barriers(tiles.stages, count * (1 + len(tables)), consumers),
+        "x_barriers": Ring.barriers(tiles.x_stages, tiles.x_panels, readers),
+        "w_barriers": Ring.barriers(tiles.stages, count * (1 + len(tables)), readers),
     }
 
 
@@ -89,7 +89,8 @@ class Pipeline:
     @property
     def steps(self) -> int:
         """In this block's share of K. Past the end of K, TMA supplies zeros."""
-        return cdiv(self.problem.k, step_size(self.scheme) * self.tiles.splits)
+        teams = self.tiles.teams
+        return teams * cdiv(self.problem.k, step_size(self.scheme) * self.tiles.splits * teams)
 
     @property
     def x_steps_per_step(self) -> int:
@@ -133,13 +134,15 @@ class Pipeline:
         self.w_ring.drain(turns * self.steps)
         self.x_ring.drain(turns * self.steps * self.x_steps_per_step)
 
-    def multiply(self, turn: Index, own: Sequence[Index], *accumulators: Ref) -> list[jax.Array]:
-        """Consumer: the products `[64, m]` of its `own` strips of one tile."""
+    def multiply(
+        self, turn: Index, team: Index, own: Sequence[Index], *accumulators: Ref
+    ) -> list[jax.Array]:
+        """Consumer: the products `[64, m]` of its `own` strips of a tile, over its team's steps."""
         parts, panels = self.x_steps_per_step, self.tiles.x_panels
 
-        @pl.loop(0, self.steps)
+        @pl.loop(0, self.steps // self.tiles.teams)
         def _(i: jax.Array) -> None:
-            step = turn * self.steps + i
+            step = turn * self.steps + i * self.tiles.teams + team
             packed = self._take_strips(step, own)
             for part in range(parts):
                 slot = self.x_ring.wait(step * parts + part)

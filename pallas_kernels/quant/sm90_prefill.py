@@ -112,7 +112,7 @@ class _Consumer:
             self.fetch_residual(row, column_tile * tiles.n)
         own = [weight * _CONSUMERS + self.index for weight in range(weights)]
         products = pl.run_scoped(
-            functools.partial(self.pipeline.multiply, turn, own),
+            functools.partial(self.pipeline.multiply, turn, 0, own),
             *[plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32)] * weights,
         )
         store = functools.partial(self.store, products, row)

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.tiles import column_tiles
+from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles, has_few_rows
 from pallas_kernels.mosaic import MMA_ROWS, PANEL
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.shapes import cdiv, round_up
@@ -14,7 +14,7 @@ from pallas_kernels.target import SMEM_BYTES
 PREFILL_COLUMNS = 2 * MMA_ROWS  # A strip of each weight for each of two consumers.
 
 # A prefill tile's time on an H100 by its accumulators' width, relative to the widest.
-_TILE_TIME = {256: 1.0, 128: 0.56, 64: 0.4}
+_TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.37}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Tiles:
     x_stages: int
     x_panels: int  # Of 64 values of K, in each stage of the activations' ring.
     splits: int = 1  # Blocks of a cluster, each with a share of K.
+    teams: int = 1  # Sets of consumers in a block, which take its steps in turns.
 
 
 def step_size(w: Quantized) -> int:
@@ -42,19 +43,27 @@ def strips(problem: Problem, tile_n: int) -> int:
     return problem.weights_per_output * tile_n // MMA_ROWS
 
 
+def suits_decode(problem: Problem) -> bool:
+    """Past 32 rows, a gated tile's four consumers would not have the registers."""
+    return has_few_rows(problem) and problem.m * problem.weights_per_output <= FEW_ROWS
+
+
 def choose_decode_tiles(problem: Problem, cores: int) -> Tiles:
+    """Aims at one block on each core, with consumers enough to unpack as fast as memory reads."""
     w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
-    n = max(128 if m > 16 and problem.weights_per_output == 1 else 64, problem.head_dim)
-    consumers, panels = strips(problem, n), step_size(w) // PANEL
-    most = min(
-        3 * cores // (column_tiles(problem, n) * consumers),
-        problem.k // (2 * step_size(w)),
-        4 if m <= 16 else 2,
-    )
-    splits = 1 << max(most.bit_length() - 1, 0)
-    free = SMEM_BYTES - 2048 - _decode_epilogue_bytes(problem, m, n, splits)
-    stages = min(free // (_stage_bytes(problem, n) + 128 * m * panels), 4)
-    return Tiles(m, n, stages, stages, panels, splits)
+    n = max(64 if column_tiles(problem, 64) <= cores else 128, problem.head_dim)
+    steps, panels = cdiv(problem.k, step_size(w)), step_size(w) // PANEL
+    # Clusters of four cannot fill the chip, whose cores come in sets of 14 to 18.
+    fitting = [
+        s for s, room in ((2, cores), (4, cores * 3 // 4)) if s * column_tiles(problem, n) <= room
+    ]
+    splits = max((s for s in fitting if 2 * s <= steps and s * m <= 128), default=1)
+    few_strips = strips(problem, n) <= (2 if w.bits == 4 else 1)
+    teams = 2 if few_strips and m <= 16 and steps >= 4 * splits else 1
+    free = SMEM_BYTES - 2048 - _decode_epilogue_bytes(problem, m, n, splits * teams)
+    most = 6 if teams == 2 and w.bits == 4 else 4  # More in flight is slower.
+    stages = min(free // (_stage_bytes(problem, n) + 128 * m * panels), most) // teams * teams
+    return Tiles(m, n, stages, stages, panels, splits, teams)
 
 
 def choose_prefill_tiles(problem: Problem, cores: int) -> Tiles:
@@ -84,5 +93,5 @@ def _stage_bytes(problem: Problem, tile_n: int) -> int:
     return strips(problem, tile_n) * MMA_ROWS * (128 + 2 * tables)
 
 
-def _decode_epilogue_bytes(problem: Problem, m: int, n: int, splits: int) -> int:
-    return m * n * (4 * splits * problem.weights_per_output + jnp.dtype(problem.out_dtype).itemsize)
+def _decode_epilogue_bytes(problem: Problem, m: int, n: int, shares: int) -> int:
+    return m * n * (4 * shares * problem.weights_per_output + jnp.dtype(problem.out_dtype).itemsize)

@@ -127,7 +127,7 @@ def test_qkv_projection(seq, head_dim):
 @pytest.mark.parametrize(
     ("kernel", "m", "tiles"),
     [
-        (sm90_decode, 8, Tiles(8, 128, stages=2, x_stages=2, x_panels=4, splits=2)),
+        (sm90_decode, 8, Tiles(8, 128, stages=2, x_stages=2, x_panels=4, splits=2, teams=2)),
         (sm90_prefill, 300, Tiles(256, 128, stages=2, x_stages=3, x_panels=1)),
     ],
 )
@@ -150,7 +150,9 @@ def test_tiles_that_small_problems_never_choose(kernel, m, tiles):
         ("int4 by channel", "int8"),
     ],
 )
-@pytest.mark.parametrize(("m", "k", "n"), [(70, 200, 75), full(1, 4096, 512), full(2048, 4096, 4096)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(70, 200, 75), full(1, 4096, 512), full(2048, 4096, 4096)]
+)
 def test_both_operands_quantized(x_scheme, w_scheme, m, k, n):
     x, w = quantized((m, k), x_scheme, seed=3, axis=-1), quantized((k, n), w_scheme)
 
@@ -167,14 +169,9 @@ def test_gradients_reach_activations_bias_and_residual(m):
     w = quantized((k, n), "int4, zero points")
 
     def product(x, bias, residual):
-        return pk.quant_matmul(x, like(w, x), bias, "silu", residual)
+        return pk.quant_matmul(x, w.astype(x.dtype), bias, "silu", residual)
 
     assert_gradient_parity(product, *normals((m, k), (n,), (m, n)))
-
-
-def like(w, x):
-    """The parity rule's reference is float32."""
-    return jax.tree.map(lambda leaf: leaf.astype(x.dtype) if leaf.dtype == w.dtype else leaf, w)
 
 
 @unpacks_in_registers
@@ -182,7 +179,7 @@ def test_gradients_of_the_gated_and_qkv_forms():
     weights = [quantized((128, 64), seed=seed) for seed in range(3)]
 
     def both(x):
-        q, k, v = (like(w, x) for w in weights)
+        q, k, v = (w.astype(x.dtype) for w in weights)
         rope = pk.rope_tables(jnp.arange(7), 64)
         return pk.gated_matmul(x, q, k), pk.qkv_projection(x, (q, k, v), 64, rope=rope)
 

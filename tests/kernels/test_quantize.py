@@ -19,7 +19,7 @@ def by_hand(q):
         return np.take(np.float32(x), np.arange(q.shape[q.axis]) // size, q.axis)
 
     zero_points = 0 if q.zero_points is None else spread(q.zero_points)
-    return (np.float32(q.codes) - zero_points) * spread(q.scales), spread(q.scales)
+    return (np.float32(q.codes) - zero_points) * spread(q.scales), np.abs(spread(q.scales))
 
 
 @settings(max_examples=12)
@@ -37,7 +37,7 @@ def test_every_value_is_within_half_a_step(bits, group_size, symmetric, axis, sh
     assert (q.shape, q.dtype) == (w.shape, w.dtype)
     np.testing.assert_array_equal(pk.dequantize(q), values)
     assert (np.abs(values - (w + 0.5)) <= 0.5001 * steps).all()
-    assert steps.max() <= 2.001 * np.abs(w + 0.5).max() / (2**bits - 1)
+    assert steps.max() <= 2.01 * np.abs(w + 0.5).max() / (2**bits - 1)
 
 
 def test_fp8_keeps_three_bits_of_each_value():

@@ -26,6 +26,8 @@ def model(weights, tokens):
     options = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0), "segment_ids": tokens // 40}
     x = pk.matmul(pk.flash_attention(q, k, v, True, **options).reshape(x.shape), w, residual=x)
     x = pk.gated_matmul(pk.layer_norm(x, scale), w, w)
+    packed = pk.quantize(np.eye(64, dtype=w.dtype), 8)
+    x = pk.quant_matmul(pk.quantize(x, 8, axis=-1), packed, residual=pk.quant_matmul(x, packed))
     return pk.linear_cross_entropy(x, table, jnp.where(tokens < 9, -100, tokens), transpose_w=True)
 
 

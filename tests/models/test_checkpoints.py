@@ -85,7 +85,6 @@ def test_config_saved_on_windows(tmp_path):
         ({"model_type": "mamba"}, "model_type 'mamba' is not supported"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn' is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "16"}, "hidden_size must be of type int"),
         ({"num_key_value_heads": 3}, "no multiple of 3"),

@@ -1,0 +1,94 @@
+"""The command `python -m infer.perplexity`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from configs.command import implementation, note, plain_errors, track
+from configs.parse import parse
+from infer.engine import keep_compiled_programs
+from infer.text import Reader, pieces
+from infer.tokenizer import Tokenizer
+from models.language import LanguageModel
+from models.loading import load_with_folder
+
+_IGNORED = -100  # A label that the loss leaves out.
+_TOKENS_AT_ONCE = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """Prints a model's perplexity on a text file.
+
+    Args:
+      text: A UTF-8 file.
+      model: A Hugging Face hub id, or a folder.
+      window: Tokens that are scored together. By default 512, or the model's context if less.
+      max_tokens: Read no more than these.
+      quantize: int8, int4 or fp8, to round the weights as they load.
+      adapter: A LoRA adapter to put on the model: a hub id, or a folder.
+      dtype: bfloat16, float16 or float32; auto is float32 on a CPU and else bfloat16.
+      implementation: auto, pallas (the kernels, or an error), interpret or xla.
+    """
+
+    text: str = ""
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    window: int | None = None
+    max_tokens: int | None = None
+    quantize: str = ""
+    adapter: str = ""
+    dtype: str = "auto"
+    implementation: str = "auto"
+
+    def check(self) -> None:
+        if not self.text:
+            raise ValueError("give the file to score with --text")
+        for name in "window", "max_tokens":
+            if (value := getattr(self, name)) is not None and not 2 <= value < 2**62:
+                raise ValueError(f"{name} must be at least 2, not {value}")
+        next(pieces(Path(self.text).expanduser()), "")  # A bad file should cost no loading.
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with plain_errors():
+        command = parse(Command, "perplexity", arguments)
+        command.check()
+        with implementation(command.implementation):
+            print(f"{_run(command):.4f}")
+
+
+def _run(command: Command) -> float:
+    note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
+    keep_compiled_programs()
+    model, folder = load_with_folder(
+        command.model, command.dtype, command.quantize, command.adapter
+    )
+    window = command.window or min(512, model.context)
+    if window > model.context:
+        raise ValueError(f"window {window} exceeds the model's context of {model.context}")
+    tokens = Reader(Tokenizer.read(folder)).tokens(
+        command.text, model.vocabulary, command.max_tokens
+    )
+    if len(tokens) < 2:
+        raise ValueError(f"{command.text} has {len(tokens)} token(s), and a score needs 2")
+    note(f"{len(tokens):,} tokens, in windows of {window}")
+    return _perplexity(model, tokens, min(window, len(tokens)))
+
+
+def _perplexity(model: LanguageModel, tokens: np.ndarray, window: int) -> float:
+    """Windows do not overlap. Every token but a window's first is predicted, and counts alike."""
+    rows = max(min(_TOKENS_AT_ONCE, len(tokens)) // window, 1)
+    padded = np.pad(tokens, (0, -len(tokens) % (rows * window)), constant_values=_IGNORED)
+    loss, total, count = jax.jit(LanguageModel._loss), 0.0, 0
+    for batch in track(padded.reshape(-1, rows, window), "Scoring"):
+        if predicted := int((batch[:, 1:] != _IGNORED).sum()):
+            total += predicted * float(loss(model, batch[:, :-1].clip(0), batch[:, 1:]))
+            count += predicted
+    return float(np.exp(total / count))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""The command `python -m infer.quantize`."""
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from configs.command import implementation, note, plain_errors, track
+from configs.parse import parse
+from infer.engine import keep_compiled_programs
+from infer.text import Reader
+from infer.tokenizer import Tokenizer
+from models import hub
+from models.adapter import is_adapter
+from models.calibration import calibrate
+from models.checkpoint import Checkpoint
+from models.linear import linears
+from models.save import save_quantized
+from models.scheme import Scheme
+
+_WINDOW = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """Saves a model with quantized weights, in the compressed-tensors format.
+
+    Args:
+      model: A Hugging Face hub id, or a folder.
+      out_dir: The folder to make. It must be new or empty.
+      quantize: int4, int8 or fp8.
+      group_size: 32, 64 or 128 inputs share a scale. By default all do for int8 and fp8, and for
+        int4 the most that divide the model's widths.
+      zero_points: Give each group of integers a zero point too.
+      calibration: A UTF-8 file of typical text. With it, weights are rounded by GPTQ.
+      calibration_tokens: How much of it to use, in windows spread over the file.
+      dtype: For calibrating; auto is float32 on a CPU and else bfloat16.
+      implementation: auto, pallas (the kernels, or an error), interpret or xla.
+    """
+
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    out_dir: str = ""
+    quantize: str = "int4"
+    group_size: int | None = None
+    zero_points: bool = False
+    calibration: str = ""
+    calibration_tokens: int = 32768
+    dtype: str = "auto"
+    implementation: str = "auto"
+
+    def check(self) -> None:
+        if not self.out_dir:
+            raise ValueError("give the folder to make with --out_dir")
+        if (path := Path(self.out_dir).expanduser()).exists() and any(path.iterdir()):
+            raise ValueError(f"{path} is not empty: choose another --out_dir")
+        if self.calibration_tokens < 1:
+            raise ValueError(f"calibration_tokens must be positive, not {self.calibration_tokens}")
+        if is_adapter(self.model):
+            raise ValueError(f"{self.model} is an adapter: quantize the model that it is for")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with plain_errors():
+        command = parse(Command, "quantize", arguments)
+        command.check()
+        scheme = Scheme(command.quantize.lower(), command.group_size, not command.zero_points)
+        out = Path(command.out_dir).expanduser().absolute()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        # The folder appears whole or not at all, and a place that cannot be written fails early.
+        spare = tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent)
+        with spare, implementation(command.implementation):
+            (partial := Path(spare.name) / "model").mkdir()
+            _run(command, scheme, partial)
+            partial.replace(out)
+        print(out)
+
+
+def _run(command: Command, scheme: Scheme, folder: Path) -> None:
+    note(f"Quantizing {command.model} on {jax.devices()[0].device_kind}")
+    keep_compiled_programs()
+    checkpoint = Checkpoint.open(command.model, command.dtype, quantizing=True)
+    scheme = scheme.settled(linears(checkpoint.model).values())
+    if command.calibration:
+        layers = calibrate(checkpoint, scheme, _windows(command, checkpoint))
+        for _ in track(layers, "Calibrating", len(checkpoint.model._layers())):
+            pass
+    else:
+        checkpoint.read(scheme)
+    save_quantized(checkpoint, scheme, folder)
+    for name in hub.TOKENIZER:
+        if (file := checkpoint.folder / name).exists():
+            shutil.copyfile(file, folder / name)
+    before = sum(file.stat().st_size for file in {t.file for t in checkpoint.stored.values()})
+    after = (folder / "model.safetensors").stat().st_size
+    groups = f"groups of {scheme.group_size}" if scheme.group_size else "a scale for each output"
+    note(f"{scheme.name} with {groups}: {after / 2**20:,.0f} MiB, from {before / 2**20:,.0f} MiB")
+
+
+def _windows(command: Command, checkpoint: Checkpoint) -> np.ndarray:
+    model, reader = checkpoint.model, Reader(Tokenizer.read(checkpoint.folder))
+    tokens = reader.tokens(command.calibration, model.vocabulary, 64 * command.calibration_tokens)
+    size = min(_WINDOW, model.context, command.calibration_tokens)
+    if len(tokens) < size:
+        raise ValueError(f"{command.calibration} has {len(tokens)} tokens; a window needs {size}")
+    count = min(command.calibration_tokens, len(tokens)) // size
+    note(f"Calibrating on {count} windows of {size} tokens")
+    return tokens[np.linspace(0, len(tokens) - size, count, dtype=int)[:, None] + np.arange(size)]
+
+
+if __name__ == "__main__":
+    main()

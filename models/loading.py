@@ -1,0 +1,57 @@
+"""Opens a model as a user names it: perhaps quantized on the way, perhaps with an adapter."""
+
+from pathlib import Path
+
+from jax.typing import DTypeLike
+
+from models import hub
+from models.adapter import Adapter, is_adapter
+from models.checkpoint import Checkpoint
+from models.language import LanguageModel
+from models.scheme import Scheme
+
+
+def load(
+    source: hub.Source,
+    dtype: DTypeLike = "auto",
+    quantize: str | None = None,
+    *,
+    adapter: hub.Source | None = None,
+) -> LanguageModel:
+    """Opens a Llama, Mistral, Qwen2, Qwen3 or GPT-2 checkpoint, from a hub id or a folder.
+
+    `model(tokens[batch, seq])` gives float32 logits. Weights are read one at a time, and only
+    from safetensors. They may be quantized already, by GPTQ, AWQ or compressed-tensors. A folder
+    with a LoRA adapter alone opens on the base that it names. A checkpoint that cannot be used
+    raises ValueError or OSError.
+
+    Args:
+      dtype: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU, else bfloat16.
+      quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read.
+      adapter: a LoRA adapter in PEFT's format, to put on this model.
+    """
+    return load_with_folder(source, dtype, quantize, adapter)[0]
+
+
+def load_with_folder(
+    source: hub.Source,
+    dtype: DTypeLike,
+    quantize: str | None = None,
+    adapter: hub.Source | None = None,
+) -> tuple[LanguageModel, Path]:
+    """Also returns the folder that has the tokenizer."""
+    scheme, lora = Scheme.named(quantize), None
+    if is_adapter(source):
+        if adapter:
+            raise ValueError(f"{source} is an adapter itself, so it cannot take another")
+        lora = Adapter.open(source)
+        source, scheme = lora.base, scheme if quantize else lora.scheme
+    elif adapter:
+        lora = Adapter.open(adapter)
+    checkpoint = Checkpoint.open(source, dtype, quantizing=scheme is not None)
+    if lora is None:
+        return checkpoint.read(scheme), checkpoint.folder
+    lora.check(checkpoint.model)
+    lora.install(checkpoint.read(scheme), checkpoint.dtype)
+    has_tokenizer = (lora.folder / "tokenizer.json").exists()
+    return checkpoint.model, lora.folder if has_tokenizer else checkpoint.folder

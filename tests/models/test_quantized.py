@@ -1,0 +1,158 @@
+"""Checkpoints and adapters that other projects' own code wrote. See fixtures/make_quantized.py."""
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import models
+import pallas_kernels as pk
+from models.linear import linears
+from tests.checkpoints import CHECKPOINTS, QUANTIZED, copy_checkpoint, edit_json
+from tests.models.test_checkpoints import (
+    assert_matches_transformers,
+    edit_tensors,
+    expected,
+    prefill_then_decode,
+)
+from tests.support import assert_parity, unpacks_in_registers
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+def copied(name, tmp_path):
+    return copy_checkpoint(name, tmp_path, QUANTIZED)
+
+
+def logits_of(model, tokens):
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        return jax.jit(lambda model, tokens: model(tokens))(model, tokens)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gptq", "gptq-desc-act", "gptq-int8", "awq"),
+        *("compressed-int4", "compressed-int8", "compressed-fp8"),
+    ],
+)
+def test_logits_match_the_tools_own(name):
+    assert_matches_transformers(QUANTIZED / name)
+
+
+@unpacks_in_registers
+@pytest.mark.parametrize("name", ["gptq-desc-act", "awq", "compressed-fp8"])
+def test_whole_models_on_the_kernels(name):
+    model, (tokens, _) = models.load(QUANTIZED / name, "bfloat16"), expected(QUANTIZED / name)
+    assert_parity(prefill_then_decode, model, tokens)
+
+
+def test_the_second_gptq_format_stores_zero_points_as_they_are(tmp_path):
+    folder = copied("gptq", tmp_path)
+    edit_tensors(
+        folder, lambda ts: {k: t + 0x11111111 if "qzeros" in k else t for k, t in ts.items()}
+    )
+    edit_json(
+        folder / "config.json",
+        lambda config: config["quantization_config"].update(checkpoint_format="GPTQ_V2"),
+    )
+    assert_matches_transformers(folder)
+
+
+def test_a_zero_point_of_0_borrows_from_its_neighbour_in_the_first_gptq_format(tmp_path):
+    folder, word = copied("gptq", tmp_path), np.int32(0x76543210 - 0x11111111)
+    edit_tensors(folder, lambda ts: ts | {f"{UP}.qzeros": np.full((2, 12), word)})
+    weight = models.load(folder).layers[0].mlp.up_proj.matrix
+    assert (weight.zero_points[0, :8] + 8).tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "llama-biased-sharded", "gpt2"])
+@pytest.mark.parametrize("scheme", ["int8", "INT4", "fp8"])
+def test_quantizing_on_load_changes_only_the_linear_weights(name, scheme):
+    model, dense = (models.load(CHECKPOINTS / name, "float32", q) for q in (scheme, None))
+    for layer, original in zip(linears(model).values(), linears(dense).values(), strict=True):
+        rounded = np.asarray(pk.dequantize(layer.matrix))
+        rounded = rounded.T if layer.transposed else rounded
+        assert np.abs(rounded - original.matrix).max() < np.abs(original.matrix).max() / 14
+        original.weight.set_value(rounded)
+    tokens, _ = expected(CHECKPOINTS / name)
+    np.testing.assert_allclose(logits_of(model, tokens), logits_of(dense, tokens), atol=1e-4)
+
+
+def test_an_adapter_gives_pefts_logits():
+    tokens, logits = expected(QUANTIZED / "lora")
+    merged = models.load(QUANTIZED / "base", "float32", adapter=QUANTIZED / "lora")
+    np.testing.assert_allclose(logits_of(merged, tokens), logits, atol=1e-4)
+    beside = models.load(QUANTIZED / "base", "float32", "int8", adapter=QUANTIZED / "lora")
+    unadapted = np.abs(expected(QUANTIZED / "base")[1] - logits).max()
+    assert np.abs(logits_of(beside, tokens) - logits).max() < unadapted / 10
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("gptq", {"quant_method": "bitsandbytes"}, "with bitsandbytes are not supported"),
+        ("gptq", {"bits": 3}, "bits 3 is not supported"),
+        ("gptq", {"bits": 8}, r"has shape .*, but config.json needs"),
+        ("gptq", {"group_size": 16}, "group_size 16 is not supported"),
+        ("gptq", {"checkpoint_format": "marlin"}, "'marlin' is not supported"),
+        ("gptq", {"dynamic": {"-:.*": {}}}, "dynamic is not supported"),
+        ("awq", {"version": "GEMV"}, "'GEMV' is not supported"),
+        ("compressed-int4", {"format": "nvfp4-pack-quantized"}, "nvfp4.* is not supported"),
+        ("compressed-int4", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme is not"),
+        ("compressed-int4", {"config_groups": {}}, "one group, not 0"),
+    ],
+)
+def test_unsupported_schemes(name, change, message, tmp_path):
+    folder = copied(name, tmp_path)
+    edit_json(folder / "config.json", lambda config: config["quantization_config"].update(change))
+    with pytest.raises(ValueError, match=message):
+        models.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("part", "damage", "message"),
+    [
+        ("qzeros", None, "the weights lack layers.0.mlp.up_proj.qzeros"),
+        ("qweight", np.float32, "qweight is stored as F32"),
+        ("scales", lambda x: x * np.float16("nan"), "up_proj has scales that are not finite"),
+        ("g_idx", lambda x: x + 1, "g_idx does not give groups of equal size"),
+        ("bias", lambda x: x + 1, "no place for the tensor layers.0.mlp.up_proj.bias"),
+    ],
+)
+def test_damaged_tensors(part, damage, message, tmp_path):
+    def edit(tensors):
+        whole = tensors.pop(f"{UP}.{part}")
+        return tensors | ({f"{UP}.{part}": damage(whole)} if damage else {})
+
+    edit_tensors(folder := copied("gptq", tmp_path), edit)
+    with pytest.raises(ValueError, match=message):
+        models.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"use_dora": True}, "use_dora is not supported"),
+        ({"peft_type": "IA3"}, "'IA3' is not supported"),
+        ({"init_lora_weights": "pissa"}, "'pissa' needs a base that it has changed"),
+        ({"r": 8}, "but the base model needs"),
+    ],
+)
+def test_unsupported_adapters(change, message, tmp_path):
+    folder = copied("lora", tmp_path)
+    edit_json(folder / "adapter_config.json", lambda config: config.update(change))
+    with pytest.raises(ValueError, match=message):
+        models.load(QUANTIZED / "base", adapter=folder)
+
+
+def test_what_cannot_be_quantized(tmp_path):
+    with pytest.raises(ValueError, match="quantized already"):
+        models.load(QUANTIZED / "awq", quantize="int4")
+    with pytest.raises(ValueError, match="one of int8, int4, fp8, not 'nf4'"):
+        models.load(QUANTIZED / "base", quantize="nf4")
+    folder = copied("base", tmp_path)
+    weight = load_file(folder / "model.safetensors")[f"{UP}.weight"]
+    edit_tensors(folder, lambda tensors: tensors | {f"{UP}.weight": np.full_like(weight, np.inf)})
+    with pytest.raises(ValueError, match=r"up_proj\.weight cannot be quantized"):
+        models.load(folder, quantize="int8")
