@@ -43,7 +43,7 @@ class Command(Options):
     dtype: str = "auto"
     implementation: str = "auto"
     explain: bool = False
-    quantize: str = ""
+    quantize: str | None = None
     adapter: str = ""
 
     @property

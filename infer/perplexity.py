@@ -38,7 +38,7 @@ class Command:
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     window: int | None = None
     max_tokens: int | None = None
-    quantize: str = ""
+    quantize: str | None = None
     adapter: str = ""
     dtype: str = "auto"
     implementation: str = "auto"

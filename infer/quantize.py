@@ -36,7 +36,7 @@ class Command:
       group_size: 32, 64 or 128 inputs share a scale. By default all do for int8 and fp8, and for
         int4 the most that divide the model's widths.
       zero_points: Give each group of integers a zero point too.
-      calibration: A UTF-8 file of typical text. With it, weights are rounded by GPTQ.
+      calibration: A UTF-8 file of typical text. With it, the model loses far less.
       calibration_tokens: How much of it to use, in windows spread over the file.
       dtype: For calibrating; auto is float32 on a CPU and else bfloat16.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
@@ -48,7 +48,7 @@ class Command:
     group_size: int | None = None
     zero_points: bool = False
     calibration: str = ""
-    calibration_tokens: int = 32768
+    calibration_tokens: int = 16384
     dtype: str = "auto"
     implementation: str = "auto"
 
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         command = parse(Command, "quantize", arguments)
         command.check()
         scheme = Scheme(command.quantize.lower(), command.group_size, not command.zero_points)
-        out = Path(command.out_dir).expanduser().absolute()
+        out = Path(command.out_dir).expanduser().resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
         # The folder appears whole or not at all, and a place that cannot be written fails early.
         spare = tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent)
@@ -97,7 +97,7 @@ def _run(command: Command, scheme: Scheme, folder: Path) -> None:
     before = sum(file.stat().st_size for file in {t.file for t in checkpoint.stored.values()})
     after = (folder / "model.safetensors").stat().st_size
     groups = f"groups of {scheme.group_size}" if scheme.group_size else "a scale for each output"
-    note(f"{scheme.name} with {groups}: {after / 2**20:,.0f} MiB, from {before / 2**20:,.0f} MiB")
+    note(f"{scheme.name} with {groups}: {after / 2**20:,.1f} MiB, from {before / 2**20:,.1f} MiB")
 
 
 def _windows(command: Command, checkpoint: Checkpoint) -> np.ndarray:

@@ -33,7 +33,7 @@ class Linear(nnx.Module):
         self.lora_A: Any = nnx.data(None)  # [rank, inputs]
         self.lora_B: Any = nnx.data(None)  # [outputs, rank]
         self.lora_scale = 1.0
-        self.observer: Callable[[jax.Array], None] | None = None  # Is shown each input.
+        self.observer: Callable[[Any], None] | None = None  # Is shown each (input, residual).
 
     @property
     def matrix(self) -> Any:
@@ -60,7 +60,7 @@ class Linear(nnx.Module):
         residual: jax.Array | None = None,
     ) -> jax.Array:
         if self.observer:
-            self.observer(x)
+            self.observer((x, residual))
         if self.lora_A is None:
             return self._base(x, activation, residual)
         low = pk.matmul(x, self.lora_A[...], transpose_b=True) * self.lora_scale

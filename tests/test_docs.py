@@ -15,7 +15,9 @@ def examples(page, language):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/inference.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/ops.md", "docs/inference.md", "docs/quantization.md"]
+)
 def test_python_examples_run(page, capsys):
     for example in examples(page, "python"):
         exec(example, {})

@@ -48,7 +48,7 @@ class Model:
     mlp_width: int | None = None
     context: int = 128
     dropout: float = 0.0
-    quantize: str = ""
+    quantize: str | None = None
 
     @property
     def scheme(self) -> Scheme | None:

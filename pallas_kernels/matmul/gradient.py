@@ -56,7 +56,7 @@ def backward(saved: tuple[Problem, _Arrays], cotangents: _Arrays, target: Target
     problem, kept = saved
     a, d_a, d_outputs = Factor(problem.a, problem.transpose_a), None, []
     for output, cotangent in zip(problem.outputs, cotangents, strict=True):
-        d_products, d_output = _through_epilogue(problem, output, kept, cotangent, target)
+        d_products, d_output = through_epilogue(problem, output, kept, cotangent, target)
         d_weights = []
         for w, d_product in zip(output.weights, d_products, strict=True):
             b, d = Factor(w, problem.transpose_b), Factor(d_product.astype(w.dtype))
@@ -66,7 +66,7 @@ def backward(saved: tuple[Problem, _Arrays], cotangents: _Arrays, target: Target
     return (dataclasses.replace(problem, a=d_a, outputs=tuple(d_outputs)),)
 
 
-def _through_epilogue(
+def through_epilogue(
     problem: Problem, output: Output, kept: _Arrays, cotangent: jax.Array, target: Target
 ) -> tuple[_Arrays, Output]:
     """The cotangents of the output's products, and of its bias, residual and tables."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.dispatch import Kernel, dtype_obstacle
 from pallas_kernels.matmul import gradient
+from pallas_kernels.matmul.gradient import Factor
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.quant import reference, sm90_8bit, sm90_decode, sm90_prefill
 from pallas_kernels.quant.tiles import suits_decode
@@ -40,6 +41,11 @@ def _backward(
     """
     # Without the barrier XLA could dequantize every layer's weights before the first is needed.
     (problem, kept), cotangents = jax.lax.optimization_barrier((saved, cotangents))
-    [d] = gradient.backward((reference.dequantized(problem), kept), cotangents, target)
-    d = dataclasses.replace(d, transpose_b=False).with_weights(lambda _: None)
-    return (dataclasses.replace(d, a=None) if reference.is_quantized(problem.a) else d,)
+    dense, d_a, d_outputs = reference.dequantized(problem), None, []
+    for output, cotangent in zip(dense.outputs, cotangents, strict=True):
+        d_products, d_output = gradient.through_epilogue(dense, output, kept, cotangent, target)
+        d_outputs.append(dataclasses.replace(d_output, weights=(None,) * len(output.weights)))
+        if not reference.is_quantized(problem.a):
+            for w, d in zip(output.weights, d_products, strict=True):
+                d_a = gradient.product(Factor(d.astype(w.dtype)), Factor(w), target, plus=d_a)
+    return (dataclasses.replace(problem, a=d_a, outputs=tuple(d_outputs)),)

@@ -53,15 +53,14 @@ def choose_decode_tiles(problem: Problem, cores: int) -> Tiles:
     w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
     n = max(64 if column_tiles(problem, 64) <= cores else 128, problem.head_dim)
     steps, panels = cdiv(problem.k, step_size(w)), step_size(w) // PANEL
-    # Clusters of four cannot fill the chip, whose cores come in sets of 14 to 18.
-    fitting = [
-        s for s, room in ((2, cores), (4, cores * 3 // 4)) if s * column_tiles(problem, n) <= room
-    ]
+    room = {2: cores, 4: cores * 3 // 4}  # A full chip of clusters of four takes two waves.
+    fitting = (s for s in room if s * column_tiles(problem, n) <= room[s])
     splits = max((s for s in fitting if 2 * s <= steps and s * m <= 128), default=1)
     few_strips = strips(problem, n) <= (2 if w.bits == 4 else 1)
     teams = 2 if few_strips and m <= 16 and steps >= 4 * splits else 1
     free = SMEM_BYTES - 2048 - _decode_epilogue_bytes(problem, m, n, splits * teams)
-    most = 6 if teams == 2 and w.bits == 4 else 4  # More in flight is slower.
+    # More than 96 KiB of weights in flight is slower, and so is a long queue of quick steps.
+    most = min(12 // strips(problem, n), 8 if teams == 2 and w.bits == 4 else 4)
     stages = min(free // (_stage_bytes(problem, n) + 128 * m * panels), most) // teams * teams
     return Tiles(m, n, stages, stages, panels, splits, teams)
 

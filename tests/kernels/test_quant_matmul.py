@@ -151,7 +151,7 @@ def test_tiles_that_small_problems_never_choose(kernel, m, tiles):
     ],
 )
 @pytest.mark.parametrize(
-    ("m", "k", "n"), [(70, 200, 75), full(1, 4096, 512), full(2048, 4096, 4096)]
+    ("m", "k", "n"), [(70, 200, 75), full(1, 14336, 512), full(2048, 4096, 4096)]
 )
 def test_both_operands_quantized(x_scheme, w_scheme, m, k, n):
     x, w = quantized((m, k), x_scheme, seed=3, axis=-1), quantized((k, n), w_scheme)
@@ -172,6 +172,16 @@ def test_gradients_reach_activations_bias_and_residual(m):
         return pk.quant_matmul(x, w.astype(x.dtype), bias, "silu", residual)
 
     assert_gradient_parity(product, *normals((m, k), (n,), (m, n)))
+
+
+def test_float32_scales_on_both_sides_and_the_biass_gradient():
+    x, w = (
+        quantized((9, 128), "int8", jnp.float32, axis=-1),
+        quantized((128, 64), "int8", jnp.float32),
+    )
+    [bias] = normals((64,), dtype=jnp.float32)
+    with jax.default_matmul_precision("highest"):
+        assert_gradient_parity(lambda bias: pk.quant_matmul(x, w, bias, "silu"), bias)
 
 
 @unpacks_in_registers
