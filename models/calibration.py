@@ -38,7 +38,7 @@ def calibrate(checkpoint: Checkpoint, scheme: Scheme, windows: np.ndarray) -> It
     """
     model = checkpoint.read(only=r"(?!\w+\.\d+\.)")
     rows, positions = max(_TOKENS_AT_ONCE // windows.shape[1], 1), jnp.arange(windows.shape[1])
-    batches = jnp.split(jnp.asarray(windows), range(rows, len(windows), rows))
+    batches = [jnp.asarray(windows[first : first + rows]) for first in range(0, len(windows), rows)]
     exact, (shared, *_) = zip(*(model._start(batch, positions) for batch in batches), strict=True)
     ours = exact
     for index, block in enumerate(model._layers()):

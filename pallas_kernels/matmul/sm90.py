@@ -142,10 +142,6 @@ class Block:
     def k_steps(self) -> int:
         return cdiv(self.problem.k, self.tiles.k * self.tiles.splits)
 
-    @property
-    def accumulator(self) -> plgpu.ACC:
-        return plgpu.ACC((MMA_ROWS, self.tiles.n), jnp.float32)
-
     def locate(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The batch, this block's first row, and the column tile."""
         batch, row_tile, column_tile = self.schedule.tile(turn)
@@ -200,13 +196,16 @@ class Block:
 
     def products(self, step: Index, consumer: Index, row: Index, column: Index) -> list[jax.Array]:
         """One consumer's part of the tile at (row, column), whose operands start at `step`."""
-        accumulators = [self.accumulator] * self.problem.weights_per_output
-        return pl.run_scoped(functools.partial(self.multiply, step, consumer), *accumulators)
+        accumulator = plgpu.ACC((MMA_ROWS, self.tiles.n), jnp.float32)
+        multiply = functools.partial(self.multiply, step, self.k_steps, consumer)
+        return pl.run_scoped(multiply, *[accumulator] * self.problem.weights_per_output)
 
-    def multiply(self, first_step: Index, consumer: Index, *accumulators: Ref) -> list[jax.Array]:
-        """The main loop: one tile's products over all of K."""
+    def multiply(
+        self, first_step: Index, steps: int, consumer: Index, *accumulators: Ref
+    ) -> list[jax.Array]:
+        """The main loop: one tile's products over so many steps of K."""
 
-        @pl.loop(0, self.k_steps)
+        @pl.loop(0, steps)
         def _(k: jax.Array) -> None:
             slot = self.ring.wait(first_step + k)
             a = self.a[slot, consumer].mma
@@ -222,7 +221,7 @@ class Block:
             pl.when(k > 0)(lambda: self.ring.release(first_step + k - 1))
 
         products = [accumulator[...] for accumulator in accumulators]
-        self.ring.release(first_step + self.k_steps - 1)
+        self.ring.release(first_step + steps - 1)
         return products
 
     def fetch_residual(self, consumer: Index, batch: Index, row: Index, column: Index) -> None:

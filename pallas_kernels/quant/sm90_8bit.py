@@ -22,14 +22,16 @@ from pallas_kernels.mosaic import (
     PER_ROW,
     WGMMA,
     Index,
-    Ref,
     load_global,
     spread,
 )
 from pallas_kernels.quant import reference
 from pallas_kernels.quant.quantized import Quantized, pack
-from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
+
+# wgmma sums fp8 products in fewer bits than float32, and truncates. So it sums no more than these.
+_FP8_RUN = 4096
 
 
 def obstacle(x: Quantized, w: Quantized) -> str | None:
@@ -43,18 +45,19 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     x, [[w]] = problem.a, [output.weights for output in problem.outputs]
     group = min((q.group_size for q in (x, w) if q.group_size), default=None)
     codes = dataclasses.replace(problem.with_weights(_codes), a=_codes(x), transpose_b=True)
-    # A grouped tile is held twice, as the group's product and as the sum.
-    tiles = tiles or choose_tiles(codes, target.cores, False, widest=128 if group else 256)
+    longest = group or (_FP8_RUN if w.bits == "fp8" else problem.k)
+    parts = cdiv(problem.k, longest)
+    # A tile that is summed in parts is held twice, as the part and as the sum.
+    tiles = tiles or choose_tiles(codes, target.cores, False, widest=128 if parts > 1 else 256)
     tiles = dataclasses.replace(tiles, k=group or 128)
 
-    def by_group(q: Quantized, scales: jax.Array, tile: int) -> jax.Array:
-        shared = q.group_size // group if q.group_size and group else None
-        count = cdiv(problem.k, group) if group else 1
-        return pad_to_multiple(reference.spread_groups(scales, shared, count, 0), tile)
+    def by_part(q: Quantized, scales: jax.Array, tile: int) -> jax.Array:
+        shared = q.group_size // longest if q.group_size else None
+        return pad_to_multiple(reference.spread_groups(scales, shared, parts, 0), tile)
 
-    scales = by_group(x, x.scales[0].T, BLOCK_ROWS), by_group(w, w.scales, tiles.n)
-    block, out_type = _GroupedBlock if group else _Block, operands.result_types(codes)
-    results = sm90.launch(block, "gemm_8bit", codes, out_type, tiles, target, scales)
+    scales = by_part(x, x.scales[0].T, BLOCK_ROWS), by_part(w, w.scales, tiles.n)
+    out_type = operands.result_types(codes)
+    results = sm90.launch(_Block, "gemm_8bit", codes, out_type, tiles, target, scales)
     return operands.trimmed(problem, results)
 
 
@@ -68,43 +71,32 @@ def _codes(q: Quantized) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Block(sm90.Block):
-    @property
-    def accumulator(self) -> plgpu.ACC:
-        dtype = jnp.int32 if self.problem.a.dtype == jnp.int8 else jnp.float32
-        return plgpu.ACC((MMA_ROWS, self.tiles.n), dtype)
+    """`extra` is the scales of the rows and of the columns, for each part of K."""
 
-    def scales(self, group: Index, row: Index, column: Index) -> tuple[jax.Array, jax.Array]:
-        of_rows, of_columns = self.extra
-        return (
-            load_global(of_rows.at[group, pl.ds(row, MMA_ROWS)], PER_ROW),
-            load_global(of_columns.at[group, pl.ds(column, self.tiles.n)], PER_COLUMN),
+    @property
+    def parts(self) -> int:
+        return self.extra[0].shape[0]
+
+    @property
+    def k_steps(self) -> int:
+        return round_up(cdiv(self.problem.k, self.tiles.k), self.parts)
+
+    def products(self, step: Index, consumer: Index, row: Index, column: Index) -> list[jax.Array]:
+        shape, steps = (MMA_ROWS, self.tiles.n), self.k_steps // self.parts
+        accumulator = plgpu.ACC(
+            shape, jnp.int32 if self.problem.a.dtype == jnp.int8 else jnp.float32
         )
 
-    def products(self, step: Index, consumer: Index, row: Index, column: Index) -> list[jax.Array]:
-        scales = self.scales(0, row, column)  # They arrive during the main loop.
-        return [_scaled(y, *scales) for y in super().products(step, consumer, row, column)]
+        def scaled(part: Index) -> jax.Array:
+            # The scales arrive while the tensor cores work.
+            rows = load_global(self.extra[0].at[part, pl.ds(row, MMA_ROWS)], PER_ROW)
+            columns = load_global(self.extra[1].at[part, pl.ds(column, self.tiles.n)], PER_COLUMN)
+            multiply = functools.partial(self.multiply, step + part * steps, steps, consumer)
+            [product] = pl.run_scoped(multiply, accumulator)
+            product = product.astype(jnp.float32) * spread(rows.astype(jnp.float32), shape, 0)
+            return product * spread(columns.astype(jnp.float32), shape, 1)
 
-
-@dataclasses.dataclass(frozen=True)
-class _GroupedBlock(_Block):
-    def products(self, step: Index, consumer: Index, row: Index, column: Index) -> list[jax.Array]:
-        def add_group(group: jax.Array, total: jax.Array) -> jax.Array:
-            scales = self.scales(group, row, column)
-            slot = self.ring.wait(step + group)
-
-            def multiply(accumulator: Ref) -> jax.Array:
-                plgpu.wgmma(accumulator, self.a[slot, consumer].mma, self.b[slot, 0].mma.T)
-                return accumulator[...]
-
-            product = pl.run_scoped(multiply, self.accumulator)
-            self.ring.release(step + group)
-            return total + _scaled(product, *scales)
-
-        zeros = plgpu.layout_cast(jnp.zeros((MMA_ROWS, self.tiles.n), jnp.float32), WGMMA)
-        return [jax.lax.fori_loop(0, self.k_steps, add_group, zeros)]
-
-
-def _scaled(product: jax.Array, of_rows: jax.Array, of_columns: jax.Array) -> jax.Array:
-    rows = spread(of_rows.astype(jnp.float32), product.shape, 0)
-    columns = spread(of_columns.astype(jnp.float32), product.shape, 1)
-    return product.astype(jnp.float32) * rows * columns
+        if self.parts == 1:
+            return [scaled(0)]
+        zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), WGMMA)
+        return [jax.lax.fori_loop(0, self.parts, lambda part, total: total + scaled(part), zeros)]

@@ -174,6 +174,11 @@ def test_gradients_reach_activations_bias_and_residual(m):
     assert_gradient_parity(product, *normals((m, k), (n,), (m, n)))
 
 
+def test_fp8_is_summed_in_parts_past_4096():
+    x, w = quantized((3, 4300), "fp8", seed=3, axis=-1), quantized((4300, 64), "fp8")
+    assert_parity(pk.quant_matmul, x, w)
+
+
 def test_float32_scales_on_both_sides_and_the_biass_gradient():
     x, w = (
         quantized((9, 128), "int8", jnp.float32, axis=-1),

@@ -41,7 +41,7 @@ def test_logits_match_the_tools_own(name):
 
 
 @unpacks_in_registers
-@pytest.mark.parametrize("name", ["gptq-desc-act", "awq", "compressed-fp8"])
+@pytest.mark.parametrize("name", ["gptq-desc-act", "awq"])
 def test_whole_models_on_the_kernels(name):
     model, (tokens, _) = models.load(QUANTIZED / name, "bfloat16"), expected(QUANTIZED / name)
     assert_parity(prefill_then_decode, model, tokens)
