@@ -69,6 +69,8 @@ def test_float16(scheme):
         (65, 33, 129),
         full(1, 4096, 14336),
         full(16, 14336, 4096),
+        full(1, 4096, 1024),
+        full(32, 2560, 960),
         full(64, 4096, 4096),
         full(313, 960, 2560),
         full(2, 768, 50257),
@@ -102,7 +104,7 @@ def test_epilogue(m, out_dtype):
 
 
 @unpacks_in_registers
-@pytest.mark.parametrize("m", [2, 70, full(64), full(2000)])
+@pytest.mark.parametrize("m", [2, 70, full(32), full(64), full(2000)])
 def test_gated(m):
     shape = (4096, 14336) if ON_HOPPER else (256, 136)
     weights = quantized(shape), quantized(shape, seed=2)
