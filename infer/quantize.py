@@ -22,7 +22,7 @@ from models.linear import linears
 from models.save import save_quantized
 from models.scheme import Scheme
 
-_WINDOW = 512
+_WINDOW, _MOST_TOKENS = 512, 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +57,10 @@ class Command:
             raise ValueError("give the folder to make with --out_dir")
         if (path := Path(self.out_dir).expanduser()).exists() and any(path.iterdir()):
             raise ValueError(f"{path} is not empty: choose another --out_dir")
-        if self.calibration_tokens < 1:
-            raise ValueError(f"calibration_tokens must be positive, not {self.calibration_tokens}")
+        if not 1 <= self.calibration_tokens <= _MOST_TOKENS:
+            raise ValueError(
+                f"calibration_tokens must be 1 to {_MOST_TOKENS}, not {self.calibration_tokens}"
+            )
         if is_adapter(self.model):
             raise ValueError(f"{self.model} is an adapter: quantize the model that it is for")
 
