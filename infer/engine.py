@@ -127,9 +127,7 @@ class Engine:
                     f"the prompt has {len(prompt)} tokens, but a context of {self._context} "
                     f"takes 1 to {self._context - 1}"
                 )
-            if max(prompt) >= self._vocabulary:
-                token = self._tokenizer.backend.id_to_token(max(prompt))
-                raise ValueError(f"the model has no embedding for the token {token!r}")
+            self._tokenizer.check_embedded(max(prompt), self._vocabulary)
         return settings
 
     def _start(

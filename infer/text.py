@@ -31,9 +31,7 @@ class Reader:
         """The file's first `limit` tokens, for a model with so many embeddings."""
         ids = itertools.chain.from_iterable(self.runs(Path(path).expanduser()))
         tokens = np.fromiter(itertools.islice(ids, limit), np.int32)
-        if (largest := int(tokens.max(initial=0))) >= vocabulary:
-            token = self._backend.id_to_token(largest)
-            raise ValueError(f"the model has no embedding for the token {token!r}")
+        self._tokenizer.check_embedded(int(tokens.max(initial=0)), vocabulary)
         return tokens
 
 

@@ -105,6 +105,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=True)
 
+    def check_embedded(self, largest_id: int, vocabulary: int) -> None:
+        if largest_id >= vocabulary:
+            token = self.backend.id_to_token(largest_id)
+            raise ValueError(f"the model has no embedding for the token {token!r}")
+
     def check_characters(self, text: str) -> None:
         """A character model would silently drop a character that it has never seen."""
         if self._alphabet and (unknown := set(text) - self._alphabet):

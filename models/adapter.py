@@ -14,7 +14,7 @@ import safetensors.numpy
 from jax.typing import DTypeLike
 
 from models import hub
-from models.checkpoint import FORMAT_KEY, FORMAT_VERSION, PREFIX
+from models.checkpoint import FORMAT_KEY, FORMAT_VERSION, PREFIX, check_format
 from models.language import LanguageModel
 from models.linear import linears
 from models.save import stored_name
@@ -52,8 +52,7 @@ class Adapter:
         if not (path := folder / _WEIGHTS).exists():
             raise FileNotFoundError(f"{folder} has no {_WEIGHTS}; pickles are never loaded")
         facts = Settings(read_metadata(path), str(path))
-        if (version := facts.get(FORMAT_KEY, str, str(FORMAT_VERSION))) != str(FORMAT_VERSION):
-            raise facts.error(f"it has format {version}, but this release reads {FORMAT_VERSION}")
+        check_format(facts, str)
         stored = {PREFIX.sub("", t.name.removeprefix(_WRAPPER)): t for t in list_file(path)}
         return cls(folder, settings, stored, Scheme.named(facts.get("quantize", str, "")))
 

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from models import hub
 from models.gpt import GPT, GPTConfig
 from models.language import LanguageModel
-from models.layers import Init
+from models.layers import Init, named
 from models.linear import linears
 from models.llama import Llama
 from models.llama_config import LlamaConfig
@@ -50,10 +50,7 @@ class Checkpoint:
         dtype = resolve_dtype(dtype)
         settings = Settings.read(hub.config_file(source))
         model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
-        if (version := settings.get(FORMAT_KEY, int, FORMAT_VERSION)) != FORMAT_VERSION:
-            raise settings.error(
-                f"it has format {version}, but this release reads {FORMAT_VERSION}"
-            )
+        check_format(settings, int)
         config, packing = config_class.parse(settings), parse_packing(settings)
         if packing and quantizing:
             raise settings.error("this model is quantized already, so leave out quantize")
@@ -107,6 +104,12 @@ class Checkpoint:
         return expected
 
 
+def check_format(settings: Settings, kind: type[Any]) -> None:
+    """The version is an int in JSON, and a str in safetensors metadata."""
+    if (version := settings.get(FORMAT_KEY, kind, kind(FORMAT_VERSION))) != kind(FORMAT_VERSION):
+        raise settings.error(f"it has format {version}, but this release reads {FORMAT_VERSION}")
+
+
 def fresh(settings: Settings, init: Init) -> LanguageModel:
     """A model with new weights, from what a config.json holds."""
     model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
@@ -114,8 +117,7 @@ def fresh(settings: Settings, init: Init) -> LanguageModel:
 
 
 def named_parameters(model: nnx.Module) -> dict[str, nnx.Param]:
-    nodes = nnx.iter_graph(model)
-    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Param)}
+    return named(model, nnx.Param)
 
 
 def resolve_dtype(dtype: DTypeLike) -> jnp.dtype:

@@ -23,6 +23,12 @@ ACTIVATIONS: dict[str, pk.Activation] = {
 }
 
 
+def named[T](module: nnx.Module, kind: type[T]) -> dict[str, T]:
+    """The module's parts of one kind, by their dotted paths."""
+    nodes = nnx.iter_graph(module)
+    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, kind)}
+
+
 @dataclasses.dataclass(frozen=True)
 class Init:
     """Makes fresh parameters."""

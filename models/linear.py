@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 import pallas_kernels as pk
-from models.layers import Init
+from models.layers import Init, named
 
 _ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -80,8 +80,7 @@ class Linear(nnx.Module):
 
 
 def linears(module: nnx.Module) -> dict[str, Linear]:
-    nodes = nnx.iter_graph(module)
-    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, Linear)}
+    return named(module, Linear)
 
 
 def fusable(*layers: Linear) -> bool:
