@@ -1,6 +1,9 @@
 """GPU kernels in JAX Pallas. The names below are the whole public interface."""
 
+from pallas_kernels.activation.op import geglu, gelu, silu, swiglu
+from pallas_kernels.activation.reference import Activation
 from pallas_kernels.attention.op import decode_attention, flash_attention
+from pallas_kernels.conv.op import conv2d
 from pallas_kernels.dispatch import (
     FallbackWarning,
     Implementation,
@@ -10,11 +13,12 @@ from pallas_kernels.dispatch import (
 from pallas_kernels.embedding import embedding
 from pallas_kernels.loss.op import linear_cross_entropy
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection
-from pallas_kernels.matmul.problem import Activation
 from pallas_kernels.norm.op import layer_norm, rms_norm
+from pallas_kernels.pool.op import avg_pool, max_pool
 from pallas_kernels.quant.op import dequantize, quant_matmul, quantize
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, rope_tables
+from pallas_kernels.softmax.op import cross_entropy, log_softmax, softmax
 
 __all__ = [
     "Activation",
@@ -23,19 +27,29 @@ __all__ = [
     "Quantized",
     "Rope",
     "apply_rope",
+    "avg_pool",
+    "conv2d",
+    "cross_entropy",
     "decode_attention",
     "dequantize",
     "embedding",
     "explain",
     "flash_attention",
     "gated_matmul",
+    "geglu",
+    "gelu",
     "layer_norm",
     "linear_cross_entropy",
+    "log_softmax",
     "matmul",
+    "max_pool",
     "qkv_projection",
     "quant_matmul",
     "quantize",
     "rms_norm",
     "rope_tables",
+    "silu",
+    "softmax",
+    "swiglu",
     "use_implementation",
 ]

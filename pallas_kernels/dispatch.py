@@ -46,6 +46,11 @@ class Kernel:
     vjp: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
 
+def bind(options: Mapping[str, Any], *functions: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """Gives the same static arguments to a kernel, the halves of its VJP and its reference."""
+    return [functools.partial(function, **options) for function in functions]
+
+
 # Unlike a ContextVar, a user context is part of jit's cache key.
 _default = jax.make_user_context("auto")
 _choices = contextvars.ContextVar[list[Choice] | None]("choices", default=None)

@@ -25,6 +25,7 @@ type Index = int | jax.Array
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW = WGMMA.reduce(1)
 PER_COLUMN = WGMMA.reduce(0)
+THREADS = 128  # In a warpgroup.
 MMA_ROWS = 64  # One wgmma instruction always computes this many rows.
 FOLDED = 8  # Every thread of a row holds two of each 8 columns.
 PANEL = 64  # 16-bit values in one 128-byte swizzled row.
@@ -84,6 +85,8 @@ def launch(
             buffers[key] = Tile(tma, mma)
         body(*refs, **buffers)
 
+    # Without shared memory nothing races, though `Registers.store` would seem to in the simulator.
+    shares = bool(scratch)
     kernel = plgpu.kernel(
         body_with_tiles,
         out_type=out_type,
@@ -98,7 +101,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(
             approx_math=True, reduction_scratch_bytes=reduction_bytes
         ),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=shares) if target.interpret else None,
     )
 
     def call(*inputs: Any) -> Any:
@@ -160,6 +163,10 @@ def spread(vector: jax.Array, shape: tuple[int, ...], axis: int, layout: Any = W
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
+def filled(shape: tuple[int, ...], value: Any, layout: Any, dtype: Any = jnp.float32) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
+
+
 def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
 
@@ -180,6 +187,11 @@ def store_global(ref: Ref, value: jax.Array) -> None:
         store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def take(array: jax.Array, indices: tuple[jax.Array, ...], fill: float = 0) -> jax.Array:
+    """For the simulator: `array[indices]`, with `fill` before the start or past the end."""
+    return array.at[indices].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
 def finish_reading(target: Target) -> None:

@@ -24,7 +24,7 @@ def trace_matmul(dtype=jnp.bfloat16, **options):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "reason"),
-    [("9.0", jnp.float32, "not float32"), ("8.6", jnp.bfloat16, "needs a Hopper GPU")],
+    [("9.0", jnp.float8_e5m2, "not float8_e5m2"), ("8.6", jnp.bfloat16, "needs a Hopper GPU")],
 )
 def test_a_fallback_on_a_gpu_warns_once_and_says_why(capability, dtype, reason):
     with absent_gpu(capability), warnings.catch_warnings(record=True) as caught:
@@ -36,6 +36,16 @@ def test_a_fallback_on_a_gpu_warns_once_and_says_why(capability, dtype, reason):
     assert warning.category is pk.FallbackWarning
     assert reason in str(warning.message)
     assert [choice.implementation for choice in choices] == ["xla", "xla"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "expected"),
+    [(None, "pallas"), ("tensorfloat32", "pallas"), ("highest", "xla"), ("F32_F32_F32", "xla")],
+)
+@pytest.mark.filterwarnings("ignore:.*rules out")
+def test_tf32_only_where_the_precision_allows_it(precision, expected):
+    with absent_gpu(), jax.default_matmul_precision(precision):
+        assert trace_matmul(jnp.float32).implementation == expected
 
 
 def test_a_cpu_uses_xla_without_a_warning():

@@ -1,12 +1,10 @@
 """The public loss: its contract, argument checks and dispatch."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
+from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.loss import chunks, reference
 from pallas_kernels.shapes import check_same_float_dtype, checked_integers
 from pallas_kernels.sharding import over_batch
@@ -38,16 +36,10 @@ def linear_cross_entropy(
     if x.ndim == 0 or w.ndim != 2 or w.shape[transpose_w] != x.shape[-1] or not w.size:
         form = "[V, D]" if transpose_w else "[D, V]"
         raise ValueError(f"{op}: x must be [..., D] and w {form}, not {x.shape} and {w.shape}")
-    labels = checked_integers(op, "labels", labels, x.shape[:-1])
-    counted = labels != _IGNORED
-    wrong = counted & ((labels < 0) | (labels >= w.shape[not transpose_w]))
-    count = jnp.maximum(counted.sum(), 1).astype(jnp.promote_types(x.dtype, jnp.float32))
-    share = jnp.where(wrong.any(), jnp.nan, 1 / count)
+    labels, share = checked_labels(op, labels, x, w.shape[not transpose_w])
 
-    run, forward, total_loss = (
-        functools.partial(function, transpose_w=transpose_w)
-        for function in (chunks.total_loss, chunks.forward, reference.total_loss)
-    )
+    functions = chunks.total_loss, chunks.forward, reference.total_loss
+    run, forward, total_loss = bind({"transpose_w": transpose_w}, *functions)
     design = "GEMM with a softmax epilogue"
     kernel = Kernel(run, design, dtype_obstacle(x.dtype), vjp=(forward, chunks.backward))
 
@@ -57,3 +49,14 @@ def linear_cross_entropy(
 
     batched = x.ndim > 1
     return over_batch(part, x, w, labels, share, batched=(batched, False, batched, False)).sum()
+
+
+def checked_labels(
+    op: str, labels: ArrayLike, x: jax.Array, classes: int
+) -> tuple[jax.Array, jax.Array]:
+    """The labels of `x`'s rows, and each one's share of the mean: NaN if any is out of range."""
+    labels = checked_integers(op, "labels", labels, x.shape[:-1])
+    counted = labels != _IGNORED
+    wrong = counted & ((labels < 0) | (labels >= classes))
+    count = jnp.maximum(counted.sum(), 1).astype(jnp.promote_types(x.dtype, jnp.float32))
+    return labels, jnp.where(wrong.any(), jnp.nan, 1 / count)

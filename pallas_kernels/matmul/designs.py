@@ -1,8 +1,9 @@
 """Picks the GEMM kernel that suits a problem."""
 
 import jax
+import jax.numpy as jnp
 
-from pallas_kernels.matmul import sm90, sm90_split_k
+from pallas_kernels.matmul import sm90, sm90_split_k, tf32
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.tiles import has_few_rows
 from pallas_kernels.target import Target
@@ -13,4 +14,6 @@ def describe(problem: Problem) -> str:
 
 
 def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
+    if problem.a.dtype == jnp.float32:
+        problem = tf32.prepared(problem, target)
     return (sm90_split_k if has_few_rows(problem) else sm90).solve(problem, target)

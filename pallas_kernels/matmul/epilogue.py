@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.matmul.activations import activate
+from pallas_kernels.activation.formulas import activate
 from pallas_kernels.matmul.problem import Output
 from pallas_kernels.mosaic import Index, load_global, spread
 from pallas_kernels.rope import rotate

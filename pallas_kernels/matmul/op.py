@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
-from pallas_kernels.matmul import designs, gradient, reference
-from pallas_kernels.matmul.problem import Activation, Output, Problem
+from pallas_kernels.matmul import designs, gradient, reference, tf32
+from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.quant import designs as quant_designs
 from pallas_kernels.quant import reference as quant_reference
 from pallas_kernels.quant.quantized import Quantized
@@ -40,6 +41,9 @@ def matmul(
     The kernel takes bfloat16 or float16, and works in float32 until the final rounding. Any
     M, N and K run, but an operand is first copied with padding if K is no multiple of 8, or
     if its last axis is M or N and no multiple of 64.
+
+    It multiplies float32 as TF32, with 10 bits of mantissa, unless `jax.default_matmul_precision`
+    asks for more: then XLA does the work. TF32 copies an operand whose last axis is not K.
 
     Args:
       a: `[..., M, K]`, or `[..., K, M]` with `transpose_a`.
@@ -119,7 +123,7 @@ def gated_matmul(
     n = _shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
     check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
     _check_alike("gated_matmul", x, [w_gate, w_up])
-    _check_activation("gated_matmul", activation)
+    check_activation("gated_matmul", activation)
 
     def multiply(x: jax.Array, w_gate: Any, w_up: Any) -> jax.Array:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
@@ -195,7 +199,9 @@ def _solve(
     if isinstance(problem.outputs[0].weights[0], Quantized):
         kernel = quant_designs.kernel(problem)
         return dispatch(op, implementation, kernel, quant_reference.solve, (problem,), named)
-    obstacle = dtype_obstacle(problem.a.dtype) or dtype_obstacle(problem.out_dtype, jnp.float32)
+    obstacle = tf32.obstacle() if problem.a.dtype == jnp.float32 else None
+    for dtype in problem.a.dtype, problem.out_dtype:
+        obstacle = obstacle or dtype_obstacle(dtype, jnp.float32)
     vjp = functools.partial(gradient.forward, designs.solve), gradient.backward
     kernel = Kernel(designs.solve, designs.describe(problem), obstacle, vjp=vjp)
     return dispatch(op, implementation, kernel, reference.solve, (problem,), named)
@@ -249,9 +255,4 @@ def _check_epilogue(
     check_shape(op, "residual", residual, shape)
     if residual is not None and residual.dtype != out_dtype:
         raise TypeError(f"{op}: residual must be {out_dtype} like the result, not {residual.dtype}")
-    _check_activation(op, activation, None)
-
-
-def _check_activation(op: str, activation: Activation | None, *also_allowed: None) -> None:
-    if activation not in (known := (*reference.ACTIVATIONS, *also_allowed)):
-        raise ValueError(f"{op}: activation must be one of {known}, not {activation!r}")
+    check_activation(op, activation, None)

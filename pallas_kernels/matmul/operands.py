@@ -33,6 +33,8 @@ def aligned(problem: Problem, rows: int, columns: int) -> Problem:
             rope=pad(output.rope, rows, 1),
         )
 
+    if problem.transpose_a and problem.a.ndim > 3:  # Images, whose K is no one axis.
+        return problem
     a = pad(problem.a, *(k_first if problem.transpose_a else k_last))
     return dataclasses.replace(problem, a=a, outputs=tuple(map(align, problem.outputs)))
 

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
+from pallas_kernels.activation.reference import Activation
 from pallas_kernels.rope import Rope
-
-Activation = Literal["relu", "silu", "gelu", "gelu_exact"]
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +23,8 @@ class Output:
     residual: Any = None  # [batch, M, N], in the result's dtype.
     rope: Rope | None = None  # Each [M, head_dim / 2].
     activation: Activation | None = jax.tree.static(default=None)
+    # For a convolution, whose 16-bit residual is added before the activation instead.
+    residual_first: bool = jax.tree.static(default=False)
 
 
 @jax.tree_util.register_dataclass

@@ -1,20 +1,11 @@
 """The dense products in plain XLA."""
 
-import functools
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.matmul.problem import Activation, Output, Problem
+from pallas_kernels.activation.reference import ACTIVATIONS
+from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.rope import Rope, apply_rope
-
-ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "gelu": jax.nn.gelu,
-    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
-}
 
 
 @jax.jit

@@ -44,19 +44,29 @@ from pallas_kernels.ring import Ring
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
-_CONSUMERS = BLOCK_ROWS // MMA_ROWS
+CONSUMERS = BLOCK_ROWS // MMA_ROWS
+
+type Place = tuple[Index, Index, Index]  # Of a panel of a result: its batch, row and column.
 
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
     tiles = tiles or choose_tiles(problem, target.cores)
+    return solve_with(Block, "gemm", problem, tiles, target)
+
+
+def solve_with(
+    block_class: Callable[..., "Block"], name: str, problem: Problem, tiles: Tiles, target: Target
+) -> tuple[jax.Array, ...]:
     if tiles.splits > 1:
         wide = dataclasses.replace(problem, out_dtype=jnp.float32)
         [result] = operands.result_types(wide)
         shares = result.update(shape=(tiles.splits, *result.shape[1:]))
-        [sums] = operands.trimmed(problem, launch(Block, "gemm", wide, (shares,), tiles, target))
+        [sums] = operands.trimmed(
+            problem, launch(block_class, name, wide, (shares,), tiles, target)
+        )
         return (sums.sum(axis=0, keepdims=True).astype(problem.out_dtype),)
-    results = launch(Block, "gemm", problem, operands.result_types(problem), tiles, target)
+    results = launch(block_class, name, problem, operands.result_types(problem), tiles, target)
     return operands.trimmed(problem, results)
 
 
@@ -69,7 +79,7 @@ def launch(
     target: Target,
     extra: Any = None,
 ) -> tuple[jax.Array, ...]:
-    """Runs the main loop. A subclass of `Block` can bring its own `store`, and `extra` inputs."""
+    """Runs the main loop. A subclass of `Block` can fetch or store its own way, with `extra`."""
     schedule = _schedule(problem, tiles, target.cores)
     stages, weights, dtype = tiles.stages, problem.weights_per_output, problem.a.dtype
     a_shape = operands.panel_shape(MMA_ROWS, not problem.transpose_a, tiles.k)
@@ -85,8 +95,8 @@ def launch(
     ) -> None:
         block = block_class(refs, extra, results, tiles, schedule, Ring(*ring), **scratch)
         warpgroup = lax.axis_index("warpgroup")
-        pl.when(warpgroup == _CONSUMERS)(block.produce)
-        pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
+        pl.when(warpgroup == CONSUMERS)(block.produce)
+        pl.when(warpgroup < CONSUMERS)(lambda: block.consume(warpgroup))
 
     kernel = mosaic.launch(
         body,
@@ -95,17 +105,19 @@ def launch(
         out_type=out_type,
         grid={"worker": schedule.workers},
         cluster=tiles.cluster,
-        warpgroups=_CONSUMERS + 1,
+        warpgroups=CONSUMERS + 1,
         scratch={
-            "a": TileType((stages, _CONSUMERS, *a_shape), dtype),
+            "a": TileType((stages, CONSUMERS, *a_shape), dtype),
             "b": TileType((stages, weights, *b_shape), dtype),
-            "staging": TileType((_CONSUMERS, panels, *out_shape), problem.out_dtype),
+            "staging": TileType((CONSUMERS, panels, *out_shape), problem.out_dtype),
             "ring": (
-                plgpu.Barrier(num_arrivals=_CONSUMERS + weights, num_barriers=stages),
-                empty(num_arrivals=_CONSUMERS, num_barriers=stages),
+                plgpu.Barrier(
+                    num_arrivals=tiles.pieces * (CONSUMERS + weights), num_barriers=stages
+                ),
+                empty(num_arrivals=CONSUMERS, num_barriers=stages),
             ),
             "residual_landed": plgpu.Barrier(
-                num_arrivals=max(residual_panels(problem, tiles.n), 1), num_barriers=_CONSUMERS
+                num_arrivals=max(residual_panels(problem, tiles.n), 1), num_barriers=CONSUMERS
             ),
         },
     )
@@ -149,34 +161,40 @@ class Block:
         return batch, (row_tile * self.tiles.cluster + rank) * BLOCK_ROWS, column_tile
 
     def produce(self) -> None:
-        problem, tiles, turns = self.problem, self.tiles, self.schedule.turns()
+        turns = self.schedule.turns()
         plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.
-        multicast = "cluster" if tiles.cluster > 1 else None
-        panel_of = functools.partial(operands.panel_of, k=tiles.k)
 
         @pl.loop(0, turns)
         def _(turn: jax.Array) -> None:
             index, row, column_tile = self.locate(turn)
-            batch, first_k = (index, 0) if tiles.splits == 1 else (0, index * self.k_steps)
-
-            def fetch(index: int, column: jax.Array) -> None:
-                @pl.loop(0, self.k_steps)
-                def _(step: jax.Array) -> None:
-                    slot, k = self.ring.claim(turn * self.k_steps + step), first_k + step
-                    landed = self.ring.full.at[slot]
-                    for i in range(_CONSUMERS):
-                        start, k_last = row + i * MMA_ROWS, not problem.transpose_a
-                        a = panel_of(problem.a, batch, start, MMA_ROWS, k, k_last)
-                        plgpu.copy_gmem_to_smem(a, self.a[slot, i].tma, landed)
-                    for i, w in enumerate(problem.outputs[index].weights):
-                        b = panel_of(w, batch, column, tiles.n, k, problem.transpose_b)
-                        plgpu.copy_gmem_to_smem(
-                            b, self.b[slot, i].tma, landed, collective_axes=multicast
-                        )
-
-            operands.with_output(problem, tiles.n, column_tile, fetch)
+            batch, first_k = (index, 0) if self.tiles.splits == 1 else (0, index * self.k_steps)
+            fetch = functools.partial(self.fetch, turn * self.k_steps, batch, first_k, row)
+            operands.with_output(self.problem, self.tiles.n, column_tile, fetch)
 
         self.ring.drain(turns * self.k_steps)
+
+    def fetch(
+        self, first_step: Index, batch: Index, first_k: Index, row: Index, index: int, column: Index
+    ) -> None:
+        """Copies the operands of output `index`'s tile at (row, column), one step to a slot."""
+        problem, panel_of = self.problem, functools.partial(operands.panel_of, k=self.tiles.k)
+
+        @pl.loop(0, self.k_steps)
+        def _(step: jax.Array) -> None:
+            slot, k = self.ring.claim(first_step + step), first_k + step
+            for i in range(CONSUMERS):
+                start, k_last = row + i * MMA_ROWS, not problem.transpose_a
+                a = panel_of(problem.a, batch, start, MMA_ROWS, k, k_last)
+                plgpu.copy_gmem_to_smem(a, self.a[slot, i].tma, self.ring.full.at[slot])
+            for i, w in enumerate(problem.outputs[index].weights):
+                b = panel_of(w, batch, column, self.tiles.n, k, problem.transpose_b)
+                self.fetch_shared(b, self.b[slot, i].tma, slot)
+
+    def fetch_shared(self, source: Ref, destination: Ref, slot: Index) -> None:
+        """For B, of which each block of a cluster reads a share for all."""
+        multicast = "cluster" if self.tiles.cluster > 1 else None
+        landed = self.ring.full.at[slot]
+        plgpu.copy_gmem_to_smem(source, destination, landed, collective_axes=multicast)
 
     def consume(self, consumer: jax.Array) -> None:
         problem, tiles = self.problem, self.tiles
@@ -229,12 +247,15 @@ class Block:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last tile has left them.
         width = self.staging.mma.shape[-1]
         for panel in range(residual_panels(self.problem, self.tiles.n)):
-            where = batch, span(row, MMA_ROWS), span(column + panel * width, width)
-            plgpu.copy_gmem_to_smem(
-                self.problem.outputs[0].residual.at[where],
-                self.staging[consumer, panel].tma,
-                self.residual_landed.at[consumer],
-            )
+            where, staging = (batch, row, column + panel * width), self.staging[consumer, panel]
+            landed = self.residual_landed.at[consumer]
+            self.load_panel(self.problem.outputs[0].residual, where, staging, landed)
+
+    def load_panel(self, source: Ref, where: Place, staging: Tile, landed: Ref) -> None:
+        plgpu.copy_gmem_to_smem(_panel(source, where, staging), staging.tma, landed)
+
+    def store_panel(self, value: jax.Array, staging: Tile, result: Ref, where: Place) -> None:
+        mosaic.store_panel(value, staging, _panel(result, where, staging))
 
     def store(
         self,
@@ -259,6 +280,8 @@ class Block:
         for start in range(0, self.tiles.n, part_width):
             parts = [product[:, start : start + part_width] for product in products]
             output, keep_part = problem.outputs[index], functools.partial(keep, start)
+            if problem.has_residual and output.residual_first:
+                parts[0] += plgpu.load(self.staging[consumer, start // PANEL].mma, layout=WGMMA)
             part = finish(parts, output, row, column + start, WGMMA, keep_part)
             send(part, self.results[index], column + start, start if problem.has_residual else None)
 
@@ -279,8 +302,13 @@ class Block:
                     plgpu.wait_smem_to_gmem(1 if turn else 0, wait_read_only=True)
                 else:
                     staging = self.staging[consumer, (residual_at + offset) // width]
-                    value += plgpu.load(staging.mma, layout=WGMMA).astype(jnp.float32)
-                where = batch, span(row, MMA_ROWS), span(column + offset, width)
-                mosaic.store_panel(value, staging, result.at[where])
+                    if not self.problem.outputs[0].residual_first:
+                        value += plgpu.load(staging.mma, layout=WGMMA).astype(jnp.float32)
+                self.store_panel(value, staging, result, (batch, row, column + offset))
 
         return send
+
+
+def _panel(ref: Ref, where: Place, staging: Tile) -> Ref:
+    batch, row, column = where
+    return ref.at[batch, span(row, MMA_ROWS), span(column, staging.mma.shape[-1])]

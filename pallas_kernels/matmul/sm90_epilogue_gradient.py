@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.matmul.activations import activate, slope
-from pallas_kernels.matmul.problem import Activation
+from pallas_kernels.activation.formulas import pulled_back
+from pallas_kernels.activation.reference import Activation
 from pallas_kernels.mosaic import (
     MMA_ROWS,
     TMA_ALIGNMENT,
@@ -63,7 +63,8 @@ def pull_back(
         for part in range(parts):
             plgpu.barrier_wait(landed.at[part])
             values = (plgpu.load(tiles[part, i].mma, layout=WGMMA) for i in range(len(inputs)))
-            gradients = _gradients(activation, *(x.astype(jnp.float32) for x in values))
+            wide = [x.astype(jnp.float32) for x in values]
+            gradients = pulled_back(activation, *wide) if activation else wide
             for_bias.append(gradients[0])
             for i, ref in enumerate(results):  # Each goes out through the tile that it came in.
                 mosaic.store_panel(gradients[i], tiles[part, 1 + i], window(ref, part))
@@ -91,13 +92,3 @@ def pull_back(
     results, sums = kernel(inputs)
     products = tuple(x[:, :, :n] for x in results) or (cotangent,)
     return products, sums[0].sum((0, 1))[:n] if biased else None
-
-
-def _gradients(
-    activation: Activation | None, cotangent: jax.Array, *kept: jax.Array
-) -> list[jax.Array]:
-    if activation is None:
-        return [cotangent]
-    gate, *ups = kept
-    through = cotangent * slope(activation, gate)
-    return [through * ups[0], cotangent * activate(activation, gate)] if ups else [through]

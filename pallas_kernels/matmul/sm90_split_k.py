@@ -20,7 +20,7 @@ from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.epilogue import finish
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.tiles import SplitKTiles, choose_split_k_tiles, column_tiles
-from pallas_kernels.mosaic import PANEL, Index, Ref, Tile, TileType, grid_index, mod, span
+from pallas_kernels.mosaic import Index, Ref, Tile, TileType, grid_index, mod, span
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
@@ -36,7 +36,8 @@ def solve(
 ) -> tuple[jax.Array, ...]:
     tiles = tiles or choose_split_k_tiles(problem, target.cores)
     weights, dtype = problem.weights_per_output, problem.a.dtype
-    w_shape = operands.panel_shape(tiles.n, problem.transpose_b)
+    panel = mosaic.panel_width(dtype)
+    w_shape = operands.panel_shape(tiles.n, problem.transpose_b, panel)
 
     def main_loop(
         refs: Problem,
@@ -52,7 +53,7 @@ def solve(
         deliver(jnp.concatenate(sums))
 
     ring = {
-        "x": TileType((tiles.stages, tiles.panels, tiles.m, PANEL), dtype),
+        "x": TileType((tiles.stages, tiles.panels, tiles.m, panel), dtype),
         "w": TileType((tiles.stages, tiles.panels, weights, *w_shape), dtype),
         "full": plgpu.Barrier(num_arrivals=tiles.panels * (1 + weights), num_barriers=tiles.stages),
     }
@@ -165,7 +166,9 @@ def _multiply(
     full: Ref,
 ) -> list[jax.Array]:
     """This block's share of `weights.T @ a.T`. Past the end of K, TMA supplies zeros."""
-    steps = cdiv(cdiv(problem.k, PANEL * tiles.panels), tiles.splits)
+    width = mosaic.panel_width(problem.a.dtype)
+    steps = cdiv(cdiv(problem.k, width * tiles.panels), tiles.splits)
+    panel_of = functools.partial(operands.panel_of, k=width)
 
     def fetch(step: jax.Array) -> None:
         slot = mod(step, tiles.stages)
@@ -174,9 +177,9 @@ def _multiply(
             for panel in range(tiles.panels):
                 k = (split * steps + step) * tiles.panels + panel
                 for i, ref in enumerate(problem.outputs[index].weights):
-                    source = operands.panel_of(ref, 0, column, tiles.n, k, problem.transpose_b)
+                    source = panel_of(ref, 0, column, tiles.n, k, problem.transpose_b)
                     plgpu.copy_gmem_to_smem(source, w[slot, panel, i].tma, full.at[slot])
-                source = operands.panel_of(problem.a, 0, 0, tiles.m, k, k_last=True)
+                source = panel_of(problem.a, 0, 0, tiles.m, k, k_last=True)
                 plgpu.copy_gmem_to_smem(source, x[slot, panel].tma, full.at[slot])
 
         operands.with_output(problem, tiles.n, column_tile, copy)

@@ -29,6 +29,7 @@ class Tiles:
     band: int = 16  # Row tiles that are swept together, so that their operands stay in L2.
     splits: int = 1  # Shares of K, each of which gives a float32 result for XLA to add up.
     k: int = 64  # Values of K in a stage.
+    pieces: int = 1  # Copies that each operand of a stage takes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class SplitKTiles:
     n: int
     splits: int
     stages: int
-    panels: int  # Of 64 values of K, in each stage.
+    panels: int  # Of 128 bytes of K, in each stage.
 
 
 def has_few_rows(problem: Problem) -> bool:
@@ -65,6 +66,7 @@ def staging_panels(problem: Problem, tile_n: int) -> int:
 def choose_tiles(problem: Problem, cores: int, may_split: bool = True, widest: int = 256) -> Tiles:
     """Takes the width and splits whose waves of tiles end soonest, with all the stages that fit."""
     weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
+    k = 32 if problem.a.dtype == jnp.float32 else 64
 
     def waves(n: int, splits: int) -> int:
         return cdiv(problem.batch * splits * row_tiles * column_tiles(problem, n), cores)
@@ -74,18 +76,23 @@ def choose_tiles(problem: Problem, cores: int, may_split: bool = True, widest: i
         return min(free // (128 * (BLOCK_ROWS + n * weights)), 8)
 
     def time(n: int, splits: int) -> float:
-        steps = cdiv(problem.k, 64 * splits) + (_STORE_STEPS if splits == 1 else _WIDE_STORE_STEPS)
+        steps = cdiv(problem.k, k * splits) + (_STORE_STEPS if splits == 1 else _WIDE_STORE_STEPS)
         summing = _SUM_STEPS + 4 * splits * problem.m * problem.widths[0] / _SUM_BYTES_PER_STEP
         return waves(n, splits) * steps * _TILE_TIME[n * weights] + (summing if splits > 1 else 0)
 
     widths = [
         n for n in _TILE_TIME if n * weights in _TILE_TIME and problem.head_dim <= n <= widest
     ]
-    most = min(problem.k // 512, 32) if may_split and problem.is_plain else 1
+    most = min(problem.k // 512, max(cores, 32)) if may_split and problem.is_plain else 1
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
     n, splits = min(options, key=lambda option: time(*option))
     paired = row_tiles % 2 == 0 and (waves(n, splits) > 1 or splits > 1)
-    return Tiles(n, stages(n), cluster=2 if paired else 1, splits=splits)
+    return Tiles(n, stages(n), cluster=2 if paired else 1, splits=splits, k=k)
+
+
+def row_time(steps: int, n: int) -> float:
+    """For a row of tiles that is `n` wide, in steps of the main loop at the widest tile."""
+    return (steps + _STORE_STEPS) * min(cdiv(n, width) * time for width, time in _TILE_TIME.items())
 
 
 def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:

@@ -1,100 +1,100 @@
-"""The norms' backward kernel, which like the forward one suits any GPU from Ampere on.
+"""The norms' backward kernel.
 
 A block walks over rows, and reads each once. It makes their statistics again, writes their
 gradients, and keeps its sums for the scale and the bias in registers. XLA adds the blocks' up.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import Index, Ref, div, grid_index, load_global
-from pallas_kernels.norm.rows import Rows
-from pallas_kernels.norm.tiles import Tiles, choose_blocks_per_core, choose_tiles
-from pallas_kernels.shapes import pad_to_multiple
+from pallas_kernels.mosaic import Index, Ref, div, grid_index, mod
+from pallas_kernels.norm import reference, rotation
+from pallas_kernels.norm.reference import Options
+from pallas_kernels.registers import Registers
+from pallas_kernels.rope import Rope
+from pallas_kernels.rows import Rows
+from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "center", "target", "tiles"))
+@functools.partial(jax.jit, static_argnames=("options", "target", "tile"))
 def gradients(
-    saved: tuple[jax.Array, jax.Array, jax.Array | None],
+    saved: tuple[jax.Array, jax.Array, jax.Array | None, Rope | None],
     cotangents: tuple[jax.Array, ...],
     *,
-    eps: float,
-    center: bool,
+    options: Options,
     target: Target,
-    tiles: Tiles | None = None,
+    tile: Registers | None = None,
 ) -> tuple[Any, ...]:
-    """Returns the gradients of x, scale, bias and residual. `saved` starts with x + residual."""
-    x, scale, bias = saved
-    rows, width = x.shape
-    tiles = tiles or choose_tiles(rows, width, x.dtype.itemsize)
-    groups, spare_rows = divmod(rows, tiles.rows)
-    workers = min(groups, target.cores * choose_blocks_per_core(tiles))
-    prefetch = tiles.values_per_thread <= 32  # The next rows, if registers are left for them.
+    """Returns the gradient of each operand of `normalize`. `saved` starts with x + residual."""
+    x, scale, bias, rope = saved
+    samples, count, width = x.shape
+    tile = tile or rotation.choose_tile(x, rope, options, target)
+    height, held = tile.shape[0], tile.vectors * tile.vector
+    per_core = min(max(56 // held, 2), 8)  # About as many blocks as their registers let it hold.
+    groups = cdiv(count, height)
+    workers = min(groups, max(target.cores * per_core // samples, 1))  # For each sample.
+    prefetch = held <= 32  # The next rows, if registers are left for them.
+    eps = max(options.eps, 1e-30)  # The rows of zeros past the end must add no NaN to the sums.
 
-    def walk(first: Index, turns: Index, sums_row: Index, tiles: Tiles, *refs: Ref) -> None:
-        scale, inputs, d_x, partial_sums = refs
-        math = Rows(tiles, width)
-        gain = math.per_column(scale)
+    def body(scale: Ref, rope: Any, inputs: list[Ref], d_x: Ref, partial_sums: list[Ref]) -> None:
+        sample, worker = div(grid_index("block"), workers), mod(grid_index("block"), workers)
 
-        def place(turn: Index) -> Any:
-            return pl.ds(first + turn * workers * tiles.rows, tiles.rows)
+        def place(turn: Index) -> Rows:
+            return Rows(tile, width, (sample,), (turn * workers + worker) * height)
 
         def load(turn: Index) -> list[jax.Array]:
-            return [load_global(ref.at[place(turn)], math.layout) for ref in inputs]
+            return [place(turn).load(ref) for ref in inputs]
+
+        def unrotated(rows: Rows, d_y: jax.Array) -> jax.Array:
+            cos, sin = rotation.tables(rows, rope, options)
+            if options.interleaved:
+                return d_y * cos - tile.swap_neighbours(d_y) * sin
+            return d_y * cos - rotation.other_half(rows).load(inputs[1]).astype(jnp.float32) * sin
+
+        gain = place(0).per_column(scale)
 
         def step(turn: Index, carry: Any) -> Any:
-            sums, loaded = carry
-            following = load(jnp.minimum(turn + 1, turns - 1)) if prefetch else None
+            (sums, loaded), rows = carry, place(turn)
+            following = load(turn + 1) if prefetch else None
             x, d_y, *d_total = (each.astype(jnp.float32) for each in loaded or load(turn))
-            if center:
-                x = math.centered(x)
+            if rope is not None:
+                d_y = unrotated(rows, d_y)
+            if options.center:
+                x = rows.centered(x)
             pulled = d_y * gain
-            inverse = lax.rsqrt(math.mean(x * x) + eps)
-            along = math.mean(pulled * x) * inverse * inverse
-            if center:
-                pulled -= math.per_row(math.mean(pulled))
-            result = (pulled - x * math.per_row(along)) * math.per_row(inverse)
-            d_x[place(turn)] = sum(d_total, result).astype(d_x.dtype)
-            terms = d_y * x * math.per_row(inverse), d_y
+            inverse = lax.rsqrt(rows.mean(x * x) + eps)
+            along = rows.mean(pulled * x) * inverse * inverse
+            if options.center:
+                pulled -= tile.per_row(rows.mean(pulled))
+            rows.store(
+                d_x, sum(d_total, (pulled - x * tile.per_row(along)) * tile.per_row(inverse))
+            )
+            terms = d_y * x * tile.per_row(inverse), d_y
             return [total + term for total, term in zip(sums, terms, strict=False)], following
 
-        zeros = plgpu.layout_cast(jnp.zeros(math.shape, jnp.float32), math.layout)
-        start = [zeros] * len(partial_sums), load(0) if prefetch else None
-        sums, _ = lax.fori_loop(0, turns, step, start)
+        start = [tile.full(0)] * len(partial_sums), load(0) if prefetch else None
+        sums, _ = lax.fori_loop(0, div(groups - worker + workers - 1, workers), step, start)
         for ref, total in zip(partial_sums, sums, strict=True):
-            mosaic.store_global(ref.at[pl.ds(sums_row, tiles.rows)], total)
+            place(0).store(ref, total)
 
-    def body(*refs: Ref) -> None:
-        block = grid_index("block")
-        first, turns = block * tiles.rows, div(groups - block + workers - 1, workers)
-        pl.when(block < workers)(lambda: walk(first, turns, first, tiles, *refs))
-        if spare_rows:  # Each row that fills no whole group gets a block to itself.
-            spare, single = block - workers, dataclasses.replace(tiles, rows=1)
-            row, sums_row = groups * tiles.rows + spare, workers * tiles.rows + spare
-            pl.when(block >= workers)(lambda: walk(row, 1, sums_row, single, *refs))
-
-    sums_type = jax.ShapeDtypeStruct((workers * tiles.rows + spare_rows, tiles.width), jnp.float32)
+    sums_type = jax.ShapeDtypeStruct((samples, workers * height, width), jnp.float32)
     kernel = mosaic.launch(
         body,
         target,
-        name="layer_norm_backward" if center else "rms_norm_backward",
-        out_type=(
-            jax.ShapeDtypeStruct((rows, tiles.width), x.dtype),
-            [sums_type] * (1 if bias is None else 2),
-        ),
-        grid={"block": workers + spare_rows},
+        name="layer_norm_backward" if options.center else "rms_norm_backward",
+        out_type=(jax.ShapeDtypeStruct(x.shape, x.dtype), [sums_type] * (1 if bias is None else 2)),
+        grid={"block": samples * workers},
     )
-    padded = jax.tree.map(lambda a: pad_to_multiple(a, tiles.width), (scale, (x, *cotangents)))
-    d_x, partial_sums = jax.tree.map(lambda a: a[:, :width], kernel(*padded))
-    d_scale = partial_sums[0].sum(axis=0).astype(scale.dtype)
-    d_bias = None if bias is None else partial_sums[1].sum(axis=0).astype(bias.dtype)
-    return d_x, d_scale, d_bias, d_x if len(cotangents) > 1 else None
+    d_x, partial_sums = kernel(scale, rotation.widened(rope, options), [x, *cotangents])
+    d_scale = partial_sums[0].sum(axis=1).astype(scale.dtype)
+    d_bias = None if bias is None else partial_sums[1].sum(axis=1).astype(bias.dtype)
+    # The tables' own gradient is almost always dead code.
+    by_tables = functools.partial(reference.normalize, x, scale, bias, None, options=options)
+    [d_rope] = jax.vjp(by_tables, rope)[1](cotangents[:1]) if rope else [None]
+    return d_x, d_scale, d_bias, d_x if len(cotangents) > 1 else None, d_rope

@@ -1,78 +1,81 @@
-"""The norms' forward kernel. With only plain loads and stores, it suits any GPU from Ampere on.
+"""The norms' forward kernel.
 
 A block holds whole rows in registers, so each value is read once and written once.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.mosaic import Ref, grid_index, load_global
-from pallas_kernels.norm.rows import Rows
-from pallas_kernels.norm.tiles import Tiles, choose_tiles
-from pallas_kernels.shapes import pad_to_multiple
+from pallas_kernels.mosaic import Ref, div, grid_index, mod
+from pallas_kernels.norm import rotation
+from pallas_kernels.norm.reference import Options
+from pallas_kernels.registers import Registers
+from pallas_kernels.rope import Rope
+from pallas_kernels.rows import Rows
+from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
+MAX_WIDTH = 16_384  # A row must fit in one warpgroup's registers.
 
-@functools.partial(jax.jit, static_argnames=("eps", "center", "target", "tiles"))
+
+@functools.partial(jax.jit, static_argnames=("options", "target", "tile"))
 def normalize(
     x: jax.Array,
     scale: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
+    rope: Rope | None,
     *,
-    eps: float,
-    center: bool,
+    options: Options,
     target: Target,
-    tiles: Tiles | None = None,
+    tile: Registers | None = None,
 ) -> tuple[jax.Array, ...]:
-    """As `reference.normalize`, for `x[rows, width]`."""
-    rows, width = x.shape
-    tiles = tiles or choose_tiles(rows, width, x.dtype.itemsize)
-    whole_blocks, spare_rows = divmod(rows, tiles.rows)
+    """As `reference.normalize`."""
+    samples, count, width = x.shape
+    tile = tile or rotation.choose_tile(x, rope, options, target)
+    blocks = cdiv(count, tile.shape[0])  # For each sample.
 
-    def normalize_rows(first: jax.Array, tiles: Tiles, *refs: Ref) -> None:
-        x, scale, bias, residual, out, *total = refs
-        math, block = Rows(tiles, width), pl.ds(first, tiles.rows)
-        y = load_global(x.at[block], math.layout)
-        if residual is not None:
-            y += load_global(residual.at[block], math.layout)
-            total[0][block] = y
-        y = y.astype(jnp.float32)
-        gain = math.per_column(scale)
-        if center:
-            y = math.centered(y)
-        y *= math.per_row(lax.rsqrt(math.mean(y * y) + eps)) * gain
-        if bias is not None:
-            y += math.per_column(bias)
-        out[block] = y.astype(out.dtype)
-
-    def body(*refs: Ref) -> None:
+    def body(x: Ref, scale: Ref, bias: Ref, residual: Ref, rope: Any, out: Ref, *sums: Ref) -> None:
         block = grid_index("block")
-        pl.when(block < whole_blocks)(lambda: normalize_rows(block * tiles.rows, tiles, *refs))
-        if spare_rows:  # Each row that fills no whole block gets a block to itself.
-            row, single = (
-                block + whole_blocks * (tiles.rows - 1),
-                dataclasses.replace(tiles, rows=1),
-            )
-            pl.when(block >= whole_blocks)(lambda: normalize_rows(row, single, *refs))
+        sample, block = (div(block, blocks), mod(block, blocks)) if samples > 1 else (0, block)
+        rows = Rows(tile, width, (sample,), block * tile.shape[0])
 
-    result = jax.ShapeDtypeStruct((rows, tiles.width), x.dtype)
+        def total(rows: Rows) -> jax.Array:
+            return rows.load(x) if residual is None else rows.load(x) + rows.load(residual)
+
+        y, gain = total(rows), rows.per_column(scale)
+        for ref in sums:
+            rows.store(ref, y)
+        y = y.astype(jnp.float32)
+        if options.center:
+            y = rows.centered(y)
+        inverse = tile.per_row(lax.rsqrt(rows.mean(y * y) + options.eps))
+        y *= inverse * gain
+        if bias is not None:
+            y += rows.per_column(bias)
+        if rope is not None:
+            cos, sin = rotation.tables(rows, rope, options)
+            if options.interleaved:
+                partners = tile.swap_neighbours(y)
+            else:  # Other threads hold them, but the L1 cache has them too.
+                other = rotation.other_half(rows)
+                partners = total(other).astype(jnp.float32) * inverse * other.per_column(scale)
+            y = y * cos + partners * sin
+        rows.store(out, y)
+
     kernel = mosaic.launch(
         body,
         target,
-        name="layer_norm" if center else "rms_norm",
-        out_type=(result,) if residual is None else (result, result),
-        grid={"block": whole_blocks + spare_rows},
+        name="layer_norm" if options.center else "rms_norm",
+        out_type=(jax.ShapeDtypeStruct(x.shape, x.dtype),) * (1 if residual is None else 2),
+        grid={"block": samples * blocks},
     )
-    padded = jax.tree.map(lambda a: pad_to_multiple(a, tiles.width), (x, scale, bias, residual))
-    return tuple(y[:, :width] for y in kernel(*padded))
+    return tuple(kernel(x, scale, bias, residual, rotation.widened(rope, options)))
 
 
 def normalize_and_save(
@@ -80,8 +83,9 @@ def normalize_and_save(
     scale: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
+    rope: Rope | None,
     **options: Any,
 ) -> tuple[tuple[jax.Array, ...], tuple[Any, ...]]:
     """Also returns what `backward.gradients` needs."""
-    results = normalize(x, scale, bias, residual, **options)
-    return results, (x if residual is None else results[1], scale, bias)
+    results = normalize(x, scale, bias, residual, rope, **options)
+    return results, (x if residual is None else results[1], scale, bias, rope)

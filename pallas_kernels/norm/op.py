@@ -1,15 +1,16 @@
 """The public norms: contracts, argument checks and dispatch."""
 
-import functools
+import dataclasses
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
+from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.norm import backward, forward, reference
-from pallas_kernels.norm.tiles import MAX_WIDTH
+from pallas_kernels.norm.reference import Options
+from pallas_kernels.rope import Rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
 
@@ -20,16 +21,25 @@ def rms_norm(
     eps: float = 1e-6,
     residual: jax.Array | None = None,
     *,
+    rope: Rope | None = None,
+    interleaved: bool = False,
     implementation: Implementation = "auto",
 ) -> Any:
     """Returns `x / sqrt(mean(x²) + eps) * scale` over the last axis, in `x`'s dtype.
 
-    With a `residual`, it normalises `x + residual` and returns the pair
-    `(normalised, x + residual)`. `x` is `[..., width]`, `scale` is `[width]`, and `eps` a
-    Python number. The kernel takes bfloat16, float16 or float32 and widths up to 16,384, and
-    computes in float32.
+    The kernel takes bfloat16, float16 or float32 and widths up to 16,384, and computes in float32.
+
+    Args:
+      x: `[..., width]`.
+      scale: `[width]`; or `[batch, 1, ..., 1, width]`, with `x`'s rank, for one to each sample.
+      eps: a Python number.
+      residual: like `x`. With it, `x + residual` is normalised, and the result is the pair
+        `(normalised, x + residual)`.
+      rope, interleaved: as in `apply_rope`, for `x[batch, seq, heads, head_dim]` and one scale.
+        The result is rotated in the same pass, which makes this a whole QK-norm.
     """
-    return _normalize("rms_norm", implementation, x, scale, None, residual, eps, center=False)
+    options = Options(float(eps), center=False, interleaved=interleaved)
+    return _normalize("rms_norm", implementation, options, x, scale, None, residual, rope)
 
 
 def layer_norm(
@@ -43,51 +53,58 @@ def layer_norm(
 ) -> Any:
     """Returns `(x - mean(x)) / sqrt(var(x) + eps) * scale + bias` over the last axis.
 
-    `bias` is `[width]`. Everything else, the residual included, is as in `rms_norm`.
+    `bias` has `scale`'s shape, and everything else is as in `rms_norm`. So AdaLN is
+    `layer_norm(x, 1 + scale, shift)`, with both `[batch, 1, width]`.
     """
-    return _normalize("layer_norm", implementation, x, scale, bias, residual, eps, center=True)
+    options = Options(float(eps), center=True)
+    return _normalize("layer_norm", implementation, options, x, scale, bias, residual, None)
 
 
 def _normalize(
     op: str,
     implementation: Implementation,
+    options: Options,
     x: jax.Array,
     scale: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
-    eps: float,
-    center: bool,
+    rope: Rope | None,
 ) -> jax.Array | tuple[jax.Array, ...]:
     if x.ndim == 0:
         raise ValueError(f"{op}: x must have at least one axis")
-    width = x.shape[-1]
+    width, batched = x.shape[-1], x.ndim > 1
     check_same_float_dtype(op, x=x, **({} if residual is None else {"residual": residual}))
-    check_shape(op, "scale", scale, (width,))
-    check_shape(op, "bias", bias, (width,))
+    per_sample = [(len(x), *[1] * (x.ndim - 2), width)] if batched and rope is None else []
+    check_shape(op, "scale", scale, (width,), *per_sample)
+    check_shape(op, "bias", bias, scale.shape)
     check_shape(op, "residual", residual, x.shape)
+    if rope is not None:
+        if x.ndim < 3:
+            raise ValueError(
+                f"{op}: with rope, x must be [..., seq, heads, head_dim], not {x.shape}"
+            )
+        rope = checked_rope(op, rope, x.shape[:-2], width)
+        options = dataclasses.replace(options, heads=x.shape[-2])
 
     obstacle = dtype_obstacle(x.dtype, jnp.float32)
-    if width > MAX_WIDTH:
-        obstacle = f"the kernel takes widths up to {MAX_WIDTH}, not {width}"
-    run, save, gradients, plain = (
-        functools.partial(function, eps=float(eps), center=center)
-        for function in (
-            forward.normalize,
-            forward.normalize_and_save,
-            backward.gradients,
-            reference.normalize,
-        )
-    )
+    if width > forward.MAX_WIDTH:
+        obstacle = f"the kernel takes widths up to {forward.MAX_WIDTH}, not {width}"
+    passes = forward.normalize, forward.normalize_and_save, backward.gradients
+    run, save, gradients, plain = bind({"options": options}, *passes, reference.normalize)
     design = "one pass with rows in registers"
     kernel = Kernel(run, design, obstacle, hopper_only=False, vjp=(save, gradients))
 
-    def normalize(x: jax.Array, scale: jax.Array, bias: Any, residual: Any) -> Any:
-        rows = math.prod(x.shape[:-1])
-        flat_x, flat_residual = jax.tree.map(lambda a: a.reshape(rows, width), (x, residual))
-        operands = flat_x, scale, bias, flat_residual
+    def normalize(x: jax.Array, scale: jax.Array, bias: Any, residual: Any, rope: Any) -> Any:
+        split = 1 if scale.ndim > 1 else 0
+        shape = math.prod(x.shape[:split]), math.prod(x.shape[split:-1]), width
+        rows, residual = jax.tree.map(lambda a: a.reshape(shape), (x, residual))
+        scale, bias = jax.tree.map(lambda a: a.reshape(shape[0], width), (scale, bias))
+        rope = jax.tree.map(lambda a: a.reshape(math.prod(a.shape[:-1]), width // 2), rope)
+        operands = rows, scale, bias, residual, rope
         results: Any = dispatch(op, implementation, kernel, plain, operands, {"x": x})
         shaped = tuple(y.reshape(x.shape) for y in results)
         return shaped[0] if residual is None else shaped
 
-    batched = x.ndim > 1
-    return over_batch(normalize, x, scale, bias, residual, batched=(batched, False, False, batched))
+    own_scale, own_rope = scale.ndim > 1, rope is not None and rope[0].ndim == x.ndim - 1
+    marks = batched, own_scale, own_scale, batched, own_rope
+    return over_batch(normalize, x, scale, bias, residual, rope, batched=marks)

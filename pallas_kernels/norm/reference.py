@@ -1,27 +1,47 @@
 """The norms in plain XLA."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.rope import Rope, rotate
 
-@functools.partial(jax.jit, static_argnames=("eps", "center"))
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    eps: float
+    center: bool
+    heads: int = 1  # Rows that share a row of RoPE's tables, which then repeat.
+    interleaved: bool = False
+
+
+@functools.partial(jax.jit, static_argnames="options")
 def normalize(
     x: jax.Array,
     scale: jax.Array,
     bias: jax.Array | None,
     residual: jax.Array | None,
+    rope: Rope | None,
     *,
-    eps: float,
-    center: bool,
+    options: Options,
 ) -> tuple[jax.Array, ...]:
-    """Returns the normalised rows, then `x + residual` if there is a residual."""
+    """Returns the normalised rows, then `x + residual` if there is a residual.
+
+    `x` is `[samples, rows, width]`, and the scale and the bias are `[samples, width]`.
+    """
     total = x if residual is None else x + residual
     y = total.astype(jnp.promote_types(x.dtype, jnp.float32))
-    if center:
+    if options.center:
         y -= y.mean(-1, keepdims=True)
-    y = y * lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + eps) * scale
-    y = (y if bias is None else y + bias).astype(x.dtype)
+    y = y * lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + options.eps) * scale[:, None]
+    if bias is not None:
+        y += bias[:, None]
+    if rope is not None and x.size:
+        cos, sin = (table[:, None] for table in rope)
+        heads = y.reshape(-1, len(cos), options.heads, x.shape[-1])
+        y = rotate(heads, cos, sin, options.interleaved).reshape(x.shape)
+    y = y.astype(x.dtype)
     return (y,) if residual is None else (y, total)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.activation.reference import Activation
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.matmul.op import fused_product
-from pallas_kernels.matmul.problem import Activation
 from pallas_kernels.quant import calibration, reference, rounding
 from pallas_kernels.quant.quantized import Bits, Quantized, checked_scheme
 from pallas_kernels.shapes import check_same_float_dtype, check_shape

@@ -1,11 +1,13 @@
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.support import assert_gradient_parity, assert_parity, full, normals
+from benchmarks.parity import with_gradients
+from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, normals
 
 
 @pytest.mark.parametrize(
@@ -84,3 +86,28 @@ def test_qkv_projection_with_its_tables(seq, width):
 def test_empty():
     _, d_b = assert_gradient_parity(pk.matmul, *normals((0, 8), (8, 8)))
     np.testing.assert_array_equal(d_b, np.zeros((8, 8)))
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "transposed"),
+    [
+        (130, 100, 77, False),
+        (5, 576, 192, True),
+        full(4096, 4096, 1024, True),
+        full(3, 960, 64, False),
+    ],
+)
+def test_float32_as_tf32(m, k, n, transposed):
+    """The bound is TF32's own, since XLA may choose to multiply in full float32."""
+    shapes = (m, k), (n, k) if transposed else (k, n), (n,), (m, n)
+    operands = normals(*shapes, dtype=jnp.float32)
+
+    def layer(a, b, bias, residual):
+        return pk.matmul(a, b / k**0.5, bias, "silu", residual, transpose_b=transposed)
+
+    with pk.use_implementation(KERNEL):
+        results = jax.jit(with_gradients(layer))(operands[-1], *operands)
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        expected = jax.jit(with_gradients(layer))(operands[-1], *operands)
+    for result, exact in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        np.testing.assert_allclose(result, exact, atol=2**-9 * np.abs(exact).max())

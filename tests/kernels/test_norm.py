@@ -65,6 +65,51 @@ def test_layer_norm_gradients_with_residual(shape):
     )
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 576), (2, 2, 3, 40), full((4, 4099, 3072))], ids=str)
+def test_a_scale_and_a_shift_for_each_sample(shape):
+    each = shape[0], *[1] * (len(shape) - 2), shape[-1]
+    x, scale, shift = normals(shape, each, each)
+    assert_gradient_parity(pk.layer_norm, x, scale, shift)
+    alone = pk.layer_norm(x[1], scale[1].ravel(), shift[1].ravel(), implementation="xla")
+    together = pk.layer_norm(x, scale, shift, implementation="xla")[1]
+    np.testing.assert_allclose(np.float32(together), np.float32(alone), 1e-2, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "per_row", "interleaved"),
+    [
+        ((2, 5, 3, 128), False, True),
+        ((2, 5, 3, 24), True, False),
+        ((1, 7, 2, 6), True, True),
+        full((2, 1001, 24, 128), True, False),
+    ],
+    ids=str,
+)
+def test_rms_norm_with_rope(shape, per_row, interleaved):
+    positions = np.arange(shape[0] * shape[1]).reshape(shape[:2])
+    rope = pk.rope_tables(positions if per_row else positions[-1], shape[-1])
+    x, scale = normals(shape, shape[-1:])
+
+    def fused(x, scale, rope):
+        return pk.rms_norm(x, scale, rope=rope, interleaved=interleaved)
+
+    assert_gradient_parity(fused, x, scale, rope)
+    with pk.use_implementation("xla"):
+        x = x.astype(jnp.float32)
+        apart = pk.apply_rope(pk.rms_norm(x, scale), rope, interleaved=interleaved)
+        np.testing.assert_allclose(fused(x, scale, rope), apart, atol=1e-5)
+
+
+def test_rope_over_several_axes_with_interleaved_pairs():
+    positions, [x] = np.array([[2, 7], [5, 0]]), normals((1, 2, 1, 6), dtype=jnp.float32)
+    rotated = pk.apply_rope(x, pk.rope_tables(positions, (2, 4), 100.0), interleaved=True)
+    angles = np.array([[2, 7, 0.7], [5, 0, 0]])[:, None]
+    expected = np.array(x).view(np.complex64) * np.exp(1j * angles)
+    np.testing.assert_allclose(np.array(rotated).view(np.complex64), expected, atol=1e-5)
+    with pytest.raises(ValueError, match=r"for 3 axes, positions must be \[..., 3\]"):
+        pk.rope_tables(positions, (2, 2, 2))
+
+
 def test_vmap():
     assert_parity(jax.vmap(pk.rms_norm, (0, None)), *normals((2, 4, 128), (128,)))
 

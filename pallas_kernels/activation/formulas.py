@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.matmul.problem import Activation
+from pallas_kernels.activation.reference import Activation
 
 _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -22,6 +22,14 @@ def slope(activation: Activation, x: jax.Array) -> jax.Array:
         return jnp.where(x > 0, 1.0, 0.0)
     gate, gate_slope = _GATES[activation](x)
     return gate + x * gate_slope
+
+
+def pulled_back(
+    activation: Activation, cotangent: jax.Array, gate: jax.Array, *ups: jax.Array
+) -> list[jax.Array]:
+    """The gradients of `activate(gate)`, times `up` if there is one."""
+    through = cotangent * slope(activation, gate)
+    return [through * ups[0], cotangent * activate(activation, gate)] if ups else [through]
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Activations as ops of their own."""

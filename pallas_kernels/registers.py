@@ -1,0 +1,193 @@
+"""A tile in one warpgroup's registers, whose threads address global memory each by itself.
+
+The memory-bound kernels are written on this. It needs no TMA, so it suits any GPU from Ampere on,
+and an access out of bounds is skipped, so no shape needs padding.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels.mosaic import THREADS, Index, Ref, filled, spread, take
+from pallas_kernels.target import Target
+
+
+def widest_vector(width: int, itemsize: int) -> int:
+    """How many values of a row one aligned access of up to 16 bytes can hold."""
+    return math.gcd(width, 16 // itemsize)
+
+
+@dataclasses.dataclass(frozen=True)
+class Registers:
+    """Neighbouring threads hold neighbouring vectors of a row, so that their accesses coalesce."""
+
+    lanes: int  # Threads that share a row: 4, 8, 16, 32 or all 128.
+    vectors: int  # That each thread holds.
+    vector: int  # Values in one.
+    target: Target
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return THREADS // self.lanes, self.lanes * self.vectors * self.vector
+
+    @property
+    def layout(self) -> Any:
+        rows, across = self.shape[0], self.lanes * self.vector
+        tiling: tuple[tuple[int, ...], ...]
+        if rows == 1:
+            tiling, warps, lanes = ((1, across), (across // 4,)), -3, [-2]
+        elif rows == 4:
+            tiling, warps, lanes = ((4, across),), -3, [-2]
+        else:
+            tiling, warps, lanes = ((rows, across), (rows // 4, across)), -5, [-3, -2]
+        tiles = plgpu.Tiling((*tiling, (self.vector,)))
+        return plgpu.Layout.TILED(tiles, (warps,), lane_dims=tuple(lanes), vector_dim=-1)
+
+    @property
+    def starts(self) -> "Registers":
+        """The tile that has one value for each vector of this one. Indices live in it."""
+        return dataclasses.replace(self, vector=1)
+
+    def iota(self, axis: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
+
+    def full(self, value: Any, dtype: Any = jnp.float32) -> jax.Array:
+        return filled(self.shape, value, self.layout, dtype)
+
+    def per_row(self, values: jax.Array) -> jax.Array:
+        return spread(values, self.shape, 0, self.layout)
+
+    def per_vector(self, values: jax.Array) -> jax.Array:
+        """Repeats each value of a tile like `starts` over its vector."""
+        if self.target.interpret:
+            return jnp.repeat(values, self.vector, axis=1)
+        return self._shuffled(values, self.starts.layout, [0] * self.vector)
+
+    def swap_neighbours(self, values: jax.Array) -> jax.Array:
+        """Exchanges columns 0 and 1, 2 and 3, and so on. The vectors must be of an even size."""
+        if self.target.interpret:
+            return values.reshape(-1, 2)[:, ::-1].reshape(self.shape)
+        return self._shuffled(values, self.layout, [i ^ 1 for i in range(self.vector)])
+
+    def load(self, ref: Ref, *indices: Index, fill: float = 0) -> jax.Array:
+        """Reads the vectors that start at `ref[indices]`, and `fill` for those out of bounds.
+
+        A vector must be aligned to its size, and lie wholly inside or outside the last axis.
+        """
+        arrays = self._arrays(indices)
+        if self.target.interpret:
+            return take(ref[...], self._every_index(arrays), fill)
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), *[self.starts.layout] * len(arrays)),
+            return_type=plgpu.ShapeDtypeStruct(self.shape, ref.dtype, layout=self.layout),
+        )
+        def read(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> Any:
+            filler = np.full(self.vector, fill, ref.dtype)
+            loaded = [_read(*place, filler) for place in _places(memory, indices)]
+            return self._from_registers(loaded, ref.dtype)
+
+        return read(ref, *arrays)
+
+    def store(self, ref: Ref, *indices: Index, value: jax.Array) -> None:
+        """The converse of `load`. Vectors out of bounds are dropped."""
+        arrays, value = self._arrays(indices), value.astype(ref.dtype)
+        if self.target.interpret:
+            ref[...] = ref[...].at[self._every_index(arrays)].set(value, mode="drop")
+            return
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), self.layout, *[self.starts.layout] * len(arrays))
+        )
+        def write(_: Any, memory: ir.Value, value: Any, *indices: mgpu.FragmentedArray) -> None:
+            for place, register in zip(_places(memory, indices), value.registers.flat, strict=True):
+                _write(*place, register)
+
+        write(ref, value, *arrays)
+
+    def _shuffled(self, values: jax.Array, layout: Any, order: list[int]) -> jax.Array:
+        @plgpu.inline_mgpu(
+            arg_types=(layout,),
+            return_type=plgpu.ShapeDtypeStruct(self.shape, values.dtype, layout=self.layout),
+        )
+        def shuffle(_: Any, tile: mgpu.FragmentedArray) -> Any:
+            vectors = [vector.shuffle(each, each, order) for each in tile.registers.flat]
+            return self._from_registers(vectors, values.dtype)
+
+        return shuffle(values)
+
+    def _arrays(self, indices: Sequence[Index]) -> list[jax.Array]:
+        return [i if jnp.ndim(i) else self.starts.full(i, jnp.int32) for i in indices]
+
+    def _every_index(self, indices: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        *leading, last = map(self.per_vector, indices)
+        return *leading, last + self.iota(1) % self.vector
+
+    def _from_registers(self, values: Sequence[ir.Value], dtype: Any) -> mgpu.FragmentedArray:
+        layout = self.layout.to_mgpu()
+        registers = np.fromiter(values, object).reshape(layout.registers_shape(self.shape))
+        signed = True if jnp.issubdtype(dtype, jnp.integer) else None
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
+
+
+def _places(
+    memory: ir.Value, indices: Sequence[mgpu.FragmentedArray]
+) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """For each of a thread's vectors, its address and whether it is in bounds."""
+    kind, (i32, i64) = ir.MemRefType(memory.type), map(ir.IntegerType.get_signless, (32, 64))
+    base = llvm.ptrtoint(i64, mgpu.utils.memref_ptr(memory))
+    itemsize, strides = mgpu.utils.bytewidth(kind.element_type), kind.get_strides_and_offset()[0]
+    for registers in zip(*(index.registers.flat for index in indices), strict=True):
+        address, checks = base, []
+        for register, size, stride in zip(registers, kind.shape, strides, strict=True):
+            index = mgpu.utils.bitcast(register, i32)
+            checks.append(arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, i32)))
+            offset = arith.muli(arith.extsi(i64, index), mgpu.c(stride * itemsize, i64))
+            address = arith.addi(address, offset)
+        yield address, functools.reduce(arith.andi, checks)
+
+
+def _access(size: int) -> tuple[ir.Type, int, str, str]:
+    """For so many bytes: the type of a word, how many there are, and their PTX type and list."""
+    bits, words = min(8 * size, 32), max(size // 4, 1)
+    names = ", ".join(f"${i}" for i in range(words))
+    kind = f"v{words}.b32" if words > 1 else f"b{bits}"
+    return ir.IntegerType.get_signless(bits), words, kind, f"{{{names}}}"
+
+
+def _read(address: ir.Value, inside: ir.Value, filler: np.ndarray) -> ir.Value:
+    if filler.nbytes > 16:
+        half, middle = filler[: len(filler) // 2], mgpu.c(filler.nbytes // 2, address.type)
+        halves = [_read(each, inside, half) for each in (address, arith.addi(address, middle))]
+        return mgpu.utils.vector_concat(halves)
+    word, words, kind, names = _access(filler.nbytes)
+    bits = int.from_bytes(filler.tobytes()[:4], "little")
+    ptx = "".join(f"mov.{kind[-3:]} ${i}, {bits}; " for i in range(words))
+    ptx += f"@${words + 1} ld.global.nc.{kind} {names}, [${words}];"
+    loaded = mgpu.utils.inline_ptx(ptx, address, inside, result_types=[word] * words)
+    packed = vector.from_elements(ir.VectorType.get((words,), word), loaded)
+    element = mgpu.utils.dtype_to_ir_type(filler.dtype)
+    return mgpu.utils.bitcast(packed, ir.VectorType.get(filler.shape, element))
+
+
+def _write(address: ir.Value, inside: ir.Value, value: ir.Value) -> None:
+    if (size := mgpu.utils.bytewidth(value.type)) > 16:
+        half, middle = ir.VectorType(value.type).shape[0] // 2, mgpu.c(size // 2, address.type)
+        _write(address, inside, mgpu.utils.vector_slice(value, slice(0, half)))
+        second = mgpu.utils.vector_slice(value, slice(half, None))
+        return _write(arith.addi(address, middle), inside, second)
+    word, words, kind, names = _access(size)
+    packed = mgpu.utils.bitcast(value, ir.VectorType.get((words,), word))
+    parts = [vector.extract(packed, [], [i]) for i in range(words)]
+    ptx = f"st.global.{kind} [${words}], {names};"
+    mgpu.utils.inline_ptx(ptx, *parts, address, predicate=inside)

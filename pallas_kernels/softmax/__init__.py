@@ -1,0 +1,1 @@
+"""Softmaxes of rows, and cross-entropy from logits."""

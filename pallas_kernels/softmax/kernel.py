@@ -1,0 +1,97 @@
+"""The kernels of the softmaxes and of cross-entropy, on `[rows, width]`.
+
+The forward passes keep two numbers for each row: its peak, and its total of `exp(x - peak)`. From
+them the backward passes make the probabilities again, in float32.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.registers import Registers
+from pallas_kernels.rows import Rows
+from pallas_kernels.softmax.reference import picked
+from pallas_kernels.softmax.sweep import Arrays, Pass, sweep
+from pallas_kernels.target import Target
+
+type _Saved = tuple[jax.Array, Arrays]
+
+# The peak starts finite, so that a first chunk of masked values makes no NaN.
+_START = float(jnp.finfo(jnp.float32).min), 0.0
+
+
+def softmax(x: jax.Array, **options: Any) -> jax.Array:
+    return softmax_and_save(x, **options)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("log", "target"))
+def softmax_and_save(x: jax.Array, *, log: bool, target: Target) -> tuple[jax.Array, _Saved]:
+    def write(rows: Rows, statistics: Arrays, _: Arrays, chunks: Arrays) -> jax.Array:
+        (peak, total), [x] = statistics, chunks
+        if log:
+            return x - rows.tile.per_row(peak) - rows.tile.per_row(jnp.log(total))
+        return _probabilities(rows.tile, statistics, x)
+
+    work = Pass("log_softmax" if log else "softmax", _START, _gather_statistics, write)
+    y, statistics = sweep(work, [x], [], target)
+    return y, (x, statistics)
+
+
+@functools.partial(jax.jit, static_argnames=("log", "target"))
+def softmax_gradient(saved: _Saved, d_y: jax.Array, *, log: bool, target: Target) -> Arrays:
+    def reduce(tile: Registers, sums: Arrays, statistics: Arrays, chunks: Arrays) -> Arrays:
+        x, d_y = chunks
+        return [sums[0] + (d_y if log else d_y * _probabilities(tile, statistics, x)).sum(axis=1)]
+
+    def write(rows: Rows, sums: Arrays, statistics: Arrays, chunks: Arrays) -> jax.Array:
+        x, d_y = chunks
+        p, along = _probabilities(rows.tile, statistics, x), rows.tile.per_row(sums[0])
+        return d_y - p * along if log else p * (d_y - along)
+
+    (x, statistics), name = saved, "log_softmax_backward" if log else "softmax_backward"
+    return sweep(Pass(name, (0.0,), reduce, write), [x, d_y], statistics, target)[:1]
+
+
+def losses(logits: jax.Array, labels: jax.Array, *, target: Target) -> jax.Array:
+    return losses_and_save(logits, labels, target=target)[0]
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def losses_and_save(
+    logits: jax.Array, labels: jax.Array, *, target: Target
+) -> tuple[jax.Array, _Saved]:
+    _, (peak, total) = sweep(
+        Pass("cross_entropy", _START, _gather_statistics), [logits], [], target
+    )
+    each = peak - picked(logits, labels) + jnp.log(total)
+    return jnp.where(labels < 0, 0, each), (logits, [peak, total, labels])
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def losses_gradient(saved: _Saved, d_losses: jax.Array, *, target: Target) -> tuple[Any, None]:
+    def write(rows: Rows, _: Arrays, given: Arrays, chunks: Arrays) -> jax.Array:
+        (*statistics, label, weight), tile = given, rows.tile
+        p, label = _probabilities(tile, statistics, chunks[0]), tile.per_row(label)
+        error = jnp.where(rows.first_column + tile.iota(1) == label, p - 1, p)
+        return jnp.where(label < 0, 0, error * tile.per_row(weight))
+
+    (logits, given), work = saved, Pass("cross_entropy_backward", write=write)
+    return sweep(work, [logits], [*given, d_losses], target)[0], None
+
+
+def _gather_statistics(tile: Registers, statistics: Arrays, _: Arrays, chunks: Arrays) -> Arrays:
+    (peak, total), [x] = statistics, chunks
+    higher = jnp.maximum(peak, x.max(axis=1))
+    return higher, total * _exp(peak - higher) + _exp(x - tile.per_row(higher)).sum(axis=1)
+
+
+def _probabilities(tile: Registers, statistics: Arrays, x: jax.Array) -> jax.Array:
+    peak, total = statistics
+    return _exp(x - tile.per_row(peak)) * tile.per_row(1 / total)
+
+
+def _exp(x: jax.Array) -> jax.Array:
+    return jnp.exp2(x * math.log2(math.e))
