@@ -21,6 +21,9 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_kernels.mosaic import THREADS, Index, Ref, filled, spread, take
 from pallas_kernels.target import Target
 
+# New in JAX 0.12, which takes any other ref for one that is written.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+
 
 def widest_vector(width: int, itemsize: int) -> int:
     """How many values of a row one aligned access of up to 16 bytes can hold."""
@@ -89,7 +92,7 @@ class Registers:
             return take(ref[...], self._every_index(arrays), fill)
 
         @plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(), *[self.starts.layout] * len(arrays)),
+            arg_types=(plgpu.RefType(**_READ_ONLY), *[self.starts.layout] * len(arrays)),
             return_type=plgpu.ShapeDtypeStruct(self.shape, ref.dtype, layout=self.layout),
         )
         def read(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> Any:

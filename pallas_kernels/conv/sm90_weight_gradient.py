@@ -10,6 +10,7 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.conv import boxes
@@ -24,7 +25,7 @@ from pallas_kernels.target import Target
 from pallas_kernels.window import Window
 
 # A step's time by the length of its strips, since shorter ones take more copies.
-_STEP_TIME = {64: 1.0, 32: 1.1, 16: 1.4, 8: 2.2}
+_STEP_TIME = {64: 1.0, 32: 1.02, 16: 1.2, 8: 1.8}
 
 
 @jax.tree_util.register_dataclass
@@ -48,16 +49,17 @@ class _Correlation(Sliding):
 def correlate(
     x: jax.Array, d_y: jax.Array, window: Window, target: Target, tiles: Tiles | None = None
 ) -> jax.Array:
-    """Returns `[height, width, in, out]`."""
+    """Returns float32 `[height, width, in, out]`."""
     strip = _choose_strip(d_y.shape[:3])
     blocks = [TMA_ALIGNMENT if side > 1 else 1 for side in strip]
     output = Output((pad_to_multiple(d_y, *blocks, PANEL),))
     images = boxes.by_phase(x, window)
-    problem = _Correlation(images, (output,), x.dtype, transpose_a=True, window=window, box=strip)
-    tiles, length = tiles or choose_tiles(problem, target.cores), math.prod(strip)
-    # A multicast halves a strip, and 8 rows are the least that can be swizzled.
-    cluster = tiles.cluster if length > 8 else 1
-    tiles = dataclasses.replace(tiles, pieces=PANEL // length, cluster=cluster)
+    problem = _Correlation(
+        images, (output,), jnp.float32, transpose_a=True, window=window, box=strip
+    )
+    pieces = PANEL // math.prod(strip)
+    tiles = tiles or dataclasses.replace(choose_tiles(problem, target.cores), cluster=1)
+    tiles = dataclasses.replace(tiles, pieces=pieces)
     block = functools.partial(_Block, target=target)
     [d_w] = sm90.solve_with(block, "conv_weight_gradient", problem, tiles, target)
     d_w = d_w.reshape(*(slide.taps for slide in window), problem.panels * PANEL, -1)

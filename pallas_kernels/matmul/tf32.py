@@ -21,14 +21,17 @@ def prepared(problem: Problem, target: Target) -> Problem:
     """Puts K last, since wgmma transposes only 16-bit operands.
 
     wgmma also cuts the mantissa off where cuBLAS rounds it, which biases every product towards
-    zero. An operand that is copied anyway is rounded on the way. The simulator cuts nothing.
+    zero. Rounding one operand first keeps the error within twice cuBLAS's: one that is copied
+    anyway, or else the smaller. The simulator cuts nothing.
     """
 
-    def transposed(x: jax.Array) -> jax.Array:
-        return x.mT if target.interpret else lax.reduce_precision(x.mT, 8, 10)
+    def rounded(x: jax.Array, transpose: bool) -> jax.Array:
+        x = x.mT if transpose else x
+        return x if target.interpret else lax.reduce_precision(x, 8, 10)
 
-    if problem.transpose_a:
-        problem = dataclasses.replace(problem, a=transposed(problem.a), transpose_a=False)
-    if not problem.transpose_b:
-        problem = dataclasses.replace(problem.with_weights(transposed), transpose_b=True)
-    return problem
+    turn_a, turn_b = problem.transpose_a, not problem.transpose_b
+    neither, a_is_smaller = not (turn_a or turn_b), problem.m <= sum(problem.widths)
+    a = rounded(problem.a, turn_a) if turn_a or (neither and a_is_smaller) else problem.a
+    if turn_b or (neither and not a_is_smaller):
+        problem = problem.with_weights(lambda w: rounded(w, turn_b))
+    return dataclasses.replace(problem, a=a, transpose_a=False, transpose_b=True)

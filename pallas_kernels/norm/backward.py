@@ -51,12 +51,6 @@ def gradients(
         def load(turn: Index) -> list[jax.Array]:
             return [place(turn).load(ref) for ref in inputs]
 
-        def unrotated(rows: Rows, d_y: jax.Array) -> jax.Array:
-            cos, sin = rotation.tables(rows, rope, options)
-            if options.interleaved:
-                return d_y * cos - tile.swap_neighbours(d_y) * sin
-            return d_y * cos - rotation.other_half(rows).load(inputs[1]).astype(jnp.float32) * sin
-
         gain = place(0).per_column(scale)
 
         def step(turn: Index, carry: Any) -> Any:
@@ -64,7 +58,7 @@ def gradients(
             following = load(turn + 1) if prefetch else None
             x, d_y, *d_total = (each.astype(jnp.float32) for each in loaded or load(turn))
             if rope is not None:
-                d_y = unrotated(rows, d_y)
+                d_y = rotation.rotated(d_y, rows, rope, options, back=True)
             if options.center:
                 x = rows.centered(x)
             pulled = d_y * gain

@@ -44,29 +44,18 @@ def normalize(
         block = grid_index("block")
         sample, block = (div(block, blocks), mod(block, blocks)) if samples > 1 else (0, block)
         rows = Rows(tile, width, (sample,), block * tile.shape[0])
-
-        def total(rows: Rows) -> jax.Array:
-            return rows.load(x) if residual is None else rows.load(x) + rows.load(residual)
-
-        y, gain = total(rows), rows.per_column(scale)
+        y, gain = rows.load(x), rows.per_column(scale)
+        if residual is not None:
+            y += rows.load(residual)
         for ref in sums:
             rows.store(ref, y)
         y = y.astype(jnp.float32)
         if options.center:
             y = rows.centered(y)
-        inverse = tile.per_row(lax.rsqrt(rows.mean(y * y) + options.eps))
-        y *= inverse * gain
+        y *= tile.per_row(lax.rsqrt(rows.mean(y * y) + options.eps)) * gain
         if bias is not None:
             y += rows.per_column(bias)
-        if rope is not None:
-            cos, sin = rotation.tables(rows, rope, options)
-            if options.interleaved:
-                partners = tile.swap_neighbours(y)
-            else:  # Other threads hold them, but the L1 cache has them too.
-                other = rotation.other_half(rows)
-                partners = total(other).astype(jnp.float32) * inverse * other.per_column(scale)
-            y = y * cos + partners * sin
-        rows.store(out, y)
+        rows.store(out, y if rope is None else rotation.rotated(y, rows, rope, options))
 
     kernel = mosaic.launch(
         body,

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
-from pallas_kernels.norm import backward, forward, reference
+from pallas_kernels.norm import backward, forward, reference, rotation
 from pallas_kernels.norm.reference import Options
-from pallas_kernels.rope import Rope, checked_rope
+from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
 
@@ -84,6 +84,9 @@ def _normalize(
                 f"{op}: with rope, x must be [..., seq, heads, head_dim], not {x.shape}"
             )
         rope = checked_rope(op, rope, x.shape[:-2], width)
+        if not rotation.fuses(width, options.interleaved):
+            y: Any = _normalize(op, implementation, options, x, scale, bias, residual, None)
+            return apply_rope(y, rope) if residual is None else (apply_rope(y[0], rope), y[1])
         options = dataclasses.replace(options, heads=x.shape[-2])
 
     obstacle = dtype_obstacle(x.dtype, jnp.float32)

@@ -1,7 +1,6 @@
 """RoPE inside the norms' kernels: `y * cos + partners(y) * sin`, with tables as wide as a head."""
 
-import dataclasses
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,18 @@ from pallas_kernels.rows import Rows, choose_registers
 from pallas_kernels.target import Target
 
 
+def fuses(width: int, interleaved: bool) -> bool:
+    """Whether some tile lets one thread hold both elements of each pair."""
+    return interleaved or (width % 8 == 0 and width <= 512)
+
+
 def choose_tile(x: jax.Array, rope: Rope | None, options: Options, target: Target) -> Registers:
-    """No vector may straddle the two halves of a head, if they are what RoPE pairs."""
-    _, rows, width = x.shape
-    unit = width // 2 if rope and not options.interleaved else width
-    return choose_registers(rows, width, widest_vector(unit, x.dtype.itemsize), target)
+    (_, rows, width), itemsize = x.shape, x.dtype.itemsize
+    if rope is None or options.interleaved:
+        return choose_registers(rows, width, widest_vector(width, itemsize), target)
+    vector = widest_vector(width // 8, itemsize)
+    lanes = math.gcd(width // (2 * vector), 32)
+    return Registers(lanes, width // (lanes * vector), vector, target)
 
 
 def widened(rope: Rope | None, options: Options) -> Rope | None:
@@ -29,20 +35,15 @@ def widened(rope: Rope | None, options: Options) -> Rope | None:
     return paired(cos, cos, options.interleaved), paired(-sin, sin, options.interleaved)
 
 
-@dataclasses.dataclass(frozen=True)
-class _OtherHalf(Rows):
-    @property
-    def column(self) -> jax.Array:
-        own, half = super().column, self.width // 2
-        return jnp.where(own < half, own + half, jnp.where(own < self.width, own - half, own))
-
-
-def other_half(rows: Rows) -> Rows:
-    """The window in which each value stands where its partner does in `rows`."""
-    return _OtherHalf(**vars(rows))
-
-
-def tables(rows: Rows, rope: tuple[Ref, Ref], options: Options) -> list[Any]:
-    heads, tokens = (rows.tile.starts.full(n, jnp.int32) for n in (options.heads, rope[0].shape[0]))
+def rotated(
+    y: jax.Array, rows: Rows, rope: tuple[Ref, Ref], options: Options, back: bool = False
+) -> jax.Array:
+    tile, half = rows.tile, rows.width // 2
+    heads, tokens = (tile.starts.full(n, jnp.int32) for n in (options.heads, rope[0].shape[0]))
     token = lax.rem(lax.div(rows.row, heads), tokens)
-    return [rows.tile.load(table, token, rows.column) for table in rope]
+    cos, sin = (tile.load(table, token, rows.column) for table in rope)
+    if options.interleaved:
+        partners = tile.swap_neighbours(y)
+    else:
+        partners = jnp.concatenate([y[:, half:], y[:, :half]], axis=1)
+    return y * cos - partners * sin if back else y * cos + partners * sin

@@ -81,6 +81,7 @@ def test_a_scale_and_a_shift_for_each_sample(shape):
         ((2, 5, 3, 128), False, True),
         ((2, 5, 3, 24), True, False),
         ((1, 7, 2, 6), True, True),
+        ((1, 7, 2, 6), False, False),
         full((2, 1001, 24, 128), True, False),
     ],
     ids=str,
