@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import (
+    classifiers,
     generation,
     gradients,
     kernels,
@@ -18,6 +19,7 @@ from benchmarks import (
     quantized_generation,
     report,
     training,
+    vision,
 )
 from benchmarks.result import Result
 from pallas_kernels.target import capability
@@ -32,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         on_gpu[name] = functools.partial(quantized_generation.run, name)
     on_gpu |= {case.name: case.run for case in (*kernels.cases(), *gradients.cases())}
     on_gpu |= {case.name: case.run for case in quantized.cases()}
+    on_gpu |= {case.name: case.run for case in vision.cases()}
+    on_gpu |= classifiers.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     on_gpu[generation.NAME] = generation.run
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}

@@ -25,11 +25,12 @@ class Case:
     peers: dict[str, Callable[..., Any]]
     flops: int = 0  # For a case that compute bounds.
     bytes_moved: int = 0  # For one that memory bounds.
+    dtype: Any = jnp.bfloat16
 
     def run(self) -> Result:
         keys = jax.random.split(jax.random.key(0, impl="rbg"), len(self.shapes))
         operands = [
-            jax.random.normal(k, s, jnp.bfloat16) for k, s in zip(keys, self.shapes, strict=True)
+            jax.random.normal(k, s, self.dtype) for k, s in zip(keys, self.shapes, strict=True)
         ]
         check_parity(self.ours, *operands)
         with pk.use_implementation("pallas"):

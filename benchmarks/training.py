@@ -60,7 +60,11 @@ def _check() -> None:
     command = _command()
     task = _task(dataclasses.replace(command, model=dataclasses.replace(command.model, layers=2)))
     weights = jax.tree.map(lambda weight: weight.astype(jax.numpy.bfloat16), task.weights)
-    check_parity(jax.grad(task.loss), weights, task.training_batch(0)[:4], None)
+    check_parity(
+        jax.grad(lambda w, batch: task.loss(w, batch, None)[0]),
+        weights,
+        task.training_batch(0)[:4],
+    )
 
 
 def _ours() -> tuple[float, int]:

@@ -32,8 +32,13 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = None) -> T:
-    """The presets are the files in this package's folder `command`. Bad input is a ValueError."""
+def parse[T](
+    settings: type[T], command: str, arguments: Sequence[str] | None = None, positional: str = ""
+) -> T:
+    """The presets are the files in this package's folder `command`. Bad input is a ValueError.
+
+    The field `positional` takes the arguments that follow no flag, wherever they stand.
+    """
     folder = importlib.resources.files("configs") / command
     presets = {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
     names = ", ".join(sorted(presets))
@@ -55,7 +60,10 @@ def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = 
     summary = (inspect.getdoc(settings) or "").partition("\n")[0]
     parser = _Parser(prog=command, description=summary, allow_abbrev=False)
     parser.add_argument("--config", help=f"A YAML file, or a preset: {names}.")
-    parser.add_class_arguments(settings, as_group=False)
+    parser.add_class_arguments(settings, as_group=False, skip={positional})
+    if positional:
+        flags, plain = _without_positionals(flags)
+        parser.usage = f"%(prog)s [options] {positional.upper()}..."
 
     values = None
     if found.config is not None:
@@ -72,7 +80,9 @@ def parse[T](settings: type[T], command: str, arguments: Sequence[str] | None = 
     del values["config"]
     repeated = {key: tuple(given) for key in repeatable if (given := getattr(found, key))}
     nested = {key: hints[key](**values[key].as_dict()) for key in sections}
-    return settings(**values.as_dict() | nested | repeated)
+    return settings(
+        **values.as_dict() | nested | repeated | ({positional: plain} if positional else {})
+    )
 
 
 def dump(values: dict[str, Any]) -> str:
@@ -97,9 +107,27 @@ def _check_sections(values: dict[str, Any], hints: dict[str, Any]) -> None:
             raise ValueError(f"{key} is a section; give {names}")
 
 
+def _without_positionals(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
+    """Every flag but --help has a value. All that follows `--` is positional."""
+    flags: list[str] = []
+    plain: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        if argument == "--":
+            plain += rest
+        elif argument.startswith("-"):
+            flags += [argument, *itertools.islice(rest, "=" not in argument)]
+        else:
+            plain.append(argument)
+    return flags, tuple(plain)
+
+
 def _with_switches_on(flags: Sequence[str], hints: dict[str, Any]) -> list[str]:
     """`--explain` alone means `--explain true`."""
     switches = {f"--{key}" for key, kind in hints.items() if kind is bool}
+    for key, section in hints.items():
+        if dataclasses.is_dataclass(section):
+            switches |= {f"--{key}.{f.name}" for f in dataclasses.fields(section) if f.type is bool}
     return [
         f"{flag}=true" if flag in switches and following.startswith("--") else flag
         for flag, following in itertools.pairwise([*flags, "--"])

@@ -12,6 +12,7 @@ type Source = str | os.PathLike[str]
 
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 ADAPTER = "adapter_config.json", "adapter_model.safetensors"
+PREPROCESSOR = "preprocessor_config.json"
 TOKENIZER = [
     "generation_config.json",
     "tokenizer.json",
@@ -28,7 +29,9 @@ def config_file(source: Source) -> Path:
 
 
 def folder(source: Source, weights: bool = True) -> Path:
-    return _snapshot(source, ["config.json", *TOKENIZER, *(_WEIGHTS if weights else ())])
+    return _snapshot(
+        source, ["config.json", PREPROCESSOR, *TOKENIZER, *(_WEIGHTS if weights else ())]
+    )
 
 
 def adapter_folder(source: Source) -> Path:

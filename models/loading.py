@@ -1,6 +1,7 @@
 """Opens a model as a user names it: perhaps quantized on the way, perhaps with an adapter."""
 
 from pathlib import Path
+from typing import Any
 
 from jax.typing import DTypeLike
 
@@ -9,6 +10,8 @@ from models.adapter import Adapter, is_adapter
 from models.checkpoint import Checkpoint
 from models.language import LanguageModel
 from models.scheme import Scheme
+from models.settings import Settings
+from models.vision.checkpoint import ImageCheckpoint, is_classifier
 
 
 def load(
@@ -17,20 +20,30 @@ def load(
     quantize: str | None = None,
     *,
     adapter: hub.Source | None = None,
-) -> LanguageModel:
-    """Opens a Llama, Mistral, Qwen2, Qwen3 or GPT-2 checkpoint, from a hub id or a folder.
+) -> Any:
+    """Opens a checkpoint, from a hub id or a folder. Calling the model gives float32 logits.
 
-    `model(tokens[batch, seq])` gives float32 logits. Weights are read one at a time, and only
-    from safetensors. They may be quantized already, by GPTQ, AWQ or compressed-tensors. A folder
-    with a LoRA adapter alone opens on the base that it names. A checkpoint that cannot be used
-    raises ValueError or OSError.
+    A Llama, Mistral, Qwen2, Qwen3 or GPT-2 takes `tokens[batch, seq]`. Its weights are read one
+    at a time, and may be quantized already, by GPTQ, AWQ or compressed-tensors. A folder with a
+    LoRA adapter alone opens on the base that it names.
+
+    A ResNet, or an AlexNet or MLP from `train.cnn`, takes normalised
+    `images[batch, height, width, channels]`. Its BatchNorms are folded into the convolutions.
+
+    Only safetensors are read. A checkpoint that cannot be used raises ValueError or OSError.
 
     Args:
       dtype: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU, else bfloat16.
       quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read.
       adapter: a LoRA adapter in PEFT's format, to put on this model.
     """
-    return load_with_folder(source, dtype, quantize, adapter)[0]
+    if is_adapter(source) or not is_classifier(Settings.read(hub.config_file(source))):
+        return load_with_folder(source, dtype, quantize, adapter)[0]
+    if Scheme.named(quantize) or adapter:
+        raise ValueError(
+            f"{source} classifies images; quantize and adapter are for language models"
+        )
+    return ImageCheckpoint.open(source).read(dtype)
 
 
 def load_with_folder(

@@ -42,7 +42,8 @@ def launch(
     sizes = *leading, width // tile.vector
 
     def block(*refs: Ref) -> None:
-        rest, indices = grid_index("block") * THREADS * vectors + tile.starts.iota(1), []
+        rest = grid_index("block") * THREADS * vectors + tile.starts.iota(1)
+        indices: list[jax.Array] = []
         for size in sizes[:0:-1]:
             whole = lax.div(rest, tile.starts.full(size, rest.dtype))
             rest, indices = whole, [rest - whole * size, *indices]

@@ -130,7 +130,7 @@ class Registers:
         return shuffle(values)
 
     def _arrays(self, indices: Sequence[Index]) -> list[jax.Array]:
-        return [i if jnp.ndim(i) else self.starts.full(i, jnp.int32) for i in indices]
+        return [jnp.asarray(i) if jnp.ndim(i) else self.starts.full(i, jnp.int32) for i in indices]
 
     def _every_index(self, indices: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         *leading, last = map(self.per_vector, indices)

@@ -45,5 +45,6 @@ def test_references_never_import_pallas():
 
 
 def test_importing_touches_no_device():
-    code = "import jax; jax.config.update('jax_platforms', 'none'); import infer, train.nanogpt"
+    code = "import jax; jax.config.update('jax_platforms', 'none'); "
+    code += "import infer.classify, train.cnn, train.nanogpt"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -10,18 +10,22 @@ import pytest
 from flax import nnx
 
 import pallas_kernels as pk
-from benchmarks import gradients, kernels, quantized
+from benchmarks import gradients, kernels, quantized, vision
 from benchmarks.generation import LLAMA_1B
 from benchmarks.parity import with_gradients
 from models.cache import grow
 from models.dropout import Dropout
+from models.flux import SingleStreamBlock
 from models.gpt import GPT, GPTConfig
 from models.layers import Init
 from models.linear import linears
 from models.llama import Llama
+from models.settings import Settings
+from models.vision.checkpoint import build
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.quant.tiles import choose_decode_tiles, suits_decode
 from tests.support import lower_for_cuda
+from train.vision import Model
 
 
 def llama(width, mlp_width, heads, kv_heads, head_dim, **others):
@@ -50,7 +54,7 @@ def assert_only_kernels(function, *operands):
         text = lower_for_cuda(lambda *operands: function(*operands), *operands)
     assert {choice.implementation for choice in choices} == {"pallas"}
     assert "mosaic_gpu" in text
-    assert "dot_general" not in text
+    assert not re.search(r"stablehlo\.(dot_general|convolution|reduce_window|select_and)", text)
     return text
 
 
@@ -144,9 +148,11 @@ def test_training(name, rate):
     assert not re.search(r"stablehlo\.transpose .*xbf16>", text)
 
 
-@pytest.mark.parametrize("case", [*kernels.cases(), *gradients.cases()], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [*kernels.cases(), *gradients.cases(), *vision.cases()], ids=lambda case: case.name
+)
 def test_benchmark_cases(case):
-    assert_only_kernels(case.ours, *(abstract(*shape) for shape in case.shapes))
+    assert_only_kernels(case.ours, *(abstract(*shape, dtype=case.dtype) for shape in case.shapes))
 
 
 @pytest.mark.parametrize("head_dim", [20, 96, 256])
@@ -173,10 +179,33 @@ def test_matmul_with_every_option(m, dtype):
     assert_only_kernels(multiply, abstract(m, 4099), abstract(4099, 2001), abstract(2001), residual)
 
 
-def test_norms_on_ampere():
-    x = abstract(14, 576)
-    text = lower_for_cuda(with_gradients(pk.layer_norm), x, x, abstract(576), capability="8.0")
-    assert "layer_norm_backward" in text
+@pytest.mark.parametrize(
+    ("family", "size", "batch"), [("alexnet", 224, 256), ("resnet18", 97, 3), ("mlp", 28, 128)]
+)
+def test_classifiers(family, size, batch):
+    config = Settings(Model(family).config(size, 3, ["a", "b"]), "")
+    model = nnx.eval_shape(lambda: build(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+
+    def loss(model, images):
+        return pk.cross_entropy(model(images), jnp.zeros(batch, int))
+
+    assert_only_kernels(jax.grad(loss), model, abstract(batch, size, size, 3))
+
+
+def test_the_flux_block():
+    block = nnx.eval_shape(lambda: SingleStreamBlock(6144, 128, Init(jnp.bfloat16, nnx.Rngs(0))))
+    x, table = abstract(2, 4608, 6144), abstract(4608, 64, dtype=jnp.float32)
+    both = with_gradients(SingleStreamBlock.__call__)
+    assert_only_kernels(both, x, block, x, abstract(2, 3 * 6144), (table, table))
+
+
+def test_memory_bound_ops_on_ampere():
+    def ops(x, scale):
+        return pk.softmax(pk.swiglu(pk.max_pool(pk.layer_norm(x, scale), 2)))
+
+    operands = abstract(1, 2, 2, 288), abstract(1, 4, 4, 576), abstract(576)
+    text = lower_for_cuda(with_gradients(ops), *operands, capability="8.0")
+    assert all(f"{op}_backward" in text for op in ("layer_norm", "max_pool", "silu", "softmax"))
 
 
 def test_with_64_bit_types_enabled():
@@ -190,5 +219,10 @@ def test_with_64_bit_types_enabled():
         out = pk.flash_attention(q, q, q, dropout_rate=0.1, dropout_key=jax.random.key(0))
         return pk.linear_cross_entropy(out.reshape(99, 128), w, jnp.arange(99))
 
+    def classify(x, w):
+        y = pk.avg_pool(pk.max_pool(pk.silu(pk.conv2d(x, w, 2)), 2), 2, 1, "SAME")
+        return pk.cross_entropy(pk.softmax(y[:, 0, 0]), jnp.arange(2))
+
     with jax.enable_x64(True):
         assert_only_kernels(ops, abstract(99, 128), abstract(128, 128))
+        assert_only_kernels(jax.grad(classify, (0, 1)), abstract(2, 8, 8, 3), abstract(3, 3, 3, 8))

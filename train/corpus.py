@@ -2,7 +2,6 @@
 
 import dataclasses
 import sysconfig
-import urllib.request
 import zlib
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 from infer.tokenizer import Tokenizer
 from models import hub
 from train import text
+from train.download import download
 from train.run_folder import RunFolder
 from train.settings import check_range
 
@@ -136,7 +136,7 @@ def _tokenizer(name: str, files: list[Path]) -> Tokenizer:
 def _text_files(data: Data, folder: RunFolder) -> list[Path]:
     path = Path(data.path).expanduser()
     if not data.path and data.url:
-        return [_download(data.url)]
+        return [download(data.url)]
     if not data.path:
         return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     if not path.is_dir():
@@ -154,10 +154,3 @@ def _text_files(data: Data, folder: RunFolder) -> list[Path]:
     if not (files := sorted(filter(wanted, path.rglob("*")))):
         raise ValueError(f"{path} holds no file that matches {data.pattern}")
     return files
-
-
-def _download(url: str) -> Path:
-    try:
-        return Path(urllib.request.urlretrieve(url)[0])
-    except OSError as error:
-        raise OSError(f"cannot download {url} ({error}); give a copy with --data.path") from None

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from train.architecture import Model
 from train.corpus import Corpus
 from train.lora import Lora
 from train.settings import Run
-from train.task import Task, Weights
+from train.task import Notes, Task, Weights, outline_of, with_weights
 
 
 def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Task:
@@ -33,14 +34,12 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Ta
     values = jax.device_get({name: p.get_value() for name, p in named_parameters(model).items()})
     frozen = {name: w for name, w in values.items() if lora.rank and ".lora_" not in name}
     first = {name: w for name, w in values.items() if name not in frozen}
-    outline = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype), model)
+    outline = outline_of(model)
 
-    def loss(weights: Weights, windows: jax.Array, key: jax.Array | None) -> jax.Array:
-        model = jax.tree.map(lambda leaf: leaf, outline)
-        for name, parameter in named_parameters(model).items():
-            parameter.set_value(weights[name])
+    def loss(weights: Weights, windows: jax.Array, key: Any) -> tuple[jax.Array, Notes]:
+        model = with_weights(outline, named_parameters, weights)
         dropout = NO_DROPOUT if key is None else Dropout(settings.dropout, key)
-        return model._loss(windows[:, :-1], windows[:, 1:], dropout, run.remat)
+        return model._loss(windows[:, :-1], windows[:, 1:], dropout, run.remat), Notes()
 
     def export(weights: Mapping[str, np.ndarray], folder: Path) -> None:
         if lora.rank:
@@ -60,8 +59,10 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Ta
         loss,
         functools.partial(corpus.training_batch, run.batch_size, context, run.seed),
         functools.partial(corpus.validation_batch, run.batch_size, context, run.validation_batches),
+        run.validation_batches,
         export,
         {"data": corpus.fingerprint(), "model.context": context, **adapter, **shape},
+        "tokens",
         tokens,
         tokens * _flops_per_token(model, context, lora.rank > 0),
         frozen,

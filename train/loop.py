@@ -22,8 +22,11 @@ from train.task import Task, Weights
 _STEPS_BETWEEN_POLLS = 10  # Of several hosts, which must all stop at the same step.
 
 
-def train(run: Run, task: Task, folder: RunFolder) -> None:
-    """Trains up to `run.steps`. After a signal it saves, and raises KeyboardInterrupt."""
+def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
+    """Trains up to `run.steps`, and returns the last step's metrics, if it made any step.
+
+    After a signal it saves, and raises KeyboardInterrupt.
+    """
     trainer = Trainer(run, task)
     checkpoints, state, progress = _open(run, task, folder, trainer)
     report, saved = Report(run, task, folder, progress.step), progress.step
@@ -48,6 +51,7 @@ def train(run: Run, task: Task, folder: RunFolder) -> None:
             folder.replace(folder.model, functools.partial(task.export, weights))
 
     keeps_best, pending = run.keep.lower() == "best", None
+    row: dict[str, Any] = {}
     with report.shown(), _deferred_signals() as signalled:
         for step in range(progress.step + 1, run.steps + 1):
             # The next step is started before the last one is waited for, so the GPU never idles.
@@ -65,7 +69,7 @@ def train(run: Run, task: Task, folder: RunFolder) -> None:
             row, progress.step = finish(step, metrics), step
             require_finite("largest weight", float(_largest(state.weights)), step)
             if validates:
-                row["validation_loss"] = trainer.validate(state.weights)
+                row |= {f"validation_{k}": v for k, v in trainer.validate(state.weights).items()}
                 require_finite("validation loss", row["validation_loss"], step)
             report.record(row)
             improves = row.get("validation_loss", math.inf) < progress.best_loss
@@ -82,6 +86,7 @@ def train(run: Run, task: Task, folder: RunFolder) -> None:
                 raise KeyboardInterrupt
             report.restart_clock()
     report.note(f"Best validation loss {progress.best_loss:.4f}. The model is {folder.model}")
+    return row
 
 
 def _open(

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, which has a line for each step, and the plot of its losses."""
+"""`metrics.jsonl`, which has a line for each step, and its plot."""
 
 import itertools
 import json
@@ -23,16 +23,21 @@ def append(path: Path, row: Mapping[str, Any]) -> None:
 
 
 def plot(runs: Mapping[str, Path], path: Path) -> None:
-    """Draws the training and validation losses of each named file of metrics."""
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for (name, file), style in zip(runs.items(), itertools.cycle(("o-", "x--"))):
-        rows = [json.loads(line) for line in file.read_bytes().splitlines()]
-        for key, form, alpha in ("loss", "-", 0.35), ("validation_loss", style, 1):
-            points = [(row["step"], row[key]) for row in rows if key in row]
-            label = f"{name} {'training' if key == 'loss' else 'validation'}".strip()
-            axes.plot(*zip(*points, strict=True), form, alpha=alpha, linewidth=1, label=label)
-    axes.set(xlabel="Step", ylabel="Loss")
-    axes.grid(alpha=0.3)
-    axes.legend()
+    """Draws the loss of each named file of metrics, and its accuracy if it has one."""
+    tables = {
+        name: [json.loads(line) for line in file.read_bytes().splitlines()]
+        for name, file in runs.items()
+    }
+    rows = list(itertools.chain.from_iterable(tables.values()))
+    drawn = ["loss", "accuracy"] if any("accuracy" in row for row in rows) else ["loss"]
+    figure = Figure(figsize=(8, 4.5 * len(drawn)), layout="constrained")
+    for metric, [axes] in zip(drawn, figure.subplots(len(drawn), squeeze=False), strict=True):
+        for (name, rows), style in zip(tables.items(), itertools.cycle(("o-", "x--"))):
+            for key, form, alpha in (metric, "-", 0.35), (f"validation_{metric}", style, 1):
+                points = [(row["step"], row[key]) for row in rows if key in row]
+                label = f"{name} {'training' if key == metric else 'validation'}".strip()
+                axes.plot(*zip(*points, strict=True), form, alpha=alpha, linewidth=1, label=label)
+        axes.set(xlabel="Step", ylabel=metric.capitalize())
+        axes.grid(alpha=0.3)
+        axes.legend()
     figure.savefig(path)

@@ -1,14 +1,13 @@
 """The command `python -m train.nanogpt`."""
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 
-from configs.command import implementation, note, plain_errors
-from configs.parse import parse
-from infer.engine import Engine, keep_compiled_programs
+from configs.command import note
+from infer.engine import Engine
 from train import devices
 from train.architecture import Model
+from train.command import start
 from train.corpus import Corpus, Data
 from train.language import next_token_task
 from train.loop import train
@@ -48,29 +47,11 @@ class Command(Run):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    with plain_errors():
-        command = _settings(sys.argv[1:] if arguments is None else arguments)
-        with implementation(command.implementation):
-            _run(command)
+    start(Command, "nanogpt", arguments, _run)
 
 
-def _settings(arguments: Sequence[str]) -> Command:
-    command = parse(Command, "nanogpt", arguments)
-    folder = RunFolder(command.out_dir)
-    folder.check(command)
-    if command.resume:  # A --config among the arguments comes later, and so wins.
-        command = parse(Command, "nanogpt", ["--config", str(folder.settings), *arguments])
-    command.check()
-    return command
-
-
-def _run(command: Command) -> None:
-    devices.connect(command.hosts)
-    keep_compiled_programs()
-    folder, tokenizer = (
-        RunFolder(command.out_dir),
-        command.data.tokenizer or command.model.pretrained,
-    )
+def _run(command: Command, folder: RunFolder) -> None:
+    tokenizer = command.data.tokenizer or command.model.pretrained
     corpus = Corpus.open(dataclasses.replace(command.data, tokenizer=tokenizer), folder)
     task = next_token_task(command, command.model, corpus, command.lora)
     if devices.is_first_host():

@@ -75,14 +75,19 @@ class Report:
             self._seconds.clear()
             self._compiled = True
         mfu = self._peak and round(self._task.flops_per_step / seconds / self._peak, 4)
-        return {"tokens_per_second": round(self._task.tokens_per_step / seconds, 1), "mfu": mfu}
+        rate = round(self._task.units_per_step / seconds, 1)
+        return {f"{self._task.unit}_per_second": rate, "mfu": mfu}
 
     def record(self, row: dict[str, Any]) -> None:
         mfu = "n/a" if row["mfu"] is None else f"{row['mfu']:.1%}"
-        text = f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s, MFU {mfu}"
+        unit = self._task.unit
+        text = f"loss {row['loss']:.4f}, {row[f'{unit}_per_second']:,.0f} {unit}/s, MFU {mfu}"
         self._bar.update(self._row, completed=row["step"], description=text)
         if "validation_loss" in row:
-            self.note(f"step {row['step']}: {text}, validation loss {row['validation_loss']:.4f}")
+            text += f", validation loss {row['validation_loss']:.4f}"
+            if "validation_accuracy" in row:
+                text += f", accuracy {row['validation_accuracy']:.2%}"
+            self.note(f"step {row['step']}: {text}")
         if is_first_host():
             metrics.append(self._folder.metrics, row)
 

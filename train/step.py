@@ -29,7 +29,7 @@ class Trainer:
         self._dtype, self._optimizer = resolve_dtype(run.dtype), optimizer.build(run)
         self._frozen = jax.tree.map(self._placement.weight, task.frozen)
         self._jitted_update = jax.jit(self._update, donate_argnums=0)
-        self._jitted_loss = jax.jit(self._loss)
+        self._jitted_evaluate = jax.jit(self._evaluate)
 
     def first_state(self) -> State:
         weights = jax.tree.map(self._placement.weight, self._task.weights)
@@ -38,22 +38,29 @@ class Trainer:
 
     def check(self, state: State) -> None:
         """Traces a step, so that an op can refuse its operands. The first step reuses the trace."""
-        batch = self._placement.batch(self._task.training_batch(0))
+        batch = self.batch(0)
         with jax.set_mesh(self._placement.mesh):
             self._jitted_update.trace(state, self._frozen, batch, np.int32(0))
 
     def step(self, state: State, step: int) -> tuple[State, dict[str, jax.Array]]:
         """Starts the update that follows `step` earlier ones. `state` is given up."""
-        batch = self._placement.batch(self._task.training_batch(step))
+        return self.update(state, self.batch(step), step)
+
+    def batch(self, step: int) -> Any:
+        return self._placement.batch(self._task.training_batch(step))
+
+    def update(self, state: State, batch: Any, step: int) -> tuple[State, dict[str, jax.Array]]:
         with jax.set_mesh(self._placement.mesh):
             return self._jitted_update(state, self._frozen, batch, np.int32(step))
 
-    def validate(self, weights: Weights) -> float:
-        batches = map(self._task.validation_batch, range(self._run.validation_batches))
+    def validate(self, weights: Weights) -> dict[str, float]:
+        """The loss and the task's other metrics, as means over the examples."""
+        batches = map(self._task.validation_batch, range(self._task.validation_batches))
         with jax.set_mesh(self._placement.mesh):
             placed = map(self._placement.batch, batches)
-            losses = [self._jitted_loss(weights, self._frozen, each) for each in placed]
-        return float(np.mean(jax.device_get(losses)))
+            parts = [self._jitted_evaluate(weights, self._frozen, each) for each in placed]
+        sums, share = jax.tree.map(lambda *each: np.sum(each, dtype=float), *jax.device_get(parts))
+        return {name: float(total / share) for name, total in sums.items()}
 
     def _update(
         self, state: State, frozen: Weights, batch: Any, step: jax.Array
@@ -63,23 +70,32 @@ class Trainer:
 
         def differentiate(examples: Any, index: Any) -> Any:
             own_key = jax.random.fold_in(key, index)
-            return jax.value_and_grad(lambda w: self._task.loss(w | frozen, examples, own_key))(
-                narrow
+            both = jax.value_and_grad(
+                lambda w: self._task.loss(w | frozen, examples, own_key), has_aux=True
             )
+            return both(narrow)
 
-        loss, gradients = self._mean(differentiate, batch)
+        (loss, notes), gradients = self._mean(differentiate, batch)
         changes, optimizer_state = self._optimizer.update(gradients, state.optimizer, state.weights)
         metrics = {
             "loss": loss,
+            **notes.metrics,
             "gradient_norm": optax.tree.norm(gradients),
             "learning_rate": optimizer.learning_rate(self._run, step),
         }
-        weights = jax.tree.map(jnp.add, state.weights, changes)
+        weights = jax.tree.map(jnp.add, state.weights, changes) | notes.statistics
         return State(weights, optimizer_state), metrics
 
-    def _loss(self, weights: Weights, frozen: Weights, batch: Any) -> jax.Array:
+    def _evaluate(self, weights: Weights, frozen: Weights, batch: Any) -> Any:
+        """Each metric times the share of the examples that count, and that share."""
         narrow = self._cast(weights) | frozen
-        return self._mean(lambda examples, _: self._task.loss(narrow, examples, None), batch)
+
+        def weighted(examples: Any, _: Any) -> Any:
+            loss, notes = self._task.loss(narrow, examples, None)
+            metrics = {"loss": loss, **notes.metrics}
+            return {name: value * notes.share for name, value in metrics.items()}, notes.share
+
+        return self._mean(weighted, batch)
 
     def _cast(self, weights: Weights) -> Weights:
         return {name: w.astype(self._dtype) if w.ndim > 1 else w for name, w in weights.items()}

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,14 +11,37 @@ import numpy as np
 type Weights = dict[str, Any]
 
 
+class Notes(NamedTuple):
+    """What a loss function finds besides the loss."""
+
+    metrics: Mapping[str, Any] = {}  # Means over the examples that count, as the loss is.
+    share: Any = np.float32(1)  # Of the examples that count, and are not padding.
+    statistics: Mapping[str, Any] = {}  # New values for weights that no gradient trains.
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     weights: Weights  # The first ones, in float32 on the host.
-    loss: Callable[[Weights, Any, jax.Array | None], jax.Array]  # The key is None in validation.
+    # The key is None in validation.
+    loss: Callable[[Weights, Any, jax.Array | None], tuple[jax.Array, Notes]]
     training_batch: Callable[[int], Any]  # A pure function of the step, so a resume needs no state.
     validation_batch: Callable[[int], Any]
+    validation_batches: int
     export: Callable[[Mapping[str, np.ndarray], Path], None]
     identity: Mapping[str, Any]  # JSON values that a resumed run must share.
-    tokens_per_step: int
+    unit: str  # What its speed is counted in.
+    units_per_step: int
     flops_per_step: float
     frozen: Weights = dataclasses.field(default_factory=dict)  # More for the loss, on the host.
+
+
+def with_weights[T](outline: T, find: Callable[[T], Mapping[str, Any]], weights: Weights) -> T:
+    """A copy of a model of shapes, in which the variables that `find` names hold the weights."""
+    model = jax.tree.map(lambda leaf: leaf, outline)
+    for name, variable in find(model).items():
+        variable.set_value(weights[name])
+    return model
+
+
+def outline_of[T](model: T) -> T:
+    return jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype), model)

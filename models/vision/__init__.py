@@ -1,0 +1,1 @@
+"""Image classifiers, their checkpoints, and the preparation of their inputs."""

@@ -1,0 +1,59 @@
+"""The command `python -m train.cnn`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from configs.command import note
+from train import devices
+from train.augment import Augment
+from train.command import start
+from train.image_set import Data, ImageSet
+from train.loop import train
+from train.run_folder import RunFolder
+from train.settings import Run
+from train.vision import Model, classification_task
+
+
+@dataclasses.dataclass(frozen=True)
+class Command(Run):
+    """Trains an MLP, AlexNet or ResNet to classify images.
+
+    Args:
+      batch_size: Images in each update, over all devices and slices.
+      validation_batches: The most batches in a validation, which else takes every held-out image.
+      model: The model.
+      data: The images.
+      augment: Random changes to the training images.
+    """
+
+    batch_size: int = 128
+    validation_batches: int = 1000
+    model: Model = Model()
+    data: Data = Data()
+    augment: Augment = Augment()
+
+    def check(self) -> None:
+        super().check()
+        if self.remat:
+            raise ValueError("remat is for language models; use accumulation to save memory")
+        self.model.check()
+        self.data.check()
+        self.augment.check()
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    start(Command, "cnn", arguments, _run)
+
+
+def _run(command: Command, folder: RunFolder) -> None:
+    images = ImageSet.open(command.data, folder.path)
+    task = classification_task(command, command.model, images, command.augment)
+    if devices.is_first_host():
+        note(f"{images.describe()}, from {command.data.path or command.data.download}")
+    last = train(command, task, folder)
+    if last and devices.is_first_host():
+        print(f"Validation accuracy {last['validation_accuracy']:.2%} at step {last['step']}")
+
+
+if __name__ == "__main__":
+    main()

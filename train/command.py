@@ -1,0 +1,31 @@
+"""What surrounds every training command."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+from configs.command import implementation, plain_errors
+from configs.parse import parse
+from infer.engine import keep_compiled_programs
+from train import devices
+from train.run_folder import RunFolder
+from train.settings import Run
+
+
+def start[T: Run](
+    settings: type[T],
+    name: str,
+    arguments: Sequence[str] | None,
+    run: Callable[[T, RunFolder], None],
+) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    with plain_errors():
+        command = parse(settings, name, arguments)
+        folder = RunFolder(command.out_dir)
+        folder.check(command)
+        if command.resume:  # A --config among the arguments comes later, and so wins.
+            command = parse(settings, name, ["--config", str(folder.settings), *arguments])
+        command.check()
+        with implementation(command.implementation):
+            devices.connect(command.hosts)
+            keep_compiled_programs()
+            run(command, folder)
