@@ -1,5 +1,6 @@
 """Convolution beside cuDNN, TF32 beside cuBLAS, and the memory-bound ops beside a plain copy."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -40,7 +41,9 @@ def cases() -> Iterator[Case]:
         op = functools.partial(pool, window=3, stride=2, padding=1)
         yield _bound(f"pool {name} 3×3/2", op, (256, 112, 112, 64))
     yield _bound("flux QK-norm", pk.rms_norm, (4, 4608, 48, 128), (128,))
-    yield _bound("flux QK-norm with RoPE", _qk_norm, (4, 4608, 48, 128), (128,))
+    fused = _bound("flux QK-norm with RoPE", _qk_norm, (4, 4608, 48, 128), (128,))
+    apart = _through_xla(functools.partial(_qk_norm, fused=False))  # Here XLA is free to fuse.
+    yield dataclasses.replace(fused, peers=fused.peers | {"XLA": apart})
     yield _bound("flux AdaLN", _adaln, (4, 4608, 6144), (4, 1, 6144), (4, 1, 6144))
     yield _backward("softmax", pk.softmax, (32768, 4096))
     yield _backward("softmax cross_entropy", _cross_entropy, (4096, 50257))
@@ -100,10 +103,12 @@ def _cross_entropy(logits: jax.Array) -> jax.Array:
     return pk.cross_entropy(logits, jnp.arange(len(logits)) % logits.shape[1])
 
 
-def _qk_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+def _qk_norm(x: jax.Array, scale: jax.Array, fused: bool = True) -> jax.Array:
     positions = jnp.arange(x.shape[1])[:, None] // jnp.array([4096, 64, 1, 4608]) % 64
     rope = pk.rope_tables(positions, (32, 32, 32, 32), theta=2000)
-    return pk.rms_norm(x, scale, rope=rope, interleaved=True)
+    if fused:
+        return pk.rms_norm(x, scale, rope=rope, interleaved=True)
+    return pk.apply_rope(pk.rms_norm(x, scale), rope, interleaved=True)
 
 
 def _adaln(x: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:

@@ -41,7 +41,8 @@ def normalize(
         y += bias[:, None]
     if rope is not None and x.size:
         cos, sin = (table[:, None] for table in rope)
-        heads = y.reshape(-1, len(cos), options.heads, x.shape[-1])
+        # Fusing the norm with the rotation, XLA 0.11.2 gives wrong values on a GPU for some shapes.
+        heads = lax.optimization_barrier(y).reshape(-1, len(cos), options.heads, x.shape[-1])
         y = rotate(heads, cos, sin, options.interleaved).reshape(x.shape)
     y = y.astype(x.dtype)
     return (y,) if residual is None else (y, total)
