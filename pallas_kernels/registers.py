@@ -38,6 +38,7 @@ class Registers:
     vectors: int  # That each thread holds.
     vector: int  # Values in one.
     target: Target
+    streams: bool = False  # What it reads and writes is the first to leave the caches.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -97,7 +98,10 @@ class Registers:
         )
         def read(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> Any:
             filler = np.full(self.vector, fill, ref.dtype)
-            loaded = [_read(*place, filler) for place in _places(memory, indices)]
+            loaded = [
+                _read(*place, filler, "cs" if self.streams else "nc")
+                for place in _places(memory, indices)
+            ]
             return self._from_registers(loaded, ref.dtype)
 
         return read(ref, *arrays)
@@ -114,7 +118,7 @@ class Registers:
         )
         def write(_: Any, memory: ir.Value, value: Any, *indices: mgpu.FragmentedArray) -> None:
             for place, register in zip(_places(memory, indices), value.registers.flat, strict=True):
-                _write(*place, register)
+                _write(*place, register, "cs" if self.streams else "wb")
 
         write(ref, value, *arrays)
 
@@ -168,29 +172,31 @@ def _access(size: int) -> tuple[ir.Type, int, str, str]:
     return ir.IntegerType.get_signless(bits), words, kind, f"{{{names}}}"
 
 
-def _read(address: ir.Value, inside: ir.Value, filler: np.ndarray) -> ir.Value:
+def _read(address: ir.Value, inside: ir.Value, filler: np.ndarray, caching: str) -> ir.Value:
     if filler.nbytes > 16:
         half, middle = filler[: len(filler) // 2], mgpu.c(filler.nbytes // 2, address.type)
-        halves = [_read(each, inside, half) for each in (address, arith.addi(address, middle))]
+        halves = [
+            _read(each, inside, half, caching) for each in (address, arith.addi(address, middle))
+        ]
         return mgpu.utils.vector_concat(halves)
     word, words, kind, names = _access(filler.nbytes)
     bits = int.from_bytes(filler.tobytes()[:4], "little")
     ptx = "".join(f"mov.{kind[-3:]} ${i}, {bits}; " for i in range(words))
-    ptx += f"@${words + 1} ld.global.nc.{kind} {names}, [${words}];"
+    ptx += f"@${words + 1} ld.global.{caching}.{kind} {names}, [${words}];"
     loaded = mgpu.utils.inline_ptx(ptx, address, inside, result_types=[word] * words)
     packed = vector.from_elements(ir.VectorType.get((words,), word), loaded)
     element = mgpu.utils.dtype_to_ir_type(filler.dtype)
     return mgpu.utils.bitcast(packed, ir.VectorType.get(filler.shape, element))
 
 
-def _write(address: ir.Value, inside: ir.Value, value: ir.Value) -> None:
+def _write(address: ir.Value, inside: ir.Value, value: ir.Value, caching: str) -> None:
     if (size := mgpu.utils.bytewidth(value.type)) > 16:
         half, middle = ir.VectorType(value.type).shape[0] // 2, mgpu.c(size // 2, address.type)
-        _write(address, inside, mgpu.utils.vector_slice(value, slice(0, half)))
+        _write(address, inside, mgpu.utils.vector_slice(value, slice(0, half)), caching)
         second = mgpu.utils.vector_slice(value, slice(half, None))
-        return _write(arith.addi(address, middle), inside, second)
+        return _write(arith.addi(address, middle), inside, second, caching)
     word, words, kind, names = _access(size)
     packed = mgpu.utils.bitcast(value, ir.VectorType.get((words,), word))
     parts = [vector.extract(packed, [], [i]) for i in range(words)]
-    ptx = f"st.global.{kind} [${words}], {names};"
+    ptx = f"st.global.{caching}.{kind} [${words}], {names};"
     mgpu.utils.inline_ptx(ptx, *parts, address, predicate=inside)

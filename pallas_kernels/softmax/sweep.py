@@ -1,7 +1,8 @@
 """Launches a kernel that first reduces rows, and then writes a result as large as they are.
 
-Rows that fit in registers are read once. Longer ones are read twice, in chunks, and by so few
-blocks at a time that the L2 cache serves much of the second reading.
+Rows that fit in registers are read once. Longer ones are read twice, in chunks. So that the L2
+cache serves much of the second reading, few rows are under way at a time, that reading runs
+backwards, and its accesses are the first to be evicted.
 """
 
 import dataclasses
@@ -40,53 +41,41 @@ class Pass:
     write: Callable[..., jax.Array] | None = None
 
 
-def sweep(
-    work: Pass,
-    inputs: Arrays,
-    given: Arrays,
-    target: Target,
-    chunk: int = 32,
-    per_core: int | None = None,
-) -> tuple[Any, Arrays]:
+def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[Any, Arrays]:
     """Returns the result, or None, and the sums. Inputs are `[rows, width]`, `given` `[rows]`."""
     (count, width), dtype = inputs[0].shape, inputs[0].dtype
-    vector = widest_vector(width, dtype.itemsize)
-    if width * len(inputs) <= _MOST_HELD // (1 if vector > 1 else 2):
-        tile = choose_registers(count, width, vector, target)
-    else:
-        tile = Registers(THREADS, chunk // vector, vector, target)
+    tile, most_workers = _choose(work, inputs, target)
     height, chunks = tile.shape[0], cdiv(width, tile.shape[1])
     groups = cdiv(count, height)
-    workers = min(groups, target.cores * per_core) if per_core and chunks > 1 else groups
+    workers = min(groups, most_workers)
 
     def process(first: Index, inputs: list[Ref], given: Any, results: Any, kept: Any) -> None:
         own, per_row = pl.ds(first, height), tile.layout.reduce(1)
         given = [load_global(ref.at[own], per_row) for ref in given]
 
-        def window(chunk: Index) -> Rows:
-            return Rows(tile, width, (), first, chunk * tile.shape[1])
-
-        def load(chunk: Index) -> list[jax.Array]:
+        def load(rows: Rows) -> list[jax.Array]:
             fills = zip(inputs, (-jnp.inf, 0), strict=False)
-            return [window(chunk).load(ref, fill).astype(jnp.float32) for ref, fill in fills]
+            return [rows.load(ref, fill).astype(jnp.float32) for ref, fill in fills]
 
-        def repeat(step: Callable[..., Any], carry: Any) -> Any:
-            if chunks == 1:
-                return step(0, held, carry)
-            return lax.fori_loop(0, chunks, lambda i, carry: step(i, load(i), carry), carry)
+        whole = Rows(tile, width, (), first)
+        held = load(whole) if chunks == 1 else None
 
-        held = load(0) if chunks == 1 else None
+        def repeat(step: Callable[..., Any], carry: Any, last_use: bool) -> Any:
+            def one(index: Index, carry: Any) -> Any:
+                start = (chunks - 1 - index if last_use else index) * tile.shape[1]
+                rows = Rows(dataclasses.replace(tile, streams=last_use), width, (), first, start)
+                return step(rows, load(rows), carry)
+
+            return step(whole, held, carry) if held else lax.fori_loop(0, chunks, one, carry)
+
         sums = [mosaic.filled((height,), value, per_row) for value in work.start]
         if reduce := work.reduce:
-            sums = repeat(lambda _, values, sums: list(reduce(tile, sums, given, values)), sums)
+            sums = repeat(lambda _, x, sums: list(reduce(tile, sums, given, x)), sums, False)
         for ref, values in zip(kept, sums, strict=True):
             mosaic.store_global(ref.at[own], values)
         if write := work.write:
-
-            def finish(chunk: Index, values: Arrays, _: None) -> None:
-                window(chunk).store(results[0], write(window(chunk), sums, given, values))
-
-            repeat(finish, None)
+            [out] = results
+            repeat(lambda rows, x, _: rows.store(out, write(rows, sums, given, x)), None, True)
 
     def body(*refs: Any) -> None:
         block, run = grid_index("block"), lambda group: process(group * height, *refs)
@@ -101,3 +90,17 @@ def sweep(
     kernel = mosaic.launch(body, target, name=work.name, out_type=(result, kept), grid=grid)
     result, kept = kernel(list(inputs), [pad_to_multiple(values, height) for values in given])
     return result[0] if result else None, [values[:count] for values in kept]
+
+
+def _choose(work: Pass, inputs: Arrays, target: Target) -> tuple[Registers, int]:
+    """The tile, and the most blocks."""
+    (count, width), itemsize = inputs[0].shape, inputs[0].dtype.itemsize
+    vector = widest_vector(width, itemsize)
+    if width * len(inputs) <= _MOST_HELD // (1 if vector > 1 else 2):
+        return choose_registers(count, width, vector, target), count
+    if not (work.reduce and work.write):
+        return Registers(THREADS, 32 // vector, vector, target), count
+    # Few blocks keep the memory busy only with long chunks and whole vectors.
+    few = vector * itemsize == 16
+    values = (128 if few and width > 1.5 * _MOST_HELD else 64) // len(inputs)
+    return Registers(THREADS, values // vector, vector, target), 3 * target.cores if few else count

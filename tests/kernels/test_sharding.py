@@ -58,7 +58,19 @@ def on_one_device(function, *operands):
         return jax.jit(function)(*operands)
 
 
-def test_no_activation_is_gathered():
+def image_model(weights, tokens):
+    table, w, scale = weights
+    x = pk.embedding(table, tokens)
+    x = pk.layer_norm(x, x[:, :1], x[:, 1:2]).reshape(4, 2, 4, 64)
+    x = pk.rms_norm(x, scale, rope=pk.rope_tables(tokens[:, :2], 64), interleaved=True)
+    x = pk.max_pool(pk.conv2d(pk.silu(x), w[None, None], bias=scale, residual=x), 2)
+    return pk.cross_entropy(
+        pk.softmax(pk.swiglu(pk.avg_pool(x, (1, 2))))[:, 0, 0], tokens[:, 0] // 2
+    )
+
+
+@pytest.mark.parametrize("model", [model, image_model])
+def test_no_activation_is_gathered(model):
     step, operands = jax.value_and_grad(model), inputs(jnp.float32)
     with jax.set_mesh(mesh(4)):
         sharded = placed(mesh(4), *operands)

@@ -15,6 +15,7 @@ SHAPES = pytest.mark.parametrize(
         ((2, 1), jnp.bfloat16),
         ((4096,), jnp.float16),
         ((2, 50_257), jnp.bfloat16),
+        ((13, 20_000), jnp.bfloat16),
         full((4099, 128_256), jnp.bfloat16),
     ],
     ids=str,

@@ -37,6 +37,16 @@ OPS = {
         (2, 8, 64),
         (64, 64),
     ),
+    "conv2d": (
+        lambda x, w: pk.conv2d(x, w / 8, 2, bias=w[0, 0, 0], activation="silu"),
+        (1, 4, 4, 8),
+        (2, 2, 8, 16),
+    ),
+    "cross_entropy": (
+        lambda gate, up: pk.cross_entropy(pk.log_softmax(pk.swiglu(gate, up)), LABELS),
+        (2, 8, 64),
+        (2, 8, 64),
+    ),
 }
 
 
@@ -72,7 +82,7 @@ def test_finite_differences(name):
                 assert (ahead - behind) / 2 == pytest.approx((gradient * step).sum(), abs=tolerance)
 
 
-@each("matmul", "flash_attention", "layer_norm", "linear_cross_entropy")
+@each("matmul", "flash_attention", "layer_norm", "linear_cross_entropy", "cross_entropy")
 def test_vmap_of_grad_with_an_unmapped_operand(name):
     function, x_shape, w_shape = OPS[name]
     gradients = jax.vmap(jax.grad(scalar(function), (0, 1)), (0, None))
