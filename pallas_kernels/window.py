@@ -31,8 +31,9 @@ class Slide:
 
     @property
     def padding(self) -> tuple[int, int]:
-        """Before the input and after it. Negative, it cuts off what no window reads."""
-        return self.before, (self.outputs - 1) * self.stride + self.reach - self.size - self.before
+        """Before and after: the same if that gives these outputs, since cuDNN needs it so."""
+        least = (self.outputs - 1) * self.stride + self.reach - self.size - self.before
+        return self.before, min(max(self.before, least), least + self.stride - 1)
 
 
 type Window = tuple[Slide, Slide]  # Down and across.

@@ -60,10 +60,10 @@ def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[An
         whole = Rows(tile, width, (), first)
         held = load(whole) if chunks == 1 else None
 
-        def repeat(step: Callable[..., Any], carry: Any, last_use: bool) -> Any:
+        def repeat(step: Callable[..., Any], carry: Any, again: bool) -> Any:
             def one(index: Index, carry: Any) -> Any:
-                start = (chunks - 1 - index if last_use else index) * tile.shape[1]
-                rows = Rows(dataclasses.replace(tile, streams=last_use), width, (), first, start)
+                start = (chunks - 1 - index if again else index) * tile.shape[1]
+                rows = Rows(dataclasses.replace(tile, streams=again), width, (), first, start)
                 return step(rows, load(rows), carry)
 
             return step(whole, held, carry) if held else lax.fori_loop(0, chunks, one, carry)
@@ -74,8 +74,8 @@ def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[An
         for ref, values in zip(kept, sums, strict=True):
             mosaic.store_global(ref.at[own], values)
         if write := work.write:
-            [out] = results
-            repeat(lambda rows, x, _: rows.store(out, write(rows, sums, given, x)), None, True)
+            [out], again = results, work.reduce is not None
+            repeat(lambda rows, x, _: rows.store(out, write(rows, sums, given, x)), None, again)
 
     def body(*refs: Any) -> None:
         block, run = grid_index("block"), lambda group: process(group * height, *refs)
@@ -99,7 +99,7 @@ def _choose(work: Pass, inputs: Arrays, target: Target) -> tuple[Registers, int]
     if width * len(inputs) <= _MOST_HELD // (1 if vector > 1 else 2):
         return choose_registers(count, width, vector, target), count
     if not (work.reduce and work.write):
-        return Registers(THREADS, 32 // vector, vector, target), count
+        return Registers(THREADS, (64 if work.write else 32) // vector, vector, target), count
     # Few blocks keep the memory busy only with long chunks and whole vectors.
     few = vector * itemsize == 16
     values = (128 if few and width > 1.5 * _MOST_HELD else 64) // len(inputs)

@@ -76,6 +76,13 @@ def test_the_reference_is_the_formula():
     np.testing.assert_allclose(y, np.maximum(sum(taps) + bias + residual, 0), atol=1e-5)
 
 
+def test_cudnn_gets_even_padding_where_it_was_given():
+    x = jax.ShapeDtypeStruct((1, 224, 224, 3), jnp.float32)
+    down, across = checked_window("test", x, (7, 1), 2, (3, 0))
+    assert (down.padding, across.padding) == ((3, 3), (0, 0))
+    assert checked_window("test", x, 3, 2, "SAME")[0].padding == (0, 1)
+
+
 def by_definition(x, w, window):
     """In NumPy, which is quick for many small shapes."""
     far = 64
