@@ -37,7 +37,7 @@ def load(
       quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read.
       adapter: a LoRA adapter in PEFT's format, to put on this model.
     """
-    if is_adapter(source) or not is_classifier(Settings.read(hub.config_file(source))):
+    if not _classifies(source):
         return load_with_folder(source, dtype, quantize, adapter)[0]
     if Scheme.named(quantize) or adapter:
         raise ValueError(
@@ -54,6 +54,8 @@ def load_with_folder(
 ) -> tuple[LanguageModel, Path]:
     """Also returns the folder that has the tokenizer."""
     scheme, lora = Scheme.named(quantize), None
+    if _classifies(source):
+        raise ValueError(f"{source} classifies images, so it is for infer.classify")
     if is_adapter(source):
         if adapter:
             raise ValueError(f"{source} is an adapter itself, so it cannot take another")
@@ -68,3 +70,7 @@ def load_with_folder(
     lora.install(checkpoint.read(scheme), checkpoint.dtype)
     has_tokenizer = (lora.folder / "tokenizer.json").exists()
     return checkpoint.model, lora.folder if has_tokenizer else checkpoint.folder
+
+
+def _classifies(source: hub.Source) -> bool:
+    return not is_adapter(source) and is_classifier(Settings.read(hub.config_file(source)))

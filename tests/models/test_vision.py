@@ -95,7 +95,7 @@ def test_misuse():
         model(np.zeros((1, 32, 32, 3), np.uint8))
     with pytest.raises(ValueError, match="are for language models"):
         models.load(FIXTURES / "basic", quantize="int8")
-    with pytest.raises(ValueError, match="'resnet' is not supported"):
+    with pytest.raises(ValueError, match=r"it is for infer\.classify"):
         Engine.load(FIXTURES / "basic")
 
 
