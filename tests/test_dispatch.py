@@ -24,10 +24,14 @@ def trace_matmul(dtype=jnp.bfloat16, **options):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "reason"),
-    [("9.0", jnp.float8_e5m2, "not float8_e5m2"), ("8.6", jnp.bfloat16, "needs a Hopper GPU")],
+    [("9.0", jnp.float64, "not float64"), ("8.6", jnp.bfloat16, "needs a Hopper GPU")],
 )
 def test_a_fallback_on_a_gpu_warns_once_and_says_why(capability, dtype, reason):
-    with absent_gpu(capability), warnings.catch_warnings(record=True) as caught:
+    with (
+        jax.enable_x64(True),
+        absent_gpu(capability),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("always")
         choices = [trace_matmul(dtype), trace_matmul(dtype)]
         with pytest.raises(ValueError, match=reason):

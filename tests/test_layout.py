@@ -22,7 +22,7 @@ def imports(files):
 
 def test_the_kernels_need_only_jax_and_numpy():
     packages = {name.split(".")[0] for name in imports((ROOT / "pallas_kernels").rglob("*.py"))}
-    assert packages - sys.stdlib_module_names == {"jax", "numpy", "pallas_kernels"}
+    assert packages - sys.stdlib_module_names == {"jax", "jaxlib", "numpy", "pallas_kernels"}
 
 
 @pytest.mark.parametrize(
