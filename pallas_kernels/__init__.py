@@ -19,6 +19,7 @@ from pallas_kernels.quant.op import dequantize, quant_matmul, quantize
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, rope_tables
 from pallas_kernels.softmax.op import cross_entropy, log_softmax, softmax
+from pallas_kernels.target import use_architecture
 
 __all__ = [
     "Activation",
@@ -51,5 +52,6 @@ __all__ = [
     "silu",
     "softmax",
     "swiglu",
+    "use_architecture",
     "use_implementation",
 ]

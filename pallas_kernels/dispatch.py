@@ -14,13 +14,21 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.sharding import varying_like
-from pallas_kernels.target import SIMULATOR, Target, capability, current_device, target_for
+from pallas_kernels.target import (
+    Target,
+    capability,
+    current_device,
+    current_target,
+    forced_capability,
+    gpu_name,
+    lowering_as,
+)
 
 Implementation = Literal["auto", "pallas", "interpret", "xla"]
 
 
 class FallbackWarning(UserWarning):
-    """An op ran through XLA on a GPU where a kernel could have been expected."""
+    """An op ran through XLA on an accelerator, where a kernel could have been expected."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +48,9 @@ class Kernel:
     run: Callable[..., Any]  # Takes the op's operands and `target=`.
     design: str
     obstacle: str | None = None  # Why it cannot take these operands.
-    hopper_only: bool = True
-    simulator_since: tuple[int, int] = (0, 11)  # The first JAX that can interpret it.
+    hopper_only: bool = False
+    portable_design: str | None = None  # If that tier has another.
+    simulator_since: tuple[int, int] = (0, 11)  # The first JAX that can interpret Hopper's.
     # The two halves of a custom VJP, which also take `target=`. Without them, XLA differentiates.
     vjp: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
@@ -95,16 +104,16 @@ def dispatch[T](
 ) -> T:
     """Runs `kernel` or `reference` on `operands`; `main_operands` describe the call."""
     requested = _default.value if _checked(implementation) == "auto" else implementation
+    target = current_target(interpret=requested == "interpret")
     if any(x.size == 0 for x in main_operands.values()):
         chosen, reason = typing.cast(Implementation, "xla"), "an operand is empty"
     else:
-        chosen, reason = _choose(op, requested, kernel)
+        chosen, reason = _choose(op, requested, kernel, target)
     if (choices := _choices.get()) is not None:
         shapes = (f"{name} {x.dtype}{list(x.shape)}" for name, x in main_operands.items())
         choices.append(Choice(op, ", ".join(shapes), chosen, reason))
     if chosen == "xla":
         return reference(*operands)
-    target = SIMULATOR if chosen == "interpret" else target_for(current_device())
     _warn_if_gathered(op, jax.tree.leaves(dict(main_operands)))
     return _differentiable(op, kernel, reference, target)(*varying_like(operands, operands))
 
@@ -115,32 +124,33 @@ def _checked(implementation: Implementation) -> Implementation:
     return implementation
 
 
-def _choose(op: str, requested: Implementation, kernel: Kernel) -> tuple[Implementation, str]:
+def _choose(
+    op: str, requested: Implementation, kernel: Kernel, target: Target
+) -> tuple[Implementation, str]:
     if requested == "xla":
         return "xla", "requested"
+    device, obstacle = current_device(), kernel.obstacle
+    design = (target.portable and kernel.portable_design) or kernel.design
+    if kernel.hopper_only and target.portable:
+        name = gpu_name(forced) if (forced := forced_capability()) else device.device_kind
+        obstacle = f"the kernel for these operands needs a Hopper GPU, not {name}"
     if requested == "interpret":
-        if kernel.obstacle:
-            raise ValueError(f"{op} cannot be interpreted: {kernel.obstacle}")
-        if jax.__version_info__ < kernel.simulator_since:
+        if obstacle:
+            raise ValueError(f"{op} cannot be interpreted: {obstacle}")
+        if jax.__version_info__ < kernel.simulator_since and not target.portable:
             raise ValueError(
                 "{} cannot be interpreted before JAX {}.{}".format(op, *kernel.simulator_since)
             )
-        return "interpret", kernel.design
+        return "interpret", design
 
-    device = current_device()
-    sm = capability(device) or 0
-    if kernel.hopper_only and sm != 9:
-        obstacle: str | None = f"the kernel needs a Hopper GPU, not {device.device_kind}"
-    elif sm < 8:
-        obstacle = f"the kernel needs an Ampere or later GPU, not {device.device_kind}"
-    else:
-        obstacle = kernel.obstacle
+    if has_no_kernels := (capability(device) or 0) < 8:
+        obstacle = f"the kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}"
     if obstacle is None:
-        return "pallas", kernel.design
+        return "pallas", design
     if requested == "pallas":
         raise ValueError(f"{op} cannot use implementation='pallas': {obstacle}")
-    if sm:
-        _warn_once(f"{op} runs through XLA: {obstacle}")
+    if device.platform != "cpu":
+        _warn_once(f"{'every op' if has_no_kernels else op} runs through XLA: {obstacle}")
     return "xla", obstacle
 
 
@@ -161,9 +171,11 @@ def _warn_if_gathered(op: str, operands: Iterable[jax.Array]) -> None:
 def _differentiable(
     op: str, kernel: Kernel, reference: Callable[..., Any], target: Target
 ) -> Callable[..., Any]:
+    forced = None if target.interpret else forced_capability()
+
     def on_target(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*operands: Any) -> Any:
-            with jax.enable_x64(False):  # A kernel's indices are 32-bit.
+            with jax.enable_x64(False), lowering_as(forced):  # A kernel's indices are 32-bit.
                 return function(*operands, target=target)
 
         return call

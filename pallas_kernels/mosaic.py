@@ -6,6 +6,7 @@ source for both.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -85,8 +86,8 @@ def launch(
             buffers[key] = Tile(tma, mma)
         body(*refs, **buffers)
 
-    # Without shared memory nothing races, though `Registers.store` would seem to in the simulator.
-    shares = bool(scratch)
+    # To the simulator, each store of `Registers` or `Window` rewrites its whole array, and races.
+    checked = bool(scratch) and not target.portable
     kernel = plgpu.kernel(
         body_with_tiles,
         out_type=out_type,
@@ -101,7 +102,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(
             approx_math=True, reduction_scratch_bytes=reduction_bytes
         ),
-        interpret=plgpu.InterpretGPUParams(detect_races=shares) if target.interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=checked) if target.interpret else None,
     )
 
     def call(*inputs: Any) -> Any:
@@ -151,6 +152,11 @@ def div(a: Index, b: Index) -> jax.Array:
 
 def mod(a: Index, b: Index) -> jax.Array:
     return lax.rem(jnp.int32(a), jnp.int32(b))
+
+
+def unravel(index: jax.Array, sizes: tuple[int, ...]) -> list[jax.Array]:
+    """The place of a flat index among axes of such sizes, of which the last varies fastest."""
+    return [mod(div(index, math.prod(sizes[i + 1 :])), size) for i, size in enumerate(sizes)]
 
 
 def span(start: Index, size: int) -> Any:

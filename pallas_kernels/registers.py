@@ -16,13 +16,11 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, vector
 
+from pallas_kernels import ptx
 from pallas_kernels.mosaic import THREADS, Index, Ref, filled, spread, take
 from pallas_kernels.target import Target
-
-# New in JAX 0.12, which takes any other ref for one that is written.
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 def widest_vector(width: int, itemsize: int) -> int:
@@ -93,16 +91,16 @@ class Registers:
             return take(ref[...], self._every_index(arrays), fill)
 
         @plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(**_READ_ONLY), *[self.starts.layout] * len(arrays)),
+            arg_types=(ptx.READ_ONLY, *[self.starts.layout] * len(arrays)),
             return_type=plgpu.ShapeDtypeStruct(self.shape, ref.dtype, layout=self.layout),
         )
         def read(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> Any:
             filler = np.full(self.vector, fill, ref.dtype)
             loaded = [
-                _read(*place, filler, "cs" if self.streams else "nc")
+                ptx.read(*place, filler, "cs" if self.streams else "nc")
                 for place in _places(memory, indices)
             ]
-            return self._from_registers(loaded, ref.dtype)
+            return ptx.array(loaded, self.layout, self.shape, ref.dtype)
 
         return read(ref, *arrays)
 
@@ -118,7 +116,7 @@ class Registers:
         )
         def write(_: Any, memory: ir.Value, value: Any, *indices: mgpu.FragmentedArray) -> None:
             for place, register in zip(_places(memory, indices), value.registers.flat, strict=True):
-                _write(*place, register, "cs" if self.streams else "wb")
+                ptx.write(*place, register, "cs" if self.streams else "wb")
 
         write(ref, value, *arrays)
 
@@ -129,7 +127,7 @@ class Registers:
         )
         def shuffle(_: Any, tile: mgpu.FragmentedArray) -> Any:
             vectors = [vector.shuffle(each, each, order) for each in tile.registers.flat]
-            return self._from_registers(vectors, values.dtype)
+            return ptx.array(vectors, self.layout, self.shape, values.dtype)
 
         return shuffle(values)
 
@@ -140,63 +138,16 @@ class Registers:
         *leading, last = map(self.per_vector, indices)
         return *leading, last + self.iota(1) % self.vector
 
-    def _from_registers(self, values: Sequence[ir.Value], dtype: Any) -> mgpu.FragmentedArray:
-        layout = self.layout.to_mgpu()
-        registers = np.fromiter(values, object).reshape(layout.registers_shape(self.shape))
-        signed = True if jnp.issubdtype(dtype, jnp.integer) else None
-        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
-
 
 def _places(
     memory: ir.Value, indices: Sequence[mgpu.FragmentedArray]
 ) -> Iterator[tuple[ir.Value, ir.Value]]:
     """For each of a thread's vectors, its address and whether it is in bounds."""
-    kind, (i32, i64) = ir.MemRefType(memory.type), map(ir.IntegerType.get_signless, (32, 64))
-    base = llvm.ptrtoint(i64, mgpu.utils.memref_ptr(memory))
-    itemsize, strides = mgpu.utils.bytewidth(kind.element_type), kind.get_strides_and_offset()[0]
+    shape, i32 = ir.MemRefType(memory.type).shape, ir.IntegerType.get_signless(32)
     for registers in zip(*(index.registers.flat for index in indices), strict=True):
-        address, checks = base, []
-        for register, size, stride in zip(registers, kind.shape, strides, strict=True):
-            index = mgpu.utils.bitcast(register, i32)
-            checks.append(arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, i32)))
-            offset = arith.muli(arith.extsi(i64, index), mgpu.c(stride * itemsize, i64))
-            address = arith.addi(address, offset)
-        yield address, functools.reduce(arith.andi, checks)
-
-
-def _access(size: int) -> tuple[ir.Type, int, str, str]:
-    """For so many bytes: the type of a word, how many there are, and their PTX type and list."""
-    bits, words = min(8 * size, 32), max(size // 4, 1)
-    names = ", ".join(f"${i}" for i in range(words))
-    kind = f"v{words}.b32" if words > 1 else f"b{bits}"
-    return ir.IntegerType.get_signless(bits), words, kind, f"{{{names}}}"
-
-
-def _read(address: ir.Value, inside: ir.Value, filler: np.ndarray, caching: str) -> ir.Value:
-    if filler.nbytes > 16:
-        half, middle = filler[: len(filler) // 2], mgpu.c(filler.nbytes // 2, address.type)
-        halves = [
-            _read(each, inside, half, caching) for each in (address, arith.addi(address, middle))
-        ]
-        return mgpu.utils.vector_concat(halves)
-    word, words, kind, names = _access(filler.nbytes)
-    bits = int.from_bytes(filler.tobytes()[:4], "little")
-    ptx = "".join(f"mov.{kind[-3:]} ${i}, {bits}; " for i in range(words))
-    ptx += f"@${words + 1} ld.global.{caching}.{kind} {names}, [${words}];"
-    loaded = mgpu.utils.inline_ptx(ptx, address, inside, result_types=[word] * words)
-    packed = vector.from_elements(ir.VectorType.get((words,), word), loaded)
-    element = mgpu.utils.dtype_to_ir_type(filler.dtype)
-    return mgpu.utils.bitcast(packed, ir.VectorType.get(filler.shape, element))
-
-
-def _write(address: ir.Value, inside: ir.Value, value: ir.Value, caching: str) -> None:
-    if (size := mgpu.utils.bytewidth(value.type)) > 16:
-        half, middle = ir.VectorType(value.type).shape[0] // 2, mgpu.c(size // 2, address.type)
-        _write(address, inside, mgpu.utils.vector_slice(value, slice(0, half)), caching)
-        second = mgpu.utils.vector_slice(value, slice(half, None))
-        return _write(arith.addi(address, middle), inside, second, caching)
-    word, words, kind, names = _access(size)
-    packed = mgpu.utils.bitcast(value, ir.VectorType.get((words,), word))
-    parts = [vector.extract(packed, [], [i]) for i in range(words)]
-    ptx = f"st.global.{caching}.{kind} [${words}], {names};"
-    mgpu.utils.inline_ptx(ptx, *parts, address, predicate=inside)
+        place = [mgpu.utils.bitcast(register, i32) for register in registers]
+        checks = (
+            arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, i32))
+            for index, size in zip(place, shape, strict=True)
+        )
+        yield ptx.address(memory, place)[0], functools.reduce(arith.andi, checks)

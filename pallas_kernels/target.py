@@ -1,12 +1,16 @@
 """What a kernel is built for: the GPU that JAX is tracing for, or the simulator."""
 
+import contextlib
 import dataclasses
+import os
 from typing import Any
 
 import jax
 
 SMEM_BYTES = 227 * 1024  # The most shared memory that one Hopper block can have.
 _H100_CORES = 132
+_VARIABLE = "PALLAS_KERNELS_ARCH"
+_FORCIBLE = {"sm_80": 8.0, "sm_86": 8.6, "sm_89": 8.9}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,10 +19,27 @@ class Target:
 
     cores: int = _H100_CORES
     interpret: bool = False
+    portable: bool = False  # Its products use `mma`, and not Hopper's `wgmma` and TMA.
+    smem: int = SMEM_BYTES  # The most that a block can have.
 
 
-# So few cores that small inputs still make a persistent kernel loop over tiles.
-SIMULATOR = Target(cores=4, interpret=True)
+@dataclasses.dataclass(frozen=True)
+class _NamedGpu(jax.sharding.AbstractDevice):
+    compute_capability: str  # Mosaic GPU reads this, which the base class lacks.
+
+
+# Unlike a ContextVar, a user context is part of jit's cache key.
+_forced = jax.make_user_context(os.environ.get(_VARIABLE) or "auto")
+
+
+def use_architecture(architecture: str) -> contextlib.AbstractContextManager[Any]:
+    """Inside a `with` block, builds the kernels as for an older GPU, and runs them on this one.
+
+    "sm_80" gives an A100's kernels, "sm_86" and "sm_89" those of an RTX 3090 and 4090, and "auto"
+    the GPU's own. The environment variable PALLAS_KERNELS_ARCH sets it for a whole process.
+    """
+    _parsed("architecture", architecture)
+    return _forced(architecture)
 
 
 def current_device() -> Any:
@@ -36,5 +57,42 @@ def capability(device: Any) -> float | None:
     return float(f"{major}.{minor}") if dot else None
 
 
-def target_for(device: Any) -> Target:
-    return Target(getattr(device, "core_count", _H100_CORES))
+def forced_capability() -> float | None:
+    return _parsed(_VARIABLE, _forced.value)
+
+
+def current_target(interpret: bool = False) -> Target:
+    device = current_device()
+    own = 9.0 if interpret else capability(device) or 0.0
+    built_for = forced_capability() or own
+    # So few cores that the simulator's small inputs still make a persistent kernel loop.
+    cores = 4 if interpret else getattr(device, "core_count", _H100_CORES)
+    return Target(cores, interpret, built_for != 9, min(map(_smem, (own, built_for))))
+
+
+def gpu_name(compute_capability: float) -> str:
+    return f"an sm_{compute_capability * 10:.0f} GPU"
+
+
+def as_gpu(compute_capability: float) -> contextlib.AbstractContextManager[Any]:
+    """Makes what is traced inside a `with` block lower for such a GPU, present or not."""
+    device = _NamedGpu(gpu_name(compute_capability), None, "gpu", str(compute_capability))
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def lowering_as(forced: float | None) -> contextlib.AbstractContextManager[Any]:
+    """Makes Mosaic GPU's own code a forced architecture's too, unless a mesh is in the way."""
+    free = jax.sharding.get_abstract_mesh().empty
+    return as_gpu(forced) if forced and free else contextlib.nullcontext()
+
+
+def _smem(compute_capability: float) -> int:
+    if 9 <= compute_capability < 12:
+        return SMEM_BYTES
+    return (163 if compute_capability in (8.0, 8.7) else 99) * 1024
+
+
+def _parsed(what: str, architecture: str) -> float | None:
+    if (name := str(architecture).strip().lower()) != "auto" and name not in _FORCIBLE:
+        raise ValueError(f"{what} must be auto, {', '.join(_FORCIBLE)}, not {architecture!r}")
+    return _FORCIBLE.get(name)

@@ -1,6 +1,5 @@
-"""Runs kernels compiled on a Hopper GPU, and interpreted anywhere else."""
+"""Runs kernels compiled on a GPU, and interpreted elsewhere, as PALLAS_KERNELS_ARCH says."""
 
-import dataclasses
 import math
 
 import jax
@@ -13,16 +12,15 @@ import pallas_kernels as pk
 from benchmarks.parity import check_parity, with_gradients
 from pallas_kernels import target
 
-ON_HOPPER = target.capability(jax.devices()[0]) == 9
-KERNEL = "pallas" if ON_HOPPER else "interpret"
+ON_GPU = (target.capability(jax.devices()[0]) or 0) >= 8
+KERNEL = "pallas" if ON_GPU else "interpret"
+TARGET = target.current_target(interpret=not ON_GPU)
+_TOO_OLD = not ON_GPU and not TARGET.portable and jax.__version_info__ < (0, 12)
 
-full_size = pytest.mark.skipif(not ON_HOPPER, reason="too large to interpret")
-runs_attention = pytest.mark.skipif(
-    not ON_HOPPER and jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret attention"
-)
-unpacks_in_registers = pytest.mark.skipif(
-    not ON_HOPPER and jax.__version_info__ < (0, 12), reason="JAX 0.11 cannot interpret this wgmma"
-)
+full_size = pytest.mark.skipif(not ON_GPU, reason="too large to interpret")
+hopper_only = pytest.mark.skipif(TARGET.portable, reason="the portable tier has no such kernel")
+runs_attention = pytest.mark.skipif(_TOO_OLD, reason="JAX 0.11 cannot interpret attention")
+unpacks_in_registers = pytest.mark.skipif(_TOO_OLD, reason="JAX 0.11 cannot interpret this wgmma")
 
 
 def full(*values):
@@ -41,7 +39,7 @@ def normals(*shapes, dtype=jnp.bfloat16, seed=0):
 
 def assert_parity(function, *operands):
     result = jax.block_until_ready(check_parity(function, *operands, implementation=KERNEL))
-    simulated = not ON_HOPPER and all(x.size for x in jax.tree.leaves(operands))
+    simulated = not ON_GPU and all(x.size for x in jax.tree.leaves(operands))
     if simulated and jax.__version_info__ < (0, 12):  # Later versions raise on a race.
         assert not get_races().races_found
     return result
@@ -55,17 +53,6 @@ def assert_gradient_parity(function, *operands):
     return assert_parity(with_gradients(function), cotangent, *operands)[1]
 
 
-@dataclasses.dataclass(frozen=True)
-class _AbsentGpu(jax.sharding.AbstractDevice):
-    compute_capability: str
-
-
-def absent_gpu(capability="9.0"):
-    device = _AbsentGpu(f"an sm {capability} GPU", None, "gpu", capability)
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
-    return jax.sharding.use_abstract_mesh(mesh)
-
-
-def lower_for_cuda(function, *operands, capability="9.0"):
-    with absent_gpu(capability):
+def lower_for_cuda(function, *operands, capability=9.0):
+    with target.as_gpu(capability):
         return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()

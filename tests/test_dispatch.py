@@ -1,3 +1,4 @@
+import re
 import warnings
 
 import jax
@@ -7,7 +8,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels import dispatch
-from tests.support import KERNEL, absent_gpu, normals, runs_attention
+from pallas_kernels.target import as_gpu
+from tests.support import KERNEL, normals, runs_attention
 
 
 @pytest.fixture(autouse=True)
@@ -24,12 +26,16 @@ def trace_matmul(dtype=jnp.bfloat16, **options):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "reason"),
-    [("9.0", jnp.float64, "not float64"), ("8.6", jnp.bfloat16, "needs a Hopper GPU")],
+    [
+        (9.0, jnp.float64, "not float64"),
+        (8.6, jnp.float32, "matmul .* needs a Hopper GPU, not an sm_86 GPU"),
+        (7.5, jnp.float16, "need an NVIDIA GPU from Ampere on, not an sm_75 GPU"),
+    ],
 )
 def test_a_fallback_on_a_gpu_warns_once_and_says_why(capability, dtype, reason):
     with (
         jax.enable_x64(True),
-        absent_gpu(capability),
+        as_gpu(capability),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -38,7 +44,7 @@ def test_a_fallback_on_a_gpu_warns_once_and_says_why(capability, dtype, reason):
             trace_matmul(dtype, implementation="pallas")
     [warning] = caught
     assert warning.category is pk.FallbackWarning
-    assert reason in str(warning.message)
+    assert re.search(reason, str(warning.message))
     assert [choice.implementation for choice in choices] == ["xla", "xla"]
 
 
@@ -48,7 +54,7 @@ def test_a_fallback_on_a_gpu_warns_once_and_says_why(capability, dtype, reason):
 )
 @pytest.mark.filterwarnings("ignore:.*rules out")
 def test_tf32_only_where_the_precision_allows_it(precision, expected):
-    with absent_gpu(), jax.default_matmul_precision(precision):
+    with as_gpu(9.0), jax.default_matmul_precision(precision):
         assert trace_matmul(jnp.float32).implementation == expected
 
 

@@ -204,7 +204,7 @@ def test_memory_bound_ops_on_ampere():
         return pk.softmax(pk.swiglu(pk.max_pool(pk.layer_norm(x, scale), 2)))
 
     operands = abstract(1, 2, 2, 288), abstract(1, 4, 4, 576), abstract(576)
-    text = lower_for_cuda(with_gradients(ops), *operands, capability="8.0")
+    text = lower_for_cuda(with_gradients(ops), *operands, capability=8.0)
     assert all(f"{op}_backward" in text for op in ("layer_norm", "max_pool", "silu", "softmax"))
 
 

@@ -85,7 +85,7 @@ def _activate(
         rows, width = math.prod(shape[:split]), math.prod(shape[split:])
         operands = tuple(each.reshape(rows, parts, width) for each in arrays)
         obstacle = dtype_obstacle(x.dtype, jnp.float32) or flat.obstacle((rows, width), x.dtype)
-        chosen = Kernel(run, "one pass", obstacle, hopper_only=False, vjp=(save, gradients))
+        chosen = Kernel(run, "one pass", obstacle, vjp=(save, gradients))
         local = dict(zip(named, arrays, strict=True))
         return dispatch(op, implementation, chosen, plain, operands, local).reshape(shape)
 

@@ -12,7 +12,6 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.mosaic import (
-    MMA_ROWS,
     PER_COLUMN,
     PER_ROW,
     Index,
@@ -62,6 +61,10 @@ class BlockMask:
         lengths = self.mask.kv_lengths
         return self.kv_len if lengths is None else jnp.minimum(lengths[batch], self.kv_len)
 
+    def valid_rows(self, batch: Index, row: Index) -> Index | None:
+        """How many queries from `row` on are no padding, if any can be."""
+        return None if self.mask.q_lengths is None else self.mask.q_lengths[batch] - row
+
     def blocks(self, batch: Index, q_block: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The last block of keys that these queries can see, and how many lead up to it.
 
@@ -82,7 +85,7 @@ class BlockMask:
         return last, jnp.maximum(last - div(start, self.block_kv), 0) + 1
 
     def apply(self, scores: jax.Array, batch: Index, row: Index, kv_block: Index) -> jax.Array:
-        """Masks the scores of the 64 queries from `row` on."""
+        """Masks the scores of the queries from `row` on."""
         mask, shape, start = self.mask, scores.shape, kv_block * self.block_kv
         column, position = indices(shape, 1), indices(shape, 0) + (row + self.offset - start)
         end = self.valid_keys(batch) - start
@@ -93,7 +96,7 @@ class BlockMask:
             visible &= column >= position - mask.reach_back
         if mask.segment_ids is not None:
             q_ids, kv_ids = mask.segment_ids
-            of_rows = load_global(q_ids.at[batch, pl.ds(row, MMA_ROWS)], PER_ROW)
+            of_rows = load_global(q_ids.at[batch, pl.ds(row, shape[0])], PER_ROW)
             of_columns = load_global(kv_ids.at[batch, pl.ds(start, self.block_kv)], PER_COLUMN)
             visible &= spread(of_rows, shape, 0) == spread(of_columns, shape, 1)
         return jnp.where(visible, scores, -jnp.inf)
@@ -112,7 +115,7 @@ class BlockMask:
         if mask.reach_ahead is not None and (may_be_last or not (mask.causal and aligned)):
             crossings.append(start + self.block_kv - 1 > position + mask.reach_ahead)
         if mask.reach_back is not None:
-            crossings.append(start < position + MMA_ROWS - 1 - mask.reach_back)
+            crossings.append(start < position + len(scores) - 1 - mask.reach_back)
         if not crossings:
             return scores
         crossed = functools.reduce(operator.or_, crossings)

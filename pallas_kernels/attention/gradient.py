@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention import sm90_backward, sm90_forward
+from pallas_kernels.attention import designs
 from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.reference import clear_and_rotate, zero_past
@@ -20,7 +20,7 @@ type _Saved = tuple[_Operands, jax.Array, jax.Array]
 
 
 def forward(*operands: Any, scale: float, target: Target) -> tuple[jax.Array, _Saved]:
-    out, log_totals = sm90_forward.attend(*operands, scale=scale, target=target, for_gradient=True)
+    out, log_totals = designs.attend(*operands, scale=scale, target=target, for_gradient=True)
     return out, (operands, out, log_totals)
 
 
@@ -38,7 +38,7 @@ def backward(saved: _Saved, d_out: jax.Array, *, scale: float, target: Target) -
     statistics = log_totals, pad_to_multiple(means, BLOCK_Q)
 
     run = functools.partial(
-        sm90_backward.gradients,
+        designs.gradients,
         q,
         k,
         v,

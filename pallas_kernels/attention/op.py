@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from pallas_kernels.attention import gradient, reference, sm90_decode, sm90_forward
+from pallas_kernels.attention import designs, gradient, reference
 from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, MAX_HEAD_DIM
@@ -45,7 +45,7 @@ def flash_attention(
       causal: a query sees no key after its own position.
       scale: a Python number; `head_dim ** -0.5` by default.
       rope: from `rope_tables`, for the keys' positions, `[kv_len]` or `[batch, kv_len]`.
-        Queries are rotated inside the kernel, and keys by one `apply_rope` before it.
+        On Hopper queries are rotated inside the kernel; the rest by `apply_rope` before it.
       segment_ids: integers `[batch, kv_len]`, or a pair of them for queries and keys. A
         query sees only keys with its own id.
       window: a query sees only keys fewer than `window` positions away.
@@ -84,10 +84,16 @@ def flash_attention(
 
     run, forward, backward, plain = (
         functools.partial(function, scale=scale)
-        for function in (sm90_forward.attend, gradient.forward, gradient.backward, reference.attend)
+        for function in (designs.attend, gradient.forward, gradient.backward, reference.attend)
     )
-    design, obstacle = "persistent flash attention", _obstacle(q, scale)
-    kernel = Kernel(run, design, obstacle, simulator_since=(0, 12), vjp=(forward, backward))
+    kernel = Kernel(
+        run,
+        "persistent flash attention",
+        _obstacle(q, scale),
+        portable_design="mma flash attention",
+        simulator_since=(0, 12),
+        vjp=(forward, backward),
+    )
 
     def attend(
         q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, rope: Any, dropout: Any
@@ -139,7 +145,7 @@ def decode_attention(
     obstacle = _obstacle(q, scale)
     if (group := heads // k_cache.shape[2]) > MAX_DECODE_GROUP:
         obstacle = f"the kernel takes up to {MAX_DECODE_GROUP} heads per K/V head, not {group}"
-    run = functools.partial(sm90_decode.decode, scale=scale, window=window)
+    run = functools.partial(designs.decode, scale=scale, window=window)
     kernel = Kernel(run, "split along the cache", obstacle, simulator_since=(0, 12))
     decode = functools.partial(reference.decode, scale=scale, window=window)
 

@@ -8,7 +8,6 @@ group's heads. Each gradient is summed in one place, so the result is determinis
 
 import dataclasses
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -18,11 +17,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention import blocks
+from pallas_kernels.attention import sm90_blocks as blocks
 from pallas_kernels.attention.block_mask import BlockMask
 from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.schedule import Schedule
+from pallas_kernels.attention.softmax import pulled_back
 from pallas_kernels.attention.tiles import BLOCK_Q, BackwardTiles, choose_backward_tiles
 from pallas_kernels.mosaic import (
     MMA_ROWS,
@@ -37,7 +37,6 @@ from pallas_kernels.mosaic import (
     div,
     load_global,
     mod,
-    spread,
 )
 from pallas_kernels.ring import Ring
 from pallas_kernels.shapes import cdiv, pad_to_multiple
@@ -250,26 +249,25 @@ class _Block:
 
         # The weights again, and from their cotangents the scores'.
         scores = self.mask.apply_if_crossed(scores, work.batch, work.row, block)
+        statistics = own_statistics or [
+            plgpu.load(ref.at[pl.ds(slot * size, size)], layout=PER_COLUMN, optimized=False)
+            for ref in self.statistics_smem
+        ]
         if self.of_keys:
-            loaded = (
-                plgpu.load(ref.at[pl.ds(slot * size, size)], layout=PER_COLUMN, optimized=False)
-                for ref in self.statistics_smem
-            )
-            log_total, mean = (spread(x, scores.shape, 1) for x in loaded)
             mosaic.finish_reading(self.target)
-        else:
-            log_total, mean = (spread(x, scores.shape, 0) for x in own_statistics)
-        weights = kept = jnp.exp2(scores * (self.scale * math.log2(math.e)) - log_total)
-        if self.dropout:
-            query_head = head if self.of_keys else work.head
-            where = work.batch, query_head, work.row, block * size
-            keeps = blocks.kept(self.dropout, size, *where, keys_are_rows=self.of_keys)
-            kept = jnp.where(keeps, weights, 0)
-            d_weights = jnp.where(keeps, d_weights * self.dropout.gain, 0)
-        d_scores = weights * (d_weights - mean)
-        factors = [x.astype(self.held[0].dtype) for x in (d_scores, kept)[: len(sums)]]
+        where = work.batch, head if self.of_keys else work.head, work.row, block * size
+        d_scores, weights = pulled_back(
+            scores,
+            d_weights,
+            statistics,
+            self.scale,
+            self.dropout,
+            *where,
+            keys_are_rows=self.of_keys,
+        )
+        factors = [x.astype(self.held[0].dtype) for x in (d_scores, weights)[: len(sums)]]
 
-        # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and kept @ d_out is dV.
+        # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and weights @ d_out is dV.
         pairs = list(zip(factors, streamed, strict=False))
         sums = blocks.add_products(sums, pairs, work.first_panel)
         self.first_ring.release(step)

@@ -1,8 +1,7 @@
 """Attention of one query per head over a cache, on Hopper.
 
 Only the cache's bandwidth matters here. A block takes one K/V head, with all the query heads
-of its group as the rows of a tile, and an equal share of that row's valid keys. If a row is
-split over several blocks, a second small kernel merges their results.
+of its group as the rows of a tile, and an equal share of that row's valid keys. See `splits`.
 """
 
 import functools
@@ -14,8 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention import blocks
-from pallas_kernels.attention.blocks import Softmax
+from pallas_kernels.attention import sm90_blocks as blocks
+from pallas_kernels.attention import splits
+from pallas_kernels.attention.softmax import Softmax, scale_rows
 from pallas_kernels.attention.tiles import DecodeTiles, choose_decode_tiles
 from pallas_kernels.mosaic import (
     MMA_ROWS,
@@ -24,15 +24,12 @@ from pallas_kernels.mosaic import (
     Ref,
     Tile,
     TileType,
-    div,
     grid_index,
     mod,
     span,
 )
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
-
-_MERGED = 128  # Values that each block of the second kernel merges.
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "target", "tiles"))
@@ -62,13 +59,7 @@ def decode(
         q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
         blocks.fetch_head(q, row * kv_heads + head, 0, 0, q_smem, scratch["q_landed"])
 
-        # This block's share of the valid keys: `count` blocks from key `start` on.
-        end = jnp.clip(lengths[row], 0, capacity)
-        first = jnp.maximum(end - reach, 0)
-        total = div(end - first + block_kv - 1, block_kv)
-        before = div(total * split, tiles.splits)
-        count = div(total * (split + 1), tiles.splits) - before
-        start = first + before * block_kv
+        start, end, count = splits.share(lengths[row], capacity, reach, split, tiles)
 
         def fetch(source: Ref, smem: Tile, landed: Ref, i: jax.Array) -> None:
             slot = mod(i, tiles.stages)
@@ -95,7 +86,7 @@ def decode(
             softmax, weights, fade = softmax.update(scores, scale)
             plgpu.barrier_wait(scratch["v_landed"].at[slot])
             pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
-            sums = blocks.scale_rows(sums, fade)
+            sums = scale_rows(sums, fade)
             [sums] = blocks.add_products([sums], [(weights.astype(q.dtype), v_smem[slot])])
             fetch_v(i + tiles.stages)
             return sums, softmax
@@ -103,9 +94,8 @@ def decode(
         plgpu.barrier_wait(scratch["q_landed"])
         sums, softmax = lax.fori_loop(0, count, visit, (blocks.zero_sums(panels), Softmax.empty()))
 
-        # A split also writes its log-sum-exp beside every value, so merging is elementwise.
         log_total = mosaic.spread(softmax.log_total(), sums[0].shape, 0)
-        results = blocks.scale_rows(sums, softmax.normalizer()), [log_total] * panels
+        results = scale_rows(sums, softmax.normalizer()), [log_total] * panels
         buffers, _, width = staging.mma.shape
         sent = 0
         for out, result in zip(outs, results, strict=False):
@@ -118,15 +108,15 @@ def decode(
                 sent += 1
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    shape = (tiles.splits, *grouped.shape[:2], grouped.shape[3])
-    out_dtype = q.dtype if tiles.splits == 1 else jnp.float32
+    out_type = splits.result_types(grouped, tiles.splits)
+    out_dtype = out_type[0].dtype
     kv_type = TileType((tiles.stages, panels, block_kv, PANEL), q.dtype)
     landed = plgpu.Barrier(num_arrivals=panels, num_barriers=tiles.stages)
     kernel = mosaic.launch(
         body,
         target,
         name="decode_attention",
-        out_type=(jax.ShapeDtypeStruct(shape, out_dtype),) * min(tiles.splits, 2),
+        out_type=out_type,
         grid={"batch": batch, "split": tiles.splits, "head": kv_heads},
         scratch={
             "q_smem": TileType((panels, MMA_ROWS, PANEL), q.dtype),
@@ -139,38 +129,4 @@ def decode(
         },
     )
     outs = kernel(grouped, k, v, lengths)
-    out = outs[0] if tiles.splits == 1 else _merge(outs[0], outs[1], q.dtype, target)
-    return out.reshape(batch, heads, -1)[..., :head_dim]
-
-
-def _merge(parts: jax.Array, log_totals: jax.Array, dtype: jnp.dtype, target: Target) -> jax.Array:
-    """Averages `parts[splits, ...]` over the splits, with weights of `2 ** log_totals`."""
-    splits, size = len(parts), parts.size // len(parts)
-
-    def body(
-        parts: Ref, log_totals: Ref, out: Ref, *, inputs: Ref, staging: Ref, landed: Ref
-    ) -> None:
-        part = span(grid_index("block") * _MERGED, _MERGED)
-        for i, source in enumerate((parts, log_totals)):
-            plgpu.copy_gmem_to_smem(source.at[:, part], inputs.at[i], landed)
-        plgpu.barrier_wait(landed)
-        logs = [inputs[1, split] for split in range(splits)]
-        peak = functools.reduce(jnp.maximum, logs)
-        weights = [jnp.exp2(log - peak) for log in logs]
-        weighted = (weight * inputs[0, split] for split, weight in enumerate(weights))
-        merged = functools.reduce(jnp.add, weighted) / sum(weights)
-        mosaic.store_panel(merged, Tile(staging, staging), out.at[part])
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-    return mosaic.launch(
-        body,
-        target,
-        name="decode_attention_merge",
-        out_type=jax.ShapeDtypeStruct((size,), dtype),
-        grid={"block": cdiv(size, _MERGED)},
-        scratch={
-            "inputs": plgpu.SMEM((2, splits, _MERGED), jnp.float32),
-            "staging": plgpu.SMEM((_MERGED,), dtype),
-            "landed": plgpu.Barrier(num_arrivals=2),
-        },
-    )(parts.reshape(splits, size), log_totals.reshape(splits, size))
+    return splits.merged(outs, q, target)

@@ -17,12 +17,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention import blocks
+from pallas_kernels.attention import sm90_blocks as blocks
 from pallas_kernels.attention.block_mask import BlockMask
-from pallas_kernels.attention.blocks import Softmax
 from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.schedule import Schedule
+from pallas_kernels.attention.softmax import Softmax, finished, kept, scale_rows
 from pallas_kernels.attention.tiles import BLOCK_Q, ForwardTiles, choose_forward_tiles
 from pallas_kernels.mosaic import (
     MMA_ROWS,
@@ -34,7 +34,6 @@ from pallas_kernels.mosaic import (
     Tile,
     TileType,
     div,
-    indices,
     mod,
 )
 from pallas_kernels.ring import Ring
@@ -242,8 +241,8 @@ class _Block:
         softmax, weights, fade = softmax.update(scores, self.scale)
         if self.dropout:
             where = work.batch, work.head, work.row, kv_block * self.tiles.block_kv
-            weights = jnp.where(blocks.kept(self.dropout, self.tiles.block_kv, *where), weights, 0)
-        sums, weights = blocks.scale_rows(sums, fade), weights.astype(self.q.dtype)
+            weights = jnp.where(kept(self.dropout, weights.shape, *where), weights, 0)
+        sums, weights = scale_rows(sums, fade), weights.astype(self.q.dtype)
         v = self.v_smem[self.v_ring.wait(step)]
         plgpu.barrier_arrive(self.baton.at[1 - consumer])
 
@@ -273,11 +272,7 @@ class _Block:
     def store(
         self, sums: list[jax.Array], softmax: Softmax, work: _Work, consumer: jax.Array
     ) -> None:
-        factor, q_lengths = softmax.normalizer(), self.mask.mask.q_lengths
-        panels = blocks.scale_rows(sums, factor * self.dropout.gain if self.dropout else factor)
-        if q_lengths is not None:
-            valid = indices(panels[0].shape, 0) < q_lengths[work.batch] - work.row
-            panels = [jnp.where(valid, panel, 0) for panel in panels]
+        panels = finished(sums, softmax, self.dropout, self.mask.valid_rows(work.batch, work.row))
         blocks.store_head(panels, self.staging[consumer], self.out, work.batch, work.row, work.head)
         for ref in self.log_totals:
             ref[work.batch, work.head, pl.ds(work.row, MMA_ROWS)] = softmax.log_total()

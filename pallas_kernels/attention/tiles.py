@@ -32,6 +32,15 @@ class DecodeTiles:
     splits: int  # Blocks that share one row of the cache.
 
 
+@dataclasses.dataclass(frozen=True)
+class PortableTiles:
+    """One warpgroup holds so many `rows` of one side, and visits the other a `block` at a time."""
+
+    rows: int
+    block: int
+    columns: int = MAX_HEAD_DIM  # Of a gradient's head, summed at one time.
+
+
 def choose_forward_tiles(head_dim: int) -> ForwardTiles:
     if head_dim <= 64:
         return ForwardTiles(128, stages=4, q_stages=2)
@@ -56,3 +65,23 @@ def choose_decode_tiles(rows: int, capacity: int, head_dim: int, cores: int) -> 
     """`rows` counts the K/V heads of the whole batch. Two blocks fit a core up to heads of 128."""
     block_kv = 128 if head_dim <= 64 else 64
     return DecodeTiles(block_kv, 2, max(1, min(cores // rows, cdiv(capacity, 128), 32)))
+
+
+def choose_portable_forward_tiles(head_dim: int, q_len: int) -> PortableTiles:
+    """All the portable tiles fit in 99 KiB of shared memory, and in the registers."""
+    if head_dim > 128:
+        return PortableTiles(64, 32)
+    return PortableTiles(128 if q_len > 64 else 64, 64)
+
+
+def choose_portable_backward_tiles(head_dim: int, of_keys: bool) -> PortableTiles:
+    if head_dim > 128:
+        return PortableTiles(64, 16, columns=128 if of_keys else 256)
+    return PortableTiles(64, 64 if head_dim <= 64 or not of_keys else 32)
+
+
+def choose_portable_decode_tiles(
+    rows: int, capacity: int, head_dim: int, cores: int
+) -> DecodeTiles:
+    splits = max(1, min(2 * cores // rows, cdiv(capacity, 128), 32))
+    return DecodeTiles(64 if head_dim <= 128 else 32, 2, splits)

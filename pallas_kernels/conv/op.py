@@ -54,7 +54,9 @@ def conv2d(
 
     functions = passes.convolve, passes.convolve_and_save, passes.gradients, reference.convolve
     run, save, gradients, plain = bind({"window": window, "activation": activation}, *functions)
-    kernel = Kernel(run, "implicit GEMM", dtype_obstacle(x.dtype), vjp=(save, gradients))
+    kernel = Kernel(
+        run, "implicit GEMM", dtype_obstacle(x.dtype), hopper_only=True, vjp=(save, gradients)
+    )
 
     def convolve(*operands: Any) -> jax.Array:
         return dispatch(

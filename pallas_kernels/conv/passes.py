@@ -8,8 +8,8 @@ import jax
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.conv import sm90, sm90_weight_gradient
 from pallas_kernels.conv.rewrite import Rewrite, transposed
+from pallas_kernels.matmul.epilogue_gradient import pull_back
 from pallas_kernels.matmul.problem import Output
-from pallas_kernels.matmul.sm90_epilogue_gradient import pull_back
 from pallas_kernels.target import Target
 from pallas_kernels.window import Window
 

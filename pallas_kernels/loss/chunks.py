@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.loss.sm90 import Tiled, softmax_by_tile
+from pallas_kernels.loss.kernel import Tiled, softmax_by_tile
 from pallas_kernels.loss.tiles import FEW_CHUNKS, choose_chunk_rows
 from pallas_kernels.matmul.gradient import Factor, product
 from pallas_kernels.mosaic import PANEL

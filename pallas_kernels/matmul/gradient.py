@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from pallas_kernels.matmul import reference, sm90_epilogue_gradient
+from pallas_kernels.matmul import epilogue_gradient, reference
 from pallas_kernels.matmul.designs import solve
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.target import Target
@@ -79,7 +79,7 @@ def through_epilogue(
         cotangent, d_rope = unrotate(cotangent)
     d_products: _Arrays = (cotangent,)
     if output.activation or output.bias is not None:
-        d_products, d_bias = sm90_epilogue_gradient.pull_back(
+        d_products, d_bias = epilogue_gradient.pull_back(
             cotangent, kept, output.activation, output.bias is not None, target
         )
     if d_bias is not None:

@@ -199,11 +199,14 @@ def _solve(
     if isinstance(problem.outputs[0].weights[0], Quantized):
         kernel = quant_designs.kernel(problem)
         return dispatch(op, implementation, kernel, quant_reference.solve, (problem,), named)
-    obstacle = tf32.obstacle() if problem.a.dtype == jnp.float32 else None
+    is_tf32 = problem.a.dtype == jnp.float32
+    obstacle = tf32.obstacle() if is_tf32 else None
     for dtype in problem.a.dtype, problem.out_dtype:
         obstacle = obstacle or dtype_obstacle(dtype, jnp.float32)
     vjp = functools.partial(gradient.forward, designs.solve), gradient.backward
-    kernel = Kernel(designs.solve, designs.describe(problem), obstacle, vjp=vjp)
+    kernel = Kernel(
+        designs.solve, designs.describe(problem), obstacle, is_tf32, "mma GEMM", vjp=vjp
+    )
     return dispatch(op, implementation, kernel, reference.solve, (problem,), named)
 
 

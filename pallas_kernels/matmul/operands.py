@@ -1,4 +1,4 @@
-"""How the GEMM kernels address their operands, and the padding that TMA makes necessary."""
+"""How the GEMM kernels address their operands, and the padding that their copies need."""
 
 import dataclasses
 import functools
@@ -6,28 +6,37 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.mosaic import PANEL, TMA_ALIGNMENT, Index, Ref, span
+from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 
 
-def aligned(problem: Problem, rows: int, columns: int) -> Problem:
-    """Pads what TMA cannot address, and what the epilogue reads in `rows` by `columns` parts.
+def aligned(problem: Problem, rows: int, columns: int, multiple: int = PANEL) -> Problem:
+    """Pads what copies cannot address, and what the epilogue reads in `rows` by `columns` parts.
 
     An operand whose K is contiguous needs K to be a multiple of 8. Otherwise its M or N must
-    also be a multiple of 64. The matrices of real models need nothing, and are not copied.
+    also be a `multiple`. The matrices of real models need nothing, and are not copied. Nor are
+    packed codes, and their scales only if N is no multiple of 8.
     """
-    k_last, k_first = (1, TMA_ALIGNMENT), (TMA_ALIGNMENT, PANEL)
+    k_last, k_first = (1, TMA_ALIGNMENT), (TMA_ALIGNMENT, multiple)
 
     def pad(tree: Any, *multiples: int) -> Any:
         return jax.tree.map(lambda x: pad_to_multiple(x, *multiples), tree)
 
+    def align_weight(w: Any) -> Any:
+        if isinstance(w, Quantized):
+            scales, zero_points = pad((w.scales, w.zero_points), TMA_ALIGNMENT)
+            return dataclasses.replace(w, scales=scales, zero_points=zero_points)
+        return pad(w, *(k_last if problem.transpose_b else k_first))
+
     def align(output: Output) -> Output:
         return dataclasses.replace(
             output,
-            weights=pad(output.weights, *(k_last if problem.transpose_b else k_first)),
+            weights=tuple(map(align_weight, output.weights)),
             bias=pad(output.bias, columns),
             residual=pad(output.residual, TMA_ALIGNMENT),
             rope=pad(output.rope, rows, 1),
@@ -46,6 +55,18 @@ def result_types(problem: Problem) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 def trimmed(problem: Problem, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     return tuple(y[:, :, :n] for y, n in zip(results, problem.result_widths, strict=True))
+
+
+def summed_over_shares(
+    launch: Callable[..., tuple[jax.Array, ...]], problem: Problem, splits: int
+) -> tuple[jax.Array, ...]:
+    """Calls `launch(problem, out_type)`. With several shares of K, these take the batch's place."""
+    if splits == 1:
+        return trimmed(problem, launch(problem, result_types(problem)))
+    wide = dataclasses.replace(problem, out_dtype=jnp.float32)
+    [result] = result_types(wide)
+    [sums] = trimmed(problem, launch(wide, (result.update(shape=(splits, *result.shape[1:])),)))
+    return (sums.sum(axis=0, keepdims=True).astype(problem.out_dtype),)
 
 
 def panel_shape(size: int, k_last: bool, k: int = PANEL) -> tuple[int, int]:

@@ -58,16 +58,8 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 def solve_with(
     block_class: Callable[..., "Block"], name: str, problem: Problem, tiles: Tiles, target: Target
 ) -> tuple[jax.Array, ...]:
-    if tiles.splits > 1:
-        wide = dataclasses.replace(problem, out_dtype=jnp.float32)
-        [result] = operands.result_types(wide)
-        shares = result.update(shape=(tiles.splits, *result.shape[1:]))
-        [sums] = operands.trimmed(
-            problem, launch(block_class, name, wide, (shares,), tiles, target)
-        )
-        return (sums.sum(axis=0, keepdims=True).astype(problem.out_dtype),)
-    results = launch(block_class, name, problem, operands.result_types(problem), tiles, target)
-    return operands.trimmed(problem, results)
+    run = functools.partial(launch, block_class, name, tiles=tiles, target=target)
+    return operands.summed_over_shares(run, problem, tiles.splits)
 
 
 def launch(

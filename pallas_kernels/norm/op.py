@@ -95,7 +95,7 @@ def _normalize(
     passes = forward.normalize, forward.normalize_and_save, backward.gradients
     run, save, gradients, plain = bind({"options": options}, *passes, reference.normalize)
     design = "one pass with rows in registers"
-    kernel = Kernel(run, design, obstacle, hopper_only=False, vjp=(save, gradients))
+    kernel = Kernel(run, design, obstacle, vjp=(save, gradients))
 
     def normalize(x: jax.Array, scale: jax.Array, bias: Any, residual: Any, rope: Any) -> Any:
         split = 1 if scale.ndim > 1 else 0

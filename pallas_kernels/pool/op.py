@@ -70,7 +70,7 @@ def _pool(
     run, save, gradient, plain = functions
     obstacle = obstacle or dtype_obstacle(x.dtype, jnp.float32) or flat.obstacle(x.shape, x.dtype)
     design = "a thread for each vector of channels"
-    chosen = Kernel(run, design, obstacle, hopper_only=False, vjp=(save, gradient))
+    chosen = Kernel(run, design, obstacle, vjp=(save, gradient))
     return over_batch(
         lambda x: dispatch(op, implementation, chosen, plain, (x,), {"x": x}), x, batched=[True]
     )

@@ -10,7 +10,7 @@ from pallas_kernels.dispatch import Kernel, dtype_obstacle
 from pallas_kernels.matmul import gradient
 from pallas_kernels.matmul.gradient import Factor
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.quant import reference, sm90_8bit, sm90_decode, sm90_prefill
+from pallas_kernels.quant import reference, sm80, sm90_8bit, sm90_decode, sm90_prefill
 from pallas_kernels.quant.tiles import suits_decode
 from pallas_kernels.target import Target
 
@@ -19,15 +19,21 @@ def kernel(problem: Problem) -> Kernel:
     w, vjp = problem.outputs[0].weights[0], (functools.partial(gradient.forward, solve), _backward)
     obstacle = dtype_obstacle(problem.out_dtype, jnp.float32)
     if reference.is_quantized(problem.a):
-        return Kernel(solve, "8-bit GEMM", obstacle or sm90_8bit.obstacle(problem.a, w), vjp=vjp)
+        obstacle = obstacle or sm90_8bit.obstacle(problem.a, w)
+        return Kernel(solve, "8-bit GEMM", obstacle, hopper_only=True, vjp=vjp)
     design = f"weight-only GEMM for {'few' if suits_decode(problem) else 'many'} rows"
     obstacle = dtype_obstacle(problem.a.dtype) or obstacle
-    return Kernel(solve, design, obstacle, simulator_since=(0, 12), vjp=vjp)
+    portable = "weight-only mma GEMM"
+    return Kernel(
+        solve, design, obstacle, portable_design=portable, simulator_since=(0, 12), vjp=vjp
+    )
 
 
 def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
     if reference.is_quantized(problem.a):
         return sm90_8bit.solve(problem, target)
+    if target.portable:
+        return sm80.solve(problem, target)
     return (sm90_decode if suits_decode(problem) else sm90_prefill).solve(problem, target)
 
 

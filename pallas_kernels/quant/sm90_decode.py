@@ -53,7 +53,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     results = sm90_split_k.launch(
         main_loop,
         "quant_decode",
-        sm90_pipeline.aligned(problem, tiles.m, tiles.n),
+        operands.aligned(problem, tiles.m, tiles.n),
         (tiles.m, tiles.n, tiles.splits, tiles.teams),
         target,
         sm90_pipeline.scratch(problem, tiles, team_size),

@@ -10,54 +10,81 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, TileType, span
+from pallas_kernels.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    PER_ROW,
+    WGMMA,
+    Index,
+    Ref,
+    Tile,
+    TileType,
+    span,
+    spread,
+)
 from pallas_kernels.quant.quantized import Quantized
-from pallas_kernels.quant.sm90_unpack import Strip
 from pallas_kernels.quant.tiles import Tiles, groups_per_step, step_size, strips
+from pallas_kernels.quant.unpack import codes_per_word, dequantize, tables
 from pallas_kernels.ring import Ring
-from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
-
-
-def aligned(problem: Problem, rows: int, columns: int) -> Problem:
-    """As `operands.aligned`. Codes never need padding, and scales only if N is no multiple of 8."""
-
-    def align(w: Quantized) -> Quantized:
-        scales, zero_points = jax.tree.map(
-            lambda x: pad_to_multiple(x, mosaic.TMA_ALIGNMENT), (w.scales, w.zero_points)
-        )
-        return dataclasses.replace(w, scales=scales, zero_points=zero_points)
-
-    rest = operands.aligned(problem.with_weights(lambda w: None), rows, columns)
-    outputs = (
-        dataclasses.replace(padded, weights=tuple(map(align, output.weights)))
-        for padded, output in zip(rest.outputs, problem.outputs, strict=True)
-    )
-    return dataclasses.replace(rest, outputs=tuple(outputs))
 
 
 def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
     """What a `Pipeline` is made from, if so many consumers read each step."""
     w, count = problem.outputs[0].weights[0], strips(problem, tiles.n)
     slots, dtype = (tiles.stages, count), w._words.dtype
-    tables = [plgpu.SMEM((*slots, groups_per_step(w), MMA_ROWS), w.dtype)] * len(_tables(w))
+    buffers = [plgpu.SMEM((*slots, groups_per_step(w), MMA_ROWS), w.dtype)] * len(tables(w))
     return {
         "x": TileType((tiles.x_stages, tiles.x_panels, tiles.m, PANEL), problem.a.dtype),
         "words": TileType((*slots, MMA_ROWS, mosaic.panel_width(dtype)), dtype),
-        "tables": tables,
+        "tables": buffers,
         "x_barriers": Ring.barriers(tiles.x_stages, tiles.x_panels, readers),
-        "w_barriers": Ring.barriers(tiles.stages, count * (1 + len(tables)), readers),
+        "w_barriers": Ring.barriers(tiles.stages, count * (1 + len(buffers)), readers),
     }
 
 
-def _tables(w: Quantized) -> list[Ref]:
-    return [w.scales] if w.zero_points is None else [w.scales, w.zero_points]
+@dataclasses.dataclass(frozen=True)
+class Strip:
+    """64 columns of a weight by one step of K, still packed, in a warpgroup's registers."""
+
+    w: Quantized
+    words: jax.Array
+    tables: list[list[jax.Array]]  # Each group's scales, and any zero points.
+
+    @classmethod
+    def load(cls, w: Quantized, words: Ref, *tables: Ref) -> "Strip":
+        def groups(ref: Ref) -> list[jax.Array]:
+            return [plgpu.load(ref.at[group], layout=PER_ROW) for group in range(ref.shape[0])]
+
+        return cls(w, plgpu.load(words, layout=_packed_layout(w)), list(map(groups, tables)))
+
+    def panel(self, index: int, target: Target) -> jax.Array:
+        """Dequantizes 64 values of K."""
+        w, count = self.w, PANEL // codes_per_word(self.w)
+
+        def by_group(values: list[jax.Array]) -> jax.Array:
+            width = min(w.group_size or PANEL, PANEL)
+            starts = range(index * PANEL, (index + 1) * PANEL, width)
+            rows = [values[start // w.group_size if w.group_size else 0] for start in starts]
+            return jnp.concatenate([spread(row, (MMA_ROWS, width), 0) for row in rows], axis=1)
+
+        words, layouts = (
+            self.words[:, index * count : (index + 1) * count],
+            (_packed_layout(w), WGMMA),
+        )
+        return dequantize(w, words, list(map(by_group, self.tables)), layouts, target)
+
+
+def _packed_layout(w: Quantized) -> Any:
+    return WGMMA if w.bits == 4 else plgpu.Layout.WGMMA_8BIT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +147,7 @@ class Pipeline:
             across = span(column + start, MMA_ROWS)
             source = w._words.at[across, span(k_step * width, width)]
             plgpu.copy_gmem_to_smem(source, self.words[slot, strip].tma, landed)
-            for table, buffer in zip(_tables(w), self.tables, strict=True):
+            for table, buffer in zip(tables(w), self.tables, strict=True):
                 plgpu.copy_gmem_to_smem(table.at[along, across], buffer.at[slot, strip], landed)
 
     def _fetch_x(self, x_step: Index, row: Index, k_step: Index) -> None:

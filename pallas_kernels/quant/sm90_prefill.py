@@ -87,7 +87,7 @@ def _launch(problem: Problem, target: Target, tiles: Tiles) -> tuple[jax.Array, 
             "landed": plgpu.Barrier(num_arrivals=tiles.m // MMA_ROWS, num_barriers=_CONSUMERS),
         },
     )
-    padded = sm90_pipeline.aligned(problem, MMA_ROWS, MMA_ROWS)
+    padded = operands.aligned(problem, MMA_ROWS, MMA_ROWS)
     if problem.has_residual:
         [output] = padded.outputs
         output = dataclasses.replace(output, residual=pad_to_multiple(output.residual, *whole))

@@ -44,7 +44,7 @@ def cross_entropy(
     labels, share = checked_labels(op, labels, logits, logits.shape[-1])
     obstacle = dtype_obstacle(logits.dtype, jnp.float32)
     vjp = kernel.losses_and_save, kernel.losses_gradient
-    chosen = Kernel(kernel.losses, _DESIGN, obstacle, hopper_only=False, vjp=vjp)
+    chosen = Kernel(kernel.losses, _DESIGN, obstacle, vjp=vjp)
 
     def losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
         operands, named = (_rows(logits), labels.ravel()), {"logits": logits}
@@ -60,7 +60,7 @@ def _softmax(op: str, implementation: Implementation, x: jax.Array, log: bool) -
     passes = kernel.softmax, kernel.softmax_and_save, kernel.softmax_gradient
     run, save, gradient, plain = bind({"log": log}, *passes, reference.softmax)
     obstacle = dtype_obstacle(x.dtype, jnp.float32)
-    chosen = Kernel(run, _DESIGN, obstacle, hopper_only=False, vjp=(save, gradient))
+    chosen = Kernel(run, _DESIGN, obstacle, vjp=(save, gradient))
 
     def normalize(x: jax.Array) -> jax.Array:
         return dispatch(op, implementation, chosen, plain, (_rows(x),), {"x": x}).reshape(x.shape)

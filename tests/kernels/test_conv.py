@@ -11,7 +11,9 @@ from jax import lax
 import pallas_kernels as pk
 from pallas_kernels.conv.rewrite import Rewrite, transposed
 from pallas_kernels.window import checked_window
-from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, normals
+from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
+
+pytestmark = hopper_only
 
 
 def conv(**options):

@@ -7,7 +7,7 @@ import pytest
 
 import pallas_kernels as pk
 from benchmarks.parity import with_gradients
-from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, normals
+from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,7 @@ def test_empty():
         full(3, 960, 64, False),
     ],
 )
+@hopper_only
 def test_float32_as_tf32(m, k, n, transposed):
     """The bound is TF32's own, since XLA may choose to multiply in full float32."""
     shapes = (m, k), (n, k) if transposed else (k, n), (n,), (m, n)

@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import target
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.quant import reference, sm90_decode, sm90_prefill
 from pallas_kernels.quant.tiles import Tiles
 from tests.support import (
     KERNEL,
-    ON_HOPPER,
+    ON_GPU,
+    TARGET,
     assert_gradient_parity,
     assert_parity,
     full,
+    hopper_only,
     normals,
     unpacks_in_registers,
 )
@@ -94,7 +95,7 @@ def test_the_kernel_multiplies_by_the_very_values_that_dequantize_gives(scheme):
 @pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("m", [9, 131, full(64), full(2000)])
 def test_epilogue(m, out_dtype):
-    k, n = (4096, 4100) if ON_HOPPER else (256, 140)
+    k, n = (4096, 4100) if ON_GPU else (256, 140)
     x, bias = normals((m, k), (n,))
 
     def product(x, w, bias, residual):
@@ -106,7 +107,7 @@ def test_epilogue(m, out_dtype):
 @unpacks_in_registers
 @pytest.mark.parametrize("m", [2, 70, full(32), full(64), full(2000)])
 def test_gated(m):
-    shape = (4096, 14336) if ON_HOPPER else (256, 136)
+    shape = (4096, 14336) if ON_GPU else (256, 136)
     weights = quantized(shape), quantized(shape, seed=2)
     assert_parity(pk.gated_matmul, *normals((m, shape[0])), *weights)
 
@@ -114,7 +115,7 @@ def test_gated(m):
 @unpacks_in_registers
 @pytest.mark.parametrize(("seq", "head_dim"), [(1, 64), (3, 128), (40, 64), full(32, 128)])
 def test_qkv_projection(seq, head_dim):
-    k, heads = (4096, (32, 8, 8)) if ON_HOPPER else (128, (2, 1, 1))
+    k, heads = (4096, (32, 8, 8)) if ON_GPU else (128, (2, 1, 1))
     weights = [quantized((k, each * head_dim), seed=i) for i, each in enumerate(heads)]
     biases = normals(*[(each * head_dim,) for each in heads])
 
@@ -133,10 +134,11 @@ def test_qkv_projection(seq, head_dim):
         (sm90_prefill, 300, Tiles(256, 128, stages=2, x_stages=3, x_panels=1)),
     ],
 )
+@hopper_only
 def test_tiles_that_small_problems_never_choose(kernel, m, tiles):
     [x] = normals((1, m, 1100))
     problem = Problem(x, (Output((quantized((1100, 136)),)),), jnp.dtype(jnp.float32))
-    [result] = kernel.solve(problem, target.Target() if ON_HOPPER else target.SIMULATOR, tiles)
+    [result] = kernel.solve(problem, TARGET, tiles)
     np.testing.assert_allclose(result, reference.solve(problem)[0], atol=0.1)
 
 
@@ -155,6 +157,7 @@ def test_tiles_that_small_problems_never_choose(kernel, m, tiles):
 @pytest.mark.parametrize(
     ("m", "k", "n"), [(70, 200, 75), full(1, 14336, 512), full(2048, 4096, 4096)]
 )
+@hopper_only
 def test_both_operands_quantized(x_scheme, w_scheme, m, k, n):
     x, w = quantized((m, k), x_scheme, seed=3, axis=-1), quantized((k, n), w_scheme)
 
@@ -167,7 +170,7 @@ def test_both_operands_quantized(x_scheme, w_scheme, m, k, n):
 @unpacks_in_registers
 @pytest.mark.parametrize("m", [5, 70, full(2048)])
 def test_gradients_reach_activations_bias_and_residual(m):
-    k, n = (2048, 4096) if ON_HOPPER else (200, 72)
+    k, n = (2048, 4096) if ON_GPU else (200, 72)
     w = quantized((k, n), "int4, zero points")
 
     def product(x, bias, residual):
@@ -176,11 +179,13 @@ def test_gradients_reach_activations_bias_and_residual(m):
     assert_gradient_parity(product, *normals((m, k), (n,), (m, n)))
 
 
+@hopper_only
 def test_fp8_is_summed_in_parts_past_4096():
     x, w = quantized((3, 4300), "fp8", seed=3, axis=-1), quantized((4300, 64), "fp8")
     assert_parity(pk.quant_matmul, x, w)
 
 
+@hopper_only
 def test_float32_scales_on_both_sides_and_the_biass_gradient():
     x, w = (
         quantized((9, 128), "int8", jnp.float32, axis=-1),
@@ -241,11 +246,12 @@ X, W = jnp.ones((2, 64), jnp.bfloat16), jnp.ones((64, 64), jnp.bfloat16)
         (lambda q: pk.gated_matmul(X, q(W), q(W, 8)), "quantized alike"),
         (lambda q: pk.gated_matmul(X, q(W), W), "quantized alike"),
         (lambda q: pk.gated_matmul(X, q(W), q(W), transpose_w=True), "do not transpose"),
-        (
+        pytest.param(
             lambda q: pk.quant_matmul(
                 q(X, 8, axis=-1, symmetric=False), q(W, 8), implementation=KERNEL
             ),
             "zero points do not fit",
+            marks=hopper_only,
         ),
     ],
 )

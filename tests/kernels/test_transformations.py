@@ -10,9 +10,10 @@ import pytest
 import pallas_kernels as pk
 from tests.support import (
     KERNEL,
-    ON_HOPPER,
+    ON_GPU,
     assert_gradient_parity,
     assert_parity,
+    hopper_only,
     lower_for_cuda,
     normals,
     runs_attention,
@@ -51,7 +52,7 @@ OPS = {
 
 
 def each(*names):
-    marks = {"flash_attention": runs_attention}
+    marks = {"flash_attention": runs_attention, "conv2d": hopper_only}
     return pytest.mark.parametrize("name", [pytest.param(n, marks=marks.get(n, ())) for n in names])
 
 
@@ -100,12 +101,12 @@ def test_scan():
     assert_gradient_parity(layers, *normals((8, 64), (2, 64, 64)))
 
 
-@pytest.mark.parametrize("name", OPS)
+@each(*OPS)
 def test_remat(name):
     """The simulator cannot differentiate `jax.checkpoint`, so off a GPU this only lowers."""
     function, *shapes = OPS[name]
     gradients = jax.grad(scalar(jax.checkpoint(function)), (0, 1))
-    if ON_HOPPER:
+    if ON_GPU:
         assert_parity(gradients, *normals(*shapes))
     else:
         assert "dot_general" not in lower_for_cuda(gradients, *normals(*shapes))

@@ -11,7 +11,7 @@ import models
 from configs.parse import parse
 from infer import Engine
 from tests.checkpoints import CHECKPOINTS, edit_json, with_chat
-from tests.support import KERNEL, ON_HOPPER, full, runs_attention
+from tests.support import KERNEL, ON_GPU, full, runs_attention
 from tests.train.runs import ROOT, TEXT, rows, run
 from train import nanogpt
 from train.optimizer import learning_rate
@@ -79,7 +79,7 @@ def test_the_kernels_train_as_xla_does(family, tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     options = {"model.family": family, "model.heads": 1, "model.dropout": 0.1, "dtype": "bfloat16"}
     options |= {"steps": 2, "batch_size": 1, "validation_batches": 1}
-    if ON_HOPPER:
+    if ON_GPU:
         options |= {"steps": 10, "batch_size": 8, "accumulation": 2, "remat": True}
     kernels = run(tmp_path / "kernels", options | {"implementation": KERNEL})
     assert kernels == pytest.approx(run(tmp_path / "xla", options), 0.01)

@@ -1,0 +1,58 @@
+"""A softmax's first half, as the epilogue of either GEMM.
+
+The logits stay in registers. For each row, a tile writes its largest logit, its total relative
+to that, and the label's logit if it has it. For a gradient it also writes the exponentials,
+which lose far less to 16 bits than logits would.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    PER_ROW,
+    Index,
+    Ref,
+    div,
+    fold,
+    indices,
+    load_global,
+    spread,
+)
+
+
+def reduce_logits(
+    logits: jax.Array,
+    row: Index,
+    column: Index,
+    vocabulary: int,
+    labels: Ref,
+    statistics: Ref,
+    keep: Callable[[jax.Array, Index], None],
+) -> None:
+    """For a tile of 64 rows. `keep` is shown each panel's exponentials and first column."""
+    rows, shape, width = pl.ds(row, MMA_ROWS), (MMA_ROWS, PANEL), logits.shape[1]
+    label = spread(load_global(labels.at[rows], PER_ROW) - column, shape, 0)
+    columns, parts = indices(shape, 1), {}
+    for start in range(0, width, PANEL):
+        parts[start] = logits[:, start : start + PANEL]
+        if 0 < vocabulary % width < start + PANEL:  # In the last tile, padding.
+            parts[start] = jnp.where(columns < vocabulary - column - start, parts[start], -jnp.inf)
+
+    peak = functools.reduce(jnp.maximum, (fold(jnp.maximum, x) for x in parts.values())).max(axis=1)
+    shift = spread(peak * math.log2(math.e), shape, 0)
+    totals, picked = [], []
+    for start, part in parts.items():
+        values = jnp.exp2(part * math.log2(math.e) - shift)
+        totals.append(fold(jnp.add, values))
+        picked.append(fold(jnp.add, jnp.where(columns == label - start, part, 0)))
+        keep(values, column + start)
+    sums = (functools.reduce(jnp.add, each).sum(axis=1) for each in (totals, picked))
+    for i, values in enumerate((peak, *sums)):
+        statistics[i, div(column, width), rows] = values

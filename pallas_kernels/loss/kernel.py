@@ -1,0 +1,97 @@
+"""Each tier's GEMM with the loss's epilogue."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.loss.epilogue import reduce_logits
+from pallas_kernels.matmul import sm80, sm80_tiles, sm90
+from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.tiles import BLOCK_ROWS, choose_tiles
+from pallas_kernels.mosaic import MMA_ROWS, Index
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.target import Target
+
+
+class Tiled(NamedTuple):
+    """Float32 `[tiles, rows]` each, and the exponentials `[rows, padded vocabulary]`."""
+
+    width: int  # Of a tile.
+    peaks: jax.Array
+    totals: jax.Array  # Of exp(logit - peak).
+    picked: jax.Array  # The label's logit, or 0.
+    exponentials: jax.Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Labels:
+    values: Any
+    vocabulary: int = jax.tree.static()
+
+
+def softmax_by_tile(
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    vocabulary: int,
+    transpose_w: bool,
+    target: Target,
+    for_gradient: bool,
+) -> Tiled:
+    """`w` may be padded past the vocabulary, up to a multiple of 64."""
+    problem = Problem(x[None], (Output((w[None],)),), x.dtype, transpose_b=transpose_w)
+    tiles: Any
+    if target.portable:
+        tiles = sm80_tiles.choose_tiles(problem, target, least_n=128)
+        launch, height = functools.partial(sm80.launch, _PortableBlock), tiles.block[0]
+    else:
+        tiles = choose_tiles(problem, target.cores, may_split=False)
+        launch, height = functools.partial(sm90.launch, _HopperBlock), BLOCK_ROWS * tiles.cluster
+    count, labels = cdiv(vocabulary, tiles.n), pad_to_multiple(labels, height)
+    out_type: tuple[Any, ...] = (jax.ShapeDtypeStruct((3, count, len(labels)), jnp.float32),)
+    if for_gradient:
+        out_type += (jax.ShapeDtypeStruct((1, len(x), *problem.widths), x.dtype),)
+    statistics, *kept = launch(
+        "linear_softmax", problem, out_type, tiles, target, _Labels(labels, vocabulary)
+    )
+    peaks, totals, picked = statistics[:, :, : len(x)]
+    return Tiled(tiles.n, peaks, totals, picked, kept[0][0] if kept else None)
+
+
+class _HopperBlock(sm90.Block):
+    def store(
+        self,
+        products: list[jax.Array],
+        consumer: Index,
+        batch: Index,
+        row: Index,
+        index: int,
+        column: Index,
+    ) -> None:
+        send, labels = self.sender(consumer, batch, row), self.extra
+
+        def keep(values: jax.Array, column: Index) -> None:
+            for result in self.results[1:]:
+                send(values, result, column)
+
+        reduce_logits(
+            products[0], row, column, labels.vocabulary, labels.values, self.results[0], keep
+        )
+
+
+class _PortableBlock(sm80.Block):
+    def store(self, products: list[jax.Array], index: int, row: Index, column: Index) -> None:
+        labels = self.extra
+        for top in range(0, self.tiles.m, MMA_ROWS):
+
+            def keep(values: jax.Array, column: Index, top: int = top) -> None:
+                self.send((0, row + top, column), self.results[1:], [values])
+
+            logits = products[0][top : top + MMA_ROWS]
+            reduce_logits(
+                logits, row + top, column, labels.vocabulary, labels.values, self.results[0], keep
+            )

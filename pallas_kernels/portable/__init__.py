@@ -1,0 +1,1 @@
+"""The parts of the portable tier, whose kernels use only instructions that Ampere has."""
