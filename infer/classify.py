@@ -27,7 +27,7 @@ class Command:
       model: A Hugging Face hub id, or a folder.
       top: How many labels to print for each image.
       batch_size: Images that are classified together.
-      dtype: bfloat16, float16 or float32; auto is float32 on a CPU and else bfloat16.
+      dtype: bfloat16, float16 or float32; auto suits the device.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
     """
 

@@ -28,7 +28,7 @@ class Command(Options):
       chat: Put the prompt through the model's chat template.
       interactive: Chat, reading one message from each line of standard input.
       system: A system message for chats.
-      dtype: bfloat16, float16 or float32; auto is float32 on a CPU and else bfloat16.
+      dtype: bfloat16, float16 or float32; auto suits the device.
       quantize: int8, int4 or fp8, to round the weights as they load.
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.

@@ -30,7 +30,7 @@ class Command:
       max_tokens: Read no more than these.
       quantize: int8, int4 or fp8, to round the weights as they load.
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
-      dtype: bfloat16, float16 or float32; auto is float32 on a CPU and else bfloat16.
+      dtype: bfloat16, float16 or float32; auto suits the device.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
     """
 

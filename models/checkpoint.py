@@ -120,10 +120,17 @@ def named_parameters(model: nnx.Module) -> dict[str, nnx.Param]:
     return named(model, nnx.Param)
 
 
-def resolve_dtype(dtype: DTypeLike) -> jnp.dtype:
+def resolve_dtype(dtype: DTypeLike, training: bool = False) -> jnp.dtype:
     name = dtype.lower() if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name == "auto":
-        name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        name = _suited_dtype(jax.devices()[0], training)
     if name not in _DTYPES:
         raise ValueError(f"dtype must be auto, {', '.join(_DTYPES)}, not {name!r}")
     return jnp.dtype(name)
+
+
+def _suited_dtype(device: Any, training: bool) -> str:
+    capability = getattr(device, "compute_capability", "")  # On NVIDIA's GPUs, such as "7.5".
+    if "." in capability and float(capability) < 8:  # These have no bfloat16 arithmetic.
+        return "float32" if training else "float16"  # Gradients in float16 need loss scaling.
+    return "float32" if device.platform == "cpu" else "bfloat16"

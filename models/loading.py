@@ -33,7 +33,8 @@ def load(
     Only safetensors are read. A checkpoint that cannot be used raises ValueError or OSError.
 
     Args:
-      dtype: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU, else bfloat16.
+      dtype: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU, float16 on a GPU
+        before Ampere, and else bfloat16.
       quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read.
       adapter: a LoRA adapter in PEFT's format, to put on this model.
     """

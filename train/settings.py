@@ -94,7 +94,7 @@ class Run:
       validation_batches: Batches in each validation, always the same ones.
       save_every: Steps between checkpoints; there is also one at the end.
       keep: Which weights the model folder gets: last, or best in validation.
-      dtype: Of the computation, bfloat16 or float32; auto is float32 on a CPU and else bfloat16.
+      dtype: Of the computation, bfloat16 or float32; auto suits the device.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       peak_tflops: One device's dense 16-bit peak, for MFU. Known for the A100, H100 and H200.
       optimizer: The optimizer and its schedule.

@@ -26,7 +26,7 @@ class Trainer:
 
     def __init__(self, run: Run, task: Task) -> None:
         self._run, self._task, self._placement = run, task, Placement(run)
-        self._dtype, self._optimizer = resolve_dtype(run.dtype), optimizer.build(run)
+        self._dtype, self._optimizer = resolve_dtype(run.dtype, training=True), optimizer.build(run)
         self._frozen = jax.tree.map(self._placement.weight, task.frozen)
         self._jitted_update = jax.jit(self._update, donate_argnums=0)
         self._jitted_evaluate = jax.jit(self._evaluate)
