@@ -4,8 +4,10 @@ import contextlib
 import io
 import os
 import sys
+import tempfile
 import typing
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -32,6 +34,21 @@ def implementation(name: str) -> contextlib.AbstractContextManager[Any]:
     if name.lower() == "interpret":  # Each simulated warpgroup can hold one of XLA's threads.
         os.environ.setdefault("PJRT_NPROC", "8")
     return pk.use_implementation(typing.cast(pk.Implementation, name.lower()))
+
+
+@contextlib.contextmanager
+def new_folder(out_dir: str) -> Iterator[Path]:
+    """Gives a folder to fill, which then appears whole at `out_dir`, and prints that path."""
+    if not out_dir:
+        raise ValueError("give the folder to make with --out_dir")
+    if (out := Path(out_dir).expanduser().resolve()).exists() and any(out.iterdir()):
+        raise ValueError(f"{out} is not empty: choose another --out_dir")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as spare:
+        (partial := Path(spare) / "model").mkdir()
+        yield partial
+        partial.replace(out)
+    print(out)
 
 
 def track[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:

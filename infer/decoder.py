@@ -97,13 +97,16 @@ class Decoder:
             )
         return {"prefill": prefill, "decode": decode}
 
+    def padded_length(self, length: int) -> int:
+        return self._bucket(length, _SHORTEST_PROMPT)
+
     def _bucket(self, length: int, smallest: int) -> int:
         return min(max(1 << (length - 1).bit_length(), smallest), self._context)
 
     def _padded(self, prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
         """Padding goes on the right, where causal attention hides it from every real token."""
         lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        width = self._bucket(int(lengths.max()), _SHORTEST_PROMPT)
+        width = self.padded_length(int(lengths.max()))
         return np.array([np.pad(p, (0, width - len(p))) for p in prompts], np.int32), lengths
 
     def _compile(self, name: str, shape: tuple[int, ...], *arguments: Any) -> None:

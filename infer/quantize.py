@@ -2,14 +2,13 @@
 
 import dataclasses
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from configs.command import implementation, note, plain_errors, track
+from configs.command import implementation, new_folder, note, plain_errors, track
 from configs.parse import parse
 from infer.engine import keep_compiled_programs
 from infer.text import Reader
@@ -38,7 +37,7 @@ class Command:
       zero_points: Give each group of integers a zero point too.
       calibration: A UTF-8 file of typical text. With it, the model loses far less.
       calibration_tokens: How much of it to use, in windows spread over the file.
-      dtype: For calibrating; auto is float32 on a CPU and else bfloat16.
+      dtype: For calibrating; auto suits the device.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
     """
 
@@ -53,10 +52,6 @@ class Command:
     implementation: str = "auto"
 
     def check(self) -> None:
-        if not self.out_dir:
-            raise ValueError("give the folder to make with --out_dir")
-        if (path := Path(self.out_dir).expanduser()).exists() and any(path.iterdir()):
-            raise ValueError(f"{path} is not empty: choose another --out_dir")
         if not 1 <= self.calibration_tokens <= _MOST_TOKENS:
             raise ValueError(
                 f"calibration_tokens must be 1 to {_MOST_TOKENS}, not {self.calibration_tokens}"
@@ -70,15 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         command = parse(Command, "quantize", arguments)
         command.check()
         scheme = Scheme(command.quantize.lower(), command.group_size, not command.zero_points)
-        out = Path(command.out_dir).expanduser().resolve()
-        out.parent.mkdir(parents=True, exist_ok=True)
-        # The folder appears whole or not at all, and a place that cannot be written fails early.
-        spare = tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent)
-        with spare, implementation(command.implementation):
-            (partial := Path(spare.name) / "model").mkdir()
-            _run(command, scheme, partial)
-            partial.replace(out)
-        print(out)
+        with new_folder(command.out_dir) as folder, implementation(command.implementation):
+            _run(command, scheme, folder)
 
 
 def _run(command: Command, scheme: Scheme, folder: Path) -> None:
