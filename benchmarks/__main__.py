@@ -15,14 +15,16 @@ from benchmarks import (
     gradients,
     kernels,
     loading,
+    portable,
     quantized,
     quantized_generation,
     report,
     training,
+    triton_peers,
     vision,
 )
 from benchmarks.result import Result
-from pallas_kernels.target import capability
+from pallas_kernels.target import capability, current_target
 
 type _Cases = dict[str, Callable[[], Result]]
 
@@ -35,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu |= {case.name: case.run for case in (*kernels.cases(), *gradients.cases())}
     on_gpu |= {case.name: case.run for case in quantized.cases()}
     on_gpu |= {case.name: case.run for case in vision.cases()}
-    on_gpu |= classifiers.cases()
+    on_gpu |= classifiers.cases() | portable.cases() | triton_peers.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     on_gpu[generation.NAME] = generation.run
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
@@ -61,13 +63,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(message, file=sys.stderr)
             chosen[:] = [name for name in chosen if name not in unable]
 
-    if capability(device := jax.devices()[0]) != 9:
+    def in_groups(*names: str) -> list[str]:
+        return [name for name in cases if groups[name] in names]
+
+    if (capability(device := jax.devices()[0]) or 0) < 8:
         kind = device.device_kind
-        leave_out(on_gpu, f"only `load` runs without a Hopper GPU, and this is a {kind}")
+        leave_out(on_gpu, f"only `load` runs without a GPU from Ampere on, and this is a {kind}")
+    if current_target().portable:
+        leave_out(in_groups("conv", "tf32", "cnn"), "`conv`, `tf32` and `cnn` need a Hopper GPU")
+        both = [case.name for case in quantized.cases() if case.both]
+        chosen[:] = [name for name in chosen if name not in both]
     if not importlib.util.find_spec("torch"):
-        message = "`train` and `quant` need PyTorch for their peers: install the bench extra"
+        message = "`train`, `quant` and `portable` need PyTorch: install the bench extra"
         int4 = [case.name for case in quantized.cases() if case.has_tinygemm]
-        leave_out((training.SPEED, training.MEMORY, *int4), message)
+        leave_out((*in_groups("train", "portable"), *int4), message)
+    if not importlib.util.find_spec("jax_triton"):
+        leave_out(in_groups("triton"), "`triton` needs jax-triton: install the bench extra")
     try:
         _run([cases[name] for name in chosen], options.json)
     except OSError as error:

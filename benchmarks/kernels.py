@@ -27,11 +27,12 @@ class Case:
     bytes_moved: int = 0  # For one that memory bounds.
     dtype: Any = jnp.bfloat16
 
-    def run(self) -> Result:
+    def operands(self) -> list[jax.Array]:
         keys = jax.random.split(jax.random.key(0, impl="rbg"), len(self.shapes))
-        operands = [
-            jax.random.normal(k, s, self.dtype) for k, s in zip(keys, self.shapes, strict=True)
-        ]
+        return [jax.random.normal(k, s, self.dtype) for k, s in zip(keys, self.shapes, strict=True)]
+
+    def run(self) -> Result:
+        operands = self.operands()
         check_parity(self.ours, *operands)
         with pk.use_implementation("pallas"):
             ours, *others = kernel_microseconds([self.ours, *self.peers.values()], operands)

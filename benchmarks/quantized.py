@@ -68,7 +68,7 @@ def _tinygemm() -> dict[int, float]:
 
 
 def _time_tinygemm() -> dict[int, float]:
-    from benchmarks import torch_int4  # It needs an extra.
+    from benchmarks import torch_kernels  # It needs an extra.
 
     chosen = (case for case in cases() if case.has_tinygemm)
-    return {case.m: torch_int4.microseconds(case.m, K, N, case.group_size or K) for case in chosen}
+    return {case.m: torch_kernels.int4(case.m, K, N, case.group_size or K) for case in chosen}

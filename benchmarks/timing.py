@@ -14,7 +14,7 @@ from pallas_kernels.shapes import cdiv
 
 ROUNDS, WARM_UPS, RUNS = 3, 3, 10
 PAST_L2 = 200 * 2**20  # Four times an H100's L2 cache.
-_REST = 0.2  # Seconds. A GPU at its power limit slows down, which would favour whoever is first.
+REST = 0.2  # Seconds. A GPU at its power limit slows down, which would favour whoever is first.
 
 
 def kernel_microseconds(
@@ -41,7 +41,7 @@ def _milliseconds(function: Callable[..., Any], copies: Iterator[Sequence[Any]])
 
     # The profiler would jit `call`, and so freeze its operands, if it did not look jitted.
     vars(call).update(trace=call, lower=call)
-    time.sleep(_REST)
+    time.sleep(REST)
     _, milliseconds = profiler.measure(call, iterations=WARM_UPS + RUNS)()
     assert isinstance(milliseconds, list)
     return milliseconds[WARM_UPS:]
