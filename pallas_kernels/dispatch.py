@@ -21,7 +21,6 @@ from pallas_kernels.target import (
     current_target,
     forced_capability,
     gpu_name,
-    lowering_as,
 )
 
 Implementation = Literal["auto", "pallas", "interpret", "xla"]
@@ -171,11 +170,9 @@ def _warn_if_gathered(op: str, operands: Iterable[jax.Array]) -> None:
 def _differentiable(
     op: str, kernel: Kernel, reference: Callable[..., Any], target: Target
 ) -> Callable[..., Any]:
-    forced = None if target.interpret else forced_capability()
-
     def on_target(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*operands: Any) -> Any:
-            with jax.enable_x64(False), lowering_as(forced):  # A kernel's indices are 32-bit.
+            with jax.enable_x64(False):  # A kernel's indices are 32-bit.
                 return function(*operands, target=target)
 
         return call

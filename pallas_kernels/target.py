@@ -19,8 +19,13 @@ class Target:
 
     cores: int = _H100_CORES
     interpret: bool = False
-    portable: bool = False  # Its products use `mma`, and not Hopper's `wgmma` and TMA.
+    capability: float = 9.0
     smem: int = SMEM_BYTES  # The most that a block can have.
+
+    @property
+    def portable(self) -> bool:
+        """Whether its products use `mma`, and not Hopper's `wgmma` and TMA."""
+        return self.capability != 9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +72,7 @@ def current_target(interpret: bool = False) -> Target:
     built_for = forced_capability() or own
     # So few cores that the simulator's small inputs still make a persistent kernel loop.
     cores = 4 if interpret else getattr(device, "core_count", _H100_CORES)
-    return Target(cores, interpret, built_for != 9, min(map(_smem, (own, built_for))))
+    return Target(cores, interpret, built_for, min(map(_smem, (own, built_for))))
 
 
 def gpu_name(compute_capability: float) -> str:
@@ -78,12 +83,6 @@ def as_gpu(compute_capability: float) -> contextlib.AbstractContextManager[Any]:
     """Makes what is traced inside a `with` block lower for such a GPU, present or not."""
     device = _NamedGpu(gpu_name(compute_capability), None, "gpu", str(compute_capability))
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
-
-
-def lowering_as(forced: float | None) -> contextlib.AbstractContextManager[Any]:
-    """Makes Mosaic GPU's own code a forced architecture's too, unless a mesh is in the way."""
-    free = jax.sharding.get_abstract_mesh().empty
-    return as_gpu(forced) if forced and free else contextlib.nullcontext()
 
 
 def _smem(compute_capability: float) -> int:

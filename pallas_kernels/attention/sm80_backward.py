@@ -54,7 +54,9 @@ def gradients(
 ) -> list[jax.Array]:
     """As `sm90_backward.gradients`."""
     head_dim, group, copies = q.shape[3], q.shape[2] // k.shape[2], Copies(target)
-    tiles = tiles or choose_portable_backward_tiles(head_dim, of_keys)
+    tiles = tiles or choose_portable_backward_tiles(
+        head_dim, of_keys, bool(dropout), target.capability
+    )
     q, k, v, d_out = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v, d_out))
     held, streamed = ((k, v), (q, d_out)) if of_keys else ((q, d_out), (k, v))
     (batches, length, heads, _), rows, size = held[0].shape, tiles.rows, tiles.block
@@ -123,6 +125,7 @@ def gradients(
         factors = scale, dropout.gain if dropout else 1.0
         for result, total, factor in zip(results, sums, factors, strict=False):
             Window(result, (batch, row, head, column), 1).store(total * factor, TALL.sums, target)
+        copies.drain()
 
     buffers = [
         [blocks.buffer(1, rows, q)] * 2,

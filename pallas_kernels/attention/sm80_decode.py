@@ -75,6 +75,7 @@ def decode(
         results = *scale_rows([sums], softmax.normalizer()), log_total
         for out, result in zip(outs, results, strict=False):
             Window(out, (split, batch * kv_heads + head, 0, 0)).store(result, TALL.sums, target)
+        copies.drain()
 
     kernel = mosaic.launch(
         body,

@@ -95,6 +95,7 @@ def attend(
         blocks.rows_of(out, batch, row, head).store(result, TALL.sums, target)
         for ref in log_totals:
             ref[batch, head, pl.ds(row, rows)] = softmax.log_total()
+        copies.drain()
 
     q = q if q_rope is None else apply_rope(q, q_rope)
     q, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v))

@@ -71,13 +71,21 @@ def choose_portable_forward_tiles(head_dim: int, q_len: int) -> PortableTiles:
     """All the portable tiles fit in 99 KiB of shared memory, and in the registers."""
     if head_dim > 128:
         return PortableTiles(64, 32)
-    return PortableTiles(128 if q_len > 64 else 64, 64)
+    if q_len <= 64:
+        return PortableTiles(64, 64)
+    return PortableTiles(128, 64 if head_dim <= 64 else 32)
 
 
-def choose_portable_backward_tiles(head_dim: int, of_keys: bool) -> PortableTiles:
+def choose_portable_backward_tiles(
+    head_dim: int, of_keys: bool, dropout: bool, capability: float
+) -> PortableTiles:
     if head_dim > 128:
         return PortableTiles(64, 16, columns=128 if of_keys else 256)
-    return PortableTiles(64, 64 if head_dim <= 64 or not of_keys else 32)
+    if dropout or (head_dim > 64 and capability >= 10):  # The tiles below would spill.
+        return PortableTiles(64, 32 if of_keys and head_dim > 64 else 64)
+    if of_keys:  # Two gradients take twice the registers.
+        return PortableTiles(128, 32) if head_dim <= 64 else PortableTiles(64, 64)
+    return PortableTiles(128, 64 if head_dim <= 64 else 32)
 
 
 def choose_portable_decode_tiles(

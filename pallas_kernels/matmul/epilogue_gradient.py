@@ -15,15 +15,13 @@ from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "biased", "target", "parts", "turns"))
+@functools.partial(jax.jit, static_argnames=("activation", "biased", "target"))
 def pull_back(
     cotangent: jax.Array,
     kept: tuple[jax.Array, ...],
     activation: Activation | None,
     biased: bool,
     target: Target,
-    parts: int = 0,
-    turns: int = 0,
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
     """Returns the cotangent of each product, and the bias's in float32.
 
@@ -33,10 +31,10 @@ def pull_back(
     (batch, m, n), dtype = cotangent.shape, cotangent.dtype
     inputs = [x.reshape(batch * m, n) for x in (cotangent, *kept)]
     tile = Registers(8 if n % 256 else 32, 1, widest_vector(n, dtype.itemsize), target)
-    (height, width), parts = tile.shape, parts or (8 // len(inputs) if biased else 1)
+    (height, width), parts = tile.shape, 8 // len(inputs) if biased else 2
     columns, loads = cdiv(n, width), cdiv(batch * m, parts * height)
     # A block loads several tiles at once. For the bias it goes on, so that its sums are few.
-    turns = turns or (min(cdiv(loads * columns, 8 * target.cores), 64 // parts) if biased else 1)
+    turns = min(cdiv(loads * columns, 8 * target.cores), 64 // parts) if biased else 1
     rows = cdiv(loads, turns)
 
     def body(inputs: list[Ref], results: list[Ref], sums: list[Ref]) -> None:

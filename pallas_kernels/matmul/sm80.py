@@ -21,7 +21,7 @@ from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.schedule import Schedule
 from pallas_kernels.matmul.sm80_tiles import Tiles, choose_tiles
 from pallas_kernels.matmul.tiles import column_tiles
-from pallas_kernels.mosaic import Index, Ref, div, filled, mod
+from pallas_kernels.mosaic import Index, Ref, filled, mod
 from pallas_kernels.portable.fragments import DEPTH
 from pallas_kernels.portable.shared import Copies, Shared
 from pallas_kernels.portable.window import Window
@@ -104,12 +104,7 @@ class Block:
     def run(self, index: int, column: Index) -> None:
         """Makes the tile of output `index` that starts at `column`."""
         tiles, warps, target = self.tiles, self.tiles.warps, self.copies.target
-        down: Index = 0  # Where this warpgroup's part of the tile lies.
-        across: Index = 0
-        if tiles.stacked > 1:
-            down = div(lax.axis_index("warpgroup"), tiles.beside) * tiles.m
-        if tiles.beside > 1:
-            across = mod(lax.axis_index("warpgroup"), tiles.beside) * tiles.n
+        across = lax.axis_index("warpgroup") * tiles.n if tiles.warpgroups > 1 else 0
         fetch = functools.partial(self.fetch, self.problem.outputs[index].weights, column)
 
         def multiply(sums: _Arrays, factors: _Arrays) -> _Arrays:
@@ -121,7 +116,7 @@ class Block:
             self.copies.wait(in_flight=tiles.stages - 2)
             # Each slice is multiplied only after the next is asked for, even across the barrier.
             sums, waiting = carry
-            for i, factors in enumerate(self.slices(mod(step, tiles.stages), down, across)):
+            for i, factors in enumerate(self.slices(mod(step, tiles.stages), across)):
                 sums, waiting = multiply(sums, waiting), factors
                 if i == 0:
                     fetch(step + tiles.stages - 1)
@@ -133,7 +128,8 @@ class Block:
         right = filled((tiles.n, DEPTH), 0, warps.right.layout, dtype)
         start = [warps.zeros(tiles.m, tiles.n)] * count, [left, *[right] * count]
         products = multiply(*lax.fori_loop(0, self.steps, take_step, start))
-        self.copies.storing(lambda: self.store(products, index, self.row + down, column + across))
+        self.copies.storing(lambda: self.store(products, index, self.row, column + across))
+        self.copies.drain()
 
     def fetch(self, weights: Sequence[Any], column: Index, step: jax.Array) -> None:
         """Starts copying a step's operands. Past the end of K, they are zeros."""
@@ -151,12 +147,12 @@ class Block:
         start = (column, k) if self.problem.transpose_b else (k, column)
         buffers[0].fetch(Window(w, (batch, *start)))
 
-    def slices(self, slot: Index, down: Index, across: Index) -> Iterator[_Arrays]:
+    def slices(self, slot: Index, across: Index) -> Iterator[_Arrays]:
         """Reads a slot's A and each weight into registers, 16 values of K at a time."""
         a, tiles = self.a[slot].T if self.problem.transpose_a else self.a[slot], self.tiles
         weights = [self.weight_slices([each[slot] for each in b], across) for b in self.b]
         for k in range(0, tiles.k, DEPTH):
-            yield [a.load(tiles.warps.left, (tiles.m, DEPTH), down, k), *map(next, weights)]
+            yield [a.load(tiles.warps.left, (tiles.m, DEPTH), 0, k), *map(next, weights)]
 
     def weight_slices(self, buffers: list[Shared], across: Index) -> Iterator[jax.Array]:
         b, tiles = buffers[0] if self.problem.transpose_b else buffers[0].T, self.tiles

@@ -10,14 +10,13 @@ from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.shapes import cdiv, round_up
 from pallas_kernels.target import Target
 
-# A warpgroup's rows and accumulators' width, and warpgroups along M and N: the relative speed.
+# A warpgroup's rows and accumulators' width, and warpgroups: the relative speed on an H100.
 _SPEEDS = {
-    (256, 64, 1, 2): 1.0,
-    (128, 128, 2, 1): 0.95,
-    (128, 64, 1, 2): 0.8,
-    (128, 64, 1, 1): 0.7,
-    (64, 128, 1, 1): 0.6,
-    (64, 64, 1, 1): 0.55,
+    (256, 64, 2): 1.0,
+    (128, 128, 1): 0.92,
+    (128, 64, 1): 0.75,
+    (64, 128, 1): 0.65,
+    (64, 64, 1): 0.57,
 }
 _STORE_STEPS, _SUM_STEPS = 2, 8  # Storing a tile, and summing the shares of K, in steps of 64.
 
@@ -28,20 +27,15 @@ class Tiles:
 
     m: int
     n: int
-    stacked: int = 1  # Warpgroups along M.
-    beside: int = 1  # And along N.
+    warpgroups: int = 1  # Side by side.
     k: int = 64
     stages: int = 2
     warps: Warps = TALL
     splits: int = 1  # Shares of K, each of which gives a float32 result for XLA to add up.
 
     @property
-    def warpgroups(self) -> int:
-        return self.stacked * self.beside
-
-    @property
     def block(self) -> tuple[int, int]:
-        return self.m * self.stacked, self.n * self.beside
+        return self.m, self.n * self.warpgroups
 
 
 def has_few_rows(problem: Problem) -> bool:
@@ -60,16 +54,16 @@ def choose_tiles(problem: Problem, target: Target, least_n: int = 0) -> Tiles:
         waves = cdiv(batch * cdiv(problem.m, height) * column_tiles(problem, width), target.cores)
         steps = cdiv(problem.k, tiles.k * tiles.splits) + _STORE_STEPS
         steps += _SUM_STEPS if tiles.splits > 1 else 0
-        speed = _SPEEDS[tiles.m, tiles.n * weights, tiles.stacked, tiles.beside]
+        speed = _SPEEDS[tiles.m, tiles.n * weights, tiles.warpgroups]
         return waves * steps * height * width / speed
 
     most = min(problem.k // 512, 32) if problem.is_plain and not least_n else 1
+    # Warps that lie side by side each dequantize only a quarter of the weights.
+    warps = WIDE if _bits(problem) < 16 and problem.head_dim != 32 else TALL
     options = (
-        Tiles(m, n // weights, stacked, beside, splits=splits)
-        for (m, n, stacked, beside), splits in itertools.product(
-            _SPEEDS, range(1, max(most, 1) + 1)
-        )
-        if n // weights >= max(problem.head_dim, least_n)
+        Tiles(m, n // weights, warpgroups, warps=warps, splits=splits)
+        for (m, n, warpgroups), splits in itertools.product(_SPEEDS, range(1, max(most, 1) + 1))
+        if n // weights >= max(problem.head_dim, least_n) and (warpgroups == 1 or warps is TALL)
     )
     return _with_stages(problem, min(options, key=time), target.smem, most=3)
 

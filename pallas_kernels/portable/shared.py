@@ -45,6 +45,11 @@ class Copies:
         if not self.target.interpret:
             plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("cp.async.commit_group;"))()
 
+    def drain(self) -> None:
+        """A loop fetches ahead to its end, and a block must not leave with copies in flight."""
+        if not self.target.interpret:
+            plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("cp.async.wait_all;"))()
+
     def wait(self, in_flight: int = 0) -> None:
         """Waits for all but so many of the latest groups, and for every thread to get here.
 
