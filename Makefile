@@ -8,15 +8,24 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 
+# The tests of kernels that differ between the tiers.
+TIERED := $(wildcard tests/kernels/test_*attention*.py tests/kernels/test_*matmul*.py) \
+	tests/kernels/test_loss.py tests/infer/test_engine.py::test_end_to_end_on_the_kernels
+
+# These compile for NVIDIA's GPUs without one.
+COMPILERS := $(if $(filter Linux,$(shell uname)),jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc)
+
 .PHONY: generate test lint benchmark
 
 generate: .venv/installed
 	@.venv/bin/python -m infer.generate $(ARGS)
 
-# Everything on the newest JAX, then the kernels again on the oldest.
+# Everything on the newest JAX, and the portable tier. Then the kernels again on the oldest.
 test: .venv/dev .venv-oldest/installed
 	.venv/bin/python -m pytest -q -n 2
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python -m pytest -q -n 2 tests/kernels tests/test_lowering.py
+	PALLAS_KERNELS_ARCH=sm_80 .venv/bin/python -m pytest -q -n 2 $(TIERED)
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python -m pytest -q -n 2 \
+		tests/kernels tests/test_lowering.py tests/test_machine_code.py
 
 lint: .venv/dev
 	.venv/bin/ruff check
@@ -37,5 +46,5 @@ benchmark: .venv/dev
 
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -e '.[dev]' jax==0.11.2
+	.venv-oldest/bin/pip install -q -e '.[dev]' jax==0.11.2 $(COMPILERS)
 	@touch $@

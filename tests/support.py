@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
+from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
 
 import pallas_kernels as pk
 from benchmarks.parity import check_parity, with_gradients
@@ -54,5 +55,5 @@ def assert_gradient_parity(function, *operands):
 
 
 def lower_for_cuda(function, *operands, capability=9.0):
-    with target.as_gpu(capability):
+    with target.as_gpu(capability), artificial_shared_memory_limit(target.current_target().smem):
         return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()

@@ -1,4 +1,5 @@
 import re
+import types
 import warnings
 
 import jax
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from models.checkpoint import resolve_dtype
 from pallas_kernels import dispatch
 from pallas_kernels.target import as_gpu
-from tests.support import KERNEL, normals, runs_attention
+from tests.support import KERNEL, lower_for_cuda, normals, runs_attention
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,36 @@ def test_tf32_only_where_the_precision_allows_it(precision, expected):
         assert trace_matmul(jnp.float32).implementation == expected
 
 
+def test_a_t4_gives_one_notice_for_all_ops():
+    x = jax.ShapeDtypeStruct((8, 8), jnp.float16)
+    with as_gpu(7.5), pytest.warns(pk.FallbackWarning, match="every op") as caught:
+        jax.eval_shape(lambda x: pk.softmax(pk.rms_norm(pk.matmul(x, x), x[0])), x)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "to_infer", "to_train"),
+    [
+        ({"platform": "gpu", "compute_capability": "7.5"}, "float16", "float32"),
+        ({"platform": "gpu", "compute_capability": "12.0"}, "bfloat16", "bfloat16"),
+        ({"platform": "gpu", "compute_capability": "gfx942"}, "bfloat16", "bfloat16"),
+        ({"platform": "tpu"}, "bfloat16", "bfloat16"),
+    ],
+)
+def test_the_automatic_dtype_suits_the_device(device, to_infer, to_train, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(**device)])
+    assert (resolve_dtype("auto"), resolve_dtype("auto", training=True)) == (to_infer, to_train)
+
+
+def test_a_forced_architecture_is_part_of_the_jit_cache_key():
+    multiply, x = jax.jit(lambda x: pk.matmul(x, x)), jax.ShapeDtypeStruct((8, 8), jnp.bfloat16)
+    for architecture in "auto", "SM_89", "auto":
+        with pk.use_architecture(architecture):
+            assert ("mma_gemm" in lower_for_cuda(multiply, x)) == (architecture != "auto")
+    with pytest.raises(ValueError, match="must be auto, sm_80, sm_86, sm_89, not 'sm_75'"):
+        pk.use_architecture("sm_75")
+
+
 def test_a_cpu_uses_xla_without_a_warning():
     with jax.default_device(jax.devices("cpu")[0]):
         assert trace_matmul().implementation == "xla"
@@ -71,6 +103,7 @@ def test_an_argument_wins_over_the_context():
 
 def test_the_context_is_part_of_the_jit_cache_key():
     norm, operands = jax.jit(lambda x, scale: pk.rms_norm(x, scale)), normals((4, 64), (64,))
+    pk.rms_norm(*operands, implementation=KERNEL)  # The first kernel changes JAX's key, once.
     with pk.explain() as choices:
         for implementation in "xla", KERNEL, "xla":
             with pk.use_implementation(implementation):

@@ -8,6 +8,7 @@ from infer.generate import Command
 from train import nanogpt
 
 ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 
 
 def examples(page, language):
@@ -15,13 +16,22 @@ def examples(page, language):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/ops.md", "docs/inference.md", "docs/quantization.md"]
-)
-def test_python_examples_run(page, capsys):
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
+def test_python_examples_run(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for example in examples(page, "python"):
         exec(example, {})
     assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", (ROOT / page).read_text("utf-8")):
+        file = (ROOT / page).parent / name if name else ROOT / page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 def test_training_config_example(tmp_path):

@@ -1,4 +1,4 @@
-"""Lowers the kernels for an absent H100, which checks layouts, alignment and shared memory."""
+"""Lowers the kernels for an absent GPU, which checks layouts, alignment and shared memory."""
 
 import dataclasses
 import itertools
@@ -22,8 +22,10 @@ from models.linear import linears
 from models.llama import Llama
 from models.settings import Settings
 from models.vision.checkpoint import build
+from pallas_kernels.matmul import sm80_tiles
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.quant.tiles import choose_decode_tiles, suits_decode
+from pallas_kernels.target import Target, current_target
 from tests.support import lower_for_cuda
 from train.vision import Model
 
@@ -97,8 +99,8 @@ def test_quantized_models(name, batch, scheme):
         return hidden, model._hidden(tokens[:, :1], jnp.full((batch, 1), 313), grow(cache, 1024))
 
     text = assert_only_kernels(prefill_and_decode, model, abstract(batch, 313, dtype=jnp.int32))
-    assert "quant_prefill" in text
-    assert "quant_decode" in text
+    names = ["mma_quant"] if current_target(True).portable else ["quant_prefill", "quant_decode"]
+    assert all(name in text for name in names)
     assert not re.search(
         r"stablehlo\.(?!custom_call|optimization_barrier).*x(ui16|i8|f8E4M3FN)>", text
     )
@@ -113,6 +115,18 @@ def test_every_number_of_rows_has_decode_tiles_that_fit():
         w = pk.Quantized(abstract(n, k), tables, tables, bits, 32, -2, k)
         problem = Problem(abstract(1, m, k), (Output((w,) * count),), jnp.float32)
         assert not suits_decode(problem) or choose_decode_tiles(problem, 132).stages >= 2
+
+
+def test_every_portable_gemm_has_two_stages_in_99_kib():
+    kinds = (1, 0), (2, 0), (1, 32), (1, 64), (1, 128)  # Weights, and the size of rotated heads.
+    sizes = itertools.product((*range(8, 73, 8), 8192), (128, 14336), kinds, (4, 8, 16))
+    for m, n, (count, head_dim), bits in sizes:
+        tables = abstract(128, n)
+        packed = pk.Quantized(abstract(n, 4096), tables, tables, bits, 32, -2, 4096)
+        weights = (abstract(1, 4096, n) if bits == 16 else packed,) * count
+        rope = (abstract(m, head_dim // 2),) * 2 if head_dim else None
+        problem = Problem(abstract(1, m, 4096), (Output(weights, rope=rope),), jnp.bfloat16)
+        assert sm80_tiles.choose_tiles(problem, Target(84, False, 8.6, 99 * 1024)).stages >= 2
 
 
 @pytest.mark.parametrize("case", list(quantized.cases()), ids=lambda case: case.name)
@@ -197,6 +211,27 @@ def test_the_flux_block():
     x, table = abstract(2, 4608, 6144), abstract(4608, 64, dtype=jnp.float32)
     both = with_gradients(SingleStreamBlock.__call__)
     assert_only_kernels(both, x, block, x, abstract(2, 3 * 6144), (table, table))
+
+
+@pytest.mark.parametrize(
+    ("test", "arguments"),
+    [
+        (test_real_models, ("Llama-3.1-8B", 1, 64)),
+        (test_real_models, ("Qwen2.5-7B with a window", 64, 512)),
+        (test_real_models, ("SmolLM2-135M", 1, 313)),
+        (
+            test_quantized_models,
+            ("Llama-3.1-8B", 32, {"bits": 4, "group_size": 32, "symmetric": False}),
+        ),
+        (test_quantized_models, ("GPT-2", 64, {"bits": 8, "group_size": None})),
+        (test_training, ("GPT-2", 0.1)),
+        (test_attention_with_every_option, (128,)),
+        (test_attention_with_every_option, (256,)),
+    ],
+)
+def test_on_the_portable_tier_with_the_least_shared_memory(test, arguments):
+    with pk.use_architecture("sm_86"):
+        test(*arguments)
 
 
 def test_memory_bound_ops_on_ampere():

@@ -72,7 +72,7 @@ def _for_few_rows(problem: Problem, target: Target) -> Tiles:
     """Narrow tiles give every core a block or two, each of which walks all of K."""
     many = problem.batch * column_tiles(problem, 64) >= target.cores
     m, n = round_up(problem.m, 16), max(64 if many else 32, problem.head_dim)
-    k = 256 if _bits(problem) == 4 and m <= 32 else 128
+    k = ({4: 256, 8: 128, 16: 128} if m <= 32 else {4: 128, 8: 128, 16: 64})[_bits(problem)]
     return _with_stages(problem, Tiles(m, n, k=k, warps=WIDE), min(target.smem, 96 * 1024), most=4)
 
 

@@ -84,7 +84,15 @@ def test_transposed_left_operand():
 
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 576, 192), (33, 128, 200), (313, 128, 200), full(1, 2048, 8192), full(8192, 4096, 14336)],
+    [
+        (1, 576, 192),
+        (33, 128, 200),
+        (64, 300, 264),
+        (313, 128, 200),
+        full(1, 2048, 8192),
+        full(64, 4096, 14336),
+        full(8192, 4096, 14336),
+    ],
 )
 @pytest.mark.parametrize(("activation", "transpose_w"), [("silu", True), ("gelu", False)])
 def test_gated(m, k, n, activation, transpose_w):

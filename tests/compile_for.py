@@ -1,0 +1,111 @@
+"""Compiles the kernels to machine code for an absent GPU, and prints what ptxas says of each.
+
+    JAX_PLATFORMS=cpu python -m tests.compile_for 86 [CASE...]
+
+It needs JAX's CUDA plugin, which keeps to the first chip that it compiles for in a process.
+"""
+
+import functools
+import os
+import sys
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
+
+import pallas_kernels as pk
+from benchmarks.parity import with_gradients
+from pallas_kernels.target import as_gpu
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # For a block, by NVIDIA.
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def gradients(function, *operands):
+    return with_gradients(function), jax.eval_shape(function, *operands), *operands
+
+
+def packed(k, n, *scheme):
+    return jax.eval_shape(lambda w: pk.quantize(w, *scheme), array(k, n))
+
+
+def attention(head_dim):
+    causal, kv = functools.partial(pk.flash_attention, causal=True), array(4, 2048, 8, head_dim)
+    return gradients(causal, array(4, 2048, 32, head_dim), kv, kv)
+
+
+def decode(head_dim):
+    cache, lengths = array(1, 4096, 8, head_dim), array(1, dtype=jnp.int32)
+    return pk.decode_attention, array(1, 32, head_dim), cache, cache, lengths
+
+
+def qkv(x, *weights):
+    return pk.qkv_projection(x, weights, 128, rope=pk.rope_tables(jnp.arange(x.shape[1]), 128))
+
+
+def mlp(x, w, bias, residual):
+    return pk.matmul(x, w, bias, "gelu", residual)
+
+
+def loss(x, w):
+    return pk.linear_cross_entropy(x, w, jnp.arange(len(x)), transpose_w=True)
+
+
+def memory_bound(x, scale):
+    y = pk.layer_norm(pk.rms_norm(pk.swiglu(pk.max_pool(x, 2)), scale), scale, scale)
+    return pk.softmax(pk.avg_pool(y, 2))
+
+
+def cases():
+    x, row, w, y = array(8192, 4096), array(1, 4096), array(4096, 14336), array(8192, 14336)
+    int4, int8 = packed(4096, 14336, 4, 128), packed(4096, 14336, 8, None)
+    return {
+        "mlp": gradients(mlp, x, w, array(14336), y),
+        "gated": (pk.gated_matmul, x, w, w),
+        "qkv": (qkv, array(4, 2048, 4096), array(4096, 4096), *[array(4096, 1024)] * 2),
+        "few_rows": (pk.matmul, row, w),
+        "int4": (pk.quant_matmul, x, int4),
+        "int4_few_rows": (pk.gated_matmul, array(16, 4096), int4, int4),
+        "int8": (pk.quant_matmul, x, int8),
+        "int8_few_rows": (pk.quant_matmul, row, int8),
+        "fp8_few_rows": (pk.quant_matmul, row, packed(4096, 14336, "fp8", None)),
+        "loss": (jax.value_and_grad(loss), array(1024, 768), array(50257, 768)),
+        "attention64": attention(64),
+        "attention128": attention(128),
+        "decode64": decode(64),
+        "decode128": decode(128),
+        "memory_bound": gradients(memory_bound, array(8, 32, 32, 2048), array(1024)),
+    }
+
+
+def compile_for(sm, function, *operands):
+    major, minor = divmod(sm, 10)
+    features = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
+    description = f"""platform_name: "CUDA" gpu_device_info {{
+        cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+        core_count: 128 fpus_per_core: 128 clock_rate_ghz: 1.5 threads_per_warp: 32
+        threads_per_block_limit: 1024 threads_per_core_limit: 1536
+        registers_per_block_limit: 65536 registers_per_core_limit: 65536
+        block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+        shared_memory_per_block: {48 * 1024} shared_memory_per_block_optin: {SHARED_KIB[sm] * 1024}
+        shared_memory_per_core: {(SHARED_KIB[sm] + 1) * 1024} l2_cache_size: {2**25}
+        device_memory_size: {2**36} memory_bandwidth: {10**12} }}"""
+    gpus = topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
+    sharding = jax.sharding.SingleDeviceSharding(gpus.devices[0])
+    jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding)
+    limit = artificial_shared_memory_limit(SHARED_KIB[sm] * 1024)
+    with as_gpu(sm / 10), limit, pk.use_implementation("pallas"):
+        jitted.lower(*operands).compile()
+
+
+if __name__ == "__main__":
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+    sm, *chosen = sys.argv[1:]
+    for name, case in cases().items():
+        if name in chosen or not chosen:
+            print(f"case {name}", flush=True)
+            compile_for(int(sm), *case)

@@ -1,0 +1,31 @@
+"""Compiles the kernels for each chip, which needs JAX's CUDA plugin but no GPU."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.compile_for import SHARED_KIB
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin")
+@pytest.mark.parametrize("sm", SHARED_KIB)
+def test_every_kernel_fits_shared_memory_and_spills_no_register(sm):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.compile_for", str(sm)],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "PALLAS_KERNELS_ARCH": "auto"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:]
+    _, *cases = re.split("^case ", result.stdout, flags=re.MULTILINE)
+    assert cases
+    for report in cases:
+        assert set(re.findall(r"entry function .* for 'sm_(\d+)", report)) == {str(sm)}, report
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
