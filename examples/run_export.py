@@ -1,6 +1,6 @@
 """Continues a prompt with what `python -m infer.export` wrote, and nothing of this project.
 
-pip install jax flatbuffers tokenizers
+pip install jax flatbuffers "tokenizers<1"
 python run_export.py FOLDER PROMPT [NEW_TOKENS]
 """
 
