@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pallas_kernels as pk
 from benchmarks.parity import check_parity
 from benchmarks.result import Result
-from benchmarks.timing import kernel_microseconds
+from pallas_kernels.tune.timing import kernel_microseconds
 
 cudnn_attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 

@@ -12,7 +12,7 @@ import pallas_kernels as pk
 from benchmarks.isolation import in_fresh_process
 from benchmarks.parity import check_parity
 from benchmarks.result import Result
-from benchmarks.timing import kernel_microseconds
+from pallas_kernels.tune.timing import kernel_microseconds
 
 K, N = 4096, 14336
 

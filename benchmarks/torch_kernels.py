@@ -12,7 +12,7 @@ from torch.autograd import DeviceType
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.timing import PAST_L2, REST, ROUNDS, RUNS, WARM_UPS
+from pallas_kernels.tune.timing import PAST_L2, REST, ROUNDS, RUNS, WARM_UPS
 
 _normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 

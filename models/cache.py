@@ -35,16 +35,8 @@ def attend(
         options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.key}
         out, cache = pk.flash_attention(q, k, v, causal=True, **options), LayerCache(k, v)
     else:
-        slots = jnp.arange(len(q))[:, None], positions
-        cache = LayerCache(
-            *(
-                old.at[slots].set(
-                    new, mode="drop", unique_indices=True, wrap_negative_indices=False
-                )
-                for old, new in zip(cache, (k, v), strict=True)
-            )
-        )
-        out = pk.decode_attention(q, cache.k, cache.v, positions[:, 0] + 1, **options)
+        out, *caches = pk.decode_attention(q, *cache, positions[:, 0] + 1, new=(k, v), **options)
+        cache = LayerCache(*caches)
     return out.reshape(*q.shape[:2], q.shape[2] * q.shape[3]), cache
 
 

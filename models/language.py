@@ -1,7 +1,7 @@
 """What every language model offers to its callers."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from models.cache import Cache
 from models.dropout import NO_DROPOUT, Dropout
-from models.layers import Embedding
+from models.layers import Embedding, LayerNorm, RMSNorm
 
 
 class LanguageModel(nnx.Module):
@@ -29,7 +29,7 @@ class LanguageModel(nnx.Module):
 
     def _logits(self, hidden: jax.Array) -> jax.Array:
         norm, head = self._head()
-        return head.logits(norm(hidden))
+        return head.logits(hidden, norm)
 
     def _loss(
         self,
@@ -72,6 +72,6 @@ class LanguageModel(nnx.Module):
         """Modules that take `(x, *shared, cache, dropout)`, and return x and their new cache."""
         raise NotImplementedError
 
-    def _head(self) -> tuple[Callable[[jax.Array], jax.Array], Embedding]:
+    def _head(self) -> tuple[RMSNorm | LayerNorm, Embedding]:
         """The last norm, and the table that gives the logits."""
         raise NotImplementedError

@@ -50,8 +50,9 @@ class Embedding(nnx.Module):
     def __call__(self, ids: jax.Array) -> jax.Array:
         return pk.embedding(self.weight[...], ids)
 
-    def logits(self, x: jax.Array) -> jax.Array:
-        return pk.matmul(x, self.weight[...], transpose_b=True, out_dtype=jnp.float32)
+    def logits(self, x: jax.Array, norm: "RMSNorm | LayerNorm") -> jax.Array:
+        x, fused = (x, norm.fused) if isinstance(norm, RMSNorm) else (norm(x), None)
+        return pk.matmul(x, self.weight[...], transpose_b=True, out_dtype=jnp.float32, norm=fused)
 
     def loss(self, x: jax.Array, labels: jax.Array) -> jax.Array:
         return pk.linear_cross_entropy(x, self.weight[...], labels, transpose_w=True)
@@ -62,7 +63,12 @@ class RMSNorm(nnx.Module):
         self.weight, self.eps = init.full(width, 1), eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return pk.rms_norm(x, self.weight[...], self.eps)
+        return pk.rms_norm(x, *self.fused)
+
+    @property
+    def fused(self) -> tuple[jax.Array, float]:
+        """For the `norm=` of the product that follows."""
+        return self.weight[...], self.eps
 
 
 class LayerNorm(nnx.Module):

@@ -30,24 +30,27 @@ class Attention(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
-        residual: jax.Array,
+        norm: RMSNorm,
         rope: pk.Rope,
         positions: jax.Array,
         cache: LayerCache | None,
         dropout: Dropout,
     ) -> tuple[jax.Array, LayerCache]:
-        q, k, v = self._project(x, None if self.config.qk_norm else rope)
+        q, k, v = self._project(x, norm, None if self.config.qk_norm else rope)
         if self.config.qk_norm:
             q, k = pk.apply_rope(self.q_norm(q), rope), pk.apply_rope(self.k_norm(k), rope)
         heads, cache = attend((q, k, v), positions, cache, dropout.at(0), window=self.window)
-        return dropout.at(1).branch(self.o_proj, heads, residual), cache
+        return dropout.at(1).branch(self.o_proj, heads, x), cache
 
-    def _project(self, x: jax.Array, rope: pk.Rope | None) -> tuple[jax.Array, ...]:
+    def _project(self, x: jax.Array, norm: RMSNorm, rope: pk.Rope | None) -> tuple[jax.Array, ...]:
         layers, head_dim = (self.q_proj, self.k_proj, self.v_proj), self.config.head_dim
         if fusable(*layers):
             weights, biases = [y.matrix for y in layers], [y.bias_or_none for y in layers]
             dense = not self.q_proj.is_quantized
-            return pk.qkv_projection(x, weights, head_dim, biases, rope, transpose_w=dense)
+            return pk.qkv_projection(
+                x, weights, head_dim, biases, rope, transpose_w=dense, norm=norm.fused
+            )
+        x = norm(x)
         q, k, v = (y(x).reshape(*x.shape[:2], y.outputs // head_dim, head_dim) for y in layers)
         return (pk.apply_rope(q, rope), pk.apply_rope(k, rope), v) if rope else (q, k, v)
 
@@ -59,15 +62,15 @@ class MLP(nnx.Module):
         self.up_proj = Linear(config.width, config.mlp_width, init, config.mlp_bias)
         self.down_proj = Linear(config.mlp_width, config.width, init, config.mlp_bias)
 
-    def __call__(self, x: jax.Array, residual: jax.Array, dropout: Dropout) -> jax.Array:
+    def __call__(self, x: jax.Array, norm: RMSNorm, dropout: Dropout) -> jax.Array:
         gate, up, activation = self.gate_proj, self.up_proj, self.config.activation
         if fusable(gate, up) and not self.config.mlp_bias:
-            x = pk.gated_matmul(
-                x, gate.matrix, up.matrix, activation, transpose_w=not up.is_quantized
-            )
+            weights, dense = (gate.matrix, up.matrix), not up.is_quantized
+            hidden = pk.gated_matmul(x, *weights, activation, transpose_w=dense, norm=norm.fused)
         else:
-            x = gate(x, activation) * up(x)
-        return dropout.branch(self.down_proj, x, residual)
+            normalized = norm(x)
+            hidden = gate(normalized, activation) * up(normalized)
+        return dropout.branch(self.down_proj, hidden, x)
 
 
 class Layer(nnx.Module):
@@ -85,8 +88,8 @@ class Layer(nnx.Module):
         cache: LayerCache | None,
         dropout: Dropout,
     ) -> tuple[jax.Array, LayerCache]:
-        x, cache = self.self_attn(self.input_layernorm(x), x, rope, positions, cache, dropout)
-        return self.mlp(self.post_attention_layernorm(x), x, dropout.at(2)), cache
+        x, cache = self.self_attn(x, self.input_layernorm, rope, positions, cache, dropout)
+        return self.mlp(x, self.post_attention_layernorm, dropout.at(2)), cache
 
 
 class Llama(LanguageModel):

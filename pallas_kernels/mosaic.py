@@ -14,7 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 
 from pallas_kernels.sharding import varying_like, vmappable_over_devices
@@ -69,12 +71,15 @@ def launch(
     cluster: int = 1,
     warpgroups: int = 1,
     reduction_bytes: int = 512,
+    detect_races: bool = True,
+    in_place: int = 0,
 ) -> Callable[..., Any]:
     """Makes a kernel of `body(*inputs, *outputs, **scratch)`.
 
     The last grid axis varies fastest. A block's place in its cluster is the axis "cluster",
     and a warpgroup's place in its block is the axis "warpgroup". Sums across warps go through
-    `reduction_bytes` of shared memory.
+    `reduction_bytes` of shared memory. The body may write its first `in_place` inputs, and the
+    kernel then returns them after its outputs; `vmap` cannot map such a kernel.
     """
     scratch = scratch or {}
     tiles = {key: each for key, each in scratch.items() if isinstance(each, TileType)}
@@ -87,7 +92,7 @@ def launch(
         body(*refs, **buffers)
 
     # To the simulator, each store of `Registers` or `Window` rewrites its whole array, and races.
-    checked = bool(scratch) and not target.portable
+    checked = detect_races and bool(scratch) and not target.portable
     kernel = plgpu.kernel(
         body_with_tiles,
         out_type=out_type,
@@ -108,7 +113,12 @@ def launch(
     def call(*inputs: Any) -> Any:
         return varying_like(kernel(*jax.tree.map(_aligned, inputs)), inputs)
 
-    return vmappable_over_devices(call)
+    def call_in_place(*inputs: Any) -> Any:
+        refs = [jax.new_ref(_aligned(x)) for x in inputs[:in_place]]
+        outputs = kernel(*refs, *jax.tree.map(_aligned, inputs[in_place:]))
+        return varying_like((*outputs, *map(jax.freeze, refs)), inputs)
+
+    return call_in_place if in_place else vmappable_over_devices(call)
 
 
 def _aligned(x: jax.Array) -> jax.Array:
@@ -204,6 +214,37 @@ def finish_reading(target: Target) -> None:
     """Lets TMA refill what registers were loaded from. On a GPU, the slot's barrier is enough."""
     if target.interpret:
         plgpu.commit_smem()
+
+
+def keep_order(target: Target) -> None:
+    """Stops ptxas from moving instructions past here, as it does even past a barrier.
+
+    It puts loads off to save registers, or starts all arithmetic early and uses them all up. But
+    it moves nothing across a loop, and cannot know that this one, on a GPU with no cores, ends.
+    """
+
+    @plgpu.inline_mgpu()
+    def loop(_: Any) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        cores = mgpu.utils.inline_ptx("mov.u32 $0, %nsmid;", result_types=i32)
+        code = "{ .reg .pred p; setp.eq.u32 p, $0, 0; again: @p bar.warp.sync -1; @p bra again; }"
+        mgpu.utils.inline_ptx(code, cores, has_side_effects=True)
+
+    if not target.interpret:
+        loop()
+
+
+def commit_global(target: Target) -> None:
+    """Lets this warpgroup's copies read what its threads have stored in global memory."""
+
+    @plgpu.inline_mgpu()
+    def fence(_: Any) -> None:
+        if not target.portable:
+            mgpu.utils.inline_ptx("fence.proxy.async.global;", has_side_effects=True)
+        mgpu.utils.warpgroup_barrier()
+
+    if not target.interpret:
+        fence()
 
 
 def store_panel(value: jax.Array, staging: Tile, destination: Ref) -> None:

@@ -62,19 +62,27 @@ def address(memory: ir.Value, indices: Sequence[ir.Value]) -> tuple[ir.Value, li
     return place, strides
 
 
-def read(address: ir.Value, inside: ir.Value, filler: np.ndarray, caching: str) -> ir.Value:
-    """Loads a vector from global memory, or gives `filler` if it is not `inside`."""
+def read(
+    address: ir.Value, inside: ir.Value, filler: np.ndarray, caching: str, ordered: bool = False
+) -> ir.Value:
+    """Loads a vector from global memory, or gives `filler` if it is not `inside`.
+
+    The compiler moves no `ordered` load across a barrier or a store.
+    """
     if filler.nbytes > 16:
         half, middle = filler[: len(filler) // 2], mgpu.c(filler.nbytes // 2, address.type)
         halves = [
-            read(each, inside, half, caching) for each in (address, arith.addi(address, middle))
+            read(each, inside, half, caching, ordered)
+            for each in (address, arith.addi(address, middle))
         ]
         return mgpu.utils.vector_concat(halves)
     word, words, kind, names = _access(filler.nbytes)
     bits = int.from_bytes(filler.tobytes()[:4], "little")
     ptx = "".join(f"mov.{kind[-3:]} ${i}, {bits}; " for i in range(words))
     ptx += f"@${words + 1} ld.global.{caching}.{kind} {names}, [${words}];"
-    loaded = mgpu.utils.inline_ptx(ptx, address, inside, result_types=[word] * words)
+    loaded = mgpu.utils.inline_ptx(
+        ptx, address, inside, result_types=[word] * words, has_side_effects=ordered
+    )
     packed = vector.from_elements(ir.VectorType.get((words,), word), loaded)
     element = mgpu.utils.dtype_to_ir_type(filler.dtype)
     return mgpu.utils.bitcast(packed, ir.VectorType.get(filler.shape, element))

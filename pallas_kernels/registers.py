@@ -17,6 +17,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import math as mlir_math
 
 from pallas_kernels import ptx
 from pallas_kernels.mosaic import THREADS, Index, Ref, filled, spread, take
@@ -37,6 +38,7 @@ class Registers:
     vector: int  # Values in one.
     target: Target
     streams: bool = False  # What it reads and writes is the first to leave the caches.
+    overlaps: bool = False  # What it reads may be written after its kernel has started.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,6 +83,48 @@ class Registers:
             return values.reshape(-1, 2)[:, ::-1].reshape(self.shape)
         return self._shuffled(values, self.layout, [i ^ 1 for i in range(self.vector)])
 
+    def dot(self, a: jax.Array, b: jax.Array, start: jax.Array) -> jax.Array:
+        """Adds the product of each two float32 vectors to `start`, a tile like `starts`."""
+        if self.target.interpret:
+            return start + (a * b).reshape(*start.shape, self.vector).sum(axis=2)
+
+        @plgpu.inline_mgpu(
+            arg_types=(self.layout, self.layout, self.starts.layout),
+            return_type=plgpu.ShapeDtypeStruct(start.shape, start.dtype, layout=self.starts.layout),
+        )
+        def accumulate(_: Any, *tiles: mgpu.FragmentedArray) -> Any:
+            totals = []
+            for left, right, total in zip(*(each.registers.flat for each in tiles), strict=True):
+                total = vector.extract(total, [], [0])
+                for i in range(self.vector):
+                    total = mlir_math.fma(
+                        *(vector.extract(x, [], [i]) for x in (left, right)), total
+                    )
+                totals.append(vector.broadcast(ir.VectorType.get((1,), total.type), total))
+            return ptx.array(totals, self.starts.layout, start.shape, start.dtype)
+
+        return accumulate(a, b, start)
+
+    def thread_sums(self, values: jax.Array) -> jax.Array:
+        """Adds up what each thread holds of a float32 tile, into `[rows, lanes]`."""
+        one = dataclasses.replace(self, vectors=1)
+        width = one.shape[1]
+        parts = (values[:, i : i + width] for i in range(0, self.shape[1], width))
+        total = functools.reduce(jnp.add, parts)
+        return one.dot(total, one.full(1), one.starts.full(0))
+
+    def prefetch(self, ref: Ref, *indices: Index, size: int) -> None:
+        """Starts bringing `size` bytes into L2 from each place in bounds. It needs sm_90."""
+        arrays = self._arrays(indices)
+
+        @plgpu.inline_mgpu(arg_types=(ptx.READ_ONLY, *[self.starts.layout] * len(arrays)))
+        def request(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> None:
+            for address, inside in _places(memory, indices):
+                code = f"cp.async.bulk.prefetch.L2.global [$0], {size};"
+                mgpu.utils.inline_ptx(code, address, predicate=inside)
+
+        request(ref, *arrays)
+
     def load(self, ref: Ref, *indices: Index, fill: float = 0) -> jax.Array:
         """Reads the vectors that start at `ref[indices]`, and `fill` for those out of bounds.
 
@@ -96,8 +140,9 @@ class Registers:
         )
         def read(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> Any:
             filler = np.full(self.vector, fill, ref.dtype)
+            caching = "cs" if self.streams else "weak" if self.overlaps else "nc"
             loaded = [
-                ptx.read(*place, filler, "cs" if self.streams else "nc")
+                ptx.read(*place, filler, caching, self.overlaps)
                 for place in _places(memory, indices)
             ]
             return ptx.array(loaded, self.layout, self.shape, ref.dtype)

@@ -21,6 +21,7 @@ class Target:
     interpret: bool = False
     capability: float = 9.0
     smem: int = SMEM_BYTES  # The most that a block can have.
+    chip: str = "simulator"  # Names its table of tuned tiles.
 
     @property
     def portable(self) -> bool:
@@ -72,7 +73,9 @@ def current_target(interpret: bool = False) -> Target:
     built_for = forced_capability() or own
     # So few cores that the simulator's small inputs still make a persistent kernel loop.
     cores = 4 if interpret else getattr(device, "core_count", _H100_CORES)
-    return Target(cores, interpret, built_for, min(map(_smem, (own, built_for))))
+    chip = "simulator" if interpret else device.device_kind
+    chip += f" as sm_{built_for * 10:.0f}" if built_for != own else ""
+    return Target(cores, interpret, built_for, min(map(_smem, (own, built_for))), chip)
 
 
 def gpu_name(compute_capability: float) -> str:

@@ -19,3 +19,4 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    os.environ["PALLAS_KERNELS_TILES"] = str(tmp_path_factory.mktemp("tiles"))

@@ -119,8 +119,9 @@ def decode_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    new: tuple[jax.Array, jax.Array] | None = None,
     implementation: Implementation = "auto",
-) -> jax.Array:
+) -> Any:
     """Attends one query per head to the valid part of a cache; returns `q`'s shape and dtype.
 
     Dtypes, precision and head sizes are as in `flash_attention`. The kernel takes up to 64
@@ -133,6 +134,9 @@ def decode_attention(
         The rest may hold anything, even NaN. A row of length 0 gives zeros.
       scale: a Python number; `head_dim ** -0.5` by default.
       window: the query sees only the last `window` valid entries.
+      new: the query's own key and value, shaped like `q` but with `kv_heads`. The same kernel
+        first writes them at `lengths - 1`, unless that is outside the cache, and the result is
+        `(out, k_cache, v_cache)`. Donate the caches to `jax.jit`, and they are not copied.
     """
     op = "decode_attention"
     if q.ndim != 3 and (q.ndim != 4 or q.shape[1] != 1):
@@ -141,6 +145,12 @@ def decode_attention(
     batch, (heads, head_dim) = len(q), q.shape[-2:]
     scale, window = _scale(scale, head_dim), _window(op, window, k_cache.shape[1])
     lengths = checked_integers(op, "lengths", lengths, (batch,))
+    if new is not None:
+        if not isinstance(new, tuple | list) or len(new) != 2:
+            raise TypeError(f"{op}: new must be a pair (k, v)")
+        check_same_float_dtype(op, q=q, new_k=new[0], new_v=new[1])
+        for entry in new:
+            check_shape(op, "each of new", entry, (*q.shape[:-2], *k_cache.shape[2:]))
 
     obstacle = _obstacle(q, scale)
     if (group := heads // k_cache.shape[2]) > MAX_DECODE_GROUP:
@@ -149,12 +159,13 @@ def decode_attention(
     kernel = Kernel(run, "split along the cache", obstacle, simulator_since=(0, 12))
     decode = functools.partial(reference.decode, scale=scale, window=window)
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array) -> jax.Array:
-        operands = q if q.ndim == 3 else q[:, 0], k, v, lengths
-        out = dispatch(op, implementation, kernel, decode, operands, {"q": q, "k_cache": k})
-        return out.reshape(q.shape)
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, new: Any) -> Any:
+        rows, new = jax.tree.map(lambda x: x if x.ndim == 3 else x[:, 0], (q, new))
+        operands, main = (rows, k, v, lengths, new), {"q": q, "k_cache": k}
+        out, *caches = dispatch(op, implementation, kernel, decode, operands, main)
+        return (out.reshape(q.shape), *caches) if new else out.reshape(q.shape)
 
-    return over_batch(attend, q, k_cache, v_cache, lengths, batched=[True] * 4)
+    return over_batch(attend, q, k_cache, v_cache, lengths, tuple(new or ()), batched=[True] * 5)
 
 
 def _check_heads(op: str, q: jax.Array, k: jax.Array, v: jax.Array) -> None:

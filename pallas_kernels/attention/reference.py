@@ -45,15 +45,30 @@ def decode(
     k: jax.Array,
     v: jax.Array,
     lengths: jax.Array,
+    new: tuple[jax.Array, ...],
     *,
     scale: float,
     window: int | None,
-) -> jax.Array:
+) -> tuple[jax.Array, ...]:
+    """The result; and if there is a `new` key and value, the caches that hold them."""
+    if new:
+        k, v = appended((k, v), new, lengths)
     key, end = jnp.arange(k.shape[1]), jnp.minimum(lengths, k.shape[1])[:, None, None]
     visible = key < end
     if window is not None:
         visible &= key >= end - window
-    return _masked_attention(q[:, None], k, zero_past(lengths, v), visible, scale)[:, 0]
+    out = _masked_attention(q[:, None], k, zero_past(lengths, v), visible, scale)[:, 0]
+    return (out, k, v) if new else (out,)
+
+
+def appended(
+    caches: tuple[jax.Array, ...], new: tuple[jax.Array, ...], lengths: jax.Array
+) -> list[jax.Array]:
+    places = jnp.arange(len(lengths)), lengths - 1
+    return [
+        old.at[places].set(entry, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        for old, entry in zip(caches, new, strict=True)
+    ]
 
 
 def clear_and_rotate(

@@ -12,6 +12,7 @@ from jax import lax
 from pallas_kernels import mosaic
 from pallas_kernels.attention import sm80_blocks as blocks
 from pallas_kernels.attention import splits
+from pallas_kernels.attention.append import append
 from pallas_kernels.attention.softmax import Softmax, scale_rows
 from pallas_kernels.attention.tiles import DecodeTiles, choose_portable_decode_tiles
 from pallas_kernels.mosaic import MMA_ROWS, TMA_ALIGNMENT, Ref, grid_index, mod, unravel
@@ -30,13 +31,14 @@ def decode(
     k: jax.Array,
     v: jax.Array,
     lengths: jax.Array,
+    new: tuple[jax.Array, ...] = (),
     *,
     scale: float,
     window: int | None,
     target: Target,
     tiles: DecodeTiles | None = None,
-) -> jax.Array:
-    """As `reference.decode`."""
+) -> tuple[jax.Array, ...]:
+    """As `reference.decode`. With `new`, the head size must be a multiple of 8."""
     (batches, heads, head_dim), (_, capacity, kv_heads, _) = q.shape, k.shape
     reach, copies = min(capacity, window or capacity), Copies(target)
     tiles = tiles or choose_portable_decode_tiles(batches * kv_heads, reach, head_dim, target.cores)
@@ -44,10 +46,14 @@ def decode(
     grouped = q.reshape(batches * kv_heads, heads // kv_heads, 1, head_dim)
     grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
 
-    def body(q: Ref, k: Ref, v: Ref, lengths: Ref, *outs: Ref, buffers: list[Ref]) -> None:
+    def body(
+        k: Ref, v: Ref, q: Ref, lengths: Ref, new: tuple[Ref, ...], *outs: Ref, buffers: list[Ref]
+    ) -> None:
         q_smem, k_smem, v_smem = (Shared(ref, copies) for ref in buffers)
         batch, split, head = unravel(grid_index("block"), (batches, tiles.splits, kv_heads))
-        start, end, count = splits.share(lengths[batch], capacity, reach, split, tiles)
+        length = lengths[batch]
+        append((k, v), new, batch, head, length, split == tiles.splits - 1, target)
+        start, end, count = splits.share(length, capacity, reach, split, tiles)
         end = jnp.minimum(end, start + count * size)
 
         def fetch(i: jax.Array) -> None:
@@ -77,12 +83,15 @@ def decode(
             Window(out, (split, batch * kv_heads + head, 0, 0)).store(result, TALL.sums, target)
         copies.drain()
 
+    out_type = splits.result_types(grouped, tiles.splits)
     kernel = mosaic.launch(
         body,
         target,
         name="mma_decode_attention",
-        out_type=splits.result_types(grouped, tiles.splits),
+        out_type=out_type,
         grid={"block": batches * tiles.splits * kv_heads},
         scratch={"buffers": [blocks.buffer(1, MMA_ROWS, k), *[blocks.buffer(stages, size, k)] * 2]},
+        in_place=len(new),
     )
-    return splits.merged(kernel(grouped, k, v, lengths), q, target)
+    results = kernel(k, v, grouped, lengths, new)
+    return splits.merged(results[: len(out_type)], q, target), *results[len(out_type) :]

@@ -15,8 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.attention import sm90_blocks as blocks
 from pallas_kernels.attention import splits
+from pallas_kernels.attention.append import append
 from pallas_kernels.attention.softmax import Softmax, scale_rows
 from pallas_kernels.attention.tiles import DecodeTiles, choose_decode_tiles
+from pallas_kernels.matmul.gemv import PDL
 from pallas_kernels.mosaic import (
     MMA_ROWS,
     PANEL,
@@ -38,13 +40,14 @@ def decode(
     k: jax.Array,
     v: jax.Array,
     lengths: jax.Array,
+    new: tuple[jax.Array, ...] = (),
     *,
     scale: float,
     window: int | None,
     target: Target,
     tiles: DecodeTiles | None = None,
-) -> jax.Array:
-    """As `reference.decode`."""
+) -> tuple[jax.Array, ...]:
+    """As `reference.decode`. With `new`, the head size must be a multiple of 8."""
     (batch, heads, head_dim), (_, capacity, kv_heads, _) = q.shape, k.shape
     reach = min(capacity, window or capacity)
     tiles = tiles or choose_decode_tiles(batch * kv_heads, reach, head_dim, target.cores)
@@ -53,13 +56,25 @@ def decode(
     grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
 
     def body(
-        q: Ref, k: Ref, v: Ref, lengths: Ref, *outs: Ref, staging: Tile, **scratch: Ref
+        k: Ref,
+        v: Ref,
+        q: Ref,
+        lengths: Ref,
+        new: tuple[Ref, ...],
+        *outs: Ref,
+        staging: Tile,
+        **scratch: Ref,
     ) -> None:
         row, split, head = map(grid_index, ("batch", "split", "head"))
         q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
+        if PDL and not target.interpret:
+            plgpu.griddepcontrol_launch_dependents()
+            plgpu.griddepcontrol_wait()
         blocks.fetch_head(q, row * kv_heads + head, 0, 0, q_smem, scratch["q_landed"])
 
-        start, end, count = splits.share(lengths[row], capacity, reach, split, tiles)
+        length = lengths[row]
+        append((k, v), new, row, head, length, split == tiles.splits - 1, target)
+        start, end, count = splits.share(length, capacity, reach, split, tiles)
 
         def fetch(source: Ref, smem: Tile, landed: Ref, i: jax.Array) -> None:
             slot = mod(i, tiles.stages)
@@ -127,6 +142,8 @@ def decode(
             "k_landed": landed,
             "v_landed": landed,
         },
+        detect_races=not new,
+        in_place=len(new),
     )
-    outs = kernel(grouped, k, v, lengths)
-    return splits.merged(outs, q, target)
+    results = kernel(k, v, grouped, lengths, new)
+    return splits.merged(results[: len(out_type)], q, target), *results[len(out_type) :]

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.matmul import sm80, sm90, sm90_split_k, tf32
+from pallas_kernels.matmul import gemv, gemv_tiles, sm80, sm90, sm90_split_k, tf32
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.tiles import has_few_rows
 from pallas_kernels.target import Target
@@ -14,6 +14,8 @@ def describe(problem: Problem) -> str:
 
 
 def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
+    if gemv_tiles.suits(problem):
+        return gemv.solve(problem, target=target)
     if target.portable:
         return sm80.solve(problem, target)
     if problem.a.dtype == jnp.float32:

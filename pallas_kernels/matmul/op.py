@@ -1,5 +1,6 @@
 """The public products: contracts, argument checks and dispatch."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -11,14 +12,20 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
-from pallas_kernels.matmul import designs, gradient, reference, tf32
+from pallas_kernels.matmul import designs, gemv_tiles, gradient, normalized, reference, tf32
+from pallas_kernels.matmul.gemv import Dense
 from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.norm.forward import MAX_WIDTH
+from pallas_kernels.norm.op import rms_norm
 from pallas_kernels.quant import designs as quant_designs
 from pallas_kernels.quant import reference as quant_reference
+from pallas_kernels.quant.gemv import Packed
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
+
+type Norm = tuple[jax.Array, float]
 
 _QKV = "wq", "wk", "wv"
 _FUSED_ROPE_HEAD_DIMS = (32, 64, 128)  # Tiles hold whole heads of these sizes.
@@ -34,6 +41,7 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     out_dtype: DTypeLike | None = None,
+    norm: Norm | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Returns `activation(a @ b + bias) + residual`, of shape `[..., M, N]`.
@@ -52,6 +60,8 @@ def matmul(
       activation: "relu", "silu", "gelu" (the tanh form, as `jax.nn.gelu`) or "gelu_exact".
       residual: `[..., M, N]`, in the result's dtype.
       out_dtype: `a`'s dtype by default. Ask for float32 to skip the final rounding.
+      norm: `(scale, eps)`, to multiply `rms_norm(a, scale, eps)` instead. A lone row, as in
+        decoding, is normalised by the same kernel if `b` is transposed.
     """
     if isinstance(a, Quantized) or isinstance(b, Quantized):
         raise TypeError("matmul: an operand is quantized, so call quant_matmul")
@@ -67,16 +77,20 @@ def matmul(
     n = _width("matmul", "b", b, k, transpose_b)
     shape, out_dtype = (*a.shape[:-2], m, n), jnp.dtype(out_dtype or a.dtype)
     _check_epilogue("matmul", shape, out_dtype, bias, activation, residual)
+    if transpose_a and norm is not None:
+        raise ValueError("matmul: norm needs the rows of a, so it cannot go with transpose_a")
+    scale, eps = _checked_norm("matmul", norm, k)
 
-    def multiply(a: jax.Array, b: jax.Array, bias: Any, residual: Any) -> jax.Array:
+    def multiply(a: jax.Array, b: jax.Array, bias: Any, residual: Any, scale: Any) -> jax.Array:
         stack = _one_matrix if b.ndim == 2 else _stack
         output = Output((_stack(b),), bias, jax.tree.map(stack, residual), activation=activation)
         problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b)
-        [result] = _solve("matmul", implementation, problem, {"a": a, "b": b})
+        [result] = _solve("matmul", implementation, problem, {"a": a, "b": b}, scale, eps)
         return result.reshape(*a.shape[:-2], a.shape[-1 if transpose_a else -2], n)
 
     batched = a.ndim > 2 or not transpose_a
-    return over_batch(multiply, a, b, bias, residual, batched=(batched, b.ndim > 2, False, batched))
+    marks = batched, b.ndim > 2, False, batched, False
+    return over_batch(multiply, a, b, bias, residual, scale, batched=marks)
 
 
 def fused_product(
@@ -112,26 +126,30 @@ def gated_matmul(
     activation: Activation = "silu",
     *,
     transpose_w: bool = False,
+    norm: Norm | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Returns `activation(x @ w_gate) * (x @ w_up)`: SwiGLU with "silu", GeGLU with "gelu".
 
     `x` is `[..., K]`, and the weights `[K, N]`, or `[N, K]` with `transpose_w`. Dtypes,
-    precision and padding are as in `matmul`. The weights may be quantized, both alike.
+    precision, padding and `norm` are as in `matmul`. The weights may be quantized, both alike.
     """
     check_same_float_dtype("gated_matmul", x=x, w_gate=w_gate, w_up=w_up)
     n = _shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
     check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
     _check_alike("gated_matmul", x, [w_gate, w_up])
     check_activation("gated_matmul", activation)
+    scale, eps = _checked_norm("gated_matmul", norm, x.shape[-1])
 
-    def multiply(x: jax.Array, w_gate: Any, w_up: Any) -> jax.Array:
+    def multiply(x: jax.Array, w_gate: Any, w_up: Any, scale: Any) -> jax.Array:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
         problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
-        [result] = _solve("gated_matmul", implementation, problem, {"x": x, "w": w_gate})
+        [result] = _solve(
+            "gated_matmul", implementation, problem, {"x": x, "w": w_gate}, scale, eps
+        )
         return result.reshape(*x.shape[:-1], n)
 
-    return over_batch(multiply, x, w_gate, w_up, batched=(x.ndim > 1, False, False))
+    return over_batch(multiply, x, w_gate, w_up, scale, batched=(x.ndim > 1, False, False, False))
 
 
 def qkv_projection(
@@ -142,14 +160,15 @@ def qkv_projection(
     rope: Rope | None = None,
     *,
     transpose_w: bool = False,
+    norm: Norm | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns q, k and v, each `[batch, seq, heads, head_dim]`, from one kernel.
 
     Heads of 32, 64 or 128 are rotated in the kernel's epilogue, so that RoPE costs no pass
-    over memory; other sizes are rotated afterwards by `apply_rope`. Dtypes, precision and
-    padding are as in `matmul`. The weights may be quantized, all alike; past 64 rows, RoPE
-    then takes a pass of its own.
+    over memory; other sizes are rotated afterwards by `apply_rope`. Dtypes, precision,
+    padding and `norm` are as in `matmul`. The weights may be quantized, all alike; past 64 rows,
+    RoPE then takes a pass of its own.
 
     Args:
       x: `[batch, seq, K]`.
@@ -170,9 +189,10 @@ def qkv_projection(
         if head_dim < 1 or n % head_dim:
             raise ValueError(f"{op}: {name}'s {n} outputs are not whole heads of {head_dim}")
         check_shape(op, f"{name}'s bias", bias, (n,))
+    scale, eps = _checked_norm(op, norm, x.shape[-1])
 
     def project(
-        x: jax.Array, weights: Sequence[Any], biases: Sequence[Any], rope: Rope | None
+        x: jax.Array, weights: Sequence[Any], biases: Sequence[Any], rope: Rope | None, scale: Any
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         tokens, tables, named = x.shape[:-1], None, dict(zip(_QKV, weights, strict=True))
         if rope is not None and head_dim in _FUSED_ROPE_HEAD_DIMS:
@@ -183,31 +203,56 @@ def qkv_projection(
             for (name, w), bias in zip(named.items(), biases, strict=True)
         )
         problem = Problem(_one_matrix(x), outputs, x.dtype, transpose_b=transpose_w)
-        results = _solve(op, implementation, problem, {"x": x, **named})
+        results = _solve(op, implementation, problem, {"x": x, **named}, scale, eps)
         q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results)
         if rope is not None and tables is None:
             q, k = apply_rope(q, rope), apply_rope(k, rope)
         return q, k, v
 
-    batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim
-    return over_batch(project, x, list(weights), biases, rope, batched=batched)
+    batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim, False
+    return over_batch(project, x, list(weights), biases, rope, scale, batched=batched)
 
 
 def _solve(
-    op: str, implementation: Implementation, problem: Problem, named: Mapping[str, Any]
+    op: str,
+    implementation: Implementation,
+    problem: Problem,
+    named: Mapping[str, Any],
+    scale: jax.Array | None = None,
+    eps: float = 0.0,
 ) -> tuple[jax.Array, ...]:
-    if isinstance(problem.outputs[0].weights[0], Quantized):
-        kernel = quant_designs.kernel(problem)
-        return dispatch(op, implementation, kernel, quant_reference.solve, (problem,), named)
+    """With a `scale`, normalises the rows first."""
+    packed = isinstance(problem.outputs[0].weights[0], Quantized)
+    kernel = quant_designs.kernel(problem) if packed else _dense_kernel(problem)
+    plain = quant_reference.solve if packed else reference.solve
+    if one_row := gemv_tiles.suits(problem):
+        kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
+    if scale is not None and one_row and problem.k <= MAX_WIDTH:
+        kernel = normalized.kernel(kernel, Packed if packed else Dense, eps)
+        plain = functools.partial(normalized.reference, plain, eps)
+        return dispatch(op, implementation, kernel, plain, (problem, scale), named)
+    if scale is not None:
+        rows = rms_norm(problem.a, scale, eps, implementation=implementation)
+        problem = dataclasses.replace(problem, a=rows)
+    return dispatch(op, implementation, kernel, plain, (problem,), named)
+
+
+def _dense_kernel(problem: Problem) -> Kernel:
     is_tf32 = problem.a.dtype == jnp.float32
     obstacle = tf32.obstacle() if is_tf32 else None
     for dtype in problem.a.dtype, problem.out_dtype:
         obstacle = obstacle or dtype_obstacle(dtype, jnp.float32)
     vjp = functools.partial(gradient.forward, designs.solve), gradient.backward
-    kernel = Kernel(
-        designs.solve, designs.describe(problem), obstacle, is_tf32, "mma GEMM", vjp=vjp
-    )
-    return dispatch(op, implementation, kernel, reference.solve, (problem,), named)
+    return Kernel(designs.solve, designs.describe(problem), obstacle, is_tf32, "mma GEMM", vjp=vjp)
+
+
+def _checked_norm(op: str, norm: Norm | None, k: int) -> tuple[jax.Array | None, float]:
+    if norm is None:
+        return None, 0.0
+    if not isinstance(norm, tuple | list) or len(norm) != 2:
+        raise TypeError(f"{op}: norm must be a pair (scale, eps), as rms_norm takes them")
+    check_shape(op, "norm's scale", norm[0], (k,))
+    return norm[0], float(norm[1])
 
 
 def _stack(x: Any) -> Any:

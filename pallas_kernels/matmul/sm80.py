@@ -19,7 +19,7 @@ from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.epilogue import finish
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.schedule import Schedule
-from pallas_kernels.matmul.sm80_tiles import Tiles, choose_tiles
+from pallas_kernels.matmul.sm80_tiles import Tiles, candidates
 from pallas_kernels.matmul.tiles import column_tiles
 from pallas_kernels.mosaic import Index, Ref, filled, mod
 from pallas_kernels.portable.fragments import DEPTH
@@ -27,6 +27,7 @@ from pallas_kernels.portable.shared import Copies, Shared
 from pallas_kernels.portable.window import Window
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
+from pallas_kernels.tune.table import tiles_for
 
 _BAND = 2048  # Rows that are swept together, so that their operands stay in L2.
 
@@ -35,7 +36,7 @@ type _Arrays = list[jax.Array]
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
-    tiles = tiles or choose_tiles(problem, target)
+    tiles = tiles or tiles_for("mma_gemm", candidates, target, problem)
     run = functools.partial(launch, Block, "mma_gemm", tiles=tiles, target=target)
     return operands.summed_over_shares(run, problem, tiles.splits)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles
@@ -47,6 +48,24 @@ def choose_tiles(problem: Problem, target: Target, least_n: int = 0) -> Tiles:
     """With `least_n`, for another epilogue, which gets whole rows in each warp and all of K."""
     if has_few_rows(problem) and not least_n:
         return _for_few_rows(problem, target)
+    return _ranked(problem, target, least_n)[0]
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
+    """For the tuner: the heuristic's choice, its runners-up, and other numbers of stages."""
+    if has_few_rows(problem):
+        first = _for_few_rows(problem, target)
+        widths = (n for n in (first.n, 32, 64) if n >= problem.head_dim)
+        options = [dataclasses.replace(first, n=n) for n in widths]
+    else:
+        options = _ranked(problem, target, 0)[:5]
+    yield options[0]
+    for tiles, most in itertools.product(options, (2, 3, 4)):
+        if (staged := _with_stages(problem, tiles, target.smem, most)).stages >= 2:
+            yield staged
+
+
+def _ranked(problem: Problem, target: Target, least_n: int) -> list[Tiles]:
     weights = problem.weights_per_output
 
     def time(tiles: Tiles) -> float:
@@ -65,7 +84,7 @@ def choose_tiles(problem: Problem, target: Target, least_n: int = 0) -> Tiles:
         for (m, n, warpgroups), splits in itertools.product(_SPEEDS, range(1, max(most, 1) + 1))
         if n // weights >= max(problem.head_dim, least_n) and (warpgroups == 1 or warps is TALL)
     )
-    return _with_stages(problem, min(options, key=time), target.smem, most=3)
+    return [_with_stages(problem, each, target.smem, most=3) for each in sorted(options, key=time)]
 
 
 def _for_few_rows(problem: Problem, target: Target) -> Tiles:

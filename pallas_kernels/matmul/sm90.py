@@ -25,7 +25,7 @@ from pallas_kernels.matmul.schedule import Schedule
 from pallas_kernels.matmul.tiles import (
     BLOCK_ROWS,
     Tiles,
-    choose_tiles,
+    candidates,
     column_tiles,
     residual_panels,
     staging_panels,
@@ -43,6 +43,7 @@ from pallas_kernels.mosaic import (
 from pallas_kernels.ring import Ring
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
+from pallas_kernels.tune.table import tiles_for
 
 CONSUMERS = BLOCK_ROWS // MMA_ROWS
 
@@ -51,7 +52,7 @@ type Place = tuple[Index, Index, Index]  # Of a panel of a result: its batch, ro
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
-    tiles = tiles or choose_tiles(problem, target.cores)
+    tiles = tiles or tiles_for("gemm", candidates, target, problem)
     return solve_with(Block, "gemm", problem, tiles, target)
 
 

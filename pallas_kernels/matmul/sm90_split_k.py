@@ -19,10 +19,11 @@ from pallas_kernels import mosaic
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.epilogue import finish
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.tiles import SplitKTiles, choose_split_k_tiles, column_tiles
+from pallas_kernels.matmul.tiles import SplitKTiles, column_tiles, split_k_candidates
 from pallas_kernels.mosaic import Index, Ref, Tile, TileType, grid_index, mod, span
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
+from pallas_kernels.tune.table import tiles_for
 
 # Blocks of 8 by 16 values, one a thread: a layout for tiles of fewer than 64 rows.
 _THIN = plgpu.Layout.TILED(
@@ -34,7 +35,7 @@ _THIN = plgpu.Layout.TILED(
 def solve(
     problem: Problem, target: Target, tiles: SplitKTiles | None = None
 ) -> tuple[jax.Array, ...]:
-    tiles = tiles or choose_split_k_tiles(problem, target.cores)
+    tiles = tiles or tiles_for("gemm_split_k", split_k_candidates, target, problem)
     weights, dtype = problem.weights_per_output, problem.a.dtype
     panel = mosaic.panel_width(dtype)
     w_shape = operands.panel_shape(tiles.n, problem.transpose_b, panel)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.shapes import cdiv, round_up
-from pallas_kernels.target import SMEM_BYTES
+from pallas_kernels.target import SMEM_BYTES, Target
 
 FEW_ROWS = 64  # Up to here, reading the weights takes longer than multiplying them.
 BLOCK_ROWS = 128  # Of the persistent kernel: 64 for each of two consumer warpgroups.
@@ -65,6 +66,23 @@ def staging_panels(problem: Problem, tile_n: int) -> int:
 
 def choose_tiles(problem: Problem, cores: int, may_split: bool = True, widest: int = 256) -> Tiles:
     """Takes the width and splits whose waves of tiles end soonest, with all the stages that fit."""
+    return _ranked(problem, cores, may_split, widest)[0]
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
+    """For the tuner: the heuristic's choice, its runners-up, and other orders of work."""
+    first, *others = _ranked(problem, target.cores, True, 256)
+    unsplit = [tiles for tiles in others if tiles.splits == 1][:2]
+    for tiles in first, *others[:3], *unsplit:
+        yield tiles
+        if problem.m > BLOCK_ROWS:
+            yield dataclasses.replace(tiles, cluster=3 - tiles.cluster)
+    for band in 4, 8, 32:
+        if problem.m > min(band, first.band) * BLOCK_ROWS:
+            yield dataclasses.replace(first, band=band)
+
+
+def _ranked(problem: Problem, cores: int, may_split: bool, widest: int) -> list[Tiles]:
     weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
     k = 32 if problem.a.dtype == jnp.float32 else 64
 
@@ -85,9 +103,12 @@ def choose_tiles(problem: Problem, cores: int, may_split: bool = True, widest: i
     ]
     most = min(problem.k // 512, max(cores, 32)) if may_split and problem.is_plain else 1
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
-    n, splits = min(options, key=lambda option: time(*option))
-    paired = row_tiles % 2 == 0 and (waves(n, splits) > 1 or splits > 1)
-    return Tiles(n, stages(n), cluster=2 if paired else 1, splits=splits, k=k)
+
+    def tiles(n: int, splits: int) -> Tiles:
+        paired = row_tiles % 2 == 0 and (waves(n, splits) > 1 or splits > 1)
+        return Tiles(n, stages(n), cluster=2 if paired else 1, splits=splits, k=k)
+
+    return [tiles(*option) for option in sorted(options, key=lambda option: time(*option))]
 
 
 def row_time(steps: int, n: int) -> float:
@@ -104,3 +125,14 @@ def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:
     return SplitKTiles(
         m, n, splits, stages=4, panels=max(128 // (n * problem.weights_per_output), 1)
     )
+
+
+def split_k_candidates(problem: Problem, target: Target) -> Iterator[SplitKTiles]:
+    yield (first := choose_split_k_tiles(problem, target.cores))
+    m, n, weights = first.m, first.n, problem.weights_per_output
+    for splits, (stages, panels) in itertools.product((1, 2, 4), ((4, 1), (4, 2), (6, 2), (8, 1))):
+        smem = stages * panels * 128 * (m + n * weights) + 4 * m * n * (splits * weights + 1)
+        blocks = splits * column_tiles(problem, n)
+        fills = splits == 1 or (blocks <= 4 * target.cores and problem.k >= 128 * splits)
+        if fills and smem <= SMEM_BYTES - 2048:
+            yield SplitKTiles(m, n, splits, stages, panels)

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.dispatch import Kernel, dtype_obstacle
-from pallas_kernels.matmul import gradient
+from pallas_kernels.matmul import gemv, gemv_tiles, gradient
 from pallas_kernels.matmul.gradient import Factor
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.quant import reference, sm80, sm90_8bit, sm90_decode, sm90_prefill
+from pallas_kernels.quant.gemv import Packed
 from pallas_kernels.quant.tiles import suits_decode
 from pallas_kernels.target import Target
 
@@ -32,6 +33,8 @@ def kernel(problem: Problem) -> Kernel:
 def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
     if reference.is_quantized(problem.a):
         return sm90_8bit.solve(problem, target)
+    if gemv_tiles.suits(problem):
+        return gemv.solve(problem, reader=Packed, target=target)
     if target.portable:
         return sm80.solve(problem, target)
     return (sm90_decode if suits_decode(problem) else sm90_prefill).solve(problem, target)

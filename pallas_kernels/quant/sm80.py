@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.matmul import operands, sm80
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.sm80_tiles import Tiles, choose_tiles
+from pallas_kernels.matmul.sm80_tiles import Tiles, candidates
 from pallas_kernels.mosaic import Index, div
 from pallas_kernels.portable.fragments import DEPTH
 from pallas_kernels.portable.shared import Shared
@@ -19,13 +19,14 @@ from pallas_kernels.portable.window import Window
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.quant.unpack import codes_per_word, dequantize, tables
 from pallas_kernels.target import Target
+from pallas_kernels.tune.table import tiles_for
 
 _RUN = 32  # Codes that are unpacked together, all of one group.
 
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
-    tiles = tiles or choose_tiles(problem, target)
+    tiles = tiles or tiles_for("mma_quant", candidates, target, problem)
     run = functools.partial(sm80.launch, _Block, "mma_quant", tiles=tiles, target=target)
     return operands.summed_over_shares(run, problem, tiles.splits)
 

@@ -18,13 +18,14 @@ from pallas_kernels.matmul import operands, sm90_split_k
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.mosaic import MMA_ROWS, div, mod
 from pallas_kernels.quant import sm90_pipeline
-from pallas_kernels.quant.tiles import Tiles, choose_decode_tiles, strips
+from pallas_kernels.quant.tiles import Tiles, decode_candidates, strips
 from pallas_kernels.target import Target
+from pallas_kernels.tune.table import tiles_for
 
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
-    tiles = tiles or choose_decode_tiles(problem, target.cores)
+    tiles = tiles or tiles_for("quant_decode", decode_candidates, target, problem)
     team_size = strips(problem, tiles.n)
     consumers = tiles.teams * team_size
 

@@ -25,9 +25,10 @@ from pallas_kernels.matmul.tiles import column_tiles
 from pallas_kernels.mosaic import MMA_ROWS, WGMMA, Index, Ref, Tile, TileType, span
 from pallas_kernels.quant import sm90_pipeline
 from pallas_kernels.quant.sm90_pipeline import Pipeline
-from pallas_kernels.quant.tiles import PREFILL_COLUMNS, Tiles, choose_prefill_tiles, staging_tiles
+from pallas_kernels.quant.tiles import PREFILL_COLUMNS, Tiles, prefill_candidates, staging_tiles
 from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
+from pallas_kernels.tune.table import tiles_for
 
 _CONSUMERS = PREFILL_COLUMNS // MMA_ROWS
 _TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED  # Pairs run down the columns, as a transpose needs.
@@ -38,7 +39,8 @@ _BAND_ROWS = 2048
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
     outputs = tuple(dataclasses.replace(output, rope=None) for output in problem.outputs)
     unrotated = dataclasses.replace(problem, outputs=outputs)
-    results = _launch(unrotated, target, tiles or choose_prefill_tiles(problem, target.cores))
+    tiles = tiles or tiles_for("quant_prefill", prefill_candidates, target, problem)
+    results = _launch(unrotated, target, tiles)
     ropes = [output.rope for output in problem.outputs]
     return tuple(
         rotate_heads(y, rope) if rope else y for y, rope in itertools.zip_longest(results, ropes)

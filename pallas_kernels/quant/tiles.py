@@ -1,6 +1,8 @@
 """Chooses the tiles of the weight-only kernels from the shapes alone."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 
@@ -9,7 +11,7 @@ from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles, has_few_rows
 from pallas_kernels.mosaic import MMA_ROWS, PANEL
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.shapes import cdiv, round_up
-from pallas_kernels.target import SMEM_BYTES
+from pallas_kernels.target import SMEM_BYTES, Target
 
 PREFILL_COLUMNS = 2 * MMA_ROWS  # A strip of each weight for each of two consumers.
 
@@ -52,12 +54,28 @@ def choose_decode_tiles(problem: Problem, cores: int) -> Tiles:
     """Aims at one block on each core, with consumers enough to unpack as fast as memory reads."""
     w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
     n = max(64 if column_tiles(problem, 64) <= cores else 128, problem.head_dim)
-    steps, panels = cdiv(problem.k, step_size(w)), step_size(w) // PANEL
+    steps = cdiv(problem.k, step_size(w))
     room = {2: cores, 4: cores * 3 // 4}  # A full chip of clusters of four takes two waves.
     fitting = (s for s in room if s * column_tiles(problem, n) <= room[s])
     splits = max((s for s in fitting if 2 * s <= steps and s * m <= 128), default=1)
     few_strips = strips(problem, n) <= (2 if w.bits == 4 else 1)
     teams = 2 if few_strips and m <= 16 and steps >= 4 * splits else 1
+    return _decode_tiles(problem, n, splits, teams)
+
+
+def decode_candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
+    """For the tuner: the heuristic's choice first."""
+    yield (first := choose_decode_tiles(problem, target.cores))
+    for n, splits, teams in itertools.product((64, 128), (1, 2, 4), (1, 2)):
+        fits = n >= problem.head_dim and teams * strips(problem, n) <= (4 if first.m <= 32 else 2)
+        fills = splits == 1 or splits * column_tiles(problem, n) <= 2 * target.cores
+        if fits and fills and (tiles := _decode_tiles(problem, n, splits, teams)).stages >= 2:
+            yield tiles
+
+
+def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
+    w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
+    panels = step_size(w) // PANEL
     free = SMEM_BYTES - 2048 - _decode_epilogue_bytes(problem, m, n, splits * teams)
     # More than 96 KiB of weights in flight is slower, and so is a long queue of quick steps.
     most = min(12 // strips(problem, n), 8 if teams == 2 and w.bits == 4 else 4)
@@ -65,9 +83,9 @@ def choose_decode_tiles(problem: Problem, cores: int) -> Tiles:
     return Tiles(m, n, stages, stages, panels, splits, teams)
 
 
-def choose_prefill_tiles(problem: Problem, cores: int) -> Tiles:
-    """Takes the height whose waves of tiles end soonest, with all the stages that fit."""
-    weights, n = problem.weights_per_output, PREFILL_COLUMNS
+def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
+    """First is the height whose waves of tiles end soonest. Each has all the stages that fit."""
+    weights, n, cores = problem.weights_per_output, PREFILL_COLUMNS, target.cores
 
     def x_stages(m: int) -> int:
         staging = 2 * staging_tiles(problem, m) * 64 * 64 * jnp.dtype(problem.out_dtype).itemsize
@@ -76,8 +94,8 @@ def choose_prefill_tiles(problem: Problem, cores: int) -> Tiles:
     def time(m: int) -> float:
         return cdiv(cdiv(problem.m, m) * column_tiles(problem, n), cores) * _TILE_TIME[m * weights]
 
-    m = min((m for m in _TILE_TIME if m * weights in _TILE_TIME and x_stages(m) >= 3), key=time)
-    return Tiles(m, n, stages=2, x_stages=x_stages(m), x_panels=1)
+    heights = (m for m in _TILE_TIME if m * weights in _TILE_TIME and x_stages(m) >= 3)
+    return [Tiles(m, n, 2, x_stages(m), x_panels=1) for m in sorted(heights, key=time)]
 
 
 def staging_tiles(problem: Problem, tile_m: int) -> int:

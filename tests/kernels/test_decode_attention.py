@@ -38,6 +38,55 @@ def test_reads_only_the_valid_part(case):
     assert_parity(pk.decode_attention, *operands(*case))
 
 
+def with_new(q, k, v, lengths):
+    """The place of the new entry holds NaN too."""
+    shape = (len(q), *k.shape[2:])
+    stale = (jnp.arange(k.shape[1]) == lengths[:, None] - 1)[:, :, None, None]
+    new = tuple(normals(shape, shape, dtype=q.dtype, seed=5))
+    return q, jnp.where(stale, jnp.nan, k), jnp.where(stale, jnp.nan, v), lengths, new
+
+
+def step(q, k, v, lengths, new, **options):
+    out, *caches = pk.decode_attention(q, k, v, lengths, new=new, **options)
+    return out, [jnp.nan_to_num(cache, nan=0.5) for cache in caches]
+
+
+@runs_attention
+@pytest.mark.parametrize(
+    "case",
+    [
+        ([0, 1, 129, 200, 201], 200, 4, 2, 64),
+        ([257], 3000, 2, 1, 256, jnp.float16),
+        ([3], 16, 1, 1, 20),
+        full(([700], 1024, 32, 8, 64)),
+        full((list(range(2048, 0, -65)), 2048, 32, 8, 128)),
+    ],
+    ids=lambda case: str(case[1:5]),
+)
+def test_writes_the_new_entry_and_nothing_else(case):
+    q, k, v, lengths, new = with_new(*operands(*case))
+    _, caches = assert_parity(functools.partial(step, window=2000), q, k, v, lengths, new)
+    for cache, old, entries in zip(caches, (k, v), new, strict=True):
+        expected = np.nan_to_num(np.float32(old), nan=0.5)
+        for row, length in enumerate(case[0]):
+            if 0 < length <= case[1]:
+                expected[row, length - 1] = entries[row]
+        np.testing.assert_array_equal(np.float32(cache), expected)
+
+
+@runs_attention
+def test_vmap_with_a_new_entry():
+    *rest, (k, v) = with_new(*operands([70], 128, 2, 1, 64))
+    mapped = jax.vmap(step, (None, None, None, None, (0, None)))
+    assert_parity(mapped, *rest, (jnp.stack([k, -k]), v))
+
+
+def test_a_new_entry_of_the_wrong_shape():
+    q, *rest = operands([7], 16, 4, 2, 8)
+    with pytest.raises(ValueError, match=r"each of new must have shape \(1, 2, 8\)"):
+        pk.decode_attention(q, *rest, new=(q, q))
+
+
 @runs_attention
 def test_window():
     decode = functools.partial(pk.decode_attention, window=200, scale=0.2)

@@ -14,11 +14,15 @@ from pallas_kernels.shapes import cdiv
 
 ROUNDS, WARM_UPS, RUNS = 3, 3, 10
 PAST_L2 = 200 * 2**20  # Four times an H100's L2 cache.
+_MOST_COPIES = 256
 REST = 0.2  # Seconds. A GPU at its power limit slows down, which would favour whoever is first.
 
 
 def kernel_microseconds(
-    functions: Sequence[Callable[..., Any]], *operands: Sequence[Any]
+    functions: Sequence[Callable[..., Any]],
+    *operands: Sequence[Any],
+    rounds: int = ROUNDS,
+    rest: float = REST,
 ) -> list[float]:
     """For each function, the median over calls of the summed times of all its kernels.
 
@@ -26,22 +30,24 @@ def kernel_microseconds(
     has left the L2 cache when it is used again. Give one set of operands for all, or one for each.
     """
     turns = list(zip(map(jax.jit, functions), itertools.cycle(map(_copies, operands))))
-    rounds = [[_milliseconds(*turn) for turn in turns] for _ in range(ROUNDS)]
-    return [1000 * statistics.median(itertools.chain(*each)) for each in zip(*rounds, strict=True)]
+    times = [[_milliseconds(*turn, rest) for turn in turns] for _ in range(rounds)]
+    return [1000 * statistics.median(itertools.chain(*each)) for each in zip(*times, strict=True)]
 
 
 def _copies(operands: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    count = cdiv(PAST_L2, sum(x.nbytes for x in operands))
+    count = min(cdiv(PAST_L2, sum(x.nbytes for x in jax.tree.leaves(operands))), _MOST_COPIES)
     return itertools.cycle([jax.tree.map(jnp.copy, operands) for _ in range(count)])
 
 
-def _milliseconds(function: Callable[..., Any], copies: Iterator[Sequence[Any]]) -> list[float]:
+def _milliseconds(
+    function: Callable[..., Any], copies: Iterator[Sequence[Any]], rest: float
+) -> list[float]:
     def call() -> None:
         jax.block_until_ready(function(*next(copies)))
 
     # The profiler would jit `call`, and so freeze its operands, if it did not look jitted.
     vars(call).update(trace=call, lower=call)
-    time.sleep(REST)
+    time.sleep(rest)
     _, milliseconds = profiler.measure(call, iterations=WARM_UPS + RUNS)()
     assert isinstance(milliseconds, list)
     return milliseconds[WARM_UPS:]

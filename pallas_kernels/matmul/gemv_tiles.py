@@ -1,0 +1,99 @@
+"""Chooses how the product of one row is shared among threads."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.quant.quantized import Quantized, planes_of
+from pallas_kernels.shapes import cdiv
+from pallas_kernels.target import Target
+
+VECTOR = 8  # 16-bit words in a load.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    pairs: int  # Of sums, in a block: 4, 8 or 16.
+    lanes: int  # Threads that share a column: 32, or all 128.
+    depth: int  # Loads that a thread has in flight for each of its columns.
+    doubled: bool = False
+    ahead: int = 0
+
+
+def suits(problem: Problem) -> bool:
+    """Whether it is one 16-bit row, and each column's weights lie together and aligned."""
+    packed = isinstance(problem.outputs[0].weights[0], Quantized)
+    if isinstance(problem.a, Quantized) or problem.transpose_a or problem.keeps_products:
+        return False
+    one_row = problem.batch == problem.m == 1 and problem.a.dtype.itemsize == 2
+    return one_row and (packed or (problem.transpose_b and problem.k % VECTOR == 0))
+
+
+def values_per_load(w: Any) -> int:
+    return VECTOR * (planes_of(w.bits) if isinstance(w, Quantized) else 1)
+
+
+def choose_tiles(problem: Problem, target: Target) -> Tiles:
+    w = problem.outputs[0].weights[0]
+    loads = cdiv(problem.k, values_per_load(w))
+    if loads < 96:
+        return Tiles(
+            16 if isinstance(w, Quantized) else 4,
+            32,
+            1 if isinstance(w, Quantized) else cdiv(loads, 32),
+        )
+    if isinstance(w, Quantized):
+        return Tiles(4, 128, 1)
+    return Tiles(4, 128, min(cdiv(loads, 128), 2))
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
+    yield choose_tiles(problem, target)
+    w = problem.outputs[0].weights[0]
+    if isinstance(w, Quantized):
+        yield from (
+            Tiles(*t)
+            for t in [
+                (8, 128, 1),
+                (16, 128, 1),
+                (16, 32, 1),
+                (16, 32, 1, True),
+                (16, 32, 2),
+                (16, 32, 1, False, 8192),
+            ]
+        )
+        if problem.k > 4096:
+            yield from (
+                Tiles(*t)
+                for t in [
+                    (4, 128, 1, True),
+                    (8, 128, 1, True),
+                    (4, 128, 2),
+                    (4, 128, 1, False, 8192),
+                    (8, 128, 1, False, 8192),
+                ]
+            )
+    else:
+        yield from (
+            Tiles(*t)
+            for t in [
+                (4, 128, 1),
+                (8, 128, 1),
+                (4, 32, 4),
+                (4, 32, 8),
+                (8, 32, 4),
+                (4, 32, 4, True),
+            ]
+        )
+        if problem.k > 2048:
+            yield from (
+                Tiles(*t)
+                for t in [
+                    (4, 128, 4),
+                    (4, 128, 1, True),
+                    (4, 128, 2, True),
+                    (4, 128, 2, False, 16384),
+                    (4, 32, 8, True),
+                ]
+            )

@@ -1,0 +1,107 @@
+"""Compiles, checks and times one product's candidates."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.matmul import gemv, normalized, reference, sm80, sm90, sm90_split_k
+from pallas_kernels.quant import reference as quant_reference
+from pallas_kernels.quant import sm80 as quant_sm80
+from pallas_kernels.quant import sm90_decode, sm90_prefill
+from pallas_kernels.quant.gemv import Packed
+from pallas_kernels.target import Target
+from pallas_kernels.tune import timing
+from pallas_kernels.tune.table import Request
+
+_SOLVERS: dict[str, Callable[..., Any]] = {
+    "gemm": sm90.solve,
+    "gemm_split_k": sm90_split_k.solve,
+    "gemv": gemv.solve,
+    "mma_gemm": sm80.solve,
+    "mma_quant": quant_sm80.solve,
+    "quant_decode": sm90_decode.solve,
+    "quant_gemv": functools.partial(gemv.solve, reader=Packed),
+    "quant_prefill": sm90_prefill.solve,
+}
+_NOISE = 1.01  # The heuristic stays unless it is slower than the best by more than this.
+_FINALISTS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    tiles: Any
+    microseconds: float
+    heuristic_microseconds: float
+    wrong: list[Any]  # Candidates whose results failed the check.
+
+
+def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManager[Any]) -> Outcome:
+    """Holds `gpu` while it uses the device, but not while it compiles."""
+    programs = {
+        tiles: jax.jit(functools.partial(_SOLVERS[request.kernel], target=target, tiles=tiles))
+        for tiles in request.candidates
+    }
+    for program in programs.values():
+        program.lower(*request.operands).compile()
+    host_operands, expect = _random(request), _reference(request)
+
+    with gpu:
+        operands = jax.device_put(host_operands)
+        heuristic, expected = request.candidates[0], expect(*operands)
+        expected += programs[heuristic](*operands)[len(expected) :]  # Products that are kept.
+        wrong = [tiles for tiles, run in programs.items() if not _close(run(*operands), expected)]
+        if heuristic in wrong:
+            raise RuntimeError(f"{request.kernel} gives wrong results with {heuristic}")
+
+        def timed(chosen: Sequence[Any], **effort: Any) -> dict[Any, float]:
+            times = timing.kernel_microseconds([programs[t] for t in chosen], operands, **effort)
+            return dict(zip(chosen, times, strict=True))
+
+        # The least of many noisy times is too low, so the best are timed again.
+        first = timed([tiles for tiles in programs if tiles not in wrong], rounds=1, rest=0)
+        finalists = dict.fromkeys([heuristic, *sorted(first, key=first.__getitem__)[:_FINALISTS]])
+        times = timed(list(finalists), rest=min(100e-6 * first[heuristic], timing.REST))
+    if __import__("os").environ.get("X_ALL"):
+        print(
+            "\n".join(
+                f"    {t:8.1f} {k}" for k, t in sorted(first.items(), key=lambda x: x[1])[:12]
+            ),
+            request.kernel,
+            jax.tree.leaves(request.operands)[1].shape,
+            flush=True,
+        )
+    best = min(times, key=lambda tiles: times[tiles] * (1 if tiles == heuristic else _NOISE))
+    return Outcome(best, times[best], times[heuristic], wrong)
+
+
+def _random(request: Request) -> Any:
+    random, spread = np.random.default_rng(0), request.operands[0].k ** -0.25
+
+    def draw(like: jax.ShapeDtypeStruct) -> np.ndarray:
+        count = min(like.size, 1_000_003)  # A prime, so that no two rows are alike.
+        if jnp.issubdtype(like.dtype, jnp.integer):
+            return np.resize(random.integers(2**16, size=count).astype(like.dtype), like.shape)
+        return np.resize(random.normal(0, spread, count).astype(like.dtype), like.shape)
+
+    return jax.tree.map(draw, request.operands)
+
+
+def _reference(request: Request) -> Callable[..., tuple[jax.Array, ...]]:
+    solve: Any = quant_reference.solve if "quant" in request.kernel else reference.solve
+    if len(request.operands) > 1:
+        solve = functools.partial(normalized.reference, solve, 0.0)
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    return jax.jit(solve, compiler_options=options).lower(*request.operands).compile()
+
+
+@jax.jit
+def _close(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
+    """Both sides round to 8 bits, XLA's more than once. A wrong tile is off by far more."""
+    pairs = jax.tree.map(lambda x: x.astype(jnp.float32), list(zip(results, expected, strict=True)))
+    return jnp.all(jnp.array([(abs(a - b) <= abs(b).max() / 32).all() for a, b in pairs]))

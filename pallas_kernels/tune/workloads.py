@@ -1,0 +1,114 @@
+"""What the tuner can be asked for: single products, and those of a model's layers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+from pallas_kernels.tune import table
+
+SCHEMES: dict[str, tuple[Any, ...]] = {"int4": (4, 128), "int8": (8, None), "fp8": ("fp8", None)}
+
+type _Call = tuple[Any, ...]  # A function and its operands.
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    width: int
+    mlp_width: int
+    vocabulary: int
+    kv_width: int = 0  # GPT-2 has none of its own.
+    head_dim: int = 64
+
+
+PRESETS = {
+    "gpt2": Preset(768, 3072, 50_257),
+    "smollm2-360m": Preset(960, 2560, 49_152, 320),
+    "llama-3.2-1b": Preset(2048, 8192, 128_256, 512),
+    "llama-3.1-8b": Preset(4096, 14336, 128_256, 1024, 128),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    shapes: tuple[tuple[int, int, int], ...] = ()
+    presets: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()
+    quantize: str | None = None
+    transpose_b: bool = False
+    gradients: bool = False
+
+    def requests(self) -> dict[str, table.Request]:
+        """Traces the ops, to learn which products they come to."""
+        jax.clear_caches()  # A kernel that is already traced would not ask again.
+        with table.recording() as requests:
+            for function, *operands in self._calls():
+                jax.eval_shape(functools.partial(self._run, function), *operands)
+        return requests
+
+    def _run(self, function: Callable[..., Any], *operands: Any) -> Any:
+        if not self.gradients:
+            return function(*operands)
+        result, pull_back = jax.vjp(function, *operands)
+        return pull_back(result)
+
+    def _calls(self) -> Iterator[_Call]:
+        for m, k, n in self.shapes:
+            yield self._linear(self.transpose_b), _array(m, k), self._weight(k, n, self.transpose_b)
+        for preset in map(PRESETS.__getitem__, self.presets):
+            for tokens in self.tokens:
+                x = _array(1, tokens, preset.width)
+                yield from (self._llama if preset.kv_width else self._gpt2)(preset, x)
+
+    def _llama(self, preset: Preset, x: Any) -> Iterator[_Call]:
+        width, dense = preset.width, not self.quantize
+        weight = functools.partial(self._weight, transposed=True)
+
+        def project(x: Any, scale: Any, *weights: Any) -> Any:
+            rope = pk.rope_tables(jnp.arange(x.shape[1]), preset.head_dim)
+            options: Any = {"transpose_w": dense, "norm": (scale, 1e-5)}
+            return pk.qkv_projection(x, weights, preset.head_dim, rope=rope, **options)
+
+        def gate(x: Any, scale: Any, *weights: Any) -> Any:
+            return pk.gated_matmul(x, *weights, transpose_w=dense, norm=(scale, 1e-5))
+
+        def head(x: Any, scale: Any, w: Any) -> Any:
+            return pk.matmul(x, w, transpose_b=True, out_dtype=jnp.float32, norm=(scale, 1e-5))
+
+        scale, kv = _array(width), weight(width, preset.kv_width)
+        yield project, x, scale, weight(width, width), kv, kv
+        yield gate, x, scale, *[weight(width, preset.mlp_width)] * 2
+        for k in width, preset.mlp_width:
+            yield self._linear(True), _array(*x.shape[:2], k), weight(k, width), None, x
+        if x.shape[1] <= 64:  # A prompt needs the logits of one token only.
+            yield head, x, scale, _array(preset.vocabulary, width)
+
+    def _gpt2(self, preset: Preset, x: Any) -> Iterator[_Call]:
+        width, mlp_width = preset.width, preset.mlp_width
+        for n, activation in (3 * width, None), (mlp_width, "gelu"):
+            yield self._linear(False, activation), x, self._weight(width, n, False), _array(n)
+        for k in width, mlp_width:
+            rows, w = _array(*x.shape[:2], k), self._weight(k, width, False)
+            yield self._linear(False), rows, w, _array(width), x
+
+    def _linear(self, transposed: bool, activation: Any = None) -> Callable[..., Any]:
+        def multiply(x: Any, w: Any, bias: Any = None, residual: Any = None) -> Any:
+            if self.quantize:
+                return pk.quant_matmul(x, w, bias, activation, residual)
+            return pk.matmul(x, w, bias, activation, residual, transpose_b=transposed)
+
+        return multiply
+
+    def _weight(self, k: int, n: int, transposed: bool) -> Any:
+        if self.quantize:
+            scheme = SCHEMES[self.quantize]
+            return jax.eval_shape(lambda w: pk.quantize(w, *scheme), _array(k, n))
+        return _array(n, k) if transposed else _array(k, n)
+
+
+def _array(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)

@@ -1,0 +1,144 @@
+import contextlib
+import json
+
+import jax
+import pytest
+
+import pallas_kernels as pk
+from pallas_kernels.matmul import gemv
+from pallas_kernels.tune import sweep, table, timing
+from pallas_kernels.tune.__main__ import main
+from pallas_kernels.tune.workloads import PRESETS, Workload
+from tests.support import KERNEL, ON_GPU, TARGET, assert_parity, normals, unpacks_in_registers
+
+KEY = "gemv 1x1024x32 bt"
+
+
+@pytest.fixture(autouse=True)
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv(table.VARIABLE, str(tmp_path))
+    yield table.users_path(TARGET)
+    jax.clear_caches()
+
+
+def requests(**workload):
+    with pk.use_implementation(KERNEL):
+        return Workload(**workload).requests()
+
+
+def one_row():
+    return requests(shapes=[(1, 1024, 32)], transpose_b=True)[KEY]
+
+
+def chosen(request):
+    return table.tiles_for("gemv", lambda *_: request.candidates, TARGET, *request.operands)
+
+
+def timed_in_order(monkeypatch, time_of):
+    """A CPU has no kernel times. Here they depend on a program's tiles alone."""
+
+    def fake(programs, *_, **effort):
+        return [time_of(program.__wrapped__.keywords["tiles"]) for program in programs]
+
+    monkeypatch.setattr(timing, "kernel_microseconds", fake)
+
+
+@unpacks_in_registers
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("shape", [(1, 1056, 40), (9, 520, 136), (130, 1024, 72)], ids=str)
+def test_every_candidate_is_right(shape, quantize, monkeypatch):
+    timed_in_order(monkeypatch, lambda tiles: 1.0)
+    [request] = requests(shapes=[shape], quantize=quantize, transpose_b=True).values()
+    outcome = sweep.sweep(request, TARGET, contextlib.nullcontext())
+    assert len(request.candidates) > 1
+    assert (outcome.tiles, outcome.wrong) == (request.candidates[0], [])
+
+
+def test_the_fastest_right_candidate_wins(monkeypatch):
+    request = one_row()
+    _, second, third, *_ = request.candidates
+    timed_in_order(monkeypatch, lambda tiles: {second: 1.0, third: 2.0}.get(tiles, 3.0))
+
+    def faulty(*operands, target, tiles):
+        [result] = gemv.solve(*operands, target=target, tiles=tiles)
+        return (result.at[0, 0, 5].set(9) if tiles == second else result,)
+
+    monkeypatch.setitem(sweep._SOLVERS, "gemv", faulty)
+    assert sweep.sweep(request, TARGET, contextlib.nullcontext()) == sweep.Outcome(
+        third, 2.0, 3.0, [second]
+    )
+
+
+def test_a_stored_entry_is_used_and_kept(path):
+    request = one_row()
+    assert chosen(request) == request.candidates[0]
+    table.store(path, KEY, request.candidates[-1])
+    table.store(path, "another", request.candidates[0])
+    assert chosen(request) == request.candidates[-1]
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    table.read.cache_clear()
+    assert chosen(request) == request.candidates[-1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        '{"version": 1, "tiles": {"gemv',
+        "[]",
+        '{"version": 2, "tiles": {}}',
+        json.dumps({"version": 1, "tiles": {KEY: {"pairs": 3}}}),
+        json.dumps({"version": 1, "tiles": {KEY: "fast"}}),
+    ],
+)
+def test_a_damaged_table_is_ignored_with_a_warning(text, path):
+    path.write_text(text)
+    jax.clear_caches()
+    with pytest.warns(UserWarning, match=f"ignoring .*{path.name}"):
+        assert_parity(
+            lambda x, w: pk.matmul(x, w, transpose_b=True), *normals((1, 1024), (32, 1024))
+        )
+
+
+def test_storing_sets_a_damaged_table_aside(path):
+    tiles = one_row().candidates[0]
+    path.write_text("{oops")
+    with pytest.warns(UserWarning, match="ignoring"):
+        table.store(path, KEY, tiles)
+    assert path.with_suffix(".damaged").read_text() == "{oops"
+    assert table.read(path) == {KEY: table.as_entry(tiles)}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_presets_cover_both_passes(preset):
+    forward = requests(presets=[preset], tokens=[512])
+    assert len(forward) == 4
+    both = requests(presets=[preset], tokens=[512], gradients=True)
+    assert sum(" at" in key for key in both) >= 4  # The weights' gradients.
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give shapes such as"),
+        (["8x8"], "not three sizes"),
+        (["8x0x8"], "'0' is not a whole number"),
+        (["99999x99999x8"], "has a matrix of over"),
+        (["--preset", "llama"], "invalid choice"),
+        (["--preset", "GPT2", "--tokens", "9999999"], "tokens make a matrix of over"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(arguments)
+
+
+def test_the_command(path, capsys, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "default")  # So that it is restored.
+    if not ON_GPU:
+        with pytest.raises(SystemExit, match="tuning needs an NVIDIA GPU"):
+            main(["1x1024x32"])
+        return
+    main(["1X1024X32", "--transpose_b", "--jobs", "1"])
+    assert f"| {KEY} |" in capsys.readouterr().out
+    assert list(table.read(path)) == [KEY]
