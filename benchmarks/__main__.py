@@ -19,6 +19,7 @@ from benchmarks import (
     quantized,
     quantized_generation,
     report,
+    startup,
     training,
     triton_peers,
     vision,
@@ -31,7 +32,8 @@ type _Cases = dict[str, Callable[[], Result]]
 
 def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
-    on_gpu: _Cases = {training.SPEED: training.speed, training.MEMORY: training.memory}
+    on_gpu: _Cases = dict(training.cases()) | generation.cases()
+    on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)
     on_gpu |= {case.name: case.run for case in (*kernels.cases(), *gradients.cases())}
@@ -39,7 +41,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu |= {case.name: case.run for case in vision.cases()}
     on_gpu |= classifiers.cases() | portable.cases() | triton_peers.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
-    on_gpu[generation.NAME] = generation.run
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
     groups = {name: name.split()[0] for name in cases}
     known = ", ".join(dict.fromkeys(groups.values()))

@@ -14,6 +14,8 @@ from benchmarks.parity import check_parity
 from benchmarks.result import Result
 from pallas_kernels.tune.timing import kernel_microseconds
 
+_LARGE = (4096, 4096, 4096), (8192, 4096, 14336), (16384, 768, 3072)
+
 cudnn_attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
@@ -46,7 +48,7 @@ class Case:
 
 
 def cases() -> Iterator[Case]:
-    for m, k, n in [(4096, 4096, 4096), (8192, 4096, 14336), (16384, 768, 3072)]:
+    for m, k, n in _LARGE:
         yield Case(
             f"matmul {m}×{k}×{n}", [(m, k), (k, n)], pk.matmul, {"XLA": jnp.matmul}, 2 * m * k * n
         )
@@ -55,6 +57,8 @@ def cases() -> Iterator[Case]:
         yield Case(
             f"matmul {m}×{k}×{n}", [(m, k), (k, n)], pk.matmul, {"XLA": jnp.matmul}, 0, moved
         )
+    for sizes in _LARGE:
+        yield _fused(*sizes)
     yield _swiglu(8192, 4096, 14336)
     yield _attention(4, 4096, 32, 8, 128)
     yield _attention(16, 1024, 12, 12, 64)
@@ -64,6 +68,16 @@ def cases() -> Iterator[Case]:
     for norm in pk.rms_norm, pk.layer_norm:
         yield _norm(norm, 32768, 4096)
         yield _norm(norm, 65536, 768)
+
+
+def _fused(m: int, k: int, n: int) -> Case:
+    return Case(
+        f"epilogue {m}×{k}×{n}",
+        [(m, k), (k, n), (n,), (m, n)],
+        lambda a, b, bias, residual: pk.matmul(a, b, bias, "gelu", residual),
+        {"XLA": lambda a, b, bias, residual: jax.nn.gelu(a @ b + bias) + residual},
+        2 * m * k * n,
+    )
 
 
 def _swiglu(m: int, k: int, n: int) -> Case:

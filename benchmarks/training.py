@@ -1,10 +1,10 @@
-"""The trainer's own step for GPT-2 124M, beside the same step under `torch.compile`."""
+"""The trainer's own step, beside the same step under `torch.compile`."""
 
 import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,63 +13,86 @@ import numpy as np
 import pallas_kernels as pk
 from benchmarks.isolation import in_fresh_process
 from benchmarks.parity import check_parity
+from benchmarks.random_llama import LLAMA_1B, numbered_words
 from benchmarks.result import Result
 from configs.parse import parse
-from infer.tokenizer import Tokenizer
 from train.corpus import Corpus
 from train.language import next_token_task
 from train.nanogpt import Command
 from train.step import Trainer
 from train.task import Task
 
-SPEED, MEMORY = "train GPT-2 124M", "train GPT-2 124M memory"
-_FLAGS = ["--config", "gpt2_124m", "--batch_size", "32", "--accumulation", "1"]
-_VOCABULARY = 50_257
 _WARM_UPS, _ROUNDS, _STEPS = 10, 5, 10
 
 
-def speed() -> Result:
-    (ours, _), (peer, _) = _measurements()
-    rate = f"{_command().batch_size * _command().model.context / ours * 1000:.1f} ms a step"
-    return Result(SPEED, "tokens/s", ours, {"torch.compile": peer}, ours / peer, rate)
+@dataclasses.dataclass(frozen=True)
+class Job:
+    flags: str
+    vocabulary: int
+
+    @property
+    def command(self) -> Command:
+        return parse(Command, "nanogpt", self.flags.split())
+
+    @property
+    def tokens(self) -> int:
+        """In a step."""
+        return self.command.batch_size * self.command.model.context
 
 
-def memory() -> Result:
-    (_, ours), (_, peer) = _measurements()
-    return Result(MEMORY, "MiB", ours / 2**20, {"torch.compile": peer / 2**20}, peer / ours)
+JOBS = {
+    "train GPT-2 124M": Job("--config gpt2_124m --batch_size 32 --accumulation 1", 50_257),
+    "train Llama-3.2-1B": Job(
+        "--config llama_small --batch_size 4 --model.context 4096 --model.layers 16 "
+        "--model.width 2048 --model.mlp_width 8192 --model.heads 32 --model.kv_heads 8",
+        LLAMA_1B.vocabulary,
+    ),
+}
+
+
+def cases() -> Iterator[tuple[str, Callable[[], Result]]]:
+    for name, job in JOBS.items():
+        yield name, functools.partial(_speed, name, job)
+        yield f"{name} memory", functools.partial(_memory, f"{name} memory", job)
+
+
+def _speed(name: str, job: Job) -> Result:
+    (ours, _), (peer, _) = _measurements(job)
+    rate = f"{job.tokens / ours * 1000:.1f} ms a step"
+    return Result(name, "tokens/s", ours, {"torch.compile": peer}, ours / peer, rate)
+
+
+def _memory(name: str, job: Job) -> Result:
+    (_, ours), (_, peer) = _measurements(job)
+    return Result(name, "MiB", ours / 2**20, {"torch.compile": peer / 2**20}, peer / ours)
 
 
 @functools.cache
-def _measurements() -> tuple[tuple[float, int], ...]:
-    in_fresh_process(_check)
-    return in_fresh_process(_ours), in_fresh_process(_torch)
+def _measurements(job: Job) -> tuple[tuple[float, int], ...]:
+    in_fresh_process(_check, job)
+    return in_fresh_process(_ours, job), in_fresh_process(_torch, job)
 
 
-def _command() -> Command:
-    return parse(Command, "nanogpt", _FLAGS)
-
-
-def _task(command: Command) -> Task:
-    tokens = np.random.default_rng(0).integers(_VOCABULARY, size=2**22, dtype=np.uint16)
-    tokenizer = Tokenizer.of_characters(map(chr, range(_VOCABULARY)))
+def _task(command: Command, vocabulary: int) -> Task:
+    tokens = np.random.default_rng(0).integers(vocabulary, size=2**22, dtype=np.uint32)
+    tokenizer = numbered_words(vocabulary)
     return next_token_task(command, command.model, Corpus(tokens, tokens, tokenizer), command.lora)
 
 
-def _check() -> None:
-    """The gradients of two of the layers, for four of the sequences."""
-    command = _command()
-    task = _task(dataclasses.replace(command, model=dataclasses.replace(command.model, layers=2)))
+def _check(job: Job) -> None:
+    """The gradients of two of the layers, for 4096 of the tokens."""
+    model = dataclasses.replace(job.command.model, layers=2)
+    task = _task(dataclasses.replace(job.command, model=model), job.vocabulary)
     weights = jax.tree.map(lambda weight: weight.astype(jax.numpy.bfloat16), task.weights)
     check_parity(
         jax.grad(lambda w, batch: task.loss(w, batch, None)[0]),
         weights,
-        task.training_batch(0)[:4],
+        task.training_batch(0)[: 4096 // model.context],
     )
 
 
-def _ours() -> tuple[float, int]:
-    command = _command()
-    trainer = Trainer(command, _task(command))
+def _ours(job: Job) -> tuple[float, int]:
+    trainer = Trainer(job.command, _task(job.command, job.vocabulary))
     state = trainer.first_state()
 
     def step(index: int) -> jax.Array:
@@ -78,19 +101,18 @@ def _ours() -> tuple[float, int]:
         return metrics["loss"]
 
     with pk.use_implementation("pallas"):
-        rate = _tokens_per_second(step)
+        rate = job.tokens / _seconds_per_step(step)
     return rate, jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
-def _torch() -> tuple[float, int]:
-    from benchmarks import torch_gpt  # It needs an extra.
+def _torch(job: Job) -> tuple[float, int]:
+    from benchmarks import torch_training  # It needs an extra.
 
-    command = _command()
-    rate = _tokens_per_second(torch_gpt.training_step(command, _VOCABULARY))
-    return rate, torch_gpt.peak_bytes()
+    rate = job.tokens / _seconds_per_step(torch_training.step(job.command, job.vocabulary))
+    return rate, torch_training.peak_bytes()
 
 
-def _tokens_per_second(step: Callable[[int], Any]) -> float:
+def _seconds_per_step(step: Callable[[int], Any]) -> float:
     """By the wall clock. Reading a round's last loss waits for the GPU."""
 
     def seconds(steps: int) -> float:
@@ -99,5 +121,4 @@ def _tokens_per_second(step: Callable[[int], Any]) -> float:
         return time.perf_counter() - start
 
     seconds(_WARM_UPS)
-    tokens = _STEPS * _command().batch_size * _command().model.context
-    return tokens / statistics.median(seconds(_STEPS) for _ in range(_ROUNDS))
+    return statistics.median(seconds(_STEPS) for _ in range(_ROUNDS)) / _STEPS

@@ -72,7 +72,8 @@ class Decoder:
             self._compile("decode", (len(prompts), capacity), self._weights, state, sampler)
             return state
 
-        state = with_room(state, 0)  # Before the first token, so that the text does not stall.
+        if steps > 1:  # Before the first token, so that the text does not stall.
+            state = with_room(state, 0)
         yield first
         unread: Any = np.empty(0)
         for done in range(0, steps - 1, self._steps):
@@ -110,7 +111,8 @@ class Decoder:
         return np.array([np.pad(p, (0, width - len(p))) for p in prompts], np.int32), lengths
 
     def _compile(self, name: str, shape: tuple[int, ...], *arguments: Any) -> None:
-        label = f"Compiling {name} for {shape[0]} × {shape[1]} tokens"
+        """The last argument is the sampler."""
+        label = f"Compiling {name} for {shape[0]} × {shape[1]} tokens, {arguments[-1].kind}"
         if label not in self._compiled:
             start = time.perf_counter()
             with self._progress(label):

@@ -14,7 +14,7 @@ from configs.command import implementation, new_folder, note, plain_errors, trac
 from configs.parse import parse
 from infer.decoder import Decoder
 from infer.engine import Engine
-from infer.sampling import Options, Sampler
+from infer.sampling import COLDEST, Sampler
 from models.cache import grow
 
 FORMAT_VERSION = 1
@@ -100,11 +100,12 @@ def _programs(
 ) -> dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]:
     """Each with its operands. They take lists and dicts, since a reader has none of our classes."""
     weights, lengths = decoder._weights, np.ones(batch, np.int32)
-    sampling = Sampler.of(Options(), np.zeros((batch, 2), np.uint32))._asdict()
+    keys, one = np.zeros((batch, 2), np.uint32), np.float32(1)
+    sampling = Sampler(keys, one, np.int32(1), one)._asdict()
     prompts = [jax.ShapeDtypeStruct((batch, width), np.int32) for width in widths]
 
     def start(weights: Any, tokens: Any, lengths: Any, sampling: Any) -> Any:
-        state = decoder._prefill(weights, tokens, lengths, Sampler(**sampling))
+        state = decoder._prefill(weights, tokens, lengths, _any_sampler(sampling))
         return state._replace(cache=grow(state.cache, widths[-1]))
 
     state, structure = jax.tree.flatten(
@@ -117,13 +118,22 @@ def _programs(
 
     def decode(weights: Any, state: Any, sampling: Any) -> tuple[list[jax.Array], jax.Array]:
         state = jax.tree.unflatten(structure, state)
-        state, tokens = decoder._decode(weights, state, Sampler(**sampling))
+        state, tokens = decoder._decode(weights, state, _any_sampler(sampling))
         return jax.tree.leaves(state), tokens
 
     return {
         **{f"prefill-{p.shape[1]}": (prefill, (weights, p, lengths, sampling)) for p in prompts},
         "decode": (decode, (weights, state, sampling)),
     }
+
+
+def _any_sampler(sampling: dict[str, Any]) -> Any:
+    """One program must serve every setting, so it chooses its kind of sampling as it runs."""
+    greedy = Sampler(sampling["keys"], None, None, None)
+    warm = sampling["temperature"] > COLDEST
+    return lambda *operands: jax.lax.cond(
+        warm, lambda: Sampler(**sampling)(*operands), lambda: greedy(*operands)
+    )
 
 
 if __name__ == "__main__":

@@ -9,8 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
+
+import pallas_kernels as pk
+
+COLDEST = 1e-30  # Up to this temperature, decoding is greedy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,52 +58,40 @@ class Options:
 
 
 class Sampler(NamedTuple):
-    """All arrays, so that no setting needs a new compilation."""
+    """Arrays, so that no value needs a new compilation; or None for what is not used.
+
+    To choose on the device instead, XLA would wait for the host at every token.
+    """
 
     keys: ArrayLike  # [batch, 2]
-    temperature: ArrayLike
-    top_k: ArrayLike
-    top_p: ArrayLike
+    temperature: ArrayLike | None
+    top_k: ArrayLike | None
+    top_p: ArrayLike | None
 
     @classmethod
     def of(cls, options: Options, keys: np.ndarray) -> "Sampler":
-        top_k = min(options.top_k or math.inf, 2**31 - 1)
-        return cls(
-            keys, np.float32(options.temperature), np.int32(top_k), np.float32(options.top_p)
+        if options.temperature <= COLDEST:
+            return cls(keys, None, None, None)
+        top_k = np.int32(min(options.top_k, 2**31 - 1)) if options.top_k else None
+        top_p = np.float32(options.top_p) if options.top_p < 1 else None
+        return cls(keys, np.float32(options.temperature), top_k, top_p)
+
+    @property
+    def kind(self) -> str:
+        """Each kind has programs of its own."""
+        if self.temperature is None:
+            return "greedy"
+        return (
+            " and ".join(n for n in ("top_k", "top_p") if getattr(self, n) is not None) or "sampled"
         )
 
     def __call__(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
         """Returns a token for each row of `logits[batch, vocabulary]`."""
-        return lax.cond(
-            jnp.greater(self.temperature, 1e-30),
-            lambda: jax.vmap(self._draw)(logits, self.keys, positions),
-            lambda: logits.argmax(axis=1),
-        )
-
-    def _draw(self, logits: jax.Array, key: ArrayLike, position: jax.Array) -> jax.Array:
-        gaps = logits.max() - logits
-        order = lax.bitcast_convert_type(gaps, jnp.int32) >> 1  # 30 bits that sort as gaps do.
-        kept = _best(order, jnp.ones_like(gaps), self.top_k)
-        weights = jnp.where(kept, jnp.exp(-gaps / self.temperature), 0)
-        kept &= _best(order, weights, self.top_p * weights.sum()) | (self.top_p == 1)
-        key = jax.random.fold_in(
-            jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32"), position
-        )
-        return jax.random.categorical(key, jnp.where(kept, -gaps / self.temperature, -jnp.inf))
-
-
-def _best(order: jax.Array, weights: jax.Array, needed: ArrayLike) -> jax.Array:
-    """Marks the fewest tokens, from the lowest `order` up, whose weights add up to `needed`.
-
-    It finds the cutoff five bits at a time. A sort in this branch, even untaken, costs a GPU a
-    third of its decoding speed.
-    """
-    cutoff = jnp.int32(0)
-    for shift in range(25, -1, -5):
-        candidates = cutoff + (jnp.arange(1, 32) << shift)
-        below = jnp.where(order < candidates[:, None], weights, 0).sum(axis=1)
-        cutoff += (below < needed).sum() << shift
-    return order <= cutoff
+        if self.temperature is None:
+            return logits.argmax(axis=1).astype(jnp.int32)
+        keys = jax.random.wrap_key_data(jnp.asarray(self.keys), impl="threefry2x32")
+        keys = jax.vmap(jax.random.fold_in)(keys, positions)
+        return pk.sample(logits, keys, self.temperature, self.top_k, self.top_p)
 
 
 def row_keys(seed: int | None, prompts: Sequence[Sequence[int]]) -> np.ndarray:

@@ -12,7 +12,7 @@ from models.cache import LayerCache, attend
 from models.dropout import Dropout
 from models.language import LanguageModel
 from models.layers import ACTIVATIONS, MAX_LAYERS, Embedding, Init, LayerNorm
-from models.linear import Linear
+from models.linear import Linear, fusable
 from models.settings import Settings
 
 
@@ -67,11 +67,16 @@ class Attention(nnx.Module):
         cache: LayerCache | None,
         dropout: Dropout,
     ) -> tuple[jax.Array, LayerCache]:
-        qkv = self.c_attn(x).reshape(*x.shape[:2], 3, self.heads, x.shape[2] // self.heads)
-        heads, cache = attend(
-            jnp.unstack(qkv, axis=2), positions, cache, dropout.at(0), scale=self.scale
-        )
+        heads, cache = attend(self._project(x), positions, cache, dropout.at(0), scale=self.scale)
         return dropout.at(1).branch(self.c_proj, heads, residual), cache
+
+    def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        """One weight holds all three projections. Either it or its product must be cut up."""
+        layer, (batch, seq, width) = self.c_attn, x.shape
+        if batch * seq > width and fusable(layer) and not layer.is_quantized:
+            weights, biases = (jnp.split(p[...], 3, axis=-1) for p in (layer.weight, layer.bias))
+            return pk.qkv_projection(x, weights, width // self.heads, biases)
+        return jnp.unstack(layer(x).reshape(batch, seq, 3, self.heads, width // self.heads), axis=2)
 
 
 class MLP(nnx.Module):
@@ -94,8 +99,8 @@ class Layer(nnx.Module):
     def __call__(
         self, x: jax.Array, positions: jax.Array, cache: LayerCache | None, dropout: Dropout
     ) -> tuple[jax.Array, LayerCache]:
-        x, cache = self.attn(self.ln_1(x), x, positions, cache, dropout)
-        return self.mlp(self.ln_2(x), x, dropout.at(2)), cache
+        x, cache = self.attn(*self.ln_1.with_skip(x), positions, cache, dropout)
+        return self.mlp(*self.ln_2.with_skip(x), dropout.at(2)), cache
 
 
 class GPT(LanguageModel):

@@ -77,3 +77,7 @@ class LayerNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return pk.layer_norm(x, self.weight[...], self.bias[...], self.eps)
+
+    def with_skip(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The normalised `x`, and `x` for the skip connection around what follows."""
+        return pk.layer_norm(x, self.weight[...], self.bias[...], self.eps, keep=True)

@@ -18,6 +18,7 @@ from pallas_kernels.pool.op import avg_pool, max_pool
 from pallas_kernels.quant.op import dequantize, quant_matmul, quantize
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, rope_tables
+from pallas_kernels.sampling.op import sample
 from pallas_kernels.softmax.op import cross_entropy, log_softmax, softmax
 from pallas_kernels.target import use_architecture
 
@@ -49,6 +50,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "rope_tables",
+    "sample",
     "silu",
     "softmax",
     "swiglu",

@@ -79,7 +79,7 @@ def launch(
     The last grid axis varies fastest. A block's place in its cluster is the axis "cluster",
     and a warpgroup's place in its block is the axis "warpgroup". Sums across warps go through
     `reduction_bytes` of shared memory. The body may write its first `in_place` inputs, and the
-    kernel then returns them after its outputs; `vmap` cannot map such a kernel.
+    kernel then returns them after its outputs; `vmap` launches such a kernel in a loop.
     """
     scratch = scratch or {}
     tiles = {key: each for key, each in scratch.items() if isinstance(each, TileType)}
@@ -113,12 +113,13 @@ def launch(
     def call(*inputs: Any) -> Any:
         return varying_like(kernel(*jax.tree.map(_aligned, inputs)), inputs)
 
+    @jax.custom_batching.sequential_vmap
     def call_in_place(*inputs: Any) -> Any:
         refs = [jax.new_ref(_aligned(x)) for x in inputs[:in_place]]
         outputs = kernel(*refs, *jax.tree.map(_aligned, inputs[in_place:]))
         return varying_like((*outputs, *map(jax.freeze, refs)), inputs)
 
-    return call_in_place if in_place else vmappable_over_devices(call)
+    return vmappable_over_devices(call_in_place if in_place else call)
 
 
 def _aligned(x: jax.Array) -> jax.Array:

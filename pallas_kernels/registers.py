@@ -38,7 +38,7 @@ class Registers:
     vector: int  # Values in one.
     target: Target
     streams: bool = False  # What it reads and writes is the first to leave the caches.
-    overlaps: bool = False  # What it reads may be written after its kernel has started.
+    ordered: bool = False  # Its loads stay where they are written, and may see the kernel's stores.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -113,18 +113,6 @@ class Registers:
         total = functools.reduce(jnp.add, parts)
         return one.dot(total, one.full(1), one.starts.full(0))
 
-    def prefetch(self, ref: Ref, *indices: Index, size: int) -> None:
-        """Starts bringing `size` bytes into L2 from each place in bounds. It needs sm_90."""
-        arrays = self._arrays(indices)
-
-        @plgpu.inline_mgpu(arg_types=(ptx.READ_ONLY, *[self.starts.layout] * len(arrays)))
-        def request(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> None:
-            for address, inside in _places(memory, indices):
-                code = f"cp.async.bulk.prefetch.L2.global [$0], {size};"
-                mgpu.utils.inline_ptx(code, address, predicate=inside)
-
-        request(ref, *arrays)
-
     def load(self, ref: Ref, *indices: Index, fill: float = 0) -> jax.Array:
         """Reads the vectors that start at `ref[indices]`, and `fill` for those out of bounds.
 
@@ -140,9 +128,9 @@ class Registers:
         )
         def read(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> Any:
             filler = np.full(self.vector, fill, ref.dtype)
-            caching = "cs" if self.streams else "weak" if self.overlaps else "nc"
+            caching = "cs" if self.streams else "weak" if self.ordered else "nc"
             loaded = [
-                ptx.read(*place, filler, caching, self.overlaps)
+                ptx.read(*place, filler, caching, self.ordered)
                 for place in _places(memory, indices)
             ]
             return ptx.array(loaded, self.layout, self.shape, ref.dtype)

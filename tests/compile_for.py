@@ -40,7 +40,20 @@ def attention(head_dim):
 
 def decode(head_dim):
     cache, lengths = array(1, 4096, 8, head_dim), array(1, dtype=jnp.int32)
-    return pk.decode_attention, array(1, 32, head_dim), cache, cache, lengths
+
+    def step(q, cache, lengths, new):
+        return pk.decode_attention(q, cache, -cache, lengths, new=(new, new))
+
+    return step, array(1, 32, head_dim), cache, lengths, array(1, 8, head_dim)
+
+
+def normed(x, scale, gate, up):
+    dense = not isinstance(gate, pk.Quantized)
+    return pk.gated_matmul(x, gate, up, transpose_w=dense, norm=(scale, 1e-5))
+
+
+def sample(logits):
+    return pk.sample(logits, jax.random.split(jax.random.key(0), len(logits)), top_p=0.9)
 
 
 def qkv(x, *weights):
@@ -68,11 +81,15 @@ def cases():
         "gated": (pk.gated_matmul, x, w, w),
         "qkv": (qkv, array(4, 2048, 4096), array(4096, 4096), *[array(4096, 1024)] * 2),
         "few_rows": (pk.matmul, row, w),
+        "one_row": (normed, row, array(4096), *[array(14336, 4096)] * 2),
+        "int4_one_row": (normed, row, array(4096), int4, int4),
+        "sample": (sample, array(1, 128256, dtype=jnp.float32)),
         "int4": (pk.quant_matmul, x, int4),
         "int4_few_rows": (pk.gated_matmul, array(16, 4096), int4, int4),
         "int8": (pk.quant_matmul, x, int8),
-        "int8_few_rows": (pk.quant_matmul, row, int8),
-        "fp8_few_rows": (pk.quant_matmul, row, packed(4096, 14336, "fp8", None)),
+        "int8_one_row": (pk.quant_matmul, row, int8),
+        "int8_few_rows": (pk.quant_matmul, array(2, 4096), int8),
+        "fp8_few_rows": (pk.quant_matmul, array(2, 4096), packed(4096, 14336, "fp8", None)),
         "loss": (jax.value_and_grad(loss), array(1024, 768), array(50257, 768)),
         "attention64": attention(64),
         "attention128": attention(128),

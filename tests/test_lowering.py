@@ -11,8 +11,8 @@ from flax import nnx
 
 import pallas_kernels as pk
 from benchmarks import gradients, kernels, quantized, vision
-from benchmarks.generation import LLAMA_1B
 from benchmarks.parity import with_gradients
+from benchmarks.random_llama import LLAMA_1B
 from models.cache import grow
 from models.dropout import Dropout
 from models.flux import SingleStreamBlock
@@ -99,7 +99,9 @@ def test_quantized_models(name, batch, scheme):
         return hidden, model._hidden(tokens[:, :1], jnp.full((batch, 1), 313), grow(cache, 1024))
 
     text = assert_only_kernels(prefill_and_decode, model, abstract(batch, 313, dtype=jnp.int32))
-    names = ["mma_quant"] if current_target(True).portable else ["quant_prefill", "quant_decode"]
+    names = ["quant_prefill", "quant_gemv" if batch == 1 else "quant_decode"]
+    if current_target(True).portable:
+        names = ["mma_quant"]
     assert all(name in text for name in names)
     assert not re.search(
         r"stablehlo\.(?!custom_call|optimization_barrier).*x(ui16|i8|f8E4M3FN)>", text

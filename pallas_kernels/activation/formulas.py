@@ -32,6 +32,18 @@ def pulled_back(
     return [through * ups[0], cotangent * activate(activation, gate)] if ups else [through]
 
 
+def off_zero(gate: jax.Array) -> jax.Array:
+    """Changes nothing that matters, but lets `recovered` divide by silu or gelu of it."""
+    return jnp.where(jnp.abs(gate) < 2.0**-40, 2.0**-40, gate)
+
+
+def recovered(activation: Activation, gate: jax.Array, result: jax.Array) -> jax.Array:
+    """`up`, from `activate(gate) * up`. Where that has vanished, so has the slope."""
+    divisor = activate(activation, gate)
+    up = jnp.where(gate < 0, -result, result) * _reciprocal(jnp.abs(divisor))
+    return jnp.where(jnp.abs(divisor) < 2.0**-100, 0.0, up)
+
+
 def _reciprocal(x: jax.Array) -> jax.Array:
     # Squaring the hardware's reciprocal square root avoids a long division sequence.
     return jnp.square(lax.rsqrt(x))

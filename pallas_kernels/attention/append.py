@@ -23,7 +23,7 @@ def append(
     """Only the block with the last share of the keys reads that place, so it alone writes it."""
     if not new:
         return
-    tile = Registers(32, 1, TMA_ALIGNMENT, target, overlaps=True)
+    tile = Registers(32, 1, TMA_ALIGNMENT, target, ordered=True)
     column = tile.starts.iota(1) * TMA_ALIGNMENT + (tile.starts.iota(0) << 16)  # One warp's.
     values = [tile.load(ref, row, head, column) for ref in new]
 

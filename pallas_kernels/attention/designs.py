@@ -1,9 +1,6 @@
 """Picks the attention kernels of the target's tier."""
 
-import functools
 from typing import Any
-
-import jax
 
 from pallas_kernels.attention import (
     reference,
@@ -28,24 +25,11 @@ def gradients(*operands: Any, target: Target, **options: Any) -> Any:
     return kernel(*operands, target=target, **options)
 
 
-def decode(*operands: Any, target: Target, **options: Any) -> tuple[jax.Array, ...]:
-    """As `reference.decode`."""
+def decode(
+    q: Any, k: Any, v: Any, lengths: Any, new: tuple[Any, ...], *, target: Target, **options: Any
+) -> Any:
     kernel = sm80_decode.decode if target.portable else sm90_decode.decode
-    run = functools.partial(kernel, target=target, **options)
-
-    def written_by_xla(q: Any, k: Any, v: Any, lengths: Any, new: Any) -> tuple[jax.Array, ...]:
-        caches = reference.appended((k, v), new, lengths)
-        return *run(q, *caches, lengths), *caches
-
-    if not operands[-1]:
-        return run(*operands)
-    if operands[0].shape[-1] % TMA_ALIGNMENT:  # The kernel sees only a padded copy of the cache.
-        return written_by_xla(*operands)
-    in_place = jax.custom_batching.custom_vmap(lambda *operands: run(*operands))
-
-    @in_place.def_vmap
-    def _(size: int, batched: list[Any], *operands: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda each: 0 if each else None, tuple(batched))
-        return jax.vmap(written_by_xla, axes)(*operands), (True,) * 3
-
-    return in_place(*operands)
+    if new and q.shape[-1] % TMA_ALIGNMENT:  # The kernel sees only a padded copy of the cache.
+        k, v = reference.appended((k, v), new, lengths)
+        return *kernel(q, k, v, lengths, target=target, **options), k, v
+    return kernel(q, k, v, lengths, new, target=target, **options)

@@ -18,7 +18,6 @@ from pallas_kernels.attention import splits
 from pallas_kernels.attention.append import append
 from pallas_kernels.attention.softmax import Softmax, scale_rows
 from pallas_kernels.attention.tiles import DecodeTiles, choose_decode_tiles
-from pallas_kernels.matmul.gemv import PDL
 from pallas_kernels.mosaic import (
     MMA_ROWS,
     PANEL,
@@ -67,9 +66,6 @@ def decode(
     ) -> None:
         row, split, head = map(grid_index, ("batch", "split", "head"))
         q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
-        if PDL and not target.interpret:
-            plgpu.griddepcontrol_launch_dependents()
-            plgpu.griddepcontrol_wait()
         blocks.fetch_head(q, row * kv_heads + head, 0, 0, q_smem, scratch["q_landed"])
 
         length = lengths[row]

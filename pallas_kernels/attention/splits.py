@@ -8,11 +8,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention.tiles import DecodeTiles
-from pallas_kernels.matmul.gemv import PDL
 from pallas_kernels.mosaic import THREADS, Ref, div, grid_index
 from pallas_kernels.registers import Registers
 from pallas_kernels.shapes import cdiv
@@ -40,12 +38,9 @@ def result_types(grouped: jax.Array, splits: int) -> tuple[jax.ShapeDtypeStruct,
 def merged(results: Sequence[jax.Array], q: jax.Array, target: Target) -> jax.Array:
     """Averages the shares with weights of `2 ** log_totals`, into an array like `q`."""
     out, splits = results[0], len(results[0])
-    tile, size = Registers(THREADS, 1, 1, target, overlaps=True), out.size // splits
+    tile, size = Registers(THREADS, 1, 1, target), out.size // splits
 
     def body(parts: Ref, log_totals: Ref, out: Ref) -> None:
-        if PDL and not target.interpret and not target.portable:
-            plgpu.griddepcontrol_launch_dependents()
-            plgpu.griddepcontrol_wait()
         place = grid_index("block") * THREADS + tile.iota(1)
         logs, values = (
             [tile.load(ref, i, place) for i in range(splits)] for ref in (log_totals, parts)

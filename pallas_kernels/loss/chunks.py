@@ -12,11 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.loss.kernel import Tiled, softmax_by_tile
+from pallas_kernels.loss.rescale import rescaled
 from pallas_kernels.loss.tiles import FEW_CHUNKS, choose_chunk_rows
 from pallas_kernels.matmul.gradient import Factor, product
 from pallas_kernels.mosaic import PANEL
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
+
+_MARGIN = 24  # A row whose label's logit is further below its peak takes a pass of its own.
 
 
 @functools.partial(jax.jit, static_argnames=("transpose_w", "target"))
@@ -78,11 +81,13 @@ def _chunk(
     target: Target,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The rows' summed loss, its gradient for them, and `d_w` plus its gradient for `w`."""
-    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, for_gradient=True)
-    losses, log_totals = _losses(tiled, labels)
-    d_logits = Factor(_logit_gradients(tiled, labels, losses, log_totals)[None])
-    d_x = product(d_logits, Factor(w[None], transpose_w).T, target)[0]
-    return losses.sum(), d_x, product(Factor(x[None]).T, d_logits, target, transpose_w, plus=d_w)
+    floors = _floors(x, w, labels, transpose_w)
+    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, True, floors)
+    matrix, factors = _logit_gradients(tiled, labels, floors, target)
+    d_logits, scaled = Factor(matrix[None]), Factor((x * factors).astype(x.dtype)[None])
+    d_x = product(d_logits, Factor(w[None], transpose_w).T, target)[0] * factors
+    d_w = product(scaled.T, d_logits, target, transpose_w, plus=d_w)
+    return _losses(tiled, labels)[0].sum(), d_x.astype(x.dtype), d_w
 
 
 def _losses(tiled: Tiled, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -93,16 +98,28 @@ def _losses(tiled: Tiled, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(labels < 0, 0, losses), jnp.where(labels < 0, jnp.inf, peak + above_peak)
 
 
+def _floors(x: jax.Array, w: jax.Array, labels: jax.Array, transpose_w: bool) -> jax.Array:
+    """A little above each label's logit, and so above nearly every row's peak."""
+    if x.dtype != jnp.bfloat16:  # Only it has the range for exponentials that are far below 1.
+        return jnp.full(len(x), -jnp.inf, jnp.float32)
+    rows = jnp.take(w if transpose_w else w.T, labels, axis=0, mode="clip")
+    return (x.astype(jnp.float32) * rows).sum(axis=1) + _MARGIN
+
+
 def _logit_gradients(
-    tiled: Tiled, labels: jax.Array, losses: jax.Array, log_totals: jax.Array
-) -> jax.Array:
-    """Probabilities, less 1 at the label. XLA writes them over the exponentials."""
-    exponentials = tiled.exponentials
-    assert exponentials is not None
-    columns = exponentials.shape[1]
-    # The barrier keeps the exponential out of the large pass.
-    factors = lax.optimization_barrier(jnp.exp(tiled.peaks - log_totals).T)
-    factors = jnp.repeat(factors, tiled.width, axis=1)[:, :columns]
-    at_label = jnp.arange(columns) == labels[:, None]
-    gradients = jnp.where(at_label, jnp.expm1(-losses)[:, None], exponentials * factors)
-    return gradients.astype(exponentials.dtype)
+    tiled: Tiled, labels: jax.Array, floors: jax.Array, target: Target
+) -> tuple[jax.Array, jax.Array]:
+    """Probabilities less 1 at the label, as a matrix and a factor for each of its rows.
+
+    Where all of a row's tiles have the floor for their peak, its exponentials serve as they are.
+    """
+    assert tiled.exponentials is not None
+    losses, log_totals = _losses(tiled, labels)
+    uneven, factors = tiled.peaks.max(axis=0) > floors, jnp.exp(tiled.peaks - log_totals)
+    matrix = rescaled(tiled.exponentials, factors, uneven, tiled.width, target)
+    row_factors = jnp.where(uneven, 1, factors[0])
+    at_label = (jnp.expm1(-losses) / row_factors).astype(matrix.dtype)
+    matrix = matrix.at[jnp.arange(len(labels)), labels].set(
+        at_label, mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
+    return matrix, row_factors[:, None]

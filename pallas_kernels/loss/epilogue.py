@@ -2,7 +2,8 @@
 
 The logits stay in registers. For each row, a tile writes its largest logit, its total relative
 to that, and the label's logit if it has it. For a gradient it also writes the exponentials,
-which lose far less to 16 bits than logits would.
+which lose far less to 16 bits than logits would. A row's peaks can be raised to a floor, so that
+all its tiles share one.
 """
 
 import functools
@@ -33,6 +34,7 @@ def reduce_logits(
     column: Index,
     vocabulary: int,
     labels: Ref,
+    floors: Ref | None,
     statistics: Ref,
     keep: Callable[[jax.Array, Index], None],
 ) -> None:
@@ -46,6 +48,8 @@ def reduce_logits(
             parts[start] = jnp.where(columns < vocabulary - column - start, parts[start], -jnp.inf)
 
     peak = functools.reduce(jnp.maximum, (fold(jnp.maximum, x) for x in parts.values())).max(axis=1)
+    if floors is not None:
+        peak = jnp.maximum(peak, load_global(floors.at[rows], PER_ROW))
     shift = spread(peak * math.log2(math.e), shape, 0)
     totals, picked = [], []
     for start, part in parts.items():

@@ -30,6 +30,7 @@ class Tiled(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Labels:
     values: Any
+    floors: Any
     vocabulary: int = jax.tree.static()
 
 
@@ -41,8 +42,9 @@ def softmax_by_tile(
     transpose_w: bool,
     target: Target,
     for_gradient: bool,
+    floors: jax.Array | None = None,
 ) -> Tiled:
-    """`w` may be padded past the vocabulary, up to a multiple of 64."""
+    """`w` may be padded past the vocabulary, up to a multiple of 64. `floors` are each row's."""
     problem = Problem(x[None], (Output((w[None],)),), x.dtype, transpose_b=transpose_w)
     tiles: Any
     if target.portable:
@@ -51,12 +53,13 @@ def softmax_by_tile(
     else:
         tiles = choose_tiles(problem, target.cores, may_split=False)
         launch, height = functools.partial(sm90.launch, _HopperBlock), BLOCK_ROWS * tiles.cluster
-    count, labels = cdiv(vocabulary, tiles.n), pad_to_multiple(labels, height)
+    count = cdiv(vocabulary, tiles.n)
+    labels, floors = jax.tree.map(lambda x: pad_to_multiple(x, height), (labels, floors))
     out_type: tuple[Any, ...] = (jax.ShapeDtypeStruct((3, count, len(labels)), jnp.float32),)
     if for_gradient:
         out_type += (jax.ShapeDtypeStruct((1, len(x), *problem.widths), x.dtype),)
     statistics, *kept = launch(
-        "linear_softmax", problem, out_type, tiles, target, _Labels(labels, vocabulary)
+        "linear_softmax", problem, out_type, tiles, target, _Labels(labels, floors, vocabulary)
     )
     peaks, totals, picked = statistics[:, :, : len(x)]
     return Tiled(tiles.n, peaks, totals, picked, kept[0][0] if kept else None)
@@ -79,7 +82,14 @@ class _HopperBlock(sm90.Block):
                 send(values, result, column)
 
         reduce_logits(
-            products[0], row, column, labels.vocabulary, labels.values, self.results[0], keep
+            products[0],
+            row,
+            column,
+            labels.vocabulary,
+            labels.values,
+            labels.floors,
+            self.results[0],
+            keep,
         )
 
 
@@ -93,5 +103,12 @@ class _PortableBlock(sm80.Block):
 
             logits = products[0][top : top + MMA_ROWS]
             reduce_logits(
-                logits, row + top, column, labels.vocabulary, labels.values, self.results[0], keep
+                logits,
+                row + top,
+                column,
+                labels.vocabulary,
+                labels.values,
+                labels.floors,
+                self.results[0],
+                keep,
             )

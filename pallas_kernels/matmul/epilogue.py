@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.activation.formulas import activate
+from pallas_kernels.activation.formulas import activate, off_zero
 from pallas_kernels.matmul.problem import Output
 from pallas_kernels.mosaic import Index, load_global, spread
 from pallas_kernels.rope import rotate
@@ -35,6 +35,8 @@ def finish(
         bias = output.bias.at[_inside(column, columns, output.bias.shape[0])]
         bias = load_global(bias, layout.reduce(1 - column_axis)).astype(jnp.float32)
         y += spread(bias, y.shape, column_axis, layout)
+    if output.divisible:
+        y = off_zero(y)
     if output.activation:
         keep([y, *ups])
         y = activate(output.activation, y)

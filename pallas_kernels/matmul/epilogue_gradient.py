@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import mosaic
-from pallas_kernels.activation.formulas import pulled_back
+from pallas_kernels.activation.formulas import pulled_back, recovered
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.mosaic import Ref, grid_index, unravel
 from pallas_kernels.registers import Registers, widest_vector
@@ -15,18 +15,19 @@ from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "biased", "target"))
+@functools.partial(jax.jit, static_argnames=("activation", "biased", "target", "divides"))
 def pull_back(
     cotangent: jax.Array,
     kept: tuple[jax.Array, ...],
     activation: Activation | None,
     biased: bool,
     target: Target,
+    divides: bool = False,
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
     """Returns the cotangent of each product, and the bias's in float32.
 
     All arrays are `[batch, M, N]`. `kept` has the activation's input, and for a gate also what
-    it multiplies.
+    it multiplies, or with `divides` the result.
     """
     (batch, m, n), dtype = cotangent.shape, cotangent.dtype
     inputs = [x.reshape(batch * m, n) for x in (cotangent, *kept)]
@@ -48,6 +49,8 @@ def pull_back(
             loaded = [[each.load(ref) for ref in inputs] for each in windows]
             for each, values in zip(windows, loaded, strict=True):
                 wide = [x.astype(jnp.float32) for x in values]
+                if activation and divides:
+                    wide[2] = recovered(activation, *wide[1:])
                 gradients = pulled_back(activation, *wide) if activation else wide
                 total += gradients[0]
                 for ref, gradient in zip(results, gradients, strict=False):

@@ -8,7 +8,6 @@ that RoPE turns together, or just two columns.
 
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -30,9 +29,6 @@ from pallas_kernels.tune.table import tiles_for
 
 type _Arrays = list[jax.Array]
 
-PDL = int(os.environ.get("X_PDL", 0))
-AHEAD = int(os.environ.get("X_AHEAD", 4096))
-
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
@@ -46,9 +42,6 @@ class Dense:
     def load(self, column: jax.Array, vector: jax.Array) -> Any:
         """Starts reading the 16 bytes with such an index, of each thread's column."""
         return self.tile.load(self.w, 0, column, vector * VECTOR)
-
-    def prefetch(self, column: jax.Array, vector: jax.Array, size: int) -> None:
-        self.tile.prefetch(self.w, 0, column, vector * VECTOR, size=min(size, 2 * self.w.shape[2]))
 
     def multiply(self, loaded: Sequence[Any], xs: _Arrays, totals: _Arrays) -> _Arrays:
         """Adds each load's product with the row, which comes as float32 tiles, to its total."""
@@ -74,7 +67,6 @@ def solve(
         def run(index: int, column: jax.Array) -> None:
             output = refs.outputs[index]
             block = _Block(refs.a, scale, eps, problem.k, output, reader, tiles, target, column)
-            block.wait()
             extras = block.extras()
             block.store(block.gathered(block.sums(), exchange), extras, results[index])
 
@@ -110,12 +102,12 @@ class _Block:
     @property
     def tile(self) -> Registers:
         """A row of this reads one column's weights. It has one row, or one for each warp."""
-        return Registers(self.tiles.lanes, 1, VECTOR, self.target, overlaps=True)
+        return Registers(self.tiles.lanes, 1, VECTOR, self.target, ordered=True)
 
     @property
     def last_tile(self) -> Registers:
         """A row of this finishes one pair."""
-        return Registers(THREADS // self.tiles.pairs, 1, 1, self.target, overlaps=True)
+        return Registers(THREADS // self.tiles.pairs, 1, 1, self.target, ordered=True)
 
     def columns(self, pair: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Of both members of these pairs."""
@@ -125,23 +117,6 @@ class _Block:
         before = div(self.column, 2)
         first = div(before, apart) * 2 * apart + mod(before, apart) + pair
         return first, first + apart
-
-    def wait(self) -> None:
-        weights = self.output.weights
-        readers = [self.reader(weights[0], self.tile), self.reader(weights[-1], self.tile)]
-        pdl = PDL if self.target.capability >= 9 and not self.target.interpret else 0
-        if (pdl >= 2 or self.tiles.ahead) and not self.target.interpret:
-            starts = self.last_tile.starts
-            for reader, column in zip(readers, self.columns(starts.iota(0)), strict=True):
-                dataclasses.replace(reader, tile=starts).prefetch(
-                    column, starts.iota(1) << 24, self.tiles.ahead or AHEAD
-                )
-        if pdl == 3:
-            plgpu.griddepcontrol_launch_dependents()
-        if pdl:
-            plgpu.griddepcontrol_wait()
-        if pdl in (1, 2):
-            plgpu.griddepcontrol_launch_dependents()
 
     def sums(self) -> _Arrays:
         """Each thread's share of the pairs' first members, and then of their second."""

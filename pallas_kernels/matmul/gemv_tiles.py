@@ -18,7 +18,6 @@ class Tiles:
     lanes: int  # Threads that share a column: 32, or all 128.
     depth: int  # Loads that a thread has in flight for each of its columns.
     doubled: bool = False
-    ahead: int = 0
 
 
 def suits(problem: Problem) -> bool:
@@ -51,49 +50,13 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     yield choose_tiles(problem, target)
     w = problem.outputs[0].weights[0]
+    loads = cdiv(problem.k, values_per_load(w))
     if isinstance(w, Quantized):
-        yield from (
-            Tiles(*t)
-            for t in [
-                (8, 128, 1),
-                (16, 128, 1),
-                (16, 32, 1),
-                (16, 32, 1, True),
-                (16, 32, 2),
-                (16, 32, 1, False, 8192),
-            ]
-        )
-        if problem.k > 4096:
-            yield from (
-                Tiles(*t)
-                for t in [
-                    (4, 128, 1, True),
-                    (8, 128, 1, True),
-                    (4, 128, 2),
-                    (4, 128, 1, False, 8192),
-                    (8, 128, 1, False, 8192),
-                ]
-            )
+        options = [(4, 128, 1), (8, 128, 1), (16, 128, 1), (16, 32, 1), (4, 128, 2)]
     else:
-        yield from (
-            Tiles(*t)
-            for t in [
-                (4, 128, 1),
-                (8, 128, 1),
-                (4, 32, 4),
-                (4, 32, 8),
-                (8, 32, 4),
-                (4, 32, 4, True),
-            ]
-        )
-        if problem.k > 2048:
-            yield from (
-                Tiles(*t)
-                for t in [
-                    (4, 128, 4),
-                    (4, 128, 1, True),
-                    (4, 128, 2, True),
-                    (4, 128, 2, False, 16384),
-                    (4, 32, 8, True),
-                ]
-            )
+        options = [(4, 128, 1), (4, 128, 2), (4, 128, 4), (8, 128, 1), (4, 32, 4), (4, 32, 8)]
+    for pairs, lanes, depth in options:
+        if depth <= cdiv(loads, lanes):
+            yield Tiles(pairs, lanes, depth)
+        if depth < cdiv(loads, lanes) and pairs * depth * lanes <= 8 * 128:
+            yield Tiles(pairs, lanes, depth, True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels.matmul import epilogue_gradient, reference
 from pallas_kernels.matmul.designs import solve
@@ -45,10 +46,15 @@ def product(
 def forward(
     solve: Callable[[Problem, Target], _Arrays], problem: Problem, target: Target
 ) -> tuple[_Arrays, tuple[Problem, _Arrays]]:
-    keeps = problem.outputs[0].activation is not None
-    results = solve(dataclasses.replace(problem, keeps_products=keeps), target)
-    count = len(problem.outputs)
-    return results[:count], (problem, results[count:])
+    first, count = problem.outputs[0], len(problem.outputs)
+    # The next layer saves a gated result anyway. Only bfloat16 has the range to divide it.
+    smooth = first.activation in ("silu", "gelu") and problem.out_dtype == jnp.bfloat16
+    if divisible := smooth and len(first.weights) == 2:
+        problem = dataclasses.replace(
+            problem, outputs=(dataclasses.replace(first, divisible=True),)
+        )
+    results = solve(dataclasses.replace(problem, keeps_products=bool(first.activation)), target)
+    return results[:count], (problem, results[count:] + results[:divisible])
 
 
 @functools.partial(jax.jit, static_argnames="target")
@@ -80,7 +86,7 @@ def through_epilogue(
     d_products: _Arrays = (cotangent,)
     if output.activation or output.bias is not None:
         d_products, d_bias = epilogue_gradient.pull_back(
-            cotangent, kept, output.activation, output.bias is not None, target
+            cotangent, kept, output.activation, output.bias is not None, target, output.divisible
         )
     if d_bias is not None:
         d_bias = d_bias.astype(output.bias.dtype)

@@ -25,6 +25,9 @@ class Output:
     activation: Activation | None = jax.tree.static(default=None)
     # For a convolution, whose 16-bit residual is added before the activation instead.
     residual_first: bool = jax.tree.static(default=False)
+    # For a gradient: the gate is kept off zero, so that dividing the result by it gives the second
+    # product, which is then not stored.
+    divisible: bool = jax.tree.static(default=False)
 
 
 @jax.tree_util.register_dataclass
@@ -74,7 +77,8 @@ class Problem:
 
     @property
     def result_widths(self) -> tuple[int, ...]:
-        return self.widths * (1 + self.weights_per_output if self.keeps_products else 1)
+        kept = self.weights_per_output - self.outputs[0].divisible if self.keeps_products else 0
+        return self.widths * (1 + kept)
 
     @property
     def head_dim(self) -> int:

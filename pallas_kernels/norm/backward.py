@@ -4,6 +4,7 @@ A block walks over rows, and reads each once. It makes their statistics again, w
 gradients, and keeps its sums for the scale and the bias in registers. XLA adds the blocks' up.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -89,6 +90,7 @@ def gradients(
     d_scale = partial_sums[0].sum(axis=1).astype(scale.dtype)
     d_bias = None if bias is None else partial_sums[1].sum(axis=1).astype(bias.dtype)
     # The tables' own gradient is almost always dead code.
-    by_tables = functools.partial(reference.normalize, x, scale, bias, None, options=options)
+    plain = dataclasses.replace(options, keeps=False)
+    by_tables = functools.partial(reference.normalize, x, scale, bias, None, options=plain)
     [d_rope] = jax.vjp(by_tables, rope)[1](cotangents[:1]) if rope else [None]
-    return d_x, d_scale, d_bias, d_x if len(cotangents) > 1 else None, d_rope
+    return d_x, d_scale, d_bias, d_x if len(cotangents) > 1 and not options.keeps else None, d_rope

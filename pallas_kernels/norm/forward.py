@@ -64,7 +64,8 @@ def normalize(
         out_type=(jax.ShapeDtypeStruct(x.shape, x.dtype),) * (1 if residual is None else 2),
         grid={"block": samples * blocks},
     )
-    return tuple(kernel(x, scale, bias, residual, rotation.widened(rope, options)))
+    results = tuple(kernel(x, scale, bias, residual, rotation.widened(rope, options)))
+    return (*results, x) if options.keeps else results
 
 
 def normalize_and_save(

@@ -23,6 +23,7 @@ def rms_norm(
     *,
     rope: Rope | None = None,
     interleaved: bool = False,
+    keep: bool = False,
     implementation: Implementation = "auto",
 ) -> Any:
     """Returns `x / sqrt(mean(x²) + eps) * scale` over the last axis, in `x`'s dtype.
@@ -37,8 +38,12 @@ def rms_norm(
         `(normalised, x + residual)`.
       rope, interleaved: as in `apply_rope`, for `x[batch, seq, heads, head_dim]` and one scale.
         The result is rotated in the same pass, which makes this a whole QK-norm.
+      keep: returns that pair even with no residual. Go on with its `x`, and the backward kernel
+        adds the gradient of the skip connection, which otherwise takes a pass of its own.
     """
-    options = Options(float(eps), center=False, interleaved=interleaved)
+    options = Options(
+        float(eps), center=False, interleaved=interleaved, keeps=keep and residual is None
+    )
     return _normalize("rms_norm", implementation, options, x, scale, None, residual, rope)
 
 
@@ -49,6 +54,7 @@ def layer_norm(
     eps: float = 1e-5,
     residual: jax.Array | None = None,
     *,
+    keep: bool = False,
     implementation: Implementation = "auto",
 ) -> Any:
     """Returns `(x - mean(x)) / sqrt(var(x) + eps) * scale + bias` over the last axis.
@@ -56,7 +62,7 @@ def layer_norm(
     `bias` has `scale`'s shape, and everything else is as in `rms_norm`. So AdaLN is
     `layer_norm(x, 1 + scale, shift)`, with both `[batch, 1, width]`.
     """
-    options = Options(float(eps), center=True)
+    options = Options(float(eps), center=True, keeps=keep and residual is None)
     return _normalize("layer_norm", implementation, options, x, scale, bias, residual, None)
 
 
@@ -72,7 +78,7 @@ def _normalize(
 ) -> jax.Array | tuple[jax.Array, ...]:
     if x.ndim == 0:
         raise ValueError(f"{op}: x must have at least one axis")
-    width, batched = x.shape[-1], x.ndim > 1
+    width, batched, paired = x.shape[-1], x.ndim > 1, options.keeps or residual is not None
     check_same_float_dtype(op, x=x, **({} if residual is None else {"residual": residual}))
     per_sample = [(len(x), *[1] * (x.ndim - 2), width)] if batched and rope is None else []
     check_shape(op, "scale", scale, (width,), *per_sample)
@@ -86,7 +92,7 @@ def _normalize(
         rope = checked_rope(op, rope, x.shape[:-2], width)
         if not rotation.fuses(width, options.interleaved):
             y: Any = _normalize(op, implementation, options, x, scale, bias, residual, None)
-            return apply_rope(y, rope) if residual is None else (apply_rope(y[0], rope), y[1])
+            return (apply_rope(y[0], rope), y[1]) if paired else apply_rope(y, rope)
         options = dataclasses.replace(options, heads=x.shape[-2])
 
     obstacle = dtype_obstacle(x.dtype, jnp.float32)
@@ -106,7 +112,7 @@ def _normalize(
         operands = rows, scale, bias, residual, rope
         results: Any = dispatch(op, implementation, kernel, plain, operands, {"x": x})
         shaped = tuple(y.reshape(x.shape) for y in results)
-        return shaped[0] if residual is None else shaped
+        return shaped if paired else shaped[0]
 
     own_scale, own_rope = scale.ndim > 1, rope is not None and rope[0].ndim == x.ndim - 1
     marks = batched, own_scale, own_scale, batched, own_rope

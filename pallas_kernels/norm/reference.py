@@ -16,6 +16,7 @@ class Options:
     center: bool
     heads: int = 1  # Rows that share a row of RoPE's tables, which then repeat.
     interleaved: bool = False
+    keeps: bool = False  # There is no residual, and `x` is returned in the place of their sum.
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -45,4 +46,4 @@ def normalize(
         heads = lax.optimization_barrier(y).reshape(-1, len(cos), options.heads, x.shape[-1])
         y = rotate(heads, cos, sin, options.interleaved).reshape(x.shape)
     y = y.astype(x.dtype)
-    return (y,) if residual is None else (y, total)
+    return (y, total) if options.keeps or residual is not None else (y,)

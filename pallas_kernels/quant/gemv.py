@@ -49,11 +49,6 @@ class Packed(Dense):
         words = self.words.load(w._words, column, vector * self.words.vector)
         return words, [starts.load(table, group, column) for table in tables(w)]
 
-    def prefetch(self, column: jax.Array, vector: jax.Array, size: int) -> None:
-        words = self.w._words
-        size = min(size, words.shape[1] * words.dtype.itemsize)
-        self.tile.prefetch(words, column, vector * self.words.vector, size=size)
-
     def multiply(self, loaded: Sequence[Any], xs: _Arrays, totals: _Arrays) -> _Arrays:
         tile, results = self.tile, []
         x_total = tile.thread_sums(functools.reduce(jnp.add, xs)) * _FRACTION

@@ -84,11 +84,12 @@ def test_more_prompts_than_one_batch(engine, monkeypatch):
     assert engine.generate([]) == []
 
 
-def test_new_prompts_and_settings_compile_nothing(engine, caplog):
+def test_new_prompts_and_values_of_settings_compile_nothing(engine, caplog):
     engine.generate("abcde", max_new_tokens=3)
+    engine.generate("abcde", max_new_tokens=3, temperature=2, top_k=9, top_p=0.9)
     with jax.log_compiles():
-        engine.generate("abcdef", max_new_tokens=9, temperature=0.7, top_k=3)
-        engine.generate("abcdefg", max_new_tokens=20, temperature=1, top_p=0.5, seed=1)
+        engine.generate("abcdef", max_new_tokens=9, top_k=3)
+        engine.generate("abcdefg", max_new_tokens=20, temperature=1, top_k=3, top_p=0.5, seed=1)
     assert "Compiling" not in caplog.text
 
 

@@ -53,6 +53,13 @@ def test_logits_far_from_zero():
     assert_gradient_parity(lambda w: pk.linear_cross_entropy(x.astype(w.dtype), w, labels), w)
 
 
+def test_labels_far_below_the_peak():
+    """Rows with a loss of hundreds stand among ordinary ones, and among certain ones."""
+    x, w, labels = problem(11, 64, 600)
+    x = x.at[2].multiply(40).at[9].multiply(8).at[4].set(9 * w[:, labels[4]])
+    assert_gradient_parity(functools.partial(pk.linear_cross_entropy, labels=labels), x, w)
+
+
 @BOTH
 @pytest.mark.parametrize(("label", "expected"), [(-100, 0), (-1, np.nan), (64, np.nan)])
 def test_labels_that_are_no_class(implementation, label, expected):

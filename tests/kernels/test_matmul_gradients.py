@@ -72,6 +72,15 @@ def test_gated(m, k, n, activation, transpose_w):
     assert_gradient_parity(gated, x * k**-0.5, gate, up)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_gates_of_zero_and_far_from_it(activation):
+    """The backward pass divides by the gate."""
+    x, gate, up = normals((70, 64), (64, 128), (64, 128))
+    gated = functools.partial(pk.gated_matmul, activation=activation)
+    for factor in 0, 30:
+        assert_gradient_parity(gated, x / 8, gate.at[:, :64].multiply(factor), up)
+
+
 @pytest.mark.parametrize(("seq", "width"), [(35, 64), full(1023, 960)])
 def test_qkv_projection_with_its_tables(seq, width):
     [x] = normals((2, seq, width), seed=1)

@@ -136,3 +136,10 @@ def test_bad_arguments():
         pk.rms_norm(x, scale[:5])
     with pytest.raises(ValueError, match="widths up to 16384"):
         pk.rms_norm(x, scale, implementation=KERNEL)
+
+
+@pytest.mark.parametrize("norm", [pk.rms_norm, pk.layer_norm])
+def test_keeping_x_for_a_skip_connection(norm):
+    x, scale = normals((9, 200), (200,))
+    assert_gradient_parity(lambda x, scale: norm(x, scale, keep=True), x, scale)
+    np.testing.assert_array_equal(norm(x, scale, keep=True, implementation=KERNEL)[1], x)

@@ -1,4 +1,4 @@
-"""The peer for training: GPT-2 in PyTorch, with every setting that makes it faster."""
+"""The peer for training: GPT-2 or Llama in PyTorch, with every setting that makes it faster."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.random_llama import LLAMA_1B
+from benchmarks.torch_llama import Llama
 from pallas_kernels.shapes import round_up
 from train.architecture import Model
 from train.nanogpt import Command
@@ -48,24 +50,29 @@ class _GPT(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
-def training_step(command: Command, vocabulary: int) -> Callable[[int], Tensor]:
+def step(command: Command, vocabulary: int) -> Callable[[int], Tensor]:
     """Autocast to bfloat16, cuDNN's attention, a padded vocabulary, clipping and fused AdamW."""
-    model = _GPT(command.model, round_up(vocabulary, 128)).cuda()
-    compiled = torch.compile(model)
+    model: nn.Module
+    with torch.device("cuda"):
+        if command.model.family == "llama":
+            model = Llama(LLAMA_1B, command.model.context)
+        else:
+            model = _GPT(command.model, round_up(vocabulary, 128))
+            model.compile()
     optimizer = torch.optim.AdamW(model.parameters(), command.optimizer.learning_rate, fused=True)
     shape = command.batch_size, command.model.context
 
-    def step(_: int) -> Tensor:
+    def update(_: int) -> Tensor:
         tokens, labels = (torch.randint(vocabulary, shape, device="cuda") for _ in range(2))
         with torch.autocast("cuda", torch.bfloat16), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            loss = compiled(tokens, labels)
+            loss = model(tokens, labels)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), command.optimizer.clip)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
-    return step
+    return update
 
 
 def peak_bytes() -> int:

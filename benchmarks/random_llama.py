@@ -1,0 +1,83 @@
+"""Llamas of real shapes with random weights, in memory or as a checkpoint."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+import tokenizers
+from flax import nnx
+
+from infer.tokenizer import Tokenizer
+from models import checkpoint
+from models.layers import Init
+from models.llama import Llama
+from models.llama_config import LlamaConfig
+
+LLAMA_1B = LlamaConfig(
+    vocabulary=128_256,
+    context=131_072,
+    width=2048,
+    mlp_width=8192,
+    heads=32,
+    kv_heads=8,
+    head_dim=64,
+    windows=(None,) * 16,
+    tied=True,
+    rope_theta=500_000.0,
+)
+LLAMA_8B = dataclasses.replace(
+    LLAMA_1B, width=4096, mlp_width=14336, head_dim=128, windows=(None,) * 32, tied=False
+)
+
+
+def shortened(config: LlamaConfig, layers: int) -> LlamaConfig:
+    return dataclasses.replace(config, windows=config.windows[:layers])
+
+
+def build(config: LlamaConfig) -> Llama:
+    return Llama(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
+
+
+def write(config: LlamaConfig, folder: Path) -> Path:
+    """Every tensor repeats the same million random numbers, which changes no timing."""
+    settings = {
+        "model_type": "llama",
+        "vocab_size": config.vocabulary,
+        "max_position_embeddings": config.context,
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": len(config.windows),
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "rope_theta": config.rope_theta,
+        "tie_word_embeddings": config.tied,
+    }
+    parameters = checkpoint.named_parameters(nnx.eval_shape(lambda: build(config)))
+    numbers = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
+
+    @functools.cache
+    def tensor(shape: tuple[int, ...]) -> np.ndarray:
+        return np.resize(numbers, shape) if len(shape) > 1 else np.ones(shape, jnp.bfloat16)
+
+    folder.mkdir()
+    tensors = {name: tensor(p.shape) for name, p in parameters.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(settings))
+    numbered_words(config.vocabulary).write(folder)
+    return folder
+
+
+def numbered_words(count: int) -> Tokenizer:
+    words = {str(i): i for i in range(count)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return Tokenizer(backend)
+
+
+def words(count: int, first: int = 0) -> str:
+    return " ".join(map(str, range(first, first + count)))

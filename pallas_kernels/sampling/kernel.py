@@ -1,0 +1,85 @@
+"""The search for top-k's and top-p's cutoff, with one launch for each pass and no sort.
+
+A pass tries 32 limits, one in each row of a tile, and every block sums the weights below them in
+its share of the vocabulary. The next launch starts by adding those sums up, in every block.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import mosaic
+from pallas_kernels.mosaic import THREADS, Ref, grid_index, spread, unravel
+from pallas_kernels.registers import Registers
+from pallas_kernels.sampling.reference import BITS, PASSES
+from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
+from pallas_kernels.target import Target
+
+_LIMITS, _VECTOR = 2**BITS, 4
+_LANES = THREADS // _LIMITS
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array, target: Target) -> jax.Array:
+    """As `reference.cutoff`."""
+    (batch, count), tile = order.shape, Registers(_LANES, 16, _VECTOR, target)
+    blocks = round_up(min(cdiv(count, tile.shape[1]), max(256 // batch, 1)), _LANES * _VECTOR)
+    order, weights = (pad_to_multiple(x, _VECTOR) for x in (order, weights))
+    # Before the first pass no limit falls short, and the state is the bits found and their step.
+    sums = jnp.full((batch, _LIMITS, blocks), jnp.inf, jnp.float32)
+    state = jnp.tile(jnp.array([0, 1 << BITS * PASSES], jnp.int32), (batch, 1))
+    for _ in range(PASSES):
+        sums, state = _narrow(order, weights, needed, sums, state, tile)
+    short = sums[:, :-1].sum(axis=2) < needed[:, None]
+    return state[:, 0] + short.sum(axis=1, dtype=jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnames="tile")
+def _narrow(
+    order: jax.Array,
+    weights: jax.Array,
+    needed: jax.Array,
+    sums: jax.Array,
+    state: jax.Array,
+    tile: Registers,
+) -> tuple[jax.Array, jax.Array]:
+    (batch, count), blocks, width = order.shape, sums.shape[2], tile.shape[1]
+    one = Registers(_LANES, 1, 1, tile.target)
+    shares = Registers(_LANES, blocks // (_LANES * _VECTOR), _VECTOR, tile.target)
+
+    def body(
+        order: Ref, weights: Ref, needed: Ref, sums: Ref, state: Ref, new_sums: Ref, new_state: Ref
+    ) -> None:
+        row, block = unravel(grid_index("block"), (batch, blocks))
+        index, lane = one.iota(0), one.iota(1)
+
+        # The last pass's limits that fell short give the next bits.
+        found, step = one.load(state, row, 0), one.load(state, row, 1)
+        parts = shares.load(sums, row, shares.starts.iota(0), shares.starts.iota(1) * _VECTOR)
+        below = one.per_row(shares.thread_sums(parts).sum(axis=1))
+        short = jnp.where((below < one.load(needed, row)) & (index < _LIMITS - 1), 1, 0)
+        found += spread(short.sum(axis=0), one.shape, 1, one.layout) * step
+        step >>= BITS
+        first = jnp.where(lane == 0, found, step)
+        one.store(new_state, row + batch * (block + index), lane, value=first)
+
+        limits = found + (index + 1) * step
+        limits = tile.per_vector(jnp.concatenate([limits] * tile.vectors, axis=1))
+
+        def add(turn: jax.Array, total: jax.Array) -> jax.Array:
+            columns = (turn * blocks + block) * width + tile.starts.iota(1) * _VECTOR
+            places, values = tile.load(order, row, columns), tile.load(weights, row, columns)
+            return total + tile.thread_sums(jnp.where(places < limits, values, 0))
+
+        total = lax.fori_loop(0, cdiv(count, blocks * width), add, one.full(0))
+        one.store(new_sums, row, index, block + blocks * lane, value=one.per_row(total.sum(axis=1)))
+
+    return mosaic.launch(
+        body,
+        tile.target,
+        name="sampling_cutoff",
+        out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (sums, state)),
+        grid={"block": batch * blocks},
+    )(order, weights, needed, sums, state)
