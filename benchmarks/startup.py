@@ -1,4 +1,4 @@
-"""The time from starting `python -m infer.generate` to its first token, with Llama-3.2-1B's shapes."""
+"""From starting `python -m infer.generate` to its first token, with Llama-3.2-1B's shapes."""
 
 import functools
 import os

@@ -74,7 +74,8 @@ class Attention(nnx.Module):
         """One weight holds all three projections. Either it or its product must be cut up."""
         layer, (batch, seq, width) = self.c_attn, x.shape
         if batch * seq > width and fusable(layer) and not layer.is_quantized:
-            weights, biases = (jnp.split(p[...], 3, axis=-1) for p in (layer.weight, layer.bias))
+            assert layer.bias is not None
+            weights, biases = jnp.split(layer.matrix, 3, axis=1), jnp.split(layer.bias[...], 3)
             return pk.qkv_projection(x, weights, width // self.heads, biases)
         return jnp.unstack(layer(x).reshape(batch, seq, 3, self.heads, width // self.heads), axis=2)
 

@@ -16,9 +16,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 
+from pallas_kernels import ptx
 from pallas_kernels.sharding import varying_like, vmappable_over_devices
 from pallas_kernels.target import Target
 
@@ -218,21 +218,9 @@ def finish_reading(target: Target) -> None:
 
 
 def keep_order(target: Target) -> None:
-    """Stops ptxas from moving instructions past here, as it does even past a barrier.
-
-    It puts loads off to save registers, or starts all arithmetic early and uses them all up. But
-    it moves nothing across a loop, and cannot know that this one, on a GPU with no cores, ends.
-    """
-
-    @plgpu.inline_mgpu()
-    def loop(_: Any) -> None:
-        i32 = ir.IntegerType.get_signless(32)
-        cores = mgpu.utils.inline_ptx("mov.u32 $0, %nsmid;", result_types=i32)
-        code = "{ .reg .pred p; setp.eq.u32 p, $0, 0; again: @p bar.warp.sync -1; @p bra again; }"
-        mgpu.utils.inline_ptx(code, cores, has_side_effects=True)
-
+    """No instruction moves past here: see `ptx.keep_order`."""
     if not target.interpret:
-        loop()
+        plgpu.inline_mgpu()(lambda _: ptx.keep_order())()
 
 
 def commit_global(target: Target) -> None:

@@ -46,6 +46,30 @@ def array(
     )
 
 
+def elements(register: ir.Value) -> list[ir.Value]:
+    return [vector.extract(register, [], [i]) for i in range(ir.VectorType(register.type).shape[0])]
+
+
+def dot(left: Sequence[ir.Value], right: Sequence[ir.Value], start: ir.Value) -> ir.Value:
+    """Adds products to a vector of one float32, and keeps subnormal factors."""
+    [total] = elements(start)
+    for a, b in zip(left, right, strict=True):
+        total = llvm.intr_fma(a, b, total)
+    return vector.broadcast(start.type, total)
+
+
+def keep_order() -> None:
+    """Stops ptxas from moving instructions past here, as it does even past a barrier.
+
+    It puts loads off to save registers, or starts all arithmetic early and uses them all up. But it
+    moves nothing across a loop, and cannot know that only a GPU with no cores repeats this one.
+    """
+    i32 = ir.IntegerType.get_signless(32)
+    cores = mgpu.utils.inline_ptx("mov.u32 $0, %nsmid;", result_types=i32)
+    code = "{ .reg .pred p; setp.eq.u32 p, $0, 0; again: @p bar.warp.sync -1; @p bra again; }"
+    mgpu.utils.inline_ptx(code, cores, has_side_effects=True)
+
+
 def shared_address(memory: ir.Value) -> Int:
     start = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(memory))
     return mgpu.FragmentedArray.splat(start, (), is_signed=True)

@@ -6,6 +6,7 @@ and an access out of bounds is skipped, so no shape needs padding.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +18,6 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
-from jaxlib.mlir.dialects import math as mlir_math
 
 from pallas_kernels import ptx
 from pallas_kernels.mosaic import THREADS, Index, Ref, filled, spread, take
@@ -39,14 +39,15 @@ class Registers:
     target: Target
     streams: bool = False  # What it reads and writes is the first to leave the caches.
     ordered: bool = False  # Its loads stay where they are written, and may see the kernel's stores.
+    stack: int = 1  # Rows that each thread has a part in.
 
     @property
     def shape(self) -> tuple[int, int]:
-        return THREADS // self.lanes, self.lanes * self.vectors * self.vector
+        return THREADS // self.lanes * self.stack, self.lanes * self.vectors * self.vector
 
     @property
     def layout(self) -> Any:
-        rows, across = self.shape[0], self.lanes * self.vector
+        rows, across = THREADS // self.lanes, self.lanes * self.vector
         tiling: tuple[tuple[int, ...], ...]
         if rows == 1:
             tiling, warps, lanes = ((1, across), (across // 4,)), -3, [-2]
@@ -84,24 +85,23 @@ class Registers:
         return self._shuffled(values, self.layout, [i ^ 1 for i in range(self.vector)])
 
     def dot(self, a: jax.Array, b: jax.Array, start: jax.Array) -> jax.Array:
-        """Adds the product of each two float32 vectors to `start`, a tile like `starts`."""
+        """Adds the product of each two float32 vectors to `start`, a tile like `starts`.
+
+        If `b` has no stack, it repeats for each row of `a`'s.
+        """
         if self.target.interpret:
-            return start + (a * b).reshape(*start.shape, self.vector).sum(axis=2)
+            products = a * jnp.tile(b, (len(a) // len(b), 1))
+            return start + products.reshape(*start.shape, self.vector).sum(axis=2)
 
         @plgpu.inline_mgpu(
             arg_types=(self.layout, self.layout, self.starts.layout),
             return_type=plgpu.ShapeDtypeStruct(start.shape, start.dtype, layout=self.starts.layout),
         )
         def accumulate(_: Any, *tiles: mgpu.FragmentedArray) -> Any:
-            totals = []
-            for left, right, total in zip(*(each.registers.flat for each in tiles), strict=True):
-                total = vector.extract(total, [], [0])
-                for i in range(self.vector):
-                    total = mlir_math.fma(
-                        *(vector.extract(x, [], [i]) for x in (left, right)), total
-                    )
-                totals.append(vector.broadcast(ir.VectorType.get((1,), total.type), total))
-            return ptx.array(totals, self.starts.layout, start.shape, start.dtype)
+            left, right, totals = (each.registers.flat for each in tiles)
+            lefts = map(ptx.elements, left)
+            sums = map(ptx.dot, lefts, itertools.cycle(map(ptx.elements, right)), totals)
+            return ptx.array(list(sums), self.starts.layout, start.shape, start.dtype)
 
         return accumulate(a, b, start)
 

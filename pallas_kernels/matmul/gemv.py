@@ -8,7 +8,6 @@ that RoPE turns together, or just two columns.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -32,21 +31,21 @@ type _Arrays = list[jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """How threads read and multiply a weight `[1, N, K]`."""
+    """How threads read and multiply a weight `[1, N, K]`. Each row of the tile is a column."""
 
     kernel: ClassVar[str] = "gemv"
 
     w: Any
     tile: Registers
+    columns: jax.Array
 
-    def load(self, column: jax.Array, vector: jax.Array) -> Any:
-        """Starts reading the 16 bytes with such an index, of each thread's column."""
-        return self.tile.load(self.w, 0, column, vector * VECTOR)
+    def load(self, vectors: jax.Array) -> Any:
+        """Starts reading each thread's 16 bytes, which have such indices in its columns."""
+        return self.tile.load(self.w, 0, self.columns, vectors * VECTOR)
 
-    def multiply(self, loaded: Sequence[Any], xs: _Arrays, totals: _Arrays) -> _Arrays:
-        """Adds each load's product with the row, which comes as float32 tiles, to its total."""
-        products = zip(loaded, totals, strict=True)
-        return [self.tile.dot(w.astype(jnp.float32), xs[0], total) for w, total in products]
+    def multiply(self, loaded: Any, xs: _Arrays, totals: jax.Array) -> jax.Array:
+        """Adds the products with the row, which comes as float32 tiles."""
+        return self.tile.dot(loaded.astype(jnp.float32), xs[0], totals)
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "reader", "target", "tiles"))
@@ -65,10 +64,10 @@ def solve(
 
     def body(refs: Problem, scale: Ref, *results: Ref, exchange: Ref) -> None:
         def run(index: int, column: jax.Array) -> None:
-            output = refs.outputs[index]
-            block = _Block(refs.a, scale, eps, problem.k, output, reader, tiles, target, column)
+            block = _Block(refs.outputs[index], column, tiles, target)
             extras = block.extras()
-            block.store(block.gathered(block.sums(), exchange), extras, results[index])
+            sums = block.sums(reader, refs.a, problem.k, scale, eps)
+            block.store(block.gathered(sums, exchange), extras, results[index])
 
         operands.with_output(problem, width, grid_index("block"), run)
 
@@ -87,124 +86,100 @@ def solve(
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-    """One block's view of one output."""
+    """One block's part of one output, from `column` on."""
 
-    x: Ref
-    scale: Ref
-    eps: float
-    k: int
     output: Output
-    reader: type[Dense]
+    column: jax.Array
     tiles: Tiles
     target: Target
-    column: jax.Array
-
-    @property
-    def tile(self) -> Registers:
-        """A row of this reads one column's weights. It has one row, or one for each warp."""
-        return Registers(self.tiles.lanes, 1, VECTOR, self.target, ordered=True)
 
     @property
     def last_tile(self) -> Registers:
-        """A row of this finishes one pair."""
+        """Each of its rows finishes a pair."""
         return Registers(THREADS // self.tiles.pairs, 1, 1, self.target, ordered=True)
 
-    def columns(self, pair: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Of both members of these pairs."""
+    def columns(self, tile: Registers) -> _Arrays:
+        """Of the pairs' first members and of their second. With a gate, these are the same."""
         if len(self.output.weights) == 2:
-            return self.column + pair, self.column + pair
+            return [self.column + tile.starts.iota(0)]
         apart = self.output.rope[0].shape[1] if self.output.rope else self.tiles.pairs
         before = div(self.column, 2)
-        first = div(before, apart) * 2 * apart + mod(before, apart) + pair
-        return first, first + apart
+        first = div(before, apart) * 2 * apart + mod(before, apart) + tile.starts.iota(0)
+        return [first, first + apart]
 
-    def sums(self) -> _Arrays:
+    def sums(self, reader: type[Dense], x: Ref, k: int, scale: Ref, eps: float) -> jax.Array:
         """Each thread's share of the pairs' first members, and then of their second."""
-        tile, depth, weights = self.tile, self.tiles.depth, self.output.weights
-        height, lanes = tile.starts.shape
-        streaming = dataclasses.replace(tile, streams=True)
-        pairs = [self.columns(tile.starts.iota(0) + i) for i in range(0, self.tiles.pairs, height)]
-        readers = [self.reader(weights[0], streaming), self.reader(weights[-1], streaming)]
-        places = [(readers[member], pair[member]) for member in (0, 1) for pair in pairs]
-        count = values_per_load(weights[0])
-        steps = cdiv(self.k, count * lanes)
+        (pairs, lanes, depth, doubled), weights = vars(self.tiles).values(), self.output.weights
+        row = Registers(lanes, 1, VECTOR, self.target, ordered=True)
+        tile = dataclasses.replace(row, stack=pairs // row.shape[0], streams=True)
+        columns, count = self.columns(tile), values_per_load(weights[0])
+        readers = [reader(weights[i], tile, columns[i]) for i in (0, -1)]
 
-        def vector(step: Index) -> jax.Array:
-            return step * lanes + tile.starts.iota(1)
+        def load_step(step: Index) -> Any:
+            own = step * lanes + tile.starts.iota(1)
+            first = (step * lanes + row.starts.iota(1)) * count
+            starts = [first + i for i in range(0, count, VECTOR)]
+            gains = [row.load(scale, start) for start in starts if scale is not None]
+            return [row.load(x, 0, 0, i) for i in starts], gains, [r.load(own) for r in readers]
 
-        def load_row(step: Index) -> list[_Arrays]:
-            starts = [vector(step) * count + i for i in range(0, count, VECTOR)]
-            xs = [tile.load(self.x, 0, 0, start) for start in starts]
-            return [xs] if self.scale is None else [xs, [tile.load(self.scale, i) for i in starts]]
-
-        def load(first: Index, steps: int) -> Any:
-            loaded = [
-                [r.load(column, vector(first + i)) for r, column in places] for i in range(steps)
-            ]
-            loaded = list(zip([load_row(first + i) for i in range(steps)], loaded, strict=True))
+        def load(turn: Index) -> Any:
+            loaded = [load_step(turn * depth + i) for i in range(depth)]
             mosaic.keep_order(self.target)
             return loaded
 
         def multiply(loaded: Any, state: Any) -> Any:
             totals, squares = state
-            for row, weights in loaded:
-                xs, *gains = jax.tree.map(lambda x: x.astype(jnp.float32), row)
-                for gain in gains:
-                    squares = functools.reduce(lambda sums, x: tile.dot(x, x, sums), xs, squares)
-                    xs = list(map(jnp.multiply, xs, gain))
-                totals = readers[0].multiply(weights, xs, totals)
+            for *values, parts in loaded:
+                xs, gains = jax.tree.map(lambda x: x.astype(jnp.float32), values)
+                for i, gain in enumerate(gains):
+                    squares, xs[i] = row.dot(xs[i], xs[i], squares), xs[i] * gain
+                totals = [readers[i].multiply(parts[i], xs, totals[i]) for i in (0, 1)]
                 mosaic.keep_order(self.target)
             return totals, squares
 
-        zeros = tile.starts.full(0)
-        state = [zeros] * len(places), zeros
-        turns = cdiv(steps, depth)
-        if turns == 1:
-            state = multiply(load(0, steps), state)
-        elif self.tiles.doubled:
+        def overlap(turn: Index, carry: Any) -> Any:
+            return load(turn + 1), multiply(*carry)
 
-            def turn(i: Index, carry: Any) -> Any:
-                following = load((i + 1) * depth, depth)
-                return following, multiply(*carry)
-
-            state = multiply(*lax.fori_loop(0, turns - 1, turn, (load(0, depth), state)))
+        turns, state = (
+            cdiv(k, count * lanes * depth),
+            ([tile.starts.full(0)] * 2, row.starts.full(0)),
+        )
+        if doubled:
+            state = multiply(*lax.fori_loop(0, turns - 1, overlap, (load(0), state)))
         else:
-            state = lax.fori_loop(0, turns, lambda i, s: multiply(load(i * depth, depth), s), state)
-        totals, squares = state
-        if self.scale is None:
+            state = lax.fori_loop(0, turns, lambda turn, state: multiply(load(turn), state), state)
+        totals = jnp.concatenate(state[0])
+        if scale is None:
             return totals
-        inverse = tile.starts.per_row(lax.rsqrt(squares.sum(axis=1) * (1 / self.k) + self.eps))
-        return [total * inverse for total in totals]
+        inverse = row.starts.per_row(lax.rsqrt(state[1].sum(axis=1) * (1 / k) + eps))
+        return totals * jnp.concatenate([inverse] * 2 * tile.stack)
 
-    def gathered(self, sums: Sequence[jax.Array], exchange: Ref) -> _Arrays:
+    def gathered(self, sums: jax.Array, exchange: Ref) -> _Arrays:
         """Adds up the threads' shares. Through shared memory, all pairs take one reduction."""
-        mosaic.store_global(exchange, jnp.concatenate(sums))
-        tile, pairs = self.last_tile, self.tiles.pairs
-        vector = min(self.tiles.lanes // tile.lanes, 4)
-        wide = Registers(tile.lanes, self.tiles.lanes // (tile.lanes * vector), vector, self.target)
-        shares = mosaic.load_global(exchange, wide.layout)
-        shares = wide.thread_sums(shares[:pairs]), wide.thread_sums(shares[pairs:])
-        return [tile.per_row(each.sum(axis=1)) for each in shares]
+        mosaic.store_global(exchange, sums)
+        tile, each = (
+            dataclasses.replace(self.last_tile, stack=2),
+            self.tiles.lanes // self.last_tile.lanes,
+        )
+        wide = dataclasses.replace(tile, vectors=cdiv(each, 4), vector=min(each, 4))
+        totals = tile.per_row(
+            wide.thread_sums(mosaic.load_global(exchange, wide.layout)).sum(axis=1)
+        )
+        return [totals[: self.tiles.pairs], totals[self.tiles.pairs :]]
 
-    @property
-    def finished_columns(self) -> tuple[jax.Array, ...]:
-        """A pair gives two results, or with a gate one."""
-        return self.columns(self.last_tile.iota(0))[: 3 - len(self.output.weights)]
-
-    def extras(self) -> Any:
+    def extras(self) -> list[_Arrays]:
         """Starts reading the epilogue's biases, cos and sin, and residuals."""
-        tile, output, columns = self.last_tile, self.output, self.finished_columns
-        biases = [tile.load(output.bias, at) for at in columns if output.bias is not None]
-        residuals = [
-            tile.load(output.residual, 0, 0, at) for at in columns if output.residual is not None
+        tile, output, before = self.last_tile, self.output, div(self.column, 2)
+        columns = self.columns(tile)
+        return [
+            [tile.load(output.bias, at) for at in columns if output.bias is not None],
+            [tile.load(t, 0, mod(before, t.shape[1]) + tile.iota(0)) for t in output.rope or ()],
+            [tile.load(output.residual, 0, 0, at) for at in columns if output.residual is not None],
         ]
-        before = div(self.column, 2)
-        rope = [tile.load(t, 0, mod(before, t.shape[1]) + tile.iota(0)) for t in output.rope or ()]
-        return biases, rope, residuals
 
-    def store(self, sums: _Arrays, extras: Any, result: Ref) -> None:
+    def store(self, sums: _Arrays, extras: list[_Arrays], result: Ref) -> None:
         """The epilogue, as `Output` defines it."""
-        tile, columns = self.last_tile, self.finished_columns
+        tile, columns = self.last_tile, self.columns(self.last_tile)
         biases, rope, residuals = jax.tree.map(lambda x: x.astype(jnp.float32), extras)
         ys, ups = sums[: len(columns)], sums[len(columns) :]
         if biases:

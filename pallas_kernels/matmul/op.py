@@ -224,7 +224,7 @@ def _solve(
     """With a `scale`, normalises the rows first."""
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
     kernel = quant_designs.kernel(problem) if packed else _dense_kernel(problem)
-    plain = quant_reference.solve if packed else reference.solve
+    plain: Any = quant_reference.solve if packed else reference.solve
     if one_row := gemv_tiles.suits(problem):
         kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
     if scale is not None and one_row and problem.k <= MAX_WIDTH:

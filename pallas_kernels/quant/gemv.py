@@ -7,7 +7,7 @@ is the code times a power of two, and the row is scaled to make up for that.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
 from typing import Any
 
 import jax
@@ -15,9 +15,8 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import vector
 
-from pallas_kernels import mosaic, ptx
+from pallas_kernels import ptx
 from pallas_kernels.matmul.gemv import Dense
 from pallas_kernels.matmul.gemv_tiles import VECTOR, values_per_load
 from pallas_kernels.quant.quantized import Bits, planes_of, unpack
@@ -42,61 +41,58 @@ class Packed(Dense):
     def words(self) -> Registers:
         return dataclasses.replace(self.tile, vector=16 // self.w._words.dtype.itemsize)
 
-    def load(self, column: jax.Array, vector: jax.Array) -> Any:
+    def load(self, vectors: jax.Array) -> Any:
         w, starts = self.w, dataclasses.replace(self.tile.starts, streams=False)
         loads = (w.group_size or 0) // values_per_load(w)  # In a group.
-        group = vector >> (loads.bit_length() - 1) if loads else 0
-        words = self.words.load(w._words, column, vector * self.words.vector)
-        return words, [starts.load(table, group, column) for table in tables(w)]
+        groups = vectors >> (loads.bit_length() - 1) if loads else 0
+        words = self.words.load(w._words, self.columns, vectors * self.words.vector)
+        return words, [starts.load(table, groups, self.columns) for table in tables(w)]
 
-    def multiply(self, loaded: Sequence[Any], xs: _Arrays, totals: _Arrays) -> _Arrays:
-        tile, results = self.tile, []
-        x_total = tile.thread_sums(functools.reduce(jnp.add, xs)) * _FRACTION
-        xs = [x * (_FRACTION / self._unit(plane)) for plane, x in enumerate(xs)]
-        for i, ((words, values), total) in enumerate(zip(loaded, totals, strict=True)):
-            if i % 2 == 0:
-                mosaic.keep_order(tile.target)
-            scales, *zero_points = (each.astype(jnp.float32) for each in values)
-            sums = x_total * -sum(zero_points, _OFFSETS[self.w.bits])
-            for plane, x in enumerate(xs):
-                sums = tile.dot(self._plane(words, plane), x, sums)
-            results.append(total + sums * (1 / _FRACTION) * scales)
-        return results
+    def multiply(self, loaded: Any, xs: _Arrays, totals: jax.Array) -> jax.Array:
+        (words, values), row = loaded, dataclasses.replace(self.tile, stack=1)
+        scales, *zero_points = (each.astype(jnp.float32) for each in values)
+        x_total = row.thread_sums(functools.reduce(jnp.add, xs))
+        offsets = jnp.concatenate([x_total] * self.tile.stack) * sum(
+            zero_points, _OFFSETS[self.w.bits]
+        )
+        return totals + (self._dot(words, xs) - offsets) * scales
 
-    def _unit(self, plane: int) -> float:
-        """What `_plane` gives for a code of 1. The simulator has no subnormal numbers."""
-        if self.tile.target.interpret:
-            return 1.0
-        return 2.0 ** (-120 if self.w.bits == "fp8" else self.w.bits * plane - 149)
-
-    def _plane(self, words: jax.Array, plane: int) -> jax.Array:
-        """One code of each 16 bits, plus its offset, in units of `_unit`."""
-        bits, tile = self.w.bits, self.tile
-        if tile.target.interpret:
+    def _dot(self, words: jax.Array, xs: _Arrays) -> jax.Array:
+        """Of each load's unsigned codes with the row, which has a tile for each plane of them."""
+        bits, tile, starts = self.w.bits, self.tile, self.tile.starts
+        if tile.target.interpret:  # The simulator has no subnormal numbers.
             codes = unpack(words, bits).astype(jnp.float32) + _OFFSETS[bits]
-            return codes.reshape(-1, planes_of(bits), VECTOR)[:, plane].reshape(tile.shape)
+            planes, sums = codes.reshape(-1, len(xs), VECTOR), starts.full(0)
+            for plane, x in enumerate(xs):
+                sums = tile.dot(planes[:, plane].reshape(tile.shape), x, sums)
+            return sums
 
         @plgpu.inline_mgpu(
-            arg_types=(self.words.layout,),
-            return_type=plgpu.ShapeDtypeStruct(tile.shape, jnp.float32, layout=tile.layout),
+            arg_types=(self.words.layout, starts.layout, *[tile.layout] * len(xs)),
+            return_type=plgpu.ShapeDtypeStruct(starts.shape, xs[0].dtype, layout=starts.layout),
         )
-        def extract(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            i32 = ir.IntegerType.get_signless(32)
-            registers = mgpu.utils.bitcast(packed.registers.item(), ir.VectorType.get((4,), i32))
-            floats = [
-                mgpu.utils.inline_ptx(
-                    _instructions(bits, plane, half),
-                    vector.extract(registers, [], [i]),
-                    result_types=i32,
-                    has_side_effects=False,
-                )
-                for i in range(4)
-                for half in range(2)
-            ]
-            joined = vector.from_elements(ir.VectorType.get((VECTOR,), i32), floats)
-            return ptx.array([joined], tile.layout, tile.shape, jnp.float32)
+        def accumulate(_: Any, packed: Any, zeros: Any, *planes: Any) -> mgpu.FragmentedArray:
+            row = [x for plane in planes for x in ptx.elements(plane.registers.item())]
+            sums = list(zeros.registers.flat)
+            for i, register in enumerate(packed.registers.flat):
+                if i % 2 == 0:  # Two columns at a time keep the core busy.
+                    ptx.keep_order()
+                sums[i] = ptx.dot(_subnormals(register, bits), row, sums[i])
+            return ptx.array(sums, starts.layout, starts.shape, jnp.float32)
 
-        return extract(words)
+        units = (2.0 ** (-120 if bits == "fp8" else bits * i - 149) for i in range(len(xs)))
+        xs = [x * (_FRACTION / unit) for x, unit in zip(xs, units, strict=True)]
+        return accumulate(words, starts.full(0), *xs) * (1 / _FRACTION)
+
+
+def _subnormals(register: ir.Value, bits: Bits) -> list[ir.Value]:
+    """The codes of 16 bytes, in the order of K."""
+    kind = ir.VectorType.get((4,), ir.IntegerType.get_signless(32))
+    words = ptx.elements(mgpu.utils.bitcast(register, kind))
+    return [
+        mgpu.utils.inline_ptx(_instructions(bits, plane, half), word, result_types=ir.F32Type.get())
+        for plane, word, half in itertools.product(range(planes_of(bits)), words, range(2))
+    ]
 
 
 def _instructions(bits: Bits, plane: int, half: int) -> str:

@@ -78,7 +78,7 @@ def _parse(arguments: Sequence[str] | None) -> tuple[Workload, int]:
         sys.exit(f"error: give shapes such as 313x960x2560, or --preset {' or '.join(PRESETS)}")
     if any(max(given.tokens) * PRESETS[name].mlp_width > _MOST_VALUES for name in given.preset):
         sys.exit(f"error: {max(given.tokens)} tokens make a matrix of over {_MOST_VALUES} values")
-    sizes = map(tuple, (given.shapes, given.preset, given.tokens))
+    sizes = tuple(given.shapes), tuple(given.preset), tuple(given.tokens)
     return Workload(*sizes, given.quantize, given.transpose_b, given.gradients), given.jobs
 
 

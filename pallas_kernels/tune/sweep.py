@@ -68,14 +68,7 @@ def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManag
         finalists = dict.fromkeys([heuristic, *sorted(first, key=first.__getitem__)[:_FINALISTS]])
         times = timed(list(finalists), rest=min(100e-6 * first[heuristic], timing.REST))
     if __import__("os").environ.get("X_ALL"):
-        print(
-            "\n".join(
-                f"    {t:8.1f} {k}" for k, t in sorted(first.items(), key=lambda x: x[1])[:12]
-            ),
-            request.kernel,
-            jax.tree.leaves(request.operands)[1].shape,
-            flush=True,
-        )
+        print("#", request.kernel, request.operands[0].m, request.operands[0].k, request.operands[0].widths, " ".join(f"{t:.1f}:" + ",".join(str(int(v)) for v in vars(k).values()) for k, t in sorted(first.items(), key=lambda x: x[1])), flush=True)
     best = min(times, key=lambda tiles: times[tiles] * (1 if tiles == heuristic else _NOISE))
     return Outcome(best, times[best], times[heuristic], wrong)
 

@@ -89,8 +89,15 @@ class Workload:
 
     def _gpt2(self, preset: Preset, x: Any) -> Iterator[_Call]:
         width, mlp_width = preset.width, preset.mlp_width
-        for n, activation in (3 * width, None), (mlp_width, "gelu"):
-            yield self._linear(False, activation), x, self._weight(width, n, False), _array(n)
+
+        def project(x: Any, w: Any, bias: Any) -> Any:
+            return pk.qkv_projection(x, [w] * 3, preset.head_dim, [bias] * 3)
+
+        if x.shape[1] > width and not self.quantize:  # As the model chooses.
+            yield project, x, _array(width, width), _array(width)
+        else:
+            yield self._linear(False), x, self._weight(width, 3 * width, False), _array(3 * width)
+        yield self._linear(False, "gelu"), x, self._weight(width, mlp_width, False), _array(mlp_width)
         for k in width, mlp_width:
             rows, w = _array(*x.shape[:2], k), self._weight(k, width, False)
             yield self._linear(False), rows, w, _array(width), x
