@@ -115,9 +115,12 @@ def launch(
 
     @jax.custom_batching.sequential_vmap
     def call_in_place(*inputs: Any) -> Any:
-        refs = [jax.new_ref(_aligned(x)) for x in inputs[:in_place]]
-        outputs = kernel(*refs, *jax.tree.map(_aligned, inputs[in_place:]))
-        return varying_like((*outputs, *map(jax.freeze, refs)), inputs)
+        # Given the chance, XLA would merge slices of a loop's arrays into the call, and then
+        # forget that these inputs are its outputs.
+        inputs = lax.optimization_barrier(inputs)
+        refs = [jax.new_ref(x) for x in inputs[:in_place]]
+        results = *kernel(*refs, *inputs[in_place:]), *map(jax.freeze, refs)
+        return varying_like(lax.optimization_barrier(results), inputs)
 
     return vmappable_over_devices(call_in_place if in_place else call)
 

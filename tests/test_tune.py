@@ -6,6 +6,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.matmul import gemv
+from pallas_kernels.target import as_gpu
 from pallas_kernels.tune import sweep, table, timing
 from pallas_kernels.tune.__main__ import main
 from pallas_kernels.tune.workloads import PRESETS, Workload
@@ -36,10 +37,16 @@ def chosen(request):
 
 def timed_in_order(monkeypatch, time_of):
     """A CPU has no kernel times. Here they depend on a program's tiles alone."""
+    compile_one, tiles_of = sweep._compiled, {}
+
+    def noted(request, target, tiles):
+        tiles_of[program := compile_one(request, target, tiles)] = tiles
+        return program
 
     def fake(programs, *_, **effort):
-        return [time_of(program.__wrapped__.keywords["tiles"]) for program in programs]
+        return [time_of(tiles_of[program]) for program in programs]
 
+    monkeypatch.setattr(sweep, "_compiled", noted)
     monkeypatch.setattr(timing, "kernel_microseconds", fake)
 
 
@@ -107,6 +114,14 @@ def test_storing_sets_a_damaged_table_aside(path):
         table.store(path, KEY, tiles)
     assert path.with_suffix(".damaged").read_text() == "{oops"
     assert table.read(path) == {KEY: table.as_entry(tiles)}
+
+
+def test_the_shipped_table_is_whole():
+    entries = table.read(table.SHIPPED / "nvidia-h100-80gb-hbm3.json")
+    with as_gpu(9.0):
+        asked = Workload(presets=["llama-3.2-1b", "llama-3.1-8b"], tokens=[1]).requests()
+    for key, request in asked.items():
+        assert entries[key] in map(table.as_entry, request.candidates)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

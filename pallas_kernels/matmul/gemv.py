@@ -109,7 +109,10 @@ class _Block:
 
     def sums(self, reader: type[Dense], x: Ref, k: int, scale: Ref, eps: float) -> jax.Array:
         """Each thread's share of the pairs' first members, and then of their second."""
-        (pairs, lanes, depth, doubled), weights = vars(self.tiles).values(), self.output.weights
+        (pairs, lanes, depth, doubled), weights = (
+            dataclasses.astuple(self.tiles),
+            self.output.weights,
+        )
         row = Registers(lanes, 1, VECTOR, self.target, ordered=True)
         tile = dataclasses.replace(row, stack=pairs // row.shape[0], streams=True)
         columns, count = self.columns(tile), values_per_load(weights[0])

@@ -17,7 +17,7 @@ class Tiles:
     pairs: int  # Of sums, in a block: 4, 8 or 16.
     lanes: int  # Threads that share a column: 32, or all 128.
     depth: int  # Loads that a thread has in flight for each of its columns.
-    doubled: bool = False
+    doubled: bool = False  # It starts the next loads before it uses the last.
 
 
 def suits(problem: Problem) -> bool:
@@ -34,29 +34,28 @@ def values_per_load(w: Any) -> int:
 
 
 def choose_tiles(problem: Problem, target: Target) -> Tiles:
-    w = problem.outputs[0].weights[0]
-    loads = cdiv(problem.k, values_per_load(w))
-    if loads < 96:
-        return Tiles(
-            16 if isinstance(w, Quantized) else 4,
-            32,
-            1 if isinstance(w, Quantized) else cdiv(loads, 32),
-        )
-    if isinstance(w, Quantized):
-        return Tiles(4, 128, 1)
-    return Tiles(4, 128, min(cdiv(loads, 128), 2))
+    """Short columns go to single warps, so that few threads are idle."""
+    count = values_per_load(problem.outputs[0].weights[0])
+    loads, sums = cdiv(problem.k, count), sum(problem.widths) * problem.weights_per_output
+    lanes = 128 if loads >= 96 else 32
+    if count < 32:
+        return Tiles(4, lanes, min(cdiv(loads, lanes), 256 // lanes if count == VECTOR else 2))
+    # With 4 bits, instructions are scarce, and more pairs share those that prepare the row.
+    fitting = (n for n in (8, 16) if n * lanes <= 1024 and sums >= 5 * n * target.cores)
+    return Tiles(max(fitting, default=4), lanes, 1, doubled=lanes < min(loads, 128))
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
+    """For the tuner: the heuristic's choice first."""
     yield choose_tiles(problem, target)
     w = problem.outputs[0].weights[0]
     loads = cdiv(problem.k, values_per_load(w))
     if isinstance(w, Quantized):
-        options = [(4, 128, 1), (8, 128, 1), (16, 128, 1), (16, 32, 1), (4, 128, 2)]
+        options = [(4, 128, 1), (8, 128, 1), (4, 128, 2), (8, 32, 1), (16, 32, 1)]
     else:
         options = [(4, 128, 1), (4, 128, 2), (4, 128, 4), (8, 128, 1), (4, 32, 4), (4, 32, 8)]
     for pairs, lanes, depth in options:
         if depth <= cdiv(loads, lanes):
             yield Tiles(pairs, lanes, depth)
-        if depth < cdiv(loads, lanes) and pairs * depth * lanes <= 8 * 128:
-            yield Tiles(pairs, lanes, depth, True)
+        if depth < cdiv(loads, lanes) and pairs * depth * lanes <= 1024:
+            yield Tiles(pairs, lanes, depth, doubled=True)

@@ -30,7 +30,7 @@ _SOLVERS: dict[str, Callable[..., Any]] = {
     "quant_prefill": sm90_prefill.solve,
 }
 _NOISE = 1.01  # The heuristic stays unless it is slower than the best by more than this.
-_FINALISTS = 3
+_QUICK = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # To compile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,19 +43,16 @@ class Outcome:
 
 def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManager[Any]) -> Outcome:
     """Holds `gpu` while it uses the device, but not while it compiles."""
-    programs = {
-        tiles: jax.jit(functools.partial(_SOLVERS[request.kernel], target=target, tiles=tiles))
-        for tiles in request.candidates
-    }
-    for program in programs.values():
-        program.lower(*request.operands).compile()
-    host_operands, expect = _random(request), _reference(request)
+    heuristic, host_operands = request.candidates[0], _random(request)
+    programs = {tiles: _compiled(request, target, tiles) for tiles in request.candidates}
+    expect, results = _reference(request), programs[heuristic].out_info
+    close = jax.jit(_close, compiler_options=_QUICK).lower(results, results).compile()
 
     with gpu:
         operands = jax.device_put(host_operands)
-        heuristic, expected = request.candidates[0], expect(*operands)
+        expected = expect(*operands)
         expected += programs[heuristic](*operands)[len(expected) :]  # Products that are kept.
-        wrong = [tiles for tiles, run in programs.items() if not _close(run(*operands), expected)]
+        wrong = [tiles for tiles, run in programs.items() if not close(run(*operands), expected)]
         if heuristic in wrong:
             raise RuntimeError(f"{request.kernel} gives wrong results with {heuristic}")
 
@@ -63,14 +60,31 @@ def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManag
             times = timing.kernel_microseconds([programs[t] for t in chosen], operands, **effort)
             return dict(zip(chosen, times, strict=True))
 
-        # The least of many noisy times is too low, so the best are timed again.
+        # The least of many noisy times is too low, so it is taken again, beside the heuristic's.
         first = timed([tiles for tiles in programs if tiles not in wrong], rounds=1, rest=0)
-        finalists = dict.fromkeys([heuristic, *sorted(first, key=first.__getitem__)[:_FINALISTS]])
-        times = timed(list(finalists), rest=min(100e-6 * first[heuristic], timing.REST))
+        times, quickest = {heuristic: first[heuristic]}, min(first, key=first.__getitem__)
+        if first[quickest] * _NOISE < first[heuristic]:
+            times = timed([heuristic, quickest], rest=min(50e-6 * first[heuristic], timing.REST))
     if __import__("os").environ.get("X_ALL"):
-        print("#", request.kernel, request.operands[0].m, request.operands[0].k, request.operands[0].widths, " ".join(f"{t:.1f}:" + ",".join(str(int(v)) for v in vars(k).values()) for k, t in sorted(first.items(), key=lambda x: x[1])), flush=True)
+        print(
+            "#",
+            request.kernel,
+            request.operands[0].m,
+            request.operands[0].k,
+            request.operands[0].widths,
+            " ".join(
+                f"{t:.1f}:" + ",".join(str(int(v)) for v in vars(k).values())
+                for k, t in sorted(first.items(), key=lambda x: x[1])
+            ),
+            flush=True,
+        )
     best = min(times, key=lambda tiles: times[tiles] * (1 if tiles == heuristic else _NOISE))
     return Outcome(best, times[best], times[heuristic], wrong)
+
+
+def _compiled(request: Request, target: Target, tiles: Any) -> jax.stages.Compiled:
+    solve = functools.partial(_SOLVERS[request.kernel], target=target, tiles=tiles)
+    return jax.jit(solve).lower(*request.operands).compile()
 
 
 def _random(request: Request) -> Any:
@@ -89,11 +103,9 @@ def _reference(request: Request) -> Callable[..., tuple[jax.Array, ...]]:
     solve: Any = quant_reference.solve if "quant" in request.kernel else reference.solve
     if len(request.operands) > 1:
         solve = functools.partial(normalized.reference, solve, 0.0)
-    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    return jax.jit(solve, compiler_options=options).lower(*request.operands).compile()
+    return jax.jit(solve, compiler_options=_QUICK).lower(*request.operands).compile()
 
 
-@jax.jit
 def _close(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
     """Both sides round to 8 bits, XLA's more than once. A wrong tile is off by far more."""
     pairs = jax.tree.map(lambda x: x.astype(jnp.float32), list(zip(results, expected, strict=True)))

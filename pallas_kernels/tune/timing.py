@@ -29,7 +29,8 @@ def kernel_microseconds(
     The functions take turns. Calls rotate through so many copies of the operands that each
     has left the L2 cache when it is used again. Give one set of operands for all, or one for each.
     """
-    turns = list(zip(map(jax.jit, functions), itertools.cycle(map(_copies, operands))))
+    programs = (f if isinstance(f, jax.stages.Compiled) else jax.jit(f) for f in functions)
+    turns = list(zip(programs, itertools.cycle(map(_copies, operands))))
     times = [[_milliseconds(*turn, rest) for turn in turns] for _ in range(rounds)]
     return [1000 * statistics.median(itertools.chain(*each)) for each in zip(*times, strict=True)]
 

@@ -97,7 +97,12 @@ class Workload:
             yield project, x, _array(width, width), _array(width)
         else:
             yield self._linear(False), x, self._weight(width, 3 * width, False), _array(3 * width)
-        yield self._linear(False, "gelu"), x, self._weight(width, mlp_width, False), _array(mlp_width)
+        yield (
+            self._linear(False, "gelu"),
+            x,
+            self._weight(width, mlp_width, False),
+            _array(mlp_width),
+        )
         for k in width, mlp_width:
             rows, w = _array(*x.shape[:2], k), self._weight(k, width, False)
             yield self._linear(False), rows, w, _array(width), x

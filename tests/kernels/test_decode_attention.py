@@ -81,6 +81,16 @@ def test_vmap_with_a_new_entry():
     assert_parity(mapped, *rest, (jnp.stack([k, -k]), v))
 
 
+@runs_attention
+def test_a_scan_over_stacked_caches():
+    q, k, v, lengths, new = with_new(*operands([70], 128, 2, 1, 64))
+
+    def layers(q, ks, vs, new):
+        return jax.lax.scan(lambda q, kv: step(q, *kv, lengths, new), q, (ks, vs))
+
+    assert_parity(layers, q, jnp.stack([k, -k]), jnp.stack([v, 2 * v]), new)
+
+
 def test_a_new_entry_of_the_wrong_shape():
     q, *rest = operands([7], 16, 4, 2, 8)
     with pytest.raises(ValueError, match=r"each of new must have shape \(1, 2, 8\)"):
