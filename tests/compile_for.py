@@ -78,7 +78,7 @@ def cases():
     int4, int8 = packed(4096, 14336, 4, 128), packed(4096, 14336, 8, None)
     return {
         "mlp": gradients(mlp, x, w, array(14336), y),
-        "gated": (pk.gated_matmul, x, w, w),
+        "gated": gradients(pk.gated_matmul, x, w, w),
         "qkv": (qkv, array(4, 2048, 4096), array(4096, 4096), *[array(4096, 1024)] * 2),
         "few_rows": (pk.matmul, row, w),
         "one_row": (normed, row, array(4096), *[array(14336, 4096)] * 2),

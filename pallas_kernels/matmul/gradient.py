@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.matmul import epilogue_gradient, reference
+from pallas_kernels.matmul import epilogue_gradient, reference, sm90_sum
 from pallas_kernels.matmul.designs import solve
 from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.tiles import FEW_ROWS
 from pallas_kernels.target import Target
 
 type _Arrays = tuple[jax.Array, ...]
@@ -35,12 +36,27 @@ def product(
     plus: jax.Array | None = None,
 ) -> jax.Array:
     """Returns `left @ right` or its transpose, added to `plus` in the dtype of that."""
-    if transposed:
-        left, right = right.T, left.T
+    return solve(_problem(*((right.T, left.T) if transposed else (left, right)), plus), target)[0]
+
+
+def sum_of_products(
+    pairs: Sequence[tuple[Factor, Factor]], target: Target, transposed: bool
+) -> jax.Array:
+    """Hopper sums them in its registers. Otherwise each is added to the last one's result."""
+    terms = [_problem(*pair) for pair in pairs]
+    has_kernel = not target.portable and terms[0].a.dtype.itemsize == 2 and terms[0].m > FEW_ROWS
+    if len(terms) > 1 and has_kernel and not transposed:
+        return sm90_sum.solve(terms, target)
+    total: Any = None
+    for pair in pairs:
+        total = product(*pair, target, transposed, plus=total)
+    return total
+
+
+def _problem(left: Factor, right: Factor, plus: jax.Array | None = None) -> Problem:
     output = Output((right.stored,), residual=plus)
     dtype = (left.stored if plus is None else plus).dtype
-    problem = Problem(left.stored, (output,), dtype, left.transposed, right.transposed)
-    return solve(problem, target)[0]
+    return Problem(left.stored, (output,), dtype, left.transposed, right.transposed)
 
 
 def forward(
@@ -60,15 +76,16 @@ def forward(
 @functools.partial(jax.jit, static_argnames="target")
 def backward(saved: tuple[Problem, _Arrays], cotangents: _Arrays, target: Target) -> tuple[Problem]:
     problem, kept = saved
-    a, d_a, d_outputs = Factor(problem.a, problem.transpose_a), None, []
+    a, terms, d_outputs = Factor(problem.a, problem.transpose_a), [], []
     for output, cotangent in zip(problem.outputs, cotangents, strict=True):
         d_products, d_output = through_epilogue(problem, output, kept, cotangent, target)
         d_weights = []
         for w, d_product in zip(output.weights, d_products, strict=True):
             b, d = Factor(w, problem.transpose_b), Factor(d_product.astype(w.dtype))
-            d_a = product(d, b.T, target, a.transposed, plus=d_a)
+            terms.append((d, b.T))
             d_weights.append(product(a.T, d, target, b.transposed))
         d_outputs.append(dataclasses.replace(d_output, weights=tuple(d_weights)))
+    d_a = sum_of_products(terms, target, a.transposed)
     return (dataclasses.replace(problem, a=d_a, outputs=tuple(d_outputs)),)
 
 

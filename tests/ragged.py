@@ -1,0 +1,85 @@
+"""Runs every kernel at shapes that fill no tile, for a tool that checks memory accesses.
+
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer python -m tests.ragged [CASE...]
+
+That allocator gives each operand and result an allocation of its own, whose end the tool knows.
+"""
+
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels as pk
+from tests.support import KERNEL, TARGET, normals
+
+
+def both_ways(function, *shapes):
+    result, pull_back = jax.vjp(function, *normals(*shapes))
+    return result, pull_back(result)
+
+
+def packed(k, n, *scheme):
+    return pk.quantize(normals((k, n))[0], *scheme, symmetric=scheme[0] != 4)
+
+
+def products():
+    yield both_ways(
+        lambda a, b, c, r: pk.matmul(a, b, c, "gelu", r), (313, 72), (72, 200), (200,), (313, 200)
+    )
+    yield both_ways(pk.gated_matmul, (131, 136), (136, 192), (136, 192))
+    yield pk.matmul(*normals((5, 1096), (77, 1096)), transpose_b=True)
+    yield both_ways(
+        lambda x, w: pk.linear_cross_entropy(x * 9, w, np.arange(67)), (67, 72), (72, 601)
+    )
+
+
+def one_row():
+    x, scale, w, bias = normals((1, 1, 1064), (1064,), (37, 1064), (37,))
+    yield pk.matmul(x, w, bias, residual=bias[None, None], transpose_b=True, norm=(scale, 1e-6))
+    rope, w = pk.rope_tables(np.arange(1), 32), packed(1064, 32, 4, 32)
+    yield pk.qkv_projection(x, [w] * 3, 32, rope=rope, norm=(scale, 1e-6))
+    yield pk.gated_matmul(x, *[packed(1064, 37, 8, None)] * 2)
+
+
+def quantized():
+    for m in 5, 131:
+        yield pk.quant_matmul(normals((m, 328))[0], packed(328, 72, 4, 128))
+    if not TARGET.portable:
+        yield pk.quant_matmul(
+            pk.quantize(normals((131, 328))[0], 8, None, axis=-1), packed(328, 72, 8, None)
+        )
+
+
+def attention():
+    kv = 2, 131, 1, 72
+    yield both_ways(functools.partial(pk.flash_attention, causal=True), (2, 131, 3, 72), kv, kv)
+    q, cache, new = normals((3, 3, 72), (3, 301, 1, 72), (3, 1, 72))
+    yield pk.decode_attention(q, cache, -cache, np.array([0, 301, 302]), new=(new, new))
+
+
+def memory_bound():
+    yield both_ways(lambda x, scale: pk.layer_norm(x, scale, scale), (37, 1001), (1001,))
+    yield both_ways(lambda x: pk.softmax(pk.swiglu(x)), (37, 1002))
+    yield both_ways(lambda x: pk.cross_entropy(x, np.arange(3)), (3, 50257))
+    yield both_ways(lambda x: pk.avg_pool(pk.max_pool(x, 3, 2), 2), (3, 13, 11, 6))
+    keys = jax.random.split(jax.random.key(0), 3)
+    yield pk.sample(normals((3, 5001))[0], keys, top_k=9, top_p=0.5)
+
+
+def convolution():
+    if not TARGET.portable:
+        yield both_ways(functools.partial(pk.conv2d, stride=2), (3, 13, 11, 72), (3, 3, 72, 40))
+
+
+CASES = products, one_row, quantized, attention, memory_bound, convolution
+
+if __name__ == "__main__":
+    for case in CASES:
+        if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with pk.use_implementation(KERNEL):
+                arrays = jax.tree.leaves(list(case()))
+            assert all(np.isfinite(np.asarray(x, jnp.float32)).all() for x in arrays), case
+            print(f"{case.__name__}: {len(arrays)} finite arrays", flush=True)
