@@ -1,12 +1,16 @@
 """Runs every kernel at shapes that fill no tile, for a tool that checks memory accesses.
 
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer python -m tests.ragged [CASE...]
-
-That allocator gives each operand and result an allocation of its own, whose end the tool knows.
+    compute-sanitizer --target-processes application-only --kernel-name kns=mosaic_gpu \\
+        python -m tests.ragged [CASE...]
 """
 
 import functools
+import os
 import sys
+
+# Each operand and result gets an allocation of its own, whose end the tool knows.
+os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
 
 import jax
 import jax.numpy as jnp

@@ -13,6 +13,14 @@ from pallas_kernels.tune.workloads import PRESETS, Workload
 from tests.support import KERNEL, ON_GPU, TARGET, assert_parity, normals, unpacks_in_registers
 
 KEY = "gemv 1x1024x32 bt"
+SHIPPED = [  # What the H100's table was made for.
+    Workload(shapes=[(1, 4096, 14336)], presets=["llama-3.2-1b"], tokens=[1]),
+    Workload(presets=["llama-3.1-8b"], tokens=[1, 32]),
+    Workload(presets=["llama-3.1-8b"], tokens=[1], quantize="int4"),
+    Workload(presets=["llama-3.1-8b"], tokens=[1], quantize="int8"),
+    Workload(presets=["gpt2"], tokens=[32768], gradients=True),
+    Workload(presets=["llama-3.2-1b"], tokens=[16384], gradients=True),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -116,12 +124,13 @@ def test_storing_sets_a_damaged_table_aside(path):
     assert table.read(path) == {KEY: table.as_entry(tiles)}
 
 
-def test_the_shipped_table_is_whole():
+def test_every_shipped_entry_is_a_candidate():
     entries = table.read(table.SHIPPED / "nvidia-h100-80gb-hbm3.json")
     with as_gpu(9.0):
-        asked = Workload(presets=["llama-3.2-1b", "llama-3.1-8b"], tokens=[1]).requests()
-    for key, request in asked.items():
-        assert entries[key] in map(table.as_entry, request.candidates)
+        asked = {key: request for each in SHIPPED for key, request in each.requests().items()}
+    assert entries
+    for key, entry in entries.items():
+        assert entry in map(table.as_entry, asked[key].candidates), key
 
 
 @pytest.mark.parametrize("preset", PRESETS)

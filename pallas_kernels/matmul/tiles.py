@@ -77,7 +77,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
         yield tiles
         if problem.m > BLOCK_ROWS:
             yield dataclasses.replace(tiles, cluster=3 - tiles.cluster)
-    for band in 4, 8, 32:
+    for band in 4, 8, 16, 32:
         if problem.m > min(band, first.band) * BLOCK_ROWS:
             yield dataclasses.replace(first, band=band)
 
@@ -105,8 +105,9 @@ def _ranked(problem: Problem, cores: int, may_split: bool, widest: int) -> list[
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
 
     def tiles(n: int, splits: int) -> Tiles:
-        paired = row_tiles % 2 == 0 and (waves(n, splits) > 1 or splits > 1)
-        return Tiles(n, stages(n), cluster=2 if paired else 1, splits=splits, k=k)
+        paired = row_tiles % 2 == 0 and waves(n, splits) > 1
+        b_stays = problem.k * sum(problem.widths) * weights <= 2**22  # In L2, whatever the order.
+        return Tiles(n, stages(n), 2 if paired else 1, 4 if b_stays else 16, splits, k)
 
     return [tiles(*option) for option in sorted(options, key=lambda option: time(*option))]
 
@@ -130,7 +131,8 @@ def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:
 def split_k_candidates(problem: Problem, target: Target) -> Iterator[SplitKTiles]:
     yield (first := choose_split_k_tiles(problem, target.cores))
     m, n, weights = first.m, first.n, problem.weights_per_output
-    for splits, (stages, panels) in itertools.product((1, 2, 4), ((4, 1), (4, 2), (6, 2), (8, 1))):
+    rings = (4, 1), (3, 2), (4, 2), (6, 2), (2, 4), (3, 4), (4, 4)
+    for splits, (stages, panels) in itertools.product((1, 2, 4), rings):
         smem = stages * panels * 128 * (m + n * weights) + 4 * m * n * (splits * weights + 1)
         blocks = splits * column_tiles(problem, n)
         fills = splits == 1 or (blocks <= 4 * target.cores and problem.k >= 128 * splits)
