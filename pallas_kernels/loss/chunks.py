@@ -85,7 +85,7 @@ def _chunk(
     tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, True, floors)
     matrix, factors = _logit_gradients(tiled, labels, floors, target)
     d_logits, scaled = Factor(matrix[None]), Factor((x * factors).astype(x.dtype)[None])
-    d_x = product(d_logits, Factor(w[None], transpose_w).T, target)[0] * factors
+    d_x = product(d_logits, Factor(w[None], transpose_w).T, target, dtype=jnp.float32)[0] * factors
     d_w = product(scaled.T, d_logits, target, transpose_w, plus=d_w)
     return _losses(tiled, labels)[0].sum(), d_x.astype(x.dtype), d_w
 
@@ -117,9 +117,11 @@ def _logit_gradients(
     losses, log_totals = _losses(tiled, labels)
     uneven, factors = tiled.peaks.max(axis=0) > floors, jnp.exp(tiled.peaks - log_totals)
     matrix = rescaled(tiled.exponentials, factors, uneven, tiled.width, target)
-    row_factors = jnp.where(uneven, 1, factors[0])
-    at_label = (jnp.expm1(-losses) / row_factors).astype(matrix.dtype)
+    row_factors, gradient = jnp.where(uneven, 1, factors[0]), jnp.expm1(-losses)
+    # The label's entry is the largest, so the row's factor makes up for its rounding.
+    at_label = lax.reduce_precision(gradient / row_factors, 8, jnp.finfo(matrix.dtype).nmant)
+    row_factors = jnp.where(~uneven & (at_label < 0), gradient / at_label, row_factors)
     matrix = matrix.at[jnp.arange(len(labels)), labels].set(
-        at_label, mode="drop", unique_indices=True, wrap_negative_indices=False
+        at_label.astype(matrix.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False
     )
     return matrix, row_factors[:, None]

@@ -23,7 +23,7 @@ def linear_cross_entropy(
     """Returns the mean cross-entropy of the logits `x @ w` against `labels`, in float32.
 
     The kernel takes bfloat16 or float16, and any V. Logits are float32 and stay in registers.
-    For a gradient it holds 16-bit probabilities for one chunk of rows at a time.
+    For a gradient it holds 16-bit exponentials for one chunk of rows at a time.
 
     Args:
       x: `[..., D]`.

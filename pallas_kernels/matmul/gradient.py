@@ -34,9 +34,12 @@ def product(
     target: Target,
     transposed: bool = False,
     plus: jax.Array | None = None,
+    dtype: Any = None,
 ) -> jax.Array:
-    """Returns `left @ right` or its transpose, added to `plus` in the dtype of that."""
-    return solve(_problem(*((right.T, left.T) if transposed else (left, right)), plus), target)[0]
+    """Returns `left @ right` or its transpose. It is in `dtype`, or added to `plus` in its own."""
+    if transposed:
+        left, right = right.T, left.T
+    return solve(_problem(left, right, plus, dtype), target)[0]
 
 
 def sum_of_products(
@@ -53,9 +56,11 @@ def sum_of_products(
     return total
 
 
-def _problem(left: Factor, right: Factor, plus: jax.Array | None = None) -> Problem:
+def _problem(
+    left: Factor, right: Factor, plus: jax.Array | None = None, dtype: Any = None
+) -> Problem:
     output = Output((right.stored,), residual=plus)
-    dtype = (left.stored if plus is None else plus).dtype
+    dtype = jnp.dtype(dtype or (left.stored if plus is None else plus).dtype)
     return Problem(left.stored, (output,), dtype, left.transposed, right.transposed)
 
 

@@ -53,6 +53,22 @@ def test_logits_far_from_zero():
     assert_gradient_parity(lambda w: pk.linear_cross_entropy(x.astype(w.dtype), w, labels), w)
 
 
+def test_the_labels_term_is_rounded_once():
+    """With flat logits and a share of 1 / 64, a gradient is almost exactly a stored weight."""
+    x, w, labels = problem(64, 64, 2048)
+    labels, w = np.abs(labels), w / 8
+    gradient = jax.grad(
+        functools.partial(pk.linear_cross_entropy, labels=labels, implementation=KERNEL)
+    )
+    with jax.default_matmul_precision("highest"):
+        exact = jax.grad(pk.linear_cross_entropy)(
+            np.float32(x), np.float32(w), labels, implementation="xla"
+        )
+    large = np.abs(exact) > np.abs(exact).max() / 4
+    errors = (np.float32(gradient(x, w)) / exact - 1)[large]
+    assert np.abs(errors).max() < 1.1 * 2**-8
+
+
 def test_labels_far_below_the_peak():
     """Rows with a loss of hundreds stand among ordinary ones, and among certain ones."""
     x, w, labels = problem(11, 64, 600)
