@@ -1,9 +1,7 @@
-"""The public products: contracts, argument checks and dispatch."""
+"""The public products: contracts and argument checks."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,15 +9,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.activation.reference import Activation, check_activation
-from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
-from pallas_kernels.matmul import designs, gemv_tiles, gradient, normalized, reference, tf32
-from pallas_kernels.matmul.gemv import Dense
+from pallas_kernels.dispatch import Implementation
+from pallas_kernels.matmul.choice import solve
 from pallas_kernels.matmul.problem import Output, Problem
-from pallas_kernels.norm.forward import MAX_WIDTH
-from pallas_kernels.norm.op import rms_norm
-from pallas_kernels.quant import designs as quant_designs
-from pallas_kernels.quant import reference as quant_reference
-from pallas_kernels.quant.gemv import Packed
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
@@ -85,7 +77,7 @@ def matmul(
         stack = _one_matrix if b.ndim == 2 else _stack
         output = Output((_stack(b),), bias, jax.tree.map(stack, residual), activation=activation)
         problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b)
-        [result] = _solve("matmul", implementation, problem, {"a": a, "b": b}, scale, eps)
+        [result] = solve("matmul", implementation, problem, {"a": a, "b": b}, scale, eps)
         return result.reshape(*a.shape[:-2], a.shape[-1 if transpose_a else -2], n)
 
     batched = a.ndim > 2 or not transpose_a
@@ -111,7 +103,7 @@ def fused_product(
     def multiply(x: Any, w: Quantized, bias: Any, residual: Any) -> jax.Array:
         rows, residual = jax.tree.map(_one_matrix, (x, residual))
         problem = Problem(rows, (Output((w,), bias, residual, activation=activation),), out_dtype)
-        [result] = _solve(op, implementation, problem, {"x": x, "w": w})
+        [result] = solve(op, implementation, problem, {"x": x, "w": w})
         return result.reshape(*x.shape[:-1], n)
 
     return over_batch(
@@ -144,9 +136,7 @@ def gated_matmul(
     def multiply(x: jax.Array, w_gate: Any, w_up: Any, scale: Any) -> jax.Array:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
         problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
-        [result] = _solve(
-            "gated_matmul", implementation, problem, {"x": x, "w": w_gate}, scale, eps
-        )
+        [result] = solve("gated_matmul", implementation, problem, {"x": x, "w": w_gate}, scale, eps)
         return result.reshape(*x.shape[:-1], n)
 
     return over_batch(multiply, x, w_gate, w_up, scale, batched=(x.ndim > 1, False, False, False))
@@ -203,7 +193,7 @@ def qkv_projection(
             for (name, w), bias in zip(named.items(), biases, strict=True)
         )
         problem = Problem(_one_matrix(x), outputs, x.dtype, transpose_b=transpose_w)
-        results = _solve(op, implementation, problem, {"x": x, **named}, scale, eps)
+        results = solve(op, implementation, problem, {"x": x, **named}, scale, eps)
         q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results)
         if rope is not None and tables is None:
             q, k = apply_rope(q, rope), apply_rope(k, rope)
@@ -211,39 +201,6 @@ def qkv_projection(
 
     batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim, False
     return over_batch(project, x, list(weights), biases, rope, scale, batched=batched)
-
-
-def _solve(
-    op: str,
-    implementation: Implementation,
-    problem: Problem,
-    named: Mapping[str, Any],
-    scale: jax.Array | None = None,
-    eps: float = 0.0,
-) -> tuple[jax.Array, ...]:
-    """With a `scale`, normalises the rows first."""
-    packed = isinstance(problem.outputs[0].weights[0], Quantized)
-    kernel = quant_designs.kernel(problem) if packed else _dense_kernel(problem)
-    plain: Any = quant_reference.solve if packed else reference.solve
-    if one_row := gemv_tiles.suits(problem):
-        kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
-    if scale is not None and one_row and problem.k <= MAX_WIDTH:
-        kernel = normalized.kernel(kernel, Packed if packed else Dense, eps)
-        plain = functools.partial(normalized.reference, plain, eps)
-        return dispatch(op, implementation, kernel, plain, (problem, scale), named)
-    if scale is not None:
-        rows = rms_norm(problem.a, scale, eps, implementation=implementation)
-        problem = dataclasses.replace(problem, a=rows)
-    return dispatch(op, implementation, kernel, plain, (problem,), named)
-
-
-def _dense_kernel(problem: Problem) -> Kernel:
-    is_tf32 = problem.a.dtype == jnp.float32
-    obstacle = tf32.obstacle() if is_tf32 else None
-    for dtype in problem.a.dtype, problem.out_dtype:
-        obstacle = obstacle or dtype_obstacle(dtype, jnp.float32)
-    vjp = functools.partial(gradient.forward, designs.solve), gradient.backward
-    return Kernel(designs.solve, designs.describe(problem), obstacle, is_tf32, "mma GEMM", vjp=vjp)
 
 
 def _checked_norm(op: str, norm: Norm | None, k: int) -> tuple[jax.Array | None, float]:

@@ -28,7 +28,8 @@ def solve(terms: Sequence[Problem], target: Target) -> jax.Array:
 class _Block(sm90.Block):
     @property
     def terms(self) -> list[sm90.Block]:
-        return [sm90.Block(**vars(self) | {"problem": p}) for p in (self.problem, *self.extra)]
+        plain = sm90.Block(**vars(self))
+        return [dataclasses.replace(plain, problem=p) for p in (self.problem, *self.extra)]
 
     @property
     def k_steps(self) -> int:

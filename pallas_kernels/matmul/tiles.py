@@ -131,7 +131,7 @@ def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:
 def split_k_candidates(problem: Problem, target: Target) -> Iterator[SplitKTiles]:
     yield (first := choose_split_k_tiles(problem, target.cores))
     m, n, weights = first.m, first.n, problem.weights_per_output
-    rings = (4, 1), (3, 2), (4, 2), (6, 2), (2, 4), (3, 4), (4, 4)
+    rings = (4, 1), (3, 2), (4, 2), (6, 2), (4, 4)
     for splits, (stages, panels) in itertools.product((1, 2, 4), rings):
         smem = stages * panels * 128 * (m + n * weights) + 4 * m * n * (splits * weights + 1)
         blocks = splits * column_tiles(problem, n)

@@ -65,19 +65,6 @@ def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManag
         times, quickest = {heuristic: first[heuristic]}, min(first, key=first.__getitem__)
         if first[quickest] * _NOISE < first[heuristic]:
             times = timed([heuristic, quickest], rest=min(50e-6 * first[heuristic], timing.REST))
-    if __import__("os").environ.get("X_ALL"):
-        print(
-            "#",
-            request.kernel,
-            request.operands[0].m,
-            request.operands[0].k,
-            request.operands[0].widths,
-            " ".join(
-                f"{t:.1f}:" + ",".join(str(int(v)) for v in vars(k).values())
-                for k, t in sorted(first.items(), key=lambda x: x[1])
-            ),
-            flush=True,
-        )
     best = min(times, key=lambda tiles: times[tiles] * (1 if tiles == heuristic else _NOISE))
     return Outcome(best, times[best], times[heuristic], wrong)
 

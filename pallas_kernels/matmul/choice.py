@@ -1,0 +1,53 @@
+"""Takes a checked product to its kernel or its reference."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
+from pallas_kernels.matmul import designs, gemv_tiles, gradient, normalized, reference, tf32
+from pallas_kernels.matmul.gemv import Dense
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.norm.forward import MAX_WIDTH
+from pallas_kernels.norm.op import rms_norm
+from pallas_kernels.quant import designs as quant_designs
+from pallas_kernels.quant import reference as quant_reference
+from pallas_kernels.quant.gemv import Packed
+from pallas_kernels.quant.quantized import Quantized
+
+
+def solve(
+    op: str,
+    implementation: Implementation,
+    problem: Problem,
+    named: Mapping[str, Any],
+    scale: jax.Array | None = None,
+    eps: float = 0.0,
+) -> tuple[jax.Array, ...]:
+    """With a `scale`, normalises the rows first."""
+    packed = isinstance(problem.outputs[0].weights[0], Quantized)
+    kernel = quant_designs.kernel(problem) if packed else _dense_kernel(problem)
+    plain: Any = quant_reference.solve if packed else reference.solve
+    if one_row := gemv_tiles.suits(problem):
+        kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
+    if scale is not None and one_row and problem.k <= MAX_WIDTH:
+        kernel = normalized.kernel(kernel, Packed if packed else Dense, eps)
+        plain = functools.partial(normalized.reference, plain, eps)
+        return dispatch(op, implementation, kernel, plain, (problem, scale), named)
+    if scale is not None:
+        rows = rms_norm(problem.a, scale, eps, implementation=implementation)
+        problem = dataclasses.replace(problem, a=rows)
+    return dispatch(op, implementation, kernel, plain, (problem,), named)
+
+
+def _dense_kernel(problem: Problem) -> Kernel:
+    is_tf32 = problem.a.dtype == jnp.float32
+    obstacle = tf32.obstacle() if is_tf32 else None
+    for dtype in problem.a.dtype, problem.out_dtype:
+        obstacle = obstacle or dtype_obstacle(dtype, jnp.float32)
+    vjp = functools.partial(gradient.forward, designs.solve), gradient.backward
+    return Kernel(designs.solve, designs.describe(problem), obstacle, is_tf32, "mma GEMM", vjp=vjp)
