@@ -10,7 +10,8 @@ CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda
 
 # The tests of kernels that differ between the tiers.
 TIERED := $(wildcard tests/kernels/test_*attention*.py tests/kernels/test_*matmul*.py) \
-	tests/kernels/test_loss.py tests/infer/test_engine.py::test_end_to_end_on_the_kernels
+	tests/kernels/test_loss.py tests/test_tune.py::test_every_candidate_is_right \
+	tests/infer/test_engine.py::test_end_to_end_on_the_kernels
 
 # These compile for NVIDIA's GPUs without one.
 COMPILERS := $(if $(filter Linux,$(shell uname)),jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc)
