@@ -122,10 +122,8 @@ def _rates(job: Job) -> dict[str, float]:
 
 def _measure(job: Job) -> dict[str, float]:
     check(random_llama.build(random_llama.shortened(job.config, 2)), job)
-    model, tokenizer = (
-        random_llama.build(job.config),
-        random_llama.numbered_words(job.config.vocabulary),
-    )
+    model = random_llama.build(job.config)
+    tokenizer = random_llama.numbered_words(job.config.vocabulary)
     engine = Engine(model, tokenizer)
 
     def on_kernels(**options: Any) -> float:
@@ -136,7 +134,7 @@ def _measure(job: Job) -> dict[str, float]:
         with pk.use_implementation("xla"), _with_cudnn() if cudnn else contextlib.nullcontext():
             return job.tokens_per_second(engine)
 
-    long = job.prompt > _SMALL.prompt  # In a short cache, XLA's own attention is as quick.
+    long = job.prompt > _SMALL.prompt
     peer = functools.partial(through_xla, long, Engine(model, tokenizer))
     contenders: dict[str, Callable[[], float]] = {
         "ours": on_kernels,

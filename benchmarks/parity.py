@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
-
-_QUICK_TO_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+from pallas_kernels.tune.timing import QUICK_TO_COMPILE
 
 
 def check_parity(
@@ -22,7 +21,7 @@ def check_parity(
 
     def run(implementation: pk.Implementation, *operands: Any) -> Any:
         with pk.use_implementation(implementation):
-            return jax.jit(function, compiler_options=_QUICK_TO_COMPILE)(*operands)
+            return jax.jit(function, compiler_options=QUICK_TO_COMPILE)(*operands)
 
     results, peers = run(implementation, *operands), run("xla", *operands)
     with jax.default_matmul_precision("highest"):

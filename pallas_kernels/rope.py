@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.shapes import check_shape
+from pallas_kernels.shapes import check_pair, check_shape
 
 type Rope = tuple[jax.Array, jax.Array]
 
@@ -59,8 +59,7 @@ def apply_rope(x: jax.Array, rope: Rope, *, interleaved: bool = False) -> jax.Ar
 
 def checked_rope(op: str, rope: Rope, tokens: tuple[int, ...], head_dim: int) -> Rope:
     """Returns float32 tables for `tokens`, which is `(..., seq)`, or says what is wrong."""
-    if not isinstance(rope, tuple | list) or len(rope) != 2:
-        raise TypeError(f"{op}: rope must be a pair (cos, sin), as rope_tables returns")
+    check_pair(op, "rope", rope, "(cos, sin), as rope_tables returns")
     if head_dim % 2:
         raise ValueError(f"{op}: RoPE needs an even head size, not {head_dim}")
     cos, sin = (jnp.asarray(table, jnp.float32) for table in rope)
@@ -74,7 +73,13 @@ def rotate(head: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool = 
     x, y = (
         (head[..., ::2], head[..., 1::2]) if interleaved else (head[..., :half], head[..., half:])
     )
-    return paired(x * cos - y * sin, y * cos + x * sin, interleaved)
+    return paired(*turned(x, y, cos, sin), interleaved)
+
+
+def turned(
+    x: jax.Array, y: jax.Array, cos: jax.Array, sin: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    return x * cos - y * sin, y * cos + x * sin
 
 
 def paired(first: jax.Array, second: jax.Array, interleaved: bool) -> jax.Array:

@@ -28,6 +28,11 @@ def check_shape(op: str, name: str, x: Any, *allowed: tuple[int, ...]) -> None:
         raise ValueError(f"{op}: {name} must have shape {expected}, not {x.shape}")
 
 
+def check_pair(op: str, name: str, value: Any, form: str) -> None:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{op}: {name} must be a pair {form}")
+
+
 def checked_integers(op: str, name: str, values: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     array = jnp.asarray(values)
     if not jnp.issubdtype(array.dtype, jnp.integer):

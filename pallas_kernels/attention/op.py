@@ -13,7 +13,7 @@ from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, MAX_HEAD_DIM
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
-from pallas_kernels.shapes import check_same_float_dtype, check_shape, checked_integers
+from pallas_kernels.shapes import check_pair, check_same_float_dtype, check_shape, checked_integers
 from pallas_kernels.sharding import over_batch
 
 
@@ -146,8 +146,7 @@ def decode_attention(
     scale, window = _scale(scale, head_dim), _window(op, window, k_cache.shape[1])
     lengths = checked_integers(op, "lengths", lengths, (batch,))
     if new is not None:
-        if not isinstance(new, tuple | list) or len(new) != 2:
-            raise TypeError(f"{op}: new must be a pair (k, v)")
+        check_pair(op, "new", new, "(k, v)")
         check_same_float_dtype(op, q=q, new_k=new[0], new_v=new[1])
         for entry in new:
             check_shape(op, "each of new", entry, (*q.shape[:-2], *k_cache.shape[2:]))

@@ -34,7 +34,7 @@ def total_loss(
 ) -> jax.Array:
     """As `reference.total_loss`."""
     vocabulary = w.shape[0 if transpose_w else 1]
-    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, for_gradient=False)
+    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target)
     return share * _losses(tiled, labels)[0].sum()
 
 
@@ -82,12 +82,13 @@ def _chunk(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The rows' summed loss, its gradient for them, and `d_w` plus its gradient for `w`."""
     floors = _floors(x, w, labels, transpose_w)
-    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, True, floors)
-    matrix, factors = _logit_gradients(tiled, labels, floors, target)
+    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, floors)
+    losses, log_totals = _losses(tiled, labels)
+    matrix, factors = _logit_gradients(tiled, labels, losses, log_totals, floors, target)
     d_logits, scaled = Factor(matrix[None]), Factor((x * factors).astype(x.dtype)[None])
     d_x = product(d_logits, Factor(w[None], transpose_w).T, target, dtype=jnp.float32)[0] * factors
     d_w = product(scaled.T, d_logits, target, transpose_w, plus=d_w)
-    return _losses(tiled, labels)[0].sum(), d_x.astype(x.dtype), d_w
+    return losses.sum(), d_x.astype(x.dtype), d_w
 
 
 def _losses(tiled: Tiled, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -107,14 +108,18 @@ def _floors(x: jax.Array, w: jax.Array, labels: jax.Array, transpose_w: bool) ->
 
 
 def _logit_gradients(
-    tiled: Tiled, labels: jax.Array, floors: jax.Array, target: Target
+    tiled: Tiled,
+    labels: jax.Array,
+    losses: jax.Array,
+    log_totals: jax.Array,
+    floors: jax.Array,
+    target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     """Probabilities less 1 at the label, as a matrix and a factor for each of its rows.
 
     Where all of a row's tiles have the floor for their peak, its exponentials serve as they are.
     """
     assert tiled.exponentials is not None
-    losses, log_totals = _losses(tiled, labels)
     uneven, factors = tiled.peaks.max(axis=0) > floors, jnp.exp(tiled.peaks - log_totals)
     matrix = rescaled(tiled.exponentials, factors, uneven, tiled.width, target)
     row_factors, gradient = jnp.where(uneven, 1, factors[0]), jnp.expm1(-losses)

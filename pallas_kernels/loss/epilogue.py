@@ -6,9 +6,11 @@ which lose far less to 16 bits than logits would. A row's peaks can be raised to
 all its tiles share one.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,19 +30,26 @@ from pallas_kernels.mosaic import (
 )
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    values: Any  # [rows]
+    floors: Any  # [rows], or None.
+    vocabulary: int = jax.tree.static()
+
+
 def reduce_logits(
     logits: jax.Array,
     row: Index,
     column: Index,
-    vocabulary: int,
-    labels: Ref,
-    floors: Ref | None,
+    labels: Labels,
     statistics: Ref,
     keep: Callable[[jax.Array, Index], None],
 ) -> None:
     """For a tile of 64 rows. `keep` is shown each panel's exponentials and first column."""
     rows, shape, width = pl.ds(row, MMA_ROWS), (MMA_ROWS, PANEL), logits.shape[1]
-    label = spread(load_global(labels.at[rows], PER_ROW) - column, shape, 0)
+    vocabulary = labels.vocabulary
+    label = spread(load_global(labels.values.at[rows], PER_ROW) - column, shape, 0)
     columns, parts = indices(shape, 1), {}
     for start in range(0, width, PANEL):
         parts[start] = logits[:, start : start + PANEL]
@@ -48,8 +57,8 @@ def reduce_logits(
             parts[start] = jnp.where(columns < vocabulary - column - start, parts[start], -jnp.inf)
 
     peak = functools.reduce(jnp.maximum, (fold(jnp.maximum, x) for x in parts.values())).max(axis=1)
-    if floors is not None:
-        peak = jnp.maximum(peak, load_global(floors.at[rows], PER_ROW))
+    if labels.floors is not None:
+        peak = jnp.maximum(peak, load_global(labels.floors.at[rows], PER_ROW))
     shift = spread(peak * math.log2(math.e), shape, 0)
     totals, picked = [], []
     for start, part in parts.items():

@@ -1,13 +1,12 @@
 """Each tier's GEMM with the loss's epilogue."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.loss.epilogue import reduce_logits
+from pallas_kernels.loss.epilogue import Labels, reduce_logits
 from pallas_kernels.matmul import sm80, sm80_tiles, sm90
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.tiles import BLOCK_ROWS, choose_tiles
@@ -26,14 +25,6 @@ class Tiled(NamedTuple):
     exponentials: jax.Array | None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Labels:
-    values: Any
-    floors: Any
-    vocabulary: int = jax.tree.static()
-
-
 def softmax_by_tile(
     x: jax.Array,
     w: jax.Array,
@@ -41,10 +32,12 @@ def softmax_by_tile(
     vocabulary: int,
     transpose_w: bool,
     target: Target,
-    for_gradient: bool,
     floors: jax.Array | None = None,
 ) -> Tiled:
-    """`w` may be padded past the vocabulary, up to a multiple of 64. `floors` are each row's."""
+    """`w` may be padded past the vocabulary, up to a multiple of 64.
+
+    For a gradient, give each row's floor, and the exponentials are kept.
+    """
     problem = Problem(x[None], (Output((w[None],)),), x.dtype, transpose_b=transpose_w)
     tiles: Any
     if target.portable:
@@ -56,10 +49,10 @@ def softmax_by_tile(
     count = cdiv(vocabulary, tiles.n)
     labels, floors = jax.tree.map(lambda x: pad_to_multiple(x, height), (labels, floors))
     out_type: tuple[Any, ...] = (jax.ShapeDtypeStruct((3, count, len(labels)), jnp.float32),)
-    if for_gradient:
+    if floors is not None:
         out_type += (jax.ShapeDtypeStruct((1, len(x), *problem.widths), x.dtype),)
     statistics, *kept = launch(
-        "linear_softmax", problem, out_type, tiles, target, _Labels(labels, floors, vocabulary)
+        "linear_softmax", problem, out_type, tiles, target, Labels(labels, floors, vocabulary)
     )
     peaks, totals, picked = statistics[:, :, : len(x)]
     return Tiled(tiles.n, peaks, totals, picked, kept[0][0] if kept else None)
@@ -75,40 +68,21 @@ class _HopperBlock(sm90.Block):
         index: int,
         column: Index,
     ) -> None:
-        send, labels = self.sender(consumer, batch, row), self.extra
+        send = self.sender(consumer, batch, row)
 
         def keep(values: jax.Array, column: Index) -> None:
             for result in self.results[1:]:
                 send(values, result, column)
 
-        reduce_logits(
-            products[0],
-            row,
-            column,
-            labels.vocabulary,
-            labels.values,
-            labels.floors,
-            self.results[0],
-            keep,
-        )
+        reduce_logits(products[0], row, column, self.extra, self.results[0], keep)
 
 
 class _PortableBlock(sm80.Block):
     def store(self, products: list[jax.Array], index: int, row: Index, column: Index) -> None:
-        labels = self.extra
         for top in range(0, self.tiles.m, MMA_ROWS):
 
             def keep(values: jax.Array, column: Index, top: int = top) -> None:
                 self.send((0, row + top, column), self.results[1:], [values])
 
             logits = products[0][top : top + MMA_ROWS]
-            reduce_logits(
-                logits,
-                row + top,
-                column,
-                labels.vocabulary,
-                labels.values,
-                labels.floors,
-                self.results[0],
-                keep,
-            )
+            reduce_logits(logits, row + top, column, self.extra, self.results[0], keep)

@@ -22,6 +22,7 @@ from pallas_kernels.matmul.gemv_tiles import VECTOR, Tiles, candidates, values_p
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.mosaic import THREADS, Index, Ref, div, grid_index, mod
 from pallas_kernels.registers import Registers
+from pallas_kernels.rope import turned
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 from pallas_kernels.tune.table import tiles_for
@@ -109,10 +110,8 @@ class _Block:
 
     def sums(self, reader: type[Dense], x: Ref, k: int, scale: Ref, eps: float) -> jax.Array:
         """Each thread's share of the pairs' first members, and then of their second."""
-        (pairs, lanes, depth, doubled), weights = (
-            dataclasses.astuple(self.tiles),
-            self.output.weights,
-        )
+        pairs, lanes, depth, doubled = dataclasses.astuple(self.tiles)
+        weights = self.output.weights
         row = Registers(lanes, 1, VECTOR, self.target, ordered=True)
         tile = dataclasses.replace(row, stack=pairs // row.shape[0], streams=True)
         columns, count = self.columns(tile), values_per_load(weights[0])
@@ -143,10 +142,8 @@ class _Block:
         def overlap(turn: Index, carry: Any) -> Any:
             return load(turn + 1), multiply(*carry)
 
-        turns, state = (
-            cdiv(k, count * lanes * depth),
-            ([tile.starts.full(0)] * 2, row.starts.full(0)),
-        )
+        turns = cdiv(k, count * lanes * depth)
+        state = [tile.starts.full(0)] * 2, row.starts.full(0)
         if doubled:
             state = multiply(*lax.fori_loop(0, turns - 1, overlap, (load(0), state)))
         else:
@@ -160,10 +157,8 @@ class _Block:
     def gathered(self, sums: jax.Array, exchange: Ref) -> _Arrays:
         """Adds up the threads' shares. Through shared memory, all pairs take one reduction."""
         mosaic.store_global(exchange, sums)
-        tile, each = (
-            dataclasses.replace(self.last_tile, stack=2),
-            self.tiles.lanes // self.last_tile.lanes,
-        )
+        tile = dataclasses.replace(self.last_tile, stack=2)
+        each = self.tiles.lanes // self.last_tile.lanes
         wide = dataclasses.replace(tile, vectors=cdiv(each, 4), vector=min(each, 4))
         totals = tile.per_row(
             wide.thread_sums(mosaic.load_global(exchange, wide.layout)).sum(axis=1)
@@ -192,8 +187,7 @@ class _Block:
         for up in ups:
             ys = [ys[0] * up]
         if rope:
-            cos, sin = rope
-            ys = [ys[0] * cos - ys[1] * sin, ys[1] * cos + ys[0] * sin]
+            ys = list(turned(*ys, *rope))
         if residuals:
             ys = list(map(jnp.add, ys, residuals))
         for y, column in zip(ys, columns, strict=True):

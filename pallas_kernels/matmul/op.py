@@ -14,7 +14,7 @@ from pallas_kernels.matmul.choice import solve
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
-from pallas_kernels.shapes import check_same_float_dtype, check_shape
+from pallas_kernels.shapes import check_pair, check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
 
 type Norm = tuple[jax.Array, float]
@@ -206,8 +206,7 @@ def qkv_projection(
 def _checked_norm(op: str, norm: Norm | None, k: int) -> tuple[jax.Array | None, float]:
     if norm is None:
         return None, 0.0
-    if not isinstance(norm, tuple | list) or len(norm) != 2:
-        raise TypeError(f"{op}: norm must be a pair (scale, eps), as rms_norm takes them")
+    check_pair(op, "norm", norm, "(scale, eps), as rms_norm takes them")
     check_shape(op, "norm's scale", norm[0], (k,))
     return norm[0], float(norm[1])
 

@@ -25,7 +25,7 @@ def sample(
     temperature: jax.Array,
     top_k: jax.Array | None,
     top_p: jax.Array | None,
-    search: Callable[..., jax.Array] = cutoff,
+    search: Callable[..., jax.Array],
 ) -> jax.Array:
     logits = logits.astype(jnp.float32)
     gaps = logits.max(axis=1, keepdims=True) - logits

@@ -30,7 +30,6 @@ _SOLVERS: dict[str, Callable[..., Any]] = {
     "quant_prefill": sm90_prefill.solve,
 }
 _NOISE = 1.01  # The heuristic stays unless it is slower than the best by more than this.
-_QUICK = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # To compile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,9 @@ def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManag
     heuristic, host_operands = request.candidates[0], _random(request)
     programs = {tiles: _compiled(request, target, tiles) for tiles in request.candidates}
     expect, results = _reference(request), programs[heuristic].out_info
-    close = jax.jit(_close, compiler_options=_QUICK).lower(results, results).compile()
+    close = (
+        jax.jit(_close, compiler_options=timing.QUICK_TO_COMPILE).lower(results, results).compile()
+    )
 
     with gpu:
         operands = jax.device_put(host_operands)
@@ -90,7 +91,9 @@ def _reference(request: Request) -> Callable[..., tuple[jax.Array, ...]]:
     solve: Any = quant_reference.solve if "quant" in request.kernel else reference.solve
     if len(request.operands) > 1:
         solve = functools.partial(normalized.reference, solve, 0.0)
-    return jax.jit(solve, compiler_options=_QUICK).lower(*request.operands).compile()
+    return (
+        jax.jit(solve, compiler_options=timing.QUICK_TO_COMPILE).lower(*request.operands).compile()
+    )
 
 
 def _close(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:

@@ -111,7 +111,7 @@ def _file_name(target: Target) -> str:
 
 
 def _described(problem: Problem) -> str:
-    """All that bears on the time, such as "1x4096x14336 bt gated silu int4/128"."""
+    """All that bears on the time, such as "1x4096x14336 int4/128 silu gated"."""
     output, batch = problem.outputs[0], f"{problem.batch}x" * (problem.batch > 1)
     w, words = output.weights[0], []
     if isinstance(w, Quantized):

@@ -16,6 +16,8 @@ ROUNDS, WARM_UPS, RUNS = 3, 3, 10
 PAST_L2 = 200 * 2**20  # Four times an H100's L2 cache.
 _MOST_COPIES = 256
 REST = 0.2  # Seconds. A GPU at its power limit slows down, which would favour whoever is first.
+# Options for the programs that only check a result.
+QUICK_TO_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def kernel_microseconds(
