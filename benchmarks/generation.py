@@ -92,9 +92,8 @@ def _decoding(job: Job, name: str) -> Result:
     weights, cached = _sizes(job.config)
     moved = (weights / job.batch + cached * (job.prompt + job.cache) / 2) * ours
     ratio = ours / next(iter(peers.values()))
-    return Result(
-        name, "tokens/s", ours, peers | torch_peer(job), ratio, f"{moved / 1e12:.2f} TB/s"
-    )
+    rate, flops = f"{moved / 1e12:.2f} TB/s", weights * ours  # Two for each weight of two bytes.
+    return Result(name, "tokens/s", ours, peers | torch_peer(job), ratio, rate, flops, moved)
 
 
 def _sampling(name: str) -> Result:

@@ -25,8 +25,8 @@ class Case:
     shapes: list[tuple[int, ...]]
     ours: Callable[..., Any]
     peers: dict[str, Callable[..., Any]]
-    flops: int = 0  # For a case that compute bounds.
-    bytes_moved: int = 0  # For one that memory bounds.
+    flops: int = 0
+    bytes_moved: int = 0  # Only for a case that memory bounds.
     dtype: Any = jnp.bfloat16
 
     def operands(self) -> list[jax.Array]:
@@ -35,16 +35,25 @@ class Case:
 
     def run(self) -> Result:
         operands = self.operands()
+        moved = self.bytes_moved or total_bytes(operands, jax.eval_shape(self.ours, *operands))
         check_parity(self.ours, *operands)
         with pk.use_implementation("pallas"):
             ours, *others = kernel_microseconds([self.ours, *self.peers.values()], operands)
-        rate = (
-            f"{self.flops / ours / 1e6:.0f} TFLOP/s"
-            if self.flops
-            else f"{self.bytes_moved / ours / 1e6:.2f} TB/s"
-        )
         peers = dict(zip(self.peers, others, strict=True))
-        return Result(self.name, "µs", ours, peers, others[0] / ours, rate)
+        return timed(self.name, ours, peers, self.flops, moved, bool(self.bytes_moved))
+
+
+def total_bytes(*arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def timed(
+    name: str, ours: float, peers: dict[str, float], flops: int, moved: int, memory_bound: bool
+) -> Result:
+    """From times in microseconds."""
+    rate = f"{moved / ours / 1e6:.2f} TB/s" if memory_bound else f"{flops / ours / 1e6:.0f} TFLOP/s"
+    ratio = next(iter(peers.values())) / ours
+    return Result(name, "µs", ours, peers, ratio, rate, flops / ours * 1e6, moved / ours * 1e6)
 
 
 def cases() -> Iterator[Case]:
@@ -53,10 +62,8 @@ def cases() -> Iterator[Case]:
             f"matmul {m}×{k}×{n}", [(m, k), (k, n)], pk.matmul, {"XLA": jnp.matmul}, 2 * m * k * n
         )
     for m, k, n in [(1, 4096, 4096), (32, 4096, 4096), (1, 4096, 14336), (32, 4096, 14336)]:
-        moved = 2 * (m * k + k * n + m * n)
-        yield Case(
-            f"matmul {m}×{k}×{n}", [(m, k), (k, n)], pk.matmul, {"XLA": jnp.matmul}, 0, moved
-        )
+        work = 2 * m * k * n, 2 * (m * k + k * n + m * n)
+        yield Case(f"matmul {m}×{k}×{n}", [(m, k), (k, n)], pk.matmul, {"XLA": jnp.matmul}, *work)
     for sizes in _LARGE:
         yield _fused(*sizes)
     yield _swiglu(8192, 4096, 14336)
@@ -131,6 +138,7 @@ def _decode(batch: int, length: int, heads: int, kv_heads: int, head_dim: int) -
         [(batch, 1, heads, head_dim), cache, cache],
         lambda q, k, v: pk.decode_attention(q, k, v, jnp.full(batch, length)),
         {"cuDNN": cudnn_attention},
+        flops=4 * batch * length * heads * head_dim,
         bytes_moved=4 * math.prod(cache),
     )
 

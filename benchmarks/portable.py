@@ -12,7 +12,9 @@ from benchmarks.result import Result
 
 
 def cases() -> dict[str, Callable[[], Result]]:
-    gemms = [case for case in _named("matmul") if case.flops] + _named("matmul 1×4096×14336")
+    gemms = [case for case in _named("matmul") if not case.bytes_moved] + _named(
+        "matmul 1×4096×14336"
+    )
     packed = [quantized.Case(m, 4, 128) for m in (1, 16, 4096)] + [quantized.Case(1, 8, None)]
     chosen: list[Any] = [*gemms, *_named("attention", "grad attention", "decode"), *packed]
     return {f"portable {case.name}": functools.partial(_run, case) for case in chosen}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from benchmarks.isolation import in_fresh_process
+from benchmarks.kernels import timed, total_bytes
 from benchmarks.parity import check_parity
 from benchmarks.result import Result
 from pallas_kernels.tune.timing import kernel_microseconds
@@ -47,12 +48,8 @@ class Case:
         peers = {"XLA": xla}
         if self.has_tinygemm:
             peers["tinygemm"] = _tinygemm()[self.m]
-        rate = (
-            f"{operands[1].nbytes / ours / 1e6:.2f} TB/s"
-            if self.m <= 64
-            else f"{2 * self.m * K * N / ours / 1e6:.0f} TFLOP/s"
-        )
-        return Result(self.name, "µs", ours, peers, xla / ours, rate)
+        moved = total_bytes(operands) + 2 * self.m * N
+        return timed(self.name, ours, peers, 2 * self.m * K * N, moved, self.m <= 64)
 
 
 def cases() -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""Writes results as a Markdown table, as JSON and as a plot."""
+"""Writes results as a Markdown table, as JSON and as plots."""
 
 import dataclasses
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 from matplotlib.figure import Figure
 
+from benchmarks import roofline
 from benchmarks.result import Result
 
 FORMAT_VERSION = 1
@@ -21,7 +22,7 @@ def table_row(result: Result) -> str:
 
 
 def save(results: Sequence[Result], path: Path) -> None:
-    """Writes the JSON to `path`, and the plot beside it."""
+    """Writes the JSON to `path`, and the plots beside it."""
     device = jax.devices()[0].device_kind
     rows = [dataclasses.asdict(result) for result in results]
     document = {
@@ -43,3 +44,4 @@ def save(results: Sequence[Result], path: Path) -> None:
         title=f"{device}, JAX {jax.__version__}", xlabel="Ratio to the peer (higher is better)"
     )
     figure.savefig(path.with_suffix(".png"))
+    roofline.save(results, device, path.with_suffix(".roofline.png"))

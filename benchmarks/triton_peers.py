@@ -13,7 +13,7 @@ from benchmarks.result import Result
 
 
 def cases() -> dict[str, Callable[[], Result]]:
-    gemms = (case for case in kernels.cases() if case.name.startswith("matmul") and case.flops)
+    gemms = (c for c in kernels.cases() if c.name.startswith("matmul") and not c.bytes_moved)
     norms = (case for case in kernels.cases() if case.name.startswith("rms_norm"))
     return {f"triton {case.name}": functools.partial(_run, case) for case in (*gemms, *norms)}
 

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
-from benchmarks import loading
+from benchmarks import loading, roofline
 from benchmarks.__main__ import main
+from benchmarks.kernels import timed
 from benchmarks.result import Result
 from pallas_kernels.norm import forward
 from tests.support import assert_parity, normals
@@ -26,6 +27,14 @@ def test_table_json_and_plot(tmp_path, capsys, monkeypatch):
     rows = json.loads((tmp_path / "new" / "out.json").read_text())["results"]
     assert [row["name"] for row in rows] == list(loading.CASES)
     assert (tmp_path / "new" / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_roofline_takes_what_counts_operations_and_bytes(tmp_path):
+    product, norm = (timed("a b", 100, {"XLA": 150}, flops, 10**8, False) for flops in (10**10, 0))
+    assert (product.ratio, product.rate, product.bytes_per_second) == (1.5, "100 TFLOP/s", 1e12)
+    for name, results in ("some", [product, norm]), ("none", [norm]):
+        roofline.save(results, "NVIDIA H100 80GB HBM3", tmp_path / f"{name}.png")
+    assert [path.name for path in tmp_path.iterdir()] == ["some.png"]
 
 
 def test_unknown_name():
