@@ -45,7 +45,7 @@ def _training(size: int, classes: int, width: int, name: str) -> Result:
     split = Split(pixels, random.integers(classes, size=_BATCH, dtype=np.int32))
     images = ImageSet(split, split, list(map(str, range(classes))))
     trainer = Trainer(command, classification_task(command, command.model, images, command.augment))
-    state, batch = trainer.first_state(), trainer.batch(0)
+    state, batch = trainer.packed(trainer.first_state()), trainer.batch(0)
 
     def step() -> jax.Array:
         nonlocal state

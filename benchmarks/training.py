@@ -93,7 +93,7 @@ def _check(job: Job) -> None:
 
 def _ours(job: Job) -> tuple[float, int]:
     trainer = Trainer(job.command, _task(job.command, job.vocabulary))
-    state = trainer.first_state()
+    state = trainer.packed(trainer.first_state())
 
     def step(index: int) -> jax.Array:
         nonlocal state

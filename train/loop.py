@@ -52,6 +52,7 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
 
     keeps_best, pending = run.keep.lower() == "best", None
     row: dict[str, Any] = {}
+    state = trainer.packed(state)
     with report.shown(), _deferred_signals() as signalled:
         for step in range(progress.step + 1, run.steps + 1):
             # The next step is started before the last one is waited for, so the GPU never idles.
@@ -67,6 +68,7 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
                 continue
 
             row, progress.step = finish(step, metrics), step
+            state = trainer.unpacked(state)
             require_finite("largest weight", float(_largest(state.weights)), step)
             if validates:
                 row |= {f"validation_{k}": v for k, v in trainer.validate(state.weights).items()}
@@ -84,6 +86,7 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
             if stops:
                 report.note(f"Saved step {step}. To go on: --out_dir {folder.path} --resume true")
                 raise KeyboardInterrupt
+            state = trainer.packed(state)
             report.restart_clock()
     report.note(f"Best validation loss {progress.best_loss:.4f}. The model is {folder.model}")
     return row

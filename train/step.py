@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from models.checkpoint import resolve_dtype
-from train import optimizer
+from train import halves, optimizer
 from train.devices import Placement
 from train.settings import Run
 from train.task import Task, Weights
@@ -22,7 +22,10 @@ class State(NamedTuple):
 
 
 class Trainer:
-    """Float32 weights, whose matrices are cast once a step to the dtype of the computation."""
+    """Float32 weights, whose matrices the model gets in the dtype of the computation.
+
+    Steps take and give a `packed` state. Everything else deals in `unpacked` ones.
+    """
 
     def __init__(self, run: Run, task: Task) -> None:
         self._run, self._task, self._placement = run, task, Placement(run)
@@ -36,11 +39,19 @@ class Trainer:
         with jax.set_mesh(self._placement.mesh):
             return State(weights, self._optimizer.init(weights))
 
+    def packed(self, state: State) -> State:
+        """For bfloat16 its matrices are `Halves`."""
+        return self._converted(state, self._pack)
+
+    def unpacked(self, state: State) -> State:
+        return self._converted(state, _unpack)
+
     def check(self, state: State) -> None:
         """Traces a step, so that an op can refuse its operands. The first step reuses the trace."""
         batch = self.batch(0)
         with jax.set_mesh(self._placement.mesh):
-            self._jitted_update.trace(state, self._frozen, batch, np.int32(0))
+            packed = state._replace(weights=jax.eval_shape(self._pack, state.weights))
+            self._jitted_update.trace(packed, self._frozen, batch, np.int32(0))
 
     def step(self, state: State, step: int) -> tuple[State, dict[str, jax.Array]]:
         """Starts the update that follows `step` earlier ones. `state` is given up."""
@@ -65,7 +76,7 @@ class Trainer:
     def _update(
         self, state: State, frozen: Weights, batch: Any, step: jax.Array
     ) -> tuple[State, dict[str, jax.Array]]:
-        narrow = self._cast(state.weights)
+        narrow, weights = self._cast(state.weights), _unpack(state.weights)
         key = jax.random.fold_in(jax.random.key(self._run.seed), step)
 
         def differentiate(examples: Any, index: Any) -> Any:
@@ -76,15 +87,15 @@ class Trainer:
             return both(narrow)
 
         (loss, notes), gradients = self._mean(differentiate, batch)
-        changes, optimizer_state = self._optimizer.update(gradients, state.optimizer, state.weights)
+        changes, optimizer_state = self._optimizer.update(gradients, state.optimizer, weights)
         metrics = {
             "loss": loss,
             **notes.metrics,
             "gradient_norm": optax.tree.norm(gradients),
             "learning_rate": optimizer.learning_rate(self._run, step),
         }
-        weights = jax.tree.map(jnp.add, state.weights, changes) | notes.statistics
-        return State(weights, optimizer_state), metrics
+        weights = jax.tree.map(jnp.add, weights, changes) | notes.statistics
+        return State(self._pack(weights), optimizer_state), metrics
 
     def _evaluate(self, weights: Weights, frozen: Weights, batch: Any) -> Any:
         """Each metric times the share of the examples that count, and that share."""
@@ -98,7 +109,22 @@ class Trainer:
         return self._mean(weighted, batch)
 
     def _cast(self, weights: Weights) -> Weights:
-        return {name: w.astype(self._dtype) if w.ndim > 1 else w for name, w in weights.items()}
+        def cast(weight: Any) -> jax.Array:
+            if isinstance(weight, halves.Halves):
+                return weight.rounded
+            return weight.astype(self._dtype) if weight.ndim > 1 else weight
+
+        return {name: cast(weight) for name, weight in weights.items()}
+
+    def _pack(self, weights: Weights) -> Weights:
+        splits = self._dtype == jnp.bfloat16
+        return {
+            name: halves.split(w) if splits and w.ndim > 1 else w for name, w in weights.items()
+        }
+
+    def _converted(self, state: State, convert: Callable[[Weights], Weights]) -> State:
+        with jax.set_mesh(self._placement.mesh):
+            return state._replace(weights=jax.jit(convert)(state.weights))
 
     def _mean(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
         """The float32 mean of `function(examples, index)` over the batch's slices."""
@@ -114,3 +140,7 @@ class Trainer:
         return lax.fori_loop(
             0, count, lambda i, total: jax.tree.map(jnp.add, total, share(i)), zeros
         )
+
+
+def _unpack(weights: Weights) -> Weights:
+    return {name: halves.joined(weight) for name, weight in weights.items()}

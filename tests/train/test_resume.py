@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import pytest
+import safetensors.numpy
 
 from tests.checkpoints import FIXTURES, edit_json
 from tests.train.runs import finish, losses, on_cpu, rows, run, start
@@ -126,3 +127,15 @@ def test_a_run_stored_in_format_1_goes_on(tmp_path, monkeypatch):
     resume(tmp_path / "run")
     assert os.listdir("checkpoints") == ["6"]
     assert losses(tmp_path / "run") == pytest.approx(expected, 1e-3)
+
+
+@on_cpu
+def test_bfloat16_runs_save_every_bit_of_their_float32_weights(tmp_path):
+    options = OPTIONS | {"dtype": "bfloat16", "fsdp": True, "steps": 4}
+    run(tmp_path / "whole", options)
+    run(tmp_path / "parts", options | {"steps": 2})
+    resume(tmp_path / "parts", "--steps", "4")
+    ours, theirs = (tmp_path / name / "model" / "model.safetensors" for name in ("parts", "whole"))
+    assert ours.read_bytes() == theirs.read_bytes()
+    weights = safetensors.numpy.load_file(ours).values()
+    assert all((w.view("uint32") & 0xFFFF).any() for w in weights if w.ndim > 1)
