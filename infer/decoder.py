@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 import pallas_kernels as pk
+from infer.lowering_cache import kept
 from infer.sampling import Sampler
 from models.cache import Cache, grow
 from models.language import LanguageModel
@@ -39,10 +40,11 @@ class Decoder:
         self._steps = _steps_per_call()
         self._prefill = functools.partial(_prefill, structure, vocabulary)
         self._decode = functools.partial(_decode, structure, vocabulary, self._steps)
-        self._programs = {
-            "prefill": jax.jit(self._prefill),
-            "decode": jax.jit(self._decode, donate_argnums=1),
-        }
+        prefill, decode = (
+            each if jax.default_backend() == "cpu" else kept(each, str(structure))
+            for each in (self._prefill, self._decode)
+        )
+        self._programs = {"prefill": jax.jit(prefill), "decode": jax.jit(decode, donate_argnums=1)}
         self._compiled: set[str] = set()
         self._seconds_compiling = 0.0
 

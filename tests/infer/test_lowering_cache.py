@@ -1,0 +1,79 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import pallas_kernels as pk
+from infer.lowering_cache import kept
+from models.layers import Init
+from models.llama import Llama
+from models.llama_config import LlamaConfig
+from tests.support import KERNEL, ON_GPU, normals
+
+
+@pytest.fixture
+def folder(tmp_path):
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    yield tmp_path / "lowered"
+    jax.config.update("jax_compilation_cache_dir", before)
+
+
+def scaled(factor, x):
+    return jax.jit(kept(lambda x: {"y": x["x"] * factor}, ""))({"x": np.float32(x)})["y"].tolist()
+
+
+def test_a_second_start_lowers_nothing(folder, monkeypatch):
+    assert scaled(2, [1, 2]) == [2, 4]
+    monkeypatch.delattr(jax.export, "export")
+    assert scaled(2, [3, 4]) == [6, 8]
+
+
+def test_other_code_or_shapes_are_other_programs(folder):
+    assert [scaled(2, [1]), scaled(3, [1]), scaled(3, [1, 1])] == [[2], [3], [3, 3]]
+    assert len(list(folder.iterdir())) == 3
+
+
+def test_models_that_differ_only_in_a_constant_array(folder):
+    plain = LlamaConfig(32, 64, 32, 32, 2, 2, 16, (None,), tied=True)
+    results = []
+    for scaling in (1.0,) * 8, (1.0,) * 7 + (99.0,), (99.0,) + (1.0,) * 7:
+        config = dataclasses.replace(plain, rope_scaling=scaling)
+        weights, structure = jax.tree.flatten(Llama(config, Init(jnp.float32, nnx.Rngs(0))))
+
+        def logits(weights, structure=structure):
+            with pk.use_implementation("xla"):
+                return structure.unflatten(weights)(jnp.arange(32)[None])
+
+        results.append(jax.jit(kept(logits, str(structure)))(weights))
+    assert len(list(folder.iterdir())) == 3
+    assert (results[0] != results[2]).any()
+
+
+@pytest.mark.parametrize("length", [0, 30])
+def test_a_damaged_file_is_made_again(folder, length):
+    scaled(2, [1])
+    [path] = folder.iterdir()
+    path.write_bytes(path.read_bytes()[:length])
+    assert scaled(2, [5]) == [10]
+    assert path.stat().st_size > length
+
+
+def test_a_folder_that_cannot_be_written(folder):
+    folder.touch()
+    with pytest.warns(UserWarning, match="cannot keep the lowered program"):
+        assert scaled(2, [1]) == [2]
+
+
+def test_kernels_are_kept_unless_simulated(folder):
+    operands = normals((4, 64), (64,))
+    with pk.use_implementation(KERNEL):
+        expected = pk.rms_norm(*operands)
+        for _ in range(2):
+            with pk.explain() as choices:
+                np.testing.assert_array_equal(jax.jit(kept(pk.rms_norm, ""))(*operands), expected)
+            assert [choice.implementation for choice in choices] == [KERNEL]
+    assert len(list(folder.glob("*"))) == ON_GPU
