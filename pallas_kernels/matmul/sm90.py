@@ -25,7 +25,6 @@ from pallas_kernels.matmul.schedule import Schedule
 from pallas_kernels.matmul.tiles import (
     BLOCK_ROWS,
     Tiles,
-    candidates,
     column_tiles,
     residual_panels,
     staging_panels,
@@ -43,17 +42,10 @@ from pallas_kernels.mosaic import (
 from pallas_kernels.ring import Ring
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
-from pallas_kernels.tune.table import tiles_for
 
 CONSUMERS = BLOCK_ROWS // MMA_ROWS
 
 type Place = tuple[Index, Index, Index]  # Of a panel of a result: its batch, row and column.
-
-
-@functools.partial(jax.jit, static_argnames=("target", "tiles"))
-def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
-    tiles = tiles or tiles_for("gemm", candidates, target, problem)
-    return solve_with(Block, "gemm", problem, tiles, target)
 
 
 def solve_with(
@@ -215,25 +207,26 @@ class Block:
         self, first_step: Index, steps: int, consumer: Index, *accumulators: Ref
     ) -> list[jax.Array]:
         """The main loop: one tile's products over so many steps of K."""
-
-        @pl.loop(0, steps)
-        def _(k: jax.Array) -> None:
-            slot = self.ring.wait(first_step + k)
-            a = self.a[slot, consumer].mma
-            for i, accumulator in enumerate(accumulators):
-                b = self.b[slot, i].mma
-                plgpu.wgmma(
-                    accumulator,
-                    a.T if self.problem.transpose_a else a,
-                    b.T if self.problem.transpose_b else b,
-                )
-            # This step's wgmmas stay in flight; only the previous step's slot is free.
-            plgpu.wgmma_wait(len(accumulators))
-            pl.when(k > 0)(lambda: self.ring.release(first_step + k - 1))
-
+        pl.loop(0, steps)(functools.partial(self.step, first_step, consumer, accumulators))
         products = [accumulator[...] for accumulator in accumulators]
         self.ring.release(first_step + steps - 1)
         return products
+
+    def step(
+        self, first_step: Index, consumer: Index, accumulators: Sequence[Ref], k: Index
+    ) -> None:
+        slot = self.ring.wait(first_step + k)
+        a = self.a[slot, consumer].mma
+        for i, accumulator in enumerate(accumulators):
+            b = self.b[slot, i].mma
+            plgpu.wgmma(
+                accumulator,
+                a.T if self.problem.transpose_a else a,
+                b.T if self.problem.transpose_b else b,
+            )
+        # This step's wgmmas stay in flight; only the previous step's slot is free.
+        plgpu.wgmma_wait(len(accumulators))
+        pl.when(k > 0)(lambda: self.ring.release(first_step + k - 1))
 
     def fetch_residual(self, consumer: Index, batch: Index, row: Index, column: Index) -> None:
         """Starts copying the residual into the staging panels, to land during the main loop."""

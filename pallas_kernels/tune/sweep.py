@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.matmul import gemv, normalized, reference, sm80, sm90, sm90_split_k
+from pallas_kernels.matmul import designs, gemv, normalized, reference, sm80, sm90_split_k
 from pallas_kernels.quant import reference as quant_reference
 from pallas_kernels.quant import sm80 as quant_sm80
 from pallas_kernels.quant import sm90_decode, sm90_prefill
@@ -20,7 +20,7 @@ from pallas_kernels.tune import timing
 from pallas_kernels.tune.table import Request
 
 _SOLVERS: dict[str, Callable[..., Any]] = {
-    "gemm": sm90.solve,
+    "gemm": designs.persistent,
     "gemm_split_k": sm90_split_k.solve,
     "gemv": gemv.solve,
     "mma_gemm": sm80.solve,

@@ -8,7 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pallas_kernels as pk
-from tests.support import KERNEL, assert_parity, full, full_size, normals
+from pallas_kernels.matmul import designs, sm90_short_k
+from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.tiles import Tiles
+from tests.support import KERNEL, TARGET, assert_parity, full, full_size, hopper_only, normals
 
 BOTH_DESIGNS = pytest.mark.parametrize("m", [5, 129], ids=["few_rows", "persistent"])
 
@@ -161,3 +164,18 @@ def test_the_reference_is_the_formula():
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(jnp.ones((4, 8), jnp.bfloat16))
+
+
+@hopper_only
+@pytest.mark.parametrize(("m", "k", "n"), [(600, 264, 300), full(5001, 1024, 3000)])
+def test_a_short_k_writes_each_tile_during_the_next(m, k, n):
+    tiles = Tiles(256, stages=4, cluster=1)
+
+    def multiply(a, b):
+        problem = Problem(a[None], (Output((b[None],)),), a.dtype)
+        assert sm90_short_k.suits(problem, tiles)
+        return designs.persistent(problem, TARGET, tiles)[0][0]
+
+    a, b = normals((m, k), (k, n))
+    expected = np.float32(a) @ np.float32(b)
+    np.testing.assert_allclose(np.float32(multiply(a, b)), expected, rtol=2**-8, atol=1e-3)
