@@ -1,5 +1,6 @@
 """Single ops with their gradients, beside cuDNN and XLA, in bfloat16."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ _LOSS_SHAPE = 8192, 2048, 128_256
 def cases() -> Iterator[Case]:
     yield _attention(4, 4096, 32, 8, 128)
     yield _attention(16, 1024, 12, 12, 64)
+    yield _one_pass(_attention(4, 4096, 32, 8, 64))
     for norm in pk.rms_norm, pk.layer_norm:
         yield _norm(norm, 32768, 4096)
         yield _norm(norm, 65536, 768)
@@ -51,6 +53,14 @@ def _attention(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -
         with_gradients(functools.partial(pk.flash_attention, causal=True)),
         {"cuDNN": with_gradients(functools.partial(cudnn_attention, is_causal=True))},
         flops=7 * math.prod(q) * seq,
+    )
+
+
+def _one_pass(case: Case) -> Case:
+    ours = with_gradients(functools.partial(pk.flash_attention, causal=True, deterministic=False))
+    name = case.name.replace("attention", "one-pass attention")
+    return dataclasses.replace(
+        case, name=name, ours=ours, peers=case.peers | {"two passes": case.ours}
     )
 
 

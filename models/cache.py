@@ -32,7 +32,11 @@ def attend(
     """
     q, k, v = qkv
     if cache is None:
-        options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.key}
+        options |= {
+            "dropout_rate": dropout.rate,
+            "dropout_key": dropout.key,
+            "deterministic": False,
+        }
         out, cache = pk.flash_attention(q, k, v, causal=True, **options), LayerCache(k, v)
     else:
         out, *caches = pk.decode_attention(q, *cache, positions[:, 0] + 1, new=(k, v), **options)

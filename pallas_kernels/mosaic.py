@@ -246,6 +246,14 @@ def store_panel(value: jax.Array, staging: Tile, destination: Ref) -> None:
     plgpu.copy_smem_to_gmem(staging.tma, destination)
 
 
+def add_to_global(panel: Tile, destination: Ref, target: Target) -> None:
+    """Starts adding a committed panel to global memory, atomically. It must be in bounds."""
+    if target.interpret:  # It has no such copy, but runs one block at a time.
+        destination[...] += panel.mma[...]
+    else:
+        plgpu.copy_smem_to_gmem(panel.tma, destination, reduction_op="add")
+
+
 @dataclasses.dataclass(frozen=True)
 class Mailbox:
     """Carries a float32 tile from each block of a cluster to the first one's shared memory.

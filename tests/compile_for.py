@@ -33,9 +33,9 @@ def packed(k, n, *scheme):
     return jax.eval_shape(lambda w: pk.quantize(w, *scheme), array(k, n))
 
 
-def attention(head_dim):
-    causal, kv = functools.partial(pk.flash_attention, causal=True), array(4, 2048, 8, head_dim)
-    return gradients(causal, array(4, 2048, 32, head_dim), kv, kv)
+def attention(head_dim, **options):
+    causal = functools.partial(pk.flash_attention, causal=True, **options)
+    return gradients(causal, array(2, 4096, 32, head_dim), *[array(2, 4096, 8, head_dim)] * 2)
 
 
 def decode(head_dim):
@@ -80,6 +80,7 @@ def cases():
         "mlp": gradients(mlp, x, w, array(14336), y),
         "gated": gradients(pk.gated_matmul, x, w, w),
         "qkv": (qkv, array(4, 2048, 4096), array(4096, 4096), *[array(4096, 1024)] * 2),
+        "short_k": (pk.matmul, array(16384, 768), array(768, 3072)),
         "few_rows": (pk.matmul, row, w),
         "one_row": (normed, row, array(4096), *[array(14336, 4096)] * 2),
         "int4_one_row": (normed, row, array(4096), int4, int4),
@@ -92,6 +93,7 @@ def cases():
         "fp8_few_rows": (pk.quant_matmul, array(2, 4096), packed(4096, 14336, "fp8", None)),
         "loss": (jax.value_and_grad(loss), array(1024, 768), array(50257, 768)),
         "attention64": attention(64),
+        "one_pass": attention(64, deterministic=False),
         "attention128": attention(128),
         "decode64": decode(64),
         "decode128": decode(128),

@@ -34,6 +34,7 @@ def products():
         lambda a, b, c, r: pk.matmul(a, b, c, "gelu", r), (313, 72), (72, 200), (200,), (313, 200)
     )
     yield both_ways(pk.gated_matmul, (131, 136), (136, 192), (136, 192))
+    yield pk.matmul(*normals((4100, 264), (264, 2040)))
     yield pk.matmul(*normals((5, 1096), (77, 1096)), transpose_b=True)
     yield both_ways(
         lambda x, w: pk.linear_cross_entropy(x * 9, w, np.arange(67)), (67, 72), (72, 601)
@@ -60,6 +61,8 @@ def quantized():
 def attention():
     kv = 2, 131, 1, 72
     yield both_ways(functools.partial(pk.flash_attention, causal=True), (2, 131, 3, 72), kv, kv)
+    kv, unordered = (1, 4099, 1, 40), functools.partial(pk.flash_attention, deterministic=False)
+    yield both_ways(unordered, (1, 70, 2, 40), kv, kv)
     q, cache, new = normals((3, 3, 72), (3, 301, 1, 72), (3, 1, 72))
     yield pk.decode_attention(q, cache, -cache, np.array([0, 301, 302]), new=(new, new))
 

@@ -1,5 +1,6 @@
 """Picks the attention kernels of the target's tier."""
 
+import functools
 from typing import Any
 
 from pallas_kernels.attention import (
@@ -10,6 +11,7 @@ from pallas_kernels.attention import (
     sm90_backward,
     sm90_decode,
     sm90_forward,
+    sm90_one_pass,
 )
 from pallas_kernels.mosaic import TMA_ALIGNMENT
 from pallas_kernels.target import Target
@@ -20,9 +22,16 @@ def attend(*operands: Any, target: Target, **options: Any) -> Any:
     return kernel(*operands, target=target, **options)
 
 
-def gradients(*operands: Any, target: Target, **options: Any) -> Any:
+def gradients(
+    operands: tuple[Any, ...], scale: float, deterministic: bool, target: Target
+) -> list[Any]:
+    """Returns `[d_q, d_k, d_v]`."""
+    q, k, *_, mask, dropout = operands
+    if not (deterministic or target.portable or dropout) and sm90_one_pass.suits(q, k, mask.window):
+        return sm90_one_pass.gradients(*operands, scale=scale, target=target)
     kernel = sm80_backward.gradients if target.portable else sm90_backward.gradients
-    return kernel(*operands, target=target, **options)
+    run = functools.partial(kernel, *operands, scale=scale, target=target)
+    return [*run(of_keys=False), *run(of_keys=True)]
 
 
 def decode(

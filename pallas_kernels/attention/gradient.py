@@ -24,8 +24,10 @@ def forward(*operands: Any, scale: float, target: Target) -> tuple[jax.Array, _S
     return out, (operands, out, log_totals)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "target"))
-def backward(saved: _Saved, d_out: jax.Array, *, scale: float, target: Target) -> tuple[Any, ...]:
+@functools.partial(jax.jit, static_argnames=("scale", "deterministic", "target"))
+def backward(
+    saved: _Saved, d_out: jax.Array, *, scale: float, deterministic: bool, target: Target
+) -> tuple[Any, ...]:
     (q, k, v, mask, q_rope, dropout), out, log_totals = saved
     (q, k, v), restore = jax.vjp(functools.partial(clear_and_rotate, mask), q, k, v, q_rope)
     d_out = zero_past(mask.q_lengths, d_out)
@@ -37,17 +39,7 @@ def backward(saved: _Saved, d_out: jax.Array, *, scale: float, target: Target) -
     means = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=3).swapaxes(1, 2)
     statistics = log_totals, pad_to_multiple(means, BLOCK_Q)
 
-    run = functools.partial(
-        designs.gradients,
-        q,
-        k,
-        v,
-        d_out,
-        statistics,
-        mask,
-        dropout,
-        scale=scale,
-        target=target,
-    )
-    d_q, d_k, d_v, d_rope = restore((*run(of_keys=False), *run(of_keys=True)))
+    operands = q, k, v, d_out, statistics, mask, dropout
+    gradients = designs.gradients(operands, scale, deterministic, target)
+    d_q, d_k, d_v, d_rope = restore(tuple(gradients))
     return d_q, d_k, d_v, None, d_rope, None

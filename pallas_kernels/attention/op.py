@@ -31,6 +31,7 @@ def flash_attention(
     kv_lengths: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
+    deterministic: bool = True,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Returns `softmax(scale * q @ k.T) @ v` for each head, in `q`'s shape and dtype.
@@ -54,6 +55,8 @@ def flash_attention(
       dropout_rate, dropout_key: a Python number in [0, 1), and a JAX random key. So many of
         the weights are zeroed, and the rest scaled up. The mask depends only on the key and
         the shapes, whatever the implementation, and is never stored.
+      deterministic: if False, q's gradient may be summed in any order. On Hopper that is
+        faster for heads up to 64 and at least 4096 keys, without dropout.
     """
     op = "flash_attention"
     _check_heads(op, q, k, v)
@@ -92,7 +95,7 @@ def flash_attention(
         _obstacle(q, scale),
         portable_design="mma flash attention",
         simulator_since=(0, 12),
-        vjp=(forward, backward),
+        vjp=(forward, functools.partial(backward, deterministic=bool(deterministic))),
     )
 
     def attend(

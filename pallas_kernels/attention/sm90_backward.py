@@ -8,7 +8,8 @@ group's heads. Each gradient is summed in one place, so the result is determinis
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ from pallas_kernels.ring import Ring
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
-_CONSUMERS = BLOCK_Q // MMA_ROWS
+CONSUMERS = BLOCK_Q // MMA_ROWS
 
 type _Sums = list[list[jax.Array]]  # The panels of each gradient.
 
@@ -63,8 +64,29 @@ def gradients(
     tiles: BackwardTiles | None = None,
 ) -> list[jax.Array]:
     """Returns `[d_k, d_v]` or `[d_q]`. `statistics` are as `gradient.backward` makes them."""
-    head_dim, panels = q.shape[3], cdiv(q.shape[3], PANEL)
-    tiles = tiles or choose_backward_tiles(head_dim, of_keys, dropout is not None)
+    tiles = tiles or choose_backward_tiles(q.shape[3], of_keys, dropout is not None)
+    name = "flash_attention_dkv" if of_keys else "flash_attention_dq"
+    block = functools.partial(Block, of_keys, scale, target)
+    return launch(block, name, (q, k, v, d_out, statistics, mask, dropout), of_keys, target, tiles)
+
+
+def launch(
+    make_block: Callable[..., "Block"],
+    name: str,
+    operands: tuple[Any, ...],
+    of_keys: bool,
+    target: Target,
+    tiles: BackwardTiles,
+    helpers: int = 0,
+    in_place: tuple[jax.Array, ...] = (),
+    **more_scratch: Any,
+) -> list[jax.Array]:
+    """Returns the gradients, and then the arrays `in_place`, which a subclass of `Block` changes.
+
+    That may have `helpers`, further warpgroups that read the held rows.
+    """
+    q, k, v, d_out, statistics, mask, dropout = operands
+    head_dim, panels, readers = q.shape[3], cdiv(q.shape[3], PANEL), CONSUMERS + helpers
     q, k, v, d_out = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v, d_out))
     held, streamed = ((k, v), (q, d_out)) if of_keys else ((q, d_out), (k, v))
     (batch, rows, heads, _), (_, columns, streamed_heads, _) = held[0].shape, streamed[0].shape
@@ -73,42 +95,42 @@ def gradients(
     schedule = Schedule.of(batch * heads * parts, rows, bytes_per_head, target.cores)
 
     def body(*refs: Ref, **scratch: Ref) -> None:
-        for name in "held_ring", "first_ring", "second_ring":
-            scratch[name] = Ring(*scratch[name])
-        block = _Block(of_keys, scale, target, tiles, schedule, *refs, **scratch)
-        warpgroup = lax.axis_index("warpgroup")
-        pl.when(warpgroup == _CONSUMERS)(block.produce)
-        pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
+        rings = {key: Ring(*each) for key, each in scratch.items() if key.endswith("_ring")}
+        changed, others = refs[: len(in_place)], refs[len(in_place) :]
+        make_block(tiles, schedule, *others, *changed, **scratch | rings).run()
 
-    held_shape = tiles.held_stages, _CONSUMERS, 2, panels, MMA_ROWS, PANEL
+    held_shape = tiles.held_stages, CONSUMERS, 2, panels, MMA_ROWS, PANEL
     statistic_type = plgpu.SMEM((tiles.stages * tiles.block,), jnp.float32)
     streamed_type = TileType((tiles.stages, panels, tiles.block, PANEL), q.dtype)
     kernel = mosaic.launch(
         body,
         target,
-        name="flash_attention_dkv" if of_keys else "flash_attention_dq",
+        name=name,
         out_type=([jax.ShapeDtypeStruct(held[0].shape, q.dtype)] * (2 if of_keys else 1),),
         grid={"worker": schedule.workers},
-        warpgroups=_CONSUMERS + 1,
+        warpgroups=readers + 1,
         scratch={
             "held_smem": TileType(held_shape, q.dtype),
             "first_smem": streamed_type,
             "second_smem": streamed_type,
             "statistics_smem": [statistic_type] * 2 if of_keys else [],
-            "staging": TileType((_CONSUMERS, 2, MMA_ROWS, PANEL), q.dtype),
-            "held_ring": Ring.barriers(tiles.held_stages, 2 * _CONSUMERS * panels, _CONSUMERS),
-            "first_ring": Ring.barriers(tiles.stages, panels + 2 * of_keys, _CONSUMERS),
-            "second_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
+            "staging": TileType((CONSUMERS, 1 if helpers else 2, MMA_ROWS, PANEL), q.dtype),
+            "held_ring": Ring.barriers(tiles.held_stages, 2 * CONSUMERS * panels, readers),
+            "first_ring": Ring.barriers(tiles.stages, panels + 2 * of_keys, CONSUMERS),
+            "second_ring": Ring.barriers(tiles.stages, panels, CONSUMERS),
+            **more_scratch,
         },
+        detect_races=not in_place or rows <= BLOCK_Q,  # Atomic sums look like races.
+        in_place=len(in_place),
     )
     mask = mask.mirror() if of_keys else mask
     block_mask = BlockMask.of(mask, rows, columns, BLOCK_Q, tiles.block)
     dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
-    [results] = kernel(held, streamed, statistics, block_mask, dropout)
-    return [x[..., :head_dim] for x in results]
+    results, *changed = kernel(*in_place, held, streamed, statistics, block_mask, dropout)
+    return [x[..., :head_dim] for x in (*results, *changed)]
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     """One turn: held rows, and for each streamed head `visits` blocks from `last` down."""
 
     batch: jax.Array
@@ -120,8 +142,10 @@ class _Work(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class Block:
     """One block's view of the kernel. Of a pair, the first is q or k, the second d_out or v."""
+
+    CONSUMER_REGISTERS: ClassVar[int] = 240
 
     of_keys: bool
     scale: float
@@ -134,6 +158,7 @@ class _Block:
     mask: BlockMask
     dropout: Dropout | None
     results: list[Ref]
+    _: dataclasses.KW_ONLY
     held_smem: Tile
     first_smem: Tile
     second_smem: Tile
@@ -148,16 +173,21 @@ class _Block:
         """For each held one."""
         return max(self.streamed[0].shape[2] // self.held[0].shape[2], 1)
 
-    def locate(self, turn: jax.Array) -> _Work:
+    def run(self) -> None:
+        warpgroup = lax.axis_index("warpgroup")
+        pl.when(warpgroup == CONSUMERS)(self.produce)
+        pl.when(warpgroup < CONSUMERS)(lambda: self.consume(warpgroup))
+
+    def locate(self, turn: jax.Array) -> Work:
         index, block = self.schedule.block(turn)
         if self.of_keys:  # Here the first rows have the most work.
             block = self.schedule.q_blocks - 1 - block
         heads, parts = self.held[0].shape[2], self.first_smem.mma.shape[1] // self.tiles.panels
         first_panel = mod(index, parts) * self.tiles.panels if parts > 1 else 0
         batch, head = div(index, parts * heads), mod(div(index, parts), heads)
-        return _Work(batch, head, first_panel, block * BLOCK_Q, *self.mask.blocks(batch, block))
+        return Work(batch, head, first_panel, block * BLOCK_Q, *self.mask.blocks(batch, block))
 
-    def streamed_place(self, work: _Work, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def streamed_place(self, work: Work, i: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The head and the block of a turn's visit `i`."""
         if not self.of_keys:
             return div(work.head, self.held[0].shape[2] // self.streamed[0].shape[2]), work.last - i
@@ -171,7 +201,7 @@ class _Block:
         def fetch_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work = self.locate(turn)
             slot = self.held_ring.claim(turn)
-            for consumer in range(_CONSUMERS):
+            for consumer in range(CONSUMERS):
                 where = work.batch, work.row + consumer * MMA_ROWS, work.head
                 for i, source in enumerate(self.held):
                     tile, landed = self.held_smem[slot, consumer, i], self.held_ring.full.at[slot]
@@ -186,7 +216,7 @@ class _Block:
         self.first_ring.drain(steps)
         self.second_ring.drain(steps)
 
-    def fetch_streamed(self, work: _Work, i: jax.Array, step: jax.Array) -> None:
+    def fetch_streamed(self, work: Work, i: jax.Array, step: jax.Array) -> None:
         head, block = self.streamed_place(work, i)
         size = self.tiles.block
         where = work.batch, block * size, head
@@ -202,7 +232,7 @@ class _Block:
         blocks.fetch_head(self.streamed[1], *where, self.second_smem[slot], landed)
 
     def consume(self, consumer: jax.Array) -> None:
-        plgpu.set_max_registers(240, action="increase")
+        plgpu.set_max_registers(self.CONSUMER_REGISTERS, action="increase")
 
         def sum_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work = self.locate(turn)
@@ -213,7 +243,7 @@ class _Block:
             held = self.held_smem[self.held_ring.wait(turn), consumer]
 
             def visit(i: jax.Array, sums: _Sums) -> _Sums:
-                return self.visit(work, held, own, i, step + i, sums)
+                return self.visit(consumer, work, held, own, i, step + i, sums)
 
             zeros = [blocks.zero_sums(self.tiles.panels) for _ in self.results]
             sums = lax.fori_loop(0, visits, visit, zeros)
@@ -230,7 +260,8 @@ class _Block:
 
     def visit(
         self,
-        work: _Work,
+        consumer: jax.Array,
+        work: Work,
         held: Tile,
         own_statistics: list[jax.Array],
         i: jax.Array,
@@ -248,7 +279,7 @@ class _Block:
             self.second_ring.release(step)  # Only dV reads the second again.
 
         # The weights again, and from their cotangents the scores'.
-        scores = self.mask.apply_if_crossed(scores, work.batch, work.row, block)
+        scores = self.masked(scores, consumer, work, block)
         statistics = own_statistics or [
             plgpu.load(ref.at[pl.ds(slot * size, size)], layout=PER_COLUMN, optimized=False)
             for ref in self.statistics_smem
@@ -269,8 +300,17 @@ class _Block:
 
         # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and weights @ d_out is dV.
         pairs = list(zip(factors, streamed, strict=False))
-        sums = blocks.add_products(sums, pairs, work.first_panel)
+        pass_on = functools.partial(self.pass_on, factors[0], consumer, step)
+        sums = blocks.add_products(sums, pairs, work.first_panel, meanwhile=pass_on)
         self.first_ring.release(step)
         if self.of_keys:
             self.second_ring.release(step)
         return sums
+
+    def masked(
+        self, scores: jax.Array, consumer: jax.Array, work: Work, block: jax.Array
+    ) -> jax.Array:
+        return self.mask.apply_if_crossed(scores, work.batch, work.row, block)
+
+    def pass_on(self, d_scores: jax.Array, consumer: jax.Array, step: jax.Array) -> None:
+        """For a subclass, while the tensor cores add to the gradients."""

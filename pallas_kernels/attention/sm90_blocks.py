@@ -4,7 +4,7 @@ A head is held as panels of 64 columns, which lets TMA take any length and zero-
 size that is no multiple of 64.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +73,7 @@ def add_products(
     sums: Sequence[Sequence[jax.Array]],
     pairs: Sequence[tuple[jax.Array, Tile]],
     first_panel: Index = 0,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> list[list[jax.Array]]:
     """Returns `sums[i] + left @ right` for each pair, such as the weights and v."""
 
@@ -80,6 +81,7 @@ def add_products(
         for accumulators, (left, right) in zip(heads, pairs, strict=True):
             for i, accumulator in enumerate(accumulators):
                 plgpu.wgmma(accumulator, left, right[first_panel + i].mma)
+        meanwhile()
 
     return pl.run_state(add)([[plgpu.ACC.init(panel) for panel in head] for head in sums])
 

@@ -1,11 +1,14 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.attention import gradient, sm90_one_pass
 from tests.kernels.test_attention import attention, qkv
-from tests.support import KERNEL, assert_gradient_parity, full, runs_attention
+from tests.support import KERNEL, assert_gradient_parity, full, hopper_only, runs_attention
 
 
 @runs_attention
@@ -55,7 +58,7 @@ def test_nan_past_the_lengths_is_harmless(length):
     valid = (jnp.arange(length) < lengths[:, None])[:, :, None, None]
     operands = [jnp.where(valid, x, jnp.nan) for x in qkv(3, length, length, 1, 1, 64)]
     gradients = assert_gradient_parity(attention(q_lengths=lengths, kv_lengths=lengths), *operands)
-    assert not any(jnp.where(valid, 0, gradient).any() for gradient in gradients)
+    assert not any(jnp.where(valid, 0, each).any() for each in gradients)
 
 
 @runs_attention
@@ -70,7 +73,7 @@ def test_segments_with_a_query_that_sees_nothing(length):
 @pytest.mark.parametrize(("q_len", "kv_len"), [(0, 4), (4, 0)])
 def test_empty(q_len, kv_len):
     gradients = assert_gradient_parity(pk.flash_attention, *qkv(1, q_len, kv_len, 2, 1, 8))
-    assert not any(gradient.any() for gradient in gradients)
+    assert not any(each.any() for each in gradients)
 
 
 @runs_attention
@@ -89,6 +92,49 @@ def test_one_key_with_a_very_low_score():
 def test_dropout_has_the_same_mask_everywhere(shape):
     attend = attention(causal=True, dropout_rate=0.2, dropout_key=jax.random.key(1))
     assert_gradient_parity(attend, *qkv(*shape))
+
+
+@pytest.fixture
+def one_pass(monkeypatch):
+    """Lets the one-pass kernel take short sequences, and checks that it ran."""
+    calls, kernel = [], sm90_one_pass.gradients
+    monkeypatch.setattr(sm90_one_pass, "_FEWEST_KEYS", 1)
+    monkeypatch.setattr(
+        sm90_one_pass, "gradients", lambda *a, **k: calls.append(0) or kernel(*a, **k)
+    )
+    gradient.backward.clear_cache()
+    yield functools.partial(attention, deterministic=False)
+    assert calls
+
+
+@hopper_only
+@runs_attention
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 313, 313, 2, 1, 64), {"causal": True}),
+        ((1, 70, 256, 1, 1, 20), {}),
+        ((1, 270, 200, 1, 1, 64), {"window": 50, "scale": 0.3}),
+        ((1, 260, 260, 1, 1, 64), {"segment_ids": np.arange(260)[None] // 110}),
+        full((2, 4096, 4096, 32, 8, 64), {"causal": True}),
+        full((3, 1000, 5077, 15, 5, 40), {"causal": True, "window": 4500}),
+    ],
+)
+def test_one_pass(one_pass, shape, options):
+    assert_gradient_parity(one_pass(**options), *qkv(*shape))
+
+
+@hopper_only
+@runs_attention
+@pytest.mark.parametrize("lengths", [None, np.array([70, 0, 2])], ids=["ragged", "padded"])
+def test_one_pass_gives_no_weight_to_keys_past_the_end(one_pass, lengths):
+    q, k, v = qkv(3, 9, 70, 1, 1, 64, jnp.float16)
+    ours, two_passes = (
+        jax.vjp(attend(kv_lengths=lengths, implementation=KERNEL), q / 4 + 2, k / 4 - 2, v)[1](q)
+        for attend in (one_pass, attention)
+    )
+    for given, expected in zip(ours, two_passes, strict=True):
+        np.testing.assert_allclose(given, expected, rtol=2e-3, atol=1e-4, equal_nan=False)
 
 
 def test_dropout_is_unbiased_and_uncorrelated():
