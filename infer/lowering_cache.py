@@ -37,7 +37,7 @@ def kept(function: Callable[..., Any], constants: str) -> Callable[..., Any]:
         @jax.jit
         def flat(*leaves: jax.Array) -> list[jax.Array]:
             nonlocal results
-            arrays, results = jax.tree.flatten(function(*structure.unflatten(leaves)))
+            arrays, results = jax.tree.flatten(function(*jax.tree.unflatten(structure, leaves)))
             return arrays
 
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]

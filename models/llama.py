@@ -36,23 +36,24 @@ class Attention(nnx.Module):
         cache: LayerCache | None,
         dropout: Dropout,
     ) -> tuple[jax.Array, LayerCache]:
-        q, k, v = self._project(x, norm, None if self.config.qk_norm else rope)
+        q, k, v, x = self._project(x, norm, None if self.config.qk_norm else rope)
         if self.config.qk_norm:
             q, k = pk.apply_rope(self.q_norm(q), rope), pk.apply_rope(self.k_norm(k), rope)
         heads, cache = attend((q, k, v), positions, cache, dropout.at(0), window=self.window)
         return dropout.at(1).branch(self.o_proj, heads, x), cache
 
     def _project(self, x: jax.Array, norm: RMSNorm, rope: pk.Rope | None) -> tuple[jax.Array, ...]:
+        """Returns q, k and v, and `x` for the skip connection."""
         layers, head_dim = (self.q_proj, self.k_proj, self.v_proj), self.config.head_dim
         if fusable(*layers):
             weights, biases = [y.matrix for y in layers], [y.bias_or_none for y in layers]
             dense = not self.q_proj.is_quantized
             return pk.qkv_projection(
-                x, weights, head_dim, biases, rope, transpose_w=dense, norm=norm.fused
+                x, weights, head_dim, biases, rope, transpose_w=dense, norm=norm.fused, keep=True
             )
-        x = norm(x)
-        q, k, v = (y(x).reshape(*x.shape[:2], y.outputs // head_dim, head_dim) for y in layers)
-        return (pk.apply_rope(q, rope), pk.apply_rope(k, rope), v) if rope else (q, k, v)
+        rows = norm(x)
+        q, k, v = (y(rows).reshape(*x.shape[:2], y.outputs // head_dim, head_dim) for y in layers)
+        return (pk.apply_rope(q, rope), pk.apply_rope(k, rope), v, x) if rope else (q, k, v, x)
 
 
 class MLP(nnx.Module):
@@ -66,7 +67,9 @@ class MLP(nnx.Module):
         gate, up, activation = self.gate_proj, self.up_proj, self.config.activation
         if fusable(gate, up) and not self.config.mlp_bias:
             weights, dense = (gate.matrix, up.matrix), not up.is_quantized
-            hidden = pk.gated_matmul(x, *weights, activation, transpose_w=dense, norm=norm.fused)
+            hidden, x = pk.gated_matmul(
+                x, *weights, activation, transpose_w=dense, norm=norm.fused, keep=True
+            )
         else:
             normalized = norm(x)
             hidden = gate(normalized, activation) * up(normalized)

@@ -27,21 +27,23 @@ def solve(
     named: Mapping[str, Any],
     scale: jax.Array | None = None,
     eps: float = 0.0,
+    keep: bool = False,
 ) -> tuple[jax.Array, ...]:
-    """With a `scale`, normalises the rows first."""
+    """With a `scale`, normalises the rows first. With `keep`, `problem.a` is a last result."""
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
     kernel = quant_designs.kernel(problem) if packed else _dense_kernel(problem)
     plain: Any = quant_reference.solve if packed else reference.solve
-    if one_row := gemv_tiles.suits(problem):
+    if gemv_tiles.suits(problem):
         kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
-    if scale is not None and one_row and problem.k <= MAX_WIDTH:
-        kernel = normalized.kernel(kernel, Packed if packed else Dense, eps)
-        plain = functools.partial(normalized.reference, plain, eps)
+    if scale is not None and not kernel.obstacle and problem.k <= MAX_WIDTH:
+        kernel = normalized.kernel(kernel, Packed if packed else Dense, eps, keep)
+        plain = functools.partial(normalized.reference, plain, eps, keeps=keep)
         return dispatch(op, implementation, kernel, plain, (problem, scale), named)
+    kept = [problem.a] * keep
     if scale is not None:
         rows = rms_norm(problem.a, scale, eps, implementation=implementation)
         problem = dataclasses.replace(problem, a=rows)
-    return dispatch(op, implementation, kernel, plain, (problem,), named)
+    return *dispatch(op, implementation, kernel, plain, (problem,), named), *kept
 
 
 def _dense_kernel(problem: Problem) -> Kernel:

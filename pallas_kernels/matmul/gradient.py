@@ -103,8 +103,10 @@ def through_epilogue(
     if output.rope:
         # Only the tables' own gradient needs this product, so it is almost always dead code.
         plain = dataclasses.replace(problem, outputs=(dataclasses.replace(output, rope=None),))
-        _, unrotate = jax.vjp(reference.rotate_heads, *solve(plain, target), output.rope)
-        cotangent, d_rope = unrotate(cotangent)
+        by_tables = functools.partial(reference.rotate_heads, solve(plain, target)[0])
+        [d_rope] = jax.vjp(by_tables, output.rope)[1](cotangent)
+        # XLA takes half as long for this as for the same rotation from `jax.vjp`.
+        cotangent = reference.rotate_heads(cotangent, (output.rope[0], -output.rope[1]))
     d_products: _Arrays = (cotangent,)
     if output.activation or output.bias is not None:
         d_products, d_bias = epilogue_gradient.pull_back(

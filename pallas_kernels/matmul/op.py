@@ -119,12 +119,14 @@ def gated_matmul(
     *,
     transpose_w: bool = False,
     norm: Norm | None = None,
+    keep: bool = False,
     implementation: Implementation = "auto",
-) -> jax.Array:
+) -> Any:
     """Returns `activation(x @ w_gate) * (x @ w_up)`: SwiGLU with "silu", GeGLU with "gelu".
 
     `x` is `[..., K]`, and the weights `[K, N]`, or `[N, K]` with `transpose_w`. Dtypes,
     precision, padding and `norm` are as in `matmul`. The weights may be quantized, both alike.
+    `keep` returns the pair `(result, x)`, for a skip connection around a `norm`: see `rms_norm`.
     """
     check_same_float_dtype("gated_matmul", x=x, w_gate=w_gate, w_up=w_up)
     n = _shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
@@ -133,11 +135,13 @@ def gated_matmul(
     check_activation("gated_matmul", activation)
     scale, eps = _checked_norm("gated_matmul", norm, x.shape[-1])
 
-    def multiply(x: jax.Array, w_gate: Any, w_up: Any, scale: Any) -> jax.Array:
+    def multiply(x: jax.Array, w_gate: Any, w_up: Any, scale: Any) -> Any:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
         problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
-        [result] = solve("gated_matmul", implementation, problem, {"x": x, "w": w_gate}, scale, eps)
-        return result.reshape(*x.shape[:-1], n)
+        named = {"x": x, "w": w_gate}
+        results = solve("gated_matmul", implementation, problem, named, scale, eps, keep)
+        result = results[0].reshape(*x.shape[:-1], n)
+        return (result, results[1].reshape(x.shape)) if keep else result
 
     return over_batch(multiply, x, w_gate, w_up, scale, batched=(x.ndim > 1, False, False, False))
 
@@ -151,8 +155,9 @@ def qkv_projection(
     *,
     transpose_w: bool = False,
     norm: Norm | None = None,
+    keep: bool = False,
     implementation: Implementation = "auto",
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     """Returns q, k and v, each `[batch, seq, heads, head_dim]`, from one kernel.
 
     Heads of 32, 64 or 128 are rotated in the kernel's epilogue, so that RoPE costs no pass
@@ -165,6 +170,7 @@ def qkv_projection(
       weights: for q, k and v, each `[K, heads * head_dim]`, or transposed with `transpose_w`.
       biases: for q, k and v, each `[heads * head_dim]` or None.
       rope: from `rope_tables`, for positions `[seq]` or `[batch, seq]`. Rotates q and k.
+      keep: returns `x` after them, for a skip connection around a `norm`: see `rms_norm`.
     """
     op = "qkv_projection"
     if len(weights) != 3 or len(biases) != 3:
@@ -183,7 +189,7 @@ def qkv_projection(
 
     def project(
         x: jax.Array, weights: Sequence[Any], biases: Sequence[Any], rope: Rope | None, scale: Any
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    ) -> tuple[jax.Array, ...]:
         tokens, tables, named = x.shape[:-1], None, dict(zip(_QKV, weights, strict=True))
         if rope is not None and head_dim in _FUSED_ROPE_HEAD_DIMS:
             cos, sin = (_one_matrix(jnp.broadcast_to(t, (*tokens, t.shape[-1])))[0] for t in rope)
@@ -193,11 +199,11 @@ def qkv_projection(
             for (name, w), bias in zip(named.items(), biases, strict=True)
         )
         problem = Problem(_one_matrix(x), outputs, x.dtype, transpose_b=transpose_w)
-        results = solve(op, implementation, problem, {"x": x, **named}, scale, eps)
-        q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results)
+        results = solve(op, implementation, problem, {"x": x, **named}, scale, eps, keep)
+        q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results[:3])
         if rope is not None and tables is None:
             q, k = apply_rope(q, rope), apply_rope(k, rope)
-        return q, k, v
+        return q, k, v, *(kept.reshape(x.shape) for kept in results[3:])
 
     batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim, False
     return over_batch(project, x, list(weights), biases, rope, scale, batched=batched)

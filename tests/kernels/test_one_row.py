@@ -52,7 +52,7 @@ def test_norm_and_gate(scheme, m, k, n):
     x, scale = normals((m, k), (k,))
     with pk.explain() as choices:
         assert_parity(mlp, x * 300, scale, *weights(scheme, k, n, n))
-    assert sum(choice.implementation == KERNEL for choice in choices) == (1 if m == 1 else 2)
+    assert sum(choice.implementation == KERNEL for choice in choices) == 1
 
 
 @pytest.mark.parametrize(
@@ -95,6 +95,42 @@ def test_packed_weights_take_tiny_and_huge_rows(size):
 @pytest.mark.parametrize("m", [1, 5])
 def test_gradients(m):
     assert_gradient_parity(head, *normals((m, 128), (128,), (64, 128)))
+
+
+def with_skips(x, scale, w, keep=True):
+    norm, dense = None if scale is None else (scale, 1e-6), not isinstance(w[0], pk.Quantized)
+    options = {"transpose_w": dense, "norm": norm, "keep": keep}
+    q, k, v, *kept = pk.qkv_projection(x, w, 32, **options)
+    x = (q + k + v).reshape(x.shape) + (kept[0] if keep else x)
+    y = pk.gated_matmul(x, *w[:2], **options)
+    return y[0] + y[1] if keep else y + x
+
+
+@pytest.mark.parametrize(("m", "normed"), [(1, True), (70, True), (5, False)])
+def test_keep_carries_a_skip_connection(m, normed):
+    x, scale = normals((1, m, 64), (64,))
+    operands = x, scale if normed else None, weights("dense", 64, 64, 64, 64)
+    assert_gradient_parity(with_skips, *operands)
+    with pk.use_implementation("xla"):
+        np.testing.assert_array_equal(with_skips(*operands), with_skips(*operands, keep=False))
+
+
+def test_keep_with_quantized_weights():
+    (x, scale), w = normals((1, 1, 64), (64,)), weights("int8", 64, 64, 64, 64)
+    with pk.use_implementation(KERNEL):
+        ours, plain = (
+            jax.grad(lambda x, k=k: with_skips(x, scale, w, k).sum())(x) for k in (True, False)
+        )
+    np.testing.assert_allclose(
+        np.float32(ours), np.float32(plain), atol=float(abs(plain).max()) / 64
+    )
+
+
+def test_a_gradient_saves_no_normalised_rows():
+    x, scale, w = normals((70, 128), (128,), (64, 128))
+    with pk.use_implementation(KERNEL):
+        saved = jax.eval_shape(lambda *operands: jax.vjp(head, *operands)[1], x, scale, w)
+    assert sum(each.size == x.size for each in jax.tree.leaves(saved)) == 1
 
 
 def test_vmap():
