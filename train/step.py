@@ -32,7 +32,7 @@ class Trainer:
         self._dtype, self._optimizer = resolve_dtype(run.dtype, training=True), optimizer.build(run)
         self._frozen = jax.tree.map(self._placement.weight, task.frozen)
         self._jitted_update = jax.jit(self._update, donate_argnums=0)
-        self._jitted_evaluate = jax.jit(self._evaluate)
+        self._jitted_evaluate, self._jitted_pack = jax.jit(self._evaluate), jax.jit(self._pack)
 
     def first_state(self) -> State:
         weights = jax.tree.map(self._placement.weight, self._task.weights)
@@ -40,17 +40,19 @@ class Trainer:
             return State(weights, self._optimizer.init(weights))
 
     def packed(self, state: State) -> State:
-        """For bfloat16 its matrices are `Halves`."""
-        return self._converted(state, self._pack)
+        """For bfloat16 its matrices are `Halves`. `state` is given up."""
+        return self._converted(state, self._jitted_pack)
 
     def unpacked(self, state: State) -> State:
-        return self._converted(state, _unpack)
+        """`state` is given up."""
+        return self._converted(state, jax.jit(halves.joined))
 
     def check(self, state: State) -> None:
         """Traces a step, so that an op can refuse its operands. The first step reuses the trace."""
         batch = self.batch(0)
         with jax.set_mesh(self._placement.mesh):
-            packed = state._replace(weights=jax.eval_shape(self._pack, state.weights))
+            weights = jax.eval_shape(lambda w: jax.tree.map(self._pack, w), state.weights)
+            packed = State(weights, state.optimizer)
             self._jitted_update.trace(packed, self._frozen, batch, np.int32(0))
 
     def step(self, state: State, step: int) -> tuple[State, dict[str, jax.Array]]:
@@ -76,7 +78,8 @@ class Trainer:
     def _update(
         self, state: State, frozen: Weights, batch: Any, step: jax.Array
     ) -> tuple[State, dict[str, jax.Array]]:
-        narrow, weights = self._cast(state.weights), _unpack(state.weights)
+        narrow = self._cast(state.weights)
+        weights = {name: halves.joined(weight) for name, weight in state.weights.items()}
         key = jax.random.fold_in(jax.random.key(self._run.seed), step)
 
         def differentiate(examples: Any, index: Any) -> Any:
@@ -95,7 +98,7 @@ class Trainer:
             "learning_rate": optimizer.learning_rate(self._run, step),
         }
         weights = jax.tree.map(jnp.add, weights, changes) | notes.statistics
-        return State(self._pack(weights), optimizer_state), metrics
+        return State(jax.tree.map(self._pack, weights), optimizer_state), metrics
 
     def _evaluate(self, weights: Weights, frozen: Weights, batch: Any) -> Any:
         """Each metric times the share of the examples that count, and that share."""
@@ -116,15 +119,14 @@ class Trainer:
 
         return {name: cast(weight) for name, weight in weights.items()}
 
-    def _pack(self, weights: Weights) -> Weights:
-        splits = self._dtype == jnp.bfloat16
-        return {
-            name: halves.split(w) if splits and w.ndim > 1 else w for name, w in weights.items()
-        }
+    def _pack(self, weight: jax.Array) -> Any:
+        return halves.split(weight) if self._dtype == jnp.bfloat16 and weight.ndim > 1 else weight
 
-    def _converted(self, state: State, convert: Callable[[Weights], Weights]) -> State:
+    def _converted(self, state: State, convert: Callable[[Any], Any]) -> State:
+        """One weight at a time, so that each can take the memory that the last one left."""
         with jax.set_mesh(self._placement.mesh):
-            return state._replace(weights=jax.jit(convert)(state.weights))
+            weights = {name: convert(state.weights.pop(name)) for name in list(state.weights)}
+        return State(weights, state.optimizer)
 
     def _mean(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
         """The float32 mean of `function(examples, index)` over the batch's slices."""
@@ -140,7 +142,3 @@ class Trainer:
         return lax.fori_loop(
             0, count, lambda i, total: jax.tree.map(jnp.add, total, share(i)), zeros
         )
-
-
-def _unpack(weights: Weights) -> Weights:
-    return {name: halves.joined(weight) for name, weight in weights.items()}
