@@ -34,6 +34,11 @@ def _look_up(ids: jax.Array, table: jax.Array) -> jax.Array:
 def _look_up_jvp(
     operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    ids, table = operands
-    wide = tangents[1].astype(jnp.promote_types(table.dtype, jnp.float32))
-    return _look_up(ids, table), _rows(ids, wide, 0).astype(table.dtype)
+    (ids, table), places, tangent = operands, operands[0], tangents[1]
+    if 0 < 2 * ids.size < len(table):  # A gradient then sums in a row for each id that occurs.
+        flat, order = ids.ravel(), jnp.arange(ids.size, dtype=jnp.int32)
+        lasts = jnp.zeros(len(table), jnp.int32).at[flat].max(order, wrap_negative_indices=False)
+        places = _rows(flat, lasts, -1)
+        tangent = _rows(jnp.where(places == order, flat, -1), tangent, 0)
+    wide = tangent.astype(jnp.promote_types(table.dtype, jnp.float32))
+    return _look_up(ids, table), _rows(places.reshape(ids.shape), wide, 0).astype(table.dtype)

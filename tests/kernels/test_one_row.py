@@ -97,33 +97,26 @@ def test_gradients(m):
     assert_gradient_parity(head, *normals((m, 128), (128,), (64, 128)))
 
 
-def with_skips(x, scale, w, keep=True):
-    norm, dense = None if scale is None else (scale, 1e-6), not isinstance(w[0], pk.Quantized)
-    options = {"transpose_w": dense, "norm": norm, "keep": keep}
-    q, k, v, *kept = pk.qkv_projection(x, w, 32, **options)
-    x = (q + k + v).reshape(x.shape) + (kept[0] if keep else x)
-    y = pk.gated_matmul(x, *w[:2], **options)
-    return y[0] + y[1] if keep else y + x
-
-
+@pytest.mark.parametrize("op", ["gated", "qkv"])
 @pytest.mark.parametrize(("m", "normed"), [(1, True), (70, True), (5, False)])
-def test_keep_carries_a_skip_connection(m, normed):
-    x, scale = normals((1, m, 64), (64,))
-    operands = x, scale if normed else None, weights("dense", 64, 64, 64, 64)
-    assert_gradient_parity(with_skips, *operands)
-    with pk.use_implementation("xla"):
-        np.testing.assert_array_equal(with_skips(*operands), with_skips(*operands, keep=False))
+def test_keep_carries_a_skip_connection(op, m, normed):
+    def product(x, scale, w):
+        options = {"transpose_w": True, "norm": (scale, 1e-6) if normed else None, "keep": True}
+        if op == "qkv":
+            return pk.qkv_projection(x, w, 32, **options)
+        return pk.gated_matmul(x, *w[:2], **options)
+
+    x, scale = normals((1, m, 256), (256,))
+    operands = x, scale, weights("dense", 256, 128, 128, 128)
+    np.testing.assert_array_equal(assert_parity(product, *operands)[-1], x)
+    assert_gradient_parity(product, *operands)
 
 
 def test_keep_with_quantized_weights():
-    (x, scale), w = normals((1, 1, 64), (64,)), weights("int8", 64, 64, 64, 64)
-    with pk.use_implementation(KERNEL):
-        ours, plain = (
-            jax.grad(lambda x, k=k: with_skips(x, scale, w, k).sum())(x) for k in (True, False)
-        )
-    np.testing.assert_allclose(
-        np.float32(ours), np.float32(plain), atol=float(abs(plain).max()) / 64
-    )
+    (x, scale), w = normals((1, 64), (64,)), weights("int8", 64, 64, 64)
+    gated = functools.partial(pk.gated_matmul, norm=(scale, 1e-6), keep=True, implementation=KERNEL)
+    (y, kept), pull_back = jax.vjp(lambda x: gated(x, *w), x)
+    np.testing.assert_array_equal([kept, *pull_back((0 * y, -x))], [x, -x])
 
 
 def test_a_gradient_saves_no_normalised_rows():

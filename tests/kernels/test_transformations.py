@@ -112,8 +112,11 @@ def test_remat(name):
         assert "dot_general" not in lower_for_cuda(gradients, *normals(*shapes))
 
 
-def test_embedding_sums_a_repeated_id_in_float32():
-    [table], ids = normals((3, 8)), np.array([1] * 1024 + [2, 7])
-    rows, pull_back = jax.vjp(functools.partial(pk.embedding, ids=ids), table)
-    np.testing.assert_array_equal(np.float32(rows[-3:]), [table[1], table[2], [np.nan] * 8])
-    assert pull_back(jnp.ones_like(rows))[0][:, 0].tolist() == [0, 1024, 1]
+@pytest.mark.parametrize("count", [3, 5000])
+def test_embedding_sums_a_repeated_id_in_float32(count):
+    [table], ids = normals((count, 8)), np.array([-1] + [1] * 1023 + [1, 2, 7000]).reshape(13, 79)
+    look_up = functools.partial(pk.embedding, ids=ids)
+    rows, pull_back = jax.vjp(look_up, table)
+    np.testing.assert_array_equal(np.float32(rows[-1, -3:]), [table[1], table[2], [np.nan] * 8])
+    assert pull_back(jnp.ones_like(rows))[0][:, 0].tolist() == [0, 1024, 1] + [0] * (count - 3)
+    np.testing.assert_array_equal(jax.jvp(look_up, [table], [table])[1], jnp.nan_to_num(rows))
