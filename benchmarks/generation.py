@@ -120,6 +120,7 @@ def _rates(job: Job) -> dict[str, float]:
 
 
 def _measure(job: Job) -> dict[str, float]:
+    jax.config.update("jax_enable_compilation_cache", False)  # cuDNN's calls cannot be stored.
     check(random_llama.build(random_llama.shortened(job.config, 2)), job)
     model = random_llama.build(job.config)
     tokenizer = random_llama.numbered_words(job.config.vocabulary)

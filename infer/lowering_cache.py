@@ -29,7 +29,7 @@ def kept(function: Callable[..., Any], constants: str) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         cache = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-        if not cache or "://" in cache:
+        if not cache or "://" in cache or jax.sharding.get_abstract_mesh().axis_names:
             return function(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         results: Any = None  # Their structure, once traced.
