@@ -245,6 +245,21 @@ def test_memory_bound_ops_on_ampere():
     assert all(f"{op}_backward" in text for op in ("layer_norm", "max_pool", "silu", "softmax"))
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.checkpoint, jax.vmap])
+def test_attention_takes_one_pass_only_when_it_may(transform):
+    def launches(length, **options):
+        attend = transform(lambda q: pk.flash_attention(q, q, q, True, **options))
+        q = abstract(*[3] * (transform is jax.vmap), 1, length, 2, 64)
+        return set(
+            re.findall(
+                r"flash_attention_(dq|backward)", lower_for_cuda(with_gradients(attend), q, q)
+            )
+        )
+
+    assert launches(4096, deterministic=False) == {"backward"}
+    assert launches(4096) == launches(1024, deterministic=False) == {"dq"}
+
+
 def test_with_64_bit_types_enabled():
     def ops(x, w):
         q = pk.matmul(pk.rms_norm(x, w[0]), w).reshape(1, 99, 2, 64)
