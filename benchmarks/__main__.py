@@ -1,4 +1,4 @@
-"""Checks each case, times it beside its peers, and writes a table, JSON and a plot."""
+"""Checks each case, times it beside its peers, and writes a table, JSON and plots."""
 
 import argparse
 import functools
@@ -94,7 +94,7 @@ def _run(cases: Sequence[Callable[[], Result]], path: Path) -> None:
         results.append(case())
         print(report.table_row(results[-1]), flush=True)
         report.save(results, path)  # A later failure then loses nothing.
-    print(f"Wrote {path} and {path.with_suffix('.png')}", file=sys.stderr)
+    print(f"Wrote {path}, with plots beside it", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -22,18 +22,19 @@ def save(results: Sequence[Result], device: str, path: Path) -> None:
                 result.flops_per_second / 1e12,
             )
             groups.setdefault(result.name.split()[0], []).append(point)
+    groups.pop("triton", None)  # It repeats other cases.
     if not groups:
         return
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.subplots(subplot_kw={"xscale": "log", "yscale": "log", "title": device})
     if device in _LIMITS:
         peak, bandwidth = _LIMITS[device]
-        corners = np.array([0.7, peak / bandwidth, 5000])
+        corners = np.array([0.7, peak / bandwidth, 20_000])
         label = f"{bandwidth / 1e12:g} TB/s; {peak / 1e12:g} TFLOP/s in 16 bits"
         axes.plot(corners, np.minimum(corners * bandwidth, peak) / 1e12, "k", lw=1, label=label)
     for i, (name, points) in enumerate(groups.items()):
-        axes.plot(*zip(*points, strict=True), "os^"[i % 3], alpha=0.75, label=name)
+        axes.plot(*zip(*points, strict=True), "os^Dv<>"[i % 7], fillstyle="none", label=name)
     axes.set(xlabel="Operations for each byte of operands and results", ylabel="TFLOP/s")
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right", ncols=2)
+    figure.legend(loc="outside lower center", ncols=5)
     figure.savefig(path)
