@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.target import as_gpu
 from tests.support import normals, runs_attention
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
@@ -29,6 +30,15 @@ def model(weights, tokens):
     packed = pk.quantize(np.eye(64, dtype=w.dtype), 8)
     x = pk.quant_matmul(pk.quantize(x, 8, axis=-1), packed, residual=pk.quant_matmul(x, packed))
     return pk.linear_cross_entropy(x, table, jnp.where(tokens < 9, -100, tokens), transpose_w=True)
+
+
+def fused_model(weights, tokens):
+    table, w, scale = weights
+    x, norm = pk.embedding(table, tokens), (scale, 1e-5)
+    q, k, v, x = pk.qkv_projection(x, [w, w, w], 64, norm=norm, keep=True)
+    heads = pk.flash_attention(q, k, v, True, deterministic=False).reshape(x.shape)
+    hidden, x = pk.gated_matmul(pk.matmul(heads, w, residual=x), w, w, norm=norm, keep=True)
+    return pk.matmul(hidden, w, residual=x).astype(jnp.float32).var()
 
 
 def small_model(weights, tokens):
@@ -69,7 +79,7 @@ def image_model(weights, tokens):
     )
 
 
-@pytest.mark.parametrize("model", [model, image_model])
+@pytest.mark.parametrize("model", [model, fused_model, image_model])
 def test_no_activation_is_gathered(model):
     step, operands = jax.value_and_grad(model), inputs(jnp.float32)
     with jax.set_mesh(mesh(4)):
@@ -77,6 +87,24 @@ def test_no_activation_is_gathered(model):
         compiled = jax.jit(step).lower(*sharded).compile()
     assert set(re.findall(r"all-\w+", compiled.as_text())) == {"all-reduce"}
     assert_close(compiled(*sharded), on_one_device(step, *operands), 1e-5)
+
+
+def test_fused_kernels_lower_for_each_share():
+    with as_gpu(9.0):
+        gpu = jax.sharding.get_abstract_mesh().abstract_device
+    devices = jax.sharding.AbstractMesh((4,), ("batch",), mesh(4).axis_types, abstract_device=gpu)
+
+    def abstract(shape, dtype, spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(devices, spec))
+
+    weights = [abstract(shape, jnp.bfloat16, jax.P()) for shape in ((9000, 64), (64, 64), (64,))]
+    tokens = abstract((4, 4096), jnp.int32, BATCH)
+    with jax.sharding.use_abstract_mesh(devices), pk.explain() as choices:
+        traced = jax.jit(jax.grad(fused_model)).trace(weights, tokens)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert {choice.implementation for choice in choices} == {"pallas"}
+    assert choices[0].operands.startswith("x bfloat16[1, 4096, 64]")
+    assert "flash_attention_backward" in text
 
 
 @runs_attention
