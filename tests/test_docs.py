@@ -5,6 +5,7 @@ import pytest
 
 from configs.parse import parse
 from infer.generate import Command
+from tests.hub import on_a_served_model
 from train import nanogpt
 
 ROOT = Path(__file__).parent.parent
@@ -20,7 +21,7 @@ def examples(page, language):
 def test_python_examples_run(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for example in examples(page, "python"):
-        exec(example, {})
+        exec(on_a_served_model(example), {})
     assert capsys.readouterr().out.strip()
 
 

@@ -4,6 +4,8 @@ import nbclient
 import nbformat
 import pytest
 
+from tests.hub import on_a_served_model
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -19,7 +21,8 @@ def test_it_runs_on_the_cpu_and_shows_pictures(name, printed, tmp_path, monkeypa
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    text = (ROOT / "notebooks" / f"{name}.ipynb").read_text("utf-8")
+    notebook = nbformat.reads(on_a_served_model(text), as_version=4)
     nbclient.execute(notebook, cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert not [output for output in outputs if output.output_type == "error"]

@@ -10,6 +10,7 @@ import models
 import pallas_kernels as pk
 from infer import Engine
 from tests.checkpoints import FIXTURES
+from tests.hub import SMOLLM2, first_served
 
 NOISE = 0.001  # Where the best two logits are closer than this, either token may come first.
 
@@ -18,8 +19,11 @@ pytestmark = pytest.mark.hub
 
 @pytest.fixture(params=["gpt2", "smollm2-135m-instruct"])
 def golden(request):
+    values = json.loads((FIXTURES / "golden" / f"{request.param}.json").read_text("utf-8"))
+    if values["model"] in SMOLLM2:
+        first_served(values["model"])
     with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
-        yield json.loads((FIXTURES / "golden" / f"{request.param}.json").read_text("utf-8"))
+        yield values
 
 
 def assert_golden(result, case):
