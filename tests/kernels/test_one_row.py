@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, normals
+from tests.support import (
+    KERNEL,
+    assert_gradient_parity,
+    assert_parity,
+    full,
+    normals,
+    unpacks_in_registers,
+)
 
 SCHEMES = {
     "dense": None,
@@ -112,6 +119,7 @@ def test_keep_carries_a_skip_connection(op, m, normed):
     assert_gradient_parity(product, *operands)
 
 
+@unpacks_in_registers
 def test_keep_with_quantized_weights():
     (x, scale), w = normals((1, 64), (64,)), weights("int8", 64, 64, 64)
     gated = functools.partial(pk.gated_matmul, norm=(scale, 1e-6), keep=True, implementation=KERNEL)
