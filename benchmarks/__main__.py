@@ -9,22 +9,18 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import (
+from benchmarks.end_to_end import (
     classifiers,
     generation,
-    gradients,
-    kernels,
     loading,
-    portable,
-    quantized,
     quantized_generation,
-    report,
     startup,
     training,
-    triton_peers,
-    vision,
 )
-from benchmarks.result import Result
+from benchmarks.harness import report
+from benchmarks.harness.result import Result
+from benchmarks.ops import dense as kernels
+from benchmarks.ops import gradients, portable, quantized, triton, vision
 from pallas_kernels.target import capability, current_target
 
 type _Cases = dict[str, Callable[[], Result]]
@@ -39,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu |= {case.name: case.run for case in (*kernels.cases(), *gradients.cases())}
     on_gpu |= {case.name: case.run for case in quantized.cases()}
     on_gpu |= {case.name: case.run for case in vision.cases()}
-    on_gpu |= classifiers.cases() | portable.cases() | triton_peers.cases()
+    on_gpu |= classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
     groups = {name: name.split()[0] for name in cases}

@@ -12,11 +12,11 @@ import safetensors.numpy
 import tokenizers
 from flax import nnx
 
-from infer.tokenizer import Tokenizer
-from models import checkpoint
-from models.layers import Init
-from models.llama import Llama
-from models.llama_config import LlamaConfig
+from infer.text.tokenizer import Tokenizer
+from models.checkpoint import read as checkpoint
+from models.nn.layers import Init
+from models.text.llama import Llama
+from models.text.llama_config import LlamaConfig
 
 LLAMA_1B = LlamaConfig(
     vocabulary=128_256,

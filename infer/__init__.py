@@ -1,6 +1,6 @@
 """Text generation. The names below are the whole public interface."""
 
-from infer.engine import Engine, Stream
-from infer.transcript import Completion
+from infer.engine.api import Engine, Stream
+from infer.engine.transcript import Completion
 
 __all__ = ["Completion", "Engine", "Stream"]

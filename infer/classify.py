@@ -12,7 +12,7 @@ import numpy as np
 import pallas_kernels as pk
 from configs.command import implementation, note, plain_errors
 from configs.parse import parse
-from infer.engine import keep_compiled_programs
+from infer.engine.api import keep_compiled_programs
 from models.vision.checkpoint import ImageCheckpoint, labels
 from models.vision.layers import Classifier
 from models.vision.preprocessing import read_image

@@ -12,10 +12,10 @@ import numpy as np
 import pallas_kernels as pk
 from configs.command import implementation, new_folder, note, plain_errors, track
 from configs.parse import parse
-from infer.decoder import Decoder
-from infer.engine import Engine
-from infer.sampling import COLDEST, Sampler
-from models.cache import grow
+from infer.engine.api import Engine
+from infer.engine.decoder import Decoder
+from infer.engine.sampling import COLDEST, Sampler
+from models.text.cache import grow
 
 FORMAT_VERSION = 1
 _MOST_ROWS = 1024

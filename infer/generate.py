@@ -14,8 +14,8 @@ from rich.console import Console
 
 from configs.command import implementation, note, plain_errors
 from configs.parse import parse
-from infer.engine import Engine, Stream
-from infer.sampling import Options, Sampler
+from infer.engine.api import Engine, Stream
+from infer.engine.sampling import Options, Sampler
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,11 @@ import numpy as np
 
 from configs.command import implementation, note, plain_errors, track
 from configs.parse import parse
-from infer.engine import keep_compiled_programs
-from infer.text import Reader, pieces
-from infer.tokenizer import Tokenizer
-from models.language import LanguageModel
+from infer.engine.api import keep_compiled_programs
+from infer.text.files import Reader, pieces
+from infer.text.tokenizer import Tokenizer
 from models.loading import load_with_folder
+from models.text.base import LanguageModel
 
 _IGNORED = -100  # A label that the loss leaves out.
 _TOKENS_AT_ONCE = 2048

@@ -10,16 +10,16 @@ import numpy as np
 
 from configs.command import implementation, new_folder, note, plain_errors, track
 from configs.parse import parse
-from infer.engine import keep_compiled_programs
-from infer.text import Reader
-from infer.tokenizer import Tokenizer
-from models import hub
-from models.adapter import is_adapter
+from infer.engine.api import keep_compiled_programs
+from infer.text.files import Reader
+from infer.text.tokenizer import Tokenizer
 from models.calibration import calibrate
-from models.checkpoint import Checkpoint
-from models.linear import linears
-from models.save import save_quantized
-from models.scheme import Scheme
+from models.checkpoint.lora import is_adapter
+from models.checkpoint.read import Checkpoint
+from models.checkpoint.write import save_quantized
+from models.files import hub
+from models.nn.linear import linears
+from models.quantization.scheme import Scheme
 
 _WINDOW, _MOST_TOKENS = 512, 2**20
 

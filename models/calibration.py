@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from models.checkpoint import Checkpoint
-from models.dropout import NO_DROPOUT
-from models.linear import linears
-from models.scheme import Scheme
+from models.checkpoint.read import Checkpoint
+from models.nn.dropout import NO_DROPOUT
+from models.nn.linear import linears
+from models.quantization.scheme import Scheme
 
 _TOKENS_AT_ONCE = 1024
 _RIDGE = 0.1  # Of the inputs' mean energy. It keeps a weight from fitting the sample's accidents.

@@ -5,12 +5,12 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from models import hub
-from models.adapter import Adapter, is_adapter
-from models.checkpoint import Checkpoint
-from models.language import LanguageModel
-from models.scheme import Scheme
-from models.settings import Settings
+from models.checkpoint.lora import Adapter, is_adapter
+from models.checkpoint.read import Checkpoint
+from models.files import hub
+from models.files.json_config import Settings
+from models.quantization.scheme import Scheme
+from models.text.base import LanguageModel
 from models.vision.checkpoint import ImageCheckpoint, is_classifier
 
 

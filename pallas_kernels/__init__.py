@@ -12,10 +12,10 @@ from pallas_kernels.dispatch import (
 )
 from pallas_kernels.embedding import embedding
 from pallas_kernels.loss.op import linear_cross_entropy
-from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection
+from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection, quant_matmul
 from pallas_kernels.norm.op import layer_norm, rms_norm
 from pallas_kernels.pool.op import avg_pool, max_pool
-from pallas_kernels.quant.op import dequantize, quant_matmul, quantize
+from pallas_kernels.quant.op import dequantize, quantize
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, rope_tables
 from pallas_kernels.sampling.op import sample

@@ -15,8 +15,8 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
 
 import pallas_kernels as pk
-from benchmarks.parity import with_gradients
 from pallas_kernels.target import as_gpu
+from pallas_kernels.testing import with_gradients
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # For a block, by NVIDIA.
 

@@ -10,8 +10,8 @@ from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
 from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
 
 import pallas_kernels as pk
-from benchmarks.parity import check_parity, with_gradients
 from pallas_kernels import target
+from pallas_kernels.testing import check_parity, with_gradients
 
 ON_GPU = (target.capability(jax.devices()[0]) or 0) >= 8
 KERNEL = "pallas" if ON_GPU else "interpret"

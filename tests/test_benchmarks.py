@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
-from benchmarks import loading, roofline
 from benchmarks.__main__ import main
-from benchmarks.kernels import timed
-from benchmarks.result import Result
+from benchmarks.end_to_end import loading
+from benchmarks.harness import roofline
+from benchmarks.harness.result import Result
+from benchmarks.ops.dense import timed
 from pallas_kernels.norm import forward
 from tests.support import assert_parity, normals
 

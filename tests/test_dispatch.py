@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from models.checkpoint import resolve_dtype
+from models.checkpoint.read import resolve_dtype
 from pallas_kernels import dispatch
 from pallas_kernels.target import as_gpu
 from tests.support import KERNEL, lower_for_cuda, normals, runs_attention

@@ -10,24 +10,25 @@ import pytest
 from flax import nnx
 
 import pallas_kernels as pk
-from benchmarks import gradients, kernels, quantized, vision
-from benchmarks.parity import with_gradients
+from benchmarks.ops import dense as kernels
+from benchmarks.ops import gradients, quantized, vision
 from benchmarks.random_llama import LLAMA_1B
-from models.cache import grow
-from models.dropout import Dropout
-from models.flux import SingleStreamBlock
-from models.gpt import GPT, GPTConfig
-from models.layers import Init
-from models.linear import linears
-from models.llama import Llama
-from models.settings import Settings
+from models.diffusion.flux_block import SingleStreamBlock
+from models.files.json_config import Settings
+from models.nn.dropout import Dropout
+from models.nn.layers import Init
+from models.nn.linear import linears
+from models.text.cache import grow
+from models.text.gpt2 import GPT, GPTConfig
+from models.text.llama import Llama
 from models.vision.checkpoint import build
-from pallas_kernels.matmul import sm80_tiles
 from pallas_kernels.matmul.problem import Output, Problem
-from pallas_kernels.quant.tiles import choose_decode_tiles, suits_decode
+from pallas_kernels.matmul.quantized.tiles import choose_decode_tiles, suits_decode
+from pallas_kernels.matmul.sm80 import tiles as sm80_tiles
 from pallas_kernels.target import Target, current_target
+from pallas_kernels.testing import with_gradients
 from tests.support import lower_for_cuda
-from train.vision import Model
+from train.vision.task import Model
 
 
 def llama(width, mlp_width, heads, kv_heads, head_dim, **others):

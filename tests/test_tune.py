@@ -5,9 +5,11 @@ import jax
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.matmul import gemv
+from pallas_kernels import timing
+from pallas_kernels.matmul import tuned
+from pallas_kernels.matmul.gemv import kernel as gemv
 from pallas_kernels.target import as_gpu
-from pallas_kernels.tune import sweep, table, timing
+from pallas_kernels.tune import sweep
 from pallas_kernels.tune.__main__ import main
 from pallas_kernels.tune.workloads import PRESETS, Workload
 from tests.support import KERNEL, ON_GPU, TARGET, assert_parity, normals, unpacks_in_registers
@@ -25,8 +27,8 @@ SHIPPED = [  # What the H100's table was made for.
 
 @pytest.fixture(autouse=True)
 def path(tmp_path, monkeypatch):
-    monkeypatch.setenv(table.VARIABLE, str(tmp_path))
-    yield table.users_path(TARGET)
+    monkeypatch.setenv(tuned.VARIABLE, str(tmp_path))
+    yield tuned.users_path(TARGET)
     jax.clear_caches()
 
 
@@ -40,7 +42,7 @@ def one_row():
 
 
 def chosen(request):
-    return table.tiles_for("gemv", lambda *_: request.candidates, TARGET, *request.operands)
+    return tuned.tiles_for("gemv", lambda *_: request.candidates, TARGET, *request.operands)
 
 
 def timed_in_order(monkeypatch, time_of):
@@ -87,11 +89,11 @@ def test_the_fastest_right_candidate_wins(monkeypatch):
 def test_a_stored_entry_is_used_and_kept(path):
     request = one_row()
     assert chosen(request) == request.candidates[0]
-    table.store(path, KEY, request.candidates[-1])
-    table.store(path, "another", request.candidates[0])
+    tuned.store(path, KEY, request.candidates[-1])
+    tuned.store(path, "another", request.candidates[0])
     assert chosen(request) == request.candidates[-1]
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    table.read.cache_clear()
+    tuned.read.cache_clear()
     assert chosen(request) == request.candidates[-1]
 
 
@@ -119,18 +121,18 @@ def test_storing_sets_a_damaged_table_aside(path):
     tiles = one_row().candidates[0]
     path.write_text("{oops")
     with pytest.warns(UserWarning, match="ignoring"):
-        table.store(path, KEY, tiles)
+        tuned.store(path, KEY, tiles)
     assert path.with_suffix(".damaged").read_text() == "{oops"
-    assert table.read(path) == {KEY: table.as_entry(tiles)}
+    assert tuned.read(path) == {KEY: tuned.as_entry(tiles)}
 
 
 def test_every_shipped_entry_is_a_candidate():
-    entries = table.read(table.SHIPPED / "nvidia-h100-80gb-hbm3.json")
+    entries = tuned.read(tuned.SHIPPED / "nvidia-h100-80gb-hbm3.json")
     with as_gpu(9.0):
         asked = {key: request for each in SHIPPED for key, request in each.requests().items()}
     assert entries
     for key, entry in entries.items():
-        assert entry in map(table.as_entry, asked[key].candidates), key
+        assert entry in map(tuned.as_entry, asked[key].candidates), key
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -165,4 +167,4 @@ def test_the_command(path, capsys, monkeypatch):
         return
     main(["1X1024X32", "--transpose_b", "--jobs", "1"])
     assert f"| {KEY} |" in capsys.readouterr().out
-    assert list(table.read(path)) == [KEY]
+    assert list(tuned.read(path)) == [KEY]

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from configs.command import note
-from train import devices
-from train.augment import Augment
 from train.command import start
-from train.image_set import Data, ImageSet
-from train.loop import train
-from train.run_folder import RunFolder
-from train.settings import Run
-from train.vision import Model, classification_task
+from train.trainer import devices
+from train.trainer.loop import train
+from train.trainer.run_folder import RunFolder
+from train.trainer.settings import Run
+from train.vision.augment import Augment
+from train.vision.dataset import Data, ImageSet
+from train.vision.task import Model, classification_task
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from configs.command import implementation, plain_errors
 from configs.parse import parse
-from infer.engine import keep_compiled_programs
-from train import devices
-from train.run_folder import RunFolder
-from train.settings import Run
+from infer.engine.api import keep_compiled_programs
+from train.trainer import devices
+from train.trainer.run_folder import RunFolder
+from train.trainer.settings import Run
 
 
 def start[T: Run](

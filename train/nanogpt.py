@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 
 from configs.command import note
-from infer.engine import Engine
-from train import devices
-from train.architecture import Model
+from infer.engine.api import Engine
 from train.command import start
-from train.corpus import Corpus, Data
-from train.language import next_token_task
-from train.loop import train
-from train.lora import Lora
-from train.run_folder import RunFolder
-from train.settings import Run, check_range
+from train.language.corpus import Corpus, Data
+from train.language.lora import Lora
+from train.language.model import Model
+from train.language.task import next_token_task
+from train.trainer import devices
+from train.trainer.loop import train
+from train.trainer.run_folder import RunFolder
+from train.trainer.settings import Run, check_range
 
 _PROMPT_TOKENS = 16
 

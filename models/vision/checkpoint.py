@@ -14,11 +14,11 @@ import safetensors.numpy
 from flax import nnx
 from jax.typing import DTypeLike
 
-from models import hub
-from models.checkpoint import FORMAT_KEY, FORMAT_VERSION, check_format, resolve_dtype
-from models.layers import Init, named
-from models.settings import Settings
-from models.tensors import Expected, check_tensors, list_tensors
+from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, check_format, resolve_dtype
+from models.files import hub
+from models.files.json_config import Settings
+from models.files.tensors import Expected, check_tensors, list_tensors
+from models.nn.layers import Init, named
 from models.vision import resnet
 from models.vision.layers import Classifier, Conv
 from models.vision.preprocessing import Preprocessing

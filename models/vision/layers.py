@@ -12,9 +12,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 import pallas_kernels as pk
-from models.dropout import Dropout
-from models.layers import Init
-from models.linear import Linear
+from models.nn.dropout import Dropout
+from models.nn.layers import Init
+from models.nn.linear import Linear
 
 _EPS, _MOMENTUM = 1e-5, 0.1  # BatchNorm's, as in PyTorch.
 

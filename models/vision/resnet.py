@@ -8,10 +8,10 @@ import jax
 from flax import nnx
 
 import pallas_kernels as pk
-from models.dropout import NO_DROPOUT, Dropout
-from models.layers import MAX_LAYERS, Init
-from models.linear import Linear
-from models.settings import Settings
+from models.files.json_config import Settings
+from models.nn.dropout import NO_DROPOUT, Dropout
+from models.nn.layers import MAX_LAYERS, Init
+from models.nn.linear import Linear
 from models.vision.layers import Classifier, Conv
 
 

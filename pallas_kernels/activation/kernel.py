@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import flat
 from pallas_kernels.activation import formulas
 from pallas_kernels.activation.reference import Activation
-from pallas_kernels.mosaic import Ref
-from pallas_kernels.registers import Registers
+from pallas_kernels.gpu import elementwise
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.target import Target
 
 type _Arrays = tuple[jax.Array, ...]
@@ -28,7 +28,7 @@ def activate(
 
     result = jax.ShapeDtypeStruct(operands[0].shape[::2], operands[0].dtype)
     options: Any = {"name": activation, "out_type": result, "over": result, "vectors": vectors}
-    return flat.launch(body, target, **options)(operands)
+    return elementwise.launch(body, target, **options)(operands)
 
 
 def activate_and_save(*operands: jax.Array, **options: Any) -> tuple[jax.Array, _Arrays]:
@@ -46,7 +46,7 @@ def gradients(
         for place, result in zip(_parts(out, where), results, strict=True):
             tile.store(*place, value=result)
 
-    kernel = flat.launch(
+    kernel = elementwise.launch(
         body,
         target,
         name=f"{activation}_backward",

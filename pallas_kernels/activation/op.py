@@ -5,10 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import flat
 from pallas_kernels.activation import kernel, reference
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
+from pallas_kernels.gpu import elementwise
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
 
@@ -84,7 +84,9 @@ def _activate(
         split = 0 if parts == 1 and x.size <= 2**30 else -1
         rows, width = math.prod(shape[:split]), math.prod(shape[split:])
         operands = tuple(each.reshape(rows, parts, width) for each in arrays)
-        obstacle = dtype_obstacle(x.dtype, jnp.float32) or flat.obstacle((rows, width), x.dtype)
+        obstacle = dtype_obstacle(x.dtype, jnp.float32) or elementwise.obstacle(
+            (rows, width), x.dtype
+        )
         chosen = Kernel(run, "one pass", obstacle, vjp=(save, gradients))
         local = dict(zip(named, arrays, strict=True))
         return dispatch(op, implementation, chosen, plain, operands, local).reshape(shape)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from pallas_kernels.attention import designs, gradient, reference
+from pallas_kernels.attention import reference, select, vjp
 from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, MAX_HEAD_DIM
@@ -87,7 +87,7 @@ def flash_attention(
 
     run, forward, backward, plain = (
         functools.partial(function, scale=scale)
-        for function in (designs.attend, gradient.forward, gradient.backward, reference.attend)
+        for function in (select.attend, vjp.forward, vjp.backward, reference.attend)
     )
     kernel = Kernel(
         run,
@@ -157,7 +157,7 @@ def decode_attention(
     obstacle = _obstacle(q, scale)
     if (group := heads // k_cache.shape[2]) > MAX_DECODE_GROUP:
         obstacle = f"the kernel takes up to {MAX_DECODE_GROUP} heads per K/V head, not {group}"
-    run = functools.partial(designs.decode, scale=scale, window=window)
+    run = functools.partial(select.decode, scale=scale, window=window)
     kernel = Kernel(run, "split along the cache", obstacle, simulator_since=(0, 12))
     decode = functools.partial(reference.decode, scale=scale, window=window)
 

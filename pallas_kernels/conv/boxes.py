@@ -14,11 +14,21 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
-from pallas_kernels.mosaic import MMA_ROWS, PANEL, TMA_ALIGNMENT, Index, Ref, Tile, div, mod, span
+from pallas_kernels.conv.window import Slide, Window
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    TMA_ALIGNMENT,
+    Index,
+    Ref,
+    Tile,
+    div,
+    mod,
+    span,
+)
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
-from pallas_kernels.window import Slide, Window
 
 
 class Box(NamedTuple):

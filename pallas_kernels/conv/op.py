@@ -6,10 +6,10 @@ import jax
 
 from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.conv import passes, reference
+from pallas_kernels.conv.window import Padding, Pair, checked_window
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
-from pallas_kernels.window import Padding, Pair, checked_window
 
 
 def conv2d(

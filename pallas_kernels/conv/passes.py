@@ -8,10 +8,10 @@ import jax
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.conv import sm90, sm90_weight_gradient
 from pallas_kernels.conv.rewrite import Rewrite, transposed
-from pallas_kernels.matmul.epilogue_gradient import pull_back
+from pallas_kernels.conv.window import Window
+from pallas_kernels.matmul.common.epilogue_gradient import pull_back
 from pallas_kernels.matmul.problem import Output
 from pallas_kernels.target import Target
-from pallas_kernels.window import Window
 
 
 def convolve(x: jax.Array, w: jax.Array, *epilogue: Any, **options: Any) -> jax.Array:

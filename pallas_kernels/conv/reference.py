@@ -6,7 +6,7 @@ import jax
 from jax import lax
 
 from pallas_kernels.activation.reference import ACTIVATIONS, Activation
-from pallas_kernels.window import Window
+from pallas_kernels.conv.window import Window
 
 
 @functools.partial(jax.jit, static_argnames=("window", "activation"))

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.conv.window import Slide, Window
+from pallas_kernels.gpu.mosaic import PANEL
 from pallas_kernels.matmul.tiles import row_time
-from pallas_kernels.mosaic import PANEL
 from pallas_kernels.shapes import cdiv, pad_to_multiple
-from pallas_kernels.window import Slide, Window
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,13 +13,14 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.conv import boxes
 from pallas_kernels.conv.boxes import Box
-from pallas_kernels.matmul import operands, sm90
+from pallas_kernels.conv.window import Window
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, TMA_ALIGNMENT, Index, Ref, Tile, div
+from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.sm90 import gemm as sm90
 from pallas_kernels.matmul.tiles import Tiles, choose_tiles
-from pallas_kernels.mosaic import MMA_ROWS, PANEL, TMA_ALIGNMENT, Index, Ref, Tile, div
 from pallas_kernels.shapes import cdiv, round_up
 from pallas_kernels.target import Target
-from pallas_kernels.window import Window
 
 
 @jax.tree_util.register_dataclass

@@ -16,13 +16,13 @@ from jax.experimental import pallas as pl
 from pallas_kernels.conv import boxes
 from pallas_kernels.conv.boxes import Box
 from pallas_kernels.conv.sm90 import Sliding
-from pallas_kernels.matmul import sm90
+from pallas_kernels.conv.window import Window
+from pallas_kernels.gpu.mosaic import PANEL, TMA_ALIGNMENT, Index, Tile, div, mod, span
 from pallas_kernels.matmul.problem import Output
+from pallas_kernels.matmul.sm90 import gemm as sm90
 from pallas_kernels.matmul.tiles import Tiles, choose_tiles
-from pallas_kernels.mosaic import PANEL, TMA_ALIGNMENT, Index, Tile, div, mod, span
 from pallas_kernels.shapes import pad_to_multiple
 from pallas_kernels.target import Target
-from pallas_kernels.window import Window
 
 # A step's time by the length of its strips, since shorter ones take more copies.
 _STEP_TIME = {64: 1.0, 32: 1.02, 16: 1.2, 8: 1.8}

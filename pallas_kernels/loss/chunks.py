@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.gpu.mosaic import PANEL
 from pallas_kernels.loss.kernel import Tiled, softmax_by_tile
 from pallas_kernels.loss.rescale import rescaled
 from pallas_kernels.loss.tiles import FEW_CHUNKS, choose_chunk_rows
-from pallas_kernels.matmul.gradient import Factor, product
-from pallas_kernels.mosaic import PANEL
+from pallas_kernels.matmul.vjp import Factor, product
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 

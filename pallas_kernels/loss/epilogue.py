@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.mosaic import (
+from pallas_kernels.gpu.mosaic import (
     MMA_ROWS,
     PANEL,
     PER_ROW,

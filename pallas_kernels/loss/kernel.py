@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.gpu.mosaic import MMA_ROWS, Index
 from pallas_kernels.loss.epilogue import Labels, reduce_logits
-from pallas_kernels.matmul import sm80, sm80_tiles, sm90
 from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.sm80 import gemm as sm80
+from pallas_kernels.matmul.sm80 import tiles as sm80_tiles
+from pallas_kernels.matmul.sm90 import gemm as sm90
 from pallas_kernels.matmul.tiles import BLOCK_ROWS, choose_tiles
-from pallas_kernels.mosaic import MMA_ROWS, Index
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 

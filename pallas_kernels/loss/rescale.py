@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels import mosaic
-from pallas_kernels.mosaic import TMA_ALIGNMENT, Ref, grid_index
-from pallas_kernels.registers import Registers
-from pallas_kernels.rows import Rows
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT, Ref, grid_index
+from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.gpu.rows import Rows
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 

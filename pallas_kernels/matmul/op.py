@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.matmul.choice import solve
 from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.route import solve
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_pair, check_same_float_dtype, check_shape
@@ -85,17 +85,34 @@ def matmul(
     return over_batch(multiply, a, b, bias, residual, scale, batched=marks)
 
 
-def fused_product(
-    op: str,
+def quant_matmul(
     x: jax.Array | Quantized,
     w: Quantized,
-    bias: jax.Array | None,
-    activation: Activation | None,
-    residual: jax.Array | None,
-    out_dtype: DTypeLike | None,
-    implementation: Implementation,
+    bias: jax.Array | None = None,
+    activation: Activation | None = None,
+    residual: jax.Array | None = None,
+    *,
+    out_dtype: DTypeLike | None = None,
+    implementation: Implementation = "auto",
 ) -> jax.Array:
-    """What `quant_matmul` has in common with the products here."""
+    """Returns `activation(x @ dequantize(w) + bias) + residual`, of shape `[..., N]`.
+
+    The weights stay packed until they are in registers. Dtypes, precision and the other
+    arguments are as in `matmul`. Quantized operands are constants and get no gradient.
+
+    Args:
+      x: `[..., K]`, in `w.dtype`. If it is quantized too, with `axis=-1`, the tensor cores
+        multiply the codes: fp8 by fp8, or any mix of 4-bit and symmetric 8-bit integers.
+      w: `[K, N]`, from `quantize`.
+    """
+    op = "quant_matmul"
+    if not isinstance(w, Quantized):
+        raise TypeError(f"{op}: w must come from quantize. For dense weights, call matmul")
+    if isinstance(x, Quantized):
+        if x.axis != -1:
+            raise ValueError(f"{op}: x must be quantized along its last axis, with axis=-1")
+        if (x.bits == "fp8") != (w.bits == "fp8"):
+            raise TypeError(f"{op}: x and w must both be fp8 or both be integers")
     check_same_float_dtype(op, x=x, w=w)
     n, out_dtype = _shared_width(op, "w", w, x, False), jnp.dtype(out_dtype or x.dtype)
     _check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual)

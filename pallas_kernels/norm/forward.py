@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import mosaic
-from pallas_kernels.mosaic import Ref, div, grid_index, mod
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref, div, grid_index, mod
+from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.gpu.rows import Rows
 from pallas_kernels.norm import rotation
 from pallas_kernels.norm.reference import Options
-from pallas_kernels.registers import Registers
 from pallas_kernels.rope import Rope
-from pallas_kernels.rows import Rows
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 

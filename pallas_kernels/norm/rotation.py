@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.mosaic import Ref
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.gpu.registers import Registers, widest_vector
+from pallas_kernels.gpu.rows import Rows, choose_registers
 from pallas_kernels.norm.reference import Options
-from pallas_kernels.registers import Registers, widest_vector
 from pallas_kernels.rope import Rope, paired
-from pallas_kernels.rows import Rows, choose_registers
 from pallas_kernels.target import Target
 
 

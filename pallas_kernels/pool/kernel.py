@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import flat
-from pallas_kernels.mosaic import Index, Ref, div, mod
+from pallas_kernels.conv.window import Slide, Window
+from pallas_kernels.gpu import elementwise
+from pallas_kernels.gpu.mosaic import Index, Ref, div, mod
+from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.pool.reference import counted
-from pallas_kernels.registers import Registers
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
-from pallas_kernels.window import Slide, Window
 
 type _Arrays = tuple[jax.Array, ...]
 
@@ -51,7 +51,7 @@ def _maximum(x: jax.Array, window: Window, target: Target, finds_winners: bool) 
     y = _result(x, window)
     out_type = y, *[y.update(dtype=jnp.int16)] * finds_winners
     return tuple(
-        flat.launch(body, target, name="max_pool", out_type=out_type, over=y, vectors=1)(x)
+        elementwise.launch(body, target, name="max_pool", out_type=out_type, over=y, vectors=1)(x)
     )
 
 
@@ -76,7 +76,7 @@ def average(x: jax.Array, *, window: Window, count_padding: bool, target: Target
         tile.store(out, *where, value=total * _weight(tile, window, where, count_padding))
 
     y = _result(x, window)
-    return flat.launch(body, target, name="avg_pool", out_type=y, over=y, vectors=1)(x)
+    return elementwise.launch(body, target, name="avg_pool", out_type=y, over=y, vectors=1)(x)
 
 
 def average_and_save(x: jax.Array, **options: Any) -> tuple[jax.Array, None]:
@@ -119,7 +119,7 @@ def _gradient(
 
     (batch, _, _, channels), dtype = inputs[0].shape, inputs[0].dtype
     d_x = jax.ShapeDtypeStruct((batch, window[0].size, window[1].size, channels), dtype)
-    return (flat.launch(body, target, name=name, out_type=d_x, over=d_x, vectors=2)(inputs),)
+    return (elementwise.launch(body, target, name=name, out_type=d_x, over=d_x, vectors=2)(inputs),)
 
 
 def _result(x: jax.Array, window: Window) -> jax.ShapeDtypeStruct:

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import flat
+from pallas_kernels.conv.window import Padding, Pair, checked_window
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
+from pallas_kernels.gpu import elementwise
 from pallas_kernels.pool import kernel, reference
 from pallas_kernels.shapes import check_same_float_dtype
 from pallas_kernels.sharding import over_batch
-from pallas_kernels.window import Padding, Pair, checked_window
 
 
 def max_pool(
@@ -68,7 +68,9 @@ def _pool(
 ) -> jax.Array:
     check_same_float_dtype(op, x=x)
     run, save, gradient, plain = functions
-    obstacle = obstacle or dtype_obstacle(x.dtype, jnp.float32) or flat.obstacle(x.shape, x.dtype)
+    obstacle = (
+        obstacle or dtype_obstacle(x.dtype, jnp.float32) or elementwise.obstacle(x.shape, x.dtype)
+    )
     design = "a thread for each vector of channels"
     chosen = Kernel(run, design, obstacle, vjp=(save, gradient))
     return over_batch(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.window import Slide, Window
+from pallas_kernels.conv.window import Slide, Window
 
 
 @functools.partial(jax.jit, static_argnames="window")

@@ -6,9 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.activation.reference import Activation
-from pallas_kernels.dispatch import Implementation
-from pallas_kernels.matmul.op import fused_product
 from pallas_kernels.quant import calibration, reference, rounding
 from pallas_kernels.quant.quantized import Bits, Quantized, checked_scheme
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
@@ -53,37 +50,6 @@ def dequantize(q: Quantized) -> jax.Array:
     if not isinstance(q, Quantized):
         raise TypeError(f"dequantize: q must come from quantize, but is {type(q).__name__}")
     return reference.dequantize(q)
-
-
-def quant_matmul(
-    x: jax.Array | Quantized,
-    w: Quantized,
-    bias: jax.Array | None = None,
-    activation: Activation | None = None,
-    residual: jax.Array | None = None,
-    *,
-    out_dtype: DTypeLike | None = None,
-    implementation: Implementation = "auto",
-) -> jax.Array:
-    """Returns `activation(x @ dequantize(w) + bias) + residual`, of shape `[..., N]`.
-
-    The weights stay packed until they are in registers. Dtypes, precision and the other
-    arguments are as in `matmul`. Quantized operands are constants and get no gradient.
-
-    Args:
-      x: `[..., K]`, in `w.dtype`. If it is quantized too, with `axis=-1`, the tensor cores
-        multiply the codes: fp8 by fp8, or any mix of 4-bit and symmetric 8-bit integers.
-      w: `[K, N]`, from `quantize`.
-    """
-    op = "quant_matmul"
-    if not isinstance(w, Quantized):
-        raise TypeError(f"{op}: w must come from quantize. For dense weights, call matmul")
-    if isinstance(x, Quantized):
-        if x.axis != -1:
-            raise ValueError(f"{op}: x must be quantized along its last axis, with axis=-1")
-        if (x.bits == "fp8") != (w.bits == "fp8"):
-            raise TypeError(f"{op}: x and w must both be fp8 or both be integers")
-    return fused_product(op, x, w, bias, activation, residual, out_dtype, implementation)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))

@@ -1,18 +1,11 @@
-"""Dequantizing, and products with quantized operands, in plain XLA."""
+"""Dequantizing, in plain XLA."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.matmul import reference as dense
-from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.quant.quantized import Quantized
-
-
-def is_quantized(x: Any) -> bool:
-    return isinstance(x, Quantized)
 
 
 def spread_groups(values: jax.Array, group_size: int | None, k: int, axis: int) -> jax.Array:
@@ -32,15 +25,3 @@ def steps(q: Quantized, dtype: Any) -> jax.Array:
 @jax.jit
 def dequantize(q: Quantized) -> jax.Array:
     return steps(q, q.dtype) * spread_groups(q.scales, q.group_size, q._k, q.axis)
-
-
-def dequantized(problem: Problem) -> Problem:
-    """The dense problem, with the quantized operands as constants and K last, as it is packed."""
-    a = jax.lax.stop_gradient(dequantize(problem.a)) if is_quantized(problem.a) else problem.a
-    problem = problem.with_weights(lambda w: jax.lax.stop_gradient(dequantize(w)).T[None])
-    return dataclasses.replace(problem, a=a, transpose_b=True)
-
-
-@jax.jit
-def solve(problem: Problem) -> tuple[jax.Array, ...]:
-    return dense.solve(dequantized(problem))

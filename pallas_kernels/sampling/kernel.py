@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import mosaic
-from pallas_kernels.mosaic import THREADS, Ref, grid_index, spread, unravel
-from pallas_kernels.registers import Registers
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import THREADS, Ref, grid_index, spread, unravel
+from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.sampling.reference import BITS, PASSES
 from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target

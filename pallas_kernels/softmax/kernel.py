@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.registers import Registers
-from pallas_kernels.rows import Rows
+from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.gpu.rows import Rows
 from pallas_kernels.softmax.reference import picked
 from pallas_kernels.softmax.sweep import Arrays, Pass, sweep
 from pallas_kernels.target import Target

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import mosaic
-from pallas_kernels.mosaic import THREADS, Index, Ref, div, grid_index, load_global
-from pallas_kernels.registers import Registers, widest_vector
-from pallas_kernels.rows import Rows, choose_registers
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, div, grid_index, load_global
+from pallas_kernels.gpu.registers import Registers, widest_vector
+from pallas_kernels.gpu.rows import Rows, choose_registers
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 

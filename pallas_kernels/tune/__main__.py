@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
+from pallas_kernels.matmul import tuned
 from pallas_kernels.target import Target, capability, current_target
-from pallas_kernels.tune import table
 from pallas_kernels.tune.sweep import sweep
 from pallas_kernels.tune.workloads import PRESETS, SCHEMES, Workload
 
@@ -30,8 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {error}")
 
 
-def _run(requests: dict[str, table.Request], target: Target, jobs: int) -> None:
-    path = table.users_path(target)
+def _run(requests: dict[str, tuned.Request], target: Target, jobs: int) -> None:
+    path = tuned.users_path(target)
     path.parent.mkdir(parents=True, exist_ok=True)
     count = sum(len(request.candidates) for request in requests.values())
     print(f"Trying {count} kernels for {len(requests)} products", file=sys.stderr)
@@ -48,9 +48,9 @@ def _run(requests: dict[str, table.Request], target: Target, jobs: int) -> None:
                 key, outcome = keys[done], done.result()
                 for tiles in outcome.wrong:
                     print(f"{key}: left out {tiles}, whose result is wrong", file=sys.stderr)
-                table.store(path, key, outcome.tiles)
+                tuned.store(path, key, outcome.tiles)
                 before, after = outcome.heuristic_microseconds, outcome.microseconds
-                entry = " ".join(f"{k}={v}" for k, v in table.as_entry(outcome.tiles).items())
+                entry = " ".join(f"{k}={v}" for k, v in tuned.as_entry(outcome.tiles).items())
                 cells = key, f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}×", entry
                 print(f"| {' | '.join(cells)} |", flush=True)
         finally:

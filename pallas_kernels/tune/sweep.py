@@ -10,18 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.matmul import designs, gemv, normalized, reference, sm80, sm90_split_k
-from pallas_kernels.quant import reference as quant_reference
-from pallas_kernels.quant import sm80 as quant_sm80
-from pallas_kernels.quant import sm90_decode, sm90_prefill
-from pallas_kernels.quant.gemv import Packed
+from pallas_kernels import timing
+from pallas_kernels.matmul import fused_norm, reference, select
+from pallas_kernels.matmul.gemv import kernel as gemv
+from pallas_kernels.matmul.quantized import reference as quant_reference
+from pallas_kernels.matmul.quantized import sm80 as quant_sm80
+from pallas_kernels.matmul.quantized import sm90_decode, sm90_prefill
+from pallas_kernels.matmul.quantized.gemv import Packed
+from pallas_kernels.matmul.sm80 import gemm as sm80
+from pallas_kernels.matmul.sm90 import split_k
+from pallas_kernels.matmul.tuned import Request
 from pallas_kernels.target import Target
-from pallas_kernels.tune import timing
-from pallas_kernels.tune.table import Request
 
 _SOLVERS: dict[str, Callable[..., Any]] = {
-    "gemm": designs.persistent,
-    "gemm_split_k": sm90_split_k.solve,
+    "gemm": select.persistent,
+    "gemm_split_k": split_k.solve,
     "gemv": gemv.solve,
     "mma_gemm": sm80.solve,
     "mma_quant": quant_sm80.solve,
@@ -90,7 +93,7 @@ def _random(request: Request) -> Any:
 def _reference(request: Request) -> Callable[..., tuple[jax.Array, ...]]:
     solve: Any = quant_reference.solve if "quant" in request.kernel else reference.solve
     if len(request.operands) > 1:
-        solve = functools.partial(normalized.reference, solve, 0.0)
+        solve = functools.partial(fused_norm.reference, solve, 0.0)
     return (
         jax.jit(solve, compiler_options=timing.QUICK_TO_COMPILE).lower(*request.operands).compile()
     )

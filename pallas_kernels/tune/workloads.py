@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
-from pallas_kernels.tune import table
+from pallas_kernels.matmul import tuned
 
 SCHEMES: dict[str, tuple[Any, ...]] = {"int4": (4, 128), "int8": (8, None), "fp8": ("fp8", None)}
 
@@ -42,10 +42,10 @@ class Workload:
     transpose_b: bool = False
     gradients: bool = False
 
-    def requests(self) -> dict[str, table.Request]:
+    def requests(self) -> dict[str, tuned.Request]:
         """Traces the ops, to learn which products they come to."""
         jax.clear_caches()  # A kernel that is already traced would not ask again.
-        with table.recording() as requests:
+        with tuned.recording() as requests:
             for function, *operands in self._calls():
                 jax.eval_shape(functools.partial(self._run, function), *operands)
         return requests

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from infer import classify
-from models.settings import Settings
+from models.files.json_config import Settings
 from models.vision.preprocessing import Preprocessing, read_image
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "vision"

@@ -4,7 +4,8 @@ import pytest
 
 import models
 import pallas_kernels as pk
-from infer import Engine, decoder
+from infer import Engine
+from infer.engine import decoder
 from tests.checkpoints import edit_json, with_chat, with_tokenizer
 from tests.support import KERNEL, runs_attention
 
@@ -79,7 +80,7 @@ def test_seeds_and_repeats(engine):
 
 def test_more_prompts_than_one_batch(engine, monkeypatch):
     whole = engine.generate(PROMPTS * 2, max_new_tokens=5, temperature=2, seed=0)
-    monkeypatch.setattr("infer.engine._BATCH", 3)
+    monkeypatch.setattr("infer.engine.api._BATCH", 3)
     assert engine.generate(PROMPTS * 2, max_new_tokens=5, temperature=2, seed=0) == whole
     assert engine.generate([]) == []
 

@@ -7,10 +7,10 @@ import pytest
 from flax import nnx
 
 import pallas_kernels as pk
-from infer.lowering_cache import kept
-from models.layers import Init
-from models.llama import Llama
-from models.llama_config import LlamaConfig
+from infer.engine.lowering_cache import kept
+from models.nn.layers import Init
+from models.text.llama import Llama
+from models.text.llama_config import LlamaConfig
 from tests.support import KERNEL, ON_GPU, normals
 
 

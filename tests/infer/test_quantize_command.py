@@ -7,7 +7,7 @@ import pytest
 import models
 import pallas_kernels as pk
 from infer import Engine, generate, perplexity, quantize
-from models.linear import linears
+from models.nn.linear import linears
 from tests.checkpoints import QUANTIZED, with_tokenizer
 from tests.models.test_checkpoints import assert_matches_transformers
 from tests.models.test_quantized import logits_of

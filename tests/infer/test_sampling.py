@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from infer.sampling import Options, Sampler
+from infer.engine.sampling import Options, Sampler
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 DRAWS = 4000

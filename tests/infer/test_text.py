@@ -7,9 +7,9 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infer.sampling import Options
-from infer.tokenizer import Tokenizer
-from infer.transcript import Transcript
+from infer.engine.sampling import Options
+from infer.engine.transcript import Transcript
+from infer.text.tokenizer import Tokenizer
 from tests.checkpoints import TEMPLATE, edit_json, with_chat, with_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]

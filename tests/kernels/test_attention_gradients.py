@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.attention import gradient, sm90_one_pass
+from pallas_kernels.attention import vjp
+from pallas_kernels.attention.sm90 import backward_fused
 from tests.kernels.test_attention import attention, qkv
 from tests.support import KERNEL, assert_gradient_parity, full, hopper_only, runs_attention
 
@@ -97,12 +98,12 @@ def test_dropout_has_the_same_mask_everywhere(shape):
 @pytest.fixture
 def one_pass(monkeypatch):
     """Lets the one-pass kernel take short sequences, and checks that it ran."""
-    calls, kernel = [], sm90_one_pass.gradients
-    monkeypatch.setattr(sm90_one_pass, "_FEWEST_KEYS", 1)
+    calls, kernel = [], backward_fused.gradients
+    monkeypatch.setattr(backward_fused, "_FEWEST_KEYS", 1)
     monkeypatch.setattr(
-        sm90_one_pass, "gradients", lambda *a, **k: calls.append(0) or kernel(*a, **k)
+        backward_fused, "gradients", lambda *a, **k: calls.append(0) or kernel(*a, **k)
     )
-    gradient.backward.clear_cache()
+    vjp.backward.clear_cache()
     yield functools.partial(attention, deterministic=False)
     assert calls
 

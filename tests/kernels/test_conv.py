@@ -10,7 +10,7 @@ from jax import lax
 
 import pallas_kernels as pk
 from pallas_kernels.conv.rewrite import Rewrite, transposed
-from pallas_kernels.window import checked_window
+from pallas_kernels.conv.window import checked_window
 from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
 
 pytestmark = hopper_only

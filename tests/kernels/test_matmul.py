@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pallas_kernels as pk
-from pallas_kernels.matmul import designs, sm90_short_k
+from pallas_kernels.matmul import select
 from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.sm90 import short_k
 from pallas_kernels.matmul.tiles import Tiles
 from tests.support import KERNEL, TARGET, assert_parity, full, full_size, hopper_only, normals
 
@@ -173,8 +174,8 @@ def test_a_short_k_writes_each_tile_during_the_next(m, k, n):
 
     def multiply(a, b):
         problem = Problem(a[None], (Output((b[None],)),), a.dtype)
-        assert sm90_short_k.suits(problem, tiles)
-        return designs.persistent(problem, TARGET, tiles)[0][0]
+        assert short_k.suits(problem, tiles)
+        return select.persistent(problem, TARGET, tiles)[0][0]
 
     a, b = normals((m, k), (k, n))
     expected = np.float32(a) @ np.float32(b)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from benchmarks.parity import with_gradients
+from pallas_kernels.testing import with_gradients
 from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
 
 

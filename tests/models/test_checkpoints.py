@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import models
 import pallas_kernels as pk
-from models.cache import grow
+from models.text.cache import grow
 from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json
 from tests.support import assert_parity, runs_attention
 

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 import models
 import pallas_kernels as pk
-from models.linear import linears
+from models.nn.linear import linears
 from tests.checkpoints import CHECKPOINTS, QUANTIZED, copy_checkpoint, edit_json
 from tests.models.test_checkpoints import (
     assert_matches_transformers,

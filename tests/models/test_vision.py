@@ -13,9 +13,9 @@ from safetensors.numpy import load_file, save_file
 import models
 import pallas_kernels as pk
 from infer import Engine
-from models.checkpoint import named_parameters
-from models.flux import SingleStreamBlock
-from models.layers import Init
+from models.checkpoint.read import named_parameters
+from models.diffusion.flux_block import SingleStreamBlock
+from models.nn.layers import Init
 from models.vision.checkpoint import ImageCheckpoint, labels
 from models.vision.preprocessing import read_image
 from tests.support import assert_parity, runs_attention

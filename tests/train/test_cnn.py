@@ -15,10 +15,11 @@ import models
 import pallas_kernels as pk
 from infer import classify
 from tests.train.runs import losses, on_cpu, rows
-from train import cnn, image_set
-from train.augment import Augment
-from train.image_set import Data, ImageSet
-from train.vision import Model, classification_task
+from train import cnn
+from train.vision import dataset
+from train.vision.augment import Augment
+from train.vision.dataset import Data, ImageSet
+from train.vision.task import Model, classification_task
 
 STORED = Path(__file__).parent.parent / "fixtures" / "vision" / "run-format-1"
 TINY = {"model.width": 16, "batch_size": 16, "steps": 6, "dtype": "float32"}
@@ -132,7 +133,7 @@ def test_a_standard_set_is_downloaded_once(tmp_path, monkeypatch):
         urls = [f"http://127.0.0.1:{server.server_port}/{file.name}" for file in served.iterdir()]
         monkeypatch.setenv("HOME", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(image_set, "_DOWNLOADS", {"mnist": urls, "cifar10": [urls[0] + "x"]})
+        monkeypatch.setattr(dataset, "_DOWNLOADS", {"mnist": urls, "cifar10": [urls[0] + "x"]})
         first = opened("", tmp_path)
         with pytest.raises(OSError, match=r"cannot download .*404.*--data\.path"):
             opened("", tmp_path, download="cifar10")

@@ -14,7 +14,7 @@ from tests.checkpoints import CHECKPOINTS, edit_json, with_chat
 from tests.support import KERNEL, ON_GPU, full, runs_attention
 from tests.train.runs import ROOT, TEXT, rows, run
 from train import nanogpt
-from train.optimizer import learning_rate
+from train.trainer.optimizer import learning_rate
 
 PRESETS = [file.stem for file in (ROOT / "configs" / "nanogpt").iterdir()]
 

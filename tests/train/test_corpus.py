@@ -5,12 +5,12 @@ import threading
 import numpy as np
 import pytest
 
-from infer.tokenizer import Tokenizer
-from models import hub
+from infer.text.tokenizer import Tokenizer
+from models.files import hub
 from tests.checkpoints import with_chat
 from tests.train.runs import TEXT
-from train.corpus import Corpus, Data
-from train.run_folder import RunFolder
+from train.language.corpus import Corpus, Data
+from train.trainer.run_folder import RunFolder
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def decoded(corpus):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_text_as_people_save_it(encoding, newline, load, tmp_path, monkeypatch):
-    monkeypatch.setattr("infer.text._PIECE", 50)
+    monkeypatch.setattr("infer.text.files._PIECE", 50)
     (tmp_path / "a.txt").write_text(TEXT + "漢字 🙂", encoding, newline=newline)
     corpus = load(tmp_path / "a.txt")
     assert decoded(corpus) == TEXT + "漢字 🙂"
@@ -81,7 +81,7 @@ def test_a_download(load, tmp_path):
 
 @pytest.mark.hub
 def test_pieces_tokenize_as_the_whole_and_special_names_stay_text(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("infer.text._PIECE", 40)
+    monkeypatch.setattr("infer.text.files._PIECE", 40)
     content = TEXT.replace("7 and", "7,  \n\n  it's")
     (tmp_path / "a.txt").write_text(content + " <|endoftext|>")
     whole = (

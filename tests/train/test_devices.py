@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from tests.train.runs import finish, losses, on_cpu, run, start
-from train.devices import Placement
-from train.settings import Run
+from train.trainer.devices import Placement
+from train.trainer.settings import Run
 
 pytestmark = on_cpu
 OPTIONS = {"model.family": "llama", "model.kv_heads": 1, "model.dropout": 0.1}

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from train.halves import joined, split
+from train.trainer.split_weights import joined, split
 
 EDGES = [0, 0x7FFF, 0x8000, 0x3F80_8000, 0x7F7F_FFFF, 0x7F80_0000, 0x7FFF_FFFF, 0xFFFF_FFFF]
 

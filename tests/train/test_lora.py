@@ -8,7 +8,7 @@ import pytest
 import models
 import pallas_kernels as pk
 from infer import Engine, perplexity
-from models.checkpoint import named_parameters
+from models.checkpoint.read import named_parameters
 from tests.checkpoints import CHECKPOINTS, QUANTIZED, with_tokenizer
 from tests.models.test_checkpoints import expected
 from tests.models.test_quantized import logits_of

@@ -9,7 +9,8 @@ import safetensors.numpy
 
 from tests.checkpoints import FIXTURES, edit_json
 from tests.train.runs import finish, losses, on_cpu, rows, run, start
-from train import nanogpt, step
+from train import nanogpt
+from train.trainer import step
 
 OPTIONS = {"steps": 20, "model.dropout": 0.2, "optimizer.decay_steps": 20, "save_every": 5}
 KILLED_WHILE_SAVING = """

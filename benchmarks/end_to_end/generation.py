@@ -1,0 +1,169 @@
+"""Prefill and decoding through `Engine`, beside the XLA path and PyTorch, with random weights."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+from benchmarks import random_llama
+from benchmarks.harness.isolation import in_fresh_process
+from benchmarks.harness.result import Result
+from benchmarks.ops.dense import cudnn_attention
+from benchmarks.random_llama import LLAMA_1B, LLAMA_8B, words
+from infer import Engine
+from models.text.base import LanguageModel
+from models.text.cache import grow
+from models.text.llama_config import LlamaConfig
+from pallas_kernels.attention.reference import appended
+from pallas_kernels.testing import check_parity
+
+_RUNS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Each row starts with a prompt, and fills the cache."""
+
+    config: LlamaConfig
+    batch: int = 1
+    prompt: int = 64
+    cache: int = 1024
+
+    def tokens_per_second(self, engine: Engine, **options: Any) -> float:
+        prompts = [words(self.prompt, row) for row in range(self.batch)]
+        options["max_new_tokens"] = self.cache - self.prompt
+        if self.cache == self.prompt + 1:  # Only the prompt counts.
+            return self.prompt / engine.generate(prompts, **options)[0].seconds_to_first_token
+        if self.batch == 1:
+            return engine.stream(*prompts, **options).completion.tokens_per_second
+        return sum(row.tokens_per_second for row in engine.generate(prompts, **options))
+
+
+_SMALL, _LARGE = Job(LLAMA_1B), Job(LLAMA_8B)
+_BATCHED, _PREFILL = Job(LLAMA_8B, 32, 1920, 2048), Job(LLAMA_8B, 1, 4096, 4097)
+
+
+def cases() -> dict[str, Callable[[], Result]]:
+    runs: dict[str, Callable[[str], Result]] = {
+        "generate Llama-3.2-1B": functools.partial(_decoding, _SMALL),
+        "generate Llama-3.2-1B, top-p": _sampling,
+        "generate Llama-3.1-8B": functools.partial(_decoding, _LARGE),
+        "generate Llama-3.1-8B, batch 32": functools.partial(_decoding, _BATCHED),
+        "prefill Llama-3.1-8B, 4096 tokens": _prefill,
+    }
+    return {name: functools.partial(run, name) for name, run in runs.items()}
+
+
+def check(model: LanguageModel, job: Job = _SMALL) -> None:
+    """A prompt and a step, for up to two of the rows."""
+
+    def prefill_and_step(model: LanguageModel, tokens: jax.Array) -> jax.Array:
+        _, cache = model._hidden(tokens, jnp.arange(job.prompt))
+        positions = jnp.full((len(tokens), 1), job.prompt)
+        return model._logits(model._hidden(tokens[:, :1], positions, grow(cache, job.cache))[0])
+
+    tokens = jnp.arange(min(job.batch, 2) * job.prompt).reshape(-1, job.prompt)
+    check_parity(prefill_and_step, model, tokens)
+
+
+def medians(contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """They take turns, and the first round compiles."""
+    _, *rounds = [{name: run() for name, run in contenders.items()} for _ in range(1 + _RUNS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
+
+
+def torch_peer(job: Job, int4: bool = False) -> dict[str, float]:
+    if not importlib.util.find_spec("torch"):
+        return {}
+    return {"PyTorch": in_fresh_process(_torch, job, int4)}
+
+
+def _decoding(job: Job, name: str) -> Result:
+    rates = _rates(job)
+    ours, peers = rates["ours"], {n: rate for n, rate in rates.items() if n.startswith("XLA")}
+    weights, cached = _sizes(job.config)
+    moved = (weights / job.batch + cached * (job.prompt + job.cache) / 2) * ours
+    ratio = ours / next(iter(peers.values()))
+    rate, flops = f"{moved / 1e12:.2f} TB/s", weights * ours  # Two for each weight of two bytes.
+    return Result(name, "tokens/s", ours, peers | torch_peer(job), ratio, rate, flops, moved)
+
+
+def _sampling(name: str) -> Result:
+    ours, greedy = _rates(_SMALL)["top-p"], _rates(_SMALL)["ours"]
+    return Result(name, "tokens/s", ours, {"greedy": greedy}, ours / greedy)
+
+
+def _prefill(name: str) -> Result:
+    (_, ours), (peer, rate) = _rates(_PREFILL).items()
+    time = f"{_PREFILL.prompt / ours * 1000:.1f} ms"
+    return Result(name, "tokens/s", ours, {peer: rate}, ours / rate, time)
+
+
+def _sizes(config: LlamaConfig) -> tuple[int, int]:
+    """The bytes of the weights that a step reads, and of a token in the cache."""
+    layers, kv_width = len(config.windows), config.kv_heads * config.head_dim
+    widths = 2 * config.heads * config.head_dim + 2 * kv_width + 3 * config.mlp_width
+    return 2 * config.width * (layers * widths + config.vocabulary), 4 * layers * kv_width
+
+
+@functools.cache
+def _rates(job: Job) -> dict[str, float]:
+    return in_fresh_process(_measure, job)
+
+
+def _measure(job: Job) -> dict[str, float]:
+    jax.config.update("jax_enable_compilation_cache", False)  # cuDNN's calls cannot be stored.
+    check(random_llama.build(random_llama.shortened(job.config, 2)), job)
+    model = random_llama.build(job.config)
+    tokenizer = random_llama.numbered_words(job.config.vocabulary)
+    engine = Engine(model, tokenizer)
+
+    def on_kernels(**options: Any) -> float:
+        with pk.use_implementation("pallas"):
+            return job.tokens_per_second(engine, **options)
+
+    def through_xla(cudnn: bool, engine: Engine) -> float:
+        with pk.use_implementation("xla"), _with_cudnn() if cudnn else contextlib.nullcontext():
+            return job.tokens_per_second(engine)
+
+    long = job.prompt > _SMALL.prompt
+    peer = functools.partial(through_xla, long, Engine(model, tokenizer))
+    contenders: dict[str, Callable[[], float]] = {
+        "ours": on_kernels,
+        "XLA with cuDNN" if long else "XLA": peer,
+    }
+    if job == _SMALL:
+        contenders["top-p"] = functools.partial(on_kernels, temperature=0.8, top_p=0.9, seed=0)
+    return medians(contenders)
+
+
+@contextlib.contextmanager
+def _with_cudnn() -> Iterator[None]:
+    """Gives the models that are traced in a `with` block cuDNN's attention."""
+
+    def attend(*qkv: jax.Array, **_: Any) -> jax.Array:
+        return cudnn_attention(*qkv, is_causal=True)
+
+    def decode(q: jax.Array, k: jax.Array, v: jax.Array, lengths: Any, new: Any, **_: Any) -> Any:
+        k, v = appended((k, v), tuple(x[:, 0] for x in new), lengths)
+        valid: Any = {"query_seq_lengths": jnp.ones_like(lengths), "key_value_seq_lengths": lengths}
+        return cudnn_attention(q, k, v, **valid), k, v
+
+    with mock.patch.multiple(pk, flash_attention=attend, decode_attention=decode):
+        yield
+
+
+def _torch(job: Job, int4: bool) -> float:
+    from benchmarks.peers import torch_llama  # It needs an extra.
+
+    sizes = job.batch, job.prompt, job.cache
+    _, *seconds = torch_llama.decoding_seconds(job.config, *sizes, int4, runs=1 + _RUNS)
+    return job.batch * (job.cache - job.prompt) / statistics.median(seconds)

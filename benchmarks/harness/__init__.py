@@ -1,0 +1,1 @@
+"""Isolates measurements, and reports their results."""

@@ -1,0 +1,61 @@
+"""PyTorch's int4 matmul, tinygemm, and its FlashAttention-2, timed as `timing` does ours."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import ProfilerActivity, profile
+
+from pallas_kernels.timing import PAST_L2, REST, ROUNDS, RUNS, WARM_UPS
+
+_normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+
+
+def int4(m: int, k: int, n: int, group_size: int) -> float:
+    """With the best of its packings."""
+    x, tables = _normal(m, k), _normal(k // group_size, n, 2)
+    codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device="cuda")
+    return min(
+        _microseconds(
+            lambda w, scales: torch._weight_int4pack_mm(x, w, group_size, scales),
+            [torch._convert_weight_to_int4pack(codes, inner_tiles), tables],
+        )
+        for inner_tiles in (2, 4, 8)
+    )
+
+
+def attention(*shapes: tuple[int, ...]) -> float:
+    """Causal, for q, k and v of such shapes. With a cotangent's first, also the gradients."""
+
+    def attend(*operands: torch.Tensor) -> Any:
+        *cotangent, q, k, v = (x.detach().transpose(1, 2) for x in operands)
+        inputs = [x.requires_grad_(bool(cotangent)) for x in (q, k, v)]
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *inputs, is_causal=True, enable_gqa=True
+        )
+        return torch.autograd.grad(out, inputs, cotangent) if cotangent else out
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return _microseconds(attend, [_normal(shape) for shape in shapes])
+
+
+def _microseconds(function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> float:
+    count, calls = PAST_L2 // sum(x.nbytes for x in operands) + 1, WARM_UPS + RUNS
+    copies = itertools.cycle([[x.clone() for x in operands] for _ in range(count)])
+    function(*operands)
+    times = []
+    for _ in range(ROUNDS):
+        time.sleep(REST)
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            for _ in range(calls):
+                function(*next(copies))
+                torch.cuda.synchronize()
+        kernels = [e.device_time for e in trace.events() if e.device_type == DeviceType.CUDA]
+        times += list(map(sum, itertools.batched(kernels, round(len(kernels) / calls))))[WARM_UPS:]
+    return statistics.median(times)

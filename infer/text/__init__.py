@@ -1,0 +1,1 @@
+"""From text, chats and files to tokens, and back."""

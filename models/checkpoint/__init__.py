@@ -1,0 +1,1 @@
+"""Reads and writes language models and their adapters."""

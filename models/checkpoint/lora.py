@@ -1,0 +1,119 @@
+"""LoRA adapters in PEFT's format: `weight + alpha / rank * lora_B @ lora_A` for some layers."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from jax.typing import DTypeLike
+
+from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, PREFIX, check_format
+from models.checkpoint.write import stored_name
+from models.files import hub
+from models.files.json_config import Settings
+from models.files.tensors import Expected, StoredTensor, check_tensors, list_file, read_metadata
+from models.nn.linear import linears
+from models.quantization.scheme import Scheme
+from models.text.base import LanguageModel
+
+_CONFIG, _WEIGHTS = hub.ADAPTER
+_WRAPPER = "base_model.model."
+# Each of these changes what the two matrices mean.
+_VARIANTS = "use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "layer_replication"
+_KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # Of PEFT's ways to start.
+
+
+def is_adapter(source: hub.Source) -> bool:
+    folder = Path(source).expanduser()
+    return (folder / _CONFIG).exists() and not (folder / "config.json").exists()
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    settings: Settings
+    stored: dict[str, StoredTensor]  # By names such as `layers.0.mlp.up_proj.lora_A.weight`.
+    scheme: Scheme | None  # How the base was quantized for training, if we trained it.
+
+    @classmethod
+    def open(cls, source: hub.Source) -> "Adapter":
+        folder = hub.adapter_folder(source)
+        settings = Settings.read(folder / _CONFIG)
+        settings.choice("peft_type", {"lora": None})
+        settings.refuse(*_VARIANTS, "alora_invocation_tokens")
+        if (start := settings.values.get("init_lora_weights", True)) not in _KEEP_THE_BASE:
+            raise settings.error(f"init_lora_weights {start!r} needs a base that it has changed")
+        if not (path := folder / _WEIGHTS).exists():
+            raise FileNotFoundError(f"{folder} has no {_WEIGHTS}; pickles are never loaded")
+        facts = Settings(read_metadata(path), str(path))
+        check_format(facts, str)
+        stored = {PREFIX.sub("", t.name.removeprefix(_WRAPPER)): t for t in list_file(path)}
+        return cls(folder, settings, stored, Scheme.named(facts.get("quantize", str, "")))
+
+    @property
+    def base(self) -> str:
+        return self.settings.get("base_model_name_or_path", str)
+
+    @property
+    def scale(self) -> float:
+        root = 0.5 if self.settings.get("use_rslora", bool, False) else 1
+        return self.settings.get("lora_alpha", float) / self.settings.positive("r", int) ** root
+
+    def check(self, model: LanguageModel) -> None:
+        rank, expected = self.settings.positive("r", int), dict[str, Expected]()
+        for name, layer in linears(model).items():
+            shapes = {"lora_A": (rank, layer.inputs), "lora_B": (layer.outputs, rank)}
+            pair = {f"{name}.{part}.weight": Expected(shape) for part, shape in shapes.items()}
+            expected |= pair if pair.keys() & self.stored.keys() else {}
+        check_tensors(self.folder, "the base model", self.stored, expected)
+
+    def install(self, model: LanguageModel, dtype: DTypeLike) -> None:
+        """Adds the adapter into dense weights, which is free; beside quantized ones it stays."""
+        for name, layer in linears(model).items():
+            if f"{name}.lora_A.weight" not in self.stored:
+                continue
+            a, b = (self.stored[f"{name}.lora_{part}.weight"].read() for part in "AB")
+            if layer.is_quantized:
+                layer.adapt(jnp.asarray(a, dtype), jnp.asarray(b, dtype), self.scale)
+            else:
+                layer.weight.set_value(_merged(layer.matrix, a, b, self.scale, layer.transposed))
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _merged(w: jax.Array, a: Any, b: Any, scale: float, transposed: bool) -> jax.Array:
+    change = scale * jnp.matmul(b, a, precision="highest", preferred_element_type=jnp.float32)
+    return (w + (change if transposed else change.T)).astype(w.dtype)
+
+
+def save_adapter(
+    config: Mapping[str, Any],
+    base: str,
+    scheme: Scheme | None,
+    alpha: float,
+    weights: Mapping[str, np.ndarray],
+    folder: Path,
+) -> None:
+    """`config` is the base's, and the weights have their names in the model."""
+    tensors = {
+        f"{_WRAPPER}{stored_name(config, name)}.weight": np.ascontiguousarray(weight)
+        for name, weight in weights.items()
+    }
+    # PEFT warns of any key in its config that it does not know, so ours go with the tensors.
+    facts = {FORMAT_KEY: str(FORMAT_VERSION), "quantize": scheme.name if scheme else ""}
+    safetensors.numpy.save_file(tensors, folder / _WEIGHTS, {"format": "pt", **facts})
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": next(len(weight) for name, weight in weights.items() if name.endswith("lora_A")),
+        "lora_alpha": alpha,
+        "target_modules": sorted({name.split(".")[-2] for name in weights}),
+        "fan_in_fan_out": config["model_type"].lower() == "gpt2",
+    }
+    (folder / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n")

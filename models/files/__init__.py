@@ -1,0 +1,1 @@
+"""Finds and reads a checkpoint's files, whatever the model."""

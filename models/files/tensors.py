@@ -1,0 +1,107 @@
+"""Lists, checks and reads the tensors of a folder of safetensors files, one at a time."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from models.files.json_config import Settings
+
+FLOATS = "BF16", "F16", "F32", "F64"
+
+
+class Expected(NamedTuple):
+    shape: tuple[int, ...] | None  # None for any.
+    dtypes: tuple[str, ...] = FLOATS
+    optional: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        if self.dtype == "F8_E4M3":
+            return self._read_float8()
+        with _open(self.file) as file:
+            return file.get_tensor(self.name)
+
+    def _read_float8(self) -> np.ndarray:
+        """safetensors checks and writes this dtype, but gives it only to PyTorch."""
+        with self.file.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start, _ = header[self.name]["data_offsets"]
+            raw = np.fromfile(file, np.uint8, math.prod(self.shape), offset=start)
+        return raw.view(jnp.float8_e4m3fn).reshape(self.shape)
+
+
+def list_tensors(folder: Path) -> list[StoredTensor]:
+    return [tensor for path in _files(folder) for tensor in list_file(path)]
+
+
+def list_file(path: Path) -> list[StoredTensor]:
+    with _open(path) as file:
+        headers = {name: file.get_slice(name) for name in file.offset_keys()}
+        return [
+            StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
+            for name, header in headers.items()
+        ]
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with _open(path) as file:
+        return file.metadata() or {}
+
+
+def check_tensors(
+    folder: Path, judge: str, stored: Mapping[str, StoredTensor], expected: Mapping[str, Expected]
+) -> None:
+    """`judge` is what the messages say expects them."""
+
+    def some(names: Iterable[str]) -> str:
+        first, *others = sorted(names)
+        return f"{first} and {len(others)} more" if others else first
+
+    if missing := {name for name, each in expected.items() if not each.optional} - stored.keys():
+        raise ValueError(f"{folder}: the weights lack {some(missing)}")
+    if extra := stored.keys() - expected.keys():
+        raise ValueError(f"{folder}: {judge} has no place for the tensor {some(extra)}")
+    for name, tensor in stored.items():
+        where, (shape, dtypes, _) = f"{tensor.file}: {tensor.name}", expected[name]
+        if shape not in (None, tensor.shape or (1,)):
+            raise ValueError(f"{where} has shape {tensor.shape}, but {judge} needs {shape}")
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"{where} is stored as {tensor.dtype}, which is not supported")
+
+
+def _files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise FileNotFoundError(
+            f"{folder} has no {single.name} or {index.name}; pickled weights, such as "
+            "pytorch_model.bin, are never loaded"
+        )
+    settings = Settings.read(index)
+    names = sorted(set(map(str, settings.get("weight_map", dict).values())))
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise settings.error(f"the shard {name} is not in this folder")
+    return [folder / name for name in names]
+
+
+def _open(path: Path) -> safetensors.safe_open:
+    try:  # Mapped pages would count against the process's memory; read ones do not.
+        return safetensors.safe_open(path, framework="numpy", backend="pread")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None

@@ -1,0 +1,93 @@
+"""The linear layer: dense or quantized, with or without a low-rank adapter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+import pallas_kernels as pk
+from models.nn.layers import Init, named
+
+_ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
+}
+
+
+class Linear(nnx.Module):
+    """A dense weight is `[outputs, inputs]` if `transposed`, as in PyTorch; GPT-2's are not.
+
+    A quantized one is always `[inputs, outputs]`.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, init: Init, bias: bool = False, transposed: bool = True
+    ) -> None:
+        self.inputs, self.outputs, self.transposed = inputs, outputs, transposed
+        self.weight = init.normal(outputs, inputs) if transposed else init.normal(inputs, outputs)
+        self.bias = init.full(outputs, 0) if bias else None
+        self.order: Any = nnx.data(None)  # The input that each quantized row takes, if shuffled.
+        self.lora_A: Any = nnx.data(None)  # [rank, inputs]
+        self.lora_B: Any = nnx.data(None)  # [outputs, rank]
+        self.lora_scale = 1.0
+        self.observer: Callable[[Any], None] | None = None  # Is shown each (input, residual).
+
+    @property
+    def matrix(self) -> Any:
+        return self.weight.get_value()
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.matrix, pk.Quantized)
+
+    @property
+    def bias_or_none(self) -> jax.Array | None:
+        return None if self.bias is None else self.bias[...]
+
+    def reorder(self, order: jax.Array) -> None:
+        self.order = nnx.Param(order)
+
+    def adapt(self, a: Any, b: Any, scale: float) -> None:
+        self.lora_A, self.lora_B, self.lora_scale = nnx.Param(a), nnx.Param(b), scale
+
+    def __call__(
+        self,
+        x: jax.Array,
+        activation: pk.Activation | None = None,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        if self.observer:
+            self.observer((x, residual))
+        if self.lora_A is None:
+            return self._base(x, activation, residual)
+        low = pk.matmul(x, self.lora_A[...], transpose_b=True) * self.lora_scale
+        base = self._base(x, None, None if activation else residual)
+        y = pk.matmul(low, self.lora_B[...], residual=base, transpose_b=True)
+        if activation is None:
+            return y
+        return _ACTIVATE[activation](y) + (0 if residual is None else residual)
+
+    def _base(
+        self, x: jax.Array, activation: pk.Activation | None, residual: jax.Array | None
+    ) -> jax.Array:
+        operands = self.matrix, self.bias_or_none, activation, residual
+        if not self.is_quantized:
+            return pk.matmul(x, *operands, transpose_b=self.transposed)
+        return pk.quant_matmul(x if self.order is None else x[..., self.order[...]], *operands)
+
+
+def linears(module: nnx.Module) -> dict[str, Linear]:
+    return named(module, Linear)
+
+
+def fusable(*layers: Linear) -> bool:
+    """Whether one kernel can multiply an input by the `matrix` of each."""
+
+    def scheme(w: Any) -> Any:
+        return isinstance(w, pk.Quantized) and (w.bits, w.group_size, w.zero_points is None)
+
+    extras = [extra for each in layers for extra in (each.order, each.lora_A, each.observer)]
+    return all(extra is None for extra in extras) and len({scheme(x.matrix) for x in layers}) == 1

@@ -1,0 +1,63 @@
+"""Reads config.json's `quantization_config`, and refuses by name what is not supported."""
+
+from models.files.json_config import Settings
+from models.quantization.formats import Awq, CompressedTensors, Gptq, Packing
+from models.quantization.scheme import GROUP_SIZES
+
+
+def parse_packing(config: Settings) -> Packing | None:
+    if not (settings := config.section("quantization_config")).values:
+        return None
+    parsers = {"gptq": _parse_gptq, "awq": _parse_awq, "compressed-tensors": _parse_compressed}
+    method = settings.get("quant_method", str, "an unnamed method")
+    if method.lower() not in parsers:
+        raise settings.error(
+            f"weights quantized with {method} are not supported; these are: {', '.join(parsers)}"
+        )
+    return parsers[method.lower()](settings)
+
+
+def _parse_gptq(settings: Settings) -> Packing:
+    settings.refuse("is_marlin_format", "lm_head", "dynamic", "rotation", "adapter")
+    key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
+    first = settings.choice(key, {"gptq": True, "gptq_v2": False}, "gptq")
+    return Gptq(_bits(settings, "bits", 4, 8), _group_size(settings), first)
+
+
+def _parse_awq(settings: Settings) -> Packing:
+    for key in "version", "format", "checkpoint_format":
+        settings.choice(key, {"gemm": None}, "gemm")
+    if settings.get("backend", str, "").lower() == "llm-awq":
+        raise settings.error("the backend llm-awq is not supported")
+    return Awq(_bits(settings, "bits", 4), _group_size(settings))
+
+
+def _parse_compressed(settings: Settings) -> Packing:
+    settings.refuse("kv_cache_scheme", "transform_config", "sparsity_config")
+    forms = {f"{kind}-quantized": kind == "pack" for kind in ("pack", "float", "int", "naive")}
+    packed, groups = settings.choice("format", forms), settings.section("config_groups")
+    if len(groups.values) != 1:
+        raise groups.error(f"there must be one group, not {len(groups.values)}")
+    weights = groups.section(*groups.values).section("weights")
+    is_float = weights.choice("type", {"int": False, "float": True}, "int")
+    strategy = weights.choice("strategy", {name: name for name in ("group", "channel", "tensor")})
+    bits, symmetric = _bits(weights, "num_bits", 4, 8), weights.get("symmetric", bool, True)
+    if (is_float and packed) or not (packed or (symmetric and bits == 8)):
+        kind = f"{'' if symmetric else 'asymmetric '}{'float' if is_float else 'int'}{bits}"
+        raise weights.error(f"{kind} in the format {settings.values['format']} is not supported")
+    group_size = _group_size(weights) if strategy == "group" else None
+    return CompressedTensors(
+        "fp8" if is_float else bits, group_size, symmetric, packed, strategy == "tensor"
+    )
+
+
+def _bits(settings: Settings, key: str, *known: int) -> int:
+    if (bits := settings.get(key, int)) not in known:
+        raise settings.error(f"{key} {bits} is not supported, only {' and '.join(map(str, known))}")
+    return bits
+
+
+def _group_size(settings: Settings) -> int | None:
+    if (size := settings.get("group_size", int, 128)) not in (*GROUP_SIZES, -1):
+        raise settings.error(f"group_size {size} is not supported, only 32, 64, 128 and -1")
+    return None if size == -1 else size

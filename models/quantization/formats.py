@@ -1,0 +1,202 @@
+"""How GPTQ, AWQ and compressed-tensors checkpoints store a quantized linear layer.
+
+All three put unsigned codes into 32-bit words from the low bits up, and mean
+`(code - zero point) * scale`.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+import pallas_kernels as pk
+from models.files.tensors import FLOATS, Expected
+from models.nn.linear import Linear
+from models.quantization.scheme import Scheme
+
+type _Tensors = Mapping[str, Any]
+
+_INTEGERS = "I32", "I64"
+_AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # Where in a word each of 8 columns is.
+
+
+class _Decoded(NamedTuple):
+    """Signed, with inputs or groups first."""
+
+    codes: jax.Array
+    scales: jax.Array
+    zero_points: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    bits: Any
+    group_size: int | None
+
+    marker: ClassVar[str]  # A layer that lacks this tensor was left dense.
+    group_index: ClassVar[str] = "g_idx"  # Each input's group, if the inputs are shuffled.
+
+    def tensors(self, k: int, n: int) -> dict[str, Expected]:
+        """What a layer with `k` inputs and `n` outputs has in place of its weight."""
+        raise NotImplementedError
+
+    def decode(self, tensors: _Tensors, k: int, n: int) -> _Decoded:
+        raise NotImplementedError
+
+    def groups(self, k: int) -> int:
+        return math.ceil(k / (self.group_size or k))
+
+    def words(self, count: int) -> int:
+        return math.ceil(count * self.bits / 32)
+
+    def unpack(self, words: jax.Array, count: int) -> jax.Array:
+        """The first `count` signed codes along the last axis."""
+        shifts = jnp.arange(0, 32, self.bits, dtype=jnp.int32)
+        codes = (words[..., None] >> shifts & 2**self.bits - 1) - 2 ** (self.bits - 1)
+        return codes.reshape(len(words), -1)[:, :count].astype(jnp.int8)
+
+    def install(self, where: str, layer: Linear, tensors: _Tensors, dtype: DTypeLike) -> None:
+        """Repacks a layer for the kernels. Shuffled inputs are sorted back into their groups."""
+        usual = np.arange(layer.inputs) // (self.group_size or layer.inputs)
+        groups, order = tensors.get(self.group_index, usual), None
+        if not np.array_equal(groups, usual):
+            order = np.argsort(groups, kind="stable").astype(np.int32)
+            if not np.array_equal(groups[order], usual):
+                raise ValueError(f"{where}.{self.group_index} does not give groups of equal size")
+            layer.reorder(jnp.asarray(order))
+        weight = _repack(self, dict(tensors), order, layer.inputs, layer.outputs, jnp.dtype(dtype))
+        if not jnp.isfinite(weight.scales).all():
+            raise ValueError(f"{where} has scales that are not finite in {jnp.dtype(dtype)}")
+        if weight.zero_points is not None and not weight.zero_points.any():
+            weight = dataclasses.replace(weight, zero_points=None)
+        layer.weight.set_value(weight)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3, 4, 5))
+def _repack(
+    packing: Packing, tensors: _Tensors, order: Any, k: int, n: int, dtype: jnp.dtype
+) -> pk.Quantized:
+    codes, scales, zero_points = packing.decode(tensors, k, n)
+    return pk.Quantized.from_codes(
+        codes if order is None else codes[order],
+        scales.astype(dtype),
+        zero_points,
+        bits=packing.bits,
+        group_size=packing.group_size,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Gptq(Packing):
+    first_format: bool  # It stores each word of zero points less a word of ones.
+
+    marker = "qweight"
+
+    def tensors(self, k: int, n: int) -> dict[str, Expected]:
+        return {
+            "qweight": Expected((self.words(k), n), ("I32",)),
+            "qzeros": Expected((self.groups(k), self.words(n)), ("I32",)),
+            "scales": Expected((self.groups(k), n)),
+            "g_idx": Expected((k,), _INTEGERS, optional=True),
+        }
+
+    def decode(self, tensors: _Tensors, k: int, n: int) -> _Decoded:
+        ones = 0xFFFFFFFF // (2**self.bits - 1) if self.first_format else 0
+        zero_points = self.unpack(tensors["qzeros"] + ones, n)
+        return _Decoded(self.unpack(tensors["qweight"].T, k).T, tensors["scales"], zero_points)
+
+
+@dataclasses.dataclass(frozen=True)
+class Awq(Packing):
+    marker = "qweight"
+
+    def tensors(self, k: int, n: int) -> dict[str, Expected]:
+        return {
+            "qweight": Expected((k, self.words(n)), ("I32",)),
+            "qzeros": Expected((self.groups(k), self.words(n)), ("I32",)),
+            "scales": Expected((self.groups(k), n)),
+        }
+
+    def decode(self, tensors: _Tensors, k: int, n: int) -> _Decoded:
+        def columns(words: jax.Array) -> jax.Array:
+            stored = self.unpack(words, 8 * self.words(n)).reshape(len(words), -1, 8)
+            return stored[..., _AWQ_PLACES].reshape(len(words), -1)[:, :n]
+
+        return _Decoded(columns(tensors["qweight"]), tensors["scales"], columns(tensors["qzeros"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class CompressedTensors(Packing):
+    """The format of vLLM and transformers, and the one that we write."""
+
+    symmetric: bool
+    packed: bool  # Otherwise the codes are a plain int8 or float8 tensor.
+    one_scale: bool = False
+
+    marker, group_index = "weight_scale", "weight_g_idx"
+
+    @classmethod
+    def of(cls, scheme: Scheme) -> "CompressedTensors":
+        return cls(scheme.bits, scheme.group_size, scheme.symmetric, packed=scheme.bits != "fp8")
+
+    def tensors(self, k: int, n: int) -> dict[str, Expected]:
+        unused = Expected(None, (*FLOATS, "I8", "F8_E4M3"), optional=True)
+        expected = {
+            "weight_scale": Expected((1,) if self.one_scale else (n, self.groups(k))),
+            "weight_g_idx": Expected((k,), _INTEGERS, optional=True),
+            # Activations are never quantized here, which only makes the model more exact.
+            **dict.fromkeys(("input_scale", "input_zero_point"), unused),
+        }
+        if not self.packed:
+            codes = Expected((n, k), ("F8_E4M3" if self.bits == "fp8" else "I8",))
+            return expected | {"weight": codes}
+        if not self.symmetric:
+            expected["weight_zero_point"] = Expected((self.words(n), self.groups(k)), ("I32",))
+        codes = Expected((n, self.words(k)), ("I32",))
+        return expected | {"weight_packed": codes, "weight_shape": Expected((2,), _INTEGERS)}
+
+    def decode(self, tensors: _Tensors, k: int, n: int) -> _Decoded:
+        codes = self.unpack(tensors["weight_packed"], k) if self.packed else tensors["weight"]
+        scales = jnp.broadcast_to(tensors["weight_scale"], (n, self.groups(k)))
+        zero_points = None if self.symmetric else self.unpack(tensors["weight_zero_point"].T, n)
+        return _Decoded(codes.T, scales.T, zero_points)
+
+    def encode(self, w: pk.Quantized) -> dict[str, np.ndarray]:
+        def pack(codes: np.ndarray) -> np.ndarray:
+            unsigned = (codes.astype(np.int32) + 2 ** (self.bits - 1)).astype(np.uint8)
+            whole = np.pad(unsigned, ((0, 0), (0, -codes.shape[1] % (32 // self.bits))))
+            paired = whole[:, ::2] | whole[:, 1::2] << 4 if self.bits == 4 else whole
+            return np.ascontiguousarray(paired).view("<i4")
+
+        codes, tensors = np.asarray(w.codes.T), {"weight_scale": np.asarray(w.scales.T, "bfloat16")}
+        if not self.packed:
+            return tensors | {"weight": codes}
+        if w.zero_points is not None:
+            tensors["weight_zero_point"] = pack(np.asarray(w.zero_points)).T
+        return tensors | {"weight_packed": pack(codes), "weight_shape": np.array(codes.shape)}
+
+    def config(self) -> dict[str, Any]:
+        """For `quantization_config` in config.json."""
+        form = "pack-quantized" if self.packed else "float-quantized"
+        weights = {
+            "num_bits": 8 if self.bits == "fp8" else self.bits,
+            "type": "float" if self.bits == "fp8" else "int",
+            "symmetric": self.symmetric,
+            "strategy": "group" if self.group_size else "channel",
+            "group_size": self.group_size,
+        }
+        return {
+            "quant_method": "compressed-tensors",
+            "format": form,
+            "quantization_status": "compressed",
+            "config_groups": {
+                "group_0": {"targets": ["Linear"], "weights": weights, "format": form}
+            },
+            "ignore": ["lm_head"],
+        }

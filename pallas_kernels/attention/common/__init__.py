@@ -1,0 +1,1 @@
+"""The parts of the attention kernels that both tiers use."""

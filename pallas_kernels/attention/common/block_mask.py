@@ -1,0 +1,114 @@
+"""A `Mask` inside a kernel: which blocks of keys to visit, and how to mask their scores."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention.mask import Mask
+from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, Index, div, indices, load_global, spread
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BlockMask:
+    mask: Mask  # With segment ids padded to whole blocks.
+    segment_spans: Any  # [batch, q_blocks, 2]: from which key to which its segments can lie.
+    q_len: int = jax.tree.static()
+    kv_len: int = jax.tree.static()
+    block_q: int = jax.tree.static()
+    block_kv: int = jax.tree.static()
+
+    @classmethod
+    def of(cls, mask: Mask, q_len: int, kv_len: int, block_q: int, block_kv: int) -> "BlockMask":
+        """Runs in XLA, before the kernel."""
+        spans = None
+        if mask.segment_ids is not None:
+            q_ids, kv_ids = (
+                jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % block)), "edge").reshape(
+                    len(ids), -1, block
+                )
+                for ids, block in zip(mask.segment_ids, (block_q, block_kv), strict=True)
+            )
+            meets = (q_ids.min(2)[..., None] <= kv_ids.max(2)[:, None]) & (
+                q_ids.max(2)[..., None] >= kv_ids.min(2)[:, None]
+            )
+            starts = jnp.arange(kv_ids.shape[1], dtype=jnp.int32) * block_kv
+            first = jnp.where(meets, starts, kv_len).min(2)
+            spans = jnp.stack([first, jnp.where(meets, starts + block_kv, 0).max(2)], axis=-1)
+            padded = q_ids.reshape(len(q_ids), -1), kv_ids.reshape(len(kv_ids), -1)
+            mask = dataclasses.replace(mask, segment_ids=padded)
+        return cls(mask, spans, q_len, kv_len, block_q, block_kv)
+
+    @property
+    def offset(self) -> int:
+        return self.kv_len - self.q_len
+
+    def valid_keys(self, batch: Index) -> Index:
+        lengths = self.mask.kv_lengths
+        return self.kv_len if lengths is None else jnp.minimum(lengths[batch], self.kv_len)
+
+    def valid_rows(self, batch: Index, row: Index) -> Index | None:
+        """How many queries from `row` on are no padding, if any can be."""
+        return None if self.mask.q_lengths is None else self.mask.q_lengths[batch] - row
+
+    def blocks(self, batch: Index, q_block: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The last block of keys that these queries can see, and how many lead up to it.
+
+        There is always at least one, which may be wholly masked.
+        """
+        mask, top = self.mask, q_block * self.block_q
+        start, end = jnp.int32(0), jnp.int32(self.valid_keys(batch))
+        if mask.reach_back is not None:
+            start = jnp.maximum(start, top + self.offset - mask.reach_back)
+        if mask.reach_ahead is not None:
+            end = jnp.minimum(end, top + self.block_q + self.offset + mask.reach_ahead)
+        if mask.segment_ids is not None:
+            start = jnp.maximum(start, self.segment_spans[batch, q_block, 0])
+            end = jnp.minimum(end, self.segment_spans[batch, q_block, 1])
+        if mask.q_lengths is not None:
+            end = jnp.where(top < mask.q_lengths[batch], end, 0)
+        last = div(jnp.maximum(end, 1) - 1, self.block_kv)
+        return last, jnp.maximum(last - div(start, self.block_kv), 0) + 1
+
+    def apply(self, scores: jax.Array, batch: Index, row: Index, kv_block: Index) -> jax.Array:
+        """Masks the scores of the queries from `row` on."""
+        mask, shape, start = self.mask, scores.shape, kv_block * self.block_kv
+        column, position = indices(shape, 1), indices(shape, 0) + (row + self.offset - start)
+        end = self.valid_keys(batch) - start
+        if mask.reach_ahead is not None:
+            end = jnp.minimum(position + (mask.reach_ahead + 1), end)
+        visible = column < end
+        if mask.reach_back is not None:
+            visible &= column >= position - mask.reach_back
+        if mask.segment_ids is not None:
+            q_ids, kv_ids = mask.segment_ids
+            of_rows = load_global(q_ids.at[batch, pl.ds(row, shape[0])], PER_ROW)
+            of_columns = load_global(kv_ids.at[batch, pl.ds(start, self.block_kv)], PER_COLUMN)
+            visible &= spread(of_rows, shape, 0) == spread(of_columns, shape, 1)
+        return jnp.where(visible, scores, -jnp.inf)
+
+    def apply_if_crossed(
+        self, scores: jax.Array, batch: Index, row: Index, kv_block: Index, may_be_last: bool = True
+    ) -> jax.Array:
+        """As `apply`, but at no cost for a block that no edge of the mask crosses."""
+        mask, start, position = self.mask, kv_block * self.block_kv, row + self.offset
+        if mask.segment_ids is not None:
+            return self.apply(scores, batch, row, kv_block)
+        aligned = self.block_kv % self.block_q == 0 and self.offset % self.block_q == 0
+        crossings = []
+        if may_be_last and (mask.kv_lengths is not None or self.kv_len % self.block_kv):
+            crossings.append(start + self.block_kv > self.valid_keys(batch))
+        if mask.reach_ahead is not None and (may_be_last or not (mask.causal and aligned)):
+            crossings.append(start + self.block_kv - 1 > position + mask.reach_ahead)
+        if mask.reach_back is not None:
+            crossings.append(start < position + len(scores) - 1 - mask.reach_back)
+        if not crossings:
+            return scores
+        crossed = functools.reduce(operator.or_, crossings)
+        return lax.cond(crossed, lambda: self.apply(scores, batch, row, kv_block), lambda: scores)

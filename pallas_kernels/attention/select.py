@@ -1,0 +1,44 @@
+"""Picks the attention kernels of the target's tier."""
+
+import functools
+from typing import Any
+
+from pallas_kernels.attention import reference
+from pallas_kernels.attention.sm80 import backward as sm80_backward
+from pallas_kernels.attention.sm80 import decode as sm80_decode
+from pallas_kernels.attention.sm80 import forward as sm80_forward
+from pallas_kernels.attention.sm90 import backward as sm90_backward
+from pallas_kernels.attention.sm90 import backward_fused
+from pallas_kernels.attention.sm90 import decode as sm90_decode
+from pallas_kernels.attention.sm90 import forward as sm90_forward
+from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT
+from pallas_kernels.target import Target
+
+
+def attend(*operands: Any, target: Target, **options: Any) -> Any:
+    kernel = sm80_forward.attend if target.portable else sm90_forward.attend
+    return kernel(*operands, target=target, **options)
+
+
+def gradients(
+    operands: tuple[Any, ...], scale: float, deterministic: bool, target: Target
+) -> list[Any]:
+    """Returns `[d_q, d_k, d_v]`."""
+    q, k, *_, mask, dropout = operands
+    if not (deterministic or target.portable or dropout) and backward_fused.suits(
+        q, k, mask.window
+    ):
+        return backward_fused.gradients(*operands, scale=scale, target=target)
+    kernel = sm80_backward.gradients if target.portable else sm90_backward.gradients
+    run = functools.partial(kernel, *operands, scale=scale, target=target)
+    return [*run(of_keys=False), *run(of_keys=True)]
+
+
+def decode(
+    q: Any, k: Any, v: Any, lengths: Any, new: tuple[Any, ...], *, target: Target, **options: Any
+) -> Any:
+    kernel = sm80_decode.decode if target.portable else sm90_decode.decode
+    if new and q.shape[-1] % TMA_ALIGNMENT:  # The kernel sees only a padded copy of the cache.
+        k, v = reference.appended((k, v), new, lengths)
+        return *kernel(q, k, v, lengths, target=target, **options), k, v
+    return kernel(q, k, v, lengths, new, target=target, **options)

@@ -1,0 +1,48 @@
+"""The steps that the portable attention kernels take for each block of keys."""
+
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.mosaic import PANEL, Index, Ref
+from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
+from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.shared_memory import Shared
+from pallas_kernels.shapes import round_up
+
+
+def buffer(slots: int, rows: int, like: jax.Array) -> Any:
+    """Shared memory for rows of one head. Zeros fill it past the head's size."""
+    return plgpu.SMEM((slots, rows, round_up(like.shape[3], PANEL)), like.dtype)
+
+
+def rows_of(ref: Ref, batch: Index, row: Index, head: Index, end: Index | None = None) -> Window:
+    return Window(ref, (batch, row, head, 0), axis=1, end=end)
+
+
+def product(left: Shared, right: Shared, head_dim: int) -> jax.Array:
+    """Returns `left @ right.T`, such as the scores of q and k."""
+    rows, columns = left.ref.shape[1], right.ref.shape[1]
+    sums, target = TALL.zeros(rows, columns), left.copies.target
+    for k in range(0, head_dim, depth := _depth(right, right.ref.shape[2])):
+        a, b = (
+            left.load(TALL.left, (rows, depth), 0, k),
+            right.load(TALL.right, (columns, depth), 0, k),
+        )
+        sums = TALL.multiply(sums, a, b, target)
+    return sums
+
+
+def add_product(sums: jax.Array, left: jax.Array, right: Shared, column: Index = 0) -> jax.Array:
+    """Returns `sums + left @ right[:, column:]`, such as with the weights and v."""
+    left = left.astype(right.ref.dtype)
+    for k in range(0, left.shape[1], depth := _depth(right, left.shape[1])):
+        b = right.T.load(TALL.right, (sums.shape[1], depth), column, k)
+        sums = TALL.multiply(sums, left[:, k : k + depth], b, right.copies.target)
+    return sums
+
+
+def _depth(right: Shared, whole: int) -> int:
+    """Thin slices spare a GPU's registers, and one thick one the simulator's time."""
+    return whole if right.copies.target.interpret else DEPTH

@@ -1,0 +1,100 @@
+"""The steps that the Hopper attention kernels take for each block of keys.
+
+A head is held as panels of 64 columns, which lets TMA take any length and zero-fill a head
+size that is no multiple of 64.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    WGMMA,
+    Index,
+    Ref,
+    Tile,
+    indices,
+    span,
+    store_panel,
+)
+
+
+def zero_sums(panels: int) -> list[jax.Array]:
+    return [plgpu.layout_cast(jnp.zeros((MMA_ROWS, PANEL), jnp.float32), WGMMA)] * panels
+
+
+def fetch_head(
+    source: Ref, batch: Index, start: Index, head: Index, tile: Tile, landed: Ref
+) -> None:
+    """Starts copying rows of `source[batch, seq, head, :]`; each panel arrives on `landed`."""
+    panels, rows, _ = tile.tma.shape
+    for i in range(panels):
+        window = source.at[batch, span(start, rows), head, span(i * PANEL, PANEL)]
+        plgpu.copy_gmem_to_smem(window, tile[i].tma, landed)
+
+
+def store_head(
+    panels: Sequence[jax.Array],
+    staging: Tile,
+    result: Ref,
+    batch: Index,
+    row: Index,
+    head: Index,
+    first_panel: Index = 0,
+) -> None:
+    """Starts writing 64 rows of `result[batch, seq, head, :]`."""
+    buffers = staging.mma.shape[0]
+    for i, panel in enumerate(panels):
+        if i % buffers == 0:  # Wait for the copies that last used the staging panels.
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        where = batch, span(row, MMA_ROWS), head, span((first_panel + i) * PANEL, PANEL)
+        store_panel(panel, staging[i % buffers], result.at[where])
+
+
+def products(*pairs: tuple[Tile, Tile]) -> list[jax.Array]:
+    """Returns `left @ right.T` for each pair, such as q and k."""
+
+    def multiply(*accumulators: Ref) -> list[jax.Array]:
+        for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
+            for i in range(left.mma.shape[0]):
+                plgpu.wgmma(accumulator, left[i].mma, right[i].mma.T)
+        return [accumulator[...] for accumulator in accumulators]
+
+    shapes = ((MMA_ROWS, right.mma.shape[1]) for _, right in pairs)
+    return pl.run_scoped(multiply, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
+
+
+def add_products(
+    sums: Sequence[Sequence[jax.Array]],
+    pairs: Sequence[tuple[jax.Array, Tile]],
+    first_panel: Index = 0,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> list[list[jax.Array]]:
+    """Returns `sums[i] + left @ right` for each pair, such as the weights and v."""
+
+    def add(heads: Sequence[Sequence[Ref]]) -> None:
+        for accumulators, (left, right) in zip(heads, pairs, strict=True):
+            for i, accumulator in enumerate(accumulators):
+                plgpu.wgmma(accumulator, left, right[first_panel + i].mma)
+        meanwhile()
+
+    return pl.run_state(add)([[plgpu.ACC.init(panel) for panel in head] for head in sums])
+
+
+def clear_rows_from(first: Index, v: Tile) -> None:
+    """Zeroes values past the valid length, since a weight of zero does not cancel a NaN."""
+    panels, rows = v.mma.shape[:2]
+
+    @pl.loop(0, panels)
+    def _(panel: jax.Array) -> None:
+        for top in range(0, rows, MMA_ROWS):
+            part = v.mma.at[panel, pl.ds(top, MMA_ROWS)]
+            keep = indices(part.shape, 0) < first - top
+            part[...] = jnp.where(keep, plgpu.load(part, layout=WGMMA), 0)
+
+    plgpu.commit_smem()

@@ -1,0 +1,278 @@
+"""Flash attention's forward pass on Hopper.
+
+One block sits on each core and walks over blocks of queries. A producer warpgroup streams
+keys and values through shared memory. Each consumer warpgroup owns 64 queries, and visits
+their keys from last to first, so that the block on the causal diagonal is outside the loop.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention.common.block_mask import BlockMask
+from pallas_kernels.attention.common.online_softmax import Softmax, finished, kept, scale_rows
+from pallas_kernels.attention.dropout import Dropout
+from pallas_kernels.attention.mask import Mask
+from pallas_kernels.attention.sm90 import blocks
+from pallas_kernels.attention.sm90.schedule import Schedule
+from pallas_kernels.attention.tiles import BLOCK_Q, ForwardTiles, choose_forward_tiles
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    TMA_ALIGNMENT,
+    WGMMA,
+    Index,
+    Ref,
+    Tile,
+    TileType,
+    div,
+    mod,
+)
+from pallas_kernels.gpu.ring import Ring
+from pallas_kernels.rope import Rope, rotate
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.target import Target
+
+_CONSUMERS = BLOCK_Q // MMA_ROWS
+
+type _State = tuple[list[jax.Array], Softmax]
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "target", "for_gradient", "tiles"))
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    q_rope: Rope | None,
+    dropout: Dropout | None,
+    *,
+    scale: float,
+    target: Target,
+    for_gradient: bool = False,
+    tiles: ForwardTiles | None = None,
+) -> Any:
+    """As `reference.attend`. For a gradient, also `Softmax.log_total` as `[batch, heads, rows]`."""
+    (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
+    tiles = tiles or choose_forward_tiles(head_dim)
+    panels = cdiv(head_dim, PANEL)
+    schedule = Schedule.of(
+        batch * heads, q_len, 4 * kv_len * head_dim * kv_heads / heads, target.cores
+    )
+
+    def body(*refs: Ref, **scratch: Ref) -> None:
+        for name in "q_ring", "k_ring", "v_ring":
+            scratch[name] = Ring(*scratch[name])
+        block = _Block(scale, tiles, schedule, *refs, **scratch)
+        warpgroup = lax.axis_index("warpgroup")
+        pl.when(warpgroup == _CONSUMERS)(block.produce)
+        pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
+
+    q, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v))
+    kv_type = TileType((tiles.stages, panels, tiles.block_kv, PANEL), q.dtype)
+    totals_type = jax.ShapeDtypeStruct((batch, heads, schedule.q_blocks * BLOCK_Q), jnp.float32)
+    kernel = mosaic.launch(
+        body,
+        target,
+        name="flash_attention",
+        out_type=(jax.ShapeDtypeStruct(q.shape, q.dtype), [totals_type] if for_gradient else []),
+        grid={"worker": schedule.workers},
+        warpgroups=_CONSUMERS + 1,
+        scratch={
+            "q_smem": TileType((tiles.q_stages, _CONSUMERS, panels, MMA_ROWS, PANEL), q.dtype),
+            "k_smem": kv_type,
+            "v_smem": kv_type,
+            "staging": TileType((_CONSUMERS, min(panels, 2), MMA_ROWS, PANEL), q.dtype),
+            "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
+            "k_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
+            "v_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
+            "ragged_v_landed": plgpu.Barrier(num_arrivals=panels),
+            "baton": plgpu.Barrier(num_barriers=_CONSUMERS),
+        },
+    )
+    block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
+    q_rope = jax.tree.map(lambda table: pad_to_multiple(table, BLOCK_Q, 1), q_rope)
+    dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
+    out, log_totals = kernel(q, k, v, block_mask, q_rope, dropout)
+    return (out[..., :head_dim], *log_totals) if for_gradient else out[..., :head_dim]
+
+
+class _Work(NamedTuple):
+    """One turn: a block of queries, and `visits` blocks of keys from `last` down."""
+
+    batch: jax.Array
+    head: jax.Array
+    row: jax.Array
+    last: jax.Array
+    visits: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """One block's view of the kernel: global refs, shared memory and barriers."""
+
+    scale: float
+    tiles: ForwardTiles
+    schedule: Schedule
+    q: Ref
+    k: Ref
+    v: Ref
+    mask: BlockMask
+    q_rope: tuple[Ref, Ref] | None
+    dropout: Dropout | None
+    out: Ref
+    log_totals: list[Ref]
+    q_smem: Tile
+    k_smem: Tile
+    v_smem: Tile
+    staging: Tile
+    q_ring: Ring
+    k_ring: Ring
+    v_ring: Ring
+    ragged_v_landed: Ref
+    baton: Ref
+
+    @property
+    def panels(self) -> int:
+        return self.k_smem.mma.shape[1]
+
+    def locate(self, turn: jax.Array) -> _Work:
+        head, q_block = self.schedule.block(turn)
+        batch, head = div(head, self.q.shape[2]), mod(head, self.q.shape[2])
+        return _Work(batch, head, q_block * BLOCK_Q, *self.mask.blocks(batch, q_block))
+
+    def produce(self) -> None:
+        plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.
+        group, turns = self.q.shape[2] // self.k.shape[2], self.schedule.turns()
+
+        def fetch_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
+            work = self.locate(turn)
+            slot = self.q_ring.claim(turn)
+            for i in range(_CONSUMERS):
+                row, landed = work.row + i * MMA_ROWS, self.q_ring.full.at[slot]
+                blocks.fetch_head(self.q, work.batch, row, work.head, self.q_smem[slot, i], landed)
+
+            @pl.loop(0, work.visits)
+            def _(i: jax.Array) -> None:
+                where = work.batch, (work.last - i) * self.tiles.block_kv, div(work.head, group)
+                slot = self.k_ring.claim(step + i)
+                blocks.fetch_head(self.k, *where, self.k_smem[slot], self.k_ring.full.at[slot])
+                self.fetch_values(*where, self.v_ring.claim(step + i))
+
+            return step + work.visits
+
+        steps = lax.fori_loop(0, turns, fetch_turn, jnp.int32(0))
+        self.q_ring.drain(turns)
+        self.k_ring.drain(steps)
+        self.v_ring.drain(steps)
+
+    def fetch_values(
+        self, batch: jax.Array, start: jax.Array, head: jax.Array, slot: jax.Array
+    ) -> None:
+        fetch = functools.partial(blocks.fetch_head, self.v, batch, start, head, self.v_smem[slot])
+        landed = self.v_ring.full.at[slot]
+        if self.mask.mask.kv_lengths is None:
+            return fetch(landed)
+        valid = self.mask.valid_keys(batch) - start
+
+        def fetch_and_clear() -> None:
+            fetch(self.ragged_v_landed)
+            plgpu.barrier_wait(self.ragged_v_landed)
+            blocks.clear_rows_from(valid, self.v_smem[slot])
+            for _ in range(self.panels):  # In place of the copies' own arrivals.
+                plgpu.barrier_arrive(landed)
+
+        lax.cond(valid < self.tiles.block_kv, fetch_and_clear, lambda: fetch(landed))
+
+    def consume(self, consumer: jax.Array) -> None:
+        plgpu.set_max_registers(232, action="increase")
+        pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.baton.at[0]))
+
+        def attend_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
+            work = self.locate(turn)
+            work = work._replace(row=work.row + consumer * MMA_ROWS)
+            q = self.q_smem[self.q_ring.wait(turn), consumer]
+            if self.q_rope is not None:
+                self.rotate_queries(q, work)
+
+            def visit(apply_mask: Callable[..., jax.Array], i: Index, state: _State) -> _State:
+                return self.visit(consumer, work, q, work.last - i, step + i, apply_mask, state)
+
+            state = visit(self.mask.apply, 0, (blocks.zero_sums(self.panels), Softmax.empty()))
+            if_crossed = functools.partial(self.mask.apply_if_crossed, may_be_last=False)
+            sums, softmax = lax.fori_loop(
+                1, work.visits, functools.partial(visit, if_crossed), state
+            )
+            self.q_ring.release(turn)
+            self.store(sums, softmax, work, consumer)
+            return step + work.visits
+
+        lax.fori_loop(0, self.schedule.turns(), attend_turn, jnp.int32(0))
+        pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.baton.at[0]))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def visit(
+        self,
+        consumer: Index,
+        work: _Work,
+        q: Tile,
+        kv_block: Index,
+        step: Index,
+        apply_mask: Callable[..., jax.Array],
+        state: _State,
+    ) -> _State:
+        """Folds one block of keys and values into the running sums."""
+        sums, softmax = state
+        [scores] = blocks.products((q, self.k_smem[self.k_ring.wait(step)]))
+        self.k_ring.release(step)
+
+        # Only the holder of the baton computes a softmax. That keeps the two consumers out
+        # of step, so that the tensor cores work for one while the other is here.
+        plgpu.barrier_wait(self.baton.at[consumer])
+        scores = apply_mask(scores, work.batch, work.row, kv_block)
+        softmax, weights, fade = softmax.update(scores, self.scale)
+        if self.dropout:
+            where = work.batch, work.head, work.row, kv_block * self.tiles.block_kv
+            weights = jnp.where(kept(self.dropout, weights.shape, *where), weights, 0)
+        sums, weights = scale_rows(sums, fade), weights.astype(self.q.dtype)
+        v = self.v_smem[self.v_ring.wait(step)]
+        plgpu.barrier_arrive(self.baton.at[1 - consumer])
+
+        [sums] = blocks.add_products([sums], [(weights, v)])
+        self.v_ring.release(step)
+        return sums, softmax
+
+    def rotate_queries(self, q: Tile, work: _Work) -> None:
+        head_dim = self.q.shape[3]
+        rows = pl.ds(work.row, MMA_ROWS)
+        cos, sin = (
+            mosaic.load_global(
+                table.at[rows] if table.ndim == 2 else table.at[work.batch, rows], WGMMA
+            )
+            for table in self.q_rope or ()
+        )
+        padded = jnp.concatenate(
+            [plgpu.load(q[i].mma, layout=WGMMA) for i in range(self.panels)], 1
+        )
+        head = rotate(padded[:, :head_dim].astype(jnp.float32), cos, sin).astype(padded.dtype)
+        if head_dim % PANEL:
+            head = jnp.concatenate([head, padded[:, head_dim:]], axis=1)
+        for i in range(self.panels):
+            q[i].mma[...] = head[:, i * PANEL : (i + 1) * PANEL]
+        plgpu.commit_smem()
+
+    def store(
+        self, sums: list[jax.Array], softmax: Softmax, work: _Work, consumer: jax.Array
+    ) -> None:
+        panels = finished(sums, softmax, self.dropout, self.mask.valid_rows(work.batch, work.row))
+        blocks.store_head(panels, self.staging[consumer], self.out, work.batch, work.row, work.head)
+        for ref in self.log_totals:
+            ref[work.batch, work.head, pl.ds(work.row, MMA_ROWS)] = softmax.log_total()

@@ -1,0 +1,54 @@
+"""The order in which a persistent attention kernel takes its blocks of queries."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.attention.tiles import BLOCK_Q
+from pallas_kernels.gpu.mosaic import div, grid_index, mod
+from pallas_kernels.shapes import cdiv
+
+_L2_SHARE = 16 * 2**20  # Bytes that the blocks stream at one time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Gives each worker an even share, although later queries see more keys.
+
+    Heads are taken in sections whose keys and values fit in L2. Within a section, blocks are
+    sorted by position, upwards and downwards in turn and ending on the lightest. That list
+    is dealt to the workers forwards, then backwards, and so on.
+    """
+
+    heads: int  # Of the whole batch.
+    q_blocks: int
+    section: int
+    workers: int
+
+    @classmethod
+    def of(cls, heads: int, rows: int, bytes_per_head: float, cores: int) -> "Schedule":
+        q_blocks = cdiv(rows, BLOCK_Q)
+        # A section that gave each worker only a block or two could not be dealt evenly.
+        section = max(int(_L2_SHARE / bytes_per_head), cdiv(4 * cores, q_blocks))
+        return cls(heads, q_blocks, min(section, heads), min(cores, heads * q_blocks))
+
+    def turns(self) -> jax.Array:
+        """How many blocks this worker gets."""
+        rounds, rest = divmod(self.heads * self.q_blocks, self.workers)
+        return rounds + (self._seat(jnp.int32(rounds)) < rest).astype(jnp.int32)
+
+    def block(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The head and the block of queries of this worker's turn."""
+        index = turn * self.workers + self._seat(turn)
+        section = div(index, self.section * self.q_blocks)
+        first_head = section * self.section
+        heads = jnp.minimum(self.section, self.heads - first_head)
+        index -= first_head * self.q_blocks
+        downwards = mod(cdiv(self.heads, self.section) - section, 2) == 1
+        rank = div(index, heads)
+        return first_head + mod(index, heads), jnp.where(downwards, self.q_blocks - 1 - rank, rank)
+
+    def _seat(self, turn: jax.Array) -> jax.Array:
+        worker = grid_index("worker")
+        return jnp.where(mod(turn, 2) == 0, worker, self.workers - 1 - worker)

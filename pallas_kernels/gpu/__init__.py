@@ -1,0 +1,1 @@
+"""What the kernels are built from: launches, shared memory, registers and inline PTX."""

@@ -1,0 +1,186 @@
+"""A tile in one warpgroup's registers, whose threads address global memory each by itself.
+
+The memory-bound kernels are written on this. It needs no TMA, so it suits any GPU from Ampere on,
+and an access out of bounds is skipped, so no shape needs padding.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, vector
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, filled, spread, take
+from pallas_kernels.target import Target
+
+
+def widest_vector(width: int, itemsize: int) -> int:
+    """How many values of a row one aligned access of up to 16 bytes can hold."""
+    return math.gcd(width, 16 // itemsize)
+
+
+@dataclasses.dataclass(frozen=True)
+class Registers:
+    """Neighbouring threads hold neighbouring vectors of a row, so that their accesses coalesce."""
+
+    lanes: int  # Threads that share a row: 4, 8, 16, 32 or all 128.
+    vectors: int  # That each thread holds.
+    vector: int  # Values in one.
+    target: Target
+    streams: bool = False  # What it reads and writes is the first to leave the caches.
+    ordered: bool = False  # Its loads stay where they are written, and may see the kernel's stores.
+    stack: int = 1  # Rows that each thread has a part in.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return THREADS // self.lanes * self.stack, self.lanes * self.vectors * self.vector
+
+    @property
+    def layout(self) -> Any:
+        rows, across = THREADS // self.lanes, self.lanes * self.vector
+        tiling: tuple[tuple[int, ...], ...]
+        if rows == 1:
+            tiling, warps, lanes = ((1, across), (across // 4,)), -3, [-2]
+        elif rows == 4:
+            tiling, warps, lanes = ((4, across),), -3, [-2]
+        else:
+            tiling, warps, lanes = ((rows, across), (rows // 4, across)), -5, [-3, -2]
+        tiles = plgpu.Tiling((*tiling, (self.vector,)))
+        return plgpu.Layout.TILED(tiles, (warps,), lane_dims=tuple(lanes), vector_dim=-1)
+
+    @property
+    def starts(self) -> "Registers":
+        """The tile that has one value for each vector of this one. Indices live in it."""
+        return dataclasses.replace(self, vector=1)
+
+    def iota(self, axis: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
+
+    def full(self, value: Any, dtype: Any = jnp.float32) -> jax.Array:
+        return filled(self.shape, value, self.layout, dtype)
+
+    def per_row(self, values: jax.Array) -> jax.Array:
+        return spread(values, self.shape, 0, self.layout)
+
+    def per_vector(self, values: jax.Array) -> jax.Array:
+        """Repeats each value of a tile like `starts` over its vector."""
+        if self.target.interpret:
+            return jnp.repeat(values, self.vector, axis=1)
+        return self._shuffled(values, self.starts.layout, [0] * self.vector)
+
+    def swap_neighbours(self, values: jax.Array) -> jax.Array:
+        """Exchanges columns 0 and 1, 2 and 3, and so on. The vectors must be of an even size."""
+        if self.target.interpret:
+            return values.reshape(-1, 2)[:, ::-1].reshape(self.shape)
+        return self._shuffled(values, self.layout, [i ^ 1 for i in range(self.vector)])
+
+    def dot(self, a: jax.Array, b: jax.Array, start: jax.Array) -> jax.Array:
+        """Adds the product of each two float32 vectors to `start`, a tile like `starts`.
+
+        If `b` has no stack, it repeats for each row of `a`'s.
+        """
+        if self.target.interpret:
+            products = a * jnp.tile(b, (len(a) // len(b), 1))
+            return start + products.reshape(*start.shape, self.vector).sum(axis=2)
+
+        @plgpu.inline_mgpu(
+            arg_types=(self.layout, self.layout, self.starts.layout),
+            return_type=plgpu.ShapeDtypeStruct(start.shape, start.dtype, layout=self.starts.layout),
+        )
+        def accumulate(_: Any, *tiles: mgpu.FragmentedArray) -> Any:
+            left, right, totals = (each.registers.flat for each in tiles)
+            lefts = map(ptx.elements, left)
+            sums = map(ptx.dot, lefts, itertools.cycle(map(ptx.elements, right)), totals)
+            return ptx.array(list(sums), self.starts.layout, start.shape, start.dtype)
+
+        return accumulate(a, b, start)
+
+    def thread_sums(self, values: jax.Array) -> jax.Array:
+        """Adds up what each thread holds of a float32 tile, into `[rows, lanes]`."""
+        one = dataclasses.replace(self, vectors=1)
+        width = one.shape[1]
+        parts = (values[:, i : i + width] for i in range(0, self.shape[1], width))
+        total = functools.reduce(jnp.add, parts)
+        return one.dot(total, one.full(1), one.starts.full(0))
+
+    def load(self, ref: Ref, *indices: Index, fill: float = 0) -> jax.Array:
+        """Reads the vectors that start at `ref[indices]`, and `fill` for those out of bounds.
+
+        A vector must be aligned to its size, and lie wholly inside or outside the last axis.
+        """
+        arrays = self._arrays(indices)
+        if self.target.interpret:
+            return take(ref[...], self._every_index(arrays), fill)
+
+        @plgpu.inline_mgpu(
+            arg_types=(ptx.READ_ONLY, *[self.starts.layout] * len(arrays)),
+            return_type=plgpu.ShapeDtypeStruct(self.shape, ref.dtype, layout=self.layout),
+        )
+        def read(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> Any:
+            filler = np.full(self.vector, fill, ref.dtype)
+            caching = "cs" if self.streams else "weak" if self.ordered else "nc"
+            loaded = [
+                ptx.read(*place, filler, caching, self.ordered)
+                for place in _places(memory, indices)
+            ]
+            return ptx.array(loaded, self.layout, self.shape, ref.dtype)
+
+        return read(ref, *arrays)
+
+    def store(self, ref: Ref, *indices: Index, value: jax.Array) -> None:
+        """The converse of `load`. Vectors out of bounds are dropped."""
+        arrays, value = self._arrays(indices), value.astype(ref.dtype)
+        if self.target.interpret:
+            ref[...] = ref[...].at[self._every_index(arrays)].set(value, mode="drop")
+            return
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), self.layout, *[self.starts.layout] * len(arrays))
+        )
+        def write(_: Any, memory: ir.Value, value: Any, *indices: mgpu.FragmentedArray) -> None:
+            for place, register in zip(_places(memory, indices), value.registers.flat, strict=True):
+                ptx.write(*place, register, "cs" if self.streams else "wb")
+
+        write(ref, value, *arrays)
+
+    def _shuffled(self, values: jax.Array, layout: Any, order: list[int]) -> jax.Array:
+        @plgpu.inline_mgpu(
+            arg_types=(layout,),
+            return_type=plgpu.ShapeDtypeStruct(self.shape, values.dtype, layout=self.layout),
+        )
+        def shuffle(_: Any, tile: mgpu.FragmentedArray) -> Any:
+            vectors = [vector.shuffle(each, each, order) for each in tile.registers.flat]
+            return ptx.array(vectors, self.layout, self.shape, values.dtype)
+
+        return shuffle(values)
+
+    def _arrays(self, indices: Sequence[Index]) -> list[jax.Array]:
+        return [jnp.asarray(i) if jnp.ndim(i) else self.starts.full(i, jnp.int32) for i in indices]
+
+    def _every_index(self, indices: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        *leading, last = map(self.per_vector, indices)
+        return *leading, last + self.iota(1) % self.vector
+
+
+def _places(
+    memory: ir.Value, indices: Sequence[mgpu.FragmentedArray]
+) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """For each of a thread's vectors, its address and whether it is in bounds."""
+    shape, i32 = ir.MemRefType(memory.type).shape, ir.IntegerType.get_signless(32)
+    for registers in zip(*(index.registers.flat for index in indices), strict=True):
+        place = [mgpu.utils.bitcast(register, i32) for register in registers]
+        checks = (
+            arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, i32))
+            for index, size in zip(place, shape, strict=True)
+        )
+        yield ptx.address(memory, place)[0], functools.reduce(arith.andi, checks)

@@ -1,0 +1,49 @@
+"""A ring of shared-memory slots that one warpgroup fills by TMA while others read."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.mosaic import Index, Ref, mod
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Both sides count steps from 0 over the whole kernel; step `s` uses slot `s % slots`."""
+
+    full: Ref  # Completes when a slot's copies have landed.
+    empty: Ref  # Completes when every reader has finished with a slot.
+
+    @staticmethod
+    def barriers(slots: int, copies: int, readers: int) -> tuple[plgpu.Barrier, ...]:
+        """The scratch that a ring is made from, with so many copies and readers for each slot."""
+        return tuple(plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (copies, readers))
+
+    @property
+    def slots(self) -> int:
+        return self.full.shape[0]
+
+    def claim(self, step: Index) -> jax.Array:
+        """Producer: waits until the step's slot may be overwritten, and returns it."""
+        slot = mod(step, self.slots)
+        pl.when(step >= self.slots)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
+        return slot
+
+    def drain(self, steps: Index) -> None:
+        """Producer: stays until the last release, which may come from another block."""
+        pl.loop(0, jnp.minimum(steps, self.slots))(
+            lambda slot: plgpu.barrier_wait(self.empty.at[slot])
+        )
+
+    def wait(self, step: Index) -> jax.Array:
+        """Consumer: waits for the step's data, and returns its slot."""
+        slot = mod(step, self.slots)
+        plgpu.barrier_wait(self.full.at[slot])
+        return slot
+
+    def release(self, step: Index) -> None:
+        """Consumer: gives the step's slot back."""
+        plgpu.barrier_arrive(self.empty.at[mod(step, self.slots)])

@@ -1,0 +1,1 @@
+"""The portable tier's building blocks: `cp.async`, `ldmatrix` and `mma`."""

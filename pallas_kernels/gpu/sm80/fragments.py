@@ -1,0 +1,114 @@
+"""Matrices in registers, and their product by `mma`.
+
+`mma` works on *fragments* of 8 rows by 16 bytes, each in one register of a warp's 32 threads. A
+product of 16 by 8 by 16 takes four from its left operand, two from its right, and adds to two.
+"""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import vector
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.mosaic import WGMMA, filled
+from pallas_kernels.target import Target
+
+DEPTH = 16  # Values of K in one instruction.
+
+
+@dataclasses.dataclass(frozen=True)
+class Deal:
+    """How a matrix is dealt to four warps: `rows` by 16 bytes to each in turn, or all to all."""
+
+    rows: int  # 16 for a left operand or sums, 8 for a right operand, which is held as [N, K].
+    axis: int | None  # Along which the warps take turns.
+    pack: int = 2  # Values in a thread's register.
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """What the warps get in one round."""
+        return self.rows * (4 if self.axis == 0 else 1), self.pack * (16 if self.axis == 1 else 4)
+
+    @property
+    def layout(self) -> Any:
+        if self == TALL.sums:
+            return WGMMA
+        columns = 4 * self.pack
+        levels = dict.fromkeys((self.tile, (self.rows, columns), (8, columns)))
+        warps = plgpu.Replicated(4) if self.axis is None else self.axis - 1 - 2 * len(levels)
+        tiling = plgpu.Tiling((*levels, (self.pack,)))
+        return plgpu.Layout.TILED(tiling, (warps,), lane_dims=(-3, -2), vector_dim=-1)
+
+    def corners(self, shape: tuple[int, ...]) -> list[tuple[int, int]]:
+        """Where each of the first warp's fragments starts, in the order of its registers."""
+        rounds = (range(0, size, step) for size, step in zip(shape, self.tile, strict=True))
+        places = itertools.product(*rounds, range(0, self.rows, 8))
+        return [(row + half, column) for row, column, half in places]
+
+    def warp_corner(self) -> tuple[ptx.Int, ptx.Int]:
+        """How much further on this warp's fragments lie."""
+        warp = ptx.thread() >> 5 & 3
+        return warp * self.rows * (self.axis == 0), warp * 4 * self.pack * (self.axis == 1)
+
+    def by_corner(self, matrix: mgpu.FragmentedArray) -> dict[tuple[int, int], ir.Value]:
+        return dict(zip(self.corners(matrix.shape), matrix.registers.flat, strict=True))
+
+    def of_type(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return plgpu.ShapeDtypeStruct(shape, dtype, layout=self.layout)
+
+
+class Warps(NamedTuple):
+    """How four warps share a product."""
+
+    left: Deal
+    right: Deal
+    sums: Deal
+
+    def zeros(self, rows: int, columns: int) -> jax.Array:
+        return filled((rows, columns), 0, self.sums.layout)
+
+    def multiply(
+        self, sums: jax.Array, left: jax.Array, right: jax.Array, target: Target
+    ) -> jax.Array:
+        """Returns `sums + left @ right.T`, in float32."""
+        if target.interpret:
+            return sums + jnp.dot(left, right.T, preferred_element_type=jnp.float32)
+        kind = "bf16" if left.dtype == jnp.bfloat16 else "f16"
+        instruction = (
+            f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+        )
+
+        @plgpu.inline_mgpu(
+            arg_types=(self.sums.layout, self.left.layout, self.right.layout),
+            return_type=self.sums.of_type(sums.shape, jnp.float32),
+        )
+        def mma(_: Any, *matrices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            c, a, b = map(Deal.by_corner, (self.sums, self.left, self.right), matrices)
+            pair, word = next(iter(c.values())).type, ir.IntegerType.get_signless(32)
+            corners = sorted(self.sums.corners(sums.shape)[::2], key=lambda corner: corner[::-1])
+            for k, (m, n) in itertools.product(range(0, left.shape[1], DEPTH), corners):
+                factors = a[m, k], a[m + 8, k], a[m, k + 8], a[m + 8, k + 8], b[n, k], b[n, k + 8]
+                results = mgpu.utils.inline_ptx(
+                    instruction,
+                    *(mgpu.utils.bitcast(factor, word) for factor in factors),
+                    *(vector.extract(c[row, n], [], [i]) for row in (m, m + 8) for i in (0, 1)),
+                    result_types=[ir.F32Type.get()] * 4,
+                    convergent=True,
+                )
+                c[m, n] = vector.from_elements(pair, results[:2])
+                c[m + 8, n] = vector.from_elements(pair, results[2:])
+            return ptx.array(list(c.values()), self.sums.layout, sums.shape, jnp.float32)
+
+        return mma(sums, left, right)
+
+
+# Each warp has rows of its own and reads all of the right operand, as with wgmma; or the converse.
+TALL = Warps(left=Deal(16, axis=0), right=Deal(8, axis=None), sums=Deal(16, axis=0))
+WIDE = Warps(left=Deal(16, axis=None), right=Deal(8, axis=0), sums=Deal(16, axis=1))

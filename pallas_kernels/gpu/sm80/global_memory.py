@@ -1,0 +1,121 @@
+"""A matrix in global memory, which each thread addresses by itself, minding its edges."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.mosaic import Index, Ref, take
+from pallas_kernels.gpu.sm80.fragments import Deal
+from pallas_kernels.target import Target
+
+type Place = tuple[ir.Value, ir.Value]  # An address, and whether it is in bounds.
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """`ref` from `start` on, with rows along `axis` and columns along the last axis.
+
+    What lies past the array's end, or from row `end` on, reads as zero and is not written. Rows
+    must be whole multiples of 16 bytes.
+    """
+
+    ref: Ref
+    start: tuple[Index, ...]
+    axis: int = -2
+    end: Index | None = None
+
+    @property
+    def scalars(self) -> list[jax.Array]:
+        """What `places` needs."""
+        end = self.ref.shape[self.axis] if self.end is None else self.end
+        return [jnp.int32(each) for each in (*self.start, end)]
+
+    def places(
+        self, memory: ir.Value, scalars: Sequence[ptx.Int], row: ptx.Int, column: ptx.Int
+    ) -> Callable[[int, int], Place]:
+        """In inline code: a function for places at fixed distances from a thread's own."""
+        *indices, end = scalars
+        indices[self.axis] += row
+        indices[-1] += column
+        address, strides = ptx.address(memory, list(map(ptx.value, indices)))
+        rows_left, columns_left = end - indices[self.axis], -indices[-1] + self.ref.shape[-1]
+
+        def place(down: int, across: int) -> Place:
+            offset = mgpu.c(down * strides[self.axis] + across * strides[-1], address.type)
+            inside = (rows_left > down) & (columns_left > across)
+            return arith.addi(address, offset), ptx.value(inside)
+
+        return place
+
+    def simulated(self, shape: tuple[int, ...]) -> jax.Array:
+        return take(self.ref[...], self._every_index(shape))
+
+    def load(self, shape: tuple[int, ...], deal: Deal, target: Target) -> jax.Array:
+        if target.interpret:
+            return self.simulated(shape)
+        zeros = np.zeros(deal.pack, self.ref.dtype)
+
+        @plgpu.inline_mgpu(
+            arg_types=(ptx.READ_ONLY, ptx.scalar_types(self.scalars)),
+            return_type=deal.of_type(shape, self.ref.dtype),
+        )
+        def read(_: Any, memory: ir.Value, scalars: list[ptx.Int]) -> mgpu.FragmentedArray:
+            place = self.places(memory, scalars, *_own_corner(deal, deal.pack))
+            registers = [ptx.read(*place(*corner), zeros, "nc") for corner in deal.corners(shape)]
+            return ptx.array(registers, deal.layout, shape, self.ref.dtype)
+
+        return read(self.ref, self.scalars)
+
+    def store(self, value: jax.Array, deal: Deal, target: Target) -> None:
+        value = value.astype(self.ref.dtype)
+        if target.interpret:
+            self.ref[...] = self.ref[...].at[self._every_index(value.shape)].set(value, mode="drop")
+            return
+        in_fours = value.dtype.itemsize == 2 and deal.axis == 0 and value.shape[1] % 32 == 0
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.scalar_types(self.scalars), deal.layout))
+        def write(_: Any, memory: ir.Value, scalars: list[ptx.Int], matrix: Any) -> None:
+            place = self.places(memory, scalars, *_own_corner(deal, 8 if in_fours else deal.pack))
+            for (row, column), register in (fragments := deal.by_corner(matrix)).items():
+                if not in_fours:
+                    ptx.write(*place(row, column), register, "wb")
+                elif column % 32 == 0:
+                    four = [fragments[row, column + i] for i in range(0, 32, 8)]
+                    ptx.write(*place(row, column), _whole_row(four), "wb")
+
+        write(self.ref, self.scalars, value)
+
+    def _every_index(self, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
+        *indices, end = self.scalars
+        rows = indices[self.axis] + jnp.arange(shape[0])[:, None]
+        indices[self.axis] = jnp.where(rows < end, rows, self.ref.shape[self.axis])
+        indices[-1] += jnp.arange(shape[1])
+        return tuple(indices)
+
+
+def _own_corner(deal: Deal, width: int) -> tuple[ptx.Int, ptx.Int]:
+    """Of this thread's first access, if each is `width` values. Four threads share a row."""
+    (row, column), thread = deal.warp_corner(), ptx.thread()
+    return row + (thread >> 2 & 7), column + (thread & 3) * width
+
+
+def _whole_row(fragments: list[ir.Value]) -> ir.Value:
+    """A row's four threads swap registers, so that each can write one fragment's 16 bytes."""
+    word = ir.IntegerType.get_signless(32)
+    words = [mgpu.utils.bitcast(each, word) for each in fragments]
+    for bit, pairs in (1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3))):
+        upper = ptx.value((ptx.thread() & bit) > 0)
+        for i, j in pairs:
+            taken = mgpu.utils.shfl_bfly(arith.select(upper, words[i], words[j]), bit)
+            words[i] = arith.select(upper, taken, words[i])
+            words[j] = arith.select(upper, words[j], taken)
+    return mgpu.utils.vector_concat([mgpu.utils.bitcast(x, fragments[0].type) for x in words])

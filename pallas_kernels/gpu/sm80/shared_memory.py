@@ -1,0 +1,207 @@
+"""Matrices in shared memory: `cp.async` fills them, and `ldmatrix` reads them as fragments.
+
+A kernel calls `Shared.fetch` for some, `Copies.commit` to close that group of copies, and later
+`Copies.wait`. Pallas has these instructions too, but its copies cannot pass an array's edge.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, gpu
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.mosaic import THREADS, Index, Ref
+from pallas_kernels.gpu.sm80.fragments import Deal
+from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.target import Target
+
+_CHUNK = 16  # Bytes in one copy, and in one row of a fragment.
+
+
+@dataclasses.dataclass(frozen=True)
+class Copies:
+    """The asynchronous copies of a whole block. The simulator's land at once."""
+
+    target: Target
+    warpgroups: int = 1
+    barrier: Ref = None  # For the simulator, if there are several warpgroups.
+
+    @staticmethod
+    def scratch(target: Target, warpgroups: int) -> Any:
+        simulated = target.interpret and warpgroups > 1
+        return plgpu.Barrier(num_arrivals=warpgroups) if simulated else None
+
+    def commit(self) -> None:
+        if not self.target.interpret:
+            plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("cp.async.commit_group;"))()
+
+    def drain(self) -> None:
+        """A loop fetches ahead to its end, and a block must not leave with copies in flight."""
+        if not self.target.interpret:
+            plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("cp.async.wait_all;"))()
+
+    def wait(self, in_flight: int = 0) -> None:
+        """Waits for all but so many of the latest groups, and for every thread to get here.
+
+        So what the block read before this call may be overwritten after it.
+        """
+
+        def synchronize(_: Any) -> None:
+            mgpu.utils.inline_ptx(f"cp.async.wait_group {in_flight};")
+            gpu.barrier()
+
+        if not self.target.interpret:
+            plgpu.inline_mgpu()(synchronize)()
+        elif self.warpgroups > 1:
+            plgpu.barrier_arrive(self.barrier)
+            plgpu.barrier_wait(self.barrier)
+
+    def storing(self, store: Callable[[], None]) -> None:
+        """Simulated warpgroups take turns, since a `Window`'s store rewrites its whole array."""
+        if self.barrier is None:
+            return store()
+
+        @pl.loop(0, self.warpgroups)
+        def _(turn: jax.Array) -> None:
+            pl.when(turn == lax.axis_index("warpgroup"))(store)
+            self.wait()
+
+
+@dataclasses.dataclass(frozen=True)
+class Shared:
+    """One matrix of a stack `[slots, rows, columns]`. Rows are 32 or 64 bytes, or n times 128.
+
+    The chunks of each row are permuted, so that those of 8 rows in one column lie in other banks.
+    """
+
+    ref: Ref
+    copies: Copies
+    slot: Index = 0
+    transposed: bool = False  # For `load`.
+
+    def __getitem__(self, slot: Index) -> "Shared":
+        return dataclasses.replace(self, slot=slot)
+
+    @property
+    def T(self) -> "Shared":
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def fetch(self, source: Window) -> None:
+        """Starts filling the matrix. All of the block's threads take part."""
+        (_, rows, columns), copies = self.ref.shape, self.copies
+        if copies.target.interpret:
+
+            @pl.when(copies.warpgroups == 1 or lax.axis_index("warpgroup") == 0)
+            def _() -> None:
+                self.ref[self.slot] = source.simulated((rows, columns))
+
+            return
+        lanes = min(columns // self._chunk, 8)  # Threads for each row.
+        height = THREADS * copies.warpgroups // lanes
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), ptx.SCALAR, ptx.READ_ONLY, ptx.scalar_types(source.scalars))
+        )
+        def copy(_: Any, smem: ir.Value, slot: ptx.Int, gmem: ir.Value, scalars: Any) -> None:
+            row = ptx.thread() >> lanes.bit_length() - 1
+            column = (ptx.thread() & lanes - 1) * self._chunk
+            address = self._addresses(smem, slot, row, column)
+            place = source.places(gmem, scalars, row, column)
+            passes = range(0, rows, height), range(0, columns, lanes * self._chunk)
+            for down, across in itertools.product(*passes):
+                origin, inside = place(down, across)
+                mgpu.utils.inline_ptx(
+                    "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, !$2;",  # Else zeros.
+                    address(down, across),
+                    origin,
+                    inside,
+                    predicate=ptx.value(row < rows - down) if down + height > rows else None,
+                )
+
+        copy(self.ref, jnp.int32(self.slot), source.ref, source.scalars)
+
+    def load(
+        self, deal: Deal, shape: tuple[int, int], row: Index, column: Index, repeat: bool = False
+    ) -> jax.Array:
+        """Reads `shape` values from a fragment's corner on.
+
+        With `repeat`, a transposed matrix gives its one `column`, which may be any, 8 times over.
+        """
+        turn = slice(None, None, -1 if self.transposed else 1)
+        if self.copies.target.interpret:
+            part = [pl.ds(row, shape[0]), pl.ds(column, 1 if repeat else shape[1])]
+            values = self.ref[self.slot, *part[turn]]
+            return jnp.broadcast_to(values.T if self.transposed else values, shape)
+        # What is known now becomes a constant offset, which costs no register.
+        fixed = [x if isinstance(x, int) and not repeat else 0 for x in (row, column)]
+        corners = [[fixed[0] + r, fixed[1] + c][turn] for r, c in deal.corners(shape)]
+
+        @plgpu.inline_mgpu(
+            arg_types=(ptx.READ_ONLY, *[ptx.SCALAR] * 3),
+            return_type=deal.of_type(shape, self.ref.dtype),
+        )
+        def read(_: Any, smem: ir.Value, slot: ptx.Int, *start: ptx.Int) -> mgpu.FragmentedArray:
+            top, left = [a + b for a, b in zip(start, deal.warp_corner(), strict=True)][turn]
+            if not repeat:
+                top += ptx.thread() & 7
+            registers: list[ir.Value] = []
+            while count := next((n for n in (4, 2, 1) if n <= len(corners) - len(registers)), 0):
+                # Each 8 threads name the rows of one fragment.
+                (down, across), *others = corners[len(registers) :][:count]
+                own_top, own_left = top, left
+                for i, (r, c) in enumerate(others, 1):
+                    chosen = ((ptx.thread() >> 3 & 3) == i).astype(top.mlir_dtype, is_signed=True)
+                    own_top += (chosen & 1) * (r - down)
+                    own_left += (chosen & 1) * (c - across)
+                address = self._addresses(smem, slot, own_top, own_left)(down, across)
+                registers += _ldmatrix(address, count, self.transposed)
+            return ptx.array(registers, deal.layout, shape, self.ref.dtype)
+
+        starts = (jnp.int32(x - known) for x, known in zip((row, column), fixed, strict=True))
+        return read(self.ref, jnp.int32(self.slot), *starts)
+
+    @property
+    def _chunk(self) -> int:
+        return _CHUNK // self.ref.dtype.itemsize
+
+    def _addresses(
+        self, smem: ir.Value, slot: ptx.Int, row: ptx.Int, column: ptx.Int
+    ) -> Callable[[int, int], ir.Value]:
+        """In inline code: a function for chunks that lie whole fragments from (row, column)."""
+        itemsize = self.ref.dtype.itemsize
+        rows, pitch = self.ref.shape[1], self.ref.shape[2] * itemsize
+        line = min(pitch, 128)  # Chunks are permuted within so many bytes.
+        base = ptx.shared_address(smem) + slot * (rows * pitch)
+        permutation = ((row & 7) * line >> 7) * _CHUNK
+
+        @functools.cache
+        def within_line(offset: int) -> ir.Value:
+            return ptx.value(base + (row * pitch + (column * itemsize + offset ^ permutation)))
+
+        def address(down: int, across: int) -> ir.Value:
+            start = within_line(rest := across * itemsize % line)
+            return arith.addi(start, mgpu.c(down * pitch + across * itemsize - rest, start.type))
+
+        return address
+
+
+def _ldmatrix(address: ir.Value, count: int, transposed: bool) -> tuple[ir.Value, ...]:
+    names = ", ".join(f"${i}" for i in range(count))
+    return mgpu.utils.inline_ptx(
+        f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 "
+        f"{{{names}}}, [${count}];",
+        address,
+        result_types=[ir.IntegerType.get_signless(32)] * count,
+        has_side_effects=True,  # So that it stays between its barriers.
+        convergent=True,
+    )

@@ -1,0 +1,1 @@
+"""The parts that all GEMM kernels use."""

@@ -1,0 +1,54 @@
+"""What the GEMM kernels do with finished products while these are still in registers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.activation.formulas import activate, off_zero
+from pallas_kernels.gpu.mosaic import Index, load_global, spread
+from pallas_kernels.matmul.problem import Output
+from pallas_kernels.rope import rotate
+
+
+def finish(
+    products: Sequence[jax.Array],
+    output: Output,
+    row: Index,
+    column: Index,
+    layout: Any,
+    keep: Callable[[Sequence[jax.Array]], None] = lambda products: None,
+    column_axis: int = 1,
+) -> jax.Array:
+    """Applies bias, activation, gate and RoPE to float32 tiles that start at (row, column).
+
+    With RoPE a tile is whole heads. Bias and tables are padded to whole tiles' parts, and a
+    part wholly outside the result reads the last one inside instead: it is never stored.
+    `keep` is shown the products as the activation and the gate get them. Transposed tiles,
+    whose `column_axis` is 0, cannot be rotated.
+    """
+    y, *ups = products
+    rows, columns = y.shape[1 - column_axis], y.shape[column_axis]
+    if output.bias is not None:
+        bias = output.bias.at[_inside(column, columns, output.bias.shape[0])]
+        bias = load_global(bias, layout.reduce(1 - column_axis)).astype(jnp.float32)
+        y += spread(bias, y.shape, column_axis, layout)
+    if output.divisible:
+        y = off_zero(y)
+    if output.activation:
+        keep([y, *ups])
+        y = activate(output.activation, y)
+    for up in ups:
+        y *= up
+    if output.rope:
+        cos, sin = (load_global(t.at[_inside(row, rows, t.shape[0])], layout) for t in output.rope)
+        head_dim = 2 * cos.shape[1]
+        heads = [rotate(y[:, i : i + head_dim], cos, sin) for i in range(0, columns, head_dim)]
+        y = jnp.concatenate(heads, axis=1)
+    return y
+
+
+def _inside(start: Index, size: int, limit: int) -> Any:
+    return pl.ds(jnp.minimum(start, limit - size), size)

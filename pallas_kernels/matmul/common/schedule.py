@@ -1,0 +1,36 @@
+"""The order in which a persistent GEMM's blocks take their tiles."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.gpu.mosaic import div, grid_index, mod
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Deals tiles out to workers (clusters) in turn, down a band of rows and then across."""
+
+    batch: int  # Or shares of K.
+    rows: int
+    columns: int
+    band: int
+    workers: int
+
+    @classmethod
+    def of(cls, batch: int, rows: int, columns: int, band: int, most_workers: int) -> "Schedule":
+        return cls(batch, rows, columns, min(band, rows), min(batch * rows * columns, most_workers))
+
+    def turns(self) -> jax.Array:
+        """How many tiles this worker gets."""
+        total = self.batch * self.rows * self.columns
+        return div(total - grid_index("worker") + self.workers - 1, self.workers)
+
+    def tile(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The batch, row tile and column tile of this worker's turn."""
+        index = turn * self.workers + grid_index("worker")
+        batch, index = div(index, self.rows * self.columns), mod(index, self.rows * self.columns)
+        top = div(index, self.band * self.columns) * self.band
+        index, height = index - top * self.columns, jnp.minimum(self.band, self.rows - top)
+        return batch, top + mod(index, height), div(index, height)

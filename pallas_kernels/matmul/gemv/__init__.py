@@ -1,0 +1,1 @@
+"""The matmul of a single row, on every GPU."""

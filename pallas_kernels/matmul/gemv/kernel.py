@@ -1,0 +1,194 @@
+"""The product of one row, as in decoding at batch 1, on any GPU.
+
+Nothing is used twice, so this needs neither tensor cores nor a ring in shared memory. Threads
+read the weights straight into registers and keep float32 sums, which lets them normalise the
+row on the way. A block makes a few *pairs* of sums: a gate and what it multiplies, two values
+that RoPE turns together, or just two columns.
+"""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.activation.formulas import activate
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, div, grid_index, mod
+from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.matmul.common import operands
+from pallas_kernels.matmul.gemv.tiles import VECTOR, Tiles, candidates, values_per_load
+from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.tuned import tiles_for
+from pallas_kernels.rope import turned
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.target import Target
+
+type _Arrays = list[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """How threads read and multiply a weight `[1, N, K]`. Each row of the tile is a column."""
+
+    kernel: ClassVar[str] = "gemv"
+
+    w: Any
+    tile: Registers
+    columns: jax.Array
+
+    def load(self, vectors: jax.Array) -> Any:
+        """Starts reading each thread's 16 bytes, which have such indices in its columns."""
+        return self.tile.load(self.w, 0, self.columns, vectors * VECTOR)
+
+    def multiply(self, loaded: Any, xs: _Arrays, totals: jax.Array) -> jax.Array:
+        """Adds the products with the row, which comes as float32 tiles."""
+        return self.tile.dot(loaded.astype(jnp.float32), xs[0], totals)
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "reader", "target", "tiles"))
+def solve(
+    problem: Problem,
+    scale: jax.Array | None = None,
+    *,
+    eps: float = 0.0,
+    reader: type[Dense] = Dense,
+    target: Target,
+    tiles: Tiles | None = None,
+) -> tuple[jax.Array, ...]:
+    """With a `scale`, multiplies `rms_norm(problem.a, scale, eps)`."""
+    tiles = tiles or tiles_for(reader.kernel, candidates, target, problem, *jax.tree.leaves(scale))
+    width = tiles.pairs * 2 // problem.weights_per_output
+
+    def body(refs: Problem, scale: Ref, *results: Ref, exchange: Ref) -> None:
+        def run(index: int, column: jax.Array) -> None:
+            block = _Block(refs.outputs[index], column, tiles, target)
+            extras = block.extras()
+            sums = block.sums(reader, refs.a, problem.k, scale, eps)
+            block.store(block.gathered(sums, exchange), extras, results[index])
+
+        operands.with_output(problem, width, grid_index("block"), run)
+
+    kernel = mosaic.launch(
+        body,
+        target,
+        name=reader.kernel,
+        out_type=tuple(jax.ShapeDtypeStruct((1, 1, n), problem.out_dtype) for n in problem.widths),
+        grid={"block": sum(cdiv(n, width) for n in problem.widths)},
+        scratch={"exchange": plgpu.SMEM((2 * tiles.pairs, tiles.lanes), jnp.float32)},
+        detect_races=False,
+    )
+    a, scale = jax.tree.map(lambda x: pad_to_multiple(x, VECTOR), (problem.a, scale))
+    return kernel(dataclasses.replace(problem, a=a), scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """One block's part of one output, from `column` on."""
+
+    output: Output
+    column: jax.Array
+    tiles: Tiles
+    target: Target
+
+    @property
+    def last_tile(self) -> Registers:
+        """Each of its rows finishes a pair."""
+        return Registers(THREADS // self.tiles.pairs, 1, 1, self.target, ordered=True)
+
+    def columns(self, tile: Registers) -> _Arrays:
+        """Of the pairs' first members and of their second. With a gate, these are the same."""
+        if len(self.output.weights) == 2:
+            return [self.column + tile.starts.iota(0)]
+        apart = self.output.rope[0].shape[1] if self.output.rope else self.tiles.pairs
+        before = div(self.column, 2)
+        first = div(before, apart) * 2 * apart + mod(before, apart) + tile.starts.iota(0)
+        return [first, first + apart]
+
+    def sums(self, reader: type[Dense], x: Ref, k: int, scale: Ref, eps: float) -> jax.Array:
+        """Each thread's share of the pairs' first members, and then of their second."""
+        pairs, lanes, depth, doubled = dataclasses.astuple(self.tiles)
+        weights = self.output.weights
+        row = Registers(lanes, 1, VECTOR, self.target, ordered=True)
+        tile = dataclasses.replace(row, stack=pairs // row.shape[0], streams=True)
+        columns, count = self.columns(tile), values_per_load(weights[0])
+        readers = [reader(weights[i], tile, columns[i]) for i in (0, -1)]
+
+        def load_step(step: Index) -> Any:
+            own = step * lanes + tile.starts.iota(1)
+            first = (step * lanes + row.starts.iota(1)) * count
+            starts = [first + i for i in range(0, count, VECTOR)]
+            gains = [row.load(scale, start) for start in starts if scale is not None]
+            return [row.load(x, 0, 0, i) for i in starts], gains, [r.load(own) for r in readers]
+
+        def load(turn: Index) -> Any:
+            loaded = [load_step(turn * depth + i) for i in range(depth)]
+            mosaic.keep_order(self.target)
+            return loaded
+
+        def multiply(loaded: Any, state: Any) -> Any:
+            totals, squares = state
+            for *values, parts in loaded:
+                xs, gains = jax.tree.map(lambda x: x.astype(jnp.float32), values)
+                for i, gain in enumerate(gains):
+                    squares, xs[i] = row.dot(xs[i], xs[i], squares), xs[i] * gain
+                totals = [readers[i].multiply(parts[i], xs, totals[i]) for i in (0, 1)]
+                mosaic.keep_order(self.target)
+            return totals, squares
+
+        def overlap(turn: Index, carry: Any) -> Any:
+            return load(turn + 1), multiply(*carry)
+
+        turns = cdiv(k, count * lanes * depth)
+        state = [tile.starts.full(0)] * 2, row.starts.full(0)
+        if doubled:
+            state = multiply(*lax.fori_loop(0, turns - 1, overlap, (load(0), state)))
+        else:
+            state = lax.fori_loop(0, turns, lambda turn, state: multiply(load(turn), state), state)
+        totals = jnp.concatenate(state[0])
+        if scale is None:
+            return totals
+        inverse = row.starts.per_row(lax.rsqrt(state[1].sum(axis=1) * (1 / k) + eps))
+        return totals * jnp.concatenate([inverse] * 2 * tile.stack)
+
+    def gathered(self, sums: jax.Array, exchange: Ref) -> _Arrays:
+        """Adds up the threads' shares. Through shared memory, all pairs take one reduction."""
+        mosaic.store_global(exchange, sums)
+        tile = dataclasses.replace(self.last_tile, stack=2)
+        each = self.tiles.lanes // self.last_tile.lanes
+        wide = dataclasses.replace(tile, vectors=cdiv(each, 4), vector=min(each, 4))
+        totals = tile.per_row(
+            wide.thread_sums(mosaic.load_global(exchange, wide.layout)).sum(axis=1)
+        )
+        return [totals[: self.tiles.pairs], totals[self.tiles.pairs :]]
+
+    def extras(self) -> list[_Arrays]:
+        """Starts reading the epilogue's biases, cos and sin, and residuals."""
+        tile, output, before = self.last_tile, self.output, div(self.column, 2)
+        columns = self.columns(tile)
+        return [
+            [tile.load(output.bias, at) for at in columns if output.bias is not None],
+            [tile.load(t, 0, mod(before, t.shape[1]) + tile.iota(0)) for t in output.rope or ()],
+            [tile.load(output.residual, 0, 0, at) for at in columns if output.residual is not None],
+        ]
+
+    def store(self, sums: _Arrays, extras: list[_Arrays], result: Ref) -> None:
+        """The epilogue, as `Output` defines it."""
+        tile, columns = self.last_tile, self.columns(self.last_tile)
+        biases, rope, residuals = jax.tree.map(lambda x: x.astype(jnp.float32), extras)
+        ys, ups = sums[: len(columns)], sums[len(columns) :]
+        if biases:
+            ys = list(map(jnp.add, ys, biases))
+        if self.output.activation:
+            ys = [activate(self.output.activation, y) for y in ys]
+        for up in ups:
+            ys = [ys[0] * up]
+        if rope:
+            ys = list(turned(*ys, *rope))
+        if residuals:
+            ys = list(map(jnp.add, ys, residuals))
+        for y, column in zip(ys, columns, strict=True):
+            tile.store(result, 0, tile.iota(1), column, value=y)  # Only one lane is in bounds.

@@ -1,0 +1,105 @@
+"""Packed weights in the product of one row.
+
+With no tensor cores, an instruction or two for each weight is all that memory leaves time for.
+So a code is never converted. It is masked out of its word and read as a subnormal float32, which
+is the code times a power of two, and the row is scaled to make up for that.
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.matmul.gemv.kernel import Dense
+from pallas_kernels.matmul.gemv.tiles import VECTOR, values_per_load
+from pallas_kernels.matmul.quantized.unpack import tables
+from pallas_kernels.quant.quantized import Bits, planes_of, unpack
+
+type _Arrays = list[jax.Array]
+
+# Sums are kept at this fraction of their worth. Then values of the row from 2 ** -65 up give
+# normal products, and those below 2 ** 39 do not overflow.
+_FRACTION = 2.0**-61
+_OFFSETS = {4: 8, 8: 128, "fp8": 0}  # That make the codes unsigned.
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed(Dense):
+    """As `Dense`, for a `Quantized` weight. All of a load's codes are in one group."""
+
+    kernel = "quant_gemv"
+
+    @property
+    def words(self) -> Registers:
+        return dataclasses.replace(self.tile, vector=16 // self.w._words.dtype.itemsize)
+
+    def load(self, vectors: jax.Array) -> Any:
+        w, starts = self.w, dataclasses.replace(self.tile.starts, streams=False)
+        loads = (w.group_size or 0) // values_per_load(w)  # In a group.
+        groups = vectors >> (loads.bit_length() - 1) if loads else 0
+        words = self.words.load(w._words, self.columns, vectors * self.words.vector)
+        return words, [starts.load(table, groups, self.columns) for table in tables(w)]
+
+    def multiply(self, loaded: Any, xs: _Arrays, totals: jax.Array) -> jax.Array:
+        (words, values), row = loaded, dataclasses.replace(self.tile, stack=1)
+        scales, *zero_points = (each.astype(jnp.float32) for each in values)
+        x_total = row.thread_sums(functools.reduce(jnp.add, xs))
+        offsets = jnp.concatenate([x_total] * self.tile.stack) * sum(
+            zero_points, _OFFSETS[self.w.bits]
+        )
+        return totals + (self._dot(words, xs) - offsets) * scales
+
+    def _dot(self, words: jax.Array, xs: _Arrays) -> jax.Array:
+        """Of each load's unsigned codes with the row, which has a tile for each plane of them."""
+        bits, tile, starts = self.w.bits, self.tile, self.tile.starts
+        if tile.target.interpret:  # The simulator has no subnormal numbers.
+            codes = unpack(words, bits).astype(jnp.float32) + _OFFSETS[bits]
+            planes, sums = codes.reshape(-1, len(xs), VECTOR), starts.full(0)
+            for plane, x in enumerate(xs):
+                sums = tile.dot(planes[:, plane].reshape(tile.shape), x, sums)
+            return sums
+
+        @plgpu.inline_mgpu(
+            arg_types=(self.words.layout, starts.layout, *[tile.layout] * len(xs)),
+            return_type=plgpu.ShapeDtypeStruct(starts.shape, xs[0].dtype, layout=starts.layout),
+        )
+        def accumulate(_: Any, packed: Any, zeros: Any, *planes: Any) -> mgpu.FragmentedArray:
+            row = [x for plane in planes for x in ptx.elements(plane.registers.item())]
+            sums = list(zeros.registers.flat)
+            for i, register in enumerate(packed.registers.flat):
+                if i % 2 == 0:  # Two columns at a time keep the core busy.
+                    ptx.keep_order()
+                sums[i] = ptx.dot(_subnormals(register, bits), row, sums[i])
+            return ptx.array(sums, starts.layout, starts.shape, jnp.float32)
+
+        units = (2.0 ** (-120 if bits == "fp8" else bits * i - 149) for i in range(len(xs)))
+        xs = [x * (_FRACTION / unit) for x, unit in zip(xs, units, strict=True)]
+        return accumulate(words, starts.full(0), *xs) * (1 / _FRACTION)
+
+
+def _subnormals(register: ir.Value, bits: Bits) -> list[ir.Value]:
+    """The codes of 16 bytes, in the order of K."""
+    kind = ir.VectorType.get((4,), ir.IntegerType.get_signless(32))
+    words = ptx.elements(mgpu.utils.bitcast(register, kind))
+    return [
+        mgpu.utils.inline_ptx(_instructions(bits, plane, half), word, result_types=ir.F32Type.get())
+        for plane, word, half in itertools.product(range(planes_of(bits)), words, range(2))
+    ]
+
+
+def _instructions(bits: Bits, plane: int, half: int) -> str:
+    """PTX that makes the float `$0` from a code in one half of the register `$1`."""
+    if bits == "fp8":  # The sign goes to the top, and the rest around the exponent's low end.
+        top = f"shl.b32 $0, $1, {24 - 16 * half - 8 * plane};"
+        return f"{top} shr.s32 $0, $0, 4; and.b32 $0, $0, 0x87F00000;"
+    flipped = 0x8080 if bits == 8 else 0
+    mask = (1 << bits) - 1 << bits * plane
+    return f"shr.u32 $0, $1, {16 * half}; xor.b32 $0, $0, {flipped}; and.b32 $0, $0, {mask};"

@@ -1,0 +1,27 @@
+"""Matmuls with quantized operands, in plain XLA."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from pallas_kernels.matmul import reference as dense
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.quant.reference import dequantize
+
+
+def is_quantized(x: Any) -> bool:
+    return isinstance(x, Quantized)
+
+
+def dequantized(problem: Problem) -> Problem:
+    """The dense problem, with the quantized operands as constants and K last, as it is packed."""
+    a = jax.lax.stop_gradient(dequantize(problem.a)) if is_quantized(problem.a) else problem.a
+    problem = problem.with_weights(lambda w: jax.lax.stop_gradient(dequantize(w)).T[None])
+    return dataclasses.replace(problem, a=a, transpose_b=True)
+
+
+@jax.jit
+def solve(problem: Problem) -> tuple[jax.Array, ...]:
+    return dense.solve(dequantized(problem))

@@ -1,0 +1,103 @@
+"""The Hopper GEMM on 8-bit operands, for when the activations are quantized too.
+
+With one scale for each row and column, the dense main loop runs unchanged and the epilogue
+scales. With groups, each group's product is scaled and added to a float32 sum of its own.
+Hopper has no 4-bit wgmma, so XLA first widens 4-bit codes, less their zero points, to int8.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PER_COLUMN,
+    PER_ROW,
+    WGMMA,
+    Index,
+    load_global,
+    spread,
+)
+from pallas_kernels.matmul.common import operands
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.sm90 import gemm as sm90
+from pallas_kernels.matmul.tiles import BLOCK_ROWS, Tiles, choose_tiles
+from pallas_kernels.quant import reference
+from pallas_kernels.quant.quantized import Quantized, pack
+from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
+from pallas_kernels.target import Target
+
+# wgmma sums fp8 products in fewer bits than float32, and truncates. So it sums no more than these.
+_FP8_RUN = 4096
+
+
+def obstacle(x: Quantized, w: Quantized) -> str | None:
+    if any(q.bits == 8 and q.zero_points is not None for q in (x, w)):
+        return "int8 codes less their zero points do not fit the tensor cores' 8 bits"
+    return None
+
+
+@functools.partial(jax.jit, static_argnames=("target", "tiles"))
+def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
+    x, [[w]] = problem.a, [output.weights for output in problem.outputs]
+    group = min((q.group_size for q in (x, w) if q.group_size), default=None)
+    codes = dataclasses.replace(problem.with_weights(_codes), a=_codes(x), transpose_b=True)
+    longest = group or (_FP8_RUN if w.bits == "fp8" else problem.k)
+    parts = cdiv(problem.k, longest)
+    # A tile that is summed in parts is held twice, as the part and as the sum.
+    tiles = tiles or choose_tiles(codes, target.cores, False, widest=128 if parts > 1 else 256)
+    tiles = dataclasses.replace(tiles, k=group or 128)
+
+    def by_part(q: Quantized, scales: jax.Array, tile: int) -> jax.Array:
+        shared = q.group_size // longest if q.group_size else None
+        return pad_to_multiple(reference.spread_groups(scales, shared, parts, 0), tile)
+
+    scales = by_part(x, x.scales[0].T, BLOCK_ROWS), by_part(w, w.scales, tiles.n)
+    out_type = operands.result_types(codes)
+    results = sm90.launch(_Block, "gemm_8bit", codes, out_type, tiles, target, scales)
+    return operands.trimmed(problem, results)
+
+
+def _codes(q: Quantized) -> jax.Array:
+    """`[1, rows, K]` in 8 bits. Both operands have K in the same packed order."""
+    words = q._words
+    if q.bits == 4:
+        words = pack(jnp.moveaxis(reference.steps(q, jnp.int8), q.axis, -1), 8)
+    return words.reshape(1, *words.shape[-2:])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block(sm90.Block):
+    """`extra` is the scales of the rows and of the columns, for each part of K."""
+
+    @property
+    def parts(self) -> int:
+        return self.extra[0].shape[0]
+
+    @property
+    def k_steps(self) -> int:
+        return round_up(cdiv(self.problem.k, self.tiles.k), self.parts)
+
+    def products(self, step: Index, consumer: Index, row: Index, column: Index) -> list[jax.Array]:
+        shape, steps = (MMA_ROWS, self.tiles.n), self.k_steps // self.parts
+        accumulator = plgpu.ACC(
+            shape, jnp.int32 if self.problem.a.dtype == jnp.int8 else jnp.float32
+        )
+
+        def scaled(part: Index) -> jax.Array:
+            # The scales arrive while the tensor cores work.
+            rows = load_global(self.extra[0].at[part, pl.ds(row, MMA_ROWS)], PER_ROW)
+            columns = load_global(self.extra[1].at[part, pl.ds(column, self.tiles.n)], PER_COLUMN)
+            multiply = functools.partial(self.multiply, step + part * steps, steps, consumer)
+            [product] = pl.run_scoped(multiply, accumulator)
+            product = product.astype(jnp.float32) * spread(rows.astype(jnp.float32), shape, 0)
+            return product * spread(columns.astype(jnp.float32), shape, 1)
+
+        if self.parts == 1:
+            return [scaled(0)]
+        zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), WGMMA)
+        return [jax.lax.fori_loop(0, self.parts, lambda part, total: total + scaled(part), zeros)]

@@ -1,0 +1,65 @@
+"""The weight-only kernel for few rows, where reading and unpacking the weights is all the work.
+
+Every strip has a warpgroup of its own, so that one's unpacking hides another's latencies. The
+split of K and the epilogue are the dense kernel's.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.mosaic import MMA_ROWS, div, mod
+from pallas_kernels.matmul.common import operands
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.quantized import sm90_pipeline
+from pallas_kernels.matmul.quantized.tiles import Tiles, decode_candidates, strips
+from pallas_kernels.matmul.sm90 import split_k
+from pallas_kernels.matmul.tuned import tiles_for
+from pallas_kernels.target import Target
+
+
+@functools.partial(jax.jit, static_argnames=("target", "tiles"))
+def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
+    tiles = tiles or tiles_for("quant_decode", decode_candidates, target, problem)
+    team_size = strips(problem, tiles.n)
+    consumers = tiles.teams * team_size
+
+    def main_loop(
+        refs: Problem,
+        column_tile: jax.Array,
+        split: jax.Array,
+        deliver: Callable[..., None],
+        **scratch: Any,
+    ) -> None:
+        pipeline = sm90_pipeline.Pipeline(refs, tiles, target, **scratch)
+        warpgroup = lax.axis_index("warpgroup")
+
+        @pl.when(warpgroup == consumers)
+        def _() -> None:
+            pipeline.fetch(0, 0, column_tile, split)
+            pipeline.drain(1)
+
+        @pl.when(warpgroup < consumers)
+        def _() -> None:
+            team, strip = div(warpgroup, team_size), mod(warpgroup, team_size)
+            multiply = functools.partial(pipeline.multiply, 0, team, [strip])
+            [sums] = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32))
+            deliver(sums, warpgroup)
+
+    results = split_k.launch(
+        main_loop,
+        "quant_decode",
+        operands.aligned(problem, tiles.m, tiles.n),
+        (tiles.m, tiles.n, tiles.splits, tiles.teams),
+        target,
+        sm90_pipeline.scratch(problem, tiles, team_size),
+        writers=consumers,
+        warpgroups=consumers + 1,
+    )
+    return operands.trimmed(problem, results)

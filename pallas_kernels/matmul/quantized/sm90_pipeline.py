@@ -1,0 +1,192 @@
+"""The main loop of both weight-only kernels: `weights.T @ x.T`, dequantizing in registers.
+
+Only wgmma's left operand can come from registers, so the weights go there and the product is
+transposed. A *producer* warpgroup fills two rings by TMA: one with packed weights and their
+scales, one with activations. Each *consumer* warpgroup unpacks its own strips of the weights.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PANEL,
+    PER_ROW,
+    WGMMA,
+    Index,
+    Ref,
+    Tile,
+    TileType,
+    span,
+    spread,
+)
+from pallas_kernels.gpu.ring import Ring
+from pallas_kernels.matmul.common import operands
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.quantized.tiles import Tiles, groups_per_step, step_size, strips
+from pallas_kernels.matmul.quantized.unpack import codes_per_word, dequantize, tables
+from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.shapes import cdiv
+from pallas_kernels.target import Target
+
+
+def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
+    """What a `Pipeline` is made from, if so many consumers read each step."""
+    w, count = problem.outputs[0].weights[0], strips(problem, tiles.n)
+    slots, dtype = (tiles.stages, count), w._words.dtype
+    buffers = [plgpu.SMEM((*slots, groups_per_step(w), MMA_ROWS), w.dtype)] * len(tables(w))
+    return {
+        "x": TileType((tiles.x_stages, tiles.x_panels, tiles.m, PANEL), problem.a.dtype),
+        "words": TileType((*slots, MMA_ROWS, mosaic.panel_width(dtype)), dtype),
+        "tables": buffers,
+        "x_barriers": Ring.barriers(tiles.x_stages, tiles.x_panels, readers),
+        "w_barriers": Ring.barriers(tiles.stages, count * (1 + len(buffers)), readers),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Strip:
+    """64 columns of a weight by one step of K, still packed, in a warpgroup's registers."""
+
+    w: Quantized
+    words: jax.Array
+    tables: list[list[jax.Array]]  # Each group's scales, and any zero points.
+
+    @classmethod
+    def load(cls, w: Quantized, words: Ref, *tables: Ref) -> "Strip":
+        def groups(ref: Ref) -> list[jax.Array]:
+            return [plgpu.load(ref.at[group], layout=PER_ROW) for group in range(ref.shape[0])]
+
+        return cls(w, plgpu.load(words, layout=_packed_layout(w)), list(map(groups, tables)))
+
+    def panel(self, index: int, target: Target) -> jax.Array:
+        """Dequantizes 64 values of K."""
+        w, count = self.w, PANEL // codes_per_word(self.w)
+
+        def by_group(values: list[jax.Array]) -> jax.Array:
+            width = min(w.group_size or PANEL, PANEL)
+            starts = range(index * PANEL, (index + 1) * PANEL, width)
+            rows = [values[start // w.group_size if w.group_size else 0] for start in starts]
+            return jnp.concatenate([spread(row, (MMA_ROWS, width), 0) for row in rows], axis=1)
+
+        words, layouts = (
+            self.words[:, index * count : (index + 1) * count],
+            (_packed_layout(w), WGMMA),
+        )
+        return dequantize(w, words, list(map(by_group, self.tables)), layouts, target)
+
+
+def _packed_layout(w: Quantized) -> Any:
+    return WGMMA if w.bits == 4 else plgpu.Layout.WGMMA_8BIT
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """One block's view. `turn` counts the tiles that the block has done before."""
+
+    problem: Problem
+    tiles: Tiles
+    target: Target
+    x: Tile
+    words: Tile
+    tables: list[Ref]
+    x_barriers: tuple[Ref, Ref]
+    w_barriers: tuple[Ref, Ref]
+
+    @property
+    def x_ring(self) -> Ring:
+        return Ring(*self.x_barriers)
+
+    @property
+    def w_ring(self) -> Ring:
+        return Ring(*self.w_barriers)
+
+    @property
+    def scheme(self) -> Quantized:
+        """Any of the weights: they are all packed alike."""
+        return self.problem.outputs[0].weights[0]
+
+    @property
+    def steps(self) -> int:
+        """In this block's share of K. Past the end of K, TMA supplies zeros."""
+        teams = self.tiles.teams
+        return teams * cdiv(self.problem.k, step_size(self.scheme) * self.tiles.splits * teams)
+
+    @property
+    def x_steps_per_step(self) -> int:
+        return step_size(self.scheme) // (PANEL * self.tiles.x_panels)
+
+    def fetch(self, turn: Index, row: Index, column_tile: jax.Array, split: Index = 0) -> None:
+        """Producer: copies the operands of one tile."""
+
+        def from_output(index: int, column: jax.Array) -> None:
+            @pl.loop(0, self.steps)
+            def _(i: jax.Array) -> None:
+                step, k_step = turn * self.steps + i, split * self.steps + i
+                self._fetch_weights(step, self.problem.outputs[index].weights, column, k_step)
+                for part in range(parts := self.x_steps_per_step):
+                    self._fetch_x(step * parts + part, row, k_step * parts + part)
+
+        operands.with_output(self.problem, self.tiles.n, column_tile, from_output)
+
+    def _fetch_weights(
+        self, step: Index, weights: Sequence[Quantized], column: Index, k_step: Index
+    ) -> None:
+        slot, width = self.w_ring.claim(step), self.words.mma.shape[-1]
+        landed, groups = self.w_ring.full.at[slot], groups_per_step(self.scheme)
+        along = span(k_step * groups if self.scheme.group_size else 0, groups)
+        starts = range(0, self.tiles.n, MMA_ROWS)
+        for strip, (w, start) in enumerate((w, start) for w in weights for start in starts):
+            across = span(column + start, MMA_ROWS)
+            source = w._words.at[across, span(k_step * width, width)]
+            plgpu.copy_gmem_to_smem(source, self.words[slot, strip].tma, landed)
+            for table, buffer in zip(tables(w), self.tables, strict=True):
+                plgpu.copy_gmem_to_smem(table.at[along, across], buffer.at[slot, strip], landed)
+
+    def _fetch_x(self, x_step: Index, row: Index, k_step: Index) -> None:
+        slot, tiles = self.x_ring.claim(x_step), self.tiles
+        for panel in range(tiles.x_panels):
+            k = k_step * tiles.x_panels + panel
+            source = operands.panel_of(self.problem.a, 0, row, tiles.m, k, k_last=True)
+            plgpu.copy_gmem_to_smem(source, self.x[slot, panel].tma, self.x_ring.full.at[slot])
+
+    def drain(self, turns: Index) -> None:
+        self.w_ring.drain(turns * self.steps)
+        self.x_ring.drain(turns * self.steps * self.x_steps_per_step)
+
+    def multiply(
+        self, turn: Index, team: Index, own: Sequence[Index], *accumulators: Ref
+    ) -> list[jax.Array]:
+        """Consumer: the products `[64, m]` of its `own` strips of a tile, over its team's steps."""
+        parts, panels = self.x_steps_per_step, self.tiles.x_panels
+
+        @pl.loop(0, self.steps // self.tiles.teams)
+        def _(i: jax.Array) -> None:
+            step = turn * self.steps + i * self.tiles.teams + team
+            packed = self._take_strips(step, own)
+            for part in range(parts):
+                slot = self.x_ring.wait(step * parts + part)
+                for panel in range(panels):
+                    for strip, accumulator in zip(packed, accumulators, strict=True):
+                        weights = strip.panel(part * panels + panel, self.target)
+                        plgpu.wgmma(accumulator, weights, self.x[slot, panel].mma.T)
+                if part:  # These wgmmas stay in flight while the next weights are unpacked.
+                    plgpu.wgmma_wait(panels * len(own))
+                    self.x_ring.release(step * parts + part - 1)
+            plgpu.wgmma_wait(0)
+            self.x_ring.release(step * parts + parts - 1)
+            mosaic.finish_reading(self.target)
+            self.w_ring.release(step)
+
+        return [accumulator[...] for accumulator in accumulators]
+
+    def _take_strips(self, step: Index, own: Sequence[Index]) -> list[Strip]:
+        slot, buffers = self.w_ring.wait(step), (self.words.mma, *self.tables)
+        return [Strip.load(self.scheme, *(b.at[slot, strip] for b in buffers)) for strip in own]

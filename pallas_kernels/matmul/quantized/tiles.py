@@ -1,0 +1,114 @@
+"""Chooses the tiles of the weight-only kernels from the shapes alone."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles, has_few_rows
+from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.shapes import cdiv, round_up
+from pallas_kernels.target import SMEM_BYTES, Target
+
+PREFILL_COLUMNS = 2 * MMA_ROWS  # A strip of each weight for each of two consumers.
+
+# A prefill tile's time on an H100 by its accumulators' width, relative to the widest.
+_TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.37}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """A block computes `m` rows by `n` columns. A *strip* is 64 columns of one weight."""
+
+    m: int
+    n: int
+    stages: int  # Of the weights' ring, each a step of K.
+    x_stages: int
+    x_panels: int  # Of 64 values of K, in each stage of the activations' ring.
+    splits: int = 1  # Blocks of a cluster, each with a share of K.
+    teams: int = 1  # Sets of consumers in a block, which take its steps in turns.
+
+
+def step_size(w: Quantized) -> int:
+    """So many values of K fill one 128-byte row of shared memory."""
+    return 256 if w.bits == 4 else 128
+
+
+def groups_per_step(w: Quantized) -> int:
+    return step_size(w) // w.group_size if w.group_size else 1
+
+
+def strips(problem: Problem, tile_n: int) -> int:
+    return problem.weights_per_output * tile_n // MMA_ROWS
+
+
+def suits_decode(problem: Problem) -> bool:
+    """Past 32 rows, a gated tile's four consumers would not have the registers."""
+    return has_few_rows(problem) and problem.m * problem.weights_per_output <= FEW_ROWS
+
+
+def choose_decode_tiles(problem: Problem, cores: int) -> Tiles:
+    """Aims at one block on each core, with consumers enough to unpack as fast as memory reads."""
+    w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
+    n = max(64 if column_tiles(problem, 64) <= cores else 128, problem.head_dim)
+    steps = cdiv(problem.k, step_size(w))
+    room = {2: cores, 4: cores * 3 // 4}  # A full chip of clusters of four takes two waves.
+    fitting = (s for s in room if s * column_tiles(problem, n) <= room[s])
+    splits = max((s for s in fitting if 2 * s <= steps and s * m <= 128), default=1)
+    few_strips = strips(problem, n) <= (2 if w.bits == 4 else 1)
+    teams = 2 if few_strips and m <= 16 and steps >= 4 * splits else 1
+    return _decode_tiles(problem, n, splits, teams)
+
+
+def decode_candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
+    """For the tuner: the heuristic's choice first."""
+    yield (first := choose_decode_tiles(problem, target.cores))
+    for n, splits, teams in itertools.product((64, 128), (1, 2, 4), (1, 2)):
+        fits = n >= problem.head_dim and teams * strips(problem, n) <= (4 if first.m <= 32 else 2)
+        fills = splits == 1 or splits * column_tiles(problem, n) <= 2 * target.cores
+        if fits and fills and (tiles := _decode_tiles(problem, n, splits, teams)).stages >= 2:
+            yield tiles
+
+
+def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
+    w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
+    panels = step_size(w) // PANEL
+    free = SMEM_BYTES - 2048 - _decode_epilogue_bytes(problem, m, n, splits * teams)
+    # More than 96 KiB of weights in flight is slower, and so is a long queue of quick steps.
+    most = min(12 // strips(problem, n), 8 if teams == 2 and w.bits == 4 else 4)
+    stages = min(free // (_stage_bytes(problem, n) + 128 * m * panels), most) // teams * teams
+    return Tiles(m, n, stages, stages, panels, splits, teams)
+
+
+def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
+    """First is the height whose waves of tiles end soonest. Each has all the stages that fit."""
+    weights, n, cores = problem.weights_per_output, PREFILL_COLUMNS, target.cores
+
+    def x_stages(m: int) -> int:
+        staging = 2 * staging_tiles(problem, m) * 64 * 64 * jnp.dtype(problem.out_dtype).itemsize
+        return min((SMEM_BYTES - 2048 - staging - 2 * _stage_bytes(problem, n)) // (128 * m), 8)
+
+    def time(m: int) -> float:
+        return cdiv(cdiv(problem.m, m) * column_tiles(problem, n), cores) * _TILE_TIME[m * weights]
+
+    heights = (m for m in _TILE_TIME if m * weights in _TILE_TIME and x_stages(m) >= 3)
+    return [Tiles(m, n, 2, x_stages(m), x_panels=1) for m in sorted(heights, key=time)]
+
+
+def staging_tiles(problem: Problem, tile_m: int) -> int:
+    """Of 64 by 64 values, for each consumer: its whole residual, and two for any other result."""
+    others = problem.keeps_products or not problem.has_residual
+    return (tile_m // MMA_ROWS if problem.has_residual else 0) + (2 if others else 0)
+
+
+def _stage_bytes(problem: Problem, tile_n: int) -> int:
+    w = problem.outputs[0].weights[0]
+    tables = groups_per_step(w) * (1 if w.zero_points is None else 2)
+    return strips(problem, tile_n) * MMA_ROWS * (128 + 2 * tables)
+
+
+def _decode_epilogue_bytes(problem: Problem, m: int, n: int, shares: int) -> int:
+    return m * n * (4 * shares * problem.weights_per_output + jnp.dtype(problem.out_dtype).itemsize)

@@ -1,0 +1,106 @@
+"""Turns packed weights into the tensor cores' operand, in registers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.mosaic import Ref
+from pallas_kernels.quant.quantized import Bits, Quantized, planes_of, unpack
+from pallas_kernels.target import Target
+
+
+def tables(w: Quantized) -> list[Ref]:
+    return [w.scales] if w.zero_points is None else [w.scales, w.zero_points]
+
+
+def codes_per_word(w: Quantized) -> int:
+    return 4 if w.bits == 4 else 1
+
+
+def dequantize(
+    w: Quantized,
+    words: jax.Array,
+    values: Sequence[jax.Array],
+    layouts: tuple[Any, Any],
+    target: Target,
+) -> jax.Array:
+    """Returns the weights `[N, K]` of some of `w`'s words. Only the scaling rounds.
+
+    `values` are its `tables`, spread like the result. `layouts` are the words' and the result's,
+    in both of which a register holds 32 bits of a row.
+    """
+    scales, *zero_points = values
+    bias = _unit(w.dtype) + 8 if w.bits == 4 else 0
+    if target.interpret:
+        codes = unpack(words, w.bits).astype(w.dtype) + bias
+    else:
+        codes = _biased_codes(words, w.bits, scales, layouts)
+    if zero_points:
+        codes -= zero_points[0] + bias if bias else zero_points[0]
+    elif bias:
+        codes -= bias
+    return codes * scales
+
+
+def _unit(dtype: Any) -> int:
+    """The float whose last bit of mantissa is worth 1."""
+    return 1 << jnp.finfo(dtype).nmant
+
+
+def _instructions(bits: Bits, dtype: Any, plane: int) -> str:
+    """PTX that makes a pair of floats, `$0`, from one code in each half of the register `$1`.
+
+    Integers are masked into the mantissa of `_unit`, which is far quicker than converting them.
+    The table 0xEA is `a & b | c`. Ampere has no arithmetic on bfloat16 but `fma`.
+    """
+
+    def twice(number: float) -> int:
+        return int(np.array(number, dtype).view(np.uint16)) * 0x10001
+
+    unit = twice(_unit(dtype))
+    pair = "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
+    if bits == 4:
+        return f"shr.u32 t, $1, {4 * plane}; lop3.b32 $0, t, 0x000F000F, {unit}, 0xEA;"
+    if bits == 8:  # The low seven bits, less the sign bit.
+        return f"""shr.u32 t, $1, {8 * plane};
+            lop3.b32 u, t, 0x007F007F, {unit}, 0xEA; lop3.b32 t, t, 0x00800080, {unit}, 0xEA;
+            mov.b32 v, {twice(-1)}; fma.rn.{pair} $0, t, v, u;"""
+    # The sign moves to the top and the rest under the mantissa's top. Then the exponent is mended.
+    shift, exponent = jnp.finfo(dtype).nmant - 3, jnp.finfo(dtype).maxexp - 8
+    return f"""shl.b32 t, $1, {8 - 8 * plane}; shr.u32 u, t, {8 - shift};
+        and.b32 u, u, {0x007F007F << shift}; lop3.b32 t, t, 0x80008000, u, 0xEA;
+        mov.b32 u, {twice(2.0**exponent)}; mov.b32 v, {twice(-0.0)}; fma.rn.{pair} $0, t, u, v;"""
+
+
+def _biased_codes(
+    words: jax.Array, bits: Bits, like: jax.Array, layouts: tuple[Any, Any]
+) -> jax.Array:
+    """The codes as floats; 4-bit ones plus `_unit(dtype) + 8`.
+
+    This works on whole 32-bit registers, which Pallas has no words for.
+    """
+
+    @plgpu.inline_mgpu(
+        arg_types=layouts[:1],
+        return_type=plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layouts[1]),
+    )
+    def convert(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32 = ir.IntegerType.get_signless(32)
+
+        def extract(register: ir.Value, plane: int) -> ir.Value:
+            code = f"{{ .reg .b32 t, u, v; {_instructions(bits, like.dtype, plane)} }}"
+            return mgpu.utils.inline_ptx(code, mgpu.utils.bitcast(register, i32), result_types=i32)
+
+        # Registers are listed by columns, then rows, and each plane is the next 8 columns.
+        each = np.frompyfunc(extract, 2, 1)
+        planes = np.stack([each(packed.registers, plane) for plane in range(planes_of(bits))], 2)
+        return ptx.array(list(planes.flat), layouts[1], like.shape, like.dtype)
+
+    return convert(words)

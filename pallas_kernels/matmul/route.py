@@ -1,0 +1,58 @@
+"""Takes a checked product to its kernel or its reference."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
+from pallas_kernels.matmul import fused_norm, reference, select
+from pallas_kernels.matmul import vjp as gradient
+from pallas_kernels.matmul.gemv import tiles as gemv_tiles
+from pallas_kernels.matmul.gemv.kernel import Dense
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.quantized import reference as quant_reference
+from pallas_kernels.matmul.quantized import select as quant_select
+from pallas_kernels.matmul.quantized.gemv import Packed
+from pallas_kernels.matmul.sm90 import tf32
+from pallas_kernels.norm.forward import MAX_WIDTH
+from pallas_kernels.norm.op import rms_norm
+from pallas_kernels.quant.quantized import Quantized
+
+
+def solve(
+    op: str,
+    implementation: Implementation,
+    problem: Problem,
+    named: Mapping[str, Any],
+    scale: jax.Array | None = None,
+    eps: float = 0.0,
+    keep: bool = False,
+) -> tuple[jax.Array, ...]:
+    """With a `scale`, normalises the rows first. With `keep`, `problem.a` is a last result."""
+    packed = isinstance(problem.outputs[0].weights[0], Quantized)
+    kernel = quant_select.kernel(problem) if packed else _dense_kernel(problem)
+    plain: Any = quant_reference.solve if packed else reference.solve
+    if gemv_tiles.suits(problem):
+        kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
+    if scale is not None and not kernel.obstacle and problem.k <= MAX_WIDTH:
+        kernel = fused_norm.kernel(kernel, Packed if packed else Dense, eps, keep)
+        plain = functools.partial(fused_norm.reference, plain, eps, keeps=keep)
+        return dispatch(op, implementation, kernel, plain, (problem, scale), named)
+    kept = [problem.a] * keep
+    if scale is not None:
+        rows = rms_norm(problem.a, scale, eps, implementation=implementation)
+        problem = dataclasses.replace(problem, a=rows)
+    return *dispatch(op, implementation, kernel, plain, (problem,), named), *kept
+
+
+def _dense_kernel(problem: Problem) -> Kernel:
+    is_tf32 = problem.a.dtype == jnp.float32
+    obstacle = tf32.obstacle() if is_tf32 else None
+    for dtype in problem.a.dtype, problem.out_dtype:
+        obstacle = obstacle or dtype_obstacle(dtype, jnp.float32)
+    vjp = functools.partial(gradient.forward, select.solve), gradient.backward
+    return Kernel(select.solve, select.describe(problem), obstacle, is_tf32, "mma GEMM", vjp=vjp)

@@ -1,0 +1,1 @@
+"""The GEMM of the portable tier."""

@@ -1,0 +1,1 @@
+"""The GEMMs of Hopper."""

@@ -1,0 +1,44 @@
+"""The sum of several products in one Hopper GEMM, whose main loop takes their Ks in turn."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index
+from pallas_kernels.matmul.common import operands
+from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.matmul.sm90 import gemm as sm90
+from pallas_kernels.matmul.tiles import choose_tiles
+from pallas_kernels.target import Target
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def solve(terms: Sequence[Problem], target: Target) -> jax.Array:
+    """The terms are plain 16-bit products that differ only in K, and `a` is not transposed."""
+    first = terms[0]
+    whole = jax.ShapeDtypeStruct((1, first.m, sum(term.k for term in terms)), first.a.dtype)
+    tiles = choose_tiles(dataclasses.replace(first, a=whole), target.cores, may_split=False)
+    others = [operands.aligned(term, MMA_ROWS, PANEL) for term in terms[1:]]
+    out_type = operands.result_types(first)
+    results = sm90.launch(_Block, "gemm_sum", first, out_type, tiles, target, others)
+    return operands.trimmed(first, results)[0]
+
+
+class _Block(sm90.Block):
+    @property
+    def terms(self) -> list[sm90.Block]:
+        plain = sm90.Block(**vars(self))
+        return [dataclasses.replace(plain, problem=p) for p in (self.problem, *self.extra)]
+
+    @property
+    def k_steps(self) -> int:
+        return sum(term.k_steps for term in self.terms)
+
+    def fetch(
+        self, first_step: Index, batch: Index, first_k: Index, row: Index, index: int, column: Index
+    ) -> None:
+        for term in self.terms:
+            term.fetch(first_step, batch, first_k, row, index, column)
+            first_step += term.k_steps

@@ -1,1 +1,0 @@
-"""The parts of the portable tier, whose kernels use only instructions that Ampere has."""

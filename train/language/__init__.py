@@ -1,0 +1,1 @@
+"""The task of a language model, and its data."""

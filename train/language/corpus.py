@@ -1,0 +1,156 @@
+"""Finds a language model's data, and cuts batches from its memory-mapped tokens."""
+
+import dataclasses
+import sysconfig
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from infer.text.tokenizer import Tokenizer
+from models.files import hub
+from train.download import download
+from train.language import tokenize
+from train.trainer.run_folder import RunFolder
+from train.trainer.settings import check_range
+
+_CHARACTERS = "char"
+_FINGERPRINTED = 2**24  # Tokens at each end of a split.
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """The text.
+
+    Args:
+      path: A UTF-8 text file, a folder of them, or a folder with nanoGPT's train.bin and val.bin.
+      url: Downloaded if there is no path. With neither, the text is Python's standard library.
+      pattern: Which files of a folder and its subfolders to read. Hidden ones never are.
+      tokenizer: char, or a Hugging Face hub id or folder. By default it is the pretrained model's,
+        or else char for text and gpt2 for train.bin.
+      validation: The share of a text, from its end, that is held out.
+    """
+
+    path: str = ""
+    url: str = ""
+    pattern: str = "*"
+    tokenizer: str = ""
+    validation: float = 0.1
+
+    def check(self) -> None:
+        check_range(self, "data.", 0, 1, "validation")
+        if self.url and not self.url.lower().startswith(("http://", "https://")):
+            raise ValueError(f"data.url must start with http:// or https://, not {self.url!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    training: np.ndarray
+    validation: np.ndarray
+    tokenizer: Tokenizer
+
+    @classmethod
+    def open(cls, data: Data, folder: RunFolder) -> "Corpus":
+        path = Path(data.path).expanduser()
+        if data.path and not path.exists():
+            raise ValueError(f"data.path {path} does not exist")
+        if data.path and (tokens := _token_folder(path)):
+            splits = _map(tokens / "train.bin"), _map(tokens / "val.bin")
+            return cls(*splits, _tokenizer_of_tokens(tokens, data.tokenizer))
+        folder.path.mkdir(parents=True, exist_ok=True)
+        files = _text_files(data, folder)
+        tokenizer = _tokenizer(data.tokenizer or _CHARACTERS, files)
+        ids = tokenize.tokenize(files, tokenizer, folder.path)
+        split = int(len(ids) * (1 - data.validation))
+        return cls(ids[:split], ids[split:], tokenizer)
+
+    def check(self, context: int) -> None:
+        for name, tokens in ("training", self.training), ("validation", self.validation):
+            if len(tokens) <= context:
+                raise ValueError(
+                    f"the {name} data has {len(tokens)} tokens, and needs more than the "
+                    f"model.context of {context}"
+                )
+
+    def fingerprint(self) -> str:
+        checksum = 0
+        for tokens in self.training, self.validation:
+            for end in tokens[:_FINGERPRINTED], tokens[-_FINGERPRINTED:]:
+                checksum = zlib.crc32(end.data, checksum)
+        return f"{len(self.training)} + {len(self.validation)} tokens, checksum {checksum:08x}"
+
+    def training_batch(self, size: int, context: int, seed: int, step: int) -> np.ndarray:
+        """`[size, context + 1]`, from random places that depend only on the seed and the step."""
+        starts = np.random.default_rng([seed, step]).integers(
+            len(self.training) - context, size=size
+        )
+        return self._windows(self.training, starts, context)
+
+    def validation_batch(self, size: int, context: int, batches: int, index: int) -> np.ndarray:
+        """The batches together are evenly spread over the validation data."""
+        starts = np.linspace(0, len(self.validation) - context - 1, size * batches, dtype=np.int64)
+        return self._windows(self.validation, starts[index::batches], context)
+
+    def _windows(self, tokens: np.ndarray, starts: np.ndarray, context: int) -> np.ndarray:
+        windows = np.asarray(tokens)[starts[:, None] + np.arange(context + 1)]
+        if (largest := windows.max()) >= self.tokenizer.size:
+            raise ValueError(
+                f"the data holds the id {largest}, but the tokenizer has {self.tokenizer.size} "
+                "tokens; name the right one with --data.tokenizer"
+            )
+        return windows.astype(np.int32)
+
+
+def _token_folder(path: Path) -> Path | None:
+    if path.name == "train.bin":
+        return path.parent
+    return path if (path / "train.bin").exists() else None
+
+
+def _map(path: Path) -> np.ndarray:
+    try:
+        return np.memmap(path, "<u2", "r")
+    except ValueError as error:
+        raise ValueError(f"{path} is not a file of 16-bit tokens: {error}") from None
+
+
+def _tokenizer_of_tokens(folder: Path, name: str) -> Tokenizer:
+    """nanoGPT pickles a character vocabulary in meta.pkl. Its input.txt gives the same one."""
+    name = name or (_CHARACTERS if (folder / "meta.pkl").exists() else "gpt2")
+    if name.lower() == _CHARACTERS and not (folder / "input.txt").exists():
+        raise ValueError(
+            f"{folder} has no input.txt to take the characters from, and meta.pkl is a pickle, "
+            "which is never loaded"
+        )
+    return _tokenizer(name, [folder / "input.txt"])
+
+
+def _tokenizer(name: str, files: list[Path]) -> Tokenizer:
+    if name.lower() != _CHARACTERS:
+        return Tokenizer.read(hub.folder(name, weights=False))
+    if not (characters := tokenize.characters(files)):
+        raise ValueError(f"{files[0]} is empty")
+    return Tokenizer.of_characters(characters)
+
+
+def _text_files(data: Data, folder: RunFolder) -> list[Path]:
+    path = Path(data.path).expanduser()
+    if not data.path and data.url:
+        return [download(data.url)]
+    if not data.path:
+        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    if not path.is_dir():
+        return [path]
+
+    def wanted(file: Path) -> bool:
+        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+        own = any(file.resolve().is_relative_to(each.resolve()) for each in folder.own)
+        return (
+            file.is_file()
+            and file.match(data.pattern, case_sensitive=False)
+            and not (hidden or own)
+        )
+
+    if not (files := sorted(filter(wanted, path.rglob("*")))):
+        raise ValueError(f"{path} holds no file that matches {data.pattern}")
+    return files

@@ -1,0 +1,52 @@
+"""Low-rank adaptation: the pretrained weights stay as they are, and small factors are trained."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from models.nn.linear import linears
+from models.text.base import LanguageModel
+from train.trainer.settings import check_range
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora:
+    """The adapter.
+
+    Args:
+      rank: Above 0, train an adapter of this rank for model.pretrained, instead of its weights.
+      alpha: The adapter is scaled by alpha / rank. By default twice the rank.
+      targets: Names of linear layers with commas between, as in q_proj,v_proj. By default all.
+    """
+
+    rank: int = 0
+    alpha: float | None = None
+    targets: str = ""
+
+    def check(self) -> None:
+        check_range(self, "lora.", 0, 4097, "rank")
+        if self.alpha is not None and not 0 < self.alpha < math.inf:
+            raise ValueError(f"lora.alpha must be positive, not {self.alpha}")
+        if not self.rank and (self.alpha or self.targets):
+            raise ValueError("lora.alpha and lora.targets need lora.rank")
+
+    @property
+    def settled_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
+
+    def attach(self, model: LanguageModel, seed: int) -> None:
+        """Gives the targets float32 factors whose product starts at zero."""
+        layers = [(name.rpartition(".")[2], layer) for name, layer in linears(model).items()]
+        known = {kind for kind, _ in layers}
+        targets = set(self.targets.lower().replace(",", " ").split()) or known
+        if unknown := targets - known:
+            raise ValueError(
+                f"lora.targets: the model has no {min(unknown)}, only {', '.join(sorted(known))}"
+            )
+        random = np.random.default_rng(seed)
+        for kind, layer in layers:
+            if kind in targets:
+                a = random.uniform(-1, 1, (self.rank, layer.inputs)) / math.sqrt(layer.inputs)
+                b = np.zeros((layer.outputs, self.rank), np.float32)
+                layer.adapt(a.astype(np.float32), b, self.settled_alpha / self.rank)

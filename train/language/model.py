@@ -1,0 +1,128 @@
+"""The language model to train: a new GPT-2 or Llama of a given size, or a pretrained one."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from infer.text.tokenizer import Tokenizer
+from models.checkpoint import read as checkpoint
+from models.checkpoint.lora import is_adapter
+from models.files.json_config import Settings
+from models.nn.layers import MAX_LAYERS, Init
+from models.quantization.scheme import Scheme
+from models.text.base import LanguageModel
+from train.trainer.settings import check_choice, check_range
+
+_BRANCH_ENDS = "c_proj.weight", "o_proj.weight", "down_proj.weight"
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """The model.
+
+    Args:
+      pretrained: A hub id or folder to fine-tune. Then the family and sizes do not apply.
+      family: gpt2 or llama.
+      layers: How many layers.
+      heads: Attention heads in each.
+      kv_heads: For llama; by default as many as heads.
+      width: Of the residual stream.
+      mlp_width: By default 4 times the width for gpt2, and about 8/3 times for llama.
+      context: Tokens in each training sequence.
+      dropout: On the embeddings, the attention weights and each residual branch.
+      quantize: int8, int4 or fp8, to round the pretrained weights under a LoRA adapter.
+    """
+
+    pretrained: str = ""
+    family: str = "gpt2"
+    layers: int = 3
+    heads: int = 4
+    kv_heads: int | None = None
+    width: int = 128
+    mlp_width: int | None = None
+    context: int = 128
+    dropout: float = 0.0
+    quantize: str | None = None
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return Scheme.named(self.quantize)
+
+    def check(self) -> None:
+        if self.pretrained and is_adapter(self.pretrained):
+            raise ValueError(f"{self.pretrained} is an adapter; --resume trains one further")
+        check_choice("model.family", self.family, ("gpt2", "llama"))
+        check_range(self, "model.", 1, MAX_LAYERS + 1, "layers")
+        check_range(self, "model.", 1, 2**17, "heads", "kv_heads", "width", "mlp_width")
+        check_range(self, "model.", 2, 2**24, "context")
+        check_range(self, "model.", 0, 1, "dropout")
+        if self.width % self.heads:
+            raise ValueError(f"model.width {self.width} is no multiple of model.heads {self.heads}")
+        if self.family.lower() == "gpt2" and self.kv_heads not in (None, self.heads):
+            raise ValueError("model.kv_heads needs model.family llama")
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> tuple[LanguageModel, Mapping[str, Any]]:
+        """Returns the model to train whole, in float32, and what its config.json holds."""
+        if self.pretrained:
+            opened = self.open(tokenizer, jnp.float32)
+            if opened.packing:
+                raise ValueError(f"{self.pretrained} is quantized, so it needs lora.rank to train")
+            return opened.read(), opened.settings.values
+
+        config = self._gpt2() if self.family.lower() == "gpt2" else self._llama()
+        config |= {
+            "vocab_size": tokenizer.size,
+            "tie_word_embeddings": True,
+            **tokenizer.special_ids,
+        }
+        model = checkpoint.fresh(
+            Settings(config, "model"), Init(jnp.float32, nnx.Rngs(jax.random.key(seed)))
+        )
+        for name, weight in checkpoint.named_parameters(model).items():
+            if name.endswith(
+                _BRANCH_ENDS
+            ):  # So that the stream's variance is the same at any depth.
+                weight[...] /= math.sqrt(2 * self.layers)
+        return model, config
+
+    def open(self, tokenizer: Tokenizer, dtype: DTypeLike) -> checkpoint.Checkpoint:
+        """The pretrained model, not yet read."""
+        opened = checkpoint.Checkpoint.open(self.pretrained, dtype, self.scheme is not None)
+        context, vocabulary = opened.model.context, opened.model.vocabulary
+        if self.context > context:
+            raise ValueError(f"model.context {self.context} exceeds the model's {context}")
+        if tokenizer.size > vocabulary:
+            raise ValueError(
+                f"the tokenizer's {tokenizer.size} tokens exceed the model's {vocabulary}"
+            )
+        return opened
+
+    def _gpt2(self) -> dict[str, Any]:
+        return {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "n_layer": self.layers,
+            "n_head": self.heads,
+            "n_embd": self.width,
+            "n_inner": self.mlp_width or 4 * self.width,
+            "n_positions": self.context,
+            **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), self.dropout),
+        }
+
+    def _llama(self) -> dict[str, Any]:
+        return {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads or self.heads,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width or 64 * math.ceil(self.width * 8 / 3 / 64),
+            "max_position_embeddings": self.context,
+        }

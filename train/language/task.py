@@ -1,0 +1,83 @@
+"""Next-token prediction as a `Task`."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from models.checkpoint.lora import save_adapter
+from models.checkpoint.read import named_parameters
+from models.checkpoint.write import save
+from models.nn.dropout import NO_DROPOUT, Dropout
+from models.nn.linear import linears
+from models.text.base import LanguageModel
+from train.language.corpus import Corpus
+from train.language.lora import Lora
+from train.language.model import Model
+from train.trainer.settings import Run
+from train.trainer.task import Notes, Task, Weights, outline_of, with_weights
+
+
+def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Task:
+    context = settings.context
+    corpus.check(context)
+    if lora.rank:
+        base = settings.open(corpus.tokenizer, run.dtype)
+        lora.attach(base.model, run.seed)
+        model, config = base.read(settings.scheme, only="(?!.*lora_)"), base.settings.values
+    else:
+        model, config = settings.build(corpus.tokenizer, run.seed)
+    values = jax.device_get({name: p.get_value() for name, p in named_parameters(model).items()})
+    frozen = {name: w for name, w in values.items() if lora.rank and ".lora_" not in name}
+    first = {name: w for name, w in values.items() if name not in frozen}
+    outline = outline_of(model)
+
+    def loss(weights: Weights, windows: jax.Array, key: Any) -> tuple[jax.Array, Notes]:
+        model = with_weights(outline, named_parameters, weights)
+        dropout = NO_DROPOUT if key is None else Dropout(settings.dropout, key)
+        return model._loss(windows[:, :-1], windows[:, 1:], dropout, run.remat), Notes()
+
+    def export(weights: Mapping[str, np.ndarray], folder: Path) -> None:
+        if lora.rank:
+            path = Path(settings.pretrained).expanduser()
+            source = str(path.absolute()) if path.is_dir() else settings.pretrained
+            save_adapter(config, source, settings.scheme, lora.settled_alpha, weights, folder)
+        else:
+            save(config, weights, folder)
+        corpus.tokenizer.write(folder)
+
+    shape = {key: value for key, value in config.items() if not key.endswith("_pdrop")}
+    adapter = {f"lora.{key}": value for key, value in dataclasses.asdict(lora).items()}
+    adapter["model.quantize"] = settings.scheme and settings.scheme.name
+    tokens = run.batch_size * context
+    return Task(
+        first,
+        loss,
+        functools.partial(corpus.training_batch, run.batch_size, context, run.seed),
+        functools.partial(corpus.validation_batch, run.batch_size, context, run.validation_batches),
+        run.validation_batches,
+        export,
+        {"data": corpus.fingerprint(), "model.context": context, **adapter, **shape},
+        "tokens",
+        tokens,
+        tokens * _flops_per_token(model, context, lora.rank > 0),
+        frozen,
+    )
+
+
+def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
+    """The usual count for MFU: six for each multiplied weight, and attention without its mask.
+
+    A frozen weight counts four, since it has no gradient.
+    """
+    layers, parameters = linears(model), named_parameters(model)
+    own = model._head()[1].weight.size + sum(y.inputs * y.outputs for y in layers.values())
+    factors = sum(p.size for name, p in parameters.items() if ".lora_" in name)
+    attended = sum(
+        y.inputs for name, y in layers.items() if name.endswith(("attn.c_proj", "o_proj"))
+    )
+    return (4 if adapts else 6) * own + 6 * factors + 12 * context * attended

@@ -1,0 +1,1 @@
+"""Trains any task: the loop, the step, checkpoints and reports."""

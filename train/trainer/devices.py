@@ -1,0 +1,71 @@
+"""Places weights and batches on all the devices of all the hosts."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from train.trainer.settings import Hosts, Run
+
+_AXIS = "batch"
+
+
+def connect(hosts: Hosts) -> None:
+    """Must come before anything else touches a device."""
+    if hosts.coordinator:
+        address = None if hosts.coordinator.lower() == "auto" else hosts.coordinator
+        jax.distributed.initialize(address, hosts.count, hosts.index)
+
+
+def is_first_host() -> bool:
+    return jax.process_index() == 0
+
+
+def wait_for_hosts() -> None:
+    on_any_host(False)
+
+
+def on_any_host(flag: bool) -> bool:
+    """Every host must ask at the same point."""
+    return bool(multihost_utils.process_allgather(flag).any()) if jax.process_count() > 1 else flag
+
+
+def gather(tree: Any) -> Any:
+    """Whole NumPy arrays, on every host."""
+    return (
+        multihost_utils.process_allgather(tree, tiled=True)
+        if jax.process_count() > 1
+        else jax.device_get(tree)
+    )
+
+
+class Placement:
+    """One explicit mesh axis, along which the batch is split, and with FSDP the matrices."""
+
+    def __init__(self, run: Run) -> None:
+        count = jax.device_count()
+        if run.batch_size % (run.accumulation * count):
+            raise ValueError(
+                f"batch_size {run.batch_size} must be a multiple of accumulation "
+                f"{run.accumulation} times the {count} device(s)"
+            )
+        self.mesh = jax.sharding.Mesh(jax.devices(), (_AXIS,), (jax.sharding.AxisType.Explicit,))
+        self._run = run
+
+    def weight(self, weight: Any) -> jax.Array:
+        """FSDP splits a matrix along its first axis that the devices divide."""
+        axes = [i for i, size in enumerate(weight.shape) if size % self.mesh.size == 0]
+        split = self._run.fsdp and weight.ndim > 1 and axes
+        return self._put(weight, jax.P(*[None] * axes[0], _AXIS) if split else jax.P())
+
+    def batch(self, batch: Any) -> Any:
+        """Every host has the whole batch. It becomes `[slices, examples, ...]`."""
+        shape = self._run.accumulation, -1
+        return jax.tree.map(
+            lambda x: self._put(x.reshape(*shape, *x.shape[1:]), jax.P(None, _AXIS)), batch
+        )
+
+    def _put(self, array: Any, spec: jax.P) -> jax.Array:
+        sharding = jax.NamedSharding(self.mesh, spec)
+        return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)

@@ -1,0 +1,139 @@
+"""The training loop."""
+
+import contextlib
+import functools
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from train.trainer import devices
+from train.trainer.checkpoints import Checkpoints, Progress
+from train.trainer.report import Report
+from train.trainer.run_folder import RunFolder
+from train.trainer.settings import Run
+from train.trainer.step import State, Trainer
+from train.trainer.task import Task, Weights
+
+_STEPS_BETWEEN_POLLS = 10  # Of several hosts, which must all stop at the same step.
+
+
+def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
+    """Trains up to `run.steps`, and returns the last step's metrics, if it made any step.
+
+    After a signal it saves, and raises KeyboardInterrupt.
+    """
+    trainer = Trainer(run, task)
+    checkpoints, state, progress = _open(run, task, folder, trainer)
+    report, saved = Report(run, task, folder, progress.step), progress.step
+
+    def require_finite(name: str, value: float, step: int) -> None:
+        if not math.isfinite(value):
+            kept = f"the checkpoint of step {saved} is kept" if saved else "nothing was saved"
+            raise FloatingPointError(
+                f"the {name} is {value} at step {step}; {kept}. Try a lower learning rate"
+            )
+
+    def finish(step: int, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Waits for a step, and returns its row of metrics."""
+        row = {name: float(value) for name, value in jax.device_get(metrics).items()}
+        require_finite("loss", row["loss"], step)
+        require_finite("gradient's norm", row["gradient_norm"], step)
+        return {"step": step, **row, **report.speed()}
+
+    def export() -> None:
+        weights = devices.gather(state.weights)
+        if devices.is_first_host():
+            folder.replace(folder.model, functools.partial(task.export, weights))
+
+    keeps_best, pending = run.keep.lower() == "best", None
+    row: dict[str, Any] = {}
+    state = trainer.packed(state)
+    with report.shown(), _deferred_signals() as signalled:
+        for step in range(progress.step + 1, run.steps + 1):
+            # The next step is started before the last one is waited for, so the GPU never idles.
+            state, metrics = trainer.step(state, step - 1)
+            if pending:
+                report.record(finish(*pending))
+            polls = jax.process_count() == 1 or step % _STEPS_BETWEEN_POLLS == 0
+            stops = step < run.steps and polls and devices.on_any_host(signalled.is_set())
+            validates = step % run.validate_every == 0 or step == run.steps
+            saves = step % run.save_every == 0 or step == run.steps or stops
+            pending = None if validates or saves else (step, metrics)
+            if pending:
+                continue
+
+            row, progress.step = finish(step, metrics), step
+            state = trainer.unpacked(state)
+            require_finite("largest weight", float(_largest(state.weights)), step)
+            if validates:
+                row |= {f"validation_{k}": v for k, v in trainer.validate(state.weights).items()}
+                require_finite("validation loss", row["validation_loss"], step)
+            report.record(row)
+            improves = row.get("validation_loss", math.inf) < progress.best_loss
+            if improves:
+                progress.best_loss = row["validation_loss"]
+            if improves if keeps_best else saves:
+                export()
+            if saves:
+                checkpoints.save(state, progress)
+                saved = step
+                report.plot()
+            if stops:
+                report.note(f"Saved step {step}. To go on: --out_dir {folder.path} --resume true")
+                raise KeyboardInterrupt
+            state = trainer.packed(state)
+            report.restart_clock()
+    report.note(f"Best validation loss {progress.best_loss:.4f}. The model is {folder.model}")
+    return row
+
+
+def _open(
+    run: Run, task: Task, folder: RunFolder, trainer: Trainer
+) -> tuple[Checkpoints, State, Progress]:
+    """Starts or resumes the run. Whatever can be refused is, before the folder changes."""
+    state = trainer.first_state()
+    trainer.check(state)
+    devices.wait_for_hosts()
+    if devices.is_first_host() and not run.resume:
+        folder.clear()
+        folder.record(run)
+    devices.wait_for_hosts()
+    identity = {"seed": run.seed, "batch_size": run.batch_size, **task.identity}
+    identity["optimizer.name"] = run.optimizer.name.lower()
+    checkpoints = Checkpoints(folder.checkpoints, identity)
+    state, progress = checkpoints.restore(state)
+    if progress.step > run.steps:
+        raise ValueError(f"the run is at step {progress.step}, past the {run.steps} asked for")
+    if devices.is_first_host() and run.resume:
+        folder.record(run)
+    return checkpoints, state, progress
+
+
+@jax.jit
+def _largest(weights: Weights) -> jax.Array:
+    return jnp.stack([jnp.abs(weight).max() for weight in weights.values()]).max()
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C or SIGTERM into an event. A second acts as usual."""
+    signalled = threading.Event()
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def defer(*_: Any) -> None:
+        signalled.set()
+        restore()
+
+    before = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield signalled
+    finally:
+        restore()

@@ -1,0 +1,1 @@
+"""The task of an image classifier, and its data."""
