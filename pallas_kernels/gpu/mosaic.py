@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -232,8 +231,8 @@ def commit_global(target: Target) -> None:
     @plgpu.inline_mgpu()
     def fence(_: Any) -> None:
         if not target.portable:
-            mgpu.utils.inline_ptx("fence.proxy.async.global;", has_side_effects=True)
-        mgpu.utils.warpgroup_barrier()
+            ptx.asm("fence.proxy.async.global;", has_side_effects=True)
+        ptx.warpgroup_barrier()
 
     if not target.interpret:
         fence()

@@ -1,15 +1,35 @@
-"""What inline code shares, where a kernel drops from Pallas to one thread's own instructions."""
+"""What inline code is written with, where a kernel drops from Pallas to one thread's instructions.
 
+This is the only module that uses JAX's unstable API: Mosaic GPU's utilities, the fields of its
+`FragmentedArray`, and MLIR. Those names are looked up only while a kernel is lowered, so a JAX
+that has moved one still imports this package and runs the XLA path.
+"""
+
+import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
 
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+mgpu, ir = _LazyModule("jax.experimental.mosaic.gpu"), _LazyModule("jaxlib.mlir.ir")
+arith, gpu, llvm, vector = (
+    _LazyModule(f"jaxlib.mlir.dialects.{name}") for name in ("arith", "gpu", "llvm", "vector")
+)
+
+type Value = Any  # An MLIR value: one of a thread's registers, an address, or a ref's memory.
+type Array = Any  # A `FragmentedArray`: a tile, as the registers that one thread holds of it.
 type Int = Any  # A thread's own 32-bit integer, with Python's operators.
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
@@ -23,7 +43,7 @@ def scalar_types(scalars: Sequence[Any]) -> list[Any]:
     return [SCALAR] * len(scalars)
 
 
-def value(x: Int) -> ir.Value:
+def value(x: Int) -> Value:
     return x.registers.item()
 
 
@@ -32,9 +52,7 @@ def thread() -> Int:
     return mgpu.FragmentedArray.splat(mgpu.utils.thread_idx(), (), is_signed=True)
 
 
-def array(
-    registers: Sequence[ir.Value], layout: Any, shape: tuple[int, ...], dtype: Any
-) -> mgpu.FragmentedArray:
+def array(registers: Sequence[Value], layout: Any, shape: tuple[int, ...], dtype: Any) -> Array:
     """Gives a thread's registers, of any type that has the right size, back to Pallas."""
     layout = layout.to_mgpu()
     kind = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
@@ -46,11 +64,66 @@ def array(
     )
 
 
-def elements(register: ir.Value) -> list[ir.Value]:
+def registers(tile: Array) -> np.ndarray:
+    """The converse of `array`. Each register is a vector, and the layout gives their order."""
+    return tile.registers
+
+
+def as_int(condition: Int) -> Int:
+    """1 where it is true, and else 0."""
+    return condition.astype(_word(), is_signed=True) & 1
+
+
+def asm(code: str, *operands: Value, words: int = 0, floats: int = 0, **options: Any) -> Any:
+    """Inline PTX whose results, from `$0` on, are so many 32-bit `words` or `floats`."""
+    if results := [_word()] * words + [ir.F32Type.get()] * floats:
+        options["result_types"] = results
+    return mgpu.utils.inline_ptx(code, *operands, **options)
+
+
+def block_barrier() -> None:
+    gpu.barrier()
+
+
+def warpgroup_barrier() -> None:
+    mgpu.utils.warpgroup_barrier()
+
+
+def word(register: Value) -> Value:
+    """A register of 32 bits, as an integer."""
+    return mgpu.utils.bitcast(register, _word())
+
+
+def words(register: Value) -> list[Value]:
+    count = mgpu.utils.bytewidth(register.type) // 4
+    return elements(mgpu.utils.bitcast(register, ir.VectorType.get((count,), _word())))
+
+
+def vector_like(register: Value, values: Sequence[Value]) -> Value:
+    return vector.from_elements(register.type, values)
+
+
+def permuted(register: Value, order: Sequence[int]) -> Value:
+    return vector.shuffle(register, register, order)
+
+
+def transposed_in_fours(fragments: Sequence[Value]) -> Value:
+    """Four neighbouring threads swap four 32-bit registers, so that thread i has each one's ith."""
+    parts = list(map(word, fragments))
+    for bit, pairs in (1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3))):
+        upper = value((thread() & bit) > 0)
+        for i, j in pairs:
+            taken = mgpu.utils.shfl_bfly(arith.select(upper, parts[i], parts[j]), bit)
+            parts[i] = arith.select(upper, taken, parts[i])
+            parts[j] = arith.select(upper, parts[j], taken)
+    return mgpu.utils.vector_concat([mgpu.utils.bitcast(x, fragments[0].type) for x in parts])
+
+
+def elements(register: Value) -> list[Value]:
     return [vector.extract(register, [], [i]) for i in range(ir.VectorType(register.type).shape[0])]
 
 
-def dot(left: Sequence[ir.Value], right: Sequence[ir.Value], start: ir.Value) -> ir.Value:
+def dot(left: Sequence[Value], right: Sequence[Value], start: Value) -> Value:
     """Adds products to a vector of one float32, and keeps subnormal factors."""
     [total] = elements(start)
     for a, b in zip(left, right, strict=True):
@@ -64,18 +137,17 @@ def keep_order() -> None:
     It puts loads off to save registers, or starts all arithmetic early and uses them all up. But it
     moves nothing across a loop, and cannot know that only a GPU with no cores repeats this one.
     """
-    i32 = ir.IntegerType.get_signless(32)
-    cores = mgpu.utils.inline_ptx("mov.u32 $0, %nsmid;", result_types=i32)
+    [sms] = asm("mov.u32 $0, %nsmid;", words=1)
     code = "{ .reg .pred p; setp.eq.u32 p, $0, 0; again: @p bar.warp.sync -1; @p bra again; }"
-    mgpu.utils.inline_ptx(code, cores, has_side_effects=True)
+    asm(code, sms, has_side_effects=True)
 
 
-def shared_address(memory: ir.Value) -> Int:
-    start = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(memory))
+def shared_address(memory: Value) -> Int:
+    start = llvm.ptrtoint(_word(), mgpu.utils.memref_ptr(memory))
     return mgpu.FragmentedArray.splat(start, (), is_signed=True)
 
 
-def address(memory: ir.Value, indices: Sequence[ir.Value]) -> tuple[ir.Value, list[int]]:
+def address(memory: Value, indices: Sequence[Value]) -> tuple[Value, list[int]]:
     """Where a value lies in global memory, and the array's strides in bytes."""
     kind, i64 = ir.MemRefType(memory.type), ir.IntegerType.get_signless(64)
     itemsize = mgpu.utils.bytewidth(kind.element_type)
@@ -86,9 +158,21 @@ def address(memory: ir.Value, indices: Sequence[ir.Value]) -> tuple[ir.Value, li
     return place, strides
 
 
+def advanced(address: Value, offset: int) -> Value:
+    return arith.addi(address, mgpu.c(offset, address.type))
+
+
+def in_bounds(memory: Value, indices: Sequence[Value]) -> Value:
+    checks = (
+        arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, _word()))
+        for index, size in zip(indices, ir.MemRefType(memory.type).shape, strict=True)
+    )
+    return functools.reduce(arith.andi, checks)
+
+
 def read(
-    address: ir.Value, inside: ir.Value, filler: np.ndarray, caching: str, ordered: bool = False
-) -> ir.Value:
+    address: Value, inside: Value, filler: np.ndarray, caching: str, ordered: bool = False
+) -> Value:
     """Loads a vector from global memory, or gives `filler` if it is not `inside`.
 
     The compiler moves no `ordered` load across a barrier or a store.
@@ -112,7 +196,7 @@ def read(
     return mgpu.utils.bitcast(packed, ir.VectorType.get(filler.shape, element))
 
 
-def write(address: ir.Value, inside: ir.Value, value: ir.Value, caching: str) -> None:
+def write(address: Value, inside: Value, value: Value, caching: str) -> None:
     if (size := mgpu.utils.bytewidth(value.type)) > 16:
         half, middle = ir.VectorType(value.type).shape[0] // 2, mgpu.c(size // 2, address.type)
         write(address, inside, mgpu.utils.vector_slice(value, slice(0, half)), caching)
@@ -125,7 +209,11 @@ def write(address: ir.Value, inside: ir.Value, value: ir.Value, caching: str) ->
     mgpu.utils.inline_ptx(ptx, *parts, address, predicate=inside)
 
 
-def _access(size: int) -> tuple[ir.Type, int, str, str]:
+def _word() -> Any:
+    return ir.IntegerType.get_signless(32)
+
+
+def _access(size: int) -> tuple[Any, int, str, str]:
     """For so many bytes: the type of a word, how many there are, and their PTX type and list."""
     bits, words = min(8 * size, 32), max(size // 4, 1)
     names = ", ".join(f"${i}" for i in range(words))

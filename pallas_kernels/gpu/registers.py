@@ -14,10 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, filled, spread, take
@@ -97,8 +94,8 @@ class Registers:
             arg_types=(self.layout, self.layout, self.starts.layout),
             return_type=plgpu.ShapeDtypeStruct(start.shape, start.dtype, layout=self.starts.layout),
         )
-        def accumulate(_: Any, *tiles: mgpu.FragmentedArray) -> Any:
-            left, right, totals = (each.registers.flat for each in tiles)
+        def accumulate(_: Any, *tiles: ptx.Array) -> Any:
+            left, right, totals = (ptx.registers(each).flat for each in tiles)
             lefts = map(ptx.elements, left)
             sums = map(ptx.dot, lefts, itertools.cycle(map(ptx.elements, right)), totals)
             return ptx.array(list(sums), self.starts.layout, start.shape, start.dtype)
@@ -126,7 +123,7 @@ class Registers:
             arg_types=(ptx.READ_ONLY, *[self.starts.layout] * len(arrays)),
             return_type=plgpu.ShapeDtypeStruct(self.shape, ref.dtype, layout=self.layout),
         )
-        def read(_: Any, memory: ir.Value, *indices: mgpu.FragmentedArray) -> Any:
+        def read(_: Any, memory: ptx.Value, *indices: ptx.Array) -> Any:
             filler = np.full(self.vector, fill, ref.dtype)
             caching = "cs" if self.streams else "weak" if self.ordered else "nc"
             loaded = [
@@ -147,8 +144,10 @@ class Registers:
         @plgpu.inline_mgpu(
             arg_types=(plgpu.RefType(), self.layout, *[self.starts.layout] * len(arrays))
         )
-        def write(_: Any, memory: ir.Value, value: Any, *indices: mgpu.FragmentedArray) -> None:
-            for place, register in zip(_places(memory, indices), value.registers.flat, strict=True):
+        def write(_: Any, memory: ptx.Value, value: Any, *indices: ptx.Array) -> None:
+            for place, register in zip(
+                _places(memory, indices), ptx.registers(value).flat, strict=True
+            ):
                 ptx.write(*place, register, "cs" if self.streams else "wb")
 
         write(ref, value, *arrays)
@@ -158,8 +157,8 @@ class Registers:
             arg_types=(layout,),
             return_type=plgpu.ShapeDtypeStruct(self.shape, values.dtype, layout=self.layout),
         )
-        def shuffle(_: Any, tile: mgpu.FragmentedArray) -> Any:
-            vectors = [vector.shuffle(each, each, order) for each in tile.registers.flat]
+        def shuffle(_: Any, tile: ptx.Array) -> Any:
+            vectors = [ptx.permuted(each, order) for each in ptx.registers(tile).flat]
             return ptx.array(vectors, self.layout, self.shape, values.dtype)
 
         return shuffle(values)
@@ -173,14 +172,9 @@ class Registers:
 
 
 def _places(
-    memory: ir.Value, indices: Sequence[mgpu.FragmentedArray]
-) -> Iterator[tuple[ir.Value, ir.Value]]:
+    memory: ptx.Value, indices: Sequence[ptx.Array]
+) -> Iterator[tuple[ptx.Value, ptx.Value]]:
     """For each of a thread's vectors, its address and whether it is in bounds."""
-    shape, i32 = ir.MemRefType(memory.type).shape, ir.IntegerType.get_signless(32)
-    for registers in zip(*(index.registers.flat for index in indices), strict=True):
-        place = [mgpu.utils.bitcast(register, i32) for register in registers]
-        checks = (
-            arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, i32))
-            for index, size in zip(place, shape, strict=True)
-        )
-        yield ptx.address(memory, place)[0], functools.reduce(arith.andi, checks)
+    for registers in zip(*(ptx.registers(index).flat for index in indices), strict=True):
+        place = list(map(ptx.word, registers))
+        yield ptx.address(memory, place)[0], ptx.in_bounds(memory, place)

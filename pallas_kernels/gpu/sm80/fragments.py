@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import WGMMA, filled
@@ -56,8 +53,8 @@ class Deal:
         warp = ptx.thread() >> 5 & 3
         return warp * self.rows * (self.axis == 0), warp * 4 * self.pack * (self.axis == 1)
 
-    def by_corner(self, matrix: mgpu.FragmentedArray) -> dict[tuple[int, int], ir.Value]:
-        return dict(zip(self.corners(matrix.shape), matrix.registers.flat, strict=True))
+    def by_corner(self, matrix: ptx.Array) -> dict[tuple[int, int], ptx.Value]:
+        return dict(zip(self.corners(matrix.shape), ptx.registers(matrix).flat, strict=True))
 
     def of_type(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return plgpu.ShapeDtypeStruct(shape, dtype, layout=self.layout)
@@ -89,21 +86,21 @@ class Warps(NamedTuple):
             arg_types=(self.sums.layout, self.left.layout, self.right.layout),
             return_type=self.sums.of_type(sums.shape, jnp.float32),
         )
-        def mma(_: Any, *matrices: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def mma(_: Any, *matrices: ptx.Array) -> ptx.Array:
             c, a, b = map(Deal.by_corner, (self.sums, self.left, self.right), matrices)
-            pair, word = next(iter(c.values())).type, ir.IntegerType.get_signless(32)
             corners = sorted(self.sums.corners(sums.shape)[::2], key=lambda corner: corner[::-1])
             for k, (m, n) in itertools.product(range(0, left.shape[1], DEPTH), corners):
                 factors = a[m, k], a[m + 8, k], a[m, k + 8], a[m + 8, k + 8], b[n, k], b[n, k + 8]
-                results = mgpu.utils.inline_ptx(
+                results = ptx.asm(
                     instruction,
-                    *(mgpu.utils.bitcast(factor, word) for factor in factors),
-                    *(vector.extract(c[row, n], [], [i]) for row in (m, m + 8) for i in (0, 1)),
-                    result_types=[ir.F32Type.get()] * 4,
+                    *map(ptx.word, factors),
+                    *ptx.elements(c[m, n]),
+                    *ptx.elements(c[m + 8, n]),
+                    floats=4,
                     convergent=True,
                 )
-                c[m, n] = vector.from_elements(pair, results[:2])
-                c[m + 8, n] = vector.from_elements(pair, results[2:])
+                c[m, n] = ptx.vector_like(c[m, n], results[:2])
+                c[m + 8, n] = ptx.vector_like(c[m, n], results[2:])
             return ptx.array(list(c.values()), self.sums.layout, sums.shape, jnp.float32)
 
         return mma(sums, left, right)

@@ -7,17 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import Index, Ref, take
 from pallas_kernels.gpu.sm80.fragments import Deal
 from pallas_kernels.target import Target
 
-type Place = tuple[ir.Value, ir.Value]  # An address, and whether it is in bounds.
+type Place = tuple[ptx.Value, ptx.Value]  # An address, and whether it is in bounds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Window:
         return [jnp.int32(each) for each in (*self.start, end)]
 
     def places(
-        self, memory: ir.Value, scalars: Sequence[ptx.Int], row: ptx.Int, column: ptx.Int
+        self, memory: ptx.Value, scalars: Sequence[ptx.Int], row: ptx.Int, column: ptx.Int
     ) -> Callable[[int, int], Place]:
         """In inline code: a function for places at fixed distances from a thread's own."""
         *indices, end = scalars
@@ -50,9 +47,9 @@ class Window:
         rows_left, columns_left = end - indices[self.axis], -indices[-1] + self.ref.shape[-1]
 
         def place(down: int, across: int) -> Place:
-            offset = mgpu.c(down * strides[self.axis] + across * strides[-1], address.type)
+            offset = down * strides[self.axis] + across * strides[-1]
             inside = (rows_left > down) & (columns_left > across)
-            return arith.addi(address, offset), ptx.value(inside)
+            return ptx.advanced(address, offset), ptx.value(inside)
 
         return place
 
@@ -68,7 +65,7 @@ class Window:
             arg_types=(ptx.READ_ONLY, ptx.scalar_types(self.scalars)),
             return_type=deal.of_type(shape, self.ref.dtype),
         )
-        def read(_: Any, memory: ir.Value, scalars: list[ptx.Int]) -> mgpu.FragmentedArray:
+        def read(_: Any, memory: ptx.Value, scalars: list[ptx.Int]) -> ptx.Array:
             place = self.places(memory, scalars, *_own_corner(deal, deal.pack))
             registers = [ptx.read(*place(*corner), zeros, "nc") for corner in deal.corners(shape)]
             return ptx.array(registers, deal.layout, shape, self.ref.dtype)
@@ -83,14 +80,15 @@ class Window:
         in_fours = value.dtype.itemsize == 2 and deal.axis == 0 and value.shape[1] % 32 == 0
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.scalar_types(self.scalars), deal.layout))
-        def write(_: Any, memory: ir.Value, scalars: list[ptx.Int], matrix: Any) -> None:
+        def write(_: Any, memory: ptx.Value, scalars: list[ptx.Int], matrix: Any) -> None:
             place = self.places(memory, scalars, *_own_corner(deal, 8 if in_fours else deal.pack))
             for (row, column), register in (fragments := deal.by_corner(matrix)).items():
                 if not in_fours:
                     ptx.write(*place(row, column), register, "wb")
                 elif column % 32 == 0:
                     four = [fragments[row, column + i] for i in range(0, 32, 8)]
-                    ptx.write(*place(row, column), _whole_row(four), "wb")
+                    # Each of a row's four threads then writes one fragment's 16 bytes.
+                    ptx.write(*place(row, column), ptx.transposed_in_fours(four), "wb")
 
         write(self.ref, self.scalars, value)
 
@@ -106,16 +104,3 @@ def _own_corner(deal: Deal, width: int) -> tuple[ptx.Int, ptx.Int]:
     """Of this thread's first access, if each is `width` values. Four threads share a row."""
     (row, column), thread = deal.warp_corner(), ptx.thread()
     return row + (thread >> 2 & 7), column + (thread & 3) * width
-
-
-def _whole_row(fragments: list[ir.Value]) -> ir.Value:
-    """A row's four threads swap registers, so that each can write one fragment's 16 bytes."""
-    word = ir.IntegerType.get_signless(32)
-    words = [mgpu.utils.bitcast(each, word) for each in fragments]
-    for bit, pairs in (1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3))):
-        upper = ptx.value((ptx.thread() & bit) > 0)
-        for i, j in pairs:
-            taken = mgpu.utils.shfl_bfly(arith.select(upper, words[i], words[j]), bit)
-            words[i] = arith.select(upper, taken, words[i])
-            words[j] = arith.select(upper, words[j], taken)
-    return mgpu.utils.vector_concat([mgpu.utils.bitcast(x, fragments[0].type) for x in words])

@@ -14,10 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, gpu
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref
@@ -43,12 +40,12 @@ class Copies:
 
     def commit(self) -> None:
         if not self.target.interpret:
-            plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("cp.async.commit_group;"))()
+            plgpu.inline_mgpu()(lambda _: ptx.asm("cp.async.commit_group;"))()
 
     def drain(self) -> None:
         """A loop fetches ahead to its end, and a block must not leave with copies in flight."""
         if not self.target.interpret:
-            plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx("cp.async.wait_all;"))()
+            plgpu.inline_mgpu()(lambda _: ptx.asm("cp.async.wait_all;"))()
 
     def wait(self, in_flight: int = 0) -> None:
         """Waits for all but so many of the latest groups, and for every thread to get here.
@@ -57,8 +54,8 @@ class Copies:
         """
 
         def synchronize(_: Any) -> None:
-            mgpu.utils.inline_ptx(f"cp.async.wait_group {in_flight};")
-            gpu.barrier()
+            ptx.asm(f"cp.async.wait_group {in_flight};")
+            ptx.block_barrier()
 
         if not self.target.interpret:
             plgpu.inline_mgpu()(synchronize)()
@@ -112,7 +109,7 @@ class Shared:
         @plgpu.inline_mgpu(
             arg_types=(plgpu.RefType(), ptx.SCALAR, ptx.READ_ONLY, ptx.scalar_types(source.scalars))
         )
-        def copy(_: Any, smem: ir.Value, slot: ptx.Int, gmem: ir.Value, scalars: Any) -> None:
+        def copy(_: Any, smem: ptx.Value, slot: ptx.Int, gmem: ptx.Value, scalars: Any) -> None:
             row = ptx.thread() >> lanes.bit_length() - 1
             column = (ptx.thread() & lanes - 1) * self._chunk
             address = self._addresses(smem, slot, row, column)
@@ -120,7 +117,7 @@ class Shared:
             passes = range(0, rows, height), range(0, columns, lanes * self._chunk)
             for down, across in itertools.product(*passes):
                 origin, inside = place(down, across)
-                mgpu.utils.inline_ptx(
+                ptx.asm(
                     "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, !$2;",  # Else zeros.
                     address(down, across),
                     origin,
@@ -150,19 +147,19 @@ class Shared:
             arg_types=(ptx.READ_ONLY, *[ptx.SCALAR] * 3),
             return_type=deal.of_type(shape, self.ref.dtype),
         )
-        def read(_: Any, smem: ir.Value, slot: ptx.Int, *start: ptx.Int) -> mgpu.FragmentedArray:
+        def read(_: Any, smem: ptx.Value, slot: ptx.Int, *start: ptx.Int) -> ptx.Array:
             top, left = [a + b for a, b in zip(start, deal.warp_corner(), strict=True)][turn]
             if not repeat:
                 top += ptx.thread() & 7
-            registers: list[ir.Value] = []
+            registers: list[ptx.Value] = []
             while count := next((n for n in (4, 2, 1) if n <= len(corners) - len(registers)), 0):
                 # Each 8 threads name the rows of one fragment.
                 (down, across), *others = corners[len(registers) :][:count]
                 own_top, own_left = top, left
                 for i, (r, c) in enumerate(others, 1):
-                    chosen = ((ptx.thread() >> 3 & 3) == i).astype(top.mlir_dtype, is_signed=True)
-                    own_top += (chosen & 1) * (r - down)
-                    own_left += (chosen & 1) * (c - across)
+                    chosen = ptx.as_int((ptx.thread() >> 3 & 3) == i)
+                    own_top += chosen * (r - down)
+                    own_left += chosen * (c - across)
                 address = self._addresses(smem, slot, own_top, own_left)(down, across)
                 registers += _ldmatrix(address, count, self.transposed)
             return ptx.array(registers, deal.layout, shape, self.ref.dtype)
@@ -175,8 +172,8 @@ class Shared:
         return _CHUNK // self.ref.dtype.itemsize
 
     def _addresses(
-        self, smem: ir.Value, slot: ptx.Int, row: ptx.Int, column: ptx.Int
-    ) -> Callable[[int, int], ir.Value]:
+        self, smem: ptx.Value, slot: ptx.Int, row: ptx.Int, column: ptx.Int
+    ) -> Callable[[int, int], ptx.Value]:
         """In inline code: a function for chunks that lie whole fragments from (row, column)."""
         itemsize = self.ref.dtype.itemsize
         rows, pitch = self.ref.shape[1], self.ref.shape[2] * itemsize
@@ -185,23 +182,23 @@ class Shared:
         permutation = ((row & 7) * line >> 7) * _CHUNK
 
         @functools.cache
-        def within_line(offset: int) -> ir.Value:
+        def within_line(offset: int) -> ptx.Value:
             return ptx.value(base + (row * pitch + (column * itemsize + offset ^ permutation)))
 
-        def address(down: int, across: int) -> ir.Value:
+        def address(down: int, across: int) -> ptx.Value:
             start = within_line(rest := across * itemsize % line)
-            return arith.addi(start, mgpu.c(down * pitch + across * itemsize - rest, start.type))
+            return ptx.advanced(start, down * pitch + across * itemsize - rest)
 
         return address
 
 
-def _ldmatrix(address: ir.Value, count: int, transposed: bool) -> tuple[ir.Value, ...]:
+def _ldmatrix(address: ptx.Value, count: int, transposed: bool) -> tuple[ptx.Value, ...]:
     names = ", ".join(f"${i}" for i in range(count))
-    return mgpu.utils.inline_ptx(
+    return ptx.asm(
         f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 "
         f"{{{names}}}, [${count}];",
         address,
-        result_types=[ir.IntegerType.get_signless(32)] * count,
+        words=count,
         has_side_effects=True,  # So that it stays between its barriers.
         convergent=True,
     )

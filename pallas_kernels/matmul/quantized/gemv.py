@@ -12,9 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.registers import Registers
@@ -71,10 +69,10 @@ class Packed(Dense):
             arg_types=(self.words.layout, starts.layout, *[tile.layout] * len(xs)),
             return_type=plgpu.ShapeDtypeStruct(starts.shape, xs[0].dtype, layout=starts.layout),
         )
-        def accumulate(_: Any, packed: Any, zeros: Any, *planes: Any) -> mgpu.FragmentedArray:
-            row = [x for plane in planes for x in ptx.elements(plane.registers.item())]
-            sums = list(zeros.registers.flat)
-            for i, register in enumerate(packed.registers.flat):
+        def accumulate(_: Any, packed: Any, zeros: Any, *planes: Any) -> ptx.Array:
+            row = [x for plane in planes for x in ptx.elements(ptx.value(plane))]
+            sums = list(ptx.registers(zeros).flat)
+            for i, register in enumerate(ptx.registers(packed).flat):
                 if i % 2 == 0:  # Two columns at a time keep the core busy.
                     ptx.keep_order()
                 sums[i] = ptx.dot(_subnormals(register, bits), row, sums[i])
@@ -85,12 +83,11 @@ class Packed(Dense):
         return accumulate(words, starts.full(0), *xs) * (1 / _FRACTION)
 
 
-def _subnormals(register: ir.Value, bits: Bits) -> list[ir.Value]:
+def _subnormals(register: ptx.Value, bits: Bits) -> list[ptx.Value]:
     """The codes of 16 bytes, in the order of K."""
-    kind = ir.VectorType.get((4,), ir.IntegerType.get_signless(32))
-    words = ptx.elements(mgpu.utils.bitcast(register, kind))
+    words = ptx.words(register)
     return [
-        mgpu.utils.inline_ptx(_instructions(bits, plane, half), word, result_types=ir.F32Type.get())
+        ptx.asm(_instructions(bits, plane, half), word, floats=1)[0]
         for plane, word, half in itertools.product(range(planes_of(bits)), words, range(2))
     ]
 

@@ -6,9 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import Ref
@@ -91,16 +89,16 @@ def _biased_codes(
         arg_types=layouts[:1],
         return_type=plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layouts[1]),
     )
-    def convert(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        i32 = ir.IntegerType.get_signless(32)
-
-        def extract(register: ir.Value, plane: int) -> ir.Value:
+    def convert(_: Any, packed: ptx.Array) -> ptx.Array:
+        def extract(register: ptx.Value, plane: int) -> ptx.Value:
             code = f"{{ .reg .b32 t, u, v; {_instructions(bits, like.dtype, plane)} }}"
-            return mgpu.utils.inline_ptx(code, mgpu.utils.bitcast(register, i32), result_types=i32)
+            return ptx.asm(code, ptx.word(register), words=1)[0]
 
         # Registers are listed by columns, then rows, and each plane is the next 8 columns.
         each = np.frompyfunc(extract, 2, 1)
-        planes = np.stack([each(packed.registers, plane) for plane in range(planes_of(bits))], 2)
+        planes = np.stack(
+            [each(ptx.registers(packed), plane) for plane in range(planes_of(bits))], 2
+        )
         return ptx.array(list(planes.flat), layouts[1], like.shape, like.dtype)
 
     return convert(words)
