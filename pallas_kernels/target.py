@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 SMEM_BYTES = 227 * 1024  # The most shared memory that one Hopper block can have.
-_H100_CORES = 132
+_H100_SMS = 132
 _VARIABLE = "PALLAS_KERNELS_ARCH"
 _FORCIBLE = {"sm_80": 8.0, "sm_86": 8.6, "sm_89": 8.9}
 
@@ -17,7 +17,7 @@ _FORCIBLE = {"sm_80": 8.0, "sm_86": 8.6, "sm_89": 8.9}
 class Target:
     """A static argument of every kernel."""
 
-    cores: int = _H100_CORES
+    sms: int = _H100_SMS
     interpret: bool = False
     capability: float = 9.0
     smem: int = SMEM_BYTES  # The most that a block can have.
@@ -72,10 +72,10 @@ def current_target(interpret: bool = False) -> Target:
     own = 9.0 if interpret else capability(device) or 0.0
     built_for = forced_capability() or own
     # So few cores that the simulator's small inputs still make a persistent kernel loop.
-    cores = 4 if interpret else getattr(device, "core_count", _H100_CORES)
+    sms = 4 if interpret else getattr(device, "core_count", _H100_SMS)
     chip = "simulator" if interpret else device.device_kind
     chip += f" as sm_{built_for * 10:.0f}" if built_for != own else ""
-    return Target(cores, interpret, built_for, min(map(_smem, (own, built_for))), chip)
+    return Target(sms, interpret, built_for, min(map(_smem, (own, built_for))), chip)
 
 
 def gpu_name(compute_capability: float) -> str:

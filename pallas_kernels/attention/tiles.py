@@ -61,10 +61,10 @@ def choose_backward_tiles(head_dim: int, of_keys: bool, dropout: bool) -> Backwa
     )
 
 
-def choose_decode_tiles(rows: int, capacity: int, head_dim: int, cores: int) -> DecodeTiles:
+def choose_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:
     """`rows` counts the K/V heads of the whole batch. Two blocks fit a core up to heads of 128."""
     block_kv = 128 if head_dim <= 64 else 64
-    return DecodeTiles(block_kv, 2, max(1, min(cores // rows, cdiv(capacity, 128), 32)))
+    return DecodeTiles(block_kv, 2, max(1, min(sms // rows, cdiv(capacity, 128), 32)))
 
 
 def choose_portable_forward_tiles(head_dim: int, q_len: int) -> PortableTiles:
@@ -88,8 +88,6 @@ def choose_portable_backward_tiles(
     return PortableTiles(128, 64 if head_dim <= 64 else 32)
 
 
-def choose_portable_decode_tiles(
-    rows: int, capacity: int, head_dim: int, cores: int
-) -> DecodeTiles:
-    splits = max(1, min(2 * cores // rows, cdiv(capacity, 128), 32))
+def choose_portable_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:
+    splits = max(1, min(2 * sms // rows, cdiv(capacity, 128), 32))
     return DecodeTiles(64 if head_dim <= 128 else 32, 2, splits)

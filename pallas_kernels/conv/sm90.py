@@ -83,7 +83,7 @@ def convolve(
         window=window,
         box=boxes.choose_box(pixels),
     )
-    tiles = tiles or dataclasses.replace(choose_tiles(problem, target.cores, False), cluster=1)
+    tiles = tiles or dataclasses.replace(choose_tiles(problem, target.sms, False), cluster=1)
     result = jax.ShapeDtypeStruct((*shape, round_up(filters, TMA_ALIGNMENT)), x.dtype)
     out_type, block = (
         (result,) * len(problem.result_widths),

@@ -58,7 +58,7 @@ def correlate(
         images, (output,), jnp.float32, transpose_a=True, window=window, box=strip
     )
     pieces = PANEL // math.prod(strip)
-    tiles = tiles or dataclasses.replace(choose_tiles(problem, target.cores), cluster=1)
+    tiles = tiles or dataclasses.replace(choose_tiles(problem, target.sms), cluster=1)
     tiles = dataclasses.replace(tiles, pieces=pieces)
     block = functools.partial(_Block, target=target)
     [d_w] = sm90.solve_with(block, "conv_weight_gradient", problem, tiles, target)

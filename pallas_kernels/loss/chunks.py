@@ -93,10 +93,10 @@ def _chunk(
 
 def _losses(tiled: Tiled, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each row's loss and the logarithm of its total: 0 and infinity for an ignored row."""
-    peak = tiled.peaks.max(axis=0)
-    above_peak = jnp.log((tiled.totals * jnp.exp(tiled.peaks - peak)).sum(axis=0))
-    losses = peak - tiled.picked.sum(axis=0) + above_peak
-    return jnp.where(labels < 0, 0, losses), jnp.where(labels < 0, jnp.inf, peak + above_peak)
+    row_max = tiled.maxima.max(axis=0)
+    above_peak = jnp.log((tiled.totals * jnp.exp(tiled.maxima - row_max)).sum(axis=0))
+    losses = row_max - tiled.picked.sum(axis=0) + above_peak
+    return jnp.where(labels < 0, 0, losses), jnp.where(labels < 0, jnp.inf, row_max + above_peak)
 
 
 def _floors(x: jax.Array, w: jax.Array, labels: jax.Array, transpose_w: bool) -> jax.Array:
@@ -120,7 +120,7 @@ def _logit_gradients(
     Where all of a row's tiles have the floor for their peak, its exponentials serve as they are.
     """
     assert tiled.exponentials is not None
-    uneven, factors = tiled.peaks.max(axis=0) > floors, jnp.exp(tiled.peaks - log_totals)
+    uneven, factors = tiled.maxima.max(axis=0) > floors, jnp.exp(tiled.maxima - log_totals)
     matrix = rescaled(tiled.exponentials, factors, uneven, tiled.width, target)
     row_factors, gradient = jnp.where(uneven, 1, factors[0]), jnp.expm1(-losses)
     # The label's entry is the largest, so the row's factor makes up for its rounding.

@@ -56,10 +56,12 @@ def reduce_logits(
         if 0 < vocabulary % width < start + PANEL:  # In the last tile, padding.
             parts[start] = jnp.where(columns < vocabulary - column - start, parts[start], -jnp.inf)
 
-    peak = functools.reduce(jnp.maximum, (fold(jnp.maximum, x) for x in parts.values())).max(axis=1)
+    row_max = functools.reduce(jnp.maximum, (fold(jnp.maximum, x) for x in parts.values())).max(
+        axis=1
+    )
     if labels.floors is not None:
-        peak = jnp.maximum(peak, load_global(labels.floors.at[rows], PER_ROW))
-    shift = spread(peak * math.log2(math.e), shape, 0)
+        row_max = jnp.maximum(row_max, load_global(labels.floors.at[rows], PER_ROW))
+    shift = spread(row_max * math.log2(math.e), shape, 0)
     totals, picked = [], []
     for start, part in parts.items():
         values = jnp.exp2(part * math.log2(math.e) - shift)
@@ -67,5 +69,5 @@ def reduce_logits(
         picked.append(fold(jnp.add, jnp.where(columns == label - start, part, 0)))
         keep(values, column + start)
     sums = (functools.reduce(jnp.add, each).sum(axis=1) for each in (totals, picked))
-    for i, values in enumerate((peak, *sums)):
+    for i, values in enumerate((row_max, *sums)):
         statistics[i, div(column, width), rows] = values

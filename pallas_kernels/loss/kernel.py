@@ -21,7 +21,7 @@ class Tiled(NamedTuple):
     """Float32 `[tiles, rows]` each, and the exponentials `[rows, padded vocabulary]`."""
 
     width: int  # Of a tile.
-    peaks: jax.Array
+    maxima: jax.Array
     totals: jax.Array  # Of exp(logit - peak).
     picked: jax.Array  # The label's logit, or 0.
     exponentials: jax.Array | None
@@ -46,7 +46,7 @@ def softmax_by_tile(
         tiles = sm80_tiles.choose_tiles(problem, target, least_n=128)
         launch, height = functools.partial(sm80.launch, _PortableBlock), tiles.block[0]
     else:
-        tiles = choose_tiles(problem, target.cores, may_split=False)
+        tiles = choose_tiles(problem, target.sms, may_split=False)
         launch, height = functools.partial(sm90.launch, _HopperBlock), BLOCK_ROWS * tiles.cluster
     count = cdiv(vocabulary, tiles.n)
     labels, floors = jax.tree.map(lambda x: pad_to_multiple(x, height), (labels, floors))
@@ -56,8 +56,8 @@ def softmax_by_tile(
     statistics, *kept = launch(
         "linear_softmax", problem, out_type, tiles, target, Labels(labels, floors, vocabulary)
     )
-    peaks, totals, picked = statistics[:, :, : len(x)]
-    return Tiled(tiles.n, peaks, totals, picked, kept[0][0] if kept else None)
+    maxima, totals, picked = statistics[:, :, : len(x)]
+    return Tiled(tiles.n, maxima, totals, picked, kept[0][0] if kept else None)
 
 
 class _HopperBlock(sm90.Block):

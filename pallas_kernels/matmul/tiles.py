@@ -64,14 +64,14 @@ def staging_panels(problem: Problem, tile_n: int) -> int:
     return residual_panels(problem, tile_n) + (2 if others else 0)
 
 
-def choose_tiles(problem: Problem, cores: int, may_split: bool = True, widest: int = 256) -> Tiles:
+def choose_tiles(problem: Problem, sms: int, may_split: bool = True, widest: int = 256) -> Tiles:
     """Takes the width and splits whose waves of tiles end soonest, with all the stages that fit."""
-    return _ranked(problem, cores, may_split, widest)[0]
+    return _ranked(problem, sms, may_split, widest)[0]
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     """For the tuner: the heuristic's choice, its runners-up, and other orders of work."""
-    first, *others = _ranked(problem, target.cores, True, 256)
+    first, *others = _ranked(problem, target.sms, True, 256)
     unsplit = [tiles for tiles in others if tiles.splits == 1][:2]
     for tiles in first, *others[:3], *unsplit:
         yield tiles
@@ -82,12 +82,12 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
             yield dataclasses.replace(first, band=band)
 
 
-def _ranked(problem: Problem, cores: int, may_split: bool, widest: int) -> list[Tiles]:
+def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Tiles]:
     weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
     k = 32 if problem.a.dtype == jnp.float32 else 64
 
     def waves(n: int, splits: int) -> int:
-        return cdiv(problem.batch * splits * row_tiles * column_tiles(problem, n), cores)
+        return cdiv(problem.batch * splits * row_tiles * column_tiles(problem, n), sms)
 
     def stages(n: int) -> int:
         free = SMEM_BYTES - 2048 - 2 * 8192 * staging_panels(problem, n)
@@ -101,7 +101,7 @@ def _ranked(problem: Problem, cores: int, may_split: bool, widest: int) -> list[
     widths = [
         n for n in _TILE_TIME if n * weights in _TILE_TIME and problem.head_dim <= n <= widest
     ]
-    most = min(problem.k // 512, max(cores, 32)) if may_split and problem.is_plain else 1
+    most = min(problem.k // 512, max(sms, 32)) if may_split and problem.is_plain else 1
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
 
     def tiles(n: int, splits: int) -> Tiles:
@@ -117,11 +117,11 @@ def row_time(steps: int, n: int) -> float:
     return (steps + _STORE_STEPS) * min(cdiv(n, width) * time for width, time in _TILE_TIME.items())
 
 
-def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:
+def choose_split_k_tiles(problem: Problem, sms: int) -> SplitKTiles:
     """Splits K until most cores have a block, and keeps 64 KiB of weights in flight on each."""
     m, n = round_up(problem.m, 8), max(64, problem.head_dim)
     # Clusters of four fill the chip in one wave only if two blocks fit on a core.
-    most = min(cores // column_tiles(problem, n), problem.k // 256, 4 if m <= 16 else 2)
+    most = min(sms // column_tiles(problem, n), problem.k // 256, 4 if m <= 16 else 2)
     splits = 1 << max(most.bit_length() - 1, 0)
     return SplitKTiles(
         m, n, splits, stages=4, panels=max(128 // (n * problem.weights_per_output), 1)
@@ -129,12 +129,12 @@ def choose_split_k_tiles(problem: Problem, cores: int) -> SplitKTiles:
 
 
 def split_k_candidates(problem: Problem, target: Target) -> Iterator[SplitKTiles]:
-    yield (first := choose_split_k_tiles(problem, target.cores))
+    yield (first := choose_split_k_tiles(problem, target.sms))
     m, n, weights = first.m, first.n, problem.weights_per_output
     rings = (4, 1), (3, 2), (4, 2), (6, 2), (4, 4)
     for splits, (stages, panels) in itertools.product((1, 2, 4), rings):
         smem = stages * panels * 128 * (m + n * weights) + 4 * m * n * (splits * weights + 1)
         blocks = splits * column_tiles(problem, n)
-        fills = splits == 1 or (blocks <= 4 * target.cores and problem.k >= 128 * splits)
+        fills = splits == 1 or (blocks <= 4 * target.sms and problem.k >= 128 * splits)
         if fills and smem <= SMEM_BYTES - 2048:
             yield SplitKTiles(m, n, splits, stages, panels)

@@ -37,9 +37,9 @@ def gradients(
     samples, count, width = x.shape
     tile = tile or rotation.choose_tile(x, rope, options, target)
     height, held = tile.shape[0], tile.vectors * tile.vector
-    per_core = min(max(56 // held, 2), 8)  # About as many blocks as their registers let it hold.
+    per_sm = min(max(56 // held, 2), 8)  # About as many blocks as their registers let it hold.
     groups = cdiv(count, height)
-    workers = min(groups, max(target.cores * per_core // samples, 1))  # For each sample.
+    workers = min(groups, max(target.sms * per_sm // samples, 1))  # For each sample.
     prefetch = held <= 32  # The next rows, if registers are left for them.
     eps = max(options.eps, 1e-30)  # The rows of zeros past the end must add no NaN to the sums.
 

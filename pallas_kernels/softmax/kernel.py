@@ -30,9 +30,9 @@ def softmax(x: jax.Array, **options: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnames=("log", "target"))
 def softmax_and_save(x: jax.Array, *, log: bool, target: Target) -> tuple[jax.Array, _Saved]:
     def write(rows: Rows, statistics: Arrays, _: Arrays, chunks: Arrays) -> jax.Array:
-        (peak, total), [x] = statistics, chunks
+        (row_max, total), [x] = statistics, chunks
         if log:
-            return x - rows.tile.per_row(peak) - rows.tile.per_row(jnp.log(total))
+            return x - rows.tile.per_row(row_max) - rows.tile.per_row(jnp.log(total))
         return _probabilities(rows.tile, statistics, x)
 
     work = Pass("log_softmax" if log else "softmax", _START, _gather_statistics, write)
@@ -63,11 +63,11 @@ def losses(logits: jax.Array, labels: jax.Array, *, target: Target) -> jax.Array
 def losses_and_save(
     logits: jax.Array, labels: jax.Array, *, target: Target
 ) -> tuple[jax.Array, _Saved]:
-    _, (peak, total) = sweep(
+    _, (row_max, total) = sweep(
         Pass("cross_entropy", _START, _gather_statistics), [logits], [], target
     )
-    each = peak - picked(logits, labels) + jnp.log(total)
-    return jnp.where(labels < 0, 0, each), (logits, [peak, total, labels])
+    each = row_max - picked(logits, labels) + jnp.log(total)
+    return jnp.where(labels < 0, 0, each), (logits, [row_max, total, labels])
 
 
 @functools.partial(jax.jit, static_argnames="target")
@@ -83,14 +83,14 @@ def losses_gradient(saved: _Saved, d_losses: jax.Array, *, target: Target) -> tu
 
 
 def _gather_statistics(tile: Registers, statistics: Arrays, _: Arrays, chunks: Arrays) -> Arrays:
-    (peak, total), [x] = statistics, chunks
-    higher = jnp.maximum(peak, x.max(axis=1))
-    return higher, total * _exp(peak - higher) + _exp(x - tile.per_row(higher)).sum(axis=1)
+    (row_max, total), [x] = statistics, chunks
+    higher = jnp.maximum(row_max, x.max(axis=1))
+    return higher, total * _exp(row_max - higher) + _exp(x - tile.per_row(higher)).sum(axis=1)
 
 
 def _probabilities(tile: Registers, statistics: Arrays, x: jax.Array) -> jax.Array:
-    peak, total = statistics
-    return _exp(x - tile.per_row(peak)) * tile.per_row(1 / total)
+    row_max, total = statistics
+    return _exp(x - tile.per_row(row_max)) * tile.per_row(1 / total)
 
 
 def _exp(x: jax.Array) -> jax.Array:

@@ -103,4 +103,4 @@ def _choose(work: Pass, inputs: Arrays, target: Target) -> tuple[Registers, int]
     # Few blocks keep the memory busy only with long chunks and whole vectors.
     few = vector * itemsize == 16
     values = (128 if few and width > 1.5 * _MOST_HELD else 64) // len(inputs)
-    return Registers(THREADS, values // vector, vector, target), 3 * target.cores if few else count
+    return Registers(THREADS, values // vector, vector, target), 3 * target.sms if few else count

@@ -29,23 +29,23 @@ NO_SCORE = -1e30  # Finite, so that a row whose keys are all masked never comput
 class Softmax(NamedTuple):
     """Each row's state in an online softmax, in base 2."""
 
-    peak: jax.Array
+    row_max: jax.Array
     totals: jax.Array  # Each thread's own part of the row's total, to be added up at the end.
 
     @classmethod
     def empty(cls, rows: int = MMA_ROWS) -> "Softmax":
-        peak = jnp.full(rows, NO_SCORE, jnp.float32)
+        row_max = jnp.full(rows, NO_SCORE, jnp.float32)
         totals = jnp.zeros((rows, FOLDED), jnp.float32)
-        return cls(plgpu.layout_cast(peak, PER_ROW), plgpu.layout_cast(totals, WGMMA))
+        return cls(plgpu.layout_cast(row_max, PER_ROW), plgpu.layout_cast(totals, WGMMA))
 
     def update(self, scores: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
         """Returns the new state, the block's weights, and the factor for earlier sums."""
         scale *= math.log2(math.e)
-        peak = jnp.maximum(self.peak, fold(jnp.maximum, scores).max(axis=1) * scale)
-        weights = jnp.exp2(scores * scale - spread(peak, scores.shape, 0))
-        fade = jnp.exp2(self.peak - peak)
-        totals = self.totals * spread(fade, self.totals.shape, 0) + fold(jnp.add, weights)
-        return Softmax(peak, totals), weights, fade
+        row_max = jnp.maximum(self.row_max, fold(jnp.maximum, scores).max(axis=1) * scale)
+        weights = jnp.exp2(scores * scale - spread(row_max, scores.shape, 0))
+        rescale = jnp.exp2(self.row_max - row_max)
+        totals = self.totals * spread(rescale, self.totals.shape, 0) + fold(jnp.add, weights)
+        return Softmax(row_max, totals), weights, rescale
 
     def normalizer(self) -> jax.Array:
         """1 / total. A row that saw any key has a total near 1 or above; others sum to 0."""
@@ -53,7 +53,7 @@ class Softmax(NamedTuple):
 
     def log_total(self) -> jax.Array:
         """A weight is 2 to the power of its scaled score less this."""
-        return self.peak - jnp.log2(self.normalizer())
+        return self.row_max - jnp.log2(self.normalizer())
 
 
 def scale_rows(sums: Sequence[jax.Array], factor: jax.Array) -> list[jax.Array]:

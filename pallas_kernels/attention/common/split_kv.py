@@ -45,8 +45,8 @@ def merged(results: Sequence[jax.Array], q: jax.Array, target: Target) -> jax.Ar
         logs, values = (
             [tile.load(ref, i, place) for i in range(splits)] for ref in (log_totals, parts)
         )
-        peak = functools.reduce(jnp.maximum, logs)
-        weights = [jnp.exp2(log - peak) for log in logs]
+        row_max = functools.reduce(jnp.maximum, logs)
+        weights = [jnp.exp2(log - row_max) for log in logs]
         weighted = functools.reduce(jnp.add, map(jnp.multiply, weights, values))
         tile.store(out, place, value=weighted / sum(weights))
 

@@ -41,7 +41,7 @@ def decode(
     """As `reference.decode`. With `new`, the head size must be a multiple of 8."""
     (batches, heads, head_dim), (_, capacity, kv_heads, _) = q.shape, k.shape
     reach, copies = min(capacity, window or capacity), Copies(target)
-    tiles = tiles or choose_portable_decode_tiles(batches * kv_heads, reach, head_dim, target.cores)
+    tiles = tiles or choose_portable_decode_tiles(batches * kv_heads, reach, head_dim, target.sms)
     size, stages = tiles.block_kv, tiles.stages
     grouped = q.reshape(batches * kv_heads, heads // kv_heads, 1, head_dim)
     grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
@@ -69,8 +69,8 @@ def decode(
             fetch(i + stages - 1)
             scores = blocks.product(q_smem, k_smem[slot], head_dim)
             visible = mosaic.indices(scores.shape, 1) < end - start - i * size
-            softmax, weights, fade = softmax.update(jnp.where(visible, scores, -jnp.inf), scale)
-            [sums] = scale_rows([sums], fade)
+            softmax, weights, rescale = softmax.update(jnp.where(visible, scores, -jnp.inf), scale)
+            [sums] = scale_rows([sums], rescale)
             return blocks.add_product(sums, weights, v_smem[slot]), softmax
 
         q_smem.fetch(blocks.rows_of(q, batch * kv_heads + head, 0, 0))

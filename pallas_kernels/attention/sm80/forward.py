@@ -80,11 +80,11 @@ def attend(
             copies.wait()  # The values have landed, and the keys have been read.
             fetch(k, k_smem, i + 1)
             scores = mask.apply_if_crossed(scores, batch, row, last - i)
-            softmax, weights, fade = softmax.update(scores, scale)
+            softmax, weights, rescale = softmax.update(scores, scale)
             if dropout:
                 keeps = kept(dropout, weights.shape, batch, head, row, (last - i) * size)
                 weights = jnp.where(keeps, weights, 0)
-            [sums] = scale_rows([sums], fade)
+            [sums] = scale_rows([sums], rescale)
             return blocks.add_product(sums, weights, v_smem), softmax
 
         q_smem.fetch(blocks.rows_of(q, batch, row, head))

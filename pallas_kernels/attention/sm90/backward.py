@@ -92,7 +92,7 @@ def launch(
     (batch, rows, heads, _), (_, columns, streamed_heads, _) = held[0].shape, streamed[0].shape
     parts = panels // tiles.panels
     bytes_per_head = 4 * columns * head_dim * streamed_heads / (heads * parts)
-    schedule = Schedule.of(batch * heads * parts, rows, bytes_per_head, target.cores)
+    schedule = Schedule.of(batch * heads * parts, rows, bytes_per_head, target.sms)
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         rings = {key: Ring(*each) for key, each in scratch.items() if key.endswith("_ring")}

@@ -52,7 +52,7 @@ def gradients(q: jax.Array, *others: Any, scale: float, target: Target) -> list[
         passed=TileType((_SLOTS, CONSUMERS, MMA_ROWS, MMA_ROWS), q.dtype),
         passed_ring=Ring.barriers(_SLOTS, CONSUMERS, 1),
         halves=TileType((2, 2, MMA_ROWS, _HALF), jnp.float32),
-        baton=plgpu.Barrier(num_barriers=CONSUMERS),
+        ping_pong=plgpu.Barrier(num_barriers=CONSUMERS),
     )
     return [(sums[:, :q_len] * scale).astype(q.dtype), d_k, d_v]
 
@@ -66,22 +66,22 @@ class _Block(backward.Block):
     passed: Tile  # The scores' cotangents, of each consumer's keys by the streamed queries.
     passed_ring: Ring
     halves: Tile  # Stages a share of dQ on its way out.
-    baton: Ref  # As in the forward pass, only its holder computes weights.
+    ping_pong: Ref  # As in the forward pass, only its holder computes weights.
 
     def run(self) -> None:
         warpgroup = lax.axis_index("warpgroup")
-        pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(self.baton.at[0]))
+        pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(self.ping_pong.at[0]))
         super().run()
         pl.when(warpgroup == CONSUMERS + 1)(self.sum_queries)
 
     def consume(self, consumer: jax.Array) -> None:
         super().consume(consumer)
-        pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.baton.at[0]))
+        pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.ping_pong.at[0]))
 
     def masked(
         self, scores: jax.Array, consumer: jax.Array, work: Work, block: jax.Array
     ) -> jax.Array:
-        plgpu.barrier_wait(self.baton.at[consumer])
+        plgpu.barrier_wait(self.ping_pong.at[consumer])
         scores = super().masked(scores, consumer, work, block)
 
         # Keys that are padding reach dQ. They are zeros, but their weights could overflow.
@@ -97,7 +97,7 @@ class _Block(backward.Block):
         )
 
     def pass_on(self, d_scores: jax.Array, consumer: jax.Array, step: jax.Array) -> None:
-        plgpu.barrier_arrive(self.baton.at[1 - consumer])
+        plgpu.barrier_arrive(self.ping_pong.at[1 - consumer])
         slot = self.passed_ring.claim(step)
         self.passed[slot, consumer].mma[...] = d_scores
         plgpu.commit_smem()

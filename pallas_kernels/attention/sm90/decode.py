@@ -49,7 +49,7 @@ def decode(
     """As `reference.decode`. With `new`, the head size must be a multiple of 8."""
     (batch, heads, head_dim), (_, capacity, kv_heads, _) = q.shape, k.shape
     reach = min(capacity, window or capacity)
-    tiles = tiles or choose_decode_tiles(batch * kv_heads, reach, head_dim, target.cores)
+    tiles = tiles or choose_decode_tiles(batch * kv_heads, reach, head_dim, target.sms)
     panels, block_kv = cdiv(head_dim, PANEL), tiles.block_kv
     grouped = q.reshape(batch * kv_heads, heads // kv_heads, 1, head_dim)
     grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
@@ -94,10 +94,10 @@ def decode(
             [scores] = blocks.products((q_smem, k_smem[slot]))
             fetch_k(i + tiles.stages)
             scores = jnp.where(mosaic.indices(scores.shape, 1) < valid, scores, -jnp.inf)
-            softmax, weights, fade = softmax.update(scores, scale)
+            softmax, weights, rescale = softmax.update(scores, scale)
             plgpu.barrier_wait(scratch["v_landed"].at[slot])
             pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
-            sums = scale_rows(sums, fade)
+            sums = scale_rows(sums, rescale)
             [sums] = blocks.add_products([sums], [(weights.astype(q.dtype), v_smem[slot])])
             fetch_v(i + tiles.stages)
             return sums, softmax

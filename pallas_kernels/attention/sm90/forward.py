@@ -65,7 +65,7 @@ def attend(
     tiles = tiles or choose_forward_tiles(head_dim)
     panels = cdiv(head_dim, PANEL)
     schedule = Schedule.of(
-        batch * heads, q_len, 4 * kv_len * head_dim * kv_heads / heads, target.cores
+        batch * heads, q_len, 4 * kv_len * head_dim * kv_heads / heads, target.sms
     )
 
     def body(*refs: Ref, **scratch: Ref) -> None:
@@ -95,7 +95,7 @@ def attend(
             "k_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
             "v_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
             "ragged_v_landed": plgpu.Barrier(num_arrivals=panels),
-            "baton": plgpu.Barrier(num_barriers=_CONSUMERS),
+            "ping_pong": plgpu.Barrier(num_barriers=_CONSUMERS),
         },
     )
     block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
@@ -138,7 +138,7 @@ class _Block:
     k_ring: Ring
     v_ring: Ring
     ragged_v_landed: Ref
-    baton: Ref
+    ping_pong: Ref
 
     @property
     def panels(self) -> int:
@@ -194,7 +194,7 @@ class _Block:
 
     def consume(self, consumer: jax.Array) -> None:
         plgpu.set_max_registers(232, action="increase")
-        pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.baton.at[0]))
+        pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.ping_pong.at[0]))
 
         def attend_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work = self.locate(turn)
@@ -216,7 +216,7 @@ class _Block:
             return step + work.visits
 
         lax.fori_loop(0, self.schedule.turns(), attend_turn, jnp.int32(0))
-        pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.baton.at[0]))
+        pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.ping_pong.at[0]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def visit(
@@ -236,15 +236,15 @@ class _Block:
 
         # Only the holder of the baton computes a softmax. That keeps the two consumers out
         # of step, so that the tensor cores work for one while the other is here.
-        plgpu.barrier_wait(self.baton.at[consumer])
+        plgpu.barrier_wait(self.ping_pong.at[consumer])
         scores = apply_mask(scores, work.batch, work.row, kv_block)
-        softmax, weights, fade = softmax.update(scores, self.scale)
+        softmax, weights, rescale = softmax.update(scores, self.scale)
         if self.dropout:
             where = work.batch, work.head, work.row, kv_block * self.tiles.block_kv
             weights = jnp.where(kept(self.dropout, weights.shape, *where), weights, 0)
-        sums, weights = scale_rows(sums, fade), weights.astype(self.q.dtype)
+        sums, weights = scale_rows(sums, rescale), weights.astype(self.q.dtype)
         v = self.v_smem[self.v_ring.wait(step)]
-        plgpu.barrier_arrive(self.baton.at[1 - consumer])
+        plgpu.barrier_arrive(self.ping_pong.at[1 - consumer])
 
         [sums] = blocks.add_products([sums], [(weights, v)])
         self.v_ring.release(step)

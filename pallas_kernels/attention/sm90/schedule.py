@@ -27,11 +27,11 @@ class Schedule:
     workers: int
 
     @classmethod
-    def of(cls, heads: int, rows: int, bytes_per_head: float, cores: int) -> "Schedule":
+    def of(cls, heads: int, rows: int, bytes_per_head: float, sms: int) -> "Schedule":
         q_blocks = cdiv(rows, BLOCK_Q)
         # A section that gave each worker only a block or two could not be dealt evenly.
-        section = max(int(_L2_SHARE / bytes_per_head), cdiv(4 * cores, q_blocks))
-        return cls(heads, q_blocks, min(section, heads), min(cores, heads * q_blocks))
+        section = max(int(_L2_SHARE / bytes_per_head), cdiv(4 * sms, q_blocks))
+        return cls(heads, q_blocks, min(section, heads), min(sms, heads * q_blocks))
 
     def turns(self) -> jax.Array:
         """How many blocks this worker gets."""

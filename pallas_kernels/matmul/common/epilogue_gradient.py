@@ -35,7 +35,7 @@ def pull_back(
     (height, width), parts = tile.shape, 8 // len(inputs) if biased else 2
     columns, loads = cdiv(n, width), cdiv(batch * m, parts * height)
     # A block loads several tiles at once. For the bias it goes on, so that its sums are few.
-    turns = min(cdiv(loads * columns, 8 * target.cores), 64 // parts) if biased else 1
+    turns = min(cdiv(loads * columns, 8 * target.sms), 64 // parts) if biased else 1
     rows = cdiv(loads, turns)
 
     def body(inputs: list[Ref], results: list[Ref], sums: list[Ref]) -> None:

@@ -41,7 +41,7 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
     if count < 32:
         return Tiles(4, lanes, min(cdiv(loads, lanes), 256 // lanes if count == VECTOR else 2))
     # With 4 bits, instructions are scarce, and more pairs share those that prepare the row.
-    fitting = (n for n in (8, 16) if n * lanes <= 1024 and sums >= 5 * n * target.cores)
+    fitting = (n for n in (8, 16) if n * lanes <= 1024 and sums >= 5 * n * target.sms)
     pairs = max(fitting, default=4)
     return Tiles(pairs, lanes, 1, doubled=pairs == 4 and lanes < min(loads, 128))
 

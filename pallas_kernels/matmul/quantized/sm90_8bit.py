@@ -49,7 +49,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     longest = group or (_FP8_RUN if w.bits == "fp8" else problem.k)
     parts = cdiv(problem.k, longest)
     # A tile that is summed in parts is held twice, as the part and as the sum.
-    tiles = tiles or choose_tiles(codes, target.cores, False, widest=128 if parts > 1 else 256)
+    tiles = tiles or choose_tiles(codes, target.sms, False, widest=128 if parts > 1 else 256)
     tiles = dataclasses.replace(tiles, k=group or 128)
 
     def by_part(q: Quantized, scales: jax.Array, tile: int) -> jax.Array:

@@ -54,7 +54,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
 def _launch(problem: Problem, target: Target, tiles: Tiles) -> tuple[jax.Array, ...]:
     rows, columns = cdiv(problem.m, tiles.m), column_tiles(problem, tiles.n)
-    schedule = Schedule.of(1, rows, columns, _BAND_ROWS // tiles.m, target.cores)
+    schedule = Schedule.of(1, rows, columns, _BAND_ROWS // tiles.m, target.sms)
     staged = staging_tiles(problem, tiles.m)
 
     def body(refs: Problem, *results: Ref, staging: Tile, landed: Ref, **scratch: Any) -> None:

@@ -50,12 +50,12 @@ def suits_decode(problem: Problem) -> bool:
     return has_few_rows(problem) and problem.m * problem.weights_per_output <= FEW_ROWS
 
 
-def choose_decode_tiles(problem: Problem, cores: int) -> Tiles:
+def choose_decode_tiles(problem: Problem, sms: int) -> Tiles:
     """Aims at one block on each core, with consumers enough to unpack as fast as memory reads."""
     w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
-    n = max(64 if column_tiles(problem, 64) <= cores else 128, problem.head_dim)
+    n = max(64 if column_tiles(problem, 64) <= sms else 128, problem.head_dim)
     steps = cdiv(problem.k, step_size(w))
-    room = {2: cores, 4: cores * 3 // 4}  # A full chip of clusters of four takes two waves.
+    room = {2: sms, 4: sms * 3 // 4}  # A full chip of clusters of four takes two waves.
     fitting = (s for s in room if s * column_tiles(problem, n) <= room[s])
     splits = max((s for s in fitting if 2 * s <= steps and s * m <= 128), default=1)
     few_strips = strips(problem, n) <= (2 if w.bits == 4 else 1)
@@ -65,10 +65,10 @@ def choose_decode_tiles(problem: Problem, cores: int) -> Tiles:
 
 def decode_candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     """For the tuner: the heuristic's choice first."""
-    yield (first := choose_decode_tiles(problem, target.cores))
+    yield (first := choose_decode_tiles(problem, target.sms))
     for n, splits, teams in itertools.product((64, 128), (1, 2, 4), (1, 2)):
         fits = n >= problem.head_dim and teams * strips(problem, n) <= (4 if first.m <= 32 else 2)
-        fills = splits == 1 or splits * column_tiles(problem, n) <= 2 * target.cores
+        fills = splits == 1 or splits * column_tiles(problem, n) <= 2 * target.sms
         if fits and fills and (tiles := _decode_tiles(problem, n, splits, teams)).stages >= 2:
             yield tiles
 
@@ -85,14 +85,14 @@ def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
 
 def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
     """First is the height whose waves of tiles end soonest. Each has all the stages that fit."""
-    weights, n, cores = problem.weights_per_output, PREFILL_COLUMNS, target.cores
+    weights, n, sms = problem.weights_per_output, PREFILL_COLUMNS, target.sms
 
     def x_stages(m: int) -> int:
         staging = 2 * staging_tiles(problem, m) * 64 * 64 * jnp.dtype(problem.out_dtype).itemsize
         return min((SMEM_BYTES - 2048 - staging - 2 * _stage_bytes(problem, n)) // (128 * m), 8)
 
     def time(m: int) -> float:
-        return cdiv(cdiv(problem.m, m) * column_tiles(problem, n), cores) * _TILE_TIME[m * weights]
+        return cdiv(cdiv(problem.m, m) * column_tiles(problem, n), sms) * _TILE_TIME[m * weights]
 
     heights = (m for m in _TILE_TIME if m * weights in _TILE_TIME and x_stages(m) >= 3)
     return [Tiles(m, n, 2, x_stages(m), x_panels=1) for m in sorted(heights, key=time)]

@@ -56,7 +56,7 @@ def launch(
     extra: Any = None,
 ) -> tuple[jax.Array, ...]:
     """Runs the main loop. A subclass of `Block` can fetch or store its own way, with `extra`."""
-    schedule = _schedule(problem, tiles, target.cores)
+    schedule = _schedule(problem, tiles, target.sms)
     stages, weights, dtype = tiles.stages, problem.weights_per_output, problem.a.dtype
     a_shape = operands.panel_shape(MMA_ROWS, not problem.transpose_a, tiles.k)
     b_shape = operands.panel_shape(tiles.n, problem.transpose_b, tiles.k)
@@ -105,9 +105,9 @@ def _part_width(problem: Problem) -> int:
     return max(PANEL, problem.head_dim)
 
 
-def _schedule(problem: Problem, tiles: Tiles, cores: int) -> Schedule:
+def _schedule(problem: Problem, tiles: Tiles, sms: int) -> Schedule:
     rows, columns = cdiv(problem.m, BLOCK_ROWS * tiles.cluster), column_tiles(problem, tiles.n)
-    band, workers = tiles.band // tiles.cluster, cores // tiles.cluster
+    band, workers = tiles.band // tiles.cluster, sms // tiles.cluster
     return Schedule.of(problem.batch * tiles.splits, rows, columns, band, workers)
 
 

@@ -19,7 +19,7 @@ def solve(terms: Sequence[Problem], target: Target) -> jax.Array:
     """The terms are plain 16-bit products that differ only in K, and `a` is not transposed."""
     first = terms[0]
     whole = jax.ShapeDtypeStruct((1, first.m, sum(term.k for term in terms)), first.a.dtype)
-    tiles = choose_tiles(dataclasses.replace(first, a=whole), target.cores, may_split=False)
+    tiles = choose_tiles(dataclasses.replace(first, a=whole), target.sms, may_split=False)
     others = [operands.aligned(term, MMA_ROWS, PANEL) for term in terms[1:]]
     out_type = operands.result_types(first)
     results = sm90.launch(_Block, "gemm_sum", first, out_type, tiles, target, others)
