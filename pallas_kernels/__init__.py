@@ -2,7 +2,7 @@
 
 from pallas_kernels.activation.op import geglu, gelu, silu, swiglu
 from pallas_kernels.activation.reference import Activation
-from pallas_kernels.attention.op import decode_attention, flash_attention
+from pallas_kernels.attention.op import decode_attention, flash_attention, paged_attention
 from pallas_kernels.conv.op import conv2d
 from pallas_kernels.dispatch import (
     FallbackWarning,
@@ -45,6 +45,7 @@ __all__ = [
     "log_softmax",
     "matmul",
     "max_pool",
+    "paged_attention",
     "qkv_projection",
     "quant_matmul",
     "quantize",

@@ -5,13 +5,15 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_kernels.attention import reference, select, vjp
+from pallas_kernels.attention import paged_reference, reference, select, vjp
 from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
-from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, MAX_HEAD_DIM
-from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
+from pallas_kernels.attention.paging import Rows
+from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, MAX_HEAD_DIM, PAGE_MULTIPLE
+from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_pair, check_same_float_dtype, check_shape, checked_integers
 from pallas_kernels.sharding import over_batch
@@ -145,18 +147,12 @@ def decode_attention(
     if q.ndim != 3 and (q.ndim != 4 or q.shape[1] != 1):
         raise ValueError(f"{op}: q must be [batch, heads, head_dim], one a row, not {q.shape}")
     _check_heads(op, q[:, None] if q.ndim == 3 else q, k_cache, v_cache)
-    batch, (heads, head_dim) = len(q), q.shape[-2:]
+    batch, head_dim = len(q), q.shape[-1]
     scale, window = _scale(scale, head_dim), _window(op, window, k_cache.shape[1])
     lengths = checked_integers(op, "lengths", lengths, (batch,))
-    if new is not None:
-        check_pair(op, "new", new, "(k, v)")
-        check_same_float_dtype(op, q=q, new_k=new[0], new_v=new[1])
-        for entry in new:
-            check_shape(op, "each of new", entry, (*q.shape[:-2], *k_cache.shape[2:]))
+    _check_new(op, new, q, k_cache)
 
-    obstacle = _obstacle(q, scale)
-    if (group := heads // k_cache.shape[2]) > MAX_DECODE_GROUP:
-        obstacle = f"the kernel takes up to {MAX_DECODE_GROUP} heads per K/V head, not {group}"
+    obstacle = _decode_obstacle(q, k_cache, scale)
     run = functools.partial(select.decode, scale=scale, window=window)
     kernel = Kernel(run, "split along the cache", obstacle, simulator_since=(0, 12))
     decode = functools.partial(reference.decode, scale=scale, window=window)
@@ -170,6 +166,89 @@ def decode_attention(
     return over_batch(attend, q, k_cache, v_cache, lengths, tuple(new or ()), batched=[True] * 5)
 
 
+def paged_attention(
+    q: jax.Array,
+    k_pages: jax.Array,
+    v_pages: jax.Array,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
+    q_lengths: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    new: tuple[jax.Array, jax.Array] | None = None,
+    implementation: Implementation = "auto",
+) -> Any:
+    """Causal attention over a paged cache, for any mix of prompts, their chunks and decoding rows.
+
+    A row's queries are its last positions. The result has `q`'s shape and dtype, with zeros for
+    padding. All lengths are data, so they cause no compilation. There is no gradient.
+
+    Dtypes and precision are as in `flash_attention`. The kernel takes pages of a multiple of 64,
+    head sizes that are multiples of 8 up to 256, and up to 64 query heads for each K/V head.
+
+    Args:
+      q: `[tokens, heads, head_dim]`: the rows' queries end to end, perhaps with padding after them.
+      k_pages, v_pages: `[count, page_size, kv_heads, head_dim]`. Unused pages, and the rest of a
+        row's last page, may hold anything, even NaN.
+      page_table: integers `[rows, most_pages]`, each row's pages in the order of its positions.
+        Entries past a row's length are ignored.
+      kv_lengths: integers `[rows]`, the keys of each row, those of its queries included.
+      q_lengths: integers `[rows]`, which add up to `tokens` at most. None means one query for each
+        row, and saves the launch for prompts; a row with no keys then gives zeros.
+      scale: a Python number; `head_dim ** -0.5` by default.
+      window: a query sees only keys fewer than `window` positions away.
+      new: the queries' own keys and values, each `[tokens, kv_heads, head_dim]`. They are first
+        written to their pages, which no other row may share, and the result is
+        `(out, k_pages, v_pages)`. Donate the pages to `jax.jit`, and they are not copied.
+    """
+    op = "paged_attention"
+    if q.ndim != 3 or k_pages.ndim != 4 or q.shape[2] != k_pages.shape[3]:
+        raise ValueError(
+            f"{op}: q must be [tokens, heads, head_dim] and the pages [count, page_size, kv_heads, "
+            f"head_dim], not {q.shape} and {k_pages.shape}"
+        )
+    check_same_float_dtype(op, q=q, k_pages=k_pages, v_pages=v_pages)
+    _check_groups(op, q, k_pages, v_pages)
+    table = jnp.asarray(page_table)
+    if table.ndim != 2 or (q_lengths is None and len(table) != len(q)):
+        count = "rows" if q_lengths is not None else f"{len(q)} rows, one for each query"
+        raise ValueError(f"{op}: page_table must be [{count}, most_pages], not {table.shape}")
+    rows = Rows(
+        checked_integers(op, "page_table", table, table.shape),
+        checked_integers(op, "kv_lengths", kv_lengths, table.shape[:1]),
+        None if q_lengths is None else checked_integers(op, "q_lengths", q_lengths, (len(table),)),
+    )
+    _check_new(op, new, q, k_pages)
+    page_size, head_dim = k_pages.shape[1], q.shape[2]
+    scale, window = _scale(scale, head_dim), _window(op, window, table.shape[1] * page_size)
+
+    obstacle = _decode_obstacle(q, k_pages, scale)
+    if page_size % PAGE_MULTIPLE:
+        obstacle = f"the kernel takes pages of a multiple of {PAGE_MULTIPLE}, not {page_size}"
+    if head_dim % 8:
+        obstacle = f"the kernel takes head sizes that are multiples of 8, not {head_dim}"
+    run, plain = bind({"scale": scale, "window": window}, select.paged, paged_reference.attend)
+    design = "split-KV decoding" + " and flash attention for prompts" * (q_lengths is not None)
+    kernel = Kernel(run, design, obstacle, simulator_since=(0, 12))
+
+    def attend(*operands: Any) -> Any:
+        main = {"q": q, "k_pages": k_pages, "page_table": table}
+        return dispatch(op, implementation, kernel, plain, operands, main)
+
+    operands = q, k_pages, v_pages, rows, tuple(new or ())
+    results = over_batch(attend, *operands, batched=[False] * 5)
+    return tuple(results) if new else results[0]
+
+
+def _check_new(op: str, new: Any, q: jax.Array, cache: jax.Array) -> None:
+    if new is not None:
+        check_pair(op, "new", new, "(k, v)")
+        check_same_float_dtype(op, q=q, new_k=new[0], new_v=new[1])
+        for entry in new:
+            check_shape(op, "each of new", entry, (*q.shape[:-2], *cache.shape[2:]))
+
+
 def _check_heads(op: str, q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     check_same_float_dtype(op, q=q, k=k, v=v)
     if q.ndim != 4 or k.ndim != 4 or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
@@ -177,9 +256,19 @@ def _check_heads(op: str, q: jax.Array, k: jax.Array, v: jax.Array) -> None:
             f"{op}: q and k must be [batch, seq, heads, head_dim] with equal batch and "
             f"head_dim, not {q.shape} and {k.shape}"
         )
+    _check_groups(op, q, k, v)
+
+
+def _check_groups(op: str, q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     check_shape(op, "v", v, k.shape)
-    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
-        raise ValueError(f"{op}: {q.shape[2]} heads are no multiple of {k.shape[2]} K/V heads")
+    if k.shape[2] == 0 or q.shape[-2] % k.shape[2]:
+        raise ValueError(f"{op}: {q.shape[-2]} heads are no multiple of {k.shape[2]} K/V heads")
+
+
+def _decode_obstacle(q: jax.Array, cache: jax.Array, scale: float) -> str | None:
+    if (group := q.shape[-2] // cache.shape[2]) > MAX_DECODE_GROUP:
+        return f"the kernel takes up to {MAX_DECODE_GROUP} heads per K/V head, not {group}"
+    return _obstacle(q, scale)
 
 
 def _obstacle(q: jax.Array, scale: float) -> str | None:

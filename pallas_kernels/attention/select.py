@@ -4,13 +4,17 @@ import functools
 from typing import Any
 
 from pallas_kernels.attention import reference
+from pallas_kernels.attention.common.cache import DecodingRows
+from pallas_kernels.attention.paging import Rows
 from pallas_kernels.attention.sm80 import backward as sm80_backward
 from pallas_kernels.attention.sm80 import decode as sm80_decode
 from pallas_kernels.attention.sm80 import forward as sm80_forward
+from pallas_kernels.attention.sm80 import prefill as sm80_prefill
 from pallas_kernels.attention.sm90 import backward as sm90_backward
 from pallas_kernels.attention.sm90 import backward_fused
 from pallas_kernels.attention.sm90 import decode as sm90_decode
 from pallas_kernels.attention.sm90 import forward as sm90_forward
+from pallas_kernels.attention.sm90 import prefill as sm90_prefill
 from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT
 from pallas_kernels.target import Target
 
@@ -40,5 +44,22 @@ def decode(
     kernel = sm80_decode.decode if target.portable else sm90_decode.decode
     if new and q.shape[-1] % TMA_ALIGNMENT:  # The kernel sees only a padded copy of the cache.
         k, v = reference.appended((k, v), new, lengths)
-        return *kernel(q, k, v, lengths, target=target, **options), k, v
-    return kernel(q, k, v, lengths, new, target=target, **options)
+        return *kernel(q, k, v, DecodingRows(lengths), target=target, **options), k, v
+    return kernel(q, k, v, DecodingRows(lengths), new, target=target, **options)
+
+
+def paged(
+    q: Any, k: Any, v: Any, rows: Rows, new: tuple[Any, ...], *, target: Target, **options: Any
+) -> Any:
+    """One launch serves the decoding rows and writes the cache, and a second serves prompts."""
+    decode = sm80_decode.decode if target.portable else sm90_decode.decode
+    prefill = sm80_prefill.attend if target.portable else sm90_prefill.attend
+    if rows.q_lengths is None:
+        decoding = DecodingRows(rows.kv_lengths, rows.page_table)
+        return decode(q, k, v, decoding, new, target=target, **options)
+    places = rows.places(len(q), k, least=2) if new else None
+    tokens = rows.first_tokens.clip(max=len(q) - 1)
+    decoding = DecodingRows(rows.decoding_lengths, rows.page_table, tokens, places)
+    decoded, *caches = decode(q, k, v, decoding, new, target=target, **options)
+    out = prefill(q, *(caches or (k, v)), rows, target=target, **options)
+    return rows.with_decoded(out, decoded), *caches

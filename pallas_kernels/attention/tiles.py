@@ -7,6 +7,7 @@ from pallas_kernels.shapes import cdiv
 
 MAX_HEAD_DIM = 256
 MAX_DECODE_GROUP = 64  # The query heads of one K/V head are the rows of one wgmma.
+PAGE_MULTIPLE = 64  # Of a page's size. One copy reads up to so many keys.
 BLOCK_Q = 128  # 64 queries for each of two consumer warpgroups.
 
 

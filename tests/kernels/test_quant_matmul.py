@@ -9,9 +9,8 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.matmul.problem import Output, Problem
-from pallas_kernels.matmul.quantized import sm90_decode, sm90_prefill
+from pallas_kernels.matmul.quantized import reference, sm90_decode, sm90_prefill
 from pallas_kernels.matmul.quantized.tiles import Tiles
-from pallas_kernels.matmul.quantized import reference
 from tests.support import (
     KERNEL,
     ON_GPU,

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.mask import Mask
+from pallas_kernels.attention.paging import Chunks
 from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, Index, div, indices, load_global, spread
 
 
@@ -45,6 +46,19 @@ class BlockMask:
             mask = dataclasses.replace(mask, segment_ids=padded)
         return cls(mask, spans, q_len, kv_len, block_q, block_kv)
 
+    @classmethod
+    def of_chunk(
+        cls, chunks: Chunks, index: Index, window: int | None, block_q: int, block_kv: int
+    ) -> "BlockMask":
+        """Inside a kernel: the causal mask of one chunk, whose lengths are read as it runs."""
+        lengths = chunks.q_len[index], chunks.kv_len[index]
+        return cls(Mask(causal=True, window=window), None, *lengths, block_q, block_kv)
+
+    @property
+    def has_padded_keys(self) -> bool:
+        """Whether what follows the valid keys in memory could be anything, even NaN."""
+        return self.mask.kv_lengths is not None or not isinstance(self.kv_len, int)
+
     @property
     def offset(self) -> int:
         return self.kv_len - self.q_len
@@ -57,7 +71,7 @@ class BlockMask:
         """How many queries from `row` on are no padding, if any can be."""
         return None if self.mask.q_lengths is None else self.mask.q_lengths[batch] - row
 
-    def blocks(self, batch: Index, q_block: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def blocks(self, batch: Index, q_block: Index) -> tuple[jax.Array, jax.Array]:
         """The last block of keys that these queries can see, and how many lead up to it.
 
         There is always at least one, which may be wholly masked.
@@ -100,9 +114,10 @@ class BlockMask:
         mask, start, position = self.mask, kv_block * self.block_kv, row + self.offset
         if mask.segment_ids is not None:
             return self.apply(scores, batch, row, kv_block)
-        aligned = self.block_kv % self.block_q == 0 and self.offset % self.block_q == 0
+        aligned = isinstance(self.offset, int) and self.offset % self.block_q == 0
+        aligned = aligned and self.block_kv % self.block_q == 0
         crossings = []
-        if may_be_last and (mask.kv_lengths is not None or self.kv_len % self.block_kv):
+        if may_be_last and (self.has_padded_keys or self.kv_len % self.block_kv):
             crossings.append(start + self.block_kv > self.valid_keys(batch))
         if mask.reach_ahead is not None and (may_be_last or not (mask.causal and aligned)):
             crossings.append(start + self.block_kv - 1 > position + mask.reach_ahead)

@@ -1,34 +1,64 @@
-"""Writes a token's key and value into the cache, in the kernel that then attends to them."""
+"""Writes new keys and values into the cache, inside the decode kernel."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.attention.common.cache import Locate
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT, Index, Ref
 from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 
 def append(
     caches: Sequence[Ref],
     new: Sequence[Ref],
-    row: Index,
+    token: Index,
     head: Index,
-    length: jax.Array,
-    is_last_share: jax.Array,
+    locate: Locate,
+    position: jax.Array,
+    writes: jax.Array,
     target: Target,
 ) -> None:
-    """Only the block with the last share of the keys reads that place, so it alone writes it."""
-    if not new:
-        return
+    """If this thread block `writes`, stores one token's head, which its copies may then read."""
     tile = Registers(32, 1, TMA_ALIGNMENT, target, ordered=True)
     column = tile.starts.iota(1) * TMA_ALIGNMENT + (tile.starts.iota(0) << 16)  # One warp's.
-    values = [tile.load(ref, row, head, column) for ref in new]
+    values = [tile.load(ref, token, head, column) for ref in new]
 
-    @pl.when(is_last_share & (length > 0))
+    @pl.when(writes)
     def _() -> None:
+        place = locate(position)
         for cache, value in zip(caches, values, strict=True):
-            tile.store(cache, row, length - 1, head, column, value=value)
+            tile.store(cache, *place, head, column, value=value)
         mosaic.commit_global(target)
+
+
+def prompt_blocks(new: Any, target: Target) -> int:
+    """How many thread blocks `write_prompts` needs for `new[tokens, kv_heads, head_dim]`."""
+    return cdiv(new.shape[0] * new.shape[1], _heads_tile(new, target).shape[0])
+
+
+def write_prompts(
+    caches: Sequence[Ref], new: Sequence[Ref], places: Sequence[Ref], block: Index, target: Target
+) -> None:
+    """Stores this thread block's share of the tokens. Only a later launch may read them."""
+    tile = _heads_tile(new[0], target)
+    starts, kv_heads = tile.starts, new[0].shape[1]
+    index = block * tile.shape[0] + starts.iota(0)
+    token = lax.div(index, starts.full(kv_heads, index.dtype))
+    head, column = index - token * kv_heads, starts.iota(1) * TMA_ALIGNMENT
+    place = [starts.load(ref, token, fill=caches[0].shape[0]) for ref in places]
+    values = [tile.load(ref, token, head, column) for ref in new]
+    for cache, value in zip(caches, values, strict=True):
+        tile.store(cache, *place, head, column, value=value)
+
+
+def _heads_tile(new: Any, target: Target) -> Registers:
+    """Each row of the tile is one head of one token."""
+    lanes = next(n for n in (8, 16, 32) if n * TMA_ALIGNMENT >= new.shape[2])
+    return Registers(lanes, 1, TMA_ALIGNMENT, target, stack=4)

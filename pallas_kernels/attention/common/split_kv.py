@@ -1,42 +1,150 @@
-"""How decode attention shares a row of the cache among blocks, and merges their results.
+"""Split-KV decoding: several thread blocks share one row of the cache, and a kernel merges them.
 
-Each share writes its log-sum-exp beside every value, so that merging is elementwise.
+Each split writes its log-sum-exp beside every value, so that merging is elementwise.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
+from pallas_kernels.attention.common import cache_write
+from pallas_kernels.attention.common.cache import DecodingRows, Locate
 from pallas_kernels.attention.tiles import DecodeTiles
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import THREADS, Ref, div, grid_index
+from pallas_kernels.gpu.mosaic import THREADS, TMA_ALIGNMENT, Index, Ref, div, grid_index, unravel
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.shapes import cdiv
+from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
 
-def share(
-    length: jax.Array, capacity: int, reach: int, split: jax.Array, tiles: DecodeTiles
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """This share's first key, the end of the row's valid keys, and its count of blocks."""
-    end = jnp.clip(length, 0, capacity)
-    first = jnp.maximum(end - reach, 0)
-    total = div(end - first + tiles.block_kv - 1, tiles.block_kv)
+class Split(NamedTuple):
+    """One thread block's work: `count` blocks of one K/V head's keys, from position `start`."""
+
+    query: Index  # Of the group, in `q[tokens * kv_heads, group, 1, head_dim]`.
+    result: tuple[Index, Index]  # In each of the results `[splits, rows * kv_heads, group, dim]`.
+    head: Index
+    locate: Locate
+    start: jax.Array
+    count: jax.Array
+    first: jax.Array | None  # The first key inside the window, if that may come after `start`.
+    end: jax.Array  # Of the row's valid keys.
+    write_new: Callable[[], None]  # To be called before any key is fetched.
+
+    def masked(self, scores: jax.Array, position: jax.Array) -> jax.Array:
+        column = mosaic.indices(scores.shape, 1)
+        visible = column < self.end - position
+        if self.first is not None:
+            visible &= column >= self.first - position
+        return jnp.where(visible, scores, -jnp.inf)
+
+
+def reach(rows: DecodingRows, cache: jax.Array, window: int | None) -> int:
+    """The most keys that a query can see."""
+    return min(rows.capacity(cache), window or rows.capacity(cache))
+
+
+def launch(
+    attend: Callable[..., None],
+    name: str,
+    operands: tuple[jax.Array, jax.Array, jax.Array, DecodingRows, tuple[jax.Array, ...]],
+    window: int | None,
+    tiles: DecodeTiles,
+    target: Target,
+    scratch: Mapping[str, Any],
+) -> tuple[jax.Array, ...]:
+    """Runs `attend(split, q, k, v, results, **scratch)` for each split of each row and K/V head.
+
+    Returns `out[rows, heads, head_dim]`, and then the caches if there are new entries. The thread
+    blocks after those of the splits write the prompts' entries.
+    """
+    q, k, v, rows, new = operands
+    (tokens, heads, head_dim), kv_heads = q.shape, k.shape[2]
+    grouped = q.reshape(tokens * kv_heads, heads // kv_heads, 1, head_dim)
+    grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
+    sizes = rows.count, tiles.splits, kv_heads
+    attending = rows.count * tiles.splits * kv_heads
+    writing = cache_write.prompt_blocks(new[0], target) if rows.prompt_places else 0
+
+    def body(
+        k: Ref, v: Ref, q: Ref, rows: DecodingRows, new: Sequence[Ref], *outs: Ref, **buffers: Ref
+    ) -> None:
+        block = grid_index("block")
+        row, split, head = unravel(block, sizes)
+        length = rows.lengths[row]
+
+        def run() -> None:
+            work = _split(rows, (k, v), new, (row, split, head), length, window, tiles, target)
+            attend(work, q, k, v, outs, **buffers)
+
+        if rows.tokens is None:
+            return run()
+        pl.when((block < attending) & (length > 0))(run)
+        if places := rows.prompt_places:
+            pl.when(block >= attending)(
+                lambda: cache_write.write_prompts((k, v), new, places, block - attending, target)
+            )
+
+    shape = tiles.splits, rows.count * kv_heads, heads // kv_heads, grouped.shape[3]
+    dtypes = [q.dtype] if tiles.splits == 1 else [jnp.float32] * 2
+    results = mosaic.launch(
+        body,
+        target,
+        name=name,
+        out_type=tuple(jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes),
+        grid={"block": attending + writing},
+        scratch=scratch,
+        detect_races=not new,
+        in_place=len(new),
+    )(k, v, grouped, rows, new)
+    out = _merged(results[: len(dtypes)], q.dtype, target).reshape(rows.count, heads, -1)
+    if rows.tokens is not None:  # Their thread blocks wrote nothing.
+        out = jnp.where(rows.lengths[:, None, None] > 0, out, 0)
+    return out[..., :head_dim], *results[len(dtypes) :]
+
+
+def _split(
+    rows: DecodingRows,
+    caches: tuple[Ref, Ref],
+    new: Sequence[Ref],
+    place: tuple[jax.Array, jax.Array, jax.Array],
+    length: jax.Array,
+    window: int | None,
+    tiles: DecodeTiles,
+    target: Target,
+) -> Split:
+    (row, split, head), kv_heads = place, caches[0].shape[2]
+    token, locate = rows.token(row), rows.locator(row, length, caches[0])
+    end = jnp.clip(length, 0, rows.capacity(caches[0]))
+    first = jnp.maximum(end - window, 0) if window else jnp.int32(0)
+    origin = div(first, rows.alignment) * rows.alignment
+    total = div(end - origin + tiles.block_kv - 1, tiles.block_kv)
     before = div(total * split, tiles.splits)
-    return first + before * tiles.block_kv, end, div(total * (split + 1), tiles.splits) - before
+
+    def write_new() -> None:
+        """Only the last split reads the new entry, so it alone writes it."""
+        if new:
+            writes = (split == tiles.splits - 1) & (length > 0) & (length == end)
+            cache_write.append(caches, new, token, head, locate, length - 1, writes, target)
+
+    return Split(
+        query=token * kv_heads + head,
+        result=(split, row * kv_heads + head),
+        head=head,
+        locate=locate,
+        start=origin + before * tiles.block_kv,
+        count=div(total * (split + 1), tiles.splits) - before,
+        first=first if window and rows.alignment > 1 else None,
+        end=end,
+        write_new=write_new,
+    )
 
 
-def result_types(grouped: jax.Array, splits: int) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """For queries `[batch * kv_heads, group, 1, head_dim]`: the result, or the shares' two."""
-    shape = (splits, *grouped.shape[:2], grouped.shape[3])
-    dtypes = [grouped.dtype] if splits == 1 else [jnp.float32] * 2
-    return tuple(jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes)
-
-
-def merged(results: Sequence[jax.Array], q: jax.Array, target: Target) -> jax.Array:
-    """Averages the shares with weights of `2 ** log_totals`, into an array like `q`."""
+def _merged(results: Sequence[jax.Array], dtype: jnp.dtype, target: Target) -> jax.Array:
+    """Averages the splits with weights of `2 ** log_totals`, their log-sum-exps in base 2."""
     out, splits = results[0], len(results[0])
     tile, size = Registers(THREADS, 1, 1, target), out.size // splits
 
@@ -55,7 +163,7 @@ def merged(results: Sequence[jax.Array], q: jax.Array, target: Target) -> jax.Ar
             body,
             target,
             name="decode_attention_merge",
-            out_type=jax.ShapeDtypeStruct((size,), q.dtype),
+            out_type=jax.ShapeDtypeStruct((size,), dtype),
             grid={"block": cdiv(size, THREADS)},
         )(*(x.reshape(splits, size) for x in results))
-    return out.reshape(*q.shape[:2], -1)[..., : q.shape[2]]
+    return out

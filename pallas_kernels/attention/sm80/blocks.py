@@ -14,7 +14,7 @@ from pallas_kernels.shapes import round_up
 
 def buffer(slots: int, rows: int, like: jax.Array) -> Any:
     """Shared memory for rows of one head. Zeros fill it past the head's size."""
-    return plgpu.SMEM((slots, rows, round_up(like.shape[3], PANEL)), like.dtype)
+    return plgpu.SMEM((slots, rows, round_up(like.shape[-1], PANEL)), like.dtype)
 
 
 def rows_of(ref: Ref, batch: Index, row: Index, head: Index, end: Index | None = None) -> Window:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention.common.cache import Locate
 from pallas_kernels.gpu.mosaic import (
     MMA_ROWS,
     PANEL,
@@ -36,6 +37,16 @@ def fetch_head(
     for i in range(panels):
         window = source.at[batch, span(start, rows), head, span(i * PANEL, PANEL)]
         plgpu.copy_gmem_to_smem(window, tile[i].tma, landed)
+
+
+def fetch_cached(
+    cache: Ref, locate: Locate, start: Index, head: Index, tile: Tile, landed: Ref, pieces: int
+) -> None:
+    """As `fetch_head`, from position `start` on, in so many pieces that each lies in one page."""
+    rows = tile.tma.shape[1] // pieces
+    for top in range(0, rows * pieces, rows):
+        piece = tile if pieces == 1 else tile[:, pl.ds(top, rows)]
+        fetch_head(cache, *locate(start + top), head, piece, landed)
 
 
 def store_head(

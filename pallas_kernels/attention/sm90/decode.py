@@ -1,10 +1,11 @@
 """Attention of one query per head over a cache, on Hopper.
 
-Only the cache's bandwidth matters here. A block takes one K/V head, with all the query heads
-of its group as the rows of a tile, and an equal share of that row's valid keys. See `splits`.
+Only the cache's bandwidth matters here. A thread block takes one K/V head, with all the query
+heads of its group as the rows of a tile, and one split of that row's valid keys. See `split_kv`.
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +14,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.common import split_kv
-from pallas_kernels.attention.common.cache_write import append
+from pallas_kernels.attention.common.cache import DecodingRows
 from pallas_kernels.attention.common.online_softmax import Softmax, scale_rows
 from pallas_kernels.attention.sm90 import blocks
-from pallas_kernels.attention.tiles import DecodeTiles, choose_decode_tiles
+from pallas_kernels.attention.tiles import PAGE_MULTIPLE, DecodeTiles, choose_decode_tiles
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import (
-    MMA_ROWS,
-    PANEL,
-    TMA_ALIGNMENT,
-    Ref,
-    Tile,
-    TileType,
-    grid_index,
-    mod,
-    span,
-)
-from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Ref, Tile, TileType, mod, span
+from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 
@@ -38,7 +29,7 @@ def decode(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    lengths: jax.Array,
+    rows: DecodingRows,
     new: tuple[jax.Array, ...] = (),
     *,
     scale: float,
@@ -46,37 +37,31 @@ def decode(
     target: Target,
     tiles: DecodeTiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    """As `reference.decode`. With `new`, the head size must be a multiple of 8."""
-    (batch, heads, head_dim), (_, capacity, kv_heads, _) = q.shape, k.shape
-    reach = min(capacity, window or capacity)
-    tiles = tiles or choose_decode_tiles(batch * kv_heads, reach, head_dim, target.sms)
+    """See `split_kv.launch`. With `new`, the head size must be a multiple of 8."""
+    head_dim, reach = q.shape[2], split_kv.reach(rows, k, window)
+    tiles = tiles or choose_decode_tiles(rows.count * k.shape[2], reach, head_dim, target.sms)
     panels, block_kv = cdiv(head_dim, PANEL), tiles.block_kv
-    grouped = q.reshape(batch * kv_heads, heads // kv_heads, 1, head_dim)
-    grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
+    pieces = 1 if rows.page_table is None else block_kv // PAGE_MULTIPLE
 
-    def body(
+    def attend(
+        split: split_kv.Split,
+        q: Ref,
         k: Ref,
         v: Ref,
-        q: Ref,
-        lengths: Ref,
-        new: tuple[Ref, ...],
-        *outs: Ref,
+        outs: Sequence[Ref],
         staging: Tile,
         **scratch: Ref,
     ) -> None:
-        row, split, head = map(grid_index, ("batch", "split", "head"))
         q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
-        blocks.fetch_head(q, row * kv_heads + head, 0, 0, q_smem, scratch["q_landed"])
-
-        length = lengths[row]
-        append((k, v), new, row, head, length, split == tiles.splits - 1, target)
-        start, end, count = split_kv.share(length, capacity, reach, split, tiles)
+        blocks.fetch_head(q, split.query, 0, 0, q_smem, scratch["q_landed"])
+        split.write_new()
 
         def fetch(source: Ref, smem: Tile, landed: Ref, i: jax.Array) -> None:
-            slot = mod(i, tiles.stages)
-            where = row, start + i * block_kv, head
-            pl.when(i < count)(
-                lambda: blocks.fetch_head(source, *where, smem[slot], landed.at[slot])
+            slot, where = mod(i, tiles.stages), (split.start + i * block_kv, split.head)
+            pl.when(i < split.count)(
+                lambda: blocks.fetch_cached(
+                    source, split.locate, *where, smem[slot], landed.at[slot], pieces
+                )
             )
 
         fetch_k = functools.partial(fetch, k, k_smem, scratch["k_landed"])
@@ -89,13 +74,13 @@ def decode(
 
         def visit(i: jax.Array, carry: tuple) -> tuple:
             sums, softmax = carry
-            slot, valid = mod(i, tiles.stages), end - start - i * block_kv
+            slot, position = mod(i, tiles.stages), split.start + i * block_kv
             plgpu.barrier_wait(scratch["k_landed"].at[slot])
             [scores] = blocks.products((q_smem, k_smem[slot]))
             fetch_k(i + tiles.stages)
-            scores = jnp.where(mosaic.indices(scores.shape, 1) < valid, scores, -jnp.inf)
-            softmax, weights, rescale = softmax.update(scores, scale)
+            softmax, weights, rescale = softmax.update(split.masked(scores, position), scale)
             plgpu.barrier_wait(scratch["v_landed"].at[slot])
+            valid = split.end - position
             pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
             sums = scale_rows(sums, rescale)
             [sums] = blocks.add_products([sums], [(weights.astype(q.dtype), v_smem[slot])])
@@ -103,7 +88,8 @@ def decode(
             return sums, softmax
 
         plgpu.barrier_wait(scratch["q_landed"])
-        sums, softmax = lax.fori_loop(0, count, visit, (blocks.zero_sums(panels), Softmax.empty()))
+        empty = blocks.zero_sums(panels), Softmax.empty()
+        sums, softmax = lax.fori_loop(0, split.count, visit, empty)
 
         log_total = mosaic.spread(softmax.log_total(), sums[0].shape, 0)
         results = scale_rows(sums, softmax.normalizer()), [log_total] * panels
@@ -114,32 +100,22 @@ def decode(
                 if sent >= buffers:
                     plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
                 part = result[column // PANEL][:, column % PANEL : column % PANEL + width]
-                where = split, row * kv_heads + head, span(0, MMA_ROWS), span(column, width)
+                where = *split.result, span(0, MMA_ROWS), span(column, width)
                 mosaic.store_panel(part, staging[sent % buffers], out.at[where])
                 sent += 1
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    out_type = split_kv.result_types(grouped, tiles.splits)
-    out_dtype = out_type[0].dtype
+    out_dtype = q.dtype if tiles.splits == 1 else jnp.float32
     kv_type = TileType((tiles.stages, panels, block_kv, PANEL), q.dtype)
-    landed = plgpu.Barrier(num_arrivals=panels, num_barriers=tiles.stages)
-    kernel = mosaic.launch(
-        body,
-        target,
-        name="decode_attention",
-        out_type=out_type,
-        grid={"batch": batch, "split": tiles.splits, "head": kv_heads},
-        scratch={
-            "q_smem": TileType((panels, MMA_ROWS, PANEL), q.dtype),
-            "k_smem": kv_type,
-            "v_smem": kv_type,
-            "staging": TileType((2, MMA_ROWS, mosaic.panel_width(out_dtype)), out_dtype),
-            "q_landed": plgpu.Barrier(num_arrivals=panels),
-            "k_landed": landed,
-            "v_landed": landed,
-        },
-        detect_races=not new,
-        in_place=len(new),
-    )
-    results = kernel(k, v, grouped, lengths, new)
-    return split_kv.merged(results[: len(out_type)], q, target), *results[len(out_type) :]
+    landed = plgpu.Barrier(num_arrivals=panels * pieces, num_barriers=tiles.stages)
+    scratch = {
+        "q_smem": TileType((panels, MMA_ROWS, PANEL), q.dtype),
+        "k_smem": kv_type,
+        "v_smem": kv_type,
+        "staging": TileType((2, MMA_ROWS, mosaic.panel_width(out_dtype)), out_dtype),
+        "q_landed": plgpu.Barrier(num_arrivals=panels),
+        "k_landed": landed,
+        "v_landed": landed,
+    }
+    operands = q, k, v, rows, new
+    return split_kv.launch(attend, "decode_attention", operands, window, tiles, target, scratch)

@@ -1,8 +1,9 @@
 """Flash attention's forward pass on Hopper.
 
-One block sits on each core and walks over blocks of queries. A producer warpgroup streams
-keys and values through shared memory. Each consumer warpgroup owns 64 queries, and visits
-their keys from last to first, so that the block on the causal diagonal is outside the loop.
+There is one persistent thread block per SM, which loops over blocks of queries. A producer
+warpgroup streams keys and values through shared memory. Each consumer warpgroup owns 64 queries,
+and visits their keys from last to first, so that the block on the causal diagonal is outside the
+loop. The two consumers alternate, as in FlashAttention-3's ping-pong.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.common.block_mask import BlockMask
+from pallas_kernels.attention.common.cache import Locate
 from pallas_kernels.attention.common.online_softmax import Softmax, finished, kept, scale_rows
 from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
@@ -63,41 +65,13 @@ def attend(
     """As `reference.attend`. For a gradient, also `Softmax.log_total` as `[batch, heads, rows]`."""
     (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
     tiles = tiles or choose_forward_tiles(head_dim)
-    panels = cdiv(head_dim, PANEL)
-    schedule = Schedule.of(
-        batch * heads, q_len, 4 * kv_len * head_dim * kv_heads / heads, target.sms
-    )
-
-    def body(*refs: Ref, **scratch: Ref) -> None:
-        for name in "q_ring", "k_ring", "v_ring":
-            scratch[name] = Ring(*scratch[name])
-        block = _Block(scale, tiles, schedule, *refs, **scratch)
-        warpgroup = lax.axis_index("warpgroup")
-        pl.when(warpgroup == _CONSUMERS)(block.produce)
-        pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
-
+    bytes_per_head = 4 * kv_len * head_dim * kv_heads / heads
+    schedule = Schedule.of(batch * heads, q_len, bytes_per_head, target.sms)
     q, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v))
-    kv_type = TileType((tiles.stages, panels, tiles.block_kv, PANEL), q.dtype)
     totals_type = jax.ShapeDtypeStruct((batch, heads, schedule.q_blocks * BLOCK_Q), jnp.float32)
-    kernel = mosaic.launch(
-        body,
-        target,
-        name="flash_attention",
-        out_type=(jax.ShapeDtypeStruct(q.shape, q.dtype), [totals_type] if for_gradient else []),
-        grid={"worker": schedule.workers},
-        warpgroups=_CONSUMERS + 1,
-        scratch={
-            "q_smem": TileType((tiles.q_stages, _CONSUMERS, panels, MMA_ROWS, PANEL), q.dtype),
-            "k_smem": kv_type,
-            "v_smem": kv_type,
-            "staging": TileType((_CONSUMERS, min(panels, 2), MMA_ROWS, PANEL), q.dtype),
-            "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
-            "k_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
-            "v_ring": Ring.barriers(tiles.stages, panels, _CONSUMERS),
-            "ragged_v_landed": plgpu.Barrier(num_arrivals=panels),
-            "ping_pong": plgpu.Barrier(num_barriers=_CONSUMERS),
-        },
-    )
+    out_type = jax.ShapeDtypeStruct(q.shape, q.dtype), [totals_type] if for_gradient else []
+    block = functools.partial(Block, scale, tiles, schedule)
+    kernel = launch(block, "flash_attention", out_type, schedule.workers, tiles, target)
     block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
     q_rope = jax.tree.map(lambda table: pad_to_multiple(table, BLOCK_Q, 1), q_rope)
     dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
@@ -105,31 +79,76 @@ def attend(
     return (out[..., :head_dim], *log_totals) if for_gradient else out[..., :head_dim]
 
 
-class _Work(NamedTuple):
+def launch(
+    make_block: Callable[..., "Block"],
+    name: str,
+    out_type: tuple[jax.ShapeDtypeStruct, list[jax.ShapeDtypeStruct]],
+    workers: int,
+    tiles: ForwardTiles,
+    target: Target,
+    pieces: int = 1,
+) -> Callable[..., Any]:
+    """Makes the kernel. Each panel of a block of keys arrives in so many `pieces`."""
+    panels, dtype = cdiv(out_type[0].shape[3], PANEL), out_type[0].dtype
+
+    def body(*refs: Ref, **scratch: Ref) -> None:
+        for ring in "q_ring", "k_ring", "v_ring":
+            scratch[ring] = Ring(*scratch[ring])
+        block, warpgroup = make_block(*refs, pieces=pieces, **scratch), lax.axis_index("warpgroup")
+        pl.when(warpgroup == _CONSUMERS)(block.produce)
+        pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
+
+    kv_type = TileType((tiles.stages, panels, tiles.block_kv, PANEL), dtype)
+    return mosaic.launch(
+        body,
+        target,
+        name=name,
+        out_type=out_type,
+        grid={"worker": workers},
+        warpgroups=_CONSUMERS + 1,
+        scratch={
+            "q_smem": TileType((tiles.q_stages, _CONSUMERS, panels, MMA_ROWS, PANEL), dtype),
+            "k_smem": kv_type,
+            "v_smem": kv_type,
+            "staging": TileType((_CONSUMERS, min(panels, 2), MMA_ROWS, PANEL), dtype),
+            "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
+            "k_ring": Ring.barriers(tiles.stages, panels * pieces, _CONSUMERS),
+            "v_ring": Ring.barriers(tiles.stages, panels * pieces, _CONSUMERS),
+            "ragged_v_landed": plgpu.Barrier(num_arrivals=panels * pieces),
+            "ping_pong": plgpu.Barrier(num_barriers=_CONSUMERS),
+        },
+    )
+
+
+class Work(NamedTuple):
     """One turn: a block of queries, and `visits` blocks of keys from `last` down."""
 
-    batch: jax.Array
+    batch: Index
     head: jax.Array
-    row: jax.Array
+    row: Index
     last: jax.Array
     visits: jax.Array
+    mask: BlockMask
+    locate: Locate
+    origin: Index = 0  # Of the rows, along the second axis of q and of the result.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
-    """One block's view of the kernel: global refs, shared memory and barriers."""
+class Block:
+    """One thread block's view of the kernel: global refs, shared memory and barriers."""
 
     scale: float
     tiles: ForwardTiles
-    schedule: Schedule
+    schedule: Any
     q: Ref
     k: Ref
     v: Ref
-    mask: BlockMask
+    mask: Any
     q_rope: tuple[Ref, Ref] | None
     dropout: Dropout | None
     out: Ref
     log_totals: list[Ref]
+    pieces: int
     q_smem: Tile
     k_smem: Tile
     v_smem: Tile
@@ -144,28 +163,33 @@ class _Block:
     def panels(self) -> int:
         return self.k_smem.mma.shape[1]
 
-    def locate(self, turn: jax.Array) -> _Work:
+    def turns(self) -> jax.Array:
+        return self.schedule.turns()
+
+    def work(self, turn: jax.Array) -> Work:
         head, q_block = self.schedule.block(turn)
         batch, head = div(head, self.q.shape[2]), mod(head, self.q.shape[2])
-        return _Work(batch, head, q_block * BLOCK_Q, *self.mask.blocks(batch, q_block))
+        keys = self.mask.blocks(batch, q_block)
+        return Work(batch, head, q_block * BLOCK_Q, *keys, self.mask, lambda key: (batch, key))
 
     def produce(self) -> None:
         plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.
-        group, turns = self.q.shape[2] // self.k.shape[2], self.schedule.turns()
+        group, turns = self.q.shape[2] // self.k.shape[2], self.turns()
 
         def fetch_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
-            work = self.locate(turn)
+            work = self.work(turn)
             slot = self.q_ring.claim(turn)
             for i in range(_CONSUMERS):
-                row, landed = work.row + i * MMA_ROWS, self.q_ring.full.at[slot]
+                row, landed = work.origin + work.row + i * MMA_ROWS, self.q_ring.full.at[slot]
                 blocks.fetch_head(self.q, work.batch, row, work.head, self.q_smem[slot, i], landed)
 
             @pl.loop(0, work.visits)
             def _(i: jax.Array) -> None:
-                where = work.batch, (work.last - i) * self.tiles.block_kv, div(work.head, group)
+                where = work.locate, (work.last - i) * self.tiles.block_kv, div(work.head, group)
                 slot = self.k_ring.claim(step + i)
-                blocks.fetch_head(self.k, *where, self.k_smem[slot], self.k_ring.full.at[slot])
-                self.fetch_values(*where, self.v_ring.claim(step + i))
+                landed = self.k_ring.full.at[slot]
+                blocks.fetch_cached(self.k, *where, self.k_smem[slot], landed, self.pieces)
+                self.fetch_values(work, *where[1:], self.v_ring.claim(step + i))
 
             return step + work.visits
 
@@ -174,20 +198,21 @@ class _Block:
         self.k_ring.drain(steps)
         self.v_ring.drain(steps)
 
-    def fetch_values(
-        self, batch: jax.Array, start: jax.Array, head: jax.Array, slot: jax.Array
-    ) -> None:
-        fetch = functools.partial(blocks.fetch_head, self.v, batch, start, head, self.v_smem[slot])
+    def fetch_values(self, work: Work, start: jax.Array, head: jax.Array, slot: jax.Array) -> None:
+        def fetch(landed: Ref) -> None:
+            tile = self.v_smem[slot]
+            blocks.fetch_cached(self.v, work.locate, start, head, tile, landed, self.pieces)
+
         landed = self.v_ring.full.at[slot]
-        if self.mask.mask.kv_lengths is None:
+        if not work.mask.has_padded_keys:
             return fetch(landed)
-        valid = self.mask.valid_keys(batch) - start
+        valid = work.mask.valid_keys(work.batch) - start
 
         def fetch_and_clear() -> None:
             fetch(self.ragged_v_landed)
             plgpu.barrier_wait(self.ragged_v_landed)
             blocks.clear_rows_from(valid, self.v_smem[slot])
-            for _ in range(self.panels):  # In place of the copies' own arrivals.
+            for _ in range(self.panels * self.pieces):  # In place of the copies' own arrivals.
                 plgpu.barrier_arrive(landed)
 
         lax.cond(valid < self.tiles.block_kv, fetch_and_clear, lambda: fetch(landed))
@@ -197,7 +222,7 @@ class _Block:
         pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.ping_pong.at[0]))
 
         def attend_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
-            work = self.locate(turn)
+            work = self.work(turn)
             work = work._replace(row=work.row + consumer * MMA_ROWS)
             q = self.q_smem[self.q_ring.wait(turn), consumer]
             if self.q_rope is not None:
@@ -206,8 +231,8 @@ class _Block:
             def visit(apply_mask: Callable[..., jax.Array], i: Index, state: _State) -> _State:
                 return self.visit(consumer, work, q, work.last - i, step + i, apply_mask, state)
 
-            state = visit(self.mask.apply, 0, (blocks.zero_sums(self.panels), Softmax.empty()))
-            if_crossed = functools.partial(self.mask.apply_if_crossed, may_be_last=False)
+            state = visit(work.mask.apply, 0, (blocks.zero_sums(self.panels), Softmax.empty()))
+            if_crossed = functools.partial(work.mask.apply_if_crossed, may_be_last=False)
             sums, softmax = lax.fori_loop(
                 1, work.visits, functools.partial(visit, if_crossed), state
             )
@@ -215,14 +240,14 @@ class _Block:
             self.store(sums, softmax, work, consumer)
             return step + work.visits
 
-        lax.fori_loop(0, self.schedule.turns(), attend_turn, jnp.int32(0))
+        lax.fori_loop(0, self.turns(), attend_turn, jnp.int32(0))
         pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.ping_pong.at[0]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def visit(
         self,
         consumer: Index,
-        work: _Work,
+        work: Work,
         q: Tile,
         kv_block: Index,
         step: Index,
@@ -234,8 +259,8 @@ class _Block:
         [scores] = blocks.products((q, self.k_smem[self.k_ring.wait(step)]))
         self.k_ring.release(step)
 
-        # Only the holder of the baton computes a softmax. That keeps the two consumers out
-        # of step, so that the tensor cores work for one while the other is here.
+        # Ping-pong: only one consumer at a time computes a softmax, so the other one's matmuls
+        # keep the tensor cores busy meanwhile.
         plgpu.barrier_wait(self.ping_pong.at[consumer])
         scores = apply_mask(scores, work.batch, work.row, kv_block)
         softmax, weights, rescale = softmax.update(scores, self.scale)
@@ -250,7 +275,7 @@ class _Block:
         self.v_ring.release(step)
         return sums, softmax
 
-    def rotate_queries(self, q: Tile, work: _Work) -> None:
+    def rotate_queries(self, q: Tile, work: Work) -> None:
         head_dim = self.q.shape[3]
         rows = pl.ds(work.row, MMA_ROWS)
         cos, sin = (
@@ -270,7 +295,7 @@ class _Block:
         plgpu.commit_smem()
 
     def store(
-        self, sums: list[jax.Array], softmax: Softmax, work: _Work, consumer: jax.Array
+        self, sums: list[jax.Array], softmax: Softmax, work: Work, consumer: jax.Array
     ) -> None:
         panels = finished(sums, softmax, self.dropout, self.mask.valid_rows(work.batch, work.row))
         blocks.store_head(panels, self.staging[consumer], self.out, work.batch, work.row, work.head)

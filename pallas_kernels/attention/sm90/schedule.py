@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention.tiles import BLOCK_Q
-from pallas_kernels.gpu.mosaic import div, grid_index, mod
+from pallas_kernels.gpu.mosaic import Index, div, grid_index, mod
 from pallas_kernels.shapes import cdiv
 
 _L2_SHARE = 16 * 2**20  # Bytes that the blocks stream at one time.
@@ -35,12 +35,11 @@ class Schedule:
 
     def turns(self) -> jax.Array:
         """How many blocks this worker gets."""
-        rounds, rest = divmod(self.heads * self.q_blocks, self.workers)
-        return rounds + (self._seat(jnp.int32(rounds)) < rest).astype(jnp.int32)
+        return turns(self.heads * self.q_blocks, self.workers)
 
     def block(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The head and the block of queries of this worker's turn."""
-        index = turn * self.workers + self._seat(turn)
+        index = dealt(turn, self.workers)
         section = div(index, self.section * self.q_blocks)
         first_head = section * self.section
         heads = jnp.minimum(self.section, self.heads - first_head)
@@ -49,6 +48,14 @@ class Schedule:
         rank = div(index, heads)
         return first_head + mod(index, heads), jnp.where(downwards, self.q_blocks - 1 - rank, rank)
 
-    def _seat(self, turn: jax.Array) -> jax.Array:
-        worker = grid_index("worker")
-        return jnp.where(mod(turn, 2) == 0, worker, self.workers - 1 - worker)
+
+def dealt(turn: jax.Array, workers: int) -> jax.Array:
+    """This worker's item of a list that is dealt forwards, then backwards, and so on."""
+    worker = grid_index("worker")
+    return turn * workers + jnp.where(mod(turn, 2) == 0, worker, workers - 1 - worker)
+
+
+def turns(items: Index, workers: int) -> jax.Array:
+    """How many items `dealt` gives this worker."""
+    rounds = div(items, workers)
+    return rounds + (dealt(rounds, workers) < items).astype(jnp.int32)

@@ -1,0 +1,106 @@
+"""Paged attention in plain XLA.
+
+Loops with an online softmax visit only the keys that exist, a few pages at a time, so the memory
+does not grow with the lengths.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.attention.paging import Rows
+
+_QUERIES, _KEYS = 128, 256  # In each turn of the loops.
+_NO_SCORE = -1e30
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window"))
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    rows: Rows,
+    new: tuple[jax.Array, ...],
+    *,
+    scale: float,
+    window: int | None,
+) -> tuple[jax.Array, ...]:
+    """The result; and if there are `new` keys and values, the pages that hold them."""
+    if not q.size or not rows.page_table.size or not k.size:
+        return jnp.zeros_like(q), *(k, v)[: len(new)]
+    if new:
+        places = rows.places(len(q), k)
+        k, v = (_written(pages, places, x) for pages, x in zip((k, v), new, strict=True))
+    run = functools.partial(_attend_rows, k=k, v=v, scale=scale, window=window)
+
+    lengths = jnp.minimum(rows.decoding_lengths, rows.page_table.shape[1] * k.shape[1])
+    out = run(q[rows.first_tokens, None], rows.page_table, lengths[:, None] - 1)[:, 0]
+    if rows.q_lengths is not None:
+        out = rows.with_decoded(_attend_chunks(run, q, rows, k.shape[1]), out)
+    return out, *(k, v)[: len(new)]
+
+
+def _written(pages: jax.Array, places: tuple[jax.Array, jax.Array], new: jax.Array) -> jax.Array:
+    return pages.at[places].set(new, mode="drop", wrap_negative_indices=False)
+
+
+def _attend_chunks(
+    run: functools.partial[jax.Array], q: jax.Array, rows: Rows, page_size: int
+) -> jax.Array:
+    size = min(_QUERIES, len(q))
+    chunks, index = rows.chunks(len(q), size, page_size), jnp.arange(size, dtype=jnp.int32)
+
+    def attend_chunk(i: jax.Array, out: jax.Array) -> jax.Array:
+        tokens, own = chunks.first_token[i] + index, index < chunks.q_len[i]
+        positions = jnp.where(own, chunks.kv_len[i] - chunks.q_len[i] + index, -1)
+        [result] = run(q[tokens][None], rows.page_table[chunks.row[i]][None], positions[None])
+        return out.at[jnp.where(own, tokens, len(q))].set(result, mode="drop")
+
+    return lax.fori_loop(jnp.int32(0), chunks.count[0], attend_chunk, jnp.zeros_like(q))
+
+
+def _attend_rows(
+    q: jax.Array,
+    page_table: jax.Array,
+    positions: jax.Array,
+    *,
+    k: jax.Array,
+    v: jax.Array,
+    scale: float,
+    window: int | None,
+) -> jax.Array:
+    """For `q[rows, queries, heads, head_dim]` at `positions[rows, queries]`; -1 sees no key."""
+    (_, page_size, kv_heads, head_dim), wide = k.shape, jnp.promote_types(q.dtype, jnp.float32)
+    grouped = q.reshape(*q.shape[:2], kv_heads, -1, head_dim).transpose(0, 2, 3, 1, 4)
+    pages = min(max(_KEYS // page_size, 1), page_table.shape[1])
+    size, last = pages * page_size, positions[:, None, None, :, None]
+
+    def visit(turn: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        sums, row_max, total = state
+        ids = page_table[:, turn * pages + jnp.arange(pages, dtype=jnp.int32)]
+        keys, values = (x[ids].reshape(len(q), size, kv_heads, head_dim) for x in (k, v))
+        key = (turn * size + jnp.arange(size, dtype=jnp.int32)).reshape(1, 1, 1, 1, size)
+        visible = key <= last if window is None else (key <= last) & (key > last - window)
+        # A weight of zero does not cancel a NaN, so what no query sees is cleared.
+        values = jnp.where(visible.any(axis=3).reshape(len(q), size, 1, 1), values, 0)
+
+        scores = scale * jnp.einsum("bhgqd,bkhd->bhgqk", grouped, keys, preferred_element_type=wide)
+        scores = jnp.where(visible, scores, -jnp.inf)
+        new_max = jnp.maximum(row_max, scores.max(axis=4, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        added = jnp.einsum(
+            "bhgqk,bkhd->bhgqd", weights.astype(v.dtype), values, preferred_element_type=wide
+        )
+        return sums * rescale + added, new_max, total * rescale + weights.sum(4, keepdims=True)
+
+    first = jnp.int32(0)
+    if window is not None:
+        earliest = jnp.where(positions < 0, positions.max(), positions).min()
+        first = jnp.maximum(earliest - window + 1, 0) // size
+    column = jnp.zeros((*grouped.shape[:-1], 1), wide)
+    state = jnp.zeros(grouped.shape, wide), column + _NO_SCORE, column
+    sums, _, total = lax.fori_loop(first, positions.max() // size + 1, visit, state)
+    out = sums / jnp.maximum(total, 1e-30)
+    return out.transpose(0, 3, 1, 2, 4).reshape(q.shape).astype(q.dtype)

@@ -1,0 +1,90 @@
+"""The rows of a paged attention call: where their queries, keys and values lie."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Chunks(NamedTuple):
+    """Runs of one row's queries, each of which stands at the last positions of its `kv_len` keys.
+
+    Only the first `count` are in use. Inside a kernel the arrays are refs.
+    """
+
+    count: Any  # [1]
+    row: Any
+    first_token: Any
+    q_len: Any
+    kv_len: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    page_table: jax.Array  # [rows, most_pages]
+    kv_lengths: jax.Array  # [rows]
+    q_lengths: jax.Array | None  # [rows]; None if row i has the one query i.
+
+    @property
+    def first_tokens(self) -> jax.Array:
+        if self.q_lengths is None:
+            return jnp.arange(len(self.kv_lengths), dtype=jnp.int32)
+        return jnp.cumsum(self.q_lengths, dtype=jnp.int32) - self.q_lengths
+
+    @property
+    def decoding_lengths(self) -> jax.Array:
+        """The keys of each row that has one query, and 0 for the others."""
+        if self.q_lengths is None:
+            return self.kv_lengths
+        return jnp.where(self.q_lengths == 1, self.kv_lengths, 0)
+
+    def with_decoded(self, out: jax.Array, decoded: jax.Array) -> jax.Array:
+        """Puts the results `decoded[rows]` of the rows that have one query into `out[tokens]`."""
+        assert self.q_lengths is not None
+        tokens = jnp.where(self.q_lengths == 1, self.first_tokens, len(out))
+        return out.at[tokens].set(decoded, mode="drop")
+
+    def places(self, tokens: int, pages: jax.Array, least: int = 1) -> tuple[jax.Array, jax.Array]:
+        """The page of each token's key, and its offset there.
+
+        The page is out of bounds for padding, and in a row with fewer than `least` queries.
+        """
+        (count, page_size), token = pages.shape[:2], jnp.arange(tokens, dtype=jnp.int32)
+        q_lengths = jnp.ones_like(self.kv_lengths) if self.q_lengths is None else self.q_lengths
+        ends = self.first_tokens + q_lengths
+        row = _owners(ends, tokens)
+        position = self.kv_lengths[row] - (ends[row] - token)
+        column = position // page_size
+        stored = (token < ends[-1]) & (q_lengths[row] >= least)
+        stored &= (column >= 0) & (column < self.page_table.shape[1])
+        return jnp.where(stored, self.page_table[row, column], count), position % page_size
+
+    def chunks(self, tokens: int, size: int, page_size: int) -> Chunks:
+        """Cuts the rows with several queries into chunks of up to `size`.
+
+        The padding after the last row gives chunks too. They have no keys, and so result in zeros.
+        """
+        assert self.q_lengths is not None
+        rows, capacity = len(self.q_lengths), self.page_table.shape[1] * page_size
+        used = self.q_lengths.sum(dtype=jnp.int32)
+        firsts = jnp.append(self.first_tokens, used)
+        q_lengths = jnp.append(jnp.where(self.q_lengths > 1, self.q_lengths, 0), tokens - used)
+        q_lengths = jnp.clip(q_lengths, 0, jnp.maximum(tokens - firsts, 0))
+        kv_lengths = jnp.append(jnp.minimum(self.kv_lengths, capacity), jnp.int32(0))
+        counts = (q_lengths + size - 1) // size
+        ends = jnp.cumsum(counts, dtype=jnp.int32)
+
+        row = _owners(ends, most := tokens // size + min(rows, tokens // 2) + 1)
+        before = (jnp.arange(most, dtype=jnp.int32) - (ends - counts)[row]) * size
+        q_len = jnp.minimum(q_lengths[row] - before, size)
+        kv_len = jnp.maximum(kv_lengths[row] - (q_lengths[row] - before - q_len), 0)
+        return Chunks(ends[-1:], jnp.minimum(row, rows - 1), firsts[row] + before, q_len, kv_len)
+
+
+def _owners(ends: jax.Array, count: int) -> jax.Array:
+    """For each of `count` indices, the run that holds it, or the last run if none does."""
+    index = jnp.arange(count, dtype=jnp.int32)
+    found = jnp.searchsorted(ends, index, side="right", method="scan_unrolled")
+    return jnp.minimum(found, len(ends) - 1).astype(jnp.int32)

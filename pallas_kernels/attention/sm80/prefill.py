@@ -1,0 +1,67 @@
+"""Attention of prompts over a paged cache, on the portable tier.
+
+Each thread block runs the forward kernel's main loop for one head of one chunk of queries.
+"""
+
+import functools
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention.common.block_mask import BlockMask
+from pallas_kernels.attention.common.cache import through_pages
+from pallas_kernels.attention.common.online_softmax import finished
+from pallas_kernels.attention.paging import Chunks, Rows
+from pallas_kernels.attention.sm80 import blocks
+from pallas_kernels.attention.sm80.forward import Keys, visit_keys
+from pallas_kernels.attention.tiles import choose_portable_forward_tiles
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref, div, grid_index, mod
+from pallas_kernels.gpu.sm80.fragments import TALL
+from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
+from pallas_kernels.target import Target
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window", "target"))
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    rows: Rows,
+    *,
+    scale: float,
+    window: int | None,
+    target: Target,
+) -> jax.Array:
+    """As Hopper's `prefill.attend`."""
+    (tokens, heads, head_dim), copies = q.shape, Copies(target)
+    tiles = choose_portable_forward_tiles(head_dim, tokens)
+
+    def body(
+        q: Ref, k: Ref, v: Ref, chunks: Chunks, page_table: Ref, out: Ref, buffers: list[Ref]
+    ) -> None:
+        # A row's last chunk sees the most keys, so the list is taken from its end.
+        index = chunks.count[0] - 1 - div(grid_index("block"), heads)
+        head = mod(grid_index("block"), heads)
+
+        @pl.when(index >= 0)
+        def _() -> None:
+            mask = BlockMask.of_chunk(chunks, index, window, tiles.rows, tiles.block)
+            token, smem = chunks.first_token[index], [Shared(ref, copies) for ref in buffers]
+            smem[0].fetch(blocks.rows_of(q, 0, token, head))
+            locate = through_pages(page_table, chunks.row[index], mask.kv_len, k)
+            keys = Keys(k, v, locate, div(head, heads // k.shape[2]), mask)
+            sums, softmax = visit_keys(keys, smem, (0, head, 0), head_dim, scale)
+            [result] = finished([sums], softmax, None, None)
+            blocks.rows_of(out, 0, token, head, token + mask.q_len).store(result, TALL.sums, target)
+            copies.drain()
+
+    chunks, sizes = rows.chunks(tokens, tiles.rows, k.shape[1]), (tiles.rows, *[tiles.block] * 2)
+    return mosaic.launch(
+        body,
+        target,
+        name="mma_paged_prefill",
+        out_type=jax.ShapeDtypeStruct((1, *q.shape), q.dtype),
+        grid={"block": len(chunks.row) * heads},
+        scratch={"buffers": [blocks.buffer(1, count, q) for count in sizes]},
+    )(q[None], k, v, chunks, rows.page_table)[0]

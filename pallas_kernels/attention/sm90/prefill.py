@@ -1,0 +1,99 @@
+"""Attention of prompts over a paged cache, on Hopper.
+
+This is the forward kernel with another list of work: chunks of up to 128 queries, whose number
+and lengths are data, and whose keys are found through the page table.
+"""
+
+import dataclasses
+import functools
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention.common.block_mask import BlockMask
+from pallas_kernels.attention.common.cache import through_pages
+from pallas_kernels.attention.common.online_softmax import Softmax, finished
+from pallas_kernels.attention.paging import Rows
+from pallas_kernels.attention.sm90 import blocks, forward, schedule
+from pallas_kernels.attention.tiles import BLOCK_Q, PAGE_MULTIPLE, choose_forward_tiles
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, div, mod
+from pallas_kernels.gpu.sm80.fragments import TALL
+from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.target import Target
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window", "target"))
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    rows: Rows,
+    *,
+    scale: float,
+    window: int | None,
+    target: Target,
+) -> jax.Array:
+    """The result, but for the tokens of rows with one query, which are left unwritten."""
+    tiles, chunks = choose_forward_tiles(q.shape[2]), rows.chunks(len(q), BLOCK_Q, k.shape[1])
+    workers = min(target.sms, len(chunks.row) * q.shape[1])
+    block = functools.partial(_Block, scale, tiles, _Plan(workers, window, target))
+    out_type = jax.ShapeDtypeStruct((1, *q.shape), q.dtype)
+    pieces = tiles.block_kv // PAGE_MULTIPLE
+    kernel = forward.launch(block, "paged_prefill", (out_type, []), workers, tiles, target, pieces)
+    return kernel(q[None], k, v, (chunks, rows.page_table), None, None)[0][0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    workers: int
+    window: int | None
+    target: Target
+
+
+class _Block(forward.Block):
+    """Its `schedule` is a `_Plan`, and its `mask` is the chunks with the page table."""
+
+    def turns(self) -> jax.Array:
+        chunks, _ = self.mask
+        return schedule.turns(chunks.count[0] * self.q.shape[2], self.schedule.workers)
+
+    def work(self, turn: jax.Array) -> forward.Work:
+        """A row's last chunk sees the most keys, so the list is taken from its end."""
+        (chunks, page_table), heads = self.mask, self.q.shape[2]
+        item = schedule.dealt(turn, self.schedule.workers)
+        index = chunks.count[0] - 1 - div(item, heads)
+        mask = BlockMask.of_chunk(chunks, index, self.schedule.window, BLOCK_Q, self.tiles.block_kv)
+        locate = through_pages(page_table, chunks.row[index], mask.kv_len, self.k)
+        keys = mask.blocks(0, 0)
+        return forward.Work(0, mod(item, heads), 0, *keys, mask, locate, chunks.first_token[index])
+
+    def store(
+        self, sums: list[jax.Array], softmax: Softmax, work: forward.Work, consumer: jax.Array
+    ) -> None:
+        panels, token = finished(sums, softmax, None, None), work.origin + work.row
+        valid = work.mask.q_len - work.row
+
+        @pl.when(valid >= MMA_ROWS)
+        def _() -> None:
+            blocks.store_head(panels, self.staging[consumer], self.out, 0, token, work.head)
+
+        @pl.when((valid > 0) & (valid < MMA_ROWS))  # TMA would overwrite the next row's tokens.
+        def _() -> None:
+            for i, panel in enumerate(panels):
+                window = Window(self.out, (0, token, work.head, i * PANEL), 1, token + valid)
+                if self.schedule.target.interpret:
+                    _store_row_by_row(panel, window, valid)
+                else:
+                    window.store(panel, TALL.sums, self.schedule.target)
+
+
+def _store_row_by_row(panel: jax.Array, window: Window, count: jax.Array) -> None:
+    """For the simulator, whose `Window.store` would race with the other consumer's copies."""
+    batch, token, head, column = window.start
+    width = min(PANEL, window.ref.shape[3] - int(column))
+
+    @pl.loop(0, count)
+    def _(i: jax.Array) -> None:
+        row = lax.dynamic_index_in_dim(panel, i, keepdims=False)[:width]
+        window.ref[batch, token + i, head, pl.ds(column, width)] = row.astype(window.ref.dtype)

@@ -1,0 +1,140 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels as pk
+from tests.support import assert_parity, full, normals, runs_attention
+
+
+def paged(rows, padding, heads, kv_heads, head_dim, page_size=64, dtype=jnp.bfloat16):
+    """Operands for rows of (queries, keys), with shuffled pages and NaN wherever nothing is stored.
+
+    Also returns each row's keys and values, and the pages as they are once `new` is written.
+    """
+    q_lengths, kv_lengths = np.int32(rows).T
+    counts = -(-kv_lengths // page_size)
+    order = iter(np.random.default_rng(0).permutation(counts.sum() + 2))
+    table = np.full((len(rows), counts.max() + 1), -7, np.int32)
+    shape = 2, counts.sum() + 2, page_size, kv_heads, head_dim
+    before, after = np.full(shape, np.nan, dtype), np.full(shape, np.nan, dtype)
+    entries, new = [], []
+    for row, (queries, keys) in enumerate(rows):
+        table[row, : counts[row]] = [next(order) for _ in range(counts[row])]
+        both = np.asarray(normals((2, keys, kv_heads, head_dim), dtype=dtype, seed=row)[0])
+        page, offset = table[row, np.arange(keys) // page_size], np.arange(keys) % page_size
+        old = max(keys - queries, 0)
+        before[:, page[:old], offset[:old]], after[:, page, offset] = both[:, :old], both
+        entries.append(both)
+        new.append(both[:, old:] if keys else np.zeros((2, queries, *shape[3:]), dtype))
+    new = np.concatenate([*new, np.full((2, padding, *shape[3:]), np.nan, dtype)], axis=1)
+    [q] = normals((q_lengths.sum() + padding, heads, head_dim), dtype=dtype, seed=99)
+    q = q.at[q_lengths.sum() :].set(jnp.nan)
+    return (q, *jnp.asarray(before), table, kv_lengths, q_lengths, tuple(new)), entries, after
+
+
+def step(q, k, v, table, kv_lengths, q_lengths, new, **options):
+    out, *pages = pk.paged_attention(q, k, v, table, kv_lengths, q_lengths, new=new, **options)
+    return out, [jnp.nan_to_num(each, nan=0.5) for each in pages]
+
+
+def assert_written(pages, expected):
+    np.testing.assert_array_equal(np.float32(pages), np.nan_to_num(np.float32(expected), nan=0.5))
+
+
+MIXED = [(1, 70), (131, 200), (0, 9), (1, 1), (3, 3)]
+SERVING = [(1, 100 + 7 * i) for i in range(200)] + [(313, 313), (900, 3000), (2, 129)]
+
+
+@runs_attention
+@pytest.mark.parametrize(
+    ("case", "window"),
+    [
+        ((MIXED, 5, 2, 1, 64), None),
+        (([(70, 330), (1, 300)], 0, 2, 2, 96, 128, jnp.float16), 100),
+        (([(5, 66)], 130, 1, 1, 256), None),
+        full((MIXED, 200, 9, 3, 64), 50),
+        full((SERVING, 77, 32, 8, 128), None),
+        full((SERVING, 0, 32, 8, 64), 500),
+        full(([(4096, 4096), (1, 30000)], 0, 8, 2, 128, 256), None),
+    ],
+    ids=lambda case: str(case[1:5] if isinstance(case, tuple) else case),
+)
+def test_prompts_chunks_and_decoding_rows_together(case, window):
+    operands, _, after = paged(*case)
+    out, pages = assert_parity(functools.partial(step, window=window), *operands)
+    assert_written(pages, after)
+    assert not np.float32(out[len(out) - case[1] :]).any()
+
+
+@runs_attention
+@pytest.mark.parametrize(
+    ("lengths", "sizes", "window"),
+    [
+        ([333], (2, 1, 64), 150),
+        ([0, 64, 65], (4, 2, 128), None),
+        full([700], (32, 8, 64), None),
+        full(list(range(2048, 0, -9)), (32, 8, 128), None),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_one_query_for_each_row(lengths, sizes, window):
+    (*operands, _, new), _, after = paged([(1, length) for length in lengths], 0, *sizes)
+    _, pages = assert_parity(functools.partial(step, window=window), *operands, None, new)
+    assert_written(pages, after)
+
+
+@runs_attention
+def test_rows_that_share_pages_and_write_nothing():
+    (q, _, _, table, *_), _, after = paged([(9, 100)], 0, 1, 1, 64)
+    lengths = np.int32([100, 64, 70]), np.int32([4, 1, 4])
+    assert_parity(pk.paged_attention, q, *jnp.asarray(after), table[[0, 0, 0]], *lengths)
+
+
+@pytest.mark.parametrize("rows", [full(70_000)])
+def test_more_rows_than_a_grid_has_along_y_or_z(rows):
+    q, pages = normals((rows, 2, 64), (rows, 64, 1, 64))
+    lengths, table = np.arange(rows, dtype=np.int32) % 64 + 1, np.arange(rows)[:, None]
+    assert_parity(pk.paged_attention, q, pages, -pages, table, lengths, np.ones_like(lengths))
+    assert_parity(pk.decode_attention, q, pages, -pages, lengths)
+
+
+@pytest.mark.parametrize(("page_size", "window"), [(64, None), (5, 40)])
+def test_the_reference_is_causal_attention_of_each_row(page_size, window):
+    rows = [*MIXED, (40, 600)]
+    operands, entries, after = paged(rows, 3, 4, 2, 8, page_size, jnp.float32)
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        out, pages = step(*operands, window=window)
+        ends = np.cumsum([queries for queries, _ in rows])
+        parts = zip(np.split(operands[0], ends), np.split(out, ends), entries, strict=False)
+        for q, result, (k, v) in parts:
+            expected = pk.flash_attention(q[None], k[None], v[None], causal=True, window=window)
+            np.testing.assert_allclose(result, expected[0], atol=1e-5)
+    assert_written(pages, after)
+    assert not out[-3:].any()
+
+
+def test_the_reference_holds_no_array_of_queries_by_keys():
+    q, pages = (jax.ShapeDtypeStruct(s, jnp.float32) for s in [(10_000, 2, 8), (160, 64, 1, 8)])
+    table, lengths = np.zeros((64, 160), np.int32), np.zeros(64, np.int32)
+    with pk.use_implementation("xla"):
+        program = jax.jit(pk.paged_attention).lower(q, pages, pages, table, lengths, lengths)
+    assert program.compile().memory_analysis().temp_size_in_bytes < 10_000**2 / 10
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({0: jnp.ones((1, 4, 2, 8), jnp.bfloat16)}, r"q must be \[tokens"),
+        ({3: np.zeros(3, np.int32)}, r"page_table must be \[rows, most_pages\]"),
+        ({4: np.ones(1)}, "kv_lengths must be integers"),
+        ({5: np.int32([1, 1])}, r"q_lengths must have shape \(1,\)"),
+        ({5: None}, "4 rows, one for each query"),
+    ],
+)
+def test_bad_arguments(change, message):
+    operands = [change.get(i, x) for i, x in enumerate(paged([(4, 9)], 0, 2, 1, 8)[0])]
+    with pytest.raises((TypeError, ValueError), match=message):
+        step(*operands)
