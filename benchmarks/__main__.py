@@ -14,13 +14,14 @@ from benchmarks.end_to_end import (
     generation,
     loading,
     quantized_generation,
+    serving,
     startup,
     training,
 )
 from benchmarks.harness import report
 from benchmarks.harness.result import Result
 from benchmarks.ops import dense as kernels
-from benchmarks.ops import gradients, portable, quantized, triton, vision
+from benchmarks.ops import gradients, paged, portable, quantized, triton, vision
 from pallas_kernels.target import capability, current_target
 
 type _Cases = dict[str, Callable[[], Result]]
@@ -28,11 +29,13 @@ type _Cases = dict[str, Callable[[], Result]]
 
 def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
-    on_gpu: _Cases = dict(training.cases()) | generation.cases()
+    on_gpu: _Cases = dict(training.cases()) | generation.cases() | serving.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)
-    on_gpu |= {case.name: case.run for case in (*kernels.cases(), *gradients.cases())}
+    on_gpu |= {
+        case.name: case.run for case in (*kernels.cases(), *paged.cases(), *gradients.cases())
+    }
     on_gpu |= {case.name: case.run for case in quantized.cases()}
     on_gpu |= {case.name: case.run for case in vision.cases()}
     on_gpu |= classifiers.cases() | portable.cases() | triton.cases()

@@ -43,9 +43,9 @@ def build(config: LlamaConfig) -> Llama:
     return Llama(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
 
 
-def write(config: LlamaConfig, folder: Path) -> Path:
-    """Every tensor repeats the same million random numbers, which changes no timing."""
-    settings = {
+def settings(config: LlamaConfig) -> dict[str, object]:
+    """What its config.json holds."""
+    return {
         "model_type": "llama",
         "vocab_size": config.vocabulary,
         "max_position_embeddings": config.context,
@@ -57,6 +57,10 @@ def write(config: LlamaConfig, folder: Path) -> Path:
         "rope_theta": config.rope_theta,
         "tie_word_embeddings": config.tied,
     }
+
+
+def write(config: LlamaConfig, folder: Path) -> Path:
+    """Every tensor repeats the same million random numbers, which changes no timing."""
     parameters = checkpoint.named_parameters(nnx.eval_shape(lambda: build(config)))
     numbers = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
 
@@ -67,7 +71,7 @@ def write(config: LlamaConfig, folder: Path) -> Path:
     folder.mkdir()
     tensors = {name: tensor(p.shape) for name, p in parameters.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps(settings(config)))
     numbered_words(config.vocabulary).write(folder)
     return folder
 
@@ -77,7 +81,3 @@ def numbered_words(count: int) -> Tokenizer:
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return Tokenizer(backend)
-
-
-def words(count: int, first: int = 0) -> str:
-    return " ".join(map(str, range(first, first + count)))

@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import sys
-import tempfile
 import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ import rich.console
 import rich.progress
 
 import pallas_kernels as pk
+from models.files import new_folder as files
 
 
 @contextlib.contextmanager
@@ -41,22 +41,17 @@ def new_folder(out_dir: str) -> Iterator[Path]:
     """Gives a folder to fill, which then appears whole at `out_dir`, and prints that path."""
     if not out_dir:
         raise ValueError("give the folder to make with --out_dir")
-    if (out := Path(out_dir).expanduser().resolve()).exists() and any(out.iterdir()):
-        raise ValueError(f"{out} is not empty: choose another --out_dir")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as spare:
-        (partial := Path(spare) / "model").mkdir()
-        yield partial
-        partial.replace(out)
-    print(out)
+    with files.new_folder(out_dir, "choose another --out_dir") as folder:
+        yield folder
+    print(Path(out_dir).expanduser().resolve())
 
 
 def track[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """Shows a bar on standard error, if that is a terminal."""
     console = rich.console.Console(stderr=True)
-    return rich.progress.track(
-        items, label, total, console=console, transient=True, disable=not console.is_terminal
-    )
+    options: Any = {"transient": True, "redirect_stdout": sys.stdout.isatty()}
+    with rich.progress.Progress(console=console, disable=not console.is_terminal, **options) as bar:
+        yield from bar.track(items, total, description=label)
 
 
 def note(text: str) -> None:

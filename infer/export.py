@@ -7,18 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
 from configs.command import implementation, new_folder, note, plain_errors, track
 from configs.parse import parse
-from infer.engine.api import Engine
-from infer.engine.decoder import Decoder
-from infer.engine.sampling import COLDEST, Sampler
-from models.text.cache import grow
+from infer.engine.api import keep_compiled_programs
+from infer.engine.options import COLDEST
+from infer.engine.sampling import Sampler
+from infer.text.tokenizer import Tokenizer
+from models.loading import load_with_folder
+from models.text.base import LanguageModel
+from models.text.cache import Cache, Rows, pages_for
 
 FORMAT_VERSION = 1
 _MOST_ROWS = 1024
+_SHORTEST_PROMPT = 64
+
+type _State = tuple[jax.Array, jax.Array, Cache]  # Each row's next token, and its position.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +72,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(command: Command, folder: Path) -> None:
     device = jax.devices()[0]
     note(f"Exporting {command.model} on {device.device_kind}")
-    engine = Engine.load(command.model, command.dtype, command.quantize, adapter=command.adapter)
-    decoder, context = engine._decoder, min(command.context, engine._context)
-    widths = sorted({min(decoder.padded_length(2**i), context) for i in range(32)})
-    programs = _programs(decoder, command.batch, widths)
+    keep_compiled_programs()
+    model, source = load_with_folder(
+        command.model, command.dtype, command.quantize, command.adapter
+    )
+    tokenizer, context = Tokenizer.read(source), min(command.context, model.context)
+    widths = sorted({min(_SHORTEST_PROMPT << i, context) for i in range(32)})
+    programs = _programs(model, min(model.vocabulary, tokenizer.size), command.batch, widths)
 
     with pk.explain() as choices:
         jax.eval_shape(programs["decode"][0], *programs["decode"][1])
@@ -79,8 +89,8 @@ def _run(command: Command, folder: Path) -> None:
         exported = jax.export.export(jax.jit(function), platforms=platforms)(*operands)
         (folder / f"{name}.jax").write_bytes(exported.serialize())
 
-    np.savez(folder / "weights.npz", *decoder._weights)
-    engine._tokenizer.write(folder)
+    np.savez(folder / "weights.npz", *jax.tree.leaves(model))
+    tokenizer.write(folder)
     description = {
         "version": FORMAT_VERSION,
         "jax": jax.__version__,
@@ -89,50 +99,61 @@ def _run(command: Command, folder: Path) -> None:
         "batch": command.batch,
         "context": context,
         "prompt_widths": widths,
-        **engine._tokenizer.special_ids,
+        **tokenizer.special_ids,
     }
     (folder / "export.json").write_text(json.dumps(description, indent=2) + "\n")
     note(f"It runs on {description['kernels_for'] or ' and '.join(platforms)}")
 
 
 def _programs(
-    decoder: Decoder, batch: int, widths: Sequence[int]
+    model: LanguageModel, vocabulary: int, batch: int, widths: Sequence[int]
 ) -> dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]:
     """Each with its operands. They take lists and dicts, since a reader has none of our classes."""
-    weights, lengths = decoder._weights, np.ones(batch, np.int32)
-    keys, one = np.zeros((batch, 2), np.uint32), np.float32(1)
-    sampling = Sampler(keys, one, np.int32(1), one)._asdict()
-    prompts = [jax.ShapeDtypeStruct((batch, width), np.int32) for width in widths]
+    (weights, structure), context = jax.tree.flatten(model), widths[-1]
+    steps = 1 if jax.default_backend() == "cpu" else 16  # A call costs the host several GPU steps.
 
-    def start(weights: Any, tokens: Any, lengths: Any, sampling: Any) -> Any:
-        state = decoder._prefill(weights, tokens, lengths, _any_sampler(sampling))
-        return state._replace(cache=grow(state.cache, widths[-1]))
-
-    state, structure = jax.tree.flatten(
-        jax.eval_shape(start, weights, prompts[0], lengths, sampling)
-    )
+    def start(weights: Any, tokens: Any, lengths: Any, sampling: Any) -> _State:
+        """The padding after each prompt is cached too, and decoding overwrites it."""
+        model, width = structure.unflatten(weights), tokens.shape[1]
+        cache = model.new_cache(batch * pages_for(context))
+        rows = Rows.of_batch(batch, context, width, width)
+        hidden, cache = model.step(tokens, jnp.arange(width), cache, rows)
+        logits = model.logits(hidden[jnp.arange(batch), lengths - 1])
+        return _draw(logits[:, :vocabulary], lengths, sampling), lengths, cache
 
     def prefill(*operands: Any) -> tuple[list[jax.Array], jax.Array]:
         state = start(*operands)
-        return jax.tree.leaves(state), state.tokens[None]
+        return jax.tree.leaves(state), state[0][None]
 
     def decode(weights: Any, state: Any, sampling: Any) -> tuple[list[jax.Array], jax.Array]:
-        state = jax.tree.unflatten(structure, state)
-        state, tokens = decoder._decode(weights, state, _any_sampler(sampling))
+        model = structure.unflatten(weights)
+
+        def step(state: _State, _: None) -> tuple[_State, jax.Array]:
+            tokens, positions, cache = state
+            rows = Rows.of_batch(batch, context, positions + 1)
+            [hidden], cache = model.step(tokens[None], positions, cache, rows)
+            tokens = _draw(model.logits(hidden)[:, :vocabulary], positions + 1, sampling)
+            return (tokens, positions + 1, cache), tokens
+
+        state, tokens = jax.lax.scan(step, layout.unflatten(state), length=steps, unroll=steps == 1)
         return jax.tree.leaves(state), tokens
 
+    lengths, keys, one = np.ones(batch, np.int32), np.zeros((batch, 2), np.uint32), np.float32(1)
+    sampling = {"keys": keys, "temperature": one, "top_k": np.int32(1), "top_p": one}
+    prompts = [jax.ShapeDtypeStruct((batch, width), np.int32) for width in widths]
+    state, layout = jax.tree.flatten(jax.eval_shape(start, weights, prompts[0], lengths, sampling))
     return {
         **{f"prefill-{p.shape[1]}": (prefill, (weights, p, lengths, sampling)) for p in prompts},
         "decode": (decode, (weights, state, sampling)),
     }
 
 
-def _any_sampler(sampling: dict[str, Any]) -> Any:
+def _draw(logits: jax.Array, positions: jax.Array, sampling: dict[str, Any]) -> jax.Array:
     """One program must serve every setting, so it chooses its kind of sampling as it runs."""
-    greedy = Sampler(sampling["keys"], None, None, None)
-    warm = sampling["temperature"] > COLDEST
-    return lambda *operands: jax.lax.cond(
-        warm, lambda: Sampler(**sampling)(*operands), lambda: greedy(*operands)
+    return jax.lax.cond(
+        sampling["temperature"] > COLDEST,
+        lambda: Sampler(**sampling).draw_filtered(logits, positions),
+        lambda: logits.argmax(axis=1).astype(jnp.int32),
     )
 
 

@@ -3,19 +3,25 @@
 import collections
 import contextlib
 import dataclasses
+import json
 import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from rich.console import Console
 
-from configs.command import implementation, note, plain_errors
+from configs.command import implementation, note, plain_errors, track
 from configs.parse import parse
+from infer.engine import jsonl
 from infer.engine.api import Engine, Stream
-from infer.engine.sampling import Options, Sampler
+from infer.engine.intake import is_chat
+from infer.engine.options import Options, Request
+
+_TEXT_ON_TERMINAL = threading.Event()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +39,10 @@ class Command(Options):
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       explain: List each op with its shapes and implementation, instead of generating.
+      input: A JSONL file with a prompt or a chat on each line, or - for standard input.
+      output: A new file for the results of --input; by default standard output.
+      cache_tokens: The size of the KV cache; by default it follows the free memory.
+      template_arguments: For the chat template, such as {"enable_thinking": false}.
     """
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -45,10 +55,31 @@ class Command(Options):
     explain: bool = False
     quantize: str | None = None
     adapter: str = ""
+    input: str = ""
+    output: str = ""
+    cache_tokens: int | None = None
+    template_arguments: str = ""
 
     @property
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        try:
+            return {"template_arguments": json.loads(self.template_arguments or "null")}
+        except ValueError as error:
+            raise ValueError(f"template_arguments must be a JSON object: {error}") from None
+
+    def check(self) -> None:
+        super().check()
+        if self.input and self.interactive:
+            raise ValueError("give either --input or --interactive")
+        scored = self.logprobs is not None or self.prompt_logprobs
+        if not self.input and (self.output or self.n > 1 or scored):
+            raise ValueError("--output, --n and log-probabilities need --input, which writes JSONL")
+        if self.output and Path(self.output).expanduser().exists():
+            raise ValueError(f"{self.output} exists: choose another --output")
 
     @property
     def opening(self) -> list[dict[str, str]]:
@@ -64,28 +95,65 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(command: Command) -> None:
+    lines, chat_options = jsonl.read(command.input) if command.input else [], command.chat_options
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     engine = Engine.load(
-        command.model, command.dtype, command.quantize, adapter=command.adapter, progress=_progress
+        command.model,
+        command.dtype,
+        command.quantize,
+        adapter=command.adapter,
+        cache_tokens=command.cache_tokens,
+        progress=_progress,
     )
-    tokenizer, context = engine._tokenizer, engine._context
+    has_template = engine._tokenizer.template is not None
     if command.interactive and not command.explain:
-        if tokenizer.template is None:
+        if not has_template:
             raise ValueError(f"--interactive needs a chat template, and {command.model} has none")
         return _converse(engine, command)
+    if command.chat and not has_template:
+        note("This model has no chat template, so it continues the prompt as it is.")
 
-    if command.chat and tokenizer.template:
-        messages = [*command.opening, {"role": "user", "content": command.prompt}]
-        prompt = tokenizer.encode_chat(messages, context)
-    else:
-        if command.chat:
-            note("This model has no chat template, so it continues the prompt as it is.")
-        prompt = tokenizer.encode(command.prompt, context)
-    stream = engine._stream(prompt, command.options)
+    def prepared(request: Request) -> tuple[Request, bool]:
+        """The request with the command's chat settings, and whether it is a chat."""
+        prompt = request.prompt
+        if command.chat and has_template and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if not is_chat(prompt):
+            return request, False
+        opening = [] if prompt[0].get("role") == "system" else command.opening
+        return Request([*opening, *prompt], **chat_options | request.options), True
+
+    if command.input and not command.explain:
+        return _answer_file(engine, command, lines, prepared)
+    stream = engine._stream(*prepared(Request(command.prompt)), command.options)
     if command.explain:
-        _explain(engine, prompt, command)
+        _explain(engine, len(stream._transcript.prompt))
     else:
         _show(stream)
+
+
+def _answer_file(
+    engine: Engine,
+    command: Command,
+    lines: list[jsonl.Line],
+    prepared: Callable[[Request], tuple[Request, bool]],
+) -> None:
+    """Every line is checked first. Each result is written as soon as those before it are."""
+    call, rows = engine._intake.call(command.options), []
+    for line in lines:
+        with jsonl.blaming(line.place):
+            rows += [(line, each) for each in call.transcripts(*prepared(line.request))]
+    start, tokens = time.perf_counter(), 0
+    with (
+        Path(command.output).expanduser().open("x", encoding="utf-8")
+        if command.output
+        else contextlib.nullcontext(sys.stdout)
+    ) as out:
+        results = track(engine._run([each for _, each in rows]), "Generating", len(rows))
+        for result, (line, _) in zip(results, rows, strict=True):
+            print(jsonl.formatted(line, result), file=out, flush=True)
+            tokens += len(result.token_ids)
+    note(f"{len(rows)} completions, {tokens} tokens, in {time.perf_counter() - start:.1f} s")
 
 
 def _converse(engine: Engine, command: Command) -> None:
@@ -100,7 +168,7 @@ def _converse(engine: Engine, command: Command) -> None:
         elif line.strip():
             asked = [*messages, {"role": "user", "content": line.strip()}]
             try:
-                stream = engine.stream_chat(asked, **command.options)
+                stream = engine.stream_chat(asked, **command.options, **command.chat_options)
             except ValueError as error:
                 note(f"error: {error}. The chat is as it was; /reset starts a new one.")
                 continue
@@ -111,6 +179,9 @@ def _converse(engine: Engine, command: Command) -> None:
 def _show(stream: Stream) -> None:
     for piece in stream:
         print(piece, end="", flush=True)
+        if sys.stdout.isatty():
+            _TEXT_ON_TERMINAL.set()
+    _TEXT_ON_TERMINAL.clear()
     print(flush=True)
     result = stream.completion
     wait, rate = result.seconds_to_first_token, result.tokens_per_second
@@ -120,9 +191,8 @@ def _show(stream: Stream) -> None:
     )
 
 
-def _explain(engine: Engine, prompt: list[int], options: Options) -> None:
-    sampler = Sampler.of(options, np.zeros((1, 2), np.uint32))
-    for program, choices in engine._decoder.explain([prompt], sampler).items():
+def _explain(engine: Engine, prompt_length: int) -> None:
+    for program, choices in engine._loop.runner.explain(prompt_length).items():
         print(program)
         for choice, count in collections.Counter(choices).items():
             print(f"{count:5} × {choice.op}({choice.operands})")
@@ -131,7 +201,11 @@ def _explain(engine: Engine, prompt: list[int], options: Options) -> None:
 
 @contextlib.contextmanager
 def _progress(label: str) -> Iterator[None]:
+    """Shows nothing in the middle of a text, whose line a spinner would erase."""
     start = time.perf_counter()
+    if _TEXT_ON_TERMINAL.is_set():
+        yield
+        return
     with Console(stderr=True).status(label):
         yield
     note(f"{label}: {time.perf_counter() - start:.1f} s")

@@ -82,7 +82,7 @@ def _perplexity(model: LanguageModel, tokens: np.ndarray, window: int) -> float:
     """Windows do not overlap. Every token but a window's first is predicted, and counts alike."""
     rows = max(min(_TOKENS_AT_ONCE, len(tokens)) // window, 1)
     padded = np.pad(tokens, (0, -len(tokens) % (rows * window)), constant_values=_IGNORED)
-    loss, total, count = jax.jit(LanguageModel._loss), 0.0, 0
+    loss, total, count = jax.jit(LanguageModel.loss), 0.0, 0
     for batch in track(padded.reshape(-1, rows, window), "Scoring"):
         if predicted := int((batch[:, 1:] != _IGNORED).sum()):
             total += predicted * float(loss(model, batch[:, :-1].clip(0), batch[:, 1:]))

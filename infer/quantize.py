@@ -1,7 +1,6 @@
 """The command `python -m infer.quantize`."""
 
 import dataclasses
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,8 +15,7 @@ from infer.text.tokenizer import Tokenizer
 from models.calibration import calibrate
 from models.checkpoint.lora import is_adapter
 from models.checkpoint.read import Checkpoint
-from models.checkpoint.write import save_quantized
-from models.files import hub
+from models.checkpoint.write import copy_tokenizer, save_quantized
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
 
@@ -76,14 +74,12 @@ def _run(command: Command, scheme: Scheme, folder: Path) -> None:
     scheme = scheme.settled(linears(checkpoint.model).values())
     if command.calibration:
         layers = calibrate(checkpoint, scheme, _windows(command, checkpoint))
-        for _ in track(layers, "Calibrating", len(checkpoint.model._layers())):
+        for _ in track(layers, "Calibrating", len(checkpoint.model.blocks())):
             pass
     else:
         checkpoint.read(scheme)
     save_quantized(checkpoint, scheme, folder)
-    for name in hub.TOKENIZER:
-        if (file := checkpoint.folder / name).exists():
-            shutil.copyfile(file, folder / name)
+    copy_tokenizer(checkpoint.folder, folder)
     before = sum(file.stat().st_size for file in {t.file for t in checkpoint.stored.values()})
     after = (folder / "model.safetensors").stat().st_size
     groups = f"groups of {scheme.group_size}" if scheme.group_size else "a scale for each output"

@@ -39,9 +39,9 @@ def calibrate(checkpoint: Checkpoint, scheme: Scheme, windows: np.ndarray) -> It
     model = checkpoint.read(only=r"(?!\w+\.\d+\.)")
     rows, positions = max(_TOKENS_AT_ONCE // windows.shape[1], 1), jnp.arange(windows.shape[1])
     batches = [jnp.asarray(windows[first : first + rows]) for first in range(0, len(windows), rows)]
-    exact, (shared, *_) = zip(*(model._start(batch, positions) for batch in batches), strict=True)
+    exact, (shared, *_) = zip(*(model.embed(batch, positions) for batch in batches), strict=True)
     ours = exact
-    for index, block in enumerate(model._layers()):
+    for index, block in enumerate(model.blocks()):
         checkpoint.read(only=r"\w+" + re.escape(f".{index}."))
         dense, layers = jax.tree.map(lambda leaf: leaf, block), linears(block)
         for names in _by_input(block, exact[0], shared):

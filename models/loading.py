@@ -10,7 +10,7 @@ from models.checkpoint.read import Checkpoint
 from models.files import hub
 from models.files.json_config import Settings
 from models.quantization.scheme import Scheme
-from models.text.base import LanguageModel
+from models.text.base import LanguageModel, Origin
 from models.vision.checkpoint import ImageCheckpoint, is_classifier
 
 
@@ -65,12 +65,14 @@ def load_with_folder(
     elif adapter:
         lora = Adapter.open(adapter)
     checkpoint = Checkpoint.open(source, dtype, quantizing=scheme is not None)
-    if lora is None:
-        return checkpoint.read(scheme), checkpoint.folder
-    lora.check(checkpoint.model)
-    lora.install(checkpoint.read(scheme), checkpoint.dtype)
-    has_tokenizer = (lora.folder / "tokenizer.json").exists()
-    return checkpoint.model, lora.folder if has_tokenizer else checkpoint.folder
+    if lora:
+        lora.check(checkpoint.model)
+    model, folder = checkpoint.read(scheme), checkpoint.folder
+    if lora:
+        lora.install(model, checkpoint.dtype)
+        folder = lora.folder if (lora.folder / "tokenizer.json").exists() else folder
+    model.origin = Origin(checkpoint.settings.values, folder.absolute())
+    return model, folder
 
 
 def _classifies(source: hub.Source) -> bool:

@@ -47,6 +47,14 @@ def decode(head_dim):
     return step, array(1, 32, head_dim), cache, lengths, array(1, 8, head_dim)
 
 
+def paged(head_dim):
+    def step(q, pages, table, new):
+        return pk.paged_attention(q, pages, -pages, table, table[:, 0], table[:, 1], new=(new, new))
+
+    q, new = (array(512, heads, head_dim) for heads in (32, 8))
+    return step, q, array(999, 64, 8, head_dim), array(256, 64, dtype=jnp.int32), new
+
+
 def normed(x, scale, gate, up):
     dense = not isinstance(gate, pk.Quantized)
     return pk.gated_matmul(x, gate, up, transpose_w=dense, norm=(scale, 1e-5))
@@ -97,6 +105,8 @@ def cases():
         "attention128": attention(128),
         "decode64": decode(64),
         "decode128": decode(128),
+        "paged64": paged(64),
+        "paged128": paged(128),
         "memory_bound": gradients(memory_bound, array(8, 32, 32, 2048), array(1024)),
     }
 

@@ -65,6 +65,13 @@ def attention():
     yield both_ways(unordered, (1, 70, 2, 40), kv, kv)
     q, cache, new = normals((3, 3, 72), (3, 301, 1, 72), (3, 1, 72))
     yield pk.decode_attention(q, cache, -cache, np.array([0, 301, 302]), new=(new, new))
+    q, pages, new = normals((140, 3, 72), (7, 64, 1, 72), (140, 1, 72))
+    table, lengths = (
+        np.int32([[6, 0, 3], [1, 5, 9], [2, 9, 9]]),
+        np.int32([[190, 65, 7], [131, 1, 3]]),
+    )
+    yield pk.paged_attention(q, pages, -pages, table, *lengths, window=99, new=(new, new))
+    yield pk.paged_attention(q[:3], pages, -pages, table, lengths[0], new=(new[:3], new[:3]))
 
 
 def memory_bound():

@@ -11,14 +11,14 @@ from flax import nnx
 
 import pallas_kernels as pk
 from benchmarks.ops import dense as kernels
-from benchmarks.ops import gradients, quantized, vision
+from benchmarks.ops import gradients, paged, quantized, vision
 from benchmarks.random_llama import LLAMA_1B
 from models.diffusion.flux_block import SingleStreamBlock
 from models.files.json_config import Settings
 from models.nn.dropout import Dropout
 from models.nn.layers import Init
 from models.nn.linear import linears
-from models.text.cache import grow
+from models.text.cache import Rows
 from models.text.gpt2 import GPT, GPTConfig
 from models.text.llama import Llama
 from models.vision.checkpoint import build
@@ -61,20 +61,31 @@ def assert_only_kernels(function, *operands):
     return text
 
 
+def prefill_and_decode(model, tokens):
+    batch, seq = tokens.shape
+    cache, rows = model.new_cache(batch * 16), Rows.of_batch(batch, 1024, seq, seq)
+    hidden, cache = model.step(tokens, jnp.arange(seq), cache, rows)
+    rows = Rows.of_batch(batch, 1024, seq + 1)
+    step, _ = model.step(tokens[:, :1], jnp.full(1, seq), cache, rows)
+    return model.logits(hidden), model.logits(step)
+
+
+def padded_weights(text):
+    return re.findall(r"stablehlo\.pad .* : \(tensor<(?:1x)?(\d+x\d+)xbf16>", text)
+
+
 @pytest.mark.parametrize(("batch", "seq"), [(1, 313), (64, 512)])
 @pytest.mark.parametrize("name", MODELS)
 def test_real_models(name, batch, seq):
     model_class, config = MODELS[name]
     model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
-
-    def prefill_and_decode(model, tokens):
-        hidden, cache = model._hidden(tokens, jnp.arange(seq))
-        step, _ = model._hidden(tokens[:, :1], jnp.full((batch, 1), seq), grow(cache, 1024))
-        return model._logits(hidden), model._logits(step)
-
     text = assert_only_kernels(prefill_and_decode, model, abstract(batch, seq, dtype=jnp.int32))
-    padded = re.findall(r"stablehlo\.pad .* : \(tensor<([\dx]+)xbf16>", text)
-    assert all(shape.count("x") == 3 for shape in padded)  # The cache, and never a weight.
+    assert not padded_weights(text)
+
+
+def test_a_padded_weight_would_be_noticed():
+    text = lower_for_cuda(pk.matmul, abstract(128, 576), abstract(576, 100))
+    assert padded_weights(text) == ["576x100"]
 
 
 @pytest.mark.parametrize(
@@ -94,10 +105,6 @@ def test_quantized_models(name, batch, scheme):
     for layer in linears(model).values():
         w = abstract(layer.inputs, layer.outputs)
         layer.weight.set_value(jax.eval_shape(lambda w: pk.quantize(w, **scheme), w))
-
-    def prefill_and_decode(model, tokens):
-        hidden, cache = model._hidden(tokens, jnp.arange(313))
-        return hidden, model._hidden(tokens[:, :1], jnp.full((batch, 1), 313), grow(cache, 1024))
 
     text = assert_only_kernels(prefill_and_decode, model, abstract(batch, 313, dtype=jnp.int32))
     names = ["quant_prefill", "quant_gemv" if batch == 1 else "quant_decode"]
@@ -159,14 +166,16 @@ def test_training(name, rate):
     model = jax.tree.map(lambda w: w if w.ndim > 1 else w.update(dtype=jnp.float32), model)
 
     def loss(model, tokens):
-        return model._loss(tokens, tokens, Dropout(rate, jax.random.key(0)), remat=True)
+        return model.loss(tokens, tokens, dropout=Dropout(rate, jax.random.key(0)), remat=True)
 
     text = assert_only_kernels(jax.grad(loss), model, abstract(8, 313, dtype=jnp.int32))
     assert not re.search(r"stablehlo\.transpose .*xbf16>", text)
 
 
 @pytest.mark.parametrize(
-    "case", [*kernels.cases(), *gradients.cases(), *vision.cases()], ids=lambda case: case.name
+    "case",
+    [*kernels.cases(), *paged.cases(), *gradients.cases(), *vision.cases()],
+    ids=lambda case: case.name,
 )
 def test_benchmark_cases(case):
     assert_only_kernels(case.ours, *(abstract(*shape, dtype=case.dtype) for shape in case.shapes))
@@ -184,6 +193,18 @@ def test_attention_with_every_option(head_dim):
 
     q, k = (abstract(2, 313, heads, head_dim, dtype=jnp.float16) for heads in (8, 2))
     assert_only_kernels(attend, q, k, abstract(2, 313, dtype=jnp.int32))
+
+
+@pytest.mark.parametrize("head_dim", [96, 256])
+def test_paged_attention_with_every_option(head_dim):
+    def attend(q, pages, table, new):
+        lengths = table[:, 0], table[:, 1]
+        return pk.paged_attention(q, pages, -pages, table, *lengths, window=99, new=(new, new))
+
+    q, new = (abstract(313, heads, head_dim) for heads in (6, 2))
+    assert_only_kernels(
+        attend, q, abstract(50, 128, 2, head_dim), abstract(5, 9, dtype="int32"), new
+    )
 
 
 @pytest.mark.parametrize("m", [64, 8192])
@@ -230,6 +251,7 @@ def test_the_flux_block():
         (test_training, ("GPT-2", 0.1)),
         (test_attention_with_every_option, (128,)),
         (test_attention_with_every_option, (256,)),
+        (test_paged_attention_with_every_option, (256,)),
     ],
 )
 def test_on_the_portable_tier_with_the_least_shared_memory(test, arguments):

@@ -1,31 +1,30 @@
 """Prefill and decoding through `Engine`, beside the XLA path and PyTorch, with random weights."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import pallas_kernels as pk
 from benchmarks import random_llama
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
-from benchmarks.ops.dense import cudnn_attention
-from benchmarks.random_llama import LLAMA_1B, LLAMA_8B, words
+from benchmarks.peers import xla_llama
+from benchmarks.random_llama import LLAMA_1B, LLAMA_8B
 from infer import Engine
 from models.text.base import LanguageModel
-from models.text.cache import grow
+from models.text.cache import Rows, pages_for
 from models.text.llama_config import LlamaConfig
-from pallas_kernels.attention.reference import appended
 from pallas_kernels.testing import check_parity
 
 _RUNS = 3
+_RANDOM = np.random.default_rng(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +36,24 @@ class Job:
     prompt: int = 64
     cache: int = 1024
 
+    @property
+    def only_prompt(self) -> bool:
+        return self.cache == self.prompt + 1
+
     def tokens_per_second(self, engine: Engine, **options: Any) -> float:
-        prompts = [words(self.prompt, row) for row in range(self.batch)]
+        """The prompts are new each time, so that none is found in the cache."""
+        prompts = _RANDOM.integers(self.config.vocabulary, size=(self.batch, self.prompt)).tolist()
+        if self.only_prompt:
+            return (
+                self.prompt / engine.generate(prompts, max_new_tokens=1)[0].seconds_to_first_token
+            )
         options["max_new_tokens"] = self.cache - self.prompt
-        if self.cache == self.prompt + 1:  # Only the prompt counts.
-            return self.prompt / engine.generate(prompts, **options)[0].seconds_to_first_token
         if self.batch == 1:
             return engine.stream(*prompts, **options).completion.tokens_per_second
-        return sum(row.tokens_per_second for row in engine.generate(prompts, **options))
+        # Only decoding counts. With their prompts in the cache, the rows start together.
+        engine.generate(prompts, max_new_tokens=1)
+        results = engine.generate([[*prompt, 0] for prompt in prompts], **options)
+        return sum(row.tokens_per_second for row in results)
 
 
 _SMALL, _LARGE = Job(LLAMA_1B), Job(LLAMA_8B)
@@ -66,9 +75,12 @@ def check(model: LanguageModel, job: Job = _SMALL) -> None:
     """A prompt and a step, for up to two of the rows."""
 
     def prefill_and_step(model: LanguageModel, tokens: jax.Array) -> jax.Array:
-        _, cache = model._hidden(tokens, jnp.arange(job.prompt))
-        positions = jnp.full((len(tokens), 1), job.prompt)
-        return model._logits(model._hidden(tokens[:, :1], positions, grow(cache, job.cache))[0])
+        batch, length = tokens.shape
+        cache = model.new_cache(batch * pages_for(job.cache))
+        rows = Rows.of_batch(batch, job.cache, length, length)
+        _, cache = model.step(tokens, jnp.arange(length), cache, rows)
+        rows = Rows.of_batch(batch, job.cache, length + 1)
+        return model.logits(model.step(tokens[:, :1], jnp.full(1, length), cache, rows)[0])
 
     tokens = jnp.arange(min(job.batch, 2) * job.prompt).reshape(-1, job.prompt)
     check_parity(prefill_and_step, model, tokens)
@@ -124,41 +136,25 @@ def _measure(job: Job) -> dict[str, float]:
     check(random_llama.build(random_llama.shortened(job.config, 2)), job)
     model = random_llama.build(job.config)
     tokenizer = random_llama.numbered_words(job.config.vocabulary)
-    engine = Engine(model, tokenizer)
+    engine = Engine(model, tokenizer, cache_tokens=2 * job.batch * job.cache)
 
     def on_kernels(**options: Any) -> float:
         with pk.use_implementation("pallas"):
             return job.tokens_per_second(engine, **options)
 
-    def through_xla(cudnn: bool, engine: Engine) -> float:
-        with pk.use_implementation("xla"), _with_cudnn() if cudnn else contextlib.nullcontext():
-            return job.tokens_per_second(engine)
+    def through_xla() -> float:
+        prefill, step = timer()
+        return job.prompt / prefill if job.only_prompt else job.batch / step
 
     long = job.prompt > _SMALL.prompt
-    peer = functools.partial(through_xla, long, Engine(model, tokenizer))
+    timer = xla_llama.timer(model, job.batch, job.prompt, job.cache, cudnn=long)
     contenders: dict[str, Callable[[], float]] = {
         "ours": on_kernels,
-        "XLA with cuDNN" if long else "XLA": peer,
+        "XLA with cuDNN" if long else "XLA": through_xla,
     }
     if job == _SMALL:
         contenders["top-p"] = functools.partial(on_kernels, temperature=0.8, top_p=0.9, seed=0)
     return medians(contenders)
-
-
-@contextlib.contextmanager
-def _with_cudnn() -> Iterator[None]:
-    """Gives the models that are traced in a `with` block cuDNN's attention."""
-
-    def attend(*qkv: jax.Array, **_: Any) -> jax.Array:
-        return cudnn_attention(*qkv, is_causal=True)
-
-    def decode(q: jax.Array, k: jax.Array, v: jax.Array, lengths: Any, new: Any, **_: Any) -> Any:
-        k, v = appended((k, v), tuple(x[:, 0] for x in new), lengths)
-        valid: Any = {"query_seq_lengths": jnp.ones_like(lengths), "key_value_seq_lengths": lengths}
-        return cudnn_attention(q, k, v, **valid), k, v
-
-    with mock.patch.multiple(pk, flash_attention=attend, decode_attention=decode):
-        yield
 
 
 def _torch(job: Job, int4: bool) -> float:

@@ -18,7 +18,8 @@ TABLE_HEAD = "| Case | Ours | Rate | Peers | Ratio |\n|---|---|---|---|---|"
 def table_row(result: Result) -> str:
     peers = "; ".join(f"{name} {value:.1f}" for name, value in result.peers.items())
     cells = result.name, f"{result.ours:.1f} {result.unit}", result.rate, peers
-    return f"| {' | '.join(cells)} | {result.ratio:.2f}× |"
+    ratio = "" if result.ratio is None else f"{result.ratio:.2f}×"
+    return f"| {' | '.join(cells)} | {ratio} |"
 
 
 def save(results: Sequence[Result], path: Path) -> None:
@@ -35,7 +36,8 @@ def save(results: Sequence[Result], path: Path) -> None:
 
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([f"{r.name} vs {r.peer}" for r in results], [r.ratio for r in results])
+    ratios = {f"{r.name} vs {r.peer}": r.ratio for r in results if r.ratio is not None}
+    bars = axes.barh(list(ratios), list(ratios.values()))
     axes.bar_label(bars, fmt="%.2f×", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.1, y=0.02)

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from benchmarks.harness.result import Result
+from benchmarks.peers.xla_llama import cudnn_attention
 from pallas_kernels.testing import check_parity
 from pallas_kernels.timing import kernel_microseconds
 
 _LARGE = (4096, 4096, 4096), (8192, 4096, 14336), (16384, 768, 3072)
-
-cudnn_attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
 @dataclasses.dataclass(frozen=True)

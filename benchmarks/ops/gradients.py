@@ -12,7 +12,8 @@ import optax
 
 import pallas_kernels as pk
 from benchmarks.harness.result import Result
-from benchmarks.ops.dense import Case, cudnn_attention
+from benchmarks.ops.dense import Case
+from benchmarks.peers.xla_llama import cudnn_attention
 from pallas_kernels.testing import with_gradients
 
 LOSS_MEMORY = "loss temporaries"

@@ -1,25 +1,29 @@
-"""Generation from text to text."""
+"""`Engine` and `Stream`: generation from text to text."""
 
-import collections
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.typing import DTypeLike
 
-from infer.engine.decoder import Decoder, Progress
-from infer.engine.sampling import Options, Sampler, row_keys
+from infer.engine.capacity import check_cache_tokens
+from infer.engine.compiler import Progress
+from infer.engine.intake import Intake, as_batch
+from infer.engine.loop import Loop
+from infer.engine.options import Request
+from infer.engine.runner import Runner
 from infer.engine.transcript import Completion, Transcript
-from infer.text.tokenizer import Messages, Tokenizer
+from infer.text.messages import Messages
+from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from models.loading import load_with_folder
 from models.text.base import LanguageModel
 
-_BATCH = 64  # More prompts than this run in several batches.
+type Prompt = str | Sequence[int] | Request
 
 
 def keep_compiled_programs() -> None:
@@ -30,31 +34,45 @@ def keep_compiled_programs() -> None:
 
 
 class Stream:
-    """An iterator over pieces of new text, which join to `completion.text`."""
+    """An iterator over pieces of new text, which join to `completion.text`.
 
-    def __init__(self, pieces: Iterator[str], transcript: Transcript) -> None:
-        self._pieces, self._transcript = pieces, transcript
+    Its request is queued at once, and advances whenever any thread waits for the engine. Dropping
+    the stream cancels it.
+    """
+
+    def __init__(self, loop: Loop, transcript: Transcript) -> None:
+        self._loop, self._transcript = loop, transcript
+        loop.submit([transcript])
+        weakref.finalize(self, loop.cancel, [transcript])
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        transcript = self._transcript
+        self._loop.wait(lambda: transcript.pieces or transcript.completion)
+        if not transcript.pieces:
+            raise StopIteration
+        return transcript.pieces.popleft()
 
     @property
     def completion(self) -> Completion:
         """The whole result. Generates whatever has not been read yet."""
-        collections.deque(self._pieces, maxlen=0)
-        if self._transcript.completion is None:
-            raise RuntimeError("this stream was interrupted")
-        return self._transcript.completion
+        result = _completion(self._loop, self._transcript)
+        self._transcript.pieces.clear()
+        return result
+
+    def cancel(self) -> None:
+        """Ends the text where it is, from any thread. Its pages are free by the next step."""
+        self._loop.cancel([self._transcript])
 
 
 class Engine:
-    """A model with its tokenizer. Make one with `Engine.load`.
+    """A model with its tokenizer, which serves many requests at once. Make one with `Engine.load`.
 
-    Each method takes these options by keyword: `max_new_tokens=256`, `temperature=0` (greedy),
-    `top_k=0` (all), `top_p=1`, `seed=None`, and `stop`, a string or a list of them.
+    Any thread may call any method, and all their requests share each step. Each method takes the
+    options of `docs/inference.md` by keyword, such as `max_new_tokens=256`, `temperature=0`
+    (greedy), `top_p`, `seed`, `stop`, `n` and `logprobs`.
     """
 
     def __init__(
@@ -62,13 +80,13 @@ class Engine:
         model: LanguageModel,
         tokenizer: Tokenizer,
         progress: Progress = contextlib.nullcontext,
+        *,
+        cache_tokens: int | None = None,
     ) -> None:
-        self._tokenizer, self._context, self._vocabulary = (
-            tokenizer,
-            model.context,
-            model.vocabulary,
-        )
-        self._decoder = Decoder(model, min(model.vocabulary, tokenizer.size), progress)
+        runner = Runner(model, min(model.vocabulary, tokenizer.size), cache_tokens, progress)
+        cache = runner.limits.pages * runner.limits.page_size, cache_tokens is not None
+        self._tokenizer, self._loop = tokenizer, Loop(runner)
+        self._intake = Intake(tokenizer, model.context, model.vocabulary, *cache)
 
     @classmethod
     def load(
@@ -78,69 +96,79 @@ class Engine:
         quantize: str | None = None,
         *,
         adapter: hub.Source | None = None,
+        cache_tokens: int | None = None,
         progress: Progress = contextlib.nullcontext,
     ) -> "Engine":
         """Opens a checkpoint as `models.load` does, and turns on JAX's compilation cache.
 
         Args:
+          cache_tokens: the size of the KV cache, for all requests together. By default it follows
+            the GPU's free memory, and takes up to 1 GiB on a CPU.
           progress: `with progress(label):` surrounds each compilation.
         """
+        check_cache_tokens(cache_tokens)
         keep_compiled_programs()
         model, folder = load_with_folder(source, dtype, quantize, adapter)
-        return cls(model, Tokenizer.read(folder), progress)
+        return cls(model, Tokenizer.read(folder), progress, cache_tokens=cache_tokens)
 
-    def generate(self, prompts: str | Sequence[str], **options: Any) -> list[Completion]:
-        """Continues each prompt as if it were alone. No chat template is applied."""
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        encoded = [self._tokenizer.encode(prompt, self._context) for prompt in prompts]
-        settings = self._checked(encoded, options)
-        keys, completions = row_keys(settings.seed, encoded), []
-        for first in range(0, len(encoded), _BATCH):
-            batch = slice(first, first + _BATCH)
-            transcripts, pieces = self._start(encoded[batch], keys[batch], settings)
-            completions += [Stream(pieces, transcript).completion for transcript in transcripts]
-        return completions
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
+        """Continues each prompt as if it were alone. No chat template is applied.
 
-    def stream(self, prompt: str, **options: Any) -> Stream:
+        A prompt is text, token ids or a `Request`. With `n`, a prompt's completions are adjacent.
+        """
+        call = self._intake.call(options)
+        return list(self._run([t for p in as_batch(prompts) for t in call.transcripts(p, False)]))
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Continues one prompt, piece by piece."""
-        return self._stream(self._tokenizer.encode(prompt, self._context), options)
+        return self._stream(prompt, False, options)
 
-    def chat(self, messages: Messages, **options: Any) -> Completion:
-        """Answers a list of `{"role": ..., "content": ...}` through the model's chat template."""
-        return self.stream_chat(messages, **options).completion
+    def chat(
+        self, messages: Messages | Request | Sequence[Messages | Request], **options: Any
+    ) -> Any:
+        """Answers a list of `{"role": ..., "content": ...}` through the model's chat template.
 
-    def stream_chat(self, messages: Messages, **options: Any) -> Stream:
+        It also takes `tools` and `template_arguments`. A list of chats, or an `n` above 1, gives a
+        list of completions.
+        """
+        is_batch = isinstance(messages, list | tuple) and bool(messages)
+        is_batch = is_batch and isinstance(messages[0], list | tuple | Request)  # type: ignore[index]
+        call, chats = self._intake.call(options), as_batch(messages) if is_batch else [messages]
+        results = list(self._run([t for chat in chats for t in call.transcripts(chat, True)]))
+        return results if is_batch or len(results) > 1 else results[0]
+
+    def stream_chat(self, messages: Messages | Request, **options: Any) -> Stream:
         """As `chat`, piece by piece."""
-        return self._stream(self._tokenizer.encode_chat(messages, self._context), options)
+        return self._stream(messages, True, options)
 
-    def _stream(self, prompt: list[int], options: dict[str, Any]) -> Stream:
-        settings = self._checked([prompt], options)
-        [transcript], pieces = self._start([prompt], row_keys(settings.seed, [prompt]), settings)
-        return Stream(pieces, transcript)
+    def warm_up(self) -> None:
+        """Compiles every program now, so that no later request waits for one."""
+        self._loop.warm_up()
 
-    def _checked(self, prompts: list[list[int]], options: dict[str, Any]) -> Options:
-        settings = Options(**options)
-        settings.check()
-        for prompt in prompts:
-            if not 0 < len(prompt) < self._context:
-                raise ValueError(
-                    f"the prompt has {len(prompt)} tokens, but a context of {self._context} "
-                    f"takes 1 to {self._context - 1}"
-                )
-            self._tokenizer.check_embedded(max(prompt), self._vocabulary)
-        return settings
+    def update_weights(self, model: LanguageModel) -> None:
+        """Takes the weights of a model of the same shapes and dtypes, with no compilation.
 
-    def _start(
-        self, prompts: list[list[int]], keys: np.ndarray, options: Options
-    ) -> tuple[list[Transcript], Iterator[str]]:
-        """Returns each row's transcript, and the pieces of text whose reading fills them."""
-        clock = self._decoder.clock
-        rows = [Transcript(self._tokenizer, p, options, self._context, clock) for p in prompts]
-        steps = self._decoder.run(prompts, Sampler.of(options, keys), max(r.limit for r in rows))
+        The arrays are shared, not copied. Nothing that the old weights computed is reused.
+        """
+        self._loop.set_weights(self._loop.runner.checked_weights(model))
 
-        def pieces() -> Iterator[str]:
-            while not all(row.completion for row in rows):
-                yield from filter(None, map(Transcript.push, rows, next(steps)))
-            steps.close()  # Frees the cache.
+    def _stream(self, request: Any, chat: bool, options: dict[str, Any]) -> Stream:
+        transcript, *others = self._intake.call(options, streams=True).transcripts(request, chat)
+        if others:
+            raise ValueError("a stream has one completion, so n must be 1")
+        return Stream(self._loop, transcript)
 
-        return rows, pieces()
+    def _run(self, transcripts: list[Transcript]) -> Iterator[Completion]:
+        """Yields the completions in order. The longest start first, so that all end soonest."""
+        try:
+            self._loop.submit(sorted(transcripts, key=lambda transcript: -transcript.limit))
+            for transcript in transcripts:
+                yield _completion(self._loop, transcript)
+        finally:
+            self._loop.cancel(transcripts)
+
+
+def _completion(loop: Loop, transcript: Transcript) -> Completion:
+    loop.wait(lambda: transcript.completion)
+    assert transcript.completion
+    return transcript.completion

@@ -10,22 +10,30 @@ import os
 import re
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
+import numpy as np
+from jax.extend import core
 
+import models
 import pallas_kernels
 
+_PACKAGES = (
+    Path(pallas_kernels.__file__).parent,
+    Path(models.__file__).parent,
+    Path(__file__).parent,
+)
 # A trace does not show the kernels' inline code. It is read now, as it may be edited later.
-_SOURCES = sorted(Path(pallas_kernels.__file__).parent.rglob("*.py"))
+_SOURCES = sorted(path for package in _PACKAGES for path in package.rglob("*.py"))
 _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 
 
-def kept(function: Callable[..., Any], constants: str) -> Callable[..., Any]:
-    """Wraps a function for `jax.jit`. `constants` must tell apart the arrays that it holds."""
+def kept(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function for `jax.jit`."""
 
     def call(*arguments: Any) -> Any:
         cache = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
@@ -41,20 +49,42 @@ def kept(function: Callable[..., Any], constants: str) -> Callable[..., Any]:
             return arrays
 
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
-        program = flat.trace(*types).jaxpr.pretty_print()
+        jaxpr = flat.trace(*types).jaxpr
+        program = jaxpr.pretty_print()
         if "InterpretGPUParams" in program:  # The simulator calls Python, so it cannot be stored.
             return results.unflatten(flat(*leaves))
-        path = Path(cache) / "lowered" / _key(program, constants)
+        path = Path(cache) / "lowered" / _key(program, jaxpr)
         lowered = _stored(path, lambda: jax.export.export(flat)(*types).serialize())
         return results.unflatten(jax.export.deserialize(lowered).call(*leaves))
 
     return call
 
 
-def _key(program: str, constants: str) -> str:
+def _key(program: str, jaxpr: Any) -> str:
     makers = _SOURCE_HASH, jax.__version__, jaxlib.__version__, jax.devices()[0].device_kind
-    text = re.sub(r" at 0x\w+", "", f"{makers}{jax.config.values}{constants}{program}")
-    return hashlib.sha256(text.encode()).hexdigest()
+    text = re.sub(r" at 0x\w+", "", f"{makers}{jax.config.values}{program}")
+    key = hashlib.sha256(text.encode())
+    for constant in _constants(jaxpr, set()):
+        is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+        key.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+    return key.hexdigest()
+
+
+def _constants(value: Any, seen: set[int]) -> Iterator[Any]:
+    """The arrays in a jaxpr, at any depth. Its text shows only their shapes."""
+    if isinstance(value, tuple | list):
+        for each in value:
+            yield from _constants(each, seen)
+    elif isinstance(value, np.ndarray | jax.Array):
+        yield value
+    elif isinstance(value, core.Literal):
+        yield value.val
+    elif hasattr(value, "eqns") and id(value) not in seen:
+        seen.add(id(value))
+        yield from getattr(value, "consts", ())
+        yield from _constants(getattr(value, "jaxpr", value).outvars, seen)
+        for equation in value.eqns:
+            yield from _constants([*equation.invars, *equation.params.values()], seen)
 
 
 def _stored(path: Path, make: Callable[[], bytearray]) -> bytearray:

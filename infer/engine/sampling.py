@@ -1,104 +1,108 @@
-"""Chooses the next token, on the device."""
+"""Chooses each row's next token on the device, by settings that are data."""
 
-import collections
-import dataclasses
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import os
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax import lax
 
 import pallas_kernels as pk
+from infer.engine.options import COLDEST, MOST_LOGPROBS, Options
 
-COLDEST = 1e-30  # Up to this temperature, decoding is greedy.
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """How to generate.
-
-    Args:
-      max_new_tokens: The most tokens to generate for each prompt.
-      temperature: 0 always takes the likeliest token.
-      top_k: Sample among so many of the likeliest tokens; 0 for all.
-      top_p: Then among the fewest whose probabilities add up to this.
-      seed: Makes sampling repeatable.
-      stop: A string that ends the text, and is left out of it. There can be several.
-    """
-
-    max_new_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    stop: str | tuple[str, ...] = ()
-
-    @property
-    def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-
-    def check(self) -> None:
-        counts = {
-            "max_new_tokens": self.max_new_tokens,
-            "top_k": self.top_k,
-            "seed": self.seed or 0,
-        }
-        for name, count in counts.items():
-            if not isinstance(count, int | np.integer) or count < 0:
-                raise ValueError(f"{name} must be a whole number, 0 or more, not {count!r}")
-        if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"temperature must be 0 or more, not {self.temperature}")
-        if not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
-        if not all(isinstance(stop, str) and stop for stop in self.stops):
-            raise ValueError(f"stop must be strings that are not empty, not {self.stop!r}")
+_BLOCK = 128  # Tokens that `_likeliest` looks at together.
 
 
 class Sampler(NamedTuple):
-    """Arrays, so that no value needs a new compilation; or None for what is not used.
+    """Each row's settings. They travel to the device as one matrix of 32-bit words."""
 
-    To choose on the device instead, XLA would wait for the host at every token.
-    """
+    keys: Any  # [rows, 2]
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any = None
+    repetition_penalty: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
 
-    keys: ArrayLike  # [batch, 2]
-    temperature: ArrayLike | None
-    top_k: ArrayLike | None
-    top_p: ArrayLike | None
+    @staticmethod
+    def pack(options: Options, key: np.ndarray) -> np.ndarray:
+        """One row of that matrix."""
+        warm = options.temperature > COLDEST
+        top_k = min(options.top_k, 2**30) or np.inf
+        filters = (top_k, options.top_p, options.min_p) if warm else (np.inf, 1, 0)
+        penalties = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
+        values = np.array([min(options.temperature, 1e30) * warm, *filters, *penalties], np.float32)
+        return np.concatenate([key.view(np.int32), values.view(np.int32)])
 
     @classmethod
-    def of(cls, options: Options, keys: np.ndarray) -> "Sampler":
-        if options.temperature <= COLDEST:
-            return cls(keys, None, None, None)
-        top_k = np.int32(min(options.top_k, 2**31 - 1)) if options.top_k else None
-        top_p = np.float32(options.top_p) if options.top_p < 1 else None
-        return cls(keys, np.float32(options.temperature), top_k, top_p)
+    def unpack(cls, words: jax.Array) -> "Sampler":
+        keys = lax.bitcast_convert_type(words[:, :2], jnp.uint32)
+        return cls(keys, *jnp.unstack(lax.bitcast_convert_type(words[:, 2:], jnp.float32), axis=1))
 
-    @property
-    def kind(self) -> str:
-        """Each kind has programs of its own."""
-        if self.temperature is None:
-            return "greedy"
-        return (
-            " and ".join(n for n in ("top_k", "top_p") if getattr(self, n) is not None) or "sampled"
+    def draw(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
+        """By the temperature alone, with the Gumbel-max trick. At 0 this is the argmax."""
+        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))
+        scores = logits + self.temperature[:, None] * noise(self._keys(positions))
+        return scores.argmax(axis=1).astype(jnp.int32)
+
+    def draw_filtered(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
+        """With the same random numbers as `draw`, so a row's token is the same from either."""
+        settings = self.temperature, self.top_k, self.top_p
+        drawn = pk.sample(logits, self._keys(positions), *settings, min_p=self.min_p)
+        return jnp.where(self.temperature > COLDEST, drawn, logits.argmax(axis=1).astype(jnp.int32))
+
+    def penalized(self, logits: jax.Array, seen: jax.Array, bias: jax.Array) -> jax.Array:
+        """`seen` is twice the times that a token was generated, plus one if the prompt has it."""
+        logits, factor, times = logits + bias, self.repetition_penalty[:, None], seen // 2
+        logits = jnp.where(
+            seen > 0, jnp.where(logits > 0, logits / factor, logits * factor), logits
+        )
+        logits -= jnp.where(times > 0, self.presence_penalty[:, None], 0)
+        return logits - self.frequency_penalty[:, None] * times.astype(jnp.float32)
+
+    def _keys(self, positions: jax.Array) -> jax.Array:
+        """A token's random numbers depend on its sequence's key and its position alone."""
+        keys = jax.random.wrap_key_data(jnp.asarray(self.keys), impl="threefry2x32")
+        return jax.vmap(jax.random.fold_in)(keys, positions)
+
+
+SAMPLER_WORDS = len(Sampler._fields) + 1
+
+
+class Scores(NamedTuple):
+    """Log-probabilities, before temperature and penalties."""
+
+    chosen: Any  # [rows]
+    top: Any  # [rows, MOST_LOGPROBS], from the likeliest down.
+    top_ids: Any
+
+    @classmethod
+    def of(cls, logits: jax.Array, tokens: jax.Array) -> "Scores":
+        total = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+        top, ids = _likeliest(logits)
+        return cls(
+            (jnp.take_along_axis(logits, tokens[:, None], 1) - total)[:, 0], top - total, ids
         )
 
-    def __call__(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
-        """Returns a token for each row of `logits[batch, vocabulary]`."""
-        if self.temperature is None:
-            return logits.argmax(axis=1).astype(jnp.int32)
-        keys = jax.random.wrap_key_data(jnp.asarray(self.keys), impl="threefry2x32")
-        keys = jax.vmap(jax.random.fold_in)(keys, positions)
-        return pk.sample(logits, keys, self.temperature, self.top_k, self.top_p)
+
+def _likeliest(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The top k lie in the k blocks with the largest maxima, which spares a sort of the rest."""
+    rows, count = logits.shape
+    padded = jnp.pad(logits, ((0, 0), (0, -count % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(rows, -1, _BLOCK)
+    _, best = lax.top_k(blocks.max(axis=2), min(MOST_LOGPROBS, blocks.shape[1]))
+    candidates = jnp.take_along_axis(blocks, best[:, :, None], 1).reshape(rows, -1)
+    top, index = lax.top_k(candidates, min(MOST_LOGPROBS, count))
+    return top, jnp.take_along_axis(best, index // _BLOCK, 1) * _BLOCK + index % _BLOCK
 
 
-def row_keys(seed: int | None, prompts: Sequence[Sequence[int]]) -> np.ndarray:
-    """A prompt draws the same numbers in any batch; each repeat of it draws others."""
-    entropy, repeats = np.random.SeedSequence(seed).entropy, collections.Counter[tuple[int, ...]]()
-    keys = []
-    for prompt in map(tuple, prompts):
-        keys.append(np.random.SeedSequence(entropy, spawn_key=(repeats[prompt], *prompt)))
-        repeats[prompt] += 1
-    return np.array([key.generate_state(2) for key in keys])
+def sequence_key(seed: int | None, prompt: list[int], repeat: int) -> np.ndarray:
+    """With a seed, a prompt draws the same numbers in any batch, and each repeat of it others."""
+    if seed is None:
+        return np.frombuffer(os.urandom(8), np.uint32)
+    # As `SeedSequence(seed, spawn_key=(repeat, *prompt))`, which takes 1 ms for a long prompt.
+    seed_words = int(seed).to_bytes(4 * max(-(-int(seed).bit_length() // 32), 4), "little")
+    words = np.frombuffer(seed_words, "<u4"), np.array([repeat, *prompt], np.uint32)
+    return np.random.SeedSequence(np.concatenate(words)).generate_state(2)

@@ -1,85 +1,127 @@
-"""Turns one row's tokens into text as they arrive, and decides when the row has finished."""
+"""Turns one sequence's tokens into text as they arrive, and decides when it has finished."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from infer.engine.sampling import Options
+import numpy as np
+
+from infer.engine.options import Options
 from infer.text.tokenizer import Tokenizer
 
-FinishReason = Literal["eos", "stop", "length", "context"]
+FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
+
+_TOKENS_BEFORE = 32  # How a token reads can depend on those before it, as with a leading space.
 
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
-    """The new part of a text, without its closing EOS. The times leave out compilation."""
+    """The new part of a text, without its closing EOS.
+
+    The times leave out compilation, and pauses in which nobody was reading. Log-probabilities are
+    the model's own, before temperature and penalties, and are None unless they were asked for.
+    """
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
     seconds_to_first_token: float = dataclasses.field(compare=False)
     tokens_per_second: float = dataclasses.field(compare=False)  # After the first; 0 if none.
+    logprobs: list[float] | None = dataclasses.field(default=None, compare=False)
+    top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, compare=False)
+    prompt_logprobs: list[float] | None = dataclasses.field(default=None, compare=False)
 
 
 class Transcript:
+    """Only the thread that drives the engine changes it. Readers take `pieces` and `completion`."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
-        prompt: Sequence[int],
+        prompt: list[int],
         options: Options,
-        context: int,
-        clock: Callable[[], float],
+        key: np.ndarray,
+        room: int,
+        streams: bool = False,
     ) -> None:
-        self._tokenizer, self._stops, self._clock = tokenizer, options.stops, clock
-        self.limit = min(options.max_new_tokens, context - len(prompt))
-        self._at_limit: FinishReason = (
-            "length" if self.limit == options.max_new_tokens else "context"
-        )
-        self._ids: list[int] = []
-        self._times = [clock()]
-        # How a token reads can depend on the one before, as with a leading space.
-        self._before, self._undecoded = list(prompt), list[int]()
-        self._shown, self._held = "", ""
+        """There is `room` for so many new tokens. Text is made on the way only if it `streams`."""
+        self.prompt, self.options, self.key = prompt, options, key
+        self.limit = min(options.max_new_tokens, room)
+        self.ids: list[int] = []
+        self.pieces = collections.deque[str]()
+        self.prompt_logprobs: list[float] = []
         self.completion: Completion | None = None
-        if self.limit == 0:
+        self._tokenizer, self._follows_text = tokenizer, streams or bool(options.stops)
+        self._endings: dict[int, FinishReason] = dict.fromkeys(options.stop_token_ids, "stop")
+        if not options.ignore_eos:
+            self._endings |= dict.fromkeys(tokenizer.eos_ids, "eos")
+        self._at_limit: FinishReason = "length" if room >= options.max_new_tokens else "context"
+        self._logprobs, self._top_logprobs = list[float](), list[dict[int, float]]()
+        self._before, self._decoded = prompt[-_TOKENS_BEFORE:], 0
+        self._shown, self._held = list[str](), ""
+        self._start = self._first = self._last = 0.0
+        self._drawn = 0
+
+    def begin(self, now: float) -> None:
+        self._start = self._first = self._last = now
+        if self.limit == 0 and not self.options.prompt_logprobs:
             self._finish(self._at_limit)
 
-    def push(self, token: int) -> str:
-        """Returns the text that is now certain: whole characters, and no start of a stop string."""
+    def push(self, token: int, now: float, scores: Any = None, row: int = 0) -> None:
+        """Takes a drawn token. If log-probabilities were asked for, they are in that row."""
         if self.completion:
-            return ""
-        self._times.append(self._clock())
-        reason: FinishReason | None = "eos"
-        if token not in self._tokenizer.eos_ids:
-            self._ids.append(token)
-            self._undecoded.append(token)
-            reason = self._at_limit if len(self._ids) == self.limit else None
-        text = self._held + self._decode(final=reason is not None)
+            return
+        self._drawn, self._last = self._drawn + 1, now
+        if self._drawn == 1:
+            self._first = now
+        reason = self._endings.get(token) if self.limit else self._at_limit
+        if reason is None:
+            self.ids.append(token)
+            if (count := self.options.logprobs) is not None:
+                self._logprobs.append(float(scores.chosen[row]))
+                top = (each[row, :count].tolist() for each in (scores.top_ids, scores.top))
+                self._top_logprobs.append(dict(zip(*top, strict=True)))
+            reason = self._at_limit if len(self.ids) == self.limit else None
+        if reason or self._follows_text:
+            self._show(reason)
 
-        if hits := [text.index(stop) for stop in self._stops if stop in text]:
+    def cancel(self) -> None:
+        self._show("cancelled")
+
+    def _show(self, reason: FinishReason | None) -> None:
+        """Gives out the text that is certain: whole characters, and no start of a stop string."""
+        text, stops = self._held + self._decode(final=reason is not None), self.options.stops
+        if hits := [text.index(stop) for stop in stops if stop in text]:
             end, reason = min(hits), "stop"
+        elif reason or not stops:
+            end = len(text)
         else:
-            end = len(text) if reason else self._start_of_possible_stop(text)
+            starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops))
+            end = next(starts, len(text))
         piece, self._held = text[:end], text[end:]
-        self._shown += piece
+        if piece:
+            self._shown.append(piece)
+            self.pieces.append(piece)
         if reason:
             self._finish(reason)
-        return piece
 
     def _decode(self, final: bool) -> str:
-        known = len(self._tokenizer.decode(self._before))
-        text = self._tokenizer.decode(self._before + self._undecoded)[known:]
+        new, known = self.ids[self._decoded :], len(self._tokenizer.decode(self._before))
+        text = self._tokenizer.decode(self._before + new)[known:]
         if not text or (text.endswith("\ufffd") and not final):  # A character is incomplete.
             return ""
-        self._before, self._undecoded = self._undecoded, []
+        self._before, self._decoded = new, len(self.ids)
         return text
 
-    def _start_of_possible_stop(self, text: str) -> int:
-        starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
-        return next(starts, len(text))
-
     def _finish(self, reason: FinishReason) -> None:
-        start, *times = self._times
-        first, last = (times[0], times[-1]) if times else (start, start)
-        rate = (len(times) - 1) / (last - first) if last > first else 0.0
-        self.completion = Completion(self._shown, self._ids, reason, first - start, rate)
+        seconds, scored = self._last - self._first, self.options.logprobs is not None
+        self.completion = Completion(
+            "".join(self._shown),
+            self.ids,
+            reason,
+            self._first - self._start,
+            (self._drawn - 1) / seconds if seconds > 0 else 0.0,
+            self._logprobs if scored else None,
+            self._top_logprobs if scored else None,
+            self.prompt_logprobs if self.options.prompt_logprobs else None,
+        )

@@ -4,7 +4,7 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
@@ -13,13 +13,29 @@ import jinja2.parser
 import jinja2.sandbox
 
 
-def render(template: str, messages: Sequence[Mapping[str, str]], tokens: Mapping[str, str]) -> str:
+def render(template: str, variables: Mapping[str, Any]) -> str:
     """Returns the conversation, ending where the assistant's next answer begins."""
-    names = {"add_generation_prompt": True, "tools": None, "documents": None, **tokens}
+    defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return _compile(template).render(names, messages=messages)
+        return _compile(template).render({**defaults, **variables})
     except Exception as error:  # A template is a program, and can fail in any way.
         raise ValueError(f"the chat template failed: {error}") from error
+
+
+def checked(arguments: Any) -> Mapping[str, Any]:
+    if not isinstance(arguments := arguments or {}, Mapping):
+        raise ValueError(f"template_arguments must be a dict, not {type(arguments).__name__}")
+    if reserved := {"messages", "tools"} & set(arguments):
+        raise ValueError(f"template_arguments cannot set {min(reserved)}")
+    return arguments
+
+
+def checked_tools(template: str, tools: Any) -> Sequence[Any]:
+    if not isinstance(tools, Sequence) or not all(isinstance(each, Mapping) for each in tools):
+        raise ValueError("tools must be a list of dicts, each the JSON schema of a function")
+    if "tools" not in template:
+        raise ValueError("this model's chat template does not use tools, so it would not see them")
+    return tools
 
 
 class _Generation(jinja2.ext.Extension):

@@ -10,9 +10,8 @@ from typing import Any
 import tokenizers
 
 from infer.text import chat_template
+from infer.text.messages import Messages, map_text, normalized
 from models.files.json_config import Settings
-
-type Messages = Sequence[Mapping[str, str]]
 
 _CUT = "\ufdd0"  # A noncharacter, which Unicode reserves for a program's own use.
 
@@ -82,14 +81,13 @@ class Tokenizer:
             raise ValueError(f"the prompt {text[:40]!r} gives this model no token to start from")
         return ids
 
-    def encode_chat(self, messages: Messages, limit: int) -> list[int]:
+    def encode_chat(
+        self, messages: Messages, limit: int, tools: Any = None, template_arguments: Any = None
+    ) -> list[int]:
         """Applies the template. A special token's name inside a message stays plain text."""
         if self.template is None:
             raise ValueError("this model has no chat template; give it a plain prompt")
-        if not messages or not all(map(_is_message, messages)):
-            raise ValueError(
-                "messages must be a list of dicts, each with a role and a content string"
-            )
+        variables = {**self.template_tokens, **chat_template.checked(template_arguments)}
         special = [t.content for t in self.backend.get_added_tokens_decoder().values() if t.special]
 
         def cut(text: str) -> str:
@@ -98,8 +96,10 @@ class Tokenizer:
                 text = text.replace(name, name[0] + _CUT + name[1:])
             return text
 
-        messages = [{**message, "content": cut(message["content"])} for message in messages]
-        pieces = chat_template.render(self.template, messages, self.template_tokens).split(_CUT)
+        variables["messages"] = map_text(cut, normalized(messages))
+        if tools:
+            variables["tools"] = map_text(cut, chat_template.checked_tools(self.template, tools))
+        pieces = chat_template.render(self.template, variables).split(_CUT)
         return [i for p in pieces for i in self.backend.encode(p, add_special_tokens=False).ids]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -134,11 +134,6 @@ class Tokenizer:
         if len(text) > limit and len(text) > limit * self._longest_token:
             raise ValueError(f"{len(text)} characters cannot fit the context of {limit} tokens")
         text.encode()  # Names a lone surrogate, which is what undecodable input becomes.
-
-
-def _is_message(message: Any) -> bool:
-    keys = "role", "content"
-    return isinstance(message, Mapping) and all(isinstance(message.get(k), str) for k in keys)
 
 
 def _ids(settings: Settings, key: str) -> list[int]:

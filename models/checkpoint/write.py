@@ -1,6 +1,9 @@
 """Writes a model as a Hugging Face checkpoint."""
 
 import json
+import os
+import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +11,63 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, Checkpoint
+from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, Checkpoint, named_parameters
+from models.files import hub
+from models.files.new_folder import new_folder
 from models.nn.linear import linears
 from models.quantization.formats import CompressedTensors
 from models.quantization.scheme import Scheme
+from models.text.base import LanguageModel
+
+_EMBEDDING = re.compile(r"(embed_tokens|wte)\.weight")
+
+
+def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
+    """Writes a language model from `models.load`, with its present weights and its tokenizer.
+
+    `models.load` and transformers open the result. Quantized layers are stored in the
+    compressed-tensors format. The folder must be new or empty, and appears whole or not at all.
+    """
+    if not isinstance(model, LanguageModel) or model.origin is None:
+        raise TypeError(f"save takes a language model from load, not this {type(model).__name__}")
+    layers, packing = linears(model), _packing(model)
+    config = {k: v for k, v in model.origin.config.items() if k != "quantization_config"}
+    weights = {name: p.get_value() for name, p in named_parameters(model).items()}
+    if packing:
+        config["quantization_config"] = packing.config()
+        for name in layers:
+            w = weights.pop(f"{name}.weight")
+            parts = packing.encode(w) | {"weight_scale": w.scales.T}  # The scales as they are.
+            weights |= {f"{name}.{part}": each for part, each in parts.items()}
+    with new_folder(folder, "save the model in another folder") as partial:
+        write(config, weights, partial)
+        if source := model.origin.tokenizer_folder:
+            copy_tokenizer(source, partial)
+
+
+def copy_tokenizer(source: Path, folder: Path) -> None:
+    for name in hub.TOKENIZER:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+
+
+def _packing(model: LanguageModel) -> CompressedTensors | None:
+    """The format that holds all of the model's linear layers, or None if they are dense."""
+    formats = set[CompressedTensors | None]()
+    for name, layer in linears(model).items():
+        if layer.lora_A is not None:
+            raise ValueError(f"cannot save {name}: an adapter cannot join quantized weights")
+        if layer.order is not None:
+            raise ValueError(f"cannot save {name}: its quantized inputs are reordered (desc_act)")
+        w = layer.matrix
+        formats.add(
+            CompressedTensors(w.bits, w.group_size, w.zero_points is None, packed=w.bits != "fp8")
+            if layer.is_quantized
+            else None
+        )
+    if len(formats) > 1:
+        raise ValueError("cannot save a model whose linear layers are not all quantized alike")
+    return formats.pop()
 
 
 def stored_name(config: Mapping[str, Any], name: str) -> str:
@@ -19,11 +75,11 @@ def stored_name(config: Mapping[str, Any], name: str) -> str:
     return name if name.startswith("lm_head.") else prefix + name
 
 
-def save(config: Mapping[str, Any], weights: Mapping[str, np.ndarray], folder: Path) -> None:
+def write(config: Mapping[str, Any], weights: Mapping[str, np.ndarray], folder: Path) -> None:
     """`config` is what config.json holds, and the weights have their names in the model."""
     tensors = {stored_name(config, name): np.ascontiguousarray(w) for name, w in weights.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    dtype = next(iter(weights.values())).dtype.name
+    dtype = next(w for name, w in weights.items() if _EMBEDDING.search(name)).dtype.name
     facts = {"tie_word_embeddings": "lm_head.weight" not in weights, FORMAT_KEY: FORMAT_VERSION}
     complete = {**config, **facts, "dtype": dtype, "torch_dtype": dtype}
     (folder / "config.json").write_text(json.dumps(complete, indent=2) + "\n")
@@ -36,4 +92,4 @@ def save_quantized(checkpoint: Checkpoint, scheme: Scheme, folder: Path) -> None
     weights = {name: t.read() for name, t in checkpoint.stored.items() if name not in replaced}
     for name, layer in layers.items():
         weights |= {f"{name}.{part}": each for part, each in packing.encode(layer.matrix).items()}
-    save({**checkpoint.settings.values, "quantization_config": packing.config()}, weights, folder)
+    write({**checkpoint.settings.values, "quantization_config": packing.config()}, weights, folder)

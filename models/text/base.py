@@ -1,7 +1,9 @@
-"""What every language model offers to its callers."""
+"""The interface of every language model."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,67 +13,106 @@ from jax.typing import ArrayLike
 
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.layers import Embedding, LayerNorm, RMSNorm
-from models.text.cache import Cache
+from models.text.cache import Cache, LayerCache, Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What `models.save` needs besides the weights.
+
+    All origins are equal, so that models from two folders have the same pytree structure.
+    """
+
+    config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)  # Of config.json.
+    tokenizer_folder: Path | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 class LanguageModel(nnx.Module):
+    """A decoder-only transformer.
+
+    `context`, `vocabulary`, calling it, `hidden_states`, `logits` and `loss` are public. The rest
+    is for this project's engine, trainer and quantizer, and may change.
+    """
+
+    config: Any
     context: int  # The longest sequence.
     vocabulary: int
+    origin: Origin | None = None
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
         """Returns float32 logits `[batch, seq, vocabulary]` for integer `tokens[batch, seq]`."""
+        return self.logits(self.hidden_states(tokens))
+
+    def hidden_states(
+        self, tokens: ArrayLike, *, dropout: Dropout = NO_DROPOUT, remat: bool = False
+    ) -> jax.Array:
+        """The last layer's output `[batch, seq, width]`, before the final norm.
+
+        With `remat`, the backward pass stores only each layer's input, and recomputes the rest.
+        """
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers [batch, seq], not {jax.typeof(tokens)}")
         if tokens.shape[1] > self.context:
             raise ValueError(f"{tokens.shape[1]} tokens exceed the context of {self.context}")
-        return self._logits(self._hidden(tokens, jnp.arange(tokens.shape[1]))[0])
+        x, shared = self.embed(tokens, jnp.arange(tokens.shape[1]))
+        x = dropout.at(0)(x)
+        for i, block in enumerate(self.blocks()):
+            run = functools.partial(block, cache=None, dropout=dropout.at(1 + i))
+            x, _ = (jax.checkpoint(run) if remat else run)(x, *shared)
+        return x
 
-    def _logits(self, hidden: jax.Array) -> jax.Array:
-        norm, head = self._head()
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Applies the final norm and the head to `hidden[..., rows, width]`, giving float32."""
+        norm, head = self.head()
         return head.logits(hidden, norm)
 
-    def _loss(
+    def loss(
         self,
-        tokens: jax.Array,
-        labels: jax.Array,
+        tokens: ArrayLike,
+        labels: ArrayLike,
+        *,
         dropout: Dropout = NO_DROPOUT,
         remat: bool = False,
     ) -> jax.Array:
-        hidden, _ = self._hidden(tokens, jnp.arange(tokens.shape[1]), None, dropout, remat)
-        norm, head = self._head()
-        return head.loss(norm(hidden), labels)
+        """The mean cross-entropy of `labels[batch, seq]`, without storing the logits.
 
-    def _hidden(
-        self,
-        tokens: jax.Array,
-        positions: jax.Array,
-        cache: Cache | None = None,
-        dropout: Dropout = NO_DROPOUT,
-        remat: bool = False,
-    ) -> tuple[jax.Array, Cache]:
-        """The last layer's output and the new cache; the arguments are as in `cache.attend`.
-
-        With `remat`, a gradient keeps only each layer's input, and makes the rest again.
+        `labels[i, j]` is the token that should follow `tokens[i, j]`, or -100 to leave it out.
         """
-        x, shared = self._start(tokens, positions)
-        x, new_cache = dropout.at(0)(x), []
-        for i, layer in enumerate(self._layers()):
-            run = functools.partial(
-                layer, cache=cache[i] if cache else None, dropout=dropout.at(1 + i)
-            )
-            x, layer_cache = (jax.checkpoint(run) if remat else run)(x, *shared)
+        norm, head = self.head()
+        hidden = self.hidden_states(tokens, dropout=dropout, remat=remat)
+        return head.loss(norm(hidden), jnp.asarray(labels))
+
+    def new_cache(self, pages: int) -> Cache:
+        sizes, dtype = (self.config.kv_heads, self.config.head_dim), self.head()[1].weight.dtype
+        return [LayerCache.empty(pages, *sizes, dtype) for _ in self.blocks()]
+
+    def step(
+        self, tokens: jax.Array, positions: jax.Array, cache: Cache, rows: Rows
+    ) -> tuple[jax.Array, Cache]:
+        """As `hidden_states`, for tokens that continue the sequences in a cache.
+
+        Read in order, `tokens[batch, seq]` are the rows' tokens end to end.
+        """
+
+        @jax.jit  # So that layers which are alike are traced and lowered once.
+        def run(block: Any, x: jax.Array, shared: Any, cache: LayerCache) -> Any:
+            return block(x, *shared, cache=cache, dropout=NO_DROPOUT)
+
+        (x, shared), new_cache = self.embed(tokens, positions), []
+        for block, layer_cache in zip(self.blocks(), cache, strict=True):
+            x, layer_cache = run(block, x, shared, layer_cache._replace(rows=rows))
             new_cache.append(layer_cache)
         return x, new_cache
 
-    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
-        """The embedded tokens, and what each layer takes after its input."""
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
+        """The embedded tokens, and what each block takes after its input, such as RoPE's tables."""
         raise NotImplementedError
 
-    def _layers(self) -> Sequence[Any]:
+    def blocks(self) -> Sequence[Any]:
         """Modules that take `(x, *shared, cache, dropout)`, and return x and their new cache."""
         raise NotImplementedError
 
-    def _head(self) -> tuple[RMSNorm | LayerNorm, Embedding]:
-        """The last norm, and the table that gives the logits."""
+    def head(self) -> tuple[RMSNorm | LayerNorm, Embedding]:
+        """The final norm, and the table that gives the logits."""
         raise NotImplementedError

@@ -1,51 +1,73 @@
-"""The KV cache, and causal attention with or without it."""
+"""The paged KV cache, and causal attention with or without it."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from models.nn.dropout import Dropout
 
+PAGE_SIZE = 64
+
+
+class Rows(NamedTuple):
+    """The sequences that one step's tokens belong to, as `pk.paged_attention` takes them."""
+
+    page_table: Any
+    kv_lengths: Any
+    q_lengths: Any = None
+
+    @classmethod
+    def of_batch(cls, batch: int, context: int, length: Any, queries: int = 1) -> "Rows":
+        """Sequences that each own `pages_for(context)` pages, in order."""
+        table = jnp.arange(batch * pages_for(context), dtype=jnp.int32).reshape(batch, -1)
+        q_lengths = None if queries == 1 else jnp.full(batch, queries, jnp.int32)
+        return cls(table, jnp.broadcast_to(length, batch), q_lengths)
+
 
 class LayerCache(NamedTuple):
-    k: jax.Array  # [batch, capacity, kv_heads, head_dim]
+    k: jax.Array  # [pages, PAGE_SIZE, kv_heads, head_dim]
     v: jax.Array
+    rows: Rows | None = None  # Set for the length of a step.
+
+    @classmethod
+    def empty(cls, pages: int, kv_heads: int, head_dim: int, dtype: DTypeLike) -> "LayerCache":
+        shape = pages, PAGE_SIZE, kv_heads, head_dim + -head_dim % 8  # As the kernel needs.
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def attend(self, qkv: tuple[jax.Array, ...], **options: Any) -> tuple[jax.Array, "LayerCache"]:
+        """Stores the step's keys and values, and attends to all that each row has stored."""
+        assert self.rows is not None
+        shape, head_dim = qkv[0].shape, qkv[0].shape[3]
+        q, k, v = (x.reshape(-1, *x.shape[2:]) for x in qkv)
+        if padding := self.k.shape[3] - head_dim:
+            q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padding))) for x in (q, k, v))
+        options.setdefault("scale", head_dim**-0.5)
+        out, *pages = pk.paged_attention(q, self.k, self.v, *self.rows, new=(k, v), **options)
+        return out[..., :head_dim].reshape(shape), LayerCache(*pages)
 
 
 # Arrays for each layer, not one stack: a donated pytree is updated in place.
 type Cache = list[LayerCache]
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 def attend(
-    qkv: tuple[jax.Array, ...],
-    positions: jax.Array,
-    cache: LayerCache | None,
-    dropout: Dropout,
-    **options: Any,
-) -> tuple[jax.Array, LayerCache]:
+    qkv: tuple[jax.Array, ...], cache: LayerCache | None, dropout: Dropout, **options: Any
+) -> tuple[jax.Array, LayerCache | None]:
     """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new cache.
 
-    With no cache, the tokens are whole sequences, and their keys and values start one. With a
-    cache there is one token in each row, which is written at `positions[batch, 1]`.
+    Without a cache, each row of the batch is a whole sequence.
     """
-    q, k, v = qkv
     if cache is None:
-        options |= {
-            "dropout_rate": dropout.rate,
-            "dropout_key": dropout.key,
-            "deterministic": False,
-        }
-        out, cache = pk.flash_attention(q, k, v, causal=True, **options), LayerCache(k, v)
+        options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.key}
+        q, k, v = qkv
+        out = pk.flash_attention(q, k, v, causal=True, deterministic=False, **options)
     else:
-        out, *caches = pk.decode_attention(q, *cache, positions[:, 0] + 1, new=(k, v), **options)
-        cache = LayerCache(*caches)
-    return out.reshape(*q.shape[:2], q.shape[2] * q.shape[3]), cache
-
-
-def grow(cache: Cache, capacity: int) -> Cache:
-    def pad(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0), (0, 0)))
-
-    return jax.tree.map(pad, cache)
+        out, cache = cache.attend(qkv, **options)
+    return out.reshape(*out.shape[:2], out.shape[2] * out.shape[3]), cache

@@ -28,6 +28,14 @@ class GPTConfig:
     eps: float = 1e-5
     activation: pk.Activation = "gelu"
 
+    @property
+    def kv_heads(self) -> int:
+        return self.heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
     @classmethod
     def parse(cls, settings: Settings) -> "GPTConfig":
         width, heads = settings.positive("n_embd", int), settings.positive("n_head", int)
@@ -63,11 +71,10 @@ class Attention(nnx.Module):
         self,
         x: jax.Array,
         residual: jax.Array,
-        positions: jax.Array,
         cache: LayerCache | None,
         dropout: Dropout,
-    ) -> tuple[jax.Array, LayerCache]:
-        heads, cache = attend(self._project(x), positions, cache, dropout.at(0), scale=self.scale)
+    ) -> tuple[jax.Array, LayerCache | None]:
+        heads, cache = attend(self._project(x), cache, dropout.at(0), scale=self.scale)
         return dropout.at(1).branch(self.c_proj, heads, residual), cache
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
@@ -98,9 +105,9 @@ class Layer(nnx.Module):
         self.mlp = MLP(config, init)
 
     def __call__(
-        self, x: jax.Array, positions: jax.Array, cache: LayerCache | None, dropout: Dropout
-    ) -> tuple[jax.Array, LayerCache]:
-        x, cache = self.attn(*self.ln_1.with_skip(x), positions, cache, dropout)
+        self, x: jax.Array, cache: LayerCache | None, dropout: Dropout
+    ) -> tuple[jax.Array, LayerCache | None]:
+        x, cache = self.attn(*self.ln_1.with_skip(x), cache, dropout)
         return self.mlp(*self.ln_2.with_skip(x), dropout.at(2)), cache
 
 
@@ -113,11 +120,11 @@ class GPT(LanguageModel):
         self.ln_f = LayerNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
-    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
-        return self.wte(tokens) + self.wpe(positions), (positions,)
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+        return self.wte(tokens) + self.wpe(positions), ()
 
-    def _layers(self) -> Any:
+    def blocks(self) -> Any:
         return self.h
 
-    def _head(self) -> tuple[LayerNorm, Embedding]:
+    def head(self) -> tuple[LayerNorm, Embedding]:
         return self.ln_f, self.lm_head or self.wte

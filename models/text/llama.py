@@ -32,14 +32,13 @@ class Attention(nnx.Module):
         x: jax.Array,
         norm: RMSNorm,
         rope: pk.Rope,
-        positions: jax.Array,
         cache: LayerCache | None,
         dropout: Dropout,
-    ) -> tuple[jax.Array, LayerCache]:
+    ) -> tuple[jax.Array, LayerCache | None]:
         q, k, v, x = self._project(x, norm, None if self.config.qk_norm else rope)
         if self.config.qk_norm:
             q, k = pk.apply_rope(self.q_norm(q), rope), pk.apply_rope(self.k_norm(k), rope)
-        heads, cache = attend((q, k, v), positions, cache, dropout.at(0), window=self.window)
+        heads, cache = attend((q, k, v), cache, dropout.at(0), window=self.window)
         return dropout.at(1).branch(self.o_proj, heads, x), cache
 
     def _project(self, x: jax.Array, norm: RMSNorm, rope: pk.Rope | None) -> tuple[jax.Array, ...]:
@@ -87,11 +86,10 @@ class Layer(nnx.Module):
         self,
         x: jax.Array,
         rope: pk.Rope,
-        positions: jax.Array,
         cache: LayerCache | None,
         dropout: Dropout,
-    ) -> tuple[jax.Array, LayerCache]:
-        x, cache = self.self_attn(x, self.input_layernorm, rope, positions, cache, dropout)
+    ) -> tuple[jax.Array, LayerCache | None]:
+        x, cache = self.self_attn(x, self.input_layernorm, rope, cache, dropout)
         return self.mlp(x, self.post_attention_layernorm, dropout.at(2)), cache
 
 
@@ -103,14 +101,14 @@ class Llama(LanguageModel):
         self.norm = RMSNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
-    def _start(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         config = self.config
         scaling = np.array(config.rope_scaling)
         rope = pk.rope_tables(positions, config.head_dim, config.rope_theta, scaling)
-        return self.embed_tokens(tokens), (rope, positions)
+        return self.embed_tokens(tokens), (rope,)
 
-    def _layers(self) -> Any:
+    def blocks(self) -> Any:
         return self.layers
 
-    def _head(self) -> tuple[RMSNorm, Embedding]:
+    def head(self) -> tuple[RMSNorm, Embedding]:
         return self.norm, self.lm_head or self.embed_tokens

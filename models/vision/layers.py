@@ -97,13 +97,13 @@ class Classifier(nnx.Module):
 
     def __call__(self, images: ArrayLike) -> jax.Array:
         """Gives float32 logits for normalised `images[batch, height, width, channels]`."""
-        return self._logits(jnp.asarray(images), None)
+        return self.logits(jnp.asarray(images), None)
 
     @property
     def _dtype(self) -> DTypeLike:
         return self.fc.matrix.dtype
 
-    def _logits(self, images: jax.Array, dropout: Dropout | None) -> jax.Array:
+    def logits(self, images: jax.Array, dropout: Dropout | None) -> jax.Array:
         """Being handed a dropout, even at a rate of 0, means training."""
         if images.ndim != 4 or images.shape[-1] != self.channels:
             raise ValueError(

@@ -73,7 +73,8 @@ def _narrow(
             places, values = tile.load(order, row, columns), tile.load(weights, row, columns)
             return total + tile.thread_sums(jnp.where(places < limits, values, 0))
 
-        total = lax.fori_loop(0, cdiv(count, blocks * width), add, one.full(0))
+        turns = jnp.where(needed[row] < jnp.inf, cdiv(count, blocks * width), 0)
+        total = lax.fori_loop(0, turns, add, one.full(0))
         one.store(new_sums, row, index, block + blocks * lane, value=one.per_row(total.sum(axis=1)))
 
     return mosaic.launch(

@@ -21,12 +21,14 @@ def sample(
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     *,
+    min_p: ArrayLike | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Draws a token for each row from `softmax(logits / temperature)`; returns int32 `[batch]`.
 
     Nothing is sorted. The likeliest token is always kept, and so are tokens that tie with the last
-    one kept. The settings are scalars, and may be traced; a filter that is None costs nothing.
+    one kept. Each setting is a scalar or `[batch]`, and may be traced. A filter that is None costs
+    nothing, and the kernel skips the rows for which a filter keeps everything.
 
     Args:
       logits: `[batch, vocabulary]`, with up to 2 ** 24 tokens. Minus infinity bans one.
@@ -34,6 +36,7 @@ def sample(
       temperature: at 0, the likeliest token is drawn.
       top_k: keeps so many of the likeliest tokens.
       top_p: then keeps the fewest whose probabilities add up to this.
+      min_p: then keeps those that are at least this fraction as likely as the likeliest.
     """
     op = "sample"
     check_same_float_dtype(op, logits=logits)
@@ -42,17 +45,20 @@ def sample(
     if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
         raise TypeError(f"{op}: keys must come from jax.random.key, not be {keys.dtype}")
     check_shape(op, "keys", keys, logits.shape[:1])
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     settings = {name: x if x is None else jnp.asarray(x, jnp.float32) for name, x in given.items()}
     for name, setting in settings.items():
-        check_shape(op, name, setting, ())
+        check_shape(op, name, setting, (), logits.shape[:1])
 
     def search(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
         design, operands = Kernel(kernel.cutoff, "radix search"), (order, weights, needed)
         return dispatch(op, implementation, design, reference.cutoff, operands, {"logits": weights})
 
-    def draw(logits: jax.Array, keys: jax.Array, settings: Any) -> jax.Array:
+    def draw(logits: jax.Array, keys: jax.Array, shared: Any, own: Any) -> jax.Array:
+        settings = jax.tree.map(lambda x: x + jnp.zeros_like(logits[:, 0], x.dtype), shared | own)
         return reference.sample(logits, keys, **settings, search=search).astype(jnp.int32)
 
     logits, settings = jax.lax.stop_gradient((logits, settings))
-    return over_batch(draw, logits, keys, settings, batched=(True, True, False))
+    own = {name: x for name, x in settings.items() if x is not None and x.ndim}
+    shared = {name: x for name, x in settings.items() if name not in own}
+    return over_batch(draw, logits, keys, shared, own, batched=(True, True, False, True))

@@ -1,5 +1,6 @@
 """Sampling in plain XLA, around a search for the cutoff that a kernel can take over."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -11,6 +12,12 @@ BITS, PASSES = 5, 6  # The search finds so many bits of the cutoff in each of it
 
 def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
     """For each row, the least `order` up to which the weights add up to `needed`."""
+    everything = jnp.full_like(needed, 2 ** (BITS * PASSES) - 1, jnp.int32)
+    search = functools.partial(_search, order, weights, needed)
+    return lax.cond(jnp.isinf(needed).all(), lambda: everything, search)
+
+
+def _search(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
     found = jnp.zeros_like(needed, jnp.int32)
     for shift in reversed(range(0, BITS * PASSES, BITS)):
         limits = found[:, None] + (jnp.arange(1, 2**BITS, dtype=jnp.int32) << shift)
@@ -25,17 +32,20 @@ def sample(
     temperature: jax.Array,
     top_k: jax.Array | None,
     top_p: jax.Array | None,
+    min_p: jax.Array | None,
     search: Callable[..., jax.Array],
 ) -> jax.Array:
     logits = logits.astype(jnp.float32)
     gaps = logits.max(axis=1, keepdims=True) - logits
     order = lax.bitcast_convert_type(gaps, jnp.int32) >> 1  # 30 bits that sort as gaps do.
-    scores = -gaps / jnp.maximum(temperature, 1e-30)
+    scores = -gaps / jnp.maximum(temperature, 1e-30)[:, None]
     if top_k is not None:
-        last = search(order, jnp.ones_like(gaps), jnp.zeros_like(gaps[:, 0]) + top_k)
+        last = search(order, jnp.ones_like(gaps), jnp.where(top_k < gaps.shape[1], top_k, jnp.inf))
         scores = jnp.where(order <= last[:, None], scores, -jnp.inf)
     if top_p is not None:
         weights = jnp.exp(scores)
-        last = search(order, weights, top_p * weights.sum(axis=1))
-        scores = jnp.where((order <= last[:, None]) | (top_p >= 1), scores, -jnp.inf)
+        last = search(order, weights, jnp.where(top_p < 1, top_p * weights.sum(axis=1), jnp.inf))
+        scores = jnp.where(order <= last[:, None], scores, -jnp.inf)
+    if min_p is not None:
+        scores = jnp.where(scores >= jnp.log(min_p.clip(0, 1))[:, None], scores, -jnp.inf)
     return jax.vmap(jax.random.categorical)(keys, scores)

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import models
 import pallas_kernels as pk
-from models.text.cache import grow
+from models.text.cache import Rows
 from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json
 from tests.support import assert_parity, runs_attention
 
@@ -22,10 +22,11 @@ def expected(folder):
 
 def prefill_then_decode(model, tokens):
     """The logits of the last two tokens: one from a prefill, one through the cache."""
-    last = tokens.shape[1] - 1
-    before, cache = model._hidden(tokens[:, :last], jnp.arange(last))
-    after, _ = model._hidden(tokens[:, last:], jnp.full((len(tokens), 1), last), grow(cache, 32))
-    return model._logits(jnp.concatenate([before[:, -1:], after], axis=1))
+    batch, last = len(tokens), tokens.shape[1] - 1
+    rows = Rows.of_batch(batch, 64, last, last), Rows.of_batch(batch, 64, last + 1)
+    before, cache = model.step(tokens[:, :last], jnp.arange(last), model.new_cache(batch), rows[0])
+    after, _ = model.step(tokens[:, last:], jnp.full(1, last), cache, rows[1])
+    return model.logits(jnp.concatenate([before[:, -1:], after], axis=1))
 
 
 def assert_matches_transformers(folder):

@@ -40,7 +40,7 @@ def test_it_learns_and_its_model_generates(family, optimizer, rate, tmp_path, ca
         [held_out[i : i + 17] for i in np.linspace(0, len(held_out) - 17, 16, dtype=int)]
     )
     model = models.load(tmp_path / "run" / "model", "float32")
-    assert model._loss(windows[:, :-1], windows[:, 1:]) == pytest.approx(
+    assert model.loss(windows[:, :-1], windows[:, 1:]) == pytest.approx(
         last["validation_loss"], 2e-3
     )
     with pytest.raises(ValueError, match=r"has never seen 'é' \(U\+00E9\)"):

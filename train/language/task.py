@@ -11,7 +11,7 @@ import numpy as np
 
 from models.checkpoint.lora import save_adapter
 from models.checkpoint.read import named_parameters
-from models.checkpoint.write import save
+from models.checkpoint.write import write
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.linear import linears
 from models.text.base import LanguageModel
@@ -39,7 +39,9 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Ta
     def loss(weights: Weights, windows: jax.Array, key: Any) -> tuple[jax.Array, Notes]:
         model = with_weights(outline, named_parameters, weights)
         dropout = NO_DROPOUT if key is None else Dropout(settings.dropout, key)
-        return model._loss(windows[:, :-1], windows[:, 1:], dropout, run.remat), Notes()
+        return model.loss(
+            windows[:, :-1], windows[:, 1:], dropout=dropout, remat=run.remat
+        ), Notes()
 
     def export(weights: Mapping[str, np.ndarray], folder: Path) -> None:
         if lora.rank:
@@ -47,7 +49,7 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Ta
             source = str(path.absolute()) if path.is_dir() else settings.pretrained
             save_adapter(config, source, settings.scheme, lora.settled_alpha, weights, folder)
         else:
-            save(config, weights, folder)
+            write(config, weights, folder)
         corpus.tokenizer.write(folder)
 
     shape = {key: value for key, value in config.items() if not key.endswith("_pdrop")}
@@ -75,7 +77,7 @@ def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
     A frozen weight counts four, since it has no gradient.
     """
     layers, parameters = linears(model), named_parameters(model)
-    own = model._head()[1].weight.size + sum(y.inputs * y.outputs for y in layers.values())
+    own = model.head()[1].weight.size + sum(y.inputs * y.outputs for y in layers.values())
     factors = sum(p.size for name, p in parameters.items() if ".lora_" in name)
     attended = sum(
         y.inputs for name, y in layers.items() if name.endswith(("attn.c_proj", "o_proj"))

@@ -76,10 +76,10 @@ def classification_task(run: Run, settings: Model, images: ImageSet, augment: Au
         (pixels, labels), model = batch, with_weights(outline, checkpoint.variables, weights)
         x = preprocessing.normalized(pixels).astype(model._dtype)
         if key is None:
-            logits = model._logits(x, None)
+            logits = model.logits(x, None)
         else:
             keys = jax.random.split(key)
-            logits = model._logits(augment(x, keys[0]), Dropout(settings.dropout, keys[1]))
+            logits = model.logits(augment(x, keys[0]), Dropout(settings.dropout, keys[1]))
         counted, right = (labels >= 0).sum(), (logits.argmax(axis=1) == labels).sum()
         statistics = {name: v[...] for name, v in named(model, nnx.BatchStat).items()}
         notes = Notes(

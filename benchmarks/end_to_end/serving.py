@@ -1,0 +1,90 @@
+"""Many requests of mixed lengths at once, beside vLLM if it is installed; and the warm-up."""
+
+import functools
+import importlib.util
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import jax
+
+import pallas_kernels as pk
+from benchmarks import random_llama
+from benchmarks.harness.isolation import in_fresh_process
+from benchmarks.harness.result import Result
+from benchmarks.random_llama import LLAMA_1B, LLAMA_8B
+from infer import Engine, Request
+from models.text.llama_config import LlamaConfig
+
+_RUNS, _TEMPERATURE = 3, 0.6
+
+
+def cases() -> dict[str, Callable[[], Result]]:
+    runs: dict[str, Callable[[str], Result]] = {
+        "serve Llama-3.2-1B": functools.partial(_throughput, LLAMA_1B),
+        "serve Llama-3.1-8B": functools.partial(_throughput, LLAMA_8B),
+        "warm_up Llama-3.1-8B, compilation cached": _warm_up,
+    }
+    return {name: functools.partial(run, name) for name, run in runs.items()}
+
+
+def workload(shift: int = 0) -> tuple[list[list[int]], list[int]]:
+    """The prompts and their new tokens, as in nano-vllm's benchmark. `shift` changes every id."""
+    rng = random.Random(0)
+    prompts = [
+        [rng.randrange(10, 10000) + shift for _ in range(rng.randint(100, 1024))]
+        for _ in range(256)
+    ]
+    return prompts, [rng.randint(100, 1024) for _ in prompts]
+
+
+def tokens_per_second(engine: Engine, shift: int) -> float:
+    """Give each run another `shift`, so that no prompt is found in the cache."""
+    prompts, counts = workload(shift)
+    requests = [Request(p, max_new_tokens=n) for p, n in zip(prompts, counts, strict=True)]
+    start = time.perf_counter()
+    results = engine.generate(requests, temperature=_TEMPERATURE, ignore_eos=True)
+    seconds = time.perf_counter() - start
+    assert [len(result.token_ids) for result in results] == counts
+    return sum(counts) / seconds
+
+
+def _throughput(config: LlamaConfig, name: str) -> Result:
+    ours = in_fresh_process(_ours, config)
+    if not importlib.util.find_spec("vllm"):
+        return Result(name, "tokens/s", ours, {}, None)
+    peer = in_fresh_process(_vllm, config)
+    return Result(name, "tokens/s", ours, {"vLLM": peer}, ours / peer)
+
+
+def _warm_up(name: str) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        cold, cached = (in_fresh_process(_seconds_to_warm_up, folder) for _ in range(2))
+    return Result(name, "s", cached, {"cold": cold}, cold / cached)
+
+
+def _engine(config: LlamaConfig) -> Engine:
+    return Engine(random_llama.build(config), random_llama.numbered_words(config.vocabulary))
+
+
+def _ours(config: LlamaConfig) -> float:
+    with pk.use_implementation("pallas"):
+        engine = _engine(config)
+        _, *rates = (tokens_per_second(engine, shift) for shift in range(1 + _RUNS))
+    return statistics.median(rates)
+
+
+def _vllm(config: LlamaConfig) -> float:
+    from benchmarks.peers import vllm_llama  # It is not among the extras.
+
+    return vllm_llama.tokens_per_second(config, *workload(), _TEMPERATURE)
+
+
+def _seconds_to_warm_up(cache: str) -> float:
+    jax.config.update("jax_compilation_cache_dir", cache)
+    with pk.use_implementation("pallas"):
+        engine, start = _engine(LLAMA_8B), time.perf_counter()
+        engine.warm_up()
+    return time.perf_counter() - start

@@ -1,0 +1,67 @@
+"""Paged attention: decoding beside cuDNN's paged kernel, and prompts beside our flash attention."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels as pk
+from benchmarks.ops.dense import Case
+
+_PAGE, _HEADS, _KV_HEADS = 64, 32, 8
+
+
+def cases() -> Iterator[Case]:
+    yield _decoding(256, 1024, 128)
+    yield _decoding(32, 4096, 128)
+    yield _decoding(256, 1024, 64)
+    yield _prompts(4, 4096, 128)
+    yield _prompts(16, 1024, 64)
+
+
+def _shuffled_table(rows: int, length: int) -> np.ndarray:
+    pages = np.random.default_rng(0).permutation(rows * length // _PAGE)
+    return pages.astype(np.int32).reshape(rows, -1)
+
+
+def _decoding(rows: int, length: int, head_dim: int) -> Case:
+    table, lengths = _shuffled_table(rows, length), np.full(rows, length, np.int32)
+    pages = table.size, _PAGE, _KV_HEADS, head_dim
+
+    def cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
+        from jax._src.cudnn.fused_attention_stablehlo import (
+            paged_attention,  # It has no public name.
+        )
+
+        tables = [jnp.asarray(table)[:, None, :, None]] * 2
+        counts = jnp.ones(rows, jnp.int32), jnp.asarray(lengths)
+        return paged_attention(q[:, None], k, v, *counts, *tables, scale=head_dim**-0.5)  # type: ignore[call-arg]
+
+    return Case(
+        f"paged decode {rows}×{length}×{_HEADS}/{_KV_HEADS}×{head_dim}",
+        [(rows, _HEADS, head_dim), pages, pages],
+        functools.partial(pk.paged_attention, page_table=table, kv_lengths=lengths),
+        {"cuDNN": cudnn},
+        flops=4 * rows * length * _HEADS * head_dim,
+        bytes_moved=4 * rows * length * _KV_HEADS * head_dim,
+    )
+
+
+def _prompts(rows: int, length: int, head_dim: int) -> Case:
+    table, lengths = _shuffled_table(rows, length), np.full(rows, length, np.int32)
+    pages = table.size, _PAGE, _KV_HEADS, head_dim
+
+    def contiguous(*qkv: jax.Array) -> jax.Array:
+        q, k, v = (x.reshape(rows, length, -1, head_dim) for x in qkv)
+        return pk.flash_attention(q, k, v, causal=True)
+
+    return Case(
+        f"paged prefill {rows}×{length}×{_HEADS}/{_KV_HEADS}×{head_dim}",
+        [(rows * length, _HEADS, head_dim), pages, pages],
+        lambda q, k, v: pk.paged_attention(q, k, v, table, lengths, lengths),
+        {"flash_attention": contiguous},
+        flops=2 * rows * length**2 * _HEADS * head_dim,
+    )

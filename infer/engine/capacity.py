@@ -1,0 +1,87 @@
+"""How much the engine takes on at once on this device, and the buckets that it compiles for."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import jax
+
+from infer.engine.programs import Shape
+from infer.engine.scheduler import Limits
+from models.text.base import LanguageModel
+from models.text.cache import PAGE_SIZE, pages_for
+
+_SHARE_OF_FREE_MEMORY = 0.75
+_BYTES_WITHOUT_STATISTICS = 2**30  # As on a CPU.
+_TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.
+
+
+@dataclasses.dataclass(frozen=True)
+class Buckets:
+    rows: tuple[int, ...]  # Of decoding steps.
+    tokens: tuple[int, ...]  # Of steps with prompts.
+    tokens_beside_decoding: int
+    # With few rows, a call costs the host longer than a step costs a GPU, so it runs several.
+    burst_rows: tuple[int, ...] = ()
+    burst: int = 1
+
+    def shapes(self) -> list[Shape]:
+        return [
+            *(self.prefill(tokens, 1) for tokens in self.tokens),
+            *(Shape(rows, 0, self.burst, f) for rows in self.burst_rows for f in (False, True)),
+            *map(Shape, self.rows),
+        ]
+
+    def prefill(self, tokens: int, rows: int) -> Shape:
+        tokens = _first_from(max(tokens, rows), self.tokens)
+        return Shape(min(tokens, self.rows[-1]), tokens)
+
+    def decode(self, rows: int) -> Shape:
+        return Shape(_first_from(rows, self.rows))
+
+    def bursting(self, rows: int, filters: bool) -> Shape:
+        return Shape(_first_from(rows, self.burst_rows), 0, self.burst, filters)
+
+
+_CPU = Buckets((1, 4, 16, 64), (64, 256), 256)
+_ACCELERATOR = Buckets((32, 64, 128, 256), (64, 256, 512, 2048), 512, (1, 8), 8)
+
+
+def buckets() -> Buckets:
+    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+
+
+def limits(model: LanguageModel, sizes: Buckets, device: Any, cache_tokens: int | None) -> Limits:
+    rows = sizes.rows[-1]
+    if cache_tokens is None:
+        wanted = max(
+            rows * pages_for(min(model.context, _TYPICAL_LENGTH)), pages_for(model.context)
+        )
+        pages = min(wanted, _pages_that_fit(model, device))
+    else:
+        check_cache_tokens(cache_tokens)
+        pages = pages_for(int(cache_tokens))
+    burst = sizes.burst, max(sizes.burst_rows, default=0)
+    tokens = sizes.tokens[-1], sizes.tokens_beside_decoding
+    return Limits(pages, PAGE_SIZE, model.context, rows, *tokens, *burst)
+
+
+def check_cache_tokens(cache_tokens: Any) -> None:
+    whole = isinstance(cache_tokens, numbers.Integral)
+    if cache_tokens is not None and not (whole and 1 <= cache_tokens <= 2**27):
+        raise ValueError(f"cache_tokens must be 1 to {2**27}, not {cache_tokens!r}")
+
+
+def _pages_that_fit(model: LanguageModel, device: Any) -> int:
+    page = jax.tree.leaves(jax.eval_shape(lambda: model.new_cache(1)))
+    budget, statistics = _BYTES_WITHOUT_STATISTICS, device.memory_stats() or {}
+    if statistics.get("bytes_limit") and device.platform != "cpu":
+        budget = (statistics["bytes_limit"] - statistics["bytes_in_use"]) * _SHARE_OF_FREE_MEMORY
+    pages = max(int(budget) // sum(x.size * x.dtype.itemsize for x in page), 1)
+    # The size is part of each program, so it is rounded, for the compilation cache to find them.
+    shift = max(pages.bit_length() - 4, 0)
+    return pages >> shift << shift
+
+
+def _first_from(size: int, sizes: tuple[int, ...]) -> int:
+    return next(each for each in sizes if each >= size)

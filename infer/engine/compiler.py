@@ -1,0 +1,52 @@
+"""Compiles the engine's programs ahead of their first call, and keeps them."""
+
+import concurrent.futures
+import contextlib
+import os
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+
+# Shows a label for as long as a `with` block takes.
+type Progress = Callable[[str], contextlib.AbstractContextManager[Any]]
+
+
+@jax.tree_util.register_static
+class _Table:
+    def __init__(self) -> None:
+        self.programs: dict[Hashable, Any] = {}
+
+
+class Compiler:
+    """`lower(key)` gives the program that a key names, and `str(key)` describes it."""
+
+    def __init__(self, lower: Callable[[Any], jax.stages.Lowered], progress: Progress) -> None:
+        self._lower, self._progress = lower, progress
+        # JAX traces this anew for each state of the settings that change a program, such as
+        # `pk.use_implementation`, so each state gets a table of its own.
+        self._new_table = jax.jit(lambda: _Table())
+        self._programs: dict[Hashable, Any] = {}
+
+    def follow_settings(self) -> None:
+        """Switches to the programs for this thread's present JAX settings."""
+        self._programs = self._new_table.eval_shape().programs
+
+    def __getitem__(self, key: Hashable) -> Any:
+        return self._programs[key]
+
+    def lacks(self, keys: Iterable[Hashable]) -> bool:
+        return any(key not in self._programs for key in keys)
+
+    def compile(self, keys: Iterable[Hashable]) -> None:
+        """Lowering holds the GIL, but compiling does not, so it overlaps the next lowering."""
+        self.follow_settings()
+        if not (missing := [key for key in keys if key not in self._programs]):
+            return
+        what = ", ".join(map(str, missing)) if len(missing) < 4 else f"{len(missing)} programs"
+        with (
+            self._progress(f"Compiling {what}"),
+            concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
+        ):
+            futures = {key: pool.submit(self._lower(key).compile) for key in missing}
+            self._programs.update({key: future.result() for key, future in futures.items()})

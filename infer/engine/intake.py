@@ -1,0 +1,118 @@
+"""Checks what callers ask for, and makes the transcripts that the loop then fills."""
+
+import collections
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from infer.engine.options import CHAT_OPTIONS, Options, Request, given
+from infer.engine.sampling import sequence_key
+from infer.engine.transcript import Transcript
+from infer.text.tokenizer import Tokenizer
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    """One prompt, as text, ids or a `Request`, is a batch of one."""
+    if isinstance(prompts, str | Request) or not isinstance(prompts, Iterable):
+        return [prompts]
+    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    tokenizer: Tokenizer
+    context: int
+    vocabulary: int
+    cache_tokens: int
+    cache_is_chosen: bool  # By the user, who then wants to hear that a request cannot fit.
+
+    def call(self, options: Mapping[str, Any], streams: bool = False) -> "Call":
+        return Call(self, given(options), streams)
+
+    def encode(self, prompt: Any, chat: Mapping[str, Any] | None, slides: bool) -> list[int]:
+        """`chat` has the template's options, or is None for a plain prompt."""
+        limit = 2**24 if slides else self.context
+        if chat is not None:
+            ids = self.tokenizer.encode_chat(prompt, limit, **chat)
+        elif isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt, limit)
+        else:
+            return self._checked_ids(prompt)
+        self.tokenizer.check_embedded(max(ids, default=0), self.vocabulary)
+        return ids
+
+    def room(self, length: int, options: Options) -> int:
+        """How many new tokens fit after such a prompt."""
+        only_scored = options.prompt_logprobs and options.max_new_tokens == 0
+        slides = options.slide and not (options.prompt_logprobs and length > self.context)
+        if not length or (length >= self.context + only_scored and not slides):
+            raise ValueError(
+                f"the prompt has {length} tokens, but a context of {self.context} "
+                f"takes 1 to {self.context - 1}"
+            )
+        room = 2**31 - 2 - length if slides else self.context - length
+        # The last new token is never fed to the model, so it takes no place in the cache.
+        needed = min(length + max(min(room, options.max_new_tokens), 1) - 1, self.context)
+        if needed <= self.cache_tokens:
+            return room
+        if self.cache_is_chosen or length > self.cache_tokens or slides:
+            raise ValueError(
+                f"a prompt of {length} tokens with {options.max_new_tokens} new ones needs a cache "
+                f"of {needed} tokens, but it holds {self.cache_tokens}: raise cache_tokens"
+            )
+        return self.cache_tokens + 1 - length
+
+    def check_ids(self, options: Options) -> None:
+        drawn = min(self.vocabulary, self.tokenizer.size)
+        for name, ids in ("logit_bias", options.biases), ("stop_token_ids", options.stop_token_ids):
+            if (largest := max(ids, default=0)) >= drawn:
+                raise ValueError(f"{name} has the id {largest}, but the ids end at {drawn - 1}")
+
+    def _checked_ids(self, prompt: Any) -> list[int]:
+        if is_chat(prompt):
+            raise TypeError("a prompt must be a string or token ids; messages go to chat")
+        ids = np.asarray(prompt if hasattr(prompt, "__len__") else [None])
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise TypeError(f"a prompt must be a string or a list of token ids, not {prompt!r:.60}")
+        if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
+            raise ValueError(
+                f"the prompt has the id {outside[0]}, but the ids are 0 to {self.vocabulary - 1}"
+            )
+        return ids.tolist()
+
+
+class Call:
+    """The requests of one call, which share its options and count the repeats of their prompts."""
+
+    def __init__(self, intake: Intake, options: dict[str, Any], streams: bool) -> None:
+        self._intake, self._options, self._streams = intake, options, streams
+        self._repeats = collections.Counter[tuple[int, ...]]()
+        Options(**{k: v for k, v in options.items() if k not in CHAT_OPTIONS}).check()
+
+    def transcripts(self, request: Any, chat: bool) -> list[Transcript]:
+        """One for each of the request's `n` completions."""
+        intake = self._intake
+        prompt, own = (
+            (request.prompt, request.options) if isinstance(request, Request) else (request, {})
+        )
+        values = self._options | own
+        template = {name: values.pop(name) for name in CHAT_OPTIONS if name in values}
+        if template and not chat:
+            raise TypeError(f"{next(iter(template))} is an option of chats, not of plain prompts")
+        (options := Options(**values)).check()
+        intake.check_ids(options)
+        ids = intake.encode(prompt, template if chat else None, options.slide)
+        room, first = intake.room(len(ids), options), 0
+        if "seed" not in own:
+            first = self._repeats[tuple(ids)]
+            self._repeats[tuple(ids)] += options.n
+        keys = (sequence_key(options.seed, ids, first + i) for i in range(options.n))
+        return [Transcript(intake.tokenizer, ids, options, k, room, self._streams) for k in keys]

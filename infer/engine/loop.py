@@ -1,0 +1,179 @@
+"""Runs the steps for all requests.
+
+There is no background thread that generates. A thread that waits for tokens drives the engine for
+everyone, one step at a time, and the others sleep. So JAX's per-thread settings apply as they do to
+any other call, and errors and Ctrl-C reach a caller.
+"""
+
+import collections
+import concurrent.futures
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+
+from infer.engine.clock import Clock
+from infer.engine.packing import Packed
+from infer.engine.runner import Runner
+from infer.engine.scheduler import Scheduler, Sequence
+from infer.engine.transcript import Transcript
+
+
+class Loop:
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.clock = runner, Clock()
+        self._changed, self._is_driven = threading.Condition(), False
+        self._urgent = 0  # Threads that wait to act between two steps.
+        self._inbox = collections.deque[Callable[[], None]]()  # Only the driver takes from it.
+        # Copies each step's results as soon as they exist, even if no reader is waiting.
+        self._fetcher = concurrent.futures.ThreadPoolExecutor(1, "pallas-kernels")
+        self._sequences: dict[Transcript, Sequence] = {}
+        self._restart()
+
+    def submit(self, transcripts: list[Transcript]) -> None:
+        for transcript in transcripts:
+            transcript.begin(self.clock.now())
+        self._inbox.extend([functools.partial(self._add, each) for each in transcripts])
+
+    def cancel(self, transcripts: Iterable[Transcript]) -> None:
+        """Takes effect before the next step. It takes no lock, so a finalizer may call it."""
+        self._inbox.extend(
+            [functools.partial(self._cancel, t) for t in transcripts if not t.completion]
+        )
+
+    def set_weights(self, weights: list[jax.Array]) -> None:
+        """Running requests go on, with their keys and values computed again."""
+
+        def swap() -> None:
+            self._read()
+            self.runner.set_weights(weights)
+            self._restart()
+
+        self._between_steps(swap)
+
+    def warm_up(self) -> None:
+        def prepare() -> None:
+            self._compile(self.runner.all_programs())
+            self.runner.allocate()
+
+        self._between_steps(prepare)
+
+    def wait(self, done: Callable[[], Any]) -> None:
+        while self._take_turn(done):
+            self._drive(self._advance)
+
+    def _between_steps(self, action: Callable[[], None]) -> None:
+        """Has the driver step aside, so that this thread runs `action` with its own settings."""
+        with self._changed:
+            self._urgent += 1
+            try:
+                self._changed.wait_for(lambda: not self._is_driven)
+                self._is_driven = True
+            finally:
+                self._urgent -= 1
+                self._changed.notify_all()
+        self._drive(action)
+
+    def _take_turn(self, done: Callable[[], Any]) -> bool:
+        with self._changed:
+            while not done():
+                if not self._is_driven and not self._urgent:
+                    self._is_driven = True
+                    return True
+                self._changed.wait()
+        return False
+
+    def _drive(self, action: Callable[[], None]) -> None:
+        self.clock.hold()
+        try:
+            action()
+        except BaseException:  # The transcripts are whole, so the other requests can go on.
+            self.runner.forget()
+            self._restart()
+            raise
+        finally:
+            self.clock.release()
+            with self._changed:
+                self._is_driven = False
+                self._changed.notify_all()
+
+    def _advance(self) -> None:
+        """Launches a step and then reads the one before, so that the device never idles."""
+        if self._inbox:
+            self.runner.compiler.follow_settings()
+        while self._inbox:
+            self._inbox[0]()
+            self._inbox.popleft()
+        if self._packed is None and (step := self.scheduler.schedule()).spans:
+            self._packed = self.runner.packer.pack(step, self._transcripts.__getitem__)
+        if (packed := self._packed) is None:
+            return self._read()
+        if self.runner.compiler.lacks(programs := self.runner.programs_for(packed)):
+            if self._unread:  # Its tokens reach their readers before the wait.
+                return self._read()
+            self._compile(programs)
+        results, self._packed = self.runner.launch(packed), None
+        self.clock.hold()
+        fetched = self._fetcher.submit(jax.device_get, results)
+        fetched.add_done_callback(lambda _, clock=self.clock: clock.release())  # type: ignore[misc]
+        self._read()
+        self._unread = packed, fetched
+
+    def _compile(self, programs: list[Hashable]) -> None:
+        self.clock.release()
+        try:
+            self.runner.compiler.compile(programs)
+        finally:
+            self.clock.hold()
+
+    def _read(self) -> None:
+        if self._unread is None:
+            return
+        (packed, fetched), self._unread = self._unread, None
+        tokens, scores = fetched.result()
+        now, columns = self.clock.now(), tokens.T.tolist()
+        for row, (sequence, count) in enumerate(packed.outputs):
+            if (transcript := self._transcripts.get(sequence)) is None:
+                continue  # It ended while this step ran.
+            if count == 0:
+                transcript.prompt_logprobs.append(float(scores.chosen[row]))
+            for token in columns[row][:count]:
+                sequence.tokens.append(token)
+                transcript.push(token, now, scores, row)
+            if transcript.completion:
+                self._remove(transcript)
+
+    def _add(self, transcript: Transcript) -> None:
+        if transcript.completion or transcript in self._sequences:
+            return
+        options, prompt = transcript.options, transcript.prompt
+        end = len(prompt) + max(transcript.limit, 1)  # Even a prompt that is only scored draws one.
+        scored = len(transcript.prompt_logprobs)
+        scores_from = scored if options.prompt_logprobs and scored < len(prompt) - 1 else end
+        may_burst = not options.penalizes and options.logprobs is None
+        sequence = Sequence(prompt + transcript.ids, end, scores_from, may_burst)
+        self._sequences[transcript], self._transcripts[sequence] = sequence, transcript
+        self.scheduler.add(sequence)
+
+    def _cancel(self, transcript: Transcript) -> None:
+        if not transcript.completion:
+            transcript.cancel()
+        if transcript in self._sequences:
+            self._remove(transcript)
+
+    def _remove(self, transcript: Transcript) -> None:
+        sequence = self._sequences.pop(transcript)
+        del self._transcripts[sequence]
+        self.scheduler.remove(sequence)
+
+    def _restart(self) -> None:
+        """Forgets all that the cache holds, and queues the unfinished requests again."""
+        unfinished, self._sequences = list(self._sequences), {}
+        self._transcripts: dict[Sequence, Transcript] = {}
+        self._packed: Packed | None = None  # Scheduled, but waiting for its programs.
+        self._unread: tuple[Packed, concurrent.futures.Future[Any]] | None = None
+        self.scheduler = Scheduler(self.runner.limits)
+        for transcript in unfinished:
+            self._add(transcript)

@@ -1,0 +1,188 @@
+"""Holds the weights and the cache on the device, and launches the programs on them."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import pallas_kernels as pk
+from infer.engine import capacity, programs
+from infer.engine.compiler import Compiler, Progress
+from infer.engine.lowering_cache import kept
+from infer.engine.packing import Packed, Packer
+from infer.engine.programs import Batch, Penalties, Shape
+from infer.engine.sampling import Scores
+from infer.engine.transcript import Transcript
+from models.nn.linear import linears
+from models.text.base import LanguageModel
+
+
+class _Extra(NamedTuple):
+    """Names one of the small programs that follow a step."""
+
+    name: str
+    rows: int = 0
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_SET_PENALTIES = _Extra("penalties")
+
+
+class Runner:
+    def __init__(
+        self, model: LanguageModel, vocabulary: int, cache_tokens: int | None, progress: Progress
+    ) -> None:
+        """No id from `vocabulary` on is ever drawn."""
+        # Passing flat weights costs far less Python on each call than passing the model.
+        leaves, self._structure = jax.tree.flatten(model)
+        self._weights = jax.device_put(leaves)
+        self._vocabulary, self._buckets = vocabulary, capacity.buckets()
+        self._device = min(self._weights[0].devices(), key=lambda device: device.id)
+        self.limits = capacity.limits(model, self._buckets, self._device, cache_tokens)
+        self.packer = Packer(self.limits, self._buckets)
+        self.compiler = Compiler(self._lower, progress)
+        self._logits_width = model.vocabulary
+        self._cache_types = jax.eval_shape(lambda: model.new_cache(self.limits.pages))
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops the state on the device, which an interrupted call may have taken with it."""
+        self._cache: Any = None
+        self._penalties: Penalties | None = None
+        self._last: Any = np.zeros(self.limits.rows, np.int32)
+
+    def programs_for(self, packed: Packed) -> list[Hashable]:
+        rows = packed.shape.rows
+        return [
+            packed.shape,
+            *[_SET_PENALTIES] * bool(packed.new_penalties),
+            *[_Extra("sampling", rows)] * packed.redraws,
+            *[_Extra("log-probabilities", rows)] * packed.scores,
+        ]
+
+    def all_programs(self) -> list[Hashable]:
+        shapes = self._buckets.shapes()
+        rows = sorted({shape.rows for shape in shapes if shape.steps == 1})
+        extras = (_Extra(name, n) for name in ("sampling", "log-probabilities") for n in rows)
+        return [*shapes, *extras, _SET_PENALTIES]
+
+    def allocate(self) -> None:
+        """The cache takes its memory only when it is first needed."""
+        if self._cache is None:
+            zeros = functools.partial(jax.numpy.zeros_like, device=self._weights[0].sharding)
+            self._cache = jax.tree.map(zeros, self._cache_types)
+
+    def launch(self, packed: Packed) -> tuple[jax.Array, Scores | None]:
+        """Starts a step whose programs are compiled. Returns its tokens and log-probabilities."""
+        self.allocate()
+        rows, compiled, scores = packed.shape.rows, self.compiler, None
+        step, outputs = compiled[packed.shape], packed.words[: programs.outputs_size(rows)]
+        self._cache, self._last, tokens, logits = step(
+            self._weights, self._cache, self._last, packed.words
+        )
+        if self._penalties is None and (packed.redraws or packed.new_penalties):
+            self._penalties = jax.device_put(self._no_penalties(self.limits.rows + 1), self._device)
+        for slot, transcript in packed.new_penalties:
+            row = self._penalties_of(transcript)
+            self._penalties = compiled[_SET_PENALTIES](self._penalties, np.int32(slot), row)
+        if packed.redraws:
+            redraw = compiled[_Extra("sampling", rows)]
+            self._penalties, self._last, tokens = redraw(
+                self._penalties, self._last, logits, outputs
+            )
+        if packed.scores:
+            scores = compiled[_Extra("log-probabilities", rows)](logits, tokens, outputs)
+        return tokens, scores
+
+    def checked_weights(self, model: LanguageModel) -> list[jax.Array]:
+        """The weights of a model that the compiled programs can take."""
+        ours = self._structure.unflatten(self._weights)
+        if type(model) is not type(ours):
+            raise TypeError(
+                f"the model must be a {type(ours).__name__}, not {type(model).__name__}"
+            )
+        for name, value in vars(ours.config).items():
+            if (other := getattr(model.config, name)) != value:
+                raise ValueError(f"the model's {name} is {other}, and the engine's is {value}")
+        new, old = (_described(each) for each in (model, ours))
+        for name in old | new:
+            if new.get(name) != old.get(name):
+                given, wanted = (each.get(name, "absent") for each in (new, old))
+                raise ValueError(f"the model's {name} is {given}, and the engine's is {wanted}")
+        leaves, structure = jax.tree.flatten(model)
+        if structure != self._structure and _schemes(model) != _schemes(ours):
+            raise ValueError("the model is quantized or adapted otherwise than the engine's")
+        return jax.device_put(leaves, [weight.sharding for weight in self._weights])
+
+    def set_weights(self, weights: list[jax.Array]) -> None:
+        self._weights = weights
+
+    def explain(self, prompt_length: int) -> dict[str, list[Any]]:
+        """The records of `pk.explain` for one such prompt, and for decoding after it."""
+        buckets, records = self._buckets, {}
+        decode = buckets.bursting(1, False) if buckets.burst_rows else buckets.decode(1)
+        for shape in buckets.prefill(min(prompt_length, self.limits.tokens), 1), decode:
+            function, _, operands = self._program(shape)
+            with pk.explain() as records[str(shape)]:
+                jax.eval_shape(function, *operands)
+        return records
+
+    def _lower(self, key: Shape | _Extra) -> jax.stages.Lowered:
+        function, donated, operands = self._program(key)
+        function = function if self._device.platform == "cpu" else kept(function)
+        return jax.jit(function, donate_argnums=donated).lower(*operands)
+
+    def _program(self, key: Shape | _Extra) -> tuple[Callable[..., Any], tuple[int, ...], Any]:
+        """The function, the operands that it overwrites, and all its operands."""
+
+        def array(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=self._weights[0].sharding)
+
+        def penalties(*rows: int) -> Penalties:
+            return Penalties(
+                *(array(*rows, self._vocabulary, dtype=t) for t in ("int32", "float32"))
+            )
+
+        def step(weights: Any, *operands: Any) -> Any:
+            assert isinstance(key, Shape)
+            return programs.step(
+                key, self._vocabulary, self._structure.unflatten(weights), *operands
+            )
+
+        last, tables = array(self.limits.rows), penalties(self.limits.rows + 1)
+        if isinstance(key, Shape):
+            words = array(Batch.size(key, self.packer.most_pages))
+            return step, (1, 2), (self._weights, self._cache_types, last, words)
+        logits = array(key.rows, self._logits_width, dtype=np.float32)
+        words = array(programs.outputs_size(key.rows))
+        if key.name == "sampling":
+            return functools.partial(programs.redraw), (0, 1), (tables, last, logits, words)
+        if key.name == "log-probabilities":
+            return programs.score, (), (logits, array(1, key.rows), words)
+        return programs.set_penalties, (0,), (tables, array(), penalties())
+
+    def _no_penalties(self, *rows: int) -> Penalties:
+        return Penalties(*(np.zeros((*rows, self._vocabulary), t) for t in (np.int32, np.float32)))
+
+    def _penalties_of(self, transcript: Transcript) -> Penalties:
+        seen, bias = row = self._no_penalties()
+        seen[[token for token in transcript.prompt if token < len(seen)]] = 1
+        np.add.at(seen, transcript.ids, 2)
+        for token, value in transcript.options.biases.items():
+            bias[token] = value
+        return row
+
+
+def _described(model: LanguageModel) -> dict[str, str]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): f"{x.dtype}{list(x.shape)}"
+        for path, x in jax.tree.leaves_with_path(model)
+    }
+
+
+def _schemes(model: LanguageModel) -> list[Any]:
+    return [(jax.tree.structure(y.matrix), y.lora_scale) for y in linears(model).values()]
