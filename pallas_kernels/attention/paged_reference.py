@@ -35,10 +35,16 @@ def attend(
         k, v = (_written(pages, places, x) for pages, x in zip((k, v), new, strict=True))
     run = functools.partial(_attend_rows, k=k, v=v, scale=scale, window=window)
 
-    lengths = jnp.minimum(rows.decoding_lengths, rows.page_table.shape[1] * k.shape[1])
+    lengths = (
+        rows.kv_lengths
+        if rows.q_lengths is None
+        else rows.kv_lengths * (rows.q_lengths == 1).astype(jnp.int32)
+    )
+    lengths = jnp.minimum(lengths, rows.page_table.shape[1] * k.shape[1])
     out = run(q[rows.first_tokens, None], rows.page_table, lengths[:, None] - 1)[:, 0]
     if rows.q_lengths is not None:
-        out = rows.with_decoded(_attend_chunks(run, q, rows, k.shape[1]), out)
+        tokens = jnp.where(rows.q_lengths == 1, rows.first_tokens, len(q))
+        out = _attend_chunks(run, q, rows, k.shape[1]).at[tokens].set(out, mode="drop")
     return out, *(k, v)[: len(new)]
 
 

@@ -33,19 +33,6 @@ class Rows:
             return jnp.arange(len(self.kv_lengths), dtype=jnp.int32)
         return jnp.cumsum(self.q_lengths, dtype=jnp.int32) - self.q_lengths
 
-    @property
-    def decoding_lengths(self) -> jax.Array:
-        """The keys of each row that has one query, and 0 for the others."""
-        if self.q_lengths is None:
-            return self.kv_lengths
-        return jnp.where(self.q_lengths == 1, self.kv_lengths, 0)
-
-    def with_decoded(self, out: jax.Array, decoded: jax.Array) -> jax.Array:
-        """Puts the results `decoded[rows]` of the rows that have one query into `out[tokens]`."""
-        assert self.q_lengths is not None
-        tokens = jnp.where(self.q_lengths == 1, self.first_tokens, len(out))
-        return out.at[tokens].set(decoded, mode="drop")
-
     def places(self, tokens: int, pages: jax.Array, least: int = 1) -> tuple[jax.Array, jax.Array]:
         """The page of each token's key, and its offset there.
 
@@ -62,9 +49,10 @@ class Rows:
         return jnp.where(stored, self.page_table[row, column], count), position % page_size
 
     def chunks(self, tokens: int, size: int, page_size: int) -> Chunks:
-        """Cuts the rows with several queries into chunks of up to `size`.
+        """Cuts the rows with several queries at the positions that are multiples of `size`.
 
-        The padding after the last row gives chunks too. They have no keys, and so result in zeros.
+        So the causal diagonal crosses only one block of so many keys. The padding after the last
+        row gives chunks too. They have no keys, and so result in zeros.
         """
         assert self.q_lengths is not None
         rows, capacity = len(self.q_lengths), self.page_table.shape[1] * page_size
@@ -73,14 +61,17 @@ class Rows:
         q_lengths = jnp.append(jnp.where(self.q_lengths > 1, self.q_lengths, 0), tokens - used)
         q_lengths = jnp.clip(q_lengths, 0, jnp.maximum(tokens - firsts, 0))
         kv_lengths = jnp.append(jnp.minimum(self.kv_lengths, capacity), jnp.int32(0))
-        counts = (q_lengths + size - 1) // size
+        starts = kv_lengths - q_lengths
+        counts = jnp.where(q_lengths > 0, (kv_lengths - 1) // size - starts // size + 1, 0)
         ends = jnp.cumsum(counts, dtype=jnp.int32)
 
-        row = _owners(ends, most := tokens // size + min(rows, tokens // 2) + 1)
-        before = (jnp.arange(most, dtype=jnp.int32) - (ends - counts)[row]) * size
-        q_len = jnp.minimum(q_lengths[row] - before, size)
-        kv_len = jnp.maximum(kv_lengths[row] - (q_lengths[row] - before - q_len), 0)
-        return Chunks(ends[-1:], jnp.minimum(row, rows - 1), firsts[row] + before, q_len, kv_len)
+        row = _owners(ends, most := tokens // size + 2 * min(rows, tokens // 2) + 2)
+        edge = (
+            starts[row] // size + jnp.arange(most, dtype=jnp.int32) - (ends - counts)[row]
+        ) * size
+        start, end = jnp.maximum(edge, starts[row]), jnp.minimum(edge + size, kv_lengths[row])
+        first_token, row = firsts[row] + start - starts[row], jnp.minimum(row, rows - 1)
+        return Chunks(ends[-1:], row, first_token, end - start, jnp.maximum(end, 0))
 
 
 def _owners(ends: jax.Array, count: int) -> jax.Array:

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import jax.numpy as jnp
+
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.common.cache import DecodingRows
 from pallas_kernels.attention.paging import Rows
@@ -58,8 +60,7 @@ def paged(
         decoding = DecodingRows(rows.kv_lengths, rows.page_table)
         return decode(q, k, v, decoding, new, target=target, **options)
     places = rows.places(len(q), k, least=2) if new else None
-    tokens = rows.first_tokens.clip(max=len(q) - 1)
-    decoding = DecodingRows(rows.decoding_lengths, rows.page_table, tokens, places)
-    decoded, *caches = decode(q, k, v, decoding, new, target=target, **options)
-    out = prefill(q, *(caches or (k, v)), rows, target=target, **options)
-    return rows.with_decoded(out, decoded), *caches
+    tokens = jnp.where((rows.q_lengths == 1) & (rows.first_tokens < len(q)), rows.first_tokens, -1)
+    decoding = DecodingRows(rows.kv_lengths, rows.page_table, tokens, places)
+    out, *caches = decode(q, k, v, decoding, new, target=target, **options)
+    return prefill(out, q, *(caches or (k, v)), rows, target=target, **options), *caches

@@ -11,7 +11,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.mask import Mask
-from pallas_kernels.attention.paging import Chunks
 from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, Index, div, indices, load_global, spread
 
 
@@ -48,11 +47,10 @@ class BlockMask:
 
     @classmethod
     def of_chunk(
-        cls, chunks: Chunks, index: Index, window: int | None, block_q: int, block_kv: int
+        cls, q_len: Any, kv_len: Any, window: int | None, block_q: int, block_kv: int
     ) -> "BlockMask":
-        """Inside a kernel: the causal mask of one chunk, whose lengths are read as it runs."""
-        lengths = chunks.q_len[index], chunks.kv_len[index]
-        return cls(Mask(causal=True, window=window), None, *lengths, block_q, block_kv)
+        """Inside a kernel: the causal mask of one of `paging.Chunks`, whose lengths are data."""
+        return cls(Mask(causal=True, window=window), None, q_len, kv_len, block_q, block_kv)
 
     @property
     def has_padded_keys(self) -> bool:
@@ -114,7 +112,8 @@ class BlockMask:
         mask, start, position = self.mask, kv_block * self.block_kv, row + self.offset
         if mask.segment_ids is not None:
             return self.apply(scores, batch, row, kv_block)
-        aligned = isinstance(self.offset, int) and self.offset % self.block_q == 0
+        # A chunk, whose offset is data, ends at a multiple of `block_q` at the latest.
+        aligned = not isinstance(self.offset, int) or self.offset % self.block_q == 0
         aligned = aligned and self.block_kv % self.block_q == 0
         crossings = []
         if may_be_last and (self.has_padded_keys or self.kv_len % self.block_kv):

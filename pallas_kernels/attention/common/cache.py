@@ -33,8 +33,8 @@ class DecodingRows:
 
     lengths: Any  # [rows]
     page_table: Any = None  # Without one, row i has all of `cache[i]`.
-    # For a call that has prompts too. A row of length 0 is then not a decoding row.
-    tokens: Any = None  # [rows]: where each one's query is among all of them.
+    # For a call that has prompts too:
+    tokens: Any = None  # [rows]: where each one's query is among all, or -1 if it is not decoding.
     prompt_places: tuple[Any, Any] | None = None  # As `Rows.places`, for the prompts' tokens.
 
     @property

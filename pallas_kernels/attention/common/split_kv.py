@@ -25,7 +25,7 @@ class Split(NamedTuple):
     """One thread block's work: `count` blocks of one K/V head's keys, from position `start`."""
 
     query: Index  # Of the group, in `q[tokens * kv_heads, group, 1, head_dim]`.
-    result: tuple[Index, Index]  # In each of the results `[splits, rows * kv_heads, group, dim]`.
+    result: tuple[Index, Index]  # In each of the results `[splits, tokens * kv_heads, group, dim]`.
     head: Index
     locate: Locate
     start: jax.Array
@@ -43,7 +43,12 @@ class Split(NamedTuple):
 
 
 def reach(rows: DecodingRows, cache: jax.Array, window: int | None) -> int:
-    """The most keys that a query can see."""
+    """The most keys that a query can see, which bounds the splits.
+
+    Beside prompts there is one split, since the merge would pass over every token's result.
+    """
+    if rows.tokens is not None:
+        return 1
     return min(rows.capacity(cache), window or rows.capacity(cache))
 
 
@@ -58,8 +63,8 @@ def launch(
 ) -> tuple[jax.Array, ...]:
     """Runs `attend(split, q, k, v, results, **scratch)` for each split of each row and K/V head.
 
-    Returns `out[rows, heads, head_dim]`, and then the caches if there are new entries. The thread
-    blocks after those of the splits write the prompts' entries.
+    Returns a result like `q`, in which only the decoding rows' tokens are written, and then the
+    caches if there are new entries. Further thread blocks write the prompts' entries.
     """
     q, k, v, rows, new = operands
     (tokens, heads, head_dim), kv_heads = q.shape, k.shape[2]
@@ -74,21 +79,23 @@ def launch(
     ) -> None:
         block = grid_index("block")
         row, split, head = unravel(block, sizes)
-        length = rows.lengths[row]
+        length, token = rows.lengths[row], rows.token(row)
 
         def run() -> None:
-            work = _split(rows, (k, v), new, (row, split, head), length, window, tiles, target)
+            work = _split(
+                rows, (k, v), new, (row, token, split, head), length, window, tiles, target
+            )
             attend(work, q, k, v, outs, **buffers)
 
         if rows.tokens is None:
             return run()
-        pl.when((block < attending) & (length > 0))(run)
+        pl.when((block < attending) & (token >= 0))(run)
         if places := rows.prompt_places:
             pl.when(block >= attending)(
                 lambda: cache_write.write_prompts((k, v), new, places, block - attending, target)
             )
 
-    shape = tiles.splits, rows.count * kv_heads, heads // kv_heads, grouped.shape[3]
+    shape = tiles.splits, tokens * kv_heads, heads // kv_heads, grouped.shape[3]
     dtypes = [q.dtype] if tiles.splits == 1 else [jnp.float32] * 2
     results = mosaic.launch(
         body,
@@ -100,9 +107,7 @@ def launch(
         detect_races=not new,
         in_place=len(new),
     )(k, v, grouped, rows, new)
-    out = _merged(results[: len(dtypes)], q.dtype, target).reshape(rows.count, heads, -1)
-    if rows.tokens is not None:  # Their thread blocks wrote nothing.
-        out = jnp.where(rows.lengths[:, None, None] > 0, out, 0)
+    out = _merged(results[: len(dtypes)], q.dtype, target).reshape(tokens, heads, -1)
     return out[..., :head_dim], *results[len(dtypes) :]
 
 
@@ -110,14 +115,14 @@ def _split(
     rows: DecodingRows,
     caches: tuple[Ref, Ref],
     new: Sequence[Ref],
-    place: tuple[jax.Array, jax.Array, jax.Array],
+    place: tuple[Index, Index, Index, Index],
     length: jax.Array,
     window: int | None,
     tiles: DecodeTiles,
     target: Target,
 ) -> Split:
-    (row, split, head), kv_heads = place, caches[0].shape[2]
-    token, locate = rows.token(row), rows.locator(row, length, caches[0])
+    (row, token, split, head), kv_heads = place, caches[0].shape[2]
+    locate = rows.locator(row, length, caches[0])
     end = jnp.clip(length, 0, rows.capacity(caches[0]))
     first = jnp.maximum(end - window, 0) if window else jnp.int32(0)
     origin = div(first, rows.alignment) * rows.alignment
@@ -132,7 +137,7 @@ def _split(
 
     return Split(
         query=token * kv_heads + head,
-        result=(split, row * kv_heads + head),
+        result=(split, token * kv_heads + head),
         head=head,
         locate=locate,
         start=origin + before * tiles.block_kv,

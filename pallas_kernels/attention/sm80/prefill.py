@@ -24,6 +24,7 @@ from pallas_kernels.target import Target
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "target"))
 def attend(
+    out: jax.Array,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -38,7 +39,7 @@ def attend(
     tiles = choose_portable_forward_tiles(head_dim, tokens)
 
     def body(
-        q: Ref, k: Ref, v: Ref, chunks: Chunks, page_table: Ref, out: Ref, buffers: list[Ref]
+        out: Ref, q: Ref, k: Ref, v: Ref, chunks: Chunks, page_table: Ref, buffers: list[Ref]
     ) -> None:
         # A row's last chunk sees the most keys, so the list is taken from its end.
         index = chunks.count[0] - 1 - div(grid_index("block"), heads)
@@ -46,7 +47,8 @@ def attend(
 
         @pl.when(index >= 0)
         def _() -> None:
-            mask = BlockMask.of_chunk(chunks, index, window, tiles.rows, tiles.block)
+            lengths = chunks.q_len[index], chunks.kv_len[index]
+            mask = BlockMask.of_chunk(*lengths, window, tiles.rows, tiles.block)
             token, smem = chunks.first_token[index], [Shared(ref, copies) for ref in buffers]
             smem[0].fetch(blocks.rows_of(q, 0, token, head))
             locate = through_pages(page_table, chunks.row[index], mask.kv_len, k)
@@ -61,7 +63,8 @@ def attend(
         body,
         target,
         name="mma_paged_prefill",
-        out_type=jax.ShapeDtypeStruct((1, *q.shape), q.dtype),
+        out_type=(),
+        in_place=1,
         grid={"block": len(chunks.row) * heads},
         scratch={"buffers": [blocks.buffer(1, count, q) for count in sizes]},
-    )(q[None], k, v, chunks, rows.page_table)[0]
+    )(out[None], q[None], k, v, chunks, rows.page_table)[0][0]

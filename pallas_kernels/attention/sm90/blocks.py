@@ -39,14 +39,19 @@ def fetch_head(
         plgpu.copy_gmem_to_smem(window, tile[i].tma, landed)
 
 
-def fetch_cached(
-    cache: Ref, locate: Locate, start: Index, head: Index, tile: Tile, landed: Ref, pieces: int
+def places_of(locate: Locate, start: Index, rows: int, pieces: int) -> list[tuple[Index, Index]]:
+    """Where so many equal pieces of a block of keys lie. Each is within one page."""
+    return [locate(start + top) for top in range(0, rows, rows // pieces)]
+
+
+def fetch_pieces(
+    cache: Ref, places: Sequence[tuple[Index, Index]], head: Index, tile: Tile, landed: Ref
 ) -> None:
-    """As `fetch_head`, from position `start` on, in so many pieces that each lies in one page."""
-    rows = tile.tma.shape[1] // pieces
-    for top in range(0, rows * pieces, rows):
-        piece = tile if pieces == 1 else tile[:, pl.ds(top, rows)]
-        fetch_head(cache, *locate(start + top), head, piece, landed)
+    """As `fetch_head`. Each panel of each piece arrives on `landed`."""
+    rows = tile.tma.shape[1] // len(places)
+    for i, place in enumerate(places):
+        piece = tile if len(places) == 1 else tile[:, pl.ds(i * rows, rows)]
+        fetch_head(cache, *place, head, piece, landed)
 
 
 def store_head(

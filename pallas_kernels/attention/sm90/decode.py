@@ -6,6 +6,7 @@ heads of its group as the rows of a tile, and one split of that row's valid keys
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,12 +57,13 @@ def decode(
         blocks.fetch_head(q, split.query, 0, 0, q_smem, scratch["q_landed"])
         split.write_new()
 
-        def fetch(source: Ref, smem: Tile, landed: Ref, i: jax.Array) -> None:
-            slot, where = mod(i, tiles.stages), (split.start + i * block_kv, split.head)
+        def places_of(i: jax.Array) -> Any:
+            return blocks.places_of(split.locate, split.start + i * block_kv, block_kv, pieces)
+
+        def fetch(source: Ref, smem: Tile, landed: Ref, i: jax.Array, places: Any) -> None:
+            slot = mod(i, tiles.stages)
             pl.when(i < split.count)(
-                lambda: blocks.fetch_cached(
-                    source, split.locate, *where, smem[slot], landed.at[slot], pieces
-                )
+                lambda: blocks.fetch_pieces(source, places, split.head, smem[slot], landed.at[slot])
             )
 
         fetch_k = functools.partial(fetch, k, k_smem, scratch["k_landed"])
@@ -69,22 +71,23 @@ def decode(
 
         @pl.loop(0, tiles.stages)
         def _(i: jax.Array) -> None:
-            fetch_k(i)
-            fetch_v(i)
+            fetch_k(i, places := places_of(i))
+            fetch_v(i, places)
 
         def visit(i: jax.Array, carry: tuple) -> tuple:
             sums, softmax = carry
             slot, position = mod(i, tiles.stages), split.start + i * block_kv
+            ahead = places_of(i + tiles.stages)  # The page table is read while the keys land.
             plgpu.barrier_wait(scratch["k_landed"].at[slot])
             [scores] = blocks.products((q_smem, k_smem[slot]))
-            fetch_k(i + tiles.stages)
+            fetch_k(i + tiles.stages, ahead)
             softmax, weights, rescale = softmax.update(split.masked(scores, position), scale)
             plgpu.barrier_wait(scratch["v_landed"].at[slot])
             valid = split.end - position
             pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
             sums = scale_rows(sums, rescale)
             [sums] = blocks.add_products([sums], [(weights.astype(q.dtype), v_smem[slot])])
-            fetch_v(i + tiles.stages)
+            fetch_v(i + tiles.stages, ahead)
             return sums, softmax
 
         plgpu.barrier_wait(scratch["q_landed"])

@@ -71,7 +71,7 @@ def attend(
     totals_type = jax.ShapeDtypeStruct((batch, heads, schedule.q_blocks * BLOCK_Q), jnp.float32)
     out_type = jax.ShapeDtypeStruct(q.shape, q.dtype), [totals_type] if for_gradient else []
     block = functools.partial(Block, scale, tiles, schedule)
-    kernel = launch(block, "flash_attention", out_type, schedule.workers, tiles, target)
+    kernel = launch(block, "flash_attention", q, out_type, schedule.workers, tiles, target)
     block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
     q_rope = jax.tree.map(lambda table: pad_to_multiple(table, BLOCK_Q, 1), q_rope)
     dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
@@ -82,14 +82,16 @@ def attend(
 def launch(
     make_block: Callable[..., "Block"],
     name: str,
-    out_type: tuple[jax.ShapeDtypeStruct, list[jax.ShapeDtypeStruct]],
+    q: jax.Array,
+    out_type: Any,
     workers: int,
     tiles: ForwardTiles,
     target: Target,
     pieces: int = 1,
+    in_place: int = 0,
 ) -> Callable[..., Any]:
     """Makes the kernel. Each panel of a block of keys arrives in so many `pieces`."""
-    panels, dtype = cdiv(out_type[0].shape[3], PANEL), out_type[0].dtype
+    panels, dtype = cdiv(q.shape[-1], PANEL), q.dtype
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         for ring in "q_ring", "k_ring", "v_ring":
@@ -106,6 +108,7 @@ def launch(
         out_type=out_type,
         grid={"worker": workers},
         warpgroups=_CONSUMERS + 1,
+        in_place=in_place,
         scratch={
             "q_smem": TileType((tiles.q_stages, _CONSUMERS, panels, MMA_ROWS, PANEL), dtype),
             "k_smem": kv_type,
@@ -163,8 +166,14 @@ class Block:
     def panels(self) -> int:
         return self.k_smem.mma.shape[1]
 
-    def turns(self) -> jax.Array:
-        return self.schedule.turns()
+    def each_turn(self, body: Callable[[jax.Array, Work, jax.Array], None]) -> tuple[Index, Index]:
+        """Calls `body(turn, work, first step)`. Returns the counts of turns and of steps."""
+
+        def run(turn: jax.Array, step: jax.Array) -> jax.Array:
+            body(turn, work := self.work(turn), step)
+            return step + work.visits
+
+        return (turns := self.schedule.turns()), lax.fori_loop(0, turns, run, jnp.int32(0))
 
     def work(self, turn: jax.Array) -> Work:
         head, q_block = self.schedule.block(turn)
@@ -174,10 +183,9 @@ class Block:
 
     def produce(self) -> None:
         plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.
-        group, turns = self.q.shape[2] // self.k.shape[2], self.turns()
+        group, block_kv = self.q.shape[2] // self.k.shape[2], self.tiles.block_kv
 
-        def fetch_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
-            work = self.work(turn)
+        def fetch_turn(turn: jax.Array, work: Work, step: jax.Array) -> None:
             slot = self.q_ring.claim(turn)
             for i in range(_CONSUMERS):
                 row, landed = work.origin + work.row + i * MMA_ROWS, self.q_ring.full.at[slot]
@@ -185,24 +193,26 @@ class Block:
 
             @pl.loop(0, work.visits)
             def _(i: jax.Array) -> None:
-                where = work.locate, (work.last - i) * self.tiles.block_kv, div(work.head, group)
+                start, head = (work.last - i) * block_kv, div(work.head, group)
+                places = blocks.places_of(work.locate, start, block_kv, self.pieces)
                 slot = self.k_ring.claim(step + i)
-                landed = self.k_ring.full.at[slot]
-                blocks.fetch_cached(self.k, *where, self.k_smem[slot], landed, self.pieces)
-                self.fetch_values(work, *where[1:], self.v_ring.claim(step + i))
+                blocks.fetch_pieces(
+                    self.k, places, head, self.k_smem[slot], self.k_ring.full.at[slot]
+                )
+                slot = self.v_ring.claim(step + i)
+                fetch = functools.partial(
+                    blocks.fetch_pieces, self.v, places, head, self.v_smem[slot]
+                )
+                self.fetch_values(fetch, work, start, slot)
 
-            return step + work.visits
-
-        steps = lax.fori_loop(0, turns, fetch_turn, jnp.int32(0))
+        turns, steps = self.each_turn(fetch_turn)
         self.q_ring.drain(turns)
         self.k_ring.drain(steps)
         self.v_ring.drain(steps)
 
-    def fetch_values(self, work: Work, start: jax.Array, head: jax.Array, slot: jax.Array) -> None:
-        def fetch(landed: Ref) -> None:
-            tile = self.v_smem[slot]
-            blocks.fetch_cached(self.v, work.locate, start, head, tile, landed, self.pieces)
-
+    def fetch_values(
+        self, fetch: Callable[[Ref], None], work: Work, start: jax.Array, slot: jax.Array
+    ) -> None:
         landed = self.v_ring.full.at[slot]
         if not work.mask.has_padded_keys:
             return fetch(landed)
@@ -221,8 +231,7 @@ class Block:
         plgpu.set_max_registers(232, action="increase")
         pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.ping_pong.at[0]))
 
-        def attend_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
-            work = self.work(turn)
+        def attend_turn(turn: jax.Array, work: Work, step: jax.Array) -> None:
             work = work._replace(row=work.row + consumer * MMA_ROWS)
             q = self.q_smem[self.q_ring.wait(turn), consumer]
             if self.q_rope is not None:
@@ -238,9 +247,8 @@ class Block:
             )
             self.q_ring.release(turn)
             self.store(sums, softmax, work, consumer)
-            return step + work.visits
 
-        lax.fori_loop(0, self.turns(), attend_turn, jnp.int32(0))
+        self.each_turn(attend_turn)
         pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.ping_pong.at[0]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 

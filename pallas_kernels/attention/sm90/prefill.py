@@ -6,8 +6,11 @@ and lengths are data, and whose keys are found through the page table.
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -17,7 +20,7 @@ from pallas_kernels.attention.common.online_softmax import Softmax, finished
 from pallas_kernels.attention.paging import Rows
 from pallas_kernels.attention.sm90 import blocks, forward, schedule
 from pallas_kernels.attention.tiles import BLOCK_Q, PAGE_MULTIPLE, choose_forward_tiles
-from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, div, mod
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, div, mod
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import Window
 from pallas_kernels.target import Target
@@ -25,6 +28,7 @@ from pallas_kernels.target import Target
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "target"))
 def attend(
+    out: jax.Array,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -34,14 +38,16 @@ def attend(
     window: int | None,
     target: Target,
 ) -> jax.Array:
-    """The result, but for the tokens of rows with one query, which are left unwritten."""
+    """Completes `out`, which has the results of the rows with one query."""
     tiles, chunks = choose_forward_tiles(q.shape[2]), rows.chunks(len(q), BLOCK_Q, k.shape[1])
     workers = min(target.sms, len(chunks.row) * q.shape[1])
-    block = functools.partial(_Block, scale, tiles, _Plan(workers, window, target))
-    out_type = jax.ShapeDtypeStruct((1, *q.shape), q.dtype)
-    pieces = tiles.block_kv // PAGE_MULTIPLE
-    kernel = forward.launch(block, "paged_prefill", (out_type, []), workers, tiles, target, pieces)
-    return kernel(q[None], k, v, (chunks, rows.page_table), None, None)[0][0]
+    plan, pieces = _Plan(workers, window, target), tiles.block_kv // PAGE_MULTIPLE
+
+    def block(out: Ref, q: Ref, k: Ref, v: Ref, work_list: Any, **scratch: Any) -> forward.Block:
+        return _Block(scale, tiles, plan, q, k, v, work_list, None, None, out, [], **scratch)
+
+    kernel = forward.launch(block, "paged_prefill", q, (), workers, tiles, target, pieces, 1)
+    return kernel(out[None], q[None], k, v, (chunks, rows.page_table))[0][0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,19 +60,27 @@ class _Plan:
 class _Block(forward.Block):
     """Its `schedule` is a `_Plan`, and its `mask` is the chunks with the page table."""
 
-    def turns(self) -> jax.Array:
-        chunks, _ = self.mask
-        return schedule.turns(chunks.count[0] * self.q.shape[2], self.schedule.workers)
+    def each_turn(self, body: Callable[..., None]) -> tuple[Index, Index]:
+        (chunks, page_table), heads, workers = self.mask, self.q.shape[2], self.schedule.workers
+        count = chunks.count[0]
 
-    def work(self, turn: jax.Array) -> forward.Work:
-        """A row's last chunk sees the most keys, so the list is taken from its end."""
-        (chunks, page_table), heads = self.mask, self.q.shape[2]
-        item = schedule.dealt(turn, self.schedule.workers)
-        index = chunks.count[0] - 1 - div(item, heads)
-        mask = BlockMask.of_chunk(chunks, index, self.schedule.window, BLOCK_Q, self.tiles.block_kv)
-        locate = through_pages(page_table, chunks.row[index], mask.kv_len, self.k)
-        keys = mask.blocks(0, 0)
-        return forward.Work(0, mod(item, heads), 0, *keys, mask, locate, chunks.first_token[index])
+        def look_up(turn: Index) -> tuple[jax.Array, ...]:
+            """A row's last chunk sees the most keys, so the list is taken from its end."""
+            item = schedule.dealt(jnp.int32(turn), workers)
+            index = jnp.maximum(count - 1 - div(item, heads), 0)
+            return mod(item, heads), *(ref[index] for ref in chunks[1:])
+
+        def run(turn: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+            step, (head, row, first_token, *lengths) = state
+            following = look_up(turn + 1)  # A turn ahead, which hides the latency of its loads.
+            mask = BlockMask.of_chunk(*lengths, self.schedule.window, BLOCK_Q, self.tiles.block_kv)
+            locate = through_pages(page_table, row, mask.kv_len, self.k)
+            work = forward.Work(0, head, 0, *mask.blocks(0, 0), mask, locate, first_token)
+            body(turn, work, step)
+            return step + work.visits, following
+
+        turns = schedule.turns(count * heads, workers)
+        return turns, lax.fori_loop(0, turns, run, (jnp.int32(0), look_up(0)))[0]
 
     def store(
         self, sums: list[jax.Array], softmax: Softmax, work: forward.Work, consumer: jax.Array
