@@ -1,6 +1,5 @@
 """Paged attention: decoding beside cuDNN's paged kernel, and prompts beside our flash attention."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +26,11 @@ def _shuffled_table(rows: int, length: int) -> np.ndarray:
     return pages.astype(np.int32).reshape(rows, -1)
 
 
+def _as_data(*arrays: np.ndarray) -> Any:
+    """Keeps XLA from doing the work that depends on them while it compiles."""
+    return jax.lax.optimization_barrier(arrays)
+
+
 def _decoding(rows: int, length: int, head_dim: int) -> Case:
     table, lengths = _shuffled_table(rows, length), np.full(rows, length, np.int32)
     pages = table.size, _PAGE, _KV_HEADS, head_dim
@@ -43,7 +47,7 @@ def _decoding(rows: int, length: int, head_dim: int) -> Case:
     return Case(
         f"paged decode {rows}×{length}×{_HEADS}/{_KV_HEADS}×{head_dim}",
         [(rows, _HEADS, head_dim), pages, pages],
-        functools.partial(pk.paged_attention, page_table=table, kv_lengths=lengths),
+        lambda q, k, v: pk.paged_attention(q, k, v, *_as_data(table, lengths)),
         {"cuDNN": cudnn},
         flops=4 * rows * length * _HEADS * head_dim,
         bytes_moved=4 * rows * length * _KV_HEADS * head_dim,
@@ -61,7 +65,7 @@ def _prompts(rows: int, length: int, head_dim: int) -> Case:
     return Case(
         f"paged prefill {rows}×{length}×{_HEADS}/{_KV_HEADS}×{head_dim}",
         [(rows * length, _HEADS, head_dim), pages, pages],
-        lambda q, k, v: pk.paged_attention(q, k, v, table, lengths, lengths),
+        lambda q, k, v: pk.paged_attention(q, k, v, *_as_data(table, lengths, lengths)),
         {"flash_attention": contiguous},
         flops=2 * rows * length**2 * _HEADS * head_dim,
     )

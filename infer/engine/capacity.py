@@ -13,6 +13,7 @@ from models.text.cache import PAGE_SIZE, pages_for
 
 _SHARE_OF_FREE_MEMORY = 0.75
 _BYTES_WITHOUT_STATISTICS = 2**30  # As on a CPU.
+_BYTES_IN_A_CALL, _LONGEST_BURST = 24 * 10**9, 8  # An H100 reads so many weights in 8 ms.
 _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.
 
 
@@ -20,8 +21,8 @@ _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rar
 class Buckets:
     rows: tuple[int, ...]  # Of decoding steps.
     tokens: tuple[int, ...]  # Of steps with prompts.
-    tokens_beside_decoding: int
-    # With few rows, a call costs the host longer than a step costs a GPU, so it runs several.
+    # With few rows of a small model, a call costs the host longer than a step costs a GPU. So each
+    # call then runs a burst of several steps.
     burst_rows: tuple[int, ...] = ()
     burst: int = 1
 
@@ -43,12 +44,13 @@ class Buckets:
         return Shape(_first_from(rows, self.burst_rows), 0, self.burst, filters)
 
 
-_CPU = Buckets((1, 4, 16, 64), (64, 256), 256)
-_ACCELERATOR = Buckets((32, 64, 128, 256), (64, 256, 512, 2048), 512, (1, 8), 8)
-
-
-def buckets() -> Buckets:
-    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+def buckets(model: LanguageModel, device: Any) -> Buckets:
+    if device.platform == "cpu":
+        return Buckets((1, 4, 16, 64), (64, 256))
+    tokens, size = (64, 256, 512, 2048), sum(x.nbytes for x in jax.tree.leaves(model))
+    if (burst := min(_BYTES_IN_A_CALL // size, _LONGEST_BURST)) < 2:
+        return Buckets((1, 8, 32, 64, 128, 256), tokens)
+    return Buckets((32, 64, 128, 256), tokens, (1, 8, 32), burst)
 
 
 def limits(model: LanguageModel, sizes: Buckets, device: Any, cache_tokens: int | None) -> Limits:
@@ -62,8 +64,7 @@ def limits(model: LanguageModel, sizes: Buckets, device: Any, cache_tokens: int 
         check_cache_tokens(cache_tokens)
         pages = pages_for(int(cache_tokens))
     burst = sizes.burst, max(sizes.burst_rows, default=0)
-    tokens = sizes.tokens[-1], sizes.tokens_beside_decoding
-    return Limits(pages, PAGE_SIZE, model.context, rows, *tokens, *burst)
+    return Limits(pages, PAGE_SIZE, model.context, rows, sizes.tokens, *burst)
 
 
 def check_cache_tokens(cache_tokens: Any) -> None:

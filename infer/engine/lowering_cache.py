@@ -76,12 +76,13 @@ def _constants(value: Any, seen: set[int]) -> Iterator[Any]:
         for each in value:
             yield from _constants(each, seen)
     elif isinstance(value, np.ndarray | jax.Array):
-        yield value
+        if not isinstance(value, jax.core.Tracer):  # A kernel holds its refs as constants.
+            yield value
     elif isinstance(value, core.Literal):
         yield value.val
     elif hasattr(value, "eqns") and id(value) not in seen:
         seen.add(id(value))
-        yield from getattr(value, "consts", ())
+        yield from _constants(getattr(value, "consts", ()), seen)
         yield from _constants(getattr(value, "jaxpr", value).outvars, seen)
         for equation in value.eqns:
             yield from _constants([*equation.invars, *equation.params.values()], seen)

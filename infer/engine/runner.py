@@ -15,7 +15,7 @@ from infer.engine.packing import Packed, Packer
 from infer.engine.programs import Batch, Penalties, Shape
 from infer.engine.sampling import Scores
 from infer.engine.transcript import Transcript
-from models.nn.linear import linears
+from infer.engine.weights import check_interchangeable
 from models.text.base import LanguageModel
 
 
@@ -40,8 +40,8 @@ class Runner:
         # Passing flat weights costs far less Python on each call than passing the model.
         leaves, self._structure = jax.tree.flatten(model)
         self._weights = jax.device_put(leaves)
-        self._vocabulary, self._buckets = vocabulary, capacity.buckets()
         self._device = min(self._weights[0].devices(), key=lambda device: device.id)
+        self._vocabulary, self._buckets = vocabulary, capacity.buckets(model, self._device)
         self.limits = capacity.limits(model, self._buckets, self._device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)
         self.compiler = Compiler(self._lower, progress)
@@ -99,24 +99,8 @@ class Runner:
         return tokens, scores
 
     def checked_weights(self, model: LanguageModel) -> list[jax.Array]:
-        """The weights of a model that the compiled programs can take."""
-        ours = self._structure.unflatten(self._weights)
-        if type(model) is not type(ours):
-            raise TypeError(
-                f"the model must be a {type(ours).__name__}, not {type(model).__name__}"
-            )
-        for name, value in vars(ours.config).items():
-            if (other := getattr(model.config, name)) != value:
-                raise ValueError(f"the model's {name} is {other}, and the engine's is {value}")
-        new, old = (_described(each) for each in (model, ours))
-        for name in old | new:
-            if new.get(name) != old.get(name):
-                given, wanted = (each.get(name, "absent") for each in (new, old))
-                raise ValueError(f"the model's {name} is {given}, and the engine's is {wanted}")
-        leaves, structure = jax.tree.flatten(model)
-        if structure != self._structure and _schemes(model) != _schemes(ours):
-            raise ValueError("the model is quantized or adapted otherwise than the engine's")
-        return jax.device_put(leaves, [weight.sharding for weight in self._weights])
+        check_interchangeable(model, self._structure.unflatten(self._weights))
+        return jax.device_put(jax.tree.leaves(model), [each.sharding for each in self._weights])
 
     def set_weights(self, weights: list[jax.Array]) -> None:
         self._weights = weights
@@ -125,7 +109,7 @@ class Runner:
         """The records of `pk.explain` for one such prompt, and for decoding after it."""
         buckets, records = self._buckets, {}
         decode = buckets.bursting(1, False) if buckets.burst_rows else buckets.decode(1)
-        for shape in buckets.prefill(min(prompt_length, self.limits.tokens), 1), decode:
+        for shape in buckets.prefill(min(prompt_length, buckets.tokens[-1]), 1), decode:
             function, _, operands = self._program(shape)
             with pk.explain() as records[str(shape)]:
                 jax.eval_shape(function, *operands)
@@ -160,7 +144,7 @@ class Runner:
         logits = array(key.rows, self._logits_width, dtype=np.float32)
         words = array(programs.outputs_size(key.rows))
         if key.name == "sampling":
-            return functools.partial(programs.redraw), (0, 1), (tables, last, logits, words)
+            return programs.redraw, (0, 1), (tables, last, logits, words)
         if key.name == "log-probabilities":
             return programs.score, (), (logits, array(1, key.rows), words)
         return programs.set_penalties, (0,), (tables, array(), penalties())
@@ -175,14 +159,3 @@ class Runner:
         for token, value in transcript.options.biases.items():
             bias[token] = value
         return row
-
-
-def _described(model: LanguageModel) -> dict[str, str]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): f"{x.dtype}{list(x.shape)}"
-        for path, x in jax.tree.leaves_with_path(model)
-    }
-
-
-def _schemes(model: LanguageModel) -> list[Any]:
-    return [(jax.tree.structure(y.matrix), y.lora_scale) for y in linears(model).values()]

@@ -19,8 +19,7 @@ class Limits:
     page_size: int
     context: int
     rows: int  # Sequences that run at once, and positions in a step whose logits are computed.
-    tokens: int  # In a step.
-    tokens_beside_decoding: int  # Fewer, so that a long prompt does not hold up the other rows.
+    tokens: tuple[int, ...]  # The sizes that a step can have, from the smallest up.
     burst: int = 1  # Decoding steps in one call, while there are at most `burst_rows` rows.
     burst_rows: int = 0
 
@@ -61,6 +60,7 @@ class Step(NamedTuple):
 
 
 _NO_SCORES = range(0)
+_ROOM_FOR_PROMPTS = 160  # Tokens that a step keeps beside those of its decoding rows.
 
 
 class Scheduler:
@@ -88,7 +88,7 @@ class Scheduler:
         active = [each for each in self.running if each.length < each.end]
         decoding = [each for each in active if each.length - each.computed == 1]
         burst = self._bursts(active, decoding)
-        tokens, logits = limits.tokens_beside_decoding if decoding else limits.tokens, limits.rows
+        tokens, logits = self._token_budget(decoding), limits.rows
 
         for later, sequence in zip(range(len(active) - 1, -1, -1), active, strict=True):
             if sequence.slot is None:  # It and all after it have just been evicted.
@@ -109,12 +109,22 @@ class Scheduler:
             tokens, logits = tokens - span.count, logits - len(span.scores) - span.samples
         return Step(spans, burst)
 
+    def _token_budget(self, decoding: list[Sequence]) -> int:
+        """Prompts go in small chunks beside decoding rows, unless they would outlast them anyway.
+
+        That keeps the rows' tokens coming evenly, and a small chunk is nearly free, since decoding
+        leaves the tensor cores waiting for the weights.
+        """
+        sizes, backlog = self.limits.tokens, len(self.waiting)
+        if not any(each.end - each.length > backlog for each in decoding):
+            return sizes[-1]
+        return next((n for n in sizes if n >= len(decoding) + _ROOM_FOR_PROMPTS), sizes[-1])
+
     def _bursts(self, active: list[Sequence], decoding: list[Sequence]) -> bool:
         if self.waiting or not 0 < len(active) == len(decoding) <= self.limits.burst_rows:
             return False
         return all(
             each.may_burst
-            and each.scores_from >= each.computed
             and min(each.computed + self.limits.burst, each.end - 1) <= self.limits.context
             for each in active
         )
@@ -149,7 +159,7 @@ class Scheduler:
         sequence.length += samples
         scores = range(scored, min(end, last))
         if scores or samples:
-            sequence.scores_from = sequence.end if samples else end
+            sequence.scores_from = sequence.end if end >= last else end
         return Span(sequence, start, end - start, scores, samples, *flags)
 
     def _admit(self, sequence: Sequence) -> bool:

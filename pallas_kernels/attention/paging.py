@@ -10,7 +10,8 @@ import jax.numpy as jnp
 class Chunks(NamedTuple):
     """Runs of one row's queries, each of which stands at the last positions of its `kv_len` keys.
 
-    Only the first `count` are in use. Inside a kernel the arrays are refs.
+    Only the first `count` are in use. Those with the most keys come first, so that a kernel can
+    deal them out evenly. Inside a kernel the arrays are refs.
     """
 
     count: Any  # [1]
@@ -65,13 +66,14 @@ class Rows:
         counts = jnp.where(q_lengths > 0, (kv_lengths - 1) // size - starts // size + 1, 0)
         ends = jnp.cumsum(counts, dtype=jnp.int32)
 
-        row = _owners(ends, most := tokens // size + 2 * min(rows, tokens // 2) + 2)
-        edge = (
-            starts[row] // size + jnp.arange(most, dtype=jnp.int32) - (ends - counts)[row]
-        ) * size
+        index = jnp.arange(tokens // size + 2 * min(rows, tokens // 2) + 2, dtype=jnp.int32)
+        row = _owners(ends, len(index))
+        edge = (starts[row] // size + index - (ends - counts)[row]) * size
         start, end = jnp.maximum(edge, starts[row]), jnp.minimum(edge + size, kv_lengths[row])
-        first_token, row = firsts[row] + start - starts[row], jnp.minimum(row, rows - 1)
-        return Chunks(ends[-1:], row, first_token, end - start, jnp.maximum(end, 0))
+        kv_len = jnp.maximum(end, 0)
+        fields = jnp.minimum(row, rows - 1), firsts[row] + start - starts[row], end - start, kv_len
+        order = jnp.argsort(jnp.where(index < ends[-1], -kv_len, 1))
+        return Chunks(ends[-1:], *(field[order] for field in fields))
 
 
 def _owners(ends: jax.Array, count: int) -> jax.Array:

@@ -1,4 +1,5 @@
 import io
+import json
 
 import pytest
 
@@ -106,7 +107,46 @@ def test_interactive_chat_remembers_and_survives_errors(folder, capsys, monkeypa
 
 
 def test_explain(folder, capsys):
-    main(["--model", folder, "--prompt", "a", "--explain", "--implementation", "XLA"])
+    main(
+        ["--model", folder, "--prompt", "a", "--explain", "--implementation=XLA", "--dtype=float32"]
+    )
     out = capsys.readouterr().out
-    assert "2 × flash_attention(q " in out
-    assert "[1, 64, 1, 32])\n          xla: requested" in out
+    assert "1 × paged_attention(q float32[64, 2, 32]" in out
+    assert "\n          xla: requested" in out
+
+
+def test_a_file_of_prompts_and_chats(folder, tmp_path, capsys):
+    messages = [{"role": "user", "content": "hi"}]
+    lines = [
+        {"prompt": "abc", "id": "é"},
+        {"messages": messages, "n": 2},
+        {"prompt": [1], "logprobs": 1},
+    ]
+    path, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    path.write_text("\n\n".join(map(json.dumps, lines)), "utf-8-sig", newline="\r\n")
+    flags = ["--model", folder, "--input", str(path), "--output", str(output), "--max_new_tokens=4"]
+    main(flags)
+    results, engine = list(map(json.loads, output.read_text().splitlines())), Engine.load(folder)
+    assert [result["line"] for result in results] == [1, 3, 3, 5]
+    assert results[0]["id"] == "é"
+    assert results[1]["text"] == engine.chat(messages, max_new_tokens=4).text
+    assert len(results[3]["logprobs"]) == len(results[3]["token_ids"])
+    assert not capsys.readouterr().out
+    with pytest.raises(SystemExit, match="exists"):
+        main(flags)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("abc", "line 2 is not JSON"),
+        ('{"text": "a"}', 'line 2: .*"prompt" or "messages"'),
+        ('{"prompt": "a", "max_tokens": 1}', "line 2: .*nearest is 'max_new_tokens'"),
+        ('{"prompt": [99]}', "line 2: the prompt has the id 99"),
+    ],
+)
+def test_a_bad_line_is_named_before_anything_is_written(folder, line, message, tmp_path):
+    (tmp_path / "in").write_text(f'{{"prompt": "a"}}\n{line}\n')
+    with pytest.raises(SystemExit, match=message):
+        main(["--model", folder, f"--input={tmp_path / 'in'}", f"--output={tmp_path / 'out'}"])
+    assert not (tmp_path / "out").exists()

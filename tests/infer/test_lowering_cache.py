@@ -7,10 +7,12 @@ import pytest
 from flax import nnx
 
 import pallas_kernels as pk
+from infer.engine import lowering_cache
 from infer.engine.lowering_cache import kept
 from models.nn.layers import Init
 from models.text.llama import Llama
 from models.text.llama_config import LlamaConfig
+from pallas_kernels.target import as_gpu
 from tests.support import KERNEL, ON_GPU, normals
 
 
@@ -23,7 +25,7 @@ def folder(tmp_path):
 
 
 def scaled(factor, x):
-    return jax.jit(kept(lambda x: {"y": x["x"] * factor}, ""))({"x": np.float32(x)})["y"].tolist()
+    return jax.jit(kept(lambda x: {"y": x["x"] * factor}))({"x": np.float32(x)})["y"].tolist()
 
 
 def test_a_second_start_lowers_nothing(folder, monkeypatch):
@@ -48,9 +50,19 @@ def test_models_that_differ_only_in_a_constant_array(folder):
             with pk.use_implementation("xla"):
                 return structure.unflatten(weights)(jnp.arange(32)[None])
 
-        results.append(jax.jit(kept(logits, str(structure)))(weights))
+        results.append(jax.jit(kept(logits))(weights))
     assert len(list(folder.iterdir())) == 3
     assert (results[0] != results[2]).any()
+
+
+def test_a_constant_array_inside_a_loop_inside_a_call(folder):
+    def total(weights):
+        inner = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x * weights, x))
+        return jax.jit(kept(inner))(np.ones(2000, np.float32)).sum()
+
+    weights = np.ones(2000, np.float32)
+    assert total(weights) == 2000
+    assert total(np.where(np.arange(2000) == 1000, 3, weights)) == 2008
 
 
 @pytest.mark.parametrize("length", [0, 30])
@@ -74,6 +86,15 @@ def test_kernels_are_kept_unless_simulated(folder):
         expected = pk.rms_norm(*operands)
         for _ in range(2):
             with pk.explain() as choices:
-                np.testing.assert_array_equal(jax.jit(kept(pk.rms_norm, ""))(*operands), expected)
+                np.testing.assert_array_equal(jax.jit(kept(pk.rms_norm))(*operands), expected)
             assert [choice.implementation for choice in choices] == [KERNEL]
     assert len(list(folder.glob("*"))) == ON_GPU
+
+
+def test_a_kernel_for_an_absent_gpu_has_a_key_for_each_of_its_settings():
+    def key(eps):
+        with as_gpu(9.0):
+            jaxpr = jax.make_jaxpr(lambda x: pk.rms_norm(x, x[0], eps))(*normals((4, 64)))
+        return lowering_cache._key(jaxpr.pretty_print(), jaxpr)
+
+    assert key(1e-5) == key(1e-5) != key(1e-6)

@@ -2,10 +2,17 @@ import jax
 import numpy as np
 import pytest
 
-from infer.engine.sampling import Options, Sampler
+from infer.engine.options import Options
+from infer.engine.sampling import Sampler, Scores, sequence_key
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 DRAWS = 4000
+
+
+@jax.jit
+def draw_both_ways(words, logits):
+    sampler, positions = Sampler.unpack(words), np.arange(DRAWS)
+    return sampler.draw(logits, positions), sampler.draw_filtered(logits, positions)
 
 
 @pytest.mark.parametrize(
@@ -21,12 +28,27 @@ DRAWS = 4000
         (Options(temperature=1, top_p=0.71), [0, 0.4, 0, 0.3, 0.15]),
         (Options(temperature=1, top_p=1e-60), [0, 1, 0, 0, 0]),
         (Options(temperature=1, top_k=3, top_p=0.8), [0, 0.4, 0, 0.3, 0]),
+        (Options(temperature=1, min_p=0.3), [0, 0.4, 0, 0.3, 0.15]),
+        (Options(temperature=0.5, min_p=0.3), [0, 0.16, 0, 0.09, 0]),
     ],
 )
 def test_distribution(options, weights):
-    sampler = Sampler.of(options, np.zeros((DRAWS, 2), np.uint32))
-    logits = np.tile(np.log(PROBABILITIES) - 100, (DRAWS, 1))
-    tokens = jax.jit(Sampler.__call__)(sampler, logits, np.arange(DRAWS))
+    words = np.tile(Sampler.pack(options, np.zeros(2, np.uint32)), (DRAWS, 1))
+    plain, tokens = draw_both_ways(words, np.tile(np.log(PROBABILITIES) - 100, (DRAWS, 1)))
+    assert options.filters or (plain == tokens).all()
     shares = np.bincount(tokens, minlength=5) / DRAWS
     np.testing.assert_array_equal(shares > 0, np.array(weights) > 0)
     np.testing.assert_allclose(shares, weights / np.sum(weights), atol=0.03)
+
+
+@pytest.mark.parametrize("seed", [0, 7, 2**40, 2**200])
+def test_keys_are_those_of_numpys_spawned_sequences(seed):
+    expected = np.random.SeedSequence(seed, spawn_key=(2, 5, 0, 70_000)).generate_state(2)
+    np.testing.assert_array_equal(sequence_key(seed, [5, 0, 70_000], 2), expected)
+
+
+def test_the_likeliest_tokens_of_a_large_vocabulary():
+    logits = np.random.default_rng(0).standard_normal((2, 5001), np.float32)
+    logits[0, 130:160] += 9  # All in one block.
+    scores = jax.jit(Scores.of)(logits, np.array([0, 5000]))
+    np.testing.assert_array_equal(scores.top_ids, np.argsort(-logits)[:, :20])

@@ -1,13 +1,11 @@
 """From messages to tokens, and from tokens to pieces of text."""
 
-import time
-
 import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infer.engine.sampling import Options
+from infer.engine.options import Options
 from infer.engine.transcript import Transcript
 from infer.text.tokenizer import Tokenizer
 from tests.checkpoints import TEMPLATE, edit_json, with_chat, with_tokenizer
@@ -27,8 +25,10 @@ def byte_tokenizer():
 
 def transcribe(tokenizer, prompt, ids, stop=()):
     options = Options(max_new_tokens=len(ids), stop=stop)
-    transcript = Transcript(tokenizer, prompt, options, 1000, time.perf_counter)
-    return [transcript.push(token) for token in ids], transcript.completion
+    transcript = Transcript(tokenizer, prompt, options, None, 1000, streams=True)
+    for token in ids:
+        transcript.push(token, 0)
+    return list(transcript.pieces), transcript.completion
 
 
 @settings(max_examples=200)
@@ -73,6 +73,7 @@ def test_a_message_is_neither_template_nor_special_token():
     ("template", "messages", "message"),
     [
         (None, HELLO, "no chat template"),
+        (TEMPLATE, [{"role": "user", "content": [{"type": "image_url"}]}], "type 'image_url'"),
         (TEMPLATE, ["hi"], "a role and a content"),
         ("{{ raise_exception('roles must alternate') }}", HELLO, "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", HELLO, "unsafe"),
@@ -88,3 +89,21 @@ def test_an_empty_prompt_starts_from_bos(tmp_path):
     folder = with_tokenizer("gpt2", tmp_path)
     edit_json(folder / "config.json", lambda config: config.update(bos_token_id=27))
     assert Tokenizer.read(folder).encode("", 99) == [27]
+
+
+def test_tools_their_calls_and_template_arguments():
+    template = """{{ tools | tojson }}{{ "" if enable_thinking else "!" }}
+        {%- for m in messages %}|{{ m.content }}
+        {%- for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}"""
+    backend = byte_tokenizer().backend
+    backend.add_special_tokens(["<end>"])
+    tokenizer = Tokenizer(backend, template=template)
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"city": "Bonn<end>"}'}}
+    turns = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "9"},
+    ]
+    ids = tokenizer.encode_chat(HELLO + turns, 99, [{"name": "é"}], {"enable_thinking": False})
+    assert tokenizer.decode(ids) == '[{"name": "é"}]!|hi|Bonn<end>|9'
+    with pytest.raises(ValueError, match="does not use tools"):
+        Tokenizer(backend, template=TEMPLATE).encode_chat(HELLO, 99, [{"name": "f"}])

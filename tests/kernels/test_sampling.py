@@ -38,6 +38,16 @@ def test_the_kernel_draws_the_same_tokens():
     assert (ours % 2 == 1).all()
 
 
+def test_each_row_has_its_own_settings():
+    [logits], draws = normals((3, 300)), keys(3)
+    rows = [(0.5, 300, 1.0, 0.0), (2.0, 5, 1.0, 0.0), (9.0, 300, 0.1, 0.9)]
+    *settings, min_p = np.float32(rows).T
+    together = pk.sample(logits, draws, *settings, min_p=min_p, implementation=KERNEL)
+    for i, (*own, min_p) in enumerate(rows):
+        alone = pk.sample(logits[i, None], draws[i, None], *own, min_p=min_p, implementation="xla")
+        assert together[i] == alone
+
+
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 0}, {"top_p": 0}], ids=str)
 def test_the_likeliest_token_is_always_kept(options):
     [logits] = normals((50, 20), dtype=jnp.float32)
@@ -51,7 +61,7 @@ def test_the_likeliest_token_is_always_kept(options):
         (lambda: (jnp.ones(4), keys(4)), r"logits must be \[batch"),
         (lambda: (jnp.ones((2, 4)), keys(1)), r"keys must have shape \(2,\)"),
         (lambda: (jnp.ones((2, 4)), jax.random.PRNGKey(0)), "keys must come from"),
-        (lambda: (jnp.ones((2, 4)), keys(2), [1, 1]), r"temperature must have shape \(\)"),
+        (lambda: (jnp.ones((2, 4)), keys(2), [1, 1, 1]), r"temperature must have shape \(\)"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -41,11 +41,9 @@ def attend(
     def body(
         out: Ref, q: Ref, k: Ref, v: Ref, chunks: Chunks, page_table: Ref, buffers: list[Ref]
     ) -> None:
-        # A row's last chunk sees the most keys, so the list is taken from its end.
-        index = chunks.count[0] - 1 - div(grid_index("block"), heads)
-        head = mod(grid_index("block"), heads)
+        index, head = div(grid_index("block"), heads), mod(grid_index("block"), heads)
 
-        @pl.when(index >= 0)
+        @pl.when(index < chunks.count[0])
         def _() -> None:
             lengths = chunks.q_len[index], chunks.kv_len[index]
             mask = BlockMask.of_chunk(*lengths, window, tiles.rows, tiles.block)

@@ -62,12 +62,10 @@ class _Block(forward.Block):
 
     def each_turn(self, body: Callable[..., None]) -> tuple[Index, Index]:
         (chunks, page_table), heads, workers = self.mask, self.q.shape[2], self.schedule.workers
-        count = chunks.count[0]
 
         def look_up(turn: Index) -> tuple[jax.Array, ...]:
-            """A row's last chunk sees the most keys, so the list is taken from its end."""
             item = schedule.dealt(jnp.int32(turn), workers)
-            index = jnp.maximum(count - 1 - div(item, heads), 0)
+            index = jnp.minimum(div(item, heads), chunks.row.shape[0] - 1)
             return mod(item, heads), *(ref[index] for ref in chunks[1:])
 
         def run(turn: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -79,7 +77,7 @@ class _Block(forward.Block):
             body(turn, work, step)
             return step + work.visits, following
 
-        turns = schedule.turns(count * heads, workers)
+        turns = schedule.turns(chunks.count[0] * heads, workers)
         return turns, lax.fori_loop(0, turns, run, (jnp.int32(0), look_up(0)))[0]
 
     def store(

@@ -1,0 +1,34 @@
+"""Checks that new weights suit the programs that were compiled for the old."""
+
+from typing import Any
+
+import jax
+
+from models.nn.linear import linears
+from models.text.base import LanguageModel
+
+
+def check_interchangeable(model: LanguageModel, ours: LanguageModel) -> None:
+    if type(model) is not type(ours):
+        raise TypeError(f"the model must be a {type(ours).__name__}, not {type(model).__name__}")
+    for name, value in vars(ours.config).items():
+        if (other := getattr(model.config, name)) != value:
+            raise ValueError(f"the model's {name} is {other}, and the engine's is {value}")
+    new, old = (_described(each) for each in (model, ours))
+    for name in old | new:
+        if new.get(name) != old.get(name):
+            given, wanted = (each.get(name, "absent") for each in (new, old))
+            raise ValueError(f"the model's {name} is {given}, and the engine's is {wanted}")
+    if _schemes(model) != _schemes(ours):
+        raise ValueError("the model is quantized or adapted otherwise than the engine's")
+
+
+def _described(model: LanguageModel) -> dict[str, str]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): f"{x.dtype}{list(x.shape)}"
+        for path, x in jax.tree.leaves_with_path(model)
+    }
+
+
+def _schemes(model: LanguageModel) -> list[Any]:
+    return [(jax.tree.structure(y.matrix), y.lora_scale) for y in linears(model).values()]

@@ -1,0 +1,59 @@
+"""Tiny engines in float32, and the plain model's answers to compare them with."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import models
+import pallas_kernels as pk
+from infer import Engine
+from infer.engine import capacity
+from tests.checkpoints import edit_json, with_chat
+
+CONTEXT, LETTERS = 256, 28  # The model has 48 embeddings, but its tokenizer only these.
+# Like a GPU's buckets, with bursts, but few and small.
+BUCKETS = capacity.Buckets((4,), (32,), (2,), 3)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def exact_arithmetic():
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        yield
+
+
+def long_checkpoint(parent):
+    folder = with_chat("llama3", parent)
+    changes = {"max_position_embeddings": CONTEXT, "eos_token_id": None}
+    edit_json(folder / "config.json", lambda config: config.update(changes))
+    return folder
+
+
+def small_engine(folder, dtype="float32", **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(capacity, "buckets", lambda *_: BUCKETS)
+        return Engine.load(folder, dtype, **options)
+
+
+@functools.cache
+def _forward(folder):
+    model = models.load(folder, "float32")
+    return functools.partial(jax.jit(type(model).__call__), model), model.context
+
+
+def logits_of(folder, tokens):
+    """From the model without a cache. Padding on the right changes nothing before it."""
+    forward, context = _forward(folder)
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        return np.array(forward(np.pad(tokens, (0, context - len(tokens)))[None]))[0, : len(tokens)]
+
+
+def assert_greedy(folder, prompt, result, margin=1e-4):
+    logits = logits_of(folder, [*prompt, *result.token_ids[:-1]])[len(prompt) - 1 :, :LETTERS]
+    chosen = logits[np.arange(len(logits)), result.token_ids]
+    np.testing.assert_allclose(chosen, logits.max(axis=1), atol=margin)
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(27, size=count).tolist()
