@@ -11,11 +11,8 @@ import pytest
 
 from tests.compile_for import SHARED_KIB
 
-HOPPER_SPILLS = {
-    "loss": 32,
-    "short_k": 96,
-    "attention128": 160,
-}  # The most bytes, where these do spill.
+# The most bytes, where these do spill.
+HOPPER_SPILLS = {"loss": 32, "short_k": 96, "attention128": 160, "paged128": 16}
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin")

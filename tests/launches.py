@@ -1,0 +1,69 @@
+"""A pytest plugin: with `--every-kernel`, a run fails if its tests leave a kernel unlaunched.
+
+A kernel is a call of some `launch` in the source. With PALLAS_KERNELS_ARCH set, the portable tier's
+kernels are checked, and otherwise all the rest.
+"""
+
+import ast
+import traceback
+from pathlib import Path
+
+import pytest
+
+from pallas_kernels.gpu import mosaic
+from tests.support import ON_GPU, TARGET
+
+_PACKAGE = Path(mosaic.__file__).parent.parent
+_launched = set()  # In the process that runs the tests, since the last one ended.
+_reported = set()  # In the process that collects their reports.
+
+
+def _place(file, line):
+    return f"{Path(file).relative_to(_PACKAGE.parent)}:{line}"
+
+
+def kernels():
+    return {
+        _place(file, node.lineno)
+        for file in _PACKAGE.rglob("*.py")
+        if any("sm80" in part for part in file.relative_to(_PACKAGE).parts) == TARGET.portable
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == "launch"
+    }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-kernel", action="store_true", help="fail unless every kernel runs")
+
+
+def pytest_configure():
+    launch = mosaic.launch
+
+    def recording(body, target, **options):
+        if ON_GPU or target.interpret:  # Lowering for an absent GPU runs nothing.
+            frames = (f for f in traceback.extract_stack() if f.filename.startswith(f"{_PACKAGE}/"))
+            _launched.update(_place(frame.filename, frame.lineno) for frame in frames)
+        return launch(body, target, **options)
+
+    mosaic.launch = recording
+
+
+@pytest.fixture(autouse=True)
+def report_launches(request):
+    yield
+    if request.path.parent.name == "kernels":  # These tests compare the result with a reference.
+        request.node.user_properties.append(("launched", sorted(_launched)))
+    _launched.clear()
+
+
+def pytest_runtest_logreport(report):
+    _reported.update(dict(report.user_properties).get("launched", ()))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    result = yield
+    checks = session.config.option.every_kernel and not hasattr(session.config, "workerinput")
+    if checks and (missing := kernels() - _reported):
+        raise session.Failed(f"no test launched the kernel at {', '.join(sorted(missing))}")
+    return result
