@@ -48,7 +48,7 @@ class Kernel:
     design: str
     obstacle: str | None = None  # Why it cannot take these operands.
     hopper_only: bool = False
-    portable_design: str | None = None  # If that tier has another.
+    portable_design: str | None = None  # If the portable tier has another design.
     simulator_since: tuple[int, int] = (0, 11)  # The first JAX that can interpret Hopper's.
     # The two halves of a custom VJP, which also take `target=`. Without them, XLA differentiates.
     vjp: tuple[Callable[..., Any], Callable[..., Any]] | None = None

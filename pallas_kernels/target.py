@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-SMEM_BYTES = 227 * 1024  # The most shared memory that one Hopper block can have.
+SMEM_BYTES = 227 * 1024  # The most shared memory that one Hopper thread block can have.
 _H100_SMS = 132
 _VARIABLE = "PALLAS_KERNELS_ARCH"
 _FORCIBLE = {"sm_80": 8.0, "sm_86": 8.6, "sm_89": 8.9}
@@ -20,12 +20,12 @@ class Target:
     sms: int = _H100_SMS
     interpret: bool = False
     capability: float = 9.0
-    smem: int = SMEM_BYTES  # The most that a block can have.
+    smem: int = SMEM_BYTES  # The most that a thread block can have.
     chip: str = "simulator"  # Names its table of tuned tiles.
 
     @property
     def portable(self) -> bool:
-        """Whether its products use `mma`, and not Hopper's `wgmma` and TMA."""
+        """Whether its matmuls use `mma`, and not Hopper's `wgmma` and TMA."""
         return self.capability != 9
 
 
@@ -71,7 +71,7 @@ def current_target(interpret: bool = False) -> Target:
     device = current_device()
     own = 9.0 if interpret else capability(device) or 0.0
     built_for = forced_capability() or own
-    # So few cores that the simulator's small inputs still make a persistent kernel loop.
+    # So few SMs that the simulator's small inputs still make a persistent kernel loop.
     sms = 4 if interpret else getattr(device, "core_count", _H100_SMS)
     chip = "simulator" if interpret else device.device_kind
     chip += f" as sm_{built_for * 10:.0f}" if built_for != own else ""

@@ -18,7 +18,8 @@ import pallas_kernels as pk
 from pallas_kernels.target import as_gpu
 from pallas_kernels.testing import with_gradients
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # For a block, by NVIDIA.
+# NVIDIA's limit for a thread block.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def array(*shape, dtype=jnp.bfloat16):

@@ -11,7 +11,7 @@ class Result:
     peers: dict[str, float]  # Measured in the same run. The first is the one to compare with.
     ratio: float | None  # Above 1, ours is better. None if the peer is not installed.
     rate: str = ""  # Ours again, as TFLOP/s or TB/s; or its memory.
-    # Ours, for the roofline. Only products count as operations, and each array's bytes count once.
+    # Ours, for the roofline. Only matmuls count as operations, and each array's bytes count once.
     flops_per_second: float = 0
     bytes_per_second: float = 0
 

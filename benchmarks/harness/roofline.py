@@ -1,4 +1,4 @@
-"""Plots each product's rate against its operations for each byte, under the GPU's two limits."""
+"""Plots each matmul's rate against its operations for each byte, under the GPU's two limits."""
 
 from collections.abc import Sequence
 from pathlib import Path

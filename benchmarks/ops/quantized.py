@@ -1,4 +1,4 @@
-"""Quantized products beside XLA's bfloat16 one, and beside PyTorch's int4 kernel."""
+"""Quantized matmuls beside XLA's bfloat16 one, and beside PyTorch's int4 kernel."""
 
 import dataclasses
 import functools

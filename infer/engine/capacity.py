@@ -13,7 +13,7 @@ from models.text.cache import PAGE_SIZE, pages_for
 
 _SHARE_OF_FREE_MEMORY = 0.75
 _BYTES_WITHOUT_STATISTICS = 2**30  # As on a CPU.
-_BYTES_IN_A_CALL, _LONGEST_BURST = 24 * 10**9, 8  # An H100 reads so many weights in 8 ms.
+_BYTES_IN_A_CALL, _LONGEST_BURST = 24 * 10**9, 8  # An H100 reads 24 GB in 8 ms.
 _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.
 
 

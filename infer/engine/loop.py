@@ -44,7 +44,7 @@ class Loop:
         )
 
     def set_weights(self, weights: list[jax.Array]) -> None:
-        """Running requests go on, with their keys and values computed again."""
+        """Running requests go on, with their keys and values recomputed."""
 
         def swap() -> None:
             self._read()

@@ -21,7 +21,7 @@ class Options:
     Args:
       max_new_tokens: The most tokens to generate for each prompt.
       temperature: 0 always takes the likeliest token.
-      top_k: Sample among so many of the likeliest tokens; 0 for all.
+      top_k: Sample among this many of the likeliest tokens; 0 for all.
       top_p: Then among the fewest whose probabilities add up to this.
       seed: Makes sampling repeatable.
       stop: A string that ends the text, and is left out of it. There can be several.
@@ -34,7 +34,7 @@ class Options:
       frequency_penalty: Is subtracted once for each time that the token has been generated.
       logit_bias: Numbers to add to the logits of some ids.
       n: How many completions to make of each prompt.
-      logprobs: Give each new token's log-probability, and those of so many of the likeliest.
+      logprobs: Give each new token's log-probability, and those of this many of the likeliest.
       prompt_logprobs: Give the log-probability of each prompt token after the first.
       slide: Go on past the model's context, reading only the last tokens that fit.
     """

@@ -135,7 +135,7 @@ class Scheduler:
         if sequence.length - sequence.offset > self.limits.context:
             if sequence.length - len(sequence.tokens) > 1:  # The device keeps only the last one.
                 return None
-            self._release(sequence)  # All positions move, so the whole window is computed again.
+            self._release(sequence)  # All positions move, so the whole window is recomputed.
 
         missing = self._pages_for(sequence, sequence.length + steps - 1) - len(sequence.pages)
         if missing > 0:

@@ -44,7 +44,7 @@ class Transcript:
         room: int,
         streams: bool = False,
     ) -> None:
-        """There is `room` for so many new tokens. Text is made on the way only if it `streams`."""
+        """`room` limits the new tokens. Text is made on the way only if it `streams`."""
         self.prompt, self.options, self.key = prompt, options, key
         self.limit = min(options.max_new_tokens, room)
         self.ids: list[int] = []

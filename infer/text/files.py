@@ -28,7 +28,7 @@ class Reader:
                 yield encoding.ids
 
     def tokens(self, path: str, vocabulary: int, limit: int | None = None) -> np.ndarray:
-        """The file's first `limit` tokens, for a model with so many embeddings."""
+        """The file's first `limit` tokens, for a model with this many embeddings."""
         ids = itertools.chain.from_iterable(self.runs(Path(path).expanduser()))
         tokens = np.fromiter(itertools.islice(ids, limit), np.int32)
         self._tokenizer.check_embedded(int(tokens.max(initial=0)), vocabulary)

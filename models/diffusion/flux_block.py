@@ -22,7 +22,7 @@ class ParallelAttention(nnx.Module):
         self.to_out = Linear(width + mlp_width, width, init)
 
     def __call__(self, x: jax.Array, rope: pk.Rope) -> jax.Array:
-        # Runs of the weight's rows are read in place, where slices of its product would be copied.
+        # Runs of the weight's rows are read in place, where slices of the result would be copied.
         width = x.shape[-1]
         ends = width, 2 * width, 3 * width, 3 * width + self.mlp_width
         *qkv, gate, up = jnp.split(self.to_qkv_mlp_proj.matrix, ends)

@@ -67,7 +67,7 @@ class RMSNorm(nnx.Module):
 
     @property
     def fused(self) -> tuple[jax.Array, float]:
-        """For the `norm=` of the product that follows."""
+        """For the `norm=` of the matmul that follows."""
         return self.weight[...], self.eps
 
 

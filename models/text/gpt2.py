@@ -78,7 +78,7 @@ class Attention(nnx.Module):
         return dropout.at(1).branch(self.c_proj, heads, residual), cache
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        """One weight holds all three projections. Either it or its product must be cut up."""
+        """One weight holds all three projections, so either it or the result must be split."""
         layer, (batch, seq, width) = self.c_attn, x.shape
         if batch * seq > width and fusable(layer) and not layer.is_quantized:
             assert layer.bias is not None

@@ -1,4 +1,4 @@
-"""The activations and their slopes, on float32 values in a kernel's registers."""
+"""The activations and their derivatives, on float32 values in a kernel's registers."""
 
 import math
 from collections.abc import Callable
@@ -33,12 +33,12 @@ def pulled_back(
 
 
 def off_zero(gate: jax.Array) -> jax.Array:
-    """Changes nothing that matters, but lets `recovered` divide by silu or gelu of it."""
+    """Moves the gate just away from zero, so that `recovered` can divide by its silu or gelu."""
     return jnp.where(jnp.abs(gate) < 2.0**-40, 2.0**-40, gate)
 
 
 def recovered(activation: Activation, gate: jax.Array, result: jax.Array) -> jax.Array:
-    """`up`, from `activate(gate) * up`. Where that has vanished, so has the slope."""
+    """`up`, from `activate(gate) * up`. Where the activation underflows, so does the gradient."""
     divisor = activate(activation, gate)
     up = jnp.where(gate < 0, -result, result) * _reciprocal(jnp.abs(divisor))
     return jnp.where(jnp.abs(divisor) < 2.0**-100, 0.0, up)
@@ -70,7 +70,7 @@ def _normal_cdf(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(x < 0, tail, 1 - tail), density
 
 
-# Each smooth activation is `x * gate(x)`. These return the gate and its slope.
+# Each smooth activation is `x * gate(x)`. These return the gate and its derivative.
 _GATES: dict[Activation, Callable[[jax.Array], tuple[jax.Array, jax.Array]]] = {
     "silu": _sigmoid,
     "gelu": _sigmoid_of_cubic,

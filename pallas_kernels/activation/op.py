@@ -16,7 +16,7 @@ from pallas_kernels.sharding import over_batch
 def silu(x: jax.Array, *, implementation: Implementation = "auto") -> jax.Array:
     """Returns `x * sigmoid(x)`, for any shape.
 
-    The kernel takes bfloat16, float16 or float32, and computes in float32. After a product,
+    The kernel takes bfloat16, float16 or float32, and computes in float32. After a matmul,
     `matmul`'s `activation=` saves this pass over memory.
     """
     return _activate("silu", implementation, "silu", {"x": x})
@@ -35,7 +35,7 @@ def swiglu(
     """Returns `silu(gate) * up`, for two arrays of one shape and dtype.
 
     Given one array, it takes the first half of the last axis as the gate and the second as `up`,
-    and reads both in place. After two products, `gated_matmul` saves this pass over memory.
+    and reads both in place. After two matmuls, `gated_matmul` saves this pass over memory.
     """
     return _gated("swiglu", implementation, "silu", gate, up)
 

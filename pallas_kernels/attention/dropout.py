@@ -1,4 +1,4 @@
-"""Dropout of attention's weights, with a mask that any kernel can make again in any order.
+"""Dropout of attention's weights, with a mask that any kernel can recompute in any order.
 
 Each query of each head, and each key, draws a random odd 32-bit word. A weight is kept or
 dropped by the top bits of the wrapped product of its two words. Multiplying by an odd word is

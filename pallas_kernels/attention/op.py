@@ -54,9 +54,9 @@ def flash_attention(
       window: a query sees only keys fewer than `window` positions away.
       q_lengths, kv_lengths: integers `[batch]`. What lies past them is padding and may hold
         anything, even NaN; padded queries give zeros. They move no position.
-      dropout_rate, dropout_key: a Python number in [0, 1), and a JAX random key. So many of
-        the weights are zeroed, and the rest scaled up. The mask depends only on the key and
-        the shapes, whatever the implementation, and is never stored.
+      dropout_rate, dropout_key: a Python number in [0, 1), and a JAX random key. That fraction of
+        the weights are zeroed, and the rest scaled up. The mask depends only on the key and the
+        shapes, whatever the implementation, and is never stored.
       deterministic: if False, q's gradient may be summed in any order. On Hopper that is
         faster for heads up to 64 and at least 4096 keys, without dropout.
     """

@@ -52,7 +52,7 @@ class Rows:
     def chunks(self, tokens: int, size: int, page_size: int) -> Chunks:
         """Cuts the rows with several queries at the positions that are multiples of `size`.
 
-        So the causal diagonal crosses only one block of so many keys. The padding after the last
+        So the causal diagonal crosses only one block of this many keys. The padding after the last
         row gives chunks too. They have no keys, and so result in zeros.
         """
         assert self.q_lengths is not None

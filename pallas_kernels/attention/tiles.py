@@ -7,7 +7,7 @@ from pallas_kernels.shapes import cdiv
 
 MAX_HEAD_DIM = 256
 MAX_DECODE_GROUP = 64  # The query heads of one K/V head are the rows of one wgmma.
-PAGE_MULTIPLE = 64  # Of a page's size. One copy reads up to so many keys.
+PAGE_MULTIPLE = 64  # Of a page's size. One copy reads up to this many keys.
 BLOCK_Q = 128  # 64 queries for each of two consumer warpgroups.
 
 
@@ -30,12 +30,12 @@ class BackwardTiles:
 class DecodeTiles:
     block_kv: int
     stages: int
-    splits: int  # Blocks that share one row of the cache.
+    splits: int  # Thread blocks that share one row of the cache.
 
 
 @dataclasses.dataclass(frozen=True)
 class PortableTiles:
-    """One warpgroup holds so many `rows` of one side, and visits the other a `block` at a time."""
+    """One warpgroup holds `rows` rows of one side, and visits the other a `block` at a time."""
 
     rows: int
     block: int
@@ -63,7 +63,7 @@ def choose_backward_tiles(head_dim: int, of_keys: bool, dropout: bool) -> Backwa
 
 
 def choose_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:
-    """`rows` counts the K/V heads of the whole batch. Two blocks fit a core up to heads of 128."""
+    """`rows` counts the batch's K/V heads. Up to heads of 128, two thread blocks fit on an SM."""
     block_kv = 128 if head_dim <= 64 else 64
     return DecodeTiles(block_kv, 2, max(1, min(sms // rows, cdiv(capacity, 128), 32)))
 

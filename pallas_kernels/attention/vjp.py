@@ -32,7 +32,7 @@ def backward(
     (q, k, v), restore = jax.vjp(functools.partial(clear_and_rotate, mask), q, k, v, q_rope)
     d_out = zero_past(mask.q_lengths, d_out)
 
-    # For each query: the logarithm of its softmax's total, where infinity gives padding no
+    # For each query: its log-sum-exp, where infinity gives padding no
     # weight; and the weighted mean of its weights' cotangents, which is `d_out · out`.
     valid = q.shape[1] if mask.q_lengths is None else mask.q_lengths[:, None, None]
     log_totals = jnp.where(jnp.arange(log_totals.shape[2]) < valid, log_totals, jnp.inf)

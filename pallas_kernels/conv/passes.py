@@ -21,7 +21,7 @@ def convolve(x: jax.Array, w: jax.Array, *epilogue: Any, **options: Any) -> jax.
 def convolve_and_save(
     x: jax.Array, w: jax.Array, bias: Any, residual: Any, **options: Any
 ) -> tuple[jax.Array, Any]:
-    """ReLU's slope can be read from its result. Any other activation's input is kept."""
+    """ReLU's derivative can be read from its result. Any other activation's input is kept."""
     activation = options["activation"]
     results = _convolve(
         x, w[None], bias, residual, keeps=activation not in (None, "relu"), **options

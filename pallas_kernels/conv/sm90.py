@@ -26,7 +26,7 @@ from pallas_kernels.target import Target
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sliding(Problem):
-    """A product whose `a` is images by phase, which a window slides over."""
+    """A matmul whose `a` is images by phase, which a window slides over."""
 
     window: Window = jax.tree.static()
     box: Box = jax.tree.static()

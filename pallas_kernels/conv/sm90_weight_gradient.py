@@ -1,7 +1,7 @@
 """The weights' gradient on Hopper: the GEMM's kernel, on `patches.T @ cotangent`.
 
 Each consumer holds 64 channels of one tap. K runs over the result's pixels, and is split over the
-cores. A wide tile of B can be filled only from a plain matrix, so the pixels come in *strips*: one
+SMs. A wide tile of B can be filled only from a plain matrix, so the pixels come in *strips*: one
 position of many images, or a run of one row.
 """
 

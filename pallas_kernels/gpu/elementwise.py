@@ -14,7 +14,7 @@ from pallas_kernels.gpu.registers import Registers, widest_vector
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
-_MOST_VECTORS = 2**31 - 2**16  # They are counted in 32 bits, past the end of the last block.
+_MOST_VECTORS = 2**31 - 2**16  # They are counted in 32 bits, past the end of the last thread block.
 
 
 def obstacle(shape: Sequence[int], dtype: jnp.dtype) -> str | None:

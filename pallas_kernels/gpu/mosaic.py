@@ -75,10 +75,10 @@ def launch(
 ) -> Callable[..., Any]:
     """Makes a kernel of `body(*inputs, *outputs, **scratch)`.
 
-    The last grid axis varies fastest. A block's place in its cluster is the axis "cluster",
-    and a warpgroup's place in its block is the axis "warpgroup". Sums across warps go through
-    `reduction_bytes` of shared memory. The body may write its first `in_place` inputs, and the
-    kernel then returns them after its outputs; `vmap` launches such a kernel in a loop.
+    The last grid axis varies fastest. A thread block's place in its cluster is the axis "cluster",
+    and a warpgroup's place in its thread block is the axis "warpgroup". Sums across warps go
+    through `reduction_bytes` of shared memory. The body may write its first `in_place` inputs, and
+    the kernel then returns them after its outputs; `vmap` launches such a kernel in a loop.
     """
     scratch = scratch or {}
     tiles = {key: each for key, each in scratch.items() if isinstance(each, TileType)}
@@ -135,7 +135,7 @@ def _aligned(x: jax.Array) -> jax.Array:
 
 
 def grid_index(axis: str) -> jax.Array:
-    """This block's place in the grid. Unprefixed, "batch" could mean an axis of a user's mesh."""
+    """This thread block's place in the grid. The prefix avoids the names of a mesh's axes."""
     return lax.axis_index(f"grid {axis}")
 
 
@@ -247,7 +247,7 @@ def store_panel(value: jax.Array, staging: Tile, destination: Ref) -> None:
 
 def add_to_global(panel: Tile, destination: Ref, target: Target) -> None:
     """Starts adding a committed panel to global memory, atomically. It must be in bounds."""
-    if target.interpret:  # It has no such copy, but runs one block at a time.
+    if target.interpret:  # The simulator has no such copy, but runs one thread block at a time.
         destination[...] += panel.mma[...]
     else:
         plgpu.copy_smem_to_gmem(panel.tma, destination, reduction_op="add")
@@ -255,10 +255,10 @@ def add_to_global(panel: Tile, destination: Ref, target: Target) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Mailbox:
-    """Carries a float32 tile from each block of a cluster to the first one's shared memory.
+    """Carries a float32 tile from each thread block of a cluster to the first one's shared memory.
 
-    Each of a block's `writers` warpgroups brings its own rows of the tile. The simulator has no
-    stores between blocks, so there the tiles go through a spare output.
+    Each of a thread block's `writers` warpgroups brings its own rows of the tile. The simulator has
+    no stores between thread blocks, so there the tiles go through a spare output.
     """
 
     shape: tuple[int, int]
@@ -277,7 +277,7 @@ class Mailbox:
         blocks = plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32)
         slots = plgpu.SMEM((self.senders, *self.shape), jnp.float32, transforms=blocks)
         if self.target.interpret and self.senders > 1:
-            arrivals = self.writers  # From each block.
+            arrivals = self.writers  # From each thread block.
             return slots, plgpu.ClusterBarrier(collective_axes=("cluster",), num_arrivals=arrivals)
         return slots, plgpu.Barrier(num_arrivals=self.senders * self.writers)
 
@@ -290,7 +290,7 @@ class Mailbox:
         spare_outputs: tuple[Ref, ...],
         writer: Index = 0,
     ) -> None:
-        """Sends `tile`. The first block's first writer calls `receive(ref[senders, *shape])`."""
+        """Sends `tile`. One warpgroup of the cluster calls `receive(ref[senders, *shape])`."""
         slots, delivered = scratch
         if self.senders * self.writers == 1:
             slots[0] = tile

@@ -48,7 +48,7 @@ def value(x: Int) -> Value:
 
 
 def thread() -> Int:
-    """This thread's place in its block."""
+    """This thread's place in its thread block."""
     return mgpu.FragmentedArray.splat(mgpu.utils.thread_idx(), (), is_signed=True)
 
 
@@ -75,7 +75,7 @@ def as_int(condition: Int) -> Int:
 
 
 def asm(code: str, *operands: Value, words: int = 0, floats: int = 0, **options: Any) -> Any:
-    """Inline PTX whose results, from `$0` on, are so many 32-bit `words` or `floats`."""
+    """Inline PTX whose results, from `$0` on, are this many 32-bit `words` or `floats`."""
     if results := [_word()] * words + [ir.F32Type.get()] * floats:
         options["result_types"] = results
     return mgpu.utils.inline_ptx(code, *operands, **options)
@@ -135,7 +135,7 @@ def keep_order() -> None:
     """Stops ptxas from moving instructions past here, as it does even past a barrier.
 
     It puts loads off to save registers, or starts all arithmetic early and uses them all up. But it
-    moves nothing across a loop, and cannot know that only a GPU with no cores repeats this one.
+    moves nothing across a loop, and cannot know that only a GPU with no SMs repeats this one.
     """
     [sms] = asm("mov.u32 $0, %nsmid;", words=1)
     code = "{ .reg .pred p; setp.eq.u32 p, $0, 0; again: @p bar.warp.sync -1; @p bra again; }"
@@ -214,7 +214,7 @@ def _word() -> Any:
 
 
 def _access(size: int) -> tuple[Any, int, str, str]:
-    """For so many bytes: the type of a word, how many there are, and their PTX type and list."""
+    """For this many bytes: the type of a word, how many there are, and their PTX type and list."""
     bits, words = min(8 * size, 32), max(size // 4, 1)
     names = ", ".join(f"${i}" for i in range(words))
     kind = f"v{words}.b32" if words > 1 else f"b{bits}"

@@ -31,10 +31,10 @@ class Registers:
     """Neighbouring threads hold neighbouring vectors of a row, so that their accesses coalesce."""
 
     lanes: int  # Threads that share a row: 4, 8, 16, 32 or all 128.
-    vectors: int  # That each thread holds.
-    vector: int  # Values in one.
+    vectors: int  # How many each thread holds.
+    vector: int  # Values in one vector.
     target: Target
-    streams: bool = False  # What it reads and writes is the first to leave the caches.
+    streams: bool = False  # Its accesses are marked evict-first.
     ordered: bool = False  # Its loads stay where they are written, and may see the kernel's stores.
     stack: int = 1  # Rows that each thread has a part in.
 

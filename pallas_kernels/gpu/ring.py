@@ -19,7 +19,7 @@ class Ring:
 
     @staticmethod
     def barriers(slots: int, copies: int, readers: int) -> tuple[plgpu.Barrier, ...]:
-        """The scratch that a ring is made from, with so many copies and readers for each slot."""
+        """The scratch that a ring is made from, with this many copies and readers for each slot."""
         return tuple(plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (copies, readers))
 
     @property
@@ -33,7 +33,7 @@ class Ring:
         return slot
 
     def drain(self, steps: Index) -> None:
-        """Producer: stays until the last release, which may come from another block."""
+        """Producer: stays until the last release, which may come from another thread block."""
         pl.loop(0, jnp.minimum(steps, self.slots))(
             lambda slot: plgpu.barrier_wait(self.empty.at[slot])
         )

@@ -1,4 +1,4 @@
-"""Whole rows of an array in a block's registers, for the norms and the softmaxes."""
+"""Whole rows of an array in a thread block's registers, for the norms and the softmaxes."""
 
 import dataclasses
 
@@ -22,7 +22,7 @@ def choose_registers(rows: int, width: int, vector: int, target: Target) -> Regi
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """A window on arrays `[*leading, rows, width]`, which may pass their ends."""
+    """A window on arrays `[*leading, rows, width]`, which may reach past their ends."""
 
     tile: Registers
     width: int

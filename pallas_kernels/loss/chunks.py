@@ -1,6 +1,6 @@
 """The loss on the kernels, and its custom VJP.
 
-Making the logits again in the backward pass would cost a fourth product. So the forward pass
+Recomputing the logits in the backward pass would cost a fourth matmul. So the forward pass
 takes a chunk of rows at a time all the way to its gradients, and the backward pass scales them.
 """
 
@@ -19,7 +19,7 @@ from pallas_kernels.matmul.vjp import Factor, product
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
-_MARGIN = 24  # A row whose label's logit is further below its peak takes a pass of its own.
+_MARGIN = 24  # A row whose label's logit is further below its maximum takes a pass of its own.
 
 
 @functools.partial(jax.jit, static_argnames=("transpose_w", "target"))
@@ -92,7 +92,7 @@ def _chunk(
 
 
 def _losses(tiled: Tiled, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each row's loss and the logarithm of its total: 0 and infinity for an ignored row."""
+    """Each row's loss and log-sum-exp: 0 and infinity for an ignored row."""
     row_max = tiled.maxima.max(axis=0)
     above_peak = jnp.log((tiled.totals * jnp.exp(tiled.maxima - row_max)).sum(axis=0))
     losses = row_max - tiled.picked.sum(axis=0) + above_peak
@@ -100,8 +100,9 @@ def _losses(tiled: Tiled, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _floors(x: jax.Array, w: jax.Array, labels: jax.Array, transpose_w: bool) -> jax.Array:
-    """A little above each label's logit, and so above nearly every row's peak."""
-    if x.dtype != jnp.bfloat16:  # Only it has the range for exponentials that are far below 1.
+    """A little above each label's logit, and so above nearly every row's maximum."""
+    # Only bfloat16 has the range for exponentials that are far below 1.
+    if x.dtype != jnp.bfloat16:
         return jnp.full(len(x), -jnp.inf, jnp.float32)
     rows = jnp.take(w if transpose_w else w.T, labels, axis=0, mode="clip")
     return (x.astype(jnp.float32) * rows).sum(axis=1) + _MARGIN
@@ -117,7 +118,8 @@ def _logit_gradients(
 ) -> tuple[jax.Array, jax.Array]:
     """Probabilities less 1 at the label, as a matrix and a factor for each of its rows.
 
-    Where all of a row's tiles have the floor for their peak, its exponentials serve as they are.
+    Where all of a row's tiles have their maximum clamped to the floor, its exponentials need no
+    rescaling.
     """
     assert tiled.exponentials is not None
     uneven, factors = tiled.maxima.max(axis=0) > floors, jnp.exp(tiled.maxima - log_totals)

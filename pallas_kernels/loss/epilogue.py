@@ -1,9 +1,9 @@
-"""A softmax's first half, as the epilogue of either GEMM.
+"""The reduction half of a softmax, as the epilogue of either GEMM.
 
-The logits stay in registers. For each row, a tile writes its largest logit, its total relative
-to that, and the label's logit if it has it. For a gradient it also writes the exponentials,
-which lose far less to 16 bits than logits would. A row's peaks can be raised to a floor, so that
-all its tiles share one.
+The logits stay in registers. For each row, a tile writes its largest logit, its sum of exponentials
+relative to that, and the label's logit if it has it. For a gradient it also writes the
+exponentials, which lose far less to 16 bits than logits would. Each tile's maximum can be clamped
+from below by a *floor*, so that all of a row's tiles share one softmax shift.
 """
 
 import dataclasses

@@ -22,7 +22,7 @@ class Tiled(NamedTuple):
 
     width: int  # Of a tile.
     maxima: jax.Array
-    totals: jax.Array  # Of exp(logit - peak).
+    totals: jax.Array  # Of exp(logit - maximum).
     picked: jax.Array  # The label's logit, or 0.
     exponentials: jax.Array | None
 

@@ -1,1 +1,1 @@
-"""Matrix products with fused epilogues."""
+"""Matmuls with fused epilogues."""

@@ -1,4 +1,7 @@
-"""RMSNorm and a product as one op. A lone row takes one kernel, and a gradient saves no norm."""
+"""RMSNorm and a matmul as one op.
+
+A single row takes one kernel. The backward pass recomputes the fused RMSNorm.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,10 +20,10 @@ from pallas_kernels.target import Target
 type _Arrays = tuple[jax.Array, ...]
 
 
-def kernel(product: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = False) -> Kernel:
+def kernel(matmul: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = False) -> Kernel:
     """It takes `(problem, scale)`. With `keeps`, the rows as they came follow its results."""
-    assert product.vjp
-    (multiply, pull_back), options = product.vjp, Options(eps, center=False, keeps=keeps)
+    assert matmul.vjp
+    (multiply, pull_back), options = matmul.vjp, Options(eps, center=False, keeps=keeps)
 
     def with_norm(problem: Problem, scale: jax.Array, target: Target) -> Problem:
         operands = problem.a, scale[None], None, None, None
@@ -31,7 +34,7 @@ def kernel(product: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = 
         if gemv_tiles.suits(problem):
             results = gemv.solve(problem, scale, eps=eps, reader=reader, target=target)
         else:
-            results = product.run(with_norm(problem, scale, target), target=target)
+            results = matmul.run(with_norm(problem, scale, target), target=target)
         return *results, *[problem.a] * keeps
 
     def save(problem: Problem, scale: jax.Array, target: Target) -> tuple[_Arrays, Any]:
@@ -51,10 +54,10 @@ def kernel(product: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = 
         )
         return dataclasses.replace(d, a=d_a), d_scale[0]
 
-    design = f"{product.design}, with its norm"
-    portable = product.portable_design and f"{product.portable_design}, with its norm"
+    design = f"{matmul.design}, with its norm"
+    portable = matmul.portable_design and f"{matmul.portable_design}, with its norm"
     return dataclasses.replace(
-        product, run=run, design=design, portable_design=portable, vjp=(save, gradients)
+        matmul, run=run, design=design, portable_design=portable, vjp=(save, gradients)
     )
 
 

@@ -1,4 +1,4 @@
-"""The public products: contracts and argument checks."""
+"""The public matmuls: contracts and argument checks."""
 
 import math
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def matmul(
       activation: "relu", "silu", "gelu" (the tanh form, as `jax.nn.gelu`) or "gelu_exact".
       residual: `[..., M, N]`, in the result's dtype.
       out_dtype: `a`'s dtype by default. Ask for float32 to skip the final rounding.
-      norm: `(scale, eps)`, to multiply `rms_norm(a, scale, eps)` instead. A lone row, as in
+      norm: `(scale, eps)`, to multiply `rms_norm(a, scale, eps)` instead. A single row, as in
         decoding, is normalised by the same kernel if `b` is transposed.
     """
     if isinstance(a, Quantized) or isinstance(b, Quantized):

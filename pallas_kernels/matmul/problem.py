@@ -1,4 +1,4 @@
-"""The one form in which every product reaches a kernel or the reference."""
+"""The one form in which every matmul reaches a kernel or the reference."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from pallas_kernels.rope import Rope
 class Output:
     """`rotate(activation(a @ weights[0] + bias) * (a @ weights[1])) + residual`.
 
-    Every part but the first product is optional. Inside a kernel the arrays are refs.
+    Every part but the first matmul is optional. Inside a kernel the arrays are refs.
     """
 
     weights: tuple[Any, ...]  # One or two of [batch, K, N], or of `Quantized` [K, N].
@@ -26,21 +26,21 @@ class Output:
     # For a convolution, whose 16-bit residual is added before the activation instead.
     residual_first: bool = jax.tree.static(default=False)
     # For a gradient: the gate is kept off zero, so that dividing the result by it gives the second
-    # product, which is then not stored.
+    # matmul, which is then not stored.
     divisible: bool = jax.tree.static(default=False)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Products that share their left operand. Each gives a result `[batch, M, N]`."""
+    """Matmuls that share their left operand. Each gives a result `[batch, M, N]`."""
 
     a: Any  # [batch, M, K]
     outputs: tuple[Output, ...]
     out_dtype: Any = jax.tree.static()
     transpose_a: bool = jax.tree.static(default=False)  # `a` is stored as [batch, K, M].
     transpose_b: bool = jax.tree.static(default=False)  # Weights are stored as [batch, N, K].
-    # For the gradient of a lone output: its products, bias added, follow it as further results.
+    # For the gradient of a single output: its matmuls, bias added, follow it as further results.
     keeps_products: bool = jax.tree.static(default=False)
 
     @property
@@ -70,7 +70,7 @@ class Problem:
 
     @property
     def is_plain(self) -> bool:
-        """Whether this is one product of two matrices, with no epilogue."""
+        """Whether this is one matmul of two matrices, with no epilogue."""
         return (
             len(jax.tree.leaves(self)) == 2 and self.batch == 1 and not self.outputs[0].activation
         )

@@ -1,4 +1,4 @@
-"""The dense products in plain XLA."""
+"""The dense matmuls in plain XLA."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Takes a checked product to its kernel or its reference."""
+"""Takes a checked matmul to its kernel or its reference."""
 
 import dataclasses
 import functools

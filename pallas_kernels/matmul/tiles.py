@@ -16,17 +16,17 @@ BLOCK_ROWS = 128  # Of the persistent kernel: 64 for each of two consumer warpgr
 # A tile's time on an H100 by its accumulators' width, relative to the widest that fits.
 _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.45}
 # In steps of the main loop at the widest tile: storing a tile, storing it in float32, and
-# launching the sum of the shares of K, which then reads so many bytes a step.
+# launching the sum of the shares of K, which then reads this many bytes a step.
 _STORE_STEPS, _WIDE_STORE_STEPS, _SUM_STEPS, _SUM_BYTES_PER_STEP = 2, 6, 5, 1.5e6
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """For the persistent kernel, whose blocks compute `BLOCK_ROWS` by `n` at a time."""
+    """For the persistent kernel, whose thread blocks compute `BLOCK_ROWS` by `n` at a time."""
 
     n: int
     stages: int
-    cluster: int  # Blocks, stacked along M, that share each tile of B by multicast.
+    cluster: int  # Thread blocks, stacked along M, that share each tile of B by multicast.
     band: int = 16  # Row tiles that are swept together, so that their operands stay in L2.
     splits: int = 1  # Shares of K, each of which gives a float32 result for XLA to add up.
     k: int = 64  # Values of K in a stage.
@@ -35,7 +35,7 @@ class Tiles:
 
 @dataclasses.dataclass(frozen=True)
 class SplitKTiles:
-    """For the few-rows kernel. A cluster of `splits` blocks shares K for `n` columns."""
+    """For the few-rows kernel. A cluster of `splits` thread blocks shares K for `n` columns."""
 
     m: int
     n: int
@@ -118,9 +118,9 @@ def row_time(steps: int, n: int) -> float:
 
 
 def choose_split_k_tiles(problem: Problem, sms: int) -> SplitKTiles:
-    """Splits K until most cores have a block, and keeps 64 KiB of weights in flight on each."""
+    """Splits K until most SMs have a thread block, each with 64 KiB of weights in flight."""
     m, n = round_up(problem.m, 8), max(64, problem.head_dim)
-    # Clusters of four fill the chip in one wave only if two blocks fit on a core.
+    # Clusters of four fill the chip in one wave only if two thread blocks fit on an SM.
     most = min(sms // column_tiles(problem, n), problem.k // 256, 4 if m <= 16 else 2)
     splits = 1 << max(most.bit_length() - 1, 0)
     return SplitKTiles(

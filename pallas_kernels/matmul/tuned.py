@@ -1,4 +1,4 @@
-"""The tiles that were fastest on a chip, which a product takes in place of its heuristic's."""
+"""The tiles that were fastest on a chip, which a matmul takes in place of its heuristic's."""
 
 import contextlib
 import contextvars
@@ -25,7 +25,7 @@ SHIPPED = Path(__file__).parent / "tables"
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A product that asked for tiles."""
+    """A matmul that asked for tiles."""
 
     kernel: str
     operands: tuple[Any, ...]  # The shapes of the problem, and of a norm's scale.
@@ -37,7 +37,7 @@ _requests = contextvars.ContextVar[dict[str, Request] | None]("requests", defaul
 
 @contextlib.contextmanager
 def recording() -> Iterator[dict[str, Request]]:
-    """Collects, by their keys, the products that are first traced inside a `with` block."""
+    """Collects, by their keys, the matmuls that are first traced inside a `with` block."""
     token = _requests.set(requests := dict[str, Request]())
     try:
         yield requests

@@ -1,4 +1,4 @@
-"""The dense products' custom VJP. Both gradients are GEMMs that read their operands as stored."""
+"""The dense matmuls' custom VJP. Both gradients are GEMMs that read their operands as stored."""
 
 import dataclasses
 import functools
@@ -99,11 +99,11 @@ def backward(saved: tuple[Problem, _Arrays], cotangents: _Arrays, target: Target
 def through_epilogue(
     problem: Problem, output: Output, kept: _Arrays, cotangent: jax.Array, target: Target
 ) -> tuple[_Arrays, Output]:
-    """The cotangents of the output's products, and of its bias, residual and tables."""
+    """The cotangents of the output's matmuls, and of its bias, residual and tables."""
     d_residual = None if output.residual is None else cotangent
     d_bias = d_rope = None
     if output.rope:
-        # Only the tables' own gradient needs this product, so it is almost always dead code.
+        # Only the tables' own gradient needs this matmul, so it is almost always dead code.
         plain = dataclasses.replace(problem, outputs=(dataclasses.replace(output, rope=None),))
         by_tables = functools.partial(reference.rotate_heads, solve(plain, target)[0])
         [d_rope] = jax.vjp(by_tables, output.rope)[1](cotangent)

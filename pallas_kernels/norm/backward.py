@@ -1,7 +1,8 @@
 """The norms' backward kernel.
 
-A block walks over rows, and reads each once. It makes their statistics again, writes their
-gradients, and keeps its sums for the scale and the bias in registers. XLA adds the blocks' up.
+A thread block walks over rows, and reads each once. It recomputes their statistics, writes their
+gradients, and keeps its sums for the scale and the bias in registers. XLA adds up the sums of all
+thread blocks.
 """
 
 import dataclasses
@@ -37,7 +38,8 @@ def gradients(
     samples, count, width = x.shape
     tile = tile or rotation.choose_tile(x, rope, options, target)
     height, held = tile.shape[0], tile.vectors * tile.vector
-    per_sm = min(max(56 // held, 2), 8)  # About as many blocks as their registers let it hold.
+    # About as many thread blocks as their registers let it hold.
+    per_sm = min(max(56 // held, 2), 8)
     groups = cdiv(count, height)
     workers = min(groups, max(target.sms * per_sm // samples, 1))  # For each sample.
     prefetch = held <= 32  # The next rows, if registers are left for them.

@@ -1,6 +1,6 @@
 """The norms' forward kernel.
 
-A block holds whole rows in registers, so each value is read once and written once.
+A thread block holds whole rows in registers, so each value is read once and written once.
 """
 
 import functools

@@ -1,1 +1,1 @@
-"""Quantized matrices, and products with them."""
+"""Quantized matrices: their format, and rounding to it."""

@@ -19,7 +19,7 @@ from pallas_kernels.quant.rounding import Grid
 from pallas_kernels.shapes import pad_to_multiple
 
 _DAMPING = 0.1  # Of the mean energy, added to each input's. It keeps few samples from misleading.
-_BLOCK = 64  # Rows whose errors are passed on to the rest in one product.
+_BLOCK = 64  # Rows whose errors are passed on to the rest in one matmul.
 _CLIPPINGS = tuple(1 - 0.025 * i for i in range(13))
 
 

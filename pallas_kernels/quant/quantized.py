@@ -21,7 +21,7 @@ PLANE = 8  # See `pack`.
 class Quantized:
     """A pytree that stands for `(codes - zero_points) * scales`.
 
-    Make one with `quantize` or `Quantized.from_codes`. Along `axis`, which is a product's K,
+    Make one with `quantize` or `Quantized.from_codes`. Along `axis`, which is a matmul's K,
     each `group_size` values share a scale, and the last group may be short. The packing of the
     codes may change between releases: store `codes`, `scales` and `zero_points`, not the leaves.
     """
@@ -124,7 +124,7 @@ def pack(codes: jax.Array, bits: Bits) -> jax.Array:
 
     wgmma gives a thread the same two of every 8 columns. Of every 32 4-bit codes, plus 8, the
     16-bit word `j` holds those at `j`, `8 + j`, `16 + j` and `24 + j`, from its low bits up. Of
-    every 16 8-bit codes, those at `j` and `8 + j` are neighbours, which changes no product of
+    every 16 8-bit codes, those at `j` and `8 + j` are neighbours, which changes no dot product of
     two packed rows. Either way rows are padded to the 16 bytes that TMA needs.
     """
     planes = _split_last(pad_to_multiple(codes, PLANE * planes_of(bits)), planes_of(bits), PLANE)

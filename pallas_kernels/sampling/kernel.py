@@ -1,7 +1,8 @@
 """The search for top-k's and top-p's cutoff, with one launch for each pass and no sort.
 
-A pass tries 32 limits, one in each row of a tile, and every block sums the weights below them in
-its share of the vocabulary. The next launch starts by adding those sums up, in every block.
+A pass tries 32 limits, one in each row of a tile, and every thread block sums the weights below
+them in its share of the vocabulary. The next launch starts by adding those sums up, in every thread
+block.
 """
 
 import functools

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-BITS, PASSES = 5, 6  # The search finds so many bits of the cutoff in each of its passes.
+BITS, PASSES = 5, 6  # The search finds this many bits of the cutoff in each of its passes.
 
 
 def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """The kernels of the softmaxes and of cross-entropy, on `[rows, width]`.
 
-The forward passes keep two numbers for each row: its peak, and its total of `exp(x - peak)`. From
-them the backward passes make the probabilities again, in float32.
+The forward passes keep two numbers for each row: its maximum, and its sum of `exp(x - maximum)`.
+From them the backward passes recompute the probabilities, in float32.
 """
 
 import functools
@@ -19,7 +19,7 @@ from pallas_kernels.target import Target
 
 type _Saved = tuple[jax.Array, Arrays]
 
-# The peak starts finite, so that a first chunk of masked values makes no NaN.
+# The maximum starts finite, so that a first chunk of masked values makes no NaN.
 _START = float(jnp.finfo(jnp.float32).min), 0.0
 
 

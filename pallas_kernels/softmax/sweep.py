@@ -93,14 +93,14 @@ def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[An
 
 
 def _choose(work: Pass, inputs: Arrays, target: Target) -> tuple[Registers, int]:
-    """The tile, and the most blocks."""
+    """The tile, and the most thread blocks."""
     (count, width), itemsize = inputs[0].shape, inputs[0].dtype.itemsize
     vector = widest_vector(width, itemsize)
     if width * len(inputs) <= _MOST_HELD // (1 if vector > 1 else 2):
         return choose_registers(count, width, vector, target), count
     if not (work.reduce and work.write):
         return Registers(THREADS, (64 if work.write else 32) // vector, vector, target), count
-    # Few blocks keep the memory busy only with long chunks and whole vectors.
+    # Few thread blocks keep the memory busy only with long chunks and whole vectors.
     few = vector * itemsize == 16
     values = (128 if few and width > 1.5 * _MOST_HELD else 64) // len(inputs)
     return Registers(THREADS, values // vector, vector, target), 3 * target.sms if few else count

@@ -1,1 +1,1 @@
-"""The autotuner, and the tables of tiles that it makes."""
+"""The autotuner."""

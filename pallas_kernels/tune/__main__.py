@@ -1,4 +1,4 @@
-"""Finds the fastest tiles for products on this GPU, and stores them for every later program."""
+"""Finds the fastest tiles for matmuls on this GPU, and stores them for every later program."""
 
 import argparse
 import concurrent.futures
@@ -34,7 +34,7 @@ def _run(requests: dict[str, tuned.Request], target: Target, jobs: int) -> None:
     path = tuned.users_path(target)
     path.parent.mkdir(parents=True, exist_ok=True)
     count = sum(len(request.candidates) for request in requests.values())
-    print(f"Trying {count} kernels for {len(requests)} products", file=sys.stderr)
+    print(f"Trying {count} kernels for {len(requests)} matmuls", file=sys.stderr)
     print("| Product | Heuristic, µs | Best, µs | Ratio | Tiles |\n|---|---|---|---|---|")
     context = multiprocessing.get_context("spawn")
     with (
@@ -63,7 +63,7 @@ def _parse(arguments: Sequence[str] | None) -> tuple[Workload, int]:
         "pallas_kernels.tune", description=__doc__, allow_abbrev=False, exit_on_error=False
     )
     add = parser.add_argument
-    add("shapes", nargs="*", type=_shape, metavar="MxKxN", help="a product, such as 313x960x2560")
+    add("shapes", nargs="*", type=_shape, metavar="MxKxN", help="a matmul, such as 313x960x2560")
     add("--preset", nargs="+", default=[], type=str.lower, choices=PRESETS, help="a model's layers")
     add("--tokens", nargs="+", default=[1, 2048], type=_count, help="rows for a preset (1 2048)")
     add("--quantize", type=str.lower, choices=SCHEMES, help="of the weights")

@@ -1,4 +1,4 @@
-"""Compiles, checks and times one product's candidates."""
+"""Compiles, checks and times one matmul's candidates."""
 
 import contextlib
 import dataclasses
@@ -55,7 +55,8 @@ def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManag
     with gpu:
         operands = jax.device_put(host_operands)
         expected = expect(*operands)
-        expected += programs[heuristic](*operands)[len(expected) :]  # Products that are kept.
+        # The results that are saved for a gradient.
+        expected += programs[heuristic](*operands)[len(expected) :]
         wrong = [tiles for tiles, run in programs.items() if not close(run(*operands), expected)]
         if heuristic in wrong:
             raise RuntimeError(f"{request.kernel} gives wrong results with {heuristic}")

@@ -1,4 +1,4 @@
-"""What the tuner can be asked for: single products, and those of a model's layers."""
+"""What the tuner can be asked for: single matmuls, and those of a model's layers."""
 
 import dataclasses
 import functools
@@ -43,7 +43,7 @@ class Workload:
     gradients: bool = False
 
     def requests(self) -> dict[str, tuned.Request]:
-        """Traces the ops, to learn which products they come to."""
+        """Traces the ops, to learn which matmuls they come to."""
         jax.clear_caches()  # A kernel that is already traced would not ask again.
         with tuned.recording() as requests:
             for function, *operands in self._calls():

@@ -1,4 +1,4 @@
-"""The product of one row, and the norm that it takes in."""
+"""The matmul of one row (GEMV), and the norm that it takes in."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""The products with quantized operands, against the reference on dequantized ones."""
+"""The matmuls with quantized operands, against the reference on dequantized ones."""
 
 import functools
 

@@ -87,7 +87,7 @@ class Run:
       steps: Updates of the weights.
       batch_size: Examples in each update, over all devices and slices.
       accumulation: Slices in which a batch is computed, to save memory.
-      remat: Compute each layer again in the backward pass, to save memory.
+      remat: Recompute each layer in the backward pass, to save memory.
       fsdp: Split the weights and the optimizer's state over the devices.
       seed: For the first weights, the order of the data, and dropout.
       validate_every: Steps between validations; there is also one at the end.

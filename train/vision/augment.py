@@ -13,7 +13,7 @@ class Augment:
     """Random changes to the training images.
 
     Args:
-      shift: Move each image by up to so many pixels on each axis. The mean colour fills the gap.
+      shift: Move each image by up to this many pixels on each axis. The mean colour fills the gap.
       flip: Mirror half of the images, left to right.
     """
 

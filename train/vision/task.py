@@ -102,7 +102,7 @@ def classification_task(run: Run, settings: Model, images: ImageSet, augment: Au
 
 
 def _forward_flops(outline: Classifier, shape: tuple[int, ...]) -> float:
-    """Of the products and the convolutions, for one image."""
+    """Of the matmuls and the convolutions, for one image."""
 
     def count(jaxpr: Any) -> int:
         total = 0

@@ -54,7 +54,7 @@ class BlockMask:
 
     @property
     def has_padded_keys(self) -> bool:
-        """Whether what follows the valid keys in memory could be anything, even NaN."""
+        """Whether the memory after the valid keys could hold anything, even NaN."""
         return self.mask.kv_lengths is not None or not isinstance(self.kv_len, int)
 
     @property

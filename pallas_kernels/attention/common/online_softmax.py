@@ -30,7 +30,7 @@ class Softmax(NamedTuple):
     """Each row's state in an online softmax, in base 2."""
 
     row_max: jax.Array
-    totals: jax.Array  # Each thread's own part of the row's total, to be added up at the end.
+    totals: jax.Array  # Each thread's own part of the row's sum, to be added up at the end.
 
     @classmethod
     def empty(cls, rows: int = MMA_ROWS) -> "Softmax":
@@ -97,9 +97,9 @@ def pulled_back(
     *where: Index,
     keys_are_rows: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """Makes a block's weights again. Returns the scores' cotangents, and the weights as used.
+    """Recomputes a block's softmax weights. Returns the scores' cotangents, and those weights.
 
-    `statistics` are each query's, as `gradient.backward` makes them; `where` is as for `kept`.
+    `statistics` are each query's, as `vjp.backward` makes them; `where` is as for `kept`.
     """
     log_total, mean = (spread(x, scores.shape, int(keys_are_rows)) for x in statistics)
     weights = used = jnp.exp2(scores * (scale * math.log2(math.e)) - log_total)

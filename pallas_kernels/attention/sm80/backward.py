@@ -1,7 +1,7 @@
 """Flash attention's backward pass on the portable tier: one kernel, launched twice.
 
-As on Hopper, a block *holds* rows of one side and *streams* the other side past them, here through
-two slots. Of a pair, the first is q or k, and the second the output's cotangent or v.
+As on Hopper, a thread block *holds* rows of one side and *streams* the other side past them, here
+through two slots. Of a pair, the first is q or k, and the second the output's cotangent or v.
 """
 
 import functools
@@ -52,7 +52,7 @@ def gradients(
     target: Target,
     tiles: PortableTiles | None = None,
 ) -> list[jax.Array]:
-    """As `sm90_backward.gradients`."""
+    """As Hopper's `backward.gradients`."""
     head_dim, group, copies = q.shape[3], q.shape[2] // k.shape[2], Copies(target)
     tiles = tiles or choose_portable_backward_tiles(
         head_dim, of_keys, bool(dropout), target.capability
@@ -61,7 +61,7 @@ def gradients(
     held, streamed = ((k, v), (q, d_out)) if of_keys else ((q, d_out), (k, v))
     (batches, length, heads, _), rows, size = held[0].shape, tiles.rows, tiles.block
     parts, row_blocks = cdiv(head_dim, tiles.columns), cdiv(length, rows)
-    width = round_up(cdiv(head_dim, parts), DEPTH)  # Of the gradients that a block sums.
+    width = round_up(cdiv(head_dim, parts), DEPTH)  # Of the gradients that a thread block sums.
 
     def body(
         held: tuple[Ref, Ref],
@@ -119,7 +119,8 @@ def gradients(
         for source, smem in zip(held, held_smem, strict=True):
             smem.fetch(blocks.rows_of(source, batch, row, head))
         fetch(jnp.int32(0))
-        of_rows = () if of_keys else statistics  # Else they come with the stream.
+        # Otherwise the queries' statistics come with each streamed block.
+        of_rows = () if of_keys else statistics
         own = [load_global(ref.at[batch, head, pl.ds(row, rows)], PER_ROW) for ref in of_rows]
         sums = lax.fori_loop(0, visits, visit, [TALL.zeros(rows, width)] * len(results))
         factors = scale, dropout.gain if dropout else 1.0

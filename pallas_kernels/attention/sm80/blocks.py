@@ -44,5 +44,5 @@ def add_product(sums: jax.Array, left: jax.Array, right: Shared, column: Index =
 
 
 def _depth(right: Shared, whole: int) -> int:
-    """Thin slices spare a GPU's registers, and one thick one the simulator's time."""
+    """Thin slices of K save registers on a GPU. The simulator is faster with one thick slice."""
     return whole if right.copies.target.interpret else DEPTH

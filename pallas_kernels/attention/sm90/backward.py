@@ -1,9 +1,9 @@
 """Flash attention's backward pass on Hopper: one kernel, launched twice.
 
-A block *holds* 128 rows of one side and *streams* the other side past them, making the
-weights again from each query's saved total. Holding q and the output's cotangent, and
-streaming k and v, gives q's gradient. The mirror image gives k's and v's, summed over the
-group's heads. Each gradient is summed in one place, so the result is deterministic.
+A thread block *holds* 128 rows of one side and *streams* the other side past them, recomputing the
+softmax weights from each query's saved log-sum-exp. Holding q and the output's cotangent, and
+streaming k and v, gives q's gradient. The mirror image gives k's and v's, summed over the group's
+heads. Each gradient is summed in one place, so the result is deterministic.
 """
 
 import dataclasses
@@ -63,7 +63,7 @@ def gradients(
     target: Target,
     tiles: BackwardTiles | None = None,
 ) -> list[jax.Array]:
-    """Returns `[d_k, d_v]` or `[d_q]`. `statistics` are as `gradient.backward` makes them."""
+    """Returns `[d_k, d_v]` or `[d_q]`. `statistics` are as `vjp.backward` makes them."""
     tiles = tiles or choose_backward_tiles(q.shape[3], of_keys, dropout is not None)
     name = "flash_attention_dkv" if of_keys else "flash_attention_dq"
     block = functools.partial(Block, of_keys, scale, target)
@@ -143,7 +143,7 @@ class Work(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One block's view of the kernel. Of a pair, the first is q or k, the second d_out or v."""
+    """One thread block's view. Of a pair, the first is q or k, and the second d_out or v."""
 
     CONSUMER_REGISTERS: ClassVar[int] = 240
 
@@ -238,7 +238,8 @@ class Block:
             work = self.locate(turn)
             work = work._replace(row=work.row + consumer * MMA_ROWS)
             rows, visits = pl.ds(work.row, MMA_ROWS), work.visits * self.streamed_heads
-            of_rows = () if self.of_keys else self.statistics  # Else they come with the stream.
+            # Otherwise the queries' statistics come with each streamed block.
+            of_rows = () if self.of_keys else self.statistics
             own = [load_global(ref.at[work.batch, work.head, rows], PER_ROW) for ref in of_rows]
             held = self.held_smem[self.held_ring.wait(turn), consumer]
 
@@ -278,7 +279,7 @@ class Block:
         if not self.of_keys:
             self.second_ring.release(step)  # Only dV reads the second again.
 
-        # The weights again, and from their cotangents the scores'.
+        # Recompute the softmax weights, and turn their cotangents into those of the scores.
         scores = self.masked(scores, consumer, work, block)
         statistics = own_statistics or [
             plgpu.load(ref.at[pl.ds(slot * size, size)], layout=PER_COLUMN, optimized=False)

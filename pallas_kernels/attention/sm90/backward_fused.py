@@ -1,8 +1,8 @@
-"""Flash attention's backward pass on Hopper in one launch, with five products instead of seven.
+"""Flash attention's backward pass on Hopper in one launch, with five matmuls instead of seven.
 
 It is the launch for dK and dV, with a fourth warpgroup. The consumers leave the scores' cotangents
 in shared memory. That warpgroup multiplies them by the held keys, and has TMA add the result to a
-float32 dQ in global memory. Blocks add in any order, so dQ's last bits vary from run to run.
+float32 dQ in global memory. Thread blocks add in any order, so dQ's last bits vary from run to run.
 """
 
 import dataclasses
@@ -24,7 +24,8 @@ from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.shapes import round_up
 from pallas_kernels.target import Target
 
-_FEWEST_KEYS = 4096  # That a query can see. With few, clearing and rounding dQ cost too much.
+# The keys that a query can see. With fewer, clearing and rounding dQ cost too much.
+_FEWEST_KEYS = 4096
 _TILES = BackwardTiles(MMA_ROWS, stages=4, held_stages=2, panels=1)
 _SLOTS, _HALF = 3, PANEL // 2
 
@@ -36,7 +37,7 @@ def suits(q: jax.Array, k: jax.Array, window: int | None) -> bool:
 
 @functools.partial(jax.jit, static_argnames=("scale", "target"))
 def gradients(q: jax.Array, *others: Any, scale: float, target: Target) -> list[jax.Array]:
-    """Takes the operands of `sm90_backward.gradients`, and returns `[d_q, d_k, d_v]`."""
+    """Takes the operands of Hopper's `backward.gradients`, and returns `[d_q, d_k, d_v]`."""
     batch, q_len, heads, _ = q.shape
     # XLA would otherwise clear one array for all of a model's layers, and copy it for each.
     zero, others = lax.optimization_barrier((jnp.float32(0), others))
@@ -66,7 +67,7 @@ class _Block(backward.Block):
     passed: Tile  # The scores' cotangents, of each consumer's keys by the streamed queries.
     passed_ring: Ring
     halves: Tile  # Stages a share of dQ on its way out.
-    ping_pong: Ref  # As in the forward pass, only its holder computes weights.
+    ping_pong: Ref  # As in the forward pass, the consumers alternate in computing the softmax.
 
     def run(self) -> None:
         warpgroup = lax.axis_index("warpgroup")
@@ -129,7 +130,8 @@ class _Block(backward.Block):
         self.passed_ring.release(step)
 
         halves = self.halves[mod(step, 2)]
-        plgpu.wait_smem_to_gmem(2, wait_read_only=True)  # For the copies that last used these.
+        # Wait for the copies that last used these panels.
+        plgpu.wait_smem_to_gmem(2, wait_read_only=True)
         for j in range(2):
             halves[j].mma[...] = share[:, j * _HALF : (j + 1) * _HALF]
         plgpu.commit_smem()

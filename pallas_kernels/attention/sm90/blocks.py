@@ -40,7 +40,7 @@ def fetch_head(
 
 
 def places_of(locate: Locate, start: Index, rows: int, pieces: int) -> list[tuple[Index, Index]]:
-    """Where so many equal pieces of a block of keys lie. Each is within one page."""
+    """Where this many equal pieces of a block of keys lie. Each is within one page."""
     return [locate(start + top) for top in range(0, rows, rows // pieces)]
 
 

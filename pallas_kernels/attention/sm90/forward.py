@@ -90,7 +90,7 @@ def launch(
     pieces: int = 1,
     in_place: int = 0,
 ) -> Callable[..., Any]:
-    """Makes the kernel. Each panel of a block of keys arrives in so many `pieces`."""
+    """Makes the kernel. Each panel of a block of keys arrives in this many `pieces`."""
     panels, dtype = cdiv(q.shape[-1], PANEL), q.dtype
 
     def body(*refs: Ref, **scratch: Ref) -> None:

@@ -9,12 +9,12 @@ from pallas_kernels.attention.tiles import BLOCK_Q
 from pallas_kernels.gpu.mosaic import Index, div, grid_index, mod
 from pallas_kernels.shapes import cdiv
 
-_L2_SHARE = 16 * 2**20  # Bytes that the blocks stream at one time.
+_L2_SHARE = 16 * 2**20  # Bytes that the thread blocks stream at one time.
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Gives each worker an even share, although later queries see more keys.
+    """Gives each worker (a thread block) an even share, although later queries see more keys.
 
     Heads are taken in sections whose keys and values fit in L2. Within a section, blocks are
     sorted by position, upwards and downwards in turn and ending on the lightest. That list

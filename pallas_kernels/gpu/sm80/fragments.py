@@ -1,7 +1,7 @@
-"""Matrices in registers, and their product by `mma`.
+"""Matrices in registers, and their multiplication by `mma`.
 
 `mma` works on *fragments* of 8 rows by 16 bytes, each in one register of a warp's 32 threads. A
-product of 16 by 8 by 16 takes four from its left operand, two from its right, and adds to two.
+matmul of 16 by 8 by 16 takes four from its left operand, two from its right, and adds to two.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ class Deal:
     """How a matrix is dealt to four warps: `rows` by 16 bytes to each in turn, or all to all."""
 
     rows: int  # 16 for a left operand or sums, 8 for a right operand, which is held as [N, K].
-    axis: int | None  # Along which the warps take turns.
+    axis: int | None  # The axis along which the warps take turns.
     pack: int = 2  # Values in a thread's register.
 
     @property
@@ -61,7 +61,7 @@ class Deal:
 
 
 class Warps(NamedTuple):
-    """How four warps share a product."""
+    """How four warps share a matmul."""
 
     left: Deal
     right: Deal

@@ -27,7 +27,7 @@ _CHUNK = 16  # Bytes in one copy, and in one row of a fragment.
 
 @dataclasses.dataclass(frozen=True)
 class Copies:
-    """The asynchronous copies of a whole block. The simulator's land at once."""
+    """The asynchronous copies of a whole thread block. The simulator's land at once."""
 
     target: Target
     warpgroups: int = 1
@@ -43,14 +43,14 @@ class Copies:
             plgpu.inline_mgpu()(lambda _: ptx.asm("cp.async.commit_group;"))()
 
     def drain(self) -> None:
-        """A loop fetches ahead to its end, and a block must not leave with copies in flight."""
+        """A loop prefetches to its end, and a thread block must not exit with copies in flight."""
         if not self.target.interpret:
             plgpu.inline_mgpu()(lambda _: ptx.asm("cp.async.wait_all;"))()
 
     def wait(self, in_flight: int = 0) -> None:
-        """Waits for all but so many of the latest groups, and for every thread to get here.
+        """Waits for all but this many of the latest groups, and for every thread to get here.
 
-        So what the block read before this call may be overwritten after it.
+        So what the thread block read before this call may be overwritten after it.
         """
 
         def synchronize(_: Any) -> None:
@@ -94,7 +94,7 @@ class Shared:
         return dataclasses.replace(self, transposed=not self.transposed)
 
     def fetch(self, source: Window) -> None:
-        """Starts filling the matrix. All of the block's threads take part."""
+        """Starts filling the matrix. All of the thread block's threads take part."""
         (_, rows, columns), copies = self.ref.shape, self.copies
         if copies.target.interpret:
 
@@ -177,7 +177,7 @@ class Shared:
         """In inline code: a function for chunks that lie whole fragments from (row, column)."""
         itemsize = self.ref.dtype.itemsize
         rows, pitch = self.ref.shape[1], self.ref.shape[2] * itemsize
-        line = min(pitch, 128)  # Chunks are permuted within so many bytes.
+        line = min(pitch, 128)  # Chunks are permuted within this many bytes.
         base = ptx.shared_address(smem) + slot * (rows * pitch)
         permutation = ((row & 7) * line >> 7) * _CHUNK
 

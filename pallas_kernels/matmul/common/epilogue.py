@@ -1,4 +1,4 @@
-"""What the GEMM kernels do with finished products while these are still in registers."""
+"""What the GEMM kernels do with the accumulators while these are still in registers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def finish(
 
     With RoPE a tile is whole heads. Bias and tables are padded to whole tiles' parts, and a
     part wholly outside the result reads the last one inside instead: it is never stored.
-    `keep` is shown the products as the activation and the gate get them. Transposed tiles,
+    `keep` is shown the accumulators as the activation and the gate get them. Transposed tiles,
     whose `column_axis` is 0, cannot be rotated.
     """
     y, *ups = products

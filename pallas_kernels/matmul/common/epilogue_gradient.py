@@ -24,7 +24,7 @@ def pull_back(
     target: Target,
     divides: bool = False,
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
-    """Returns the cotangent of each product, and the bias's in float32.
+    """Returns the cotangent of each matmul, and the bias's in float32.
 
     All arrays are `[batch, M, N]`. `kept` has the activation's input, and for a gate also what
     it multiplies, or with `divides` the result.
@@ -34,7 +34,7 @@ def pull_back(
     tile = Registers(8 if n % 256 else 32, 1, widest_vector(n, dtype.itemsize), target)
     (height, width), parts = tile.shape, 8 // len(inputs) if biased else 2
     columns, loads = cdiv(n, width), cdiv(batch * m, parts * height)
-    # A block loads several tiles at once. For the bias it goes on, so that its sums are few.
+    # A thread block loads several tiles at once. For the bias it goes on, so that its sums are few.
     turns = min(cdiv(loads * columns, 8 * target.sms), 64 // parts) if biased else 1
     rows = cdiv(loads, turns)
 

@@ -1,4 +1,4 @@
-"""The order in which a persistent GEMM's blocks take their tiles."""
+"""The order in which a persistent GEMM's thread blocks take their tiles."""
 
 import dataclasses
 

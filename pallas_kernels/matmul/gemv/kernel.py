@@ -1,9 +1,9 @@
-"""The product of one row, as in decoding at batch 1, on any GPU.
+"""The matmul of one row (GEMV), as in decoding at batch 1, on any GPU.
 
 Nothing is used twice, so this needs neither tensor cores nor a ring in shared memory. Threads
 read the weights straight into registers and keep float32 sums, which lets them normalise the
-row on the way. A block makes a few *pairs* of sums: a gate and what it multiplies, two values
-that RoPE turns together, or just two columns.
+row on the way. A thread block makes a few *pairs* of sums: a gate and what it multiplies, two
+values that RoPE turns together, or just two columns.
 """
 
 import dataclasses
@@ -45,7 +45,7 @@ class Dense:
         return self.tile.load(self.w, 0, self.columns, vectors * VECTOR)
 
     def multiply(self, loaded: Any, xs: _Arrays, totals: jax.Array) -> jax.Array:
-        """Adds the products with the row, which comes as float32 tiles."""
+        """Adds the dot products with the row, which comes as float32 tiles."""
         return self.tile.dot(loaded.astype(jnp.float32), xs[0], totals)
 
 
@@ -87,7 +87,7 @@ def solve(
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-    """One block's part of one output, from `column` on."""
+    """One thread block's part of one output, from `column` on."""
 
     output: Output
     column: jax.Array
@@ -96,7 +96,7 @@ class _Block:
 
     @property
     def last_tile(self) -> Registers:
-        """Each of its rows finishes a pair."""
+        """The tile of the epilogue, in which each row finishes one pair."""
         return Registers(THREADS // self.tiles.pairs, 1, 1, self.target, ordered=True)
 
     def columns(self, tile: Registers) -> _Arrays:

@@ -1,4 +1,4 @@
-"""Chooses how the product of one row is shared among threads."""
+"""Chooses how the matmul of one row is shared among threads."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ VECTOR = 8  # 16-bit words in a load.
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    pairs: int  # Of sums, in a block: 4, 8 or 16.
+    pairs: int  # Of sums, in a thread block: 4, 8 or 16.
     lanes: int  # Threads that share a column: 32, or all 128.
     depth: int  # Loads that a thread has in flight for each of its columns.
     doubled: bool = False  # It starts the next loads before it uses the last.

@@ -1,4 +1,4 @@
-"""Packed weights in the product of one row.
+"""Packed weights in the matmul of one row.
 
 With no tensor cores, an instruction or two for each weight is all that memory leaves time for.
 So a code is never converted. It is masked out of its word and read as a subnormal float32, which
@@ -23,10 +23,10 @@ from pallas_kernels.quant.quantized import Bits, planes_of, unpack
 
 type _Arrays = list[jax.Array]
 
-# Sums are kept at this fraction of their worth. Then values of the row from 2 ** -65 up give
+# Sums are scaled down by this factor. Then values of the row from 2 ** -65 up give
 # normal products, and those below 2 ** 39 do not overflow.
 _FRACTION = 2.0**-61
-_OFFSETS = {4: 8, 8: 128, "fp8": 0}  # That make the codes unsigned.
+_OFFSETS = {4: 8, 8: 128, "fp8": 0}  # The offsets that make the codes unsigned.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Packed(Dense):
         return totals + (self._dot(words, xs) - offsets) * scales
 
     def _dot(self, words: jax.Array, xs: _Arrays) -> jax.Array:
-        """Of each load's unsigned codes with the row, which has a tile for each plane of them."""
+        """Dots each load's unsigned codes with the row, which has a tile for each plane of them."""
         bits, tile, starts = self.w.bits, self.tile, self.tile.starts
         if tile.target.interpret:  # The simulator has no subnormal numbers.
             codes = unpack(words, bits).astype(jnp.float32) + _OFFSETS[bits]
@@ -73,7 +73,7 @@ class Packed(Dense):
             row = [x for plane in planes for x in ptx.elements(ptx.value(plane))]
             sums = list(ptx.registers(zeros).flat)
             for i, register in enumerate(ptx.registers(packed).flat):
-                if i % 2 == 0:  # Two columns at a time keep the core busy.
+                if i % 2 == 0:  # Two columns at a time keep the SM busy.
                     ptx.keep_order()
                 sums[i] = ptx.dot(_subnormals(register, bits), row, sums[i])
             return ptx.array(sums, starts.layout, starts.shape, jnp.float32)

@@ -1,7 +1,7 @@
 """The Hopper GEMM on 8-bit operands, for when the activations are quantized too.
 
 With one scale for each row and column, the dense main loop runs unchanged and the epilogue
-scales. With groups, each group's product is scaled and added to a float32 sum of its own.
+scales. With groups, each group's partial result is scaled and added to a float32 sum of its own.
 Hopper has no 4-bit wgmma, so XLA first widens 4-bit codes, less their zero points, to int8.
 """
 

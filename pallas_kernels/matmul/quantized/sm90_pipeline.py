@@ -1,6 +1,6 @@
 """The main loop of both weight-only kernels: `weights.T @ x.T`, dequantizing in registers.
 
-Only wgmma's left operand can come from registers, so the weights go there and the product is
+Only wgmma's left operand can come from registers, so the weights go there and the matmul is
 transposed. A *producer* warpgroup fills two rings by TMA: one with packed weights and their
 scales, one with activations. Each *consumer* warpgroup unpacks its own strips of the weights.
 """
@@ -38,7 +38,7 @@ from pallas_kernels.target import Target
 
 
 def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
-    """What a `Pipeline` is made from, if so many consumers read each step."""
+    """What a `Pipeline` is made from, if this many consumers read each step."""
     w, count = problem.outputs[0].weights[0], strips(problem, tiles.n)
     slots, dtype = (tiles.stages, count), w._words.dtype
     buffers = [plgpu.SMEM((*slots, groups_per_step(w), MMA_ROWS), w.dtype)] * len(tables(w))
@@ -89,7 +89,7 @@ def _packed_layout(w: Quantized) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """One block's view. `turn` counts the tiles that the block has done before."""
+    """One thread block's view. `turn` counts the tiles that the thread block has done before."""
 
     problem: Problem
     tiles: Tiles
@@ -115,7 +115,7 @@ class Pipeline:
 
     @property
     def steps(self) -> int:
-        """In this block's share of K. Past the end of K, TMA supplies zeros."""
+        """In this thread block's share of K. Past the end of K, TMA supplies zeros."""
         teams = self.tiles.teams
         return teams * cdiv(self.problem.k, step_size(self.scheme) * self.tiles.splits * teams)
 
@@ -164,7 +164,7 @@ class Pipeline:
     def multiply(
         self, turn: Index, team: Index, own: Sequence[Index], *accumulators: Ref
     ) -> list[jax.Array]:
-        """Consumer: the products `[64, m]` of its `own` strips of a tile, over its team's steps."""
+        """Consumer: the sums `[64, m]` of its `own` strips of a tile, over its team's steps."""
         parts, panels = self.x_steps_per_step, self.tiles.x_panels
 
         @pl.loop(0, self.steps // self.tiles.teams)

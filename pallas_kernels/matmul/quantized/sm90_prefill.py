@@ -1,4 +1,4 @@
-"""The weight-only kernel for many rows: persistent, with an epilogue on the transposed product.
+"""The weight-only kernel for many rows: persistent, with an epilogue on the transposed matmul.
 
 Each unpacked strip meets up to 256 rows of activations, which leaves the tensor cores as busy
 as in the dense kernel. A head's halves lie in different warps here, so RoPE is a separate pass.

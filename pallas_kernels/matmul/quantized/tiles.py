@@ -21,19 +21,19 @@ _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.37}
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """A block computes `m` rows by `n` columns. A *strip* is 64 columns of one weight."""
+    """A thread block computes `m` rows by `n` columns. A *strip* is 64 columns of one weight."""
 
     m: int
     n: int
     stages: int  # Of the weights' ring, each a step of K.
     x_stages: int
     x_panels: int  # Of 64 values of K, in each stage of the activations' ring.
-    splits: int = 1  # Blocks of a cluster, each with a share of K.
-    teams: int = 1  # Sets of consumers in a block, which take its steps in turns.
+    splits: int = 1  # Thread blocks of a cluster, each with a share of K.
+    teams: int = 1  # Sets of consumers in a thread block, which take its steps in turns.
 
 
 def step_size(w: Quantized) -> int:
-    """So many values of K fill one 128-byte row of shared memory."""
+    """This many values of K fill one 128-byte row of shared memory."""
     return 256 if w.bits == 4 else 128
 
 
@@ -51,7 +51,7 @@ def suits_decode(problem: Problem) -> bool:
 
 
 def choose_decode_tiles(problem: Problem, sms: int) -> Tiles:
-    """Aims at one block on each core, with consumers enough to unpack as fast as memory reads."""
+    """Aims at one thread block per SM, with enough consumers to unpack as fast as memory reads."""
     w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
     n = max(64 if column_tiles(problem, 64) <= sms else 128, problem.head_dim)
     steps = cdiv(problem.k, step_size(w))

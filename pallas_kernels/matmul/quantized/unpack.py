@@ -48,7 +48,7 @@ def dequantize(
 
 
 def _unit(dtype: Any) -> int:
-    """The float whose last bit of mantissa is worth 1."""
+    """The float whose unit in the last place is 1."""
     return 1 << jnp.finfo(dtype).nmant
 
 
@@ -70,7 +70,8 @@ def _instructions(bits: Bits, dtype: Any, plane: int) -> str:
         return f"""shr.u32 t, $1, {8 * plane};
             lop3.b32 u, t, 0x007F007F, {unit}, 0xEA; lop3.b32 t, t, 0x00800080, {unit}, 0xEA;
             mov.b32 v, {twice(-1)}; fma.rn.{pair} $0, t, v, u;"""
-    # The sign moves to the top and the rest under the mantissa's top. Then the exponent is mended.
+    # The sign moves to the top and the rest under the mantissa's top. Then the exponent bias is
+    # corrected.
     shift, exponent = jnp.finfo(dtype).nmant - 3, jnp.finfo(dtype).maxexp - 8
     return f"""shl.b32 t, $1, {8 - 8 * plane}; shr.u32 u, t, {8 - shift};
         and.b32 u, u, {0x007F007F << shift}; lop3.b32 t, t, 0x80008000, u, 0xEA;
@@ -82,7 +83,7 @@ def _biased_codes(
 ) -> jax.Array:
     """The codes as floats; 4-bit ones plus `_unit(dtype) + 8`.
 
-    This works on whole 32-bit registers, which Pallas has no words for.
+    This works on whole 32-bit registers, which Pallas cannot express.
     """
 
     @plgpu.inline_mgpu(

@@ -1,7 +1,7 @@
 """The portable GEMM: a ring of `cp.async` stages, `mma`, and the shared epilogue.
 
-A block makes one tile. All its threads both copy and multiply, and meet at one barrier for each
-step of K. The same loop serves any number of rows, and dense or packed weights.
+A thread block makes one tile. All its threads both copy and multiply, and meet at one barrier for
+each step of K. The same loop serves any number of rows, and dense or packed weights.
 """
 
 import dataclasses
@@ -81,7 +81,7 @@ def launch(
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One block's view of the kernel: global refs, its place, and shared memory."""
+    """One thread block's view of the kernel: global refs, its place, and shared memory."""
 
     problem: Problem
     extra: Any

@@ -88,7 +88,7 @@ def _ranked(problem: Problem, target: Target, least_n: int) -> list[Tiles]:
 
 
 def _for_few_rows(problem: Problem, target: Target) -> Tiles:
-    """Narrow tiles give every core a block or two, each of which walks all of K."""
+    """Narrow tiles give every SM a thread block or two, each of which walks all of K."""
     many = problem.batch * column_tiles(problem, 64) >= target.sms
     m, n = round_up(problem.m, 16), max(64 if many else 32, problem.head_dim)
     k = ({4: 256, 8: 128, 16: 128} if m <= 32 else {4: 128, 8: 128, 16: 64})[_bits(problem)]

@@ -1,7 +1,7 @@
 """The Hopper GEMM: persistent, warp-specialized, with a fused epilogue.
 
-One block sits on each core and walks over output tiles. Its *producer* warpgroup only
-issues TMA copies into a ring of shared-memory slots, and runs ahead into the next tile. Its
+There is one persistent thread block per SM, which loops over output tiles. Its *producer* warpgroup
+only issues TMA copies into a ring of shared-memory slots, and runs ahead into the next tile. Its
 two *consumer* warpgroups multiply what lands with wgmma, and write the results.
 """
 
@@ -63,7 +63,7 @@ def launch(
     out_shape = (MMA_ROWS, mosaic.panel_width(problem.out_dtype))
     panels = staging_panels(problem, tiles.n)
     empty: Callable[..., Ref] = plgpu.Barrier
-    if tiles.cluster > 1:  # A multicast overwrites the slot in every block of the cluster.
+    if tiles.cluster > 1:  # A multicast overwrites the slot in every thread block of the cluster.
         empty = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
 
     def body(
@@ -101,7 +101,7 @@ def launch(
 
 
 def _part_width(problem: Problem) -> int:
-    """The epilogue finishes so many columns at a time, which bounds its registers."""
+    """The epilogue finishes this many columns at a time, which bounds its registers."""
     return max(PANEL, problem.head_dim)
 
 
@@ -113,7 +113,7 @@ def _schedule(problem: Problem, tiles: Tiles, sms: int) -> Schedule:
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One block's view of the kernel: global refs, shared memory and barriers."""
+    """One thread block's view of the kernel: global refs, shared memory and barriers."""
 
     problem: Problem
     extra: Any
@@ -131,7 +131,7 @@ class Block:
         return cdiv(self.problem.k, self.tiles.k * self.tiles.splits)
 
     def locate(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The batch, this block's first row, and the column tile."""
+        """The batch, this thread block's first row, and the column tile."""
         batch, row_tile, column_tile = self.schedule.tile(turn)
         rank = lax.axis_index("cluster") if self.tiles.cluster > 1 else 0
         return batch, (row_tile * self.tiles.cluster + rank) * BLOCK_ROWS, column_tile
@@ -167,7 +167,7 @@ class Block:
                 self.fetch_shared(b, self.b[slot, i].tma, slot)
 
     def fetch_shared(self, source: Ref, destination: Ref, slot: Index) -> None:
-        """For B, of which each block of a cluster reads a share for all."""
+        """For B, of which each thread block of a cluster reads a share for all."""
         multicast = "cluster" if self.tiles.cluster > 1 else None
         landed = self.ring.full.at[slot]
         plgpu.copy_gmem_to_smem(source, destination, landed, collective_axes=multicast)
@@ -197,7 +197,7 @@ class Block:
     def multiply(
         self, first_step: Index, steps: int, consumer: Index, *accumulators: Ref
     ) -> list[jax.Array]:
-        """The main loop: one tile's products over so many steps of K."""
+        """The main loop: one tile's accumulators over this many steps of K."""
         pl.loop(0, steps)(functools.partial(self.step, first_step, consumer, accumulators))
         products = [accumulator[...] for accumulator in accumulators]
         self.ring.release(first_step + steps - 1)

@@ -1,7 +1,7 @@
 """The Hopper GEMM for few rows, as in decoding, where only the weights' bandwidth matters.
 
 wgmma wants 64 rows on its left but only 8 columns on its right, so this kernel computes
-the transposed product with the weights on the left. To put every core to work, the blocks
+the transposed matmul with the weights on the left. To put every SM to work, the thread blocks
 of a cluster each take a share of K and send their sums to the first, which finishes them.
 """
 
@@ -74,9 +74,9 @@ def launch(
 ) -> tuple[jax.Array, ...]:
     """Runs `main_loop(refs, column_tile, split, deliver, **scratch)`, then the epilogue.
 
-    `sizes` are a tile's m and n, the blocks that share K, and the shares within each block. The
-    loop ends with `deliver(sums, writer)` from each of the first `writers` warpgroups, which
-    together hold `[shares * weights * n, m]` sums.
+    `sizes` are a tile's m and n, the thread blocks that share K, and the shares within each thread
+    block. The loop ends with `deliver(sums, writer)` from each of the first `writers` warpgroups,
+    which together hold `[shares * weights * n, m]` sums.
     """
     m, n, splits, shares = sizes
     weights, clusters = problem.weights_per_output, column_tiles(problem, n)
@@ -166,7 +166,7 @@ def _multiply(
     w: Tile,
     full: Ref,
 ) -> list[jax.Array]:
-    """This block's share of `weights.T @ a.T`. Past the end of K, TMA supplies zeros."""
+    """This thread block's share of `weights.T @ a.T`. Past the end of K, TMA supplies zeros."""
     width = mosaic.panel_width(problem.a.dtype)
     steps = cdiv(cdiv(problem.k, width * tiles.panels), tiles.splits)
     panel_of = functools.partial(operands.panel_of, k=width)

@@ -1,4 +1,4 @@
-"""The sum of several products in one Hopper GEMM, whose main loop takes their Ks in turn."""
+"""The sum of several matmuls in one Hopper GEMM, whose main loop takes their Ks in turn."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from pallas_kernels.target import Target
 
 @functools.partial(jax.jit, static_argnames="target")
 def solve(terms: Sequence[Problem], target: Target) -> jax.Array:
-    """The terms are plain 16-bit products that differ only in K, and `a` is not transposed."""
+    """The terms are plain 16-bit matmuls that differ only in K, and `a` is not transposed."""
     first = terms[0]
     whole = jax.ShapeDtypeStruct((1, first.m, sum(term.k for term in terms)), first.a.dtype)
     tiles = choose_tiles(dataclasses.replace(first, a=whole), target.sms, may_split=False)
