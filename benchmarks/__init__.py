@@ -1,1 +1,6 @@
 """Checks and times the kernels and models beside their peers: `python -m benchmarks`."""
+
+import pkgutil
+
+# A user's own folder of this name, with no `__init__.py`, stays importable.
+__path__ = pkgutil.extend_path(__path__, __name__)

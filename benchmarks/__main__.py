@@ -9,6 +9,11 @@ from pathlib import Path
 
 import jax
 
+if __name__ == "__main__":
+    from pallas_kernels.shadowing import exit_if_hidden
+
+    exit_if_hidden()
+
 from benchmarks.end_to_end import (
     classifiers,
     generation,

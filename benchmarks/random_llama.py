@@ -17,22 +17,16 @@ from models.checkpoint import read as checkpoint
 from models.nn.layers import Init
 from models.text.llama import Llama
 from models.text.llama_config import LlamaConfig
+from pallas_kernels.presets import MODELS
 
-LLAMA_1B = LlamaConfig(
-    vocabulary=128_256,
-    context=131_072,
-    width=2048,
-    mlp_width=8192,
-    heads=32,
-    kv_heads=8,
-    head_dim=64,
-    windows=(None,) * 16,
-    tied=True,
-    rope_theta=500_000.0,
-)
-LLAMA_8B = dataclasses.replace(
-    LLAMA_1B, width=4096, mlp_width=14336, head_dim=128, windows=(None,) * 32, tied=False
-)
+
+def config_of(name: str) -> LlamaConfig:
+    sizes = dataclasses.asdict(MODELS[name])
+    layers, _ = sizes.pop("layers"), sizes.pop("family")
+    return LlamaConfig(**sizes, windows=(None,) * layers, rope_theta=500_000.0)
+
+
+LLAMA_1B, LLAMA_8B = config_of("llama-3.2-1b"), config_of("llama-3.1-8b")
 
 
 def shortened(config: LlamaConfig, layers: int) -> LlamaConfig:

@@ -1,1 +1,6 @@
 """The YAML presets, and the function that parses every command's line. Nothing here is public."""
+
+import pkgutil
+
+# A user's own folder of this name, with no `__init__.py`, stays importable.
+__path__ = pkgutil.extend_path(__path__, __name__)

@@ -1,7 +1,20 @@
 """Text generation. The names below are the whole public interface."""
 
-from infer.engine.api import Engine, Stream
-from infer.engine.options import Request
-from infer.engine.transcript import Completion
+import pkgutil
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from infer.engine.api import Completion, Engine, Request, Stream
+
+# A user's own folder of this name, with no `__init__.py`, stays importable, and imports no JAX.
+__path__ = pkgutil.extend_path(__path__, __name__)
 __all__ = ["Completion", "Engine", "Request", "Stream"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'infer' has no attribute {name!r}")
+    from pallas_kernels import shadowing
+
+    shadowing.raise_if_hidden("models")
+    return pkgutil.resolve_name(f"infer.engine.api:{name}")

@@ -9,6 +9,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+if __name__ == "__main__":
+    from pallas_kernels.shadowing import exit_if_hidden
+
+    exit_if_hidden()
+
 import pallas_kernels as pk
 from configs.command import implementation, note, plain_errors
 from configs.parse import parse

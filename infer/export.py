@@ -10,6 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+if __name__ == "__main__":
+    from pallas_kernels.shadowing import exit_if_hidden
+
+    exit_if_hidden()
+
 import pallas_kernels as pk
 from configs.command import implementation, new_folder, note, plain_errors, track
 from configs.parse import parse

@@ -14,6 +14,11 @@ from typing import Any
 import jax
 from rich.console import Console
 
+if __name__ == "__main__":
+    from pallas_kernels.shadowing import exit_if_hidden
+
+    exit_if_hidden()
+
 from configs.command import implementation, note, plain_errors, track
 from configs.parse import parse
 from infer.engine import jsonl

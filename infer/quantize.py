@@ -7,6 +7,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+if __name__ == "__main__":
+    from pallas_kernels.shadowing import exit_if_hidden
+
+    exit_if_hidden()
+
 from configs.command import implementation, new_folder, note, plain_errors, track
 from configs.parse import parse
 from infer.engine.api import keep_compiled_programs

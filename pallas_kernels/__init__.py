@@ -1,5 +1,7 @@
 """GPU kernels in JAX Pallas. The names below are the whole public interface."""
 
+import pkgutil
+
 from pallas_kernels.activation.op import geglu, gelu, silu, swiglu
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.attention.op import decode_attention, flash_attention, paged_attention
@@ -21,6 +23,9 @@ from pallas_kernels.rope import Rope, apply_rope, rope_tables
 from pallas_kernels.sampling.op import sample
 from pallas_kernels.softmax.op import cross_entropy, log_softmax, softmax
 from pallas_kernels.target import use_architecture
+
+# A user's own folder of this name, with no `__init__.py`, stays importable.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "Activation",

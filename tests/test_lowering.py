@@ -12,7 +12,7 @@ from flax import nnx
 import pallas_kernels as pk
 from benchmarks.ops import dense as kernels
 from benchmarks.ops import gradients, paged, quantized, vision
-from benchmarks.random_llama import LLAMA_1B
+from benchmarks.random_llama import config_of
 from models.diffusion.flux_block import SingleStreamBlock
 from models.files.json_config import Settings
 from models.nn.dropout import Dropout
@@ -22,6 +22,7 @@ from models.text.cache import Rows
 from models.text.gpt2 import GPT, GPTConfig
 from models.text.llama import Llama
 from models.vision.checkpoint import build
+from pallas_kernels import presets
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.quantized.tiles import choose_decode_tiles, suits_decode
 from pallas_kernels.matmul.sm80 import tiles as sm80_tiles
@@ -31,20 +32,26 @@ from tests.support import lower_for_cuda
 from train.vision.task import Model
 
 
-def llama(width, mlp_width, heads, kv_heads, head_dim, **others):
-    sizes = {"width": width, "mlp_width": mlp_width, "heads": heads, "kv_heads": kv_heads}
-    options = {"head_dim": head_dim, "windows": (None,)} | sizes | others
-    return Llama, dataclasses.replace(LLAMA_1B, **options)
+def llama(name, **changes):
+    return Llama, dataclasses.replace(config_of(name), **{"windows": (None,)} | changes)
 
 
+def gpt2():
+    sizes = presets.MODELS["gpt2"]
+    names = "vocabulary", "context", "width", "mlp_width", "heads"
+    return GPT, GPTConfig(*(getattr(sizes, name) for name in names), (sizes.head_dim**-0.5,))
+
+
+QWEN2 = {"width": 3584, "mlp_width": 18944, "heads": 28, "kv_heads": 4, "qkv_bias": True}
+QWEN3 = {"width": 1024, "mlp_width": 3072, "heads": 16, "vocabulary": 151936, "qk_norm": True}
 MODELS = {
-    "SmolLM2-135M": llama(576, 1536, 9, 3, 64, vocabulary=49152),
-    "SmolLM2-360M": llama(960, 2560, 15, 5, 64, vocabulary=49152),
-    "Llama-3.2-1B": llama(2048, 8192, 32, 8, 64),
-    "Llama-3.1-8B": llama(4096, 14336, 32, 8, 128, tied=False),
-    "Qwen2.5-7B with a window": llama(3584, 18944, 28, 4, 128, qkv_bias=True, windows=(200,)),
-    "Qwen3-0.6B": llama(1024, 3072, 16, 8, 128, vocabulary=151936, qk_norm=True),
-    "GPT-2": (GPT, GPTConfig(50257, 1024, 768, 3072, 12, (0.125,))),
+    "SmolLM2-135M": llama("smollm2-135m"),
+    "SmolLM2-360M": llama("smollm2-360m"),
+    "Llama-3.2-1B": llama("llama-3.2-1b"),
+    "Llama-3.1-8B": llama("llama-3.1-8b"),
+    "Qwen2.5-7B with a window": llama("llama-3.1-8b", **QWEN2, windows=(200,)),
+    "Qwen3-0.6B": llama("llama-3.1-8b", **QWEN3),
+    "GPT-2": gpt2(),
 }
 
 

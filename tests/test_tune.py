@@ -8,10 +8,11 @@ import pallas_kernels as pk
 from pallas_kernels import timing
 from pallas_kernels.matmul import tuned
 from pallas_kernels.matmul.gemv import kernel as gemv
+from pallas_kernels.presets import MODELS
 from pallas_kernels.target import as_gpu
 from pallas_kernels.tune import sweep
 from pallas_kernels.tune.__main__ import main
-from pallas_kernels.tune.workloads import PRESETS, Workload
+from pallas_kernels.tune.workloads import Workload
 from tests.support import KERNEL, ON_GPU, TARGET, assert_parity, normals, unpacks_in_registers
 
 KEY = "gemv 1x1024x32 bt"
@@ -135,7 +136,7 @@ def test_every_shipped_entry_is_a_candidate():
         assert entry in map(tuned.as_entry, asked[key].candidates), key
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", MODELS)
 def test_presets_cover_both_passes(preset):
     forward = requests(presets=[preset], tokens=[512])
     assert len(forward) == 4

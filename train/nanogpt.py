@@ -3,6 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
+if __name__ == "__main__":
+    from pallas_kernels.shadowing import exit_if_hidden
+
+    exit_if_hidden()
+
 from configs.command import note
 from infer.engine.api import Engine
 from train.command import start

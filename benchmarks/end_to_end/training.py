@@ -13,8 +13,9 @@ import numpy as np
 import pallas_kernels as pk
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
-from benchmarks.random_llama import LLAMA_1B, numbered_words
+from benchmarks.random_llama import numbered_words
 from configs.parse import parse
+from pallas_kernels.presets import MODELS
 from pallas_kernels.testing import check_parity
 from train.language.corpus import Corpus
 from train.language.task import next_token_task
@@ -40,12 +41,16 @@ class Job:
         return self.command.batch_size * self.command.model.context
 
 
+_GPT2, _LLAMA = MODELS["gpt2"], MODELS["llama-3.2-1b"]
+_SIZES = "layers", "width", "mlp_width", "heads", "kv_heads"
 JOBS = {
-    "train GPT-2 124M": Job("--config gpt2_124m --batch_size 32 --accumulation 1", 50_257),
+    "train GPT-2 124M": Job(
+        "--config gpt2_124m --batch_size 32 --accumulation 1", _GPT2.vocabulary
+    ),
     "train Llama-3.2-1B": Job(
-        "--config llama_small --batch_size 4 --model.context 4096 --model.layers 16 "
-        "--model.width 2048 --model.mlp_width 8192 --model.heads 32 --model.kv_heads 8",
-        LLAMA_1B.vocabulary,
+        "--config llama_small --batch_size 4 --model.context 4096 "
+        + " ".join(f"--model.{name} {getattr(_LLAMA, name)}" for name in _SIZES),
+        _LLAMA.vocabulary,
     ),
 }
 

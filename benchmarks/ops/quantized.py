@@ -12,6 +12,7 @@ import pallas_kernels as pk
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
 from benchmarks.ops.dense import timed, total_bytes
+from pallas_kernels.presets import SCHEMES
 from pallas_kernels.testing import check_parity
 from pallas_kernels.timing import kernel_microseconds
 
@@ -53,10 +54,9 @@ class Case:
 
 
 def cases() -> Iterator[Case]:
-    yield from (Case(m, 4, 128) for m in (1, 16, 64, 4096))
-    yield from (Case(m, bits, None) for bits in (8, "fp8") for m in (1, 16, 4096))
-    yield from (Case(4096, bits, None, both=True) for bits in (8, "fp8"))
-    yield Case(4096, 4, 128, both=True)
+    yield from (Case(m, *SCHEMES["int4"]) for m in (1, 16, 64, 4096))
+    yield from (Case(m, *SCHEMES[name]) for name in ("int8", "fp8") for m in (1, 16, 4096))
+    yield from (Case(4096, *SCHEMES[name], both=True) for name in ("int8", "fp8", "int4"))
 
 
 @functools.cache

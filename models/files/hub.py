@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.utils import tqdm
 
 type Source = str | os.PathLike[str]
 
@@ -20,6 +21,13 @@ TOKENIZER = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
+
+
+class _LateBar(tqdm):
+    """Appears only after a second, so a model that is already downloaded shows none."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 1})
 
 
 def config_file(source: Source) -> Path:
@@ -39,8 +47,8 @@ def adapter_folder(source: Source) -> Path:
 
 
 def _snapshot(source: Source, files: list[str]) -> Path:
-    download = functools.partial(huggingface_hub.snapshot_download, allow_patterns=files)
-    return _find(source, "", download)
+    options: Any = {"allow_patterns": files, "tqdm_class": _LateBar}
+    return _find(source, "", functools.partial(huggingface_hub.snapshot_download, **options))
 
 
 def _find(source: Source, name: str, download: Callable[[str], Any]) -> Path:

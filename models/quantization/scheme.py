@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from models.nn.linear import Linear
+from pallas_kernels.presets import SCHEMES
 
-_BITS: dict[str, Any] = {"int8": 8, "int4": 4, "fp8": "fp8"}
 GROUP_SIZES = 128, 64, 32
 
 
@@ -23,8 +23,8 @@ class Scheme:
     symmetric: bool = True
 
     def __post_init__(self) -> None:
-        if self.name not in _BITS:
-            raise ValueError(f"quantize must be one of {', '.join(_BITS)}, not {self.name!r}")
+        if self.name not in SCHEMES:
+            raise ValueError(f"quantize must be one of {', '.join(SCHEMES)}, not {self.name!r}")
         if self.group_size not in (None, *GROUP_SIZES):
             raise ValueError(f"group_size must be 32, 64 or 128, not {self.group_size}")
         if self.name == "fp8" and not self.symmetric:
@@ -37,14 +37,14 @@ class Scheme:
 
     @property
     def bits(self) -> Any:
-        return _BITS[self.name]
+        return SCHEMES[self.name].bits
 
     def settled(self, layers: Iterable[Linear]) -> "Scheme":
         """Gives int4 the largest groups that divide every layer's inputs, as other tools need."""
-        if self.group_size or self.bits != 4:
+        if self.group_size or not (largest := SCHEMES[self.name].group_size):
             return self
         widths = {layer.inputs for layer in layers}
-        fitting = (size for size in GROUP_SIZES if all(width % size == 0 for width in widths))
+        fitting = (n for n in GROUP_SIZES if n <= largest and all(w % n == 0 for w in widths))
         return dataclasses.replace(self, group_size=next(fitting, min(GROUP_SIZES)))
 
     def apply(

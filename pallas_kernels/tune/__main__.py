@@ -12,9 +12,10 @@ from typing import Any
 import jax
 
 from pallas_kernels.matmul import tuned
+from pallas_kernels.presets import MODELS, SCHEMES
 from pallas_kernels.target import Target, capability, current_target
 from pallas_kernels.tune.sweep import sweep
-from pallas_kernels.tune.workloads import PRESETS, SCHEMES, Workload
+from pallas_kernels.tune.workloads import Workload
 
 _MOST_VALUES = 2**31 - 1  # In an operand or a result.
 
@@ -35,7 +36,7 @@ def _run(requests: dict[str, tuned.Request], target: Target, jobs: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     count = sum(len(request.candidates) for request in requests.values())
     print(f"Trying {count} kernels for {len(requests)} matmuls", file=sys.stderr)
-    print("| Product | Heuristic, µs | Best, µs | Ratio | Tiles |\n|---|---|---|---|---|")
+    print("| Matmul | Heuristic, µs | Best, µs | Ratio | Tiles |\n|---|---|---|---|---|")
     context = multiprocessing.get_context("spawn")
     with (
         context.Manager() as manager,
@@ -64,7 +65,7 @@ def _parse(arguments: Sequence[str] | None) -> tuple[Workload, int]:
     )
     add = parser.add_argument
     add("shapes", nargs="*", type=_shape, metavar="MxKxN", help="a matmul, such as 313x960x2560")
-    add("--preset", nargs="+", default=[], type=str.lower, choices=PRESETS, help="a model's layers")
+    add("--preset", nargs="+", default=[], type=str.lower, choices=MODELS, help="a model's layers")
     add("--tokens", nargs="+", default=[1, 2048], type=_count, help="rows for a preset (1 2048)")
     add("--quantize", type=str.lower, choices=SCHEMES, help="of the weights")
     add("--transpose_b", action="store_true", help="the shapes' weights are stored as [N, K]")
@@ -75,8 +76,8 @@ def _parse(arguments: Sequence[str] | None) -> tuple[Workload, int]:
     except argparse.ArgumentError as error:
         sys.exit(f"error: {error}")
     if not given.shapes and not given.preset:
-        sys.exit(f"error: give shapes such as 313x960x2560, or --preset {' or '.join(PRESETS)}")
-    if any(max(given.tokens) * PRESETS[name].mlp_width > _MOST_VALUES for name in given.preset):
+        sys.exit(f"error: give shapes such as 313x960x2560, or --preset {' or '.join(MODELS)}")
+    if any(max(given.tokens) * MODELS[name].mlp_width > _MOST_VALUES for name in given.preset):
         sys.exit(f"error: {max(given.tokens)} tokens make a matrix of over {_MOST_VALUES} values")
     sizes = tuple(given.shapes), tuple(given.preset), tuple(given.tokens)
     return Workload(*sizes, given.quantize, given.transpose_b, given.gradients), given.jobs

@@ -10,27 +10,9 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from pallas_kernels.matmul import tuned
-
-SCHEMES: dict[str, tuple[Any, ...]] = {"int4": (4, 128), "int8": (8, None), "fp8": ("fp8", None)}
+from pallas_kernels.presets import MODELS, SCHEMES, Sizes
 
 type _Call = tuple[Any, ...]  # A function and its operands.
-
-
-@dataclasses.dataclass(frozen=True)
-class Preset:
-    width: int
-    mlp_width: int
-    vocabulary: int
-    kv_width: int = 0  # GPT-2 has none of its own.
-    head_dim: int = 64
-
-
-PRESETS = {
-    "gpt2": Preset(768, 3072, 50_257),
-    "smollm2-360m": Preset(960, 2560, 49_152, 320),
-    "llama-3.2-1b": Preset(2048, 8192, 128_256, 512),
-    "llama-3.1-8b": Preset(4096, 14336, 128_256, 1024, 128),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +41,12 @@ class Workload:
     def _calls(self) -> Iterator[_Call]:
         for m, k, n in self.shapes:
             yield self._linear(self.transpose_b), _array(m, k), self._weight(k, n, self.transpose_b)
-        for preset in map(PRESETS.__getitem__, self.presets):
+        for preset in map(MODELS.__getitem__, self.presets):
             for tokens in self.tokens:
                 x = _array(1, tokens, preset.width)
-                yield from (self._llama if preset.kv_width else self._gpt2)(preset, x)
+                yield from (self._gpt2 if preset.family == "gpt2" else self._llama)(preset, x)
 
-    def _llama(self, preset: Preset, x: Any) -> Iterator[_Call]:
+    def _llama(self, preset: Sizes, x: Any) -> Iterator[_Call]:
         width, dense = preset.width, not self.quantize
         weight = functools.partial(self._weight, transposed=True)
 
@@ -79,7 +61,7 @@ class Workload:
         def head(x: Any, scale: Any, w: Any) -> Any:
             return pk.matmul(x, w, transpose_b=True, out_dtype=jnp.float32, norm=(scale, 1e-5))
 
-        scale, kv = _array(width), weight(width, preset.kv_width)
+        scale, kv = _array(width), weight(width, preset.kv_heads * preset.head_dim)
         yield project, x, scale, weight(width, width), kv, kv
         yield gate, x, scale, *[weight(width, preset.mlp_width)] * 2
         for k in width, preset.mlp_width:
@@ -87,7 +69,7 @@ class Workload:
         if x.shape[1] <= 64:  # A prompt needs the logits of one token only.
             yield head, x, scale, _array(preset.vocabulary, width)
 
-    def _gpt2(self, preset: Preset, x: Any) -> Iterator[_Call]:
+    def _gpt2(self, preset: Sizes, x: Any) -> Iterator[_Call]:
         width, mlp_width = preset.width, preset.mlp_width
 
         def project(x: Any, w: Any, bias: Any) -> Any:
