@@ -119,7 +119,7 @@ def _programs(
 
     def start(weights: Any, tokens: Any, lengths: Any, sampling: Any) -> _State:
         """The padding after each prompt is cached too, and decoding overwrites it."""
-        model, width = structure.unflatten(weights), tokens.shape[1]
+        model, width = jax.tree.unflatten(structure, weights), tokens.shape[1]
         cache = model.new_cache(batch * pages_for(context))
         rows = Rows.of_batch(batch, context, width, width)
         hidden, cache = model.step(tokens, jnp.arange(width), cache, rows)
@@ -131,7 +131,7 @@ def _programs(
         return jax.tree.leaves(state), state[0][None]
 
     def decode(weights: Any, state: Any, sampling: Any) -> tuple[list[jax.Array], jax.Array]:
-        model = structure.unflatten(weights)
+        model = jax.tree.unflatten(structure, weights)
 
         def step(state: _State, _: None) -> tuple[_State, jax.Array]:
             tokens, positions, cache = state
@@ -140,7 +140,8 @@ def _programs(
             tokens = _draw(model.logits(hidden)[:, :vocabulary], positions + 1, sampling)
             return (tokens, positions + 1, cache), tokens
 
-        state, tokens = jax.lax.scan(step, layout.unflatten(state), length=steps, unroll=steps == 1)
+        state = jax.tree.unflatten(layout, state)
+        state, tokens = jax.lax.scan(step, state, length=steps, unroll=steps == 1)
         return jax.tree.leaves(state), tokens
 
     lengths, keys, one = np.ones(batch, np.int32), np.zeros((batch, 2), np.uint32), np.float32(1)

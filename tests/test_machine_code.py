@@ -27,6 +27,7 @@ def test_every_kernel_fits_shared_memory_and_registers(sm):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-3000:]
+    assert not re.search(r"^W\d+ .*", result.stdout, re.MULTILINE)  # XLA's warnings.
     _, *cases = re.split("^case ", result.stdout, flags=re.MULTILINE)
     assert cases
     for report in cases:

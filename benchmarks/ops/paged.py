@@ -42,7 +42,7 @@ def _decoding(rows: int, length: int, head_dim: int) -> Case:
 
         tables = [jnp.asarray(table)[:, None, :, None]] * 2
         counts = jnp.ones(rows, jnp.int32), jnp.asarray(lengths)
-        return paged_attention(q[:, None], k, v, *counts, *tables, scale=head_dim**-0.5)  # type: ignore[call-arg]
+        return paged_attention(q[:, None], k, v, *counts, *tables, scale=head_dim**-0.5)  # type: ignore[arg-type]
 
     return Case(
         f"paged decode {rows}×{length}×{_HEADS}/{_KV_HEADS}×{head_dim}",

@@ -53,7 +53,7 @@ def timer(
     shape = batch, capacity, config.kv_heads, config.head_dim
 
     def forward(weights: Any, tokens: Any, positions: Any, cache: Any, lengths: Any) -> Any:
-        model = structure.unflatten(weights)
+        model = jax.tree.unflatten(structure, weights)
         with pk.use_implementation("xla"):
             hidden, cache = model.step(tokens, positions, cache, lengths)
             return model.logits(hidden[:, -1]).argmax(axis=1), cache

@@ -48,5 +48,11 @@ class Compiler:
             self._progress(f"Compiling {what}"),
             concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
         ):
-            futures = {key: pool.submit(self._lower(key).compile) for key in missing}
+            futures = {key: pool.submit(_compiled, self._lower(key)) for key in missing}
             self._programs.update({key: future.result() for key, future in futures.items()})
+
+
+def _compiled(program: jax.stages.Lowered) -> jax.stages.Compiled:
+    """XLA's autotuning takes seconds, which only its own matmuls repay."""
+    has_matmuls = "dot_general" in program.as_text()
+    return program.compile(None if has_matmuls else {"xla_gpu_autotune_level": 0})

@@ -22,6 +22,11 @@ from infer.engine.transcript import Transcript
 
 
 class Loop:
+    scheduler: Scheduler
+    _transcripts: dict[Sequence, Transcript]
+    _packed: Packed | None  # Scheduled, but waiting for its programs.
+    _unread: tuple[Packed, concurrent.futures.Future[Any]] | None  # Launched.
+
     def __init__(self, runner: Runner) -> None:
         self.runner, self.clock = runner, Clock()
         self._changed, self._is_driven = threading.Condition(), False
@@ -171,9 +176,7 @@ class Loop:
     def _restart(self) -> None:
         """Forgets all that the cache holds, and queues the unfinished requests again."""
         unfinished, self._sequences = list(self._sequences), {}
-        self._transcripts: dict[Sequence, Transcript] = {}
-        self._packed: Packed | None = None  # Scheduled, but waiting for its programs.
-        self._unread: tuple[Packed, concurrent.futures.Future[Any]] | None = None
+        self._transcripts, self._packed, self._unread = {}, None, None
         self.scheduler = Scheduler(self.runner.limits)
         for transcript in unfinished:
             self._add(transcript)

@@ -103,7 +103,7 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and value >= 0
+    return isinstance(value, numbers.Integral) and int(value) >= 0
 
 
 def _within(value: Any, low: float = -1e30, high: float = 1e30) -> bool:

@@ -99,7 +99,7 @@ class Runner:
         return tokens, scores
 
     def checked_weights(self, model: LanguageModel) -> list[jax.Array]:
-        check_interchangeable(model, self._structure.unflatten(self._weights))
+        check_interchangeable(model, jax.tree.unflatten(self._structure, self._weights))
         return jax.device_put(jax.tree.leaves(model), [each.sharding for each in self._weights])
 
     def set_weights(self, weights: list[jax.Array]) -> None:
@@ -134,7 +134,7 @@ class Runner:
         def step(weights: Any, *operands: Any) -> Any:
             assert isinstance(key, Shape)
             return programs.step(
-                key, self._vocabulary, self._structure.unflatten(weights), *operands
+                key, self._vocabulary, jax.tree.unflatten(self._structure, weights), *operands
             )
 
         last, tables = array(self.limits.rows), penalties(self.limits.rows + 1)

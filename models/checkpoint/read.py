@@ -1,5 +1,6 @@
 """Builds a model from a Hugging Face checkpoint."""
 
+import concurrent.futures
 import dataclasses
 import math
 import re
@@ -30,6 +31,7 @@ _ARCHITECTURES: dict[str, tuple[Any, Any]] = {
 }
 FORMAT_KEY, FORMAT_VERSION = "pallas_kernels_format", 1  # In the config.json that we write.
 _DTYPES = ("bfloat16", "float16", "float32")
+_READERS = 8
 PREFIX = re.compile(r"^(model|transformer)\.")
 _BUFFER = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # Saved, but not weights.
 
@@ -66,10 +68,11 @@ class Checkpoint:
         return checkpoint
 
     def read(self, scheme: Scheme | None = None, only: str = "") -> LanguageModel:
-        """Fills the parameters whose names match `only`, one tensor at a time."""
+        """Fills the parameters whose names match `only`, with few tensors on the host at a time."""
         layers = linears(self.model)
         parameters = {n: p for n, p in named_parameters(self.model).items() if re.match(only, n)}
         scheme = scheme and scheme.settled(layers.values())
+        dense = []
         # The largest go first, so that their passing copies come while memory is still empty.
         for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
             owner, _, kind = name.rpartition(".")
@@ -82,9 +85,24 @@ class Checkpoint:
             elif layer and scheme:
                 scheme.apply(name, layer, self.stored[name].read(), self.dtype)
             else:
-                array = jax.device_put(self.stored[name].read().astype(self.dtype, copy=False))
-                parameters[name].set_value(array.block_until_ready())
+                dense.append(name)
+        for name, array in zip(dense, self._read_dense(dense), strict=True):
+            parameters[name].set_value(array)
         return self.model
+
+    def _read_dense(self, names: list[str]) -> list[jax.Array]:
+        """One thread cannot keep a GPU's link busy. On a CPU, more would only take more memory."""
+        default = jax.default_device.value  # Other threads do not see this one's setting.
+
+        def read(name: str) -> jax.Array:
+            with jax.default_device(default):
+                array = jax.device_put(self.stored[name].read().astype(self.dtype, copy=False))
+            return array.block_until_ready()
+
+        if jax.default_backend() == "cpu" or jax.sharding.get_abstract_mesh().axis_names:
+            return list(map(read, names))
+        with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
+            return list(pool.map(read, names))
 
     def _packing_of(self, layer: str) -> Packing | None:
         packed = self.packing and f"{layer}.{self.packing.marker}" in self.stored

@@ -115,11 +115,12 @@ def launch(
     @jax.custom_batching.sequential_vmap
     def call_in_place(*inputs: Any) -> Any:
         # Given the chance, XLA would merge slices of a loop's arrays into the call, and then
-        # forget that these inputs are its outputs.
-        inputs = lax.optimization_barrier(inputs)
+        # forget that these inputs are its outputs. Each array has a barrier of its own, since
+        # XLA logs a warning for a call whose results go into one barrier together.
+        inputs = jax.tree.map(lax.optimization_barrier, inputs)
         refs = [jax.new_ref(x) for x in inputs[:in_place]]
         results = *kernel(*refs, *inputs[in_place:]), *map(jax.freeze, refs)
-        return varying_like(lax.optimization_barrier(results), inputs)
+        return varying_like(jax.tree.map(lax.optimization_barrier, results), inputs)
 
     return vmappable_over_devices(call_in_place if in_place else call)
 

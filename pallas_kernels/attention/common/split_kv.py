@@ -22,14 +22,14 @@ from pallas_kernels.target import Target
 
 
 class Split(NamedTuple):
-    """One thread block's work: `count` blocks of one K/V head's keys, from position `start`."""
+    """One thread block's work: `visits` blocks of one K/V head's keys, from position `start`."""
 
     query: Index  # Of the group, in `q[tokens * kv_heads, group, 1, head_dim]`.
     result: tuple[Index, Index]  # In each of the results `[splits, tokens * kv_heads, group, dim]`.
     head: Index
     locate: Locate
     start: jax.Array
-    count: jax.Array
+    visits: jax.Array
     first: jax.Array | None  # The first key inside the window, if that may come after `start`.
     end: jax.Array  # Of the row's valid keys.
     write_new: Callable[[], None]  # To be called before any key is fetched.
@@ -141,7 +141,7 @@ def _split(
         head=head,
         locate=locate,
         start=origin + before * tiles.block_kv,
-        count=div(total * (split + 1), tiles.splits) - before,
+        visits=div(total * (split + 1), tiles.splits) - before,
         first=first if window and rows.alignment > 1 else None,
         end=end,
         write_new=write_new,

@@ -51,7 +51,7 @@ def decode(
     ) -> None:
         q_smem, k_smem, v_smem = (Shared(ref, copies) for ref in buffers)
         split.write_new()
-        end = jnp.minimum(split.end, split.start + split.count * size)
+        end = jnp.minimum(split.end, split.start + split.visits * size)
 
         def fetch(i: jax.Array) -> None:
             position = split.start + i * size
@@ -74,7 +74,7 @@ def decode(
         q_smem.fetch(blocks.rows_of(q, split.query, 0, 0))
         lax.fori_loop(0, stages - 1, lambda i, _: fetch(i), None)
         first = TALL.zeros(MMA_ROWS, round_up(head_dim, DEPTH)), Softmax.empty()
-        sums, softmax = lax.fori_loop(0, split.count, visit, first)
+        sums, softmax = lax.fori_loop(0, split.visits, visit, first)
         log_total = mosaic.spread(softmax.log_total(), sums.shape, 0)
         results = *scale_rows([sums], softmax.normalizer()), log_total
         for out, result in zip(outs, results, strict=False):

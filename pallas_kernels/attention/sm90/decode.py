@@ -62,7 +62,7 @@ def decode(
 
         def fetch(source: Ref, smem: Tile, landed: Ref, i: jax.Array, places: Any) -> None:
             slot = mod(i, tiles.stages)
-            pl.when(i < split.count)(
+            pl.when(i < split.visits)(
                 lambda: blocks.fetch_pieces(source, places, split.head, smem[slot], landed.at[slot])
             )
 
@@ -92,7 +92,7 @@ def decode(
 
         plgpu.barrier_wait(scratch["q_landed"])
         empty = blocks.zero_sums(panels), Softmax.empty()
-        sums, softmax = lax.fori_loop(0, split.count, visit, empty)
+        sums, softmax = lax.fori_loop(0, split.visits, visit, empty)
 
         log_total = mosaic.spread(softmax.log_total(), sums[0].shape, 0)
         results = scale_rows(sums, softmax.normalizer()), [log_total] * panels

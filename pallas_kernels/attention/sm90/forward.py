@@ -178,8 +178,8 @@ class Block:
     def work(self, turn: jax.Array) -> Work:
         head, q_block = self.schedule.block(turn)
         batch, head = div(head, self.q.shape[2]), mod(head, self.q.shape[2])
-        keys = self.mask.blocks(batch, q_block)
-        return Work(batch, head, q_block * BLOCK_Q, *keys, self.mask, lambda key: (batch, key))
+        (last, visits), row = self.mask.blocks(batch, q_block), q_block * BLOCK_Q
+        return Work(batch, head, row, last, visits, self.mask, lambda key: (batch, key))
 
     def produce(self) -> None:
         plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.

@@ -62,6 +62,7 @@ class _Block(forward.Block):
 
     def each_turn(self, body: Callable[..., None]) -> tuple[Index, Index]:
         (chunks, page_table), heads, workers = self.mask, self.q.shape[2], self.schedule.workers
+        window = self.schedule.window
 
         def look_up(turn: Index) -> tuple[jax.Array, ...]:
             item = schedule.dealt(jnp.int32(turn), workers)
@@ -69,9 +70,9 @@ class _Block(forward.Block):
             return mod(item, heads), *(ref[index] for ref in chunks[1:])
 
         def run(turn: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
-            step, (head, row, first_token, *lengths) = state
+            step, (head, row, first_token, q_len, kv_len) = state
             following = look_up(turn + 1)  # A turn ahead, which hides the latency of its loads.
-            mask = BlockMask.of_chunk(*lengths, self.schedule.window, BLOCK_Q, self.tiles.block_kv)
+            mask = BlockMask.of_chunk(q_len, kv_len, window, BLOCK_Q, self.tiles.block_kv)
             locate = through_pages(page_table, row, mask.kv_len, self.k)
             work = forward.Work(0, head, 0, *mask.blocks(0, 0), mask, locate, first_token)
             body(turn, work, step)
@@ -100,7 +101,7 @@ class _Block(forward.Block):
                     window.store(panel, TALL.sums, self.schedule.target)
 
 
-def _store_row_by_row(panel: jax.Array, window: Window, count: jax.Array) -> None:
+def _store_row_by_row(panel: jax.Array, window: Window, count: Index) -> None:
     """For the simulator, whose `Window.store` would race with the other consumer's copies."""
     batch, token, head, column = window.start
     width = min(PANEL, window.ref.shape[3] - int(column))
