@@ -50,7 +50,7 @@ def test_the_kernels_need_only_jax_and_numpy():
     ],
 )
 def test_imports_run_one_way_and_use_public_ops(package, forbidden):
-    shared = "pallas_kernels.presets", "pallas_kernels.shadowing"
+    shared = tuple(f"pallas_kernels.{name}" for name in ("presets", "shadowing", "lowering_cache"))
     names = {name for name in imports(f"{package}/.*") if not name.startswith(shared)}
     assert not [name for name in names if name.startswith((*forbidden, "pallas_kernels."))]
 

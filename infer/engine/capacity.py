@@ -13,7 +13,7 @@ from models.text.cache import PAGE_SIZE, pages_for
 
 _SHARE_OF_FREE_MEMORY = 0.75
 _BYTES_WITHOUT_STATISTICS = 2**30  # As on a CPU.
-_BYTES_IN_A_CALL, _LONGEST_BURST = 24 * 10**9, 8  # An H100 reads 24 GB in 8 ms.
+_BYTES_IN_A_CALL, _LONGEST_BURST = 72 * 10**9, 8  # An H100 reads 72 GB in 24 ms.
 _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.
 
 
@@ -21,8 +21,8 @@ _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rar
 class Buckets:
     rows: tuple[int, ...]  # Of decoding steps.
     tokens: tuple[int, ...]  # Of steps with prompts.
-    # With few rows of a small model, a call costs the host longer than a step costs a GPU. So each
-    # call then runs a burst of several steps.
+    # With few rows, a call can cost the host longer than a step costs the GPU, and it leaves a gap
+    # on the GPU too. So each call then runs a burst of several steps.
     burst_rows: tuple[int, ...] = ()
     burst: int = 1
 

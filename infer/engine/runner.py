@@ -10,13 +10,13 @@ import numpy as np
 import pallas_kernels as pk
 from infer.engine import capacity, programs
 from infer.engine.compiler import Compiler, Progress
-from infer.engine.lowering_cache import kept
 from infer.engine.packing import Packed, Packer
 from infer.engine.programs import Batch, Penalties, Shape
 from infer.engine.sampling import Scores
 from infer.engine.transcript import Transcript
 from infer.engine.weights import check_interchangeable
 from models.text.base import LanguageModel
+from pallas_kernels import lowering_cache
 
 
 class _Extra(NamedTuple):
@@ -117,8 +117,8 @@ class Runner:
 
     def _lower(self, key: Shape | _Extra) -> jax.stages.Lowered:
         function, donated, operands = self._program(key)
-        function = function if self._device.platform == "cpu" else kept(function)
-        return jax.jit(function, donate_argnums=donated).lower(*operands)
+        with lowering_cache.enabled(True):
+            return jax.jit(function, donate_argnums=donated).lower(*operands)
 
     def _program(self, key: Shape | _Extra) -> tuple[Callable[..., Any], tuple[int, ...], Any]:
         """The function, the operands that it overwrites, and all its operands."""

@@ -14,6 +14,8 @@ import safetensors
 from models.files.json_config import Settings
 
 FLOATS = "BF16", "F16", "F32", "F64"
+# safetensors holds the GIL while it reads, and gives fp8 only to PyTorch.
+_READ_BY_NUMPY = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F8_E4M3": jnp.float8_e4m3fn}
 
 
 class Expected(NamedTuple):
@@ -28,20 +30,14 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    start: int  # In the file.
 
     def read(self) -> np.ndarray:
-        if self.dtype == "F8_E4M3":
-            return self._read_float8()
+        if dtype := _READ_BY_NUMPY.get(self.dtype):
+            values = np.fromfile(self.file, dtype, math.prod(self.shape), offset=self.start)
+            return values.reshape(self.shape)
         with _open(self.file) as file:
             return file.get_tensor(self.name)
-
-    def _read_float8(self) -> np.ndarray:
-        """safetensors checks and writes this dtype, but gives it only to PyTorch."""
-        with self.file.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start, _ = header[self.name]["data_offsets"]
-            raw = np.fromfile(file, np.uint8, math.prod(self.shape), offset=start)
-        return raw.view(jnp.float8_e4m3fn).reshape(self.shape)
 
 
 def list_tensors(folder: Path) -> list[StoredTensor]:
@@ -49,11 +45,12 @@ def list_tensors(folder: Path) -> list[StoredTensor]:
 
 
 def list_file(path: Path) -> list[StoredTensor]:
-    with _open(path) as file:
-        headers = {name: file.get_slice(name) for name in file.offset_keys()}
+    with _open(path) as checked, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        entries = ((name, header[name]) for name in checked.offset_keys())
         return [
-            StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
-            for name, header in headers.items()
+            StoredTensor(path, n, tuple(e["shape"]), e["dtype"], file.tell() + e["data_offsets"][0])
+            for n, e in entries
         ]
 
 

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels import lowering_cache
 from pallas_kernels.gpu import ptx
 from pallas_kernels.sharding import varying_like, vmappable_over_devices
 from pallas_kernels.target import Target
@@ -122,7 +123,8 @@ def launch(
         results = *kernel(*refs, *inputs[in_place:]), *map(jax.freeze, refs)
         return varying_like(jax.tree.map(lax.optimization_barrier, results), inputs)
 
-    return vmappable_over_devices(call_in_place if in_place else call)
+    function = call_in_place if in_place else call  # The simulator calls Python, so it is not kept.
+    return vmappable_over_devices(function if target.interpret else lowering_cache.kept(function))
 
 
 def _aligned(x: jax.Array) -> jax.Array:

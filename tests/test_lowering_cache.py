@@ -7,11 +7,11 @@ import pytest
 from flax import nnx
 
 import pallas_kernels as pk
-from infer.engine import lowering_cache
-from infer.engine.lowering_cache import kept
 from models.nn.layers import Init
 from models.text.llama import Llama
 from models.text.llama_config import LlamaConfig
+from pallas_kernels import lowering_cache
+from pallas_kernels.lowering_cache import kept
 from pallas_kernels.target import as_gpu
 from tests.support import KERNEL, ON_GPU, normals
 
@@ -20,7 +20,8 @@ from tests.support import KERNEL, ON_GPU, normals
 def folder(tmp_path):
     before = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    yield tmp_path / "lowered"
+    with lowering_cache.enabled(True):
+        yield tmp_path / "lowered"
     jax.config.update("jax_compilation_cache_dir", before)
 
 
@@ -76,17 +77,21 @@ def test_a_damaged_file_is_made_again(folder, length):
 
 def test_a_folder_that_cannot_be_written(folder):
     folder.touch()
-    with pytest.warns(UserWarning, match="cannot keep the lowered program"):
+    with pytest.warns(UserWarning, match="cannot keep the lowered kernel"):
         assert scaled(2, [1]) == [2]
 
 
 def test_kernels_are_kept_unless_simulated(folder):
     operands = normals((4, 64), (64,))
     with pk.use_implementation(KERNEL):
-        expected = pk.rms_norm(*operands)
+        with lowering_cache.enabled(False):
+            expected = pk.rms_norm(*operands)
         for _ in range(2):
+            jax.clear_caches()
             with pk.explain() as choices:
-                np.testing.assert_array_equal(jax.jit(kept(pk.rms_norm))(*operands), expected)
+                np.testing.assert_array_equal(
+                    jax.jit(lambda *x: pk.rms_norm(*x))(*operands), expected
+                )
             assert [choice.implementation for choice in choices] == [KERNEL]
     assert len(list(folder.glob("*"))) == ON_GPU
 
@@ -95,6 +100,6 @@ def test_a_kernel_for_an_absent_gpu_has_a_key_for_each_of_its_settings():
     def key(eps):
         with as_gpu(9.0):
             jaxpr = jax.make_jaxpr(lambda x: pk.rms_norm(x, x[0], eps))(*normals((4, 64)))
-        return lowering_cache._key(jaxpr.pretty_print(), jaxpr)
+        return lowering_cache._key(jaxpr)
 
     assert key(1e-5) == key(1e-5) != key(1e-6)

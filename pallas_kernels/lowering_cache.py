@@ -1,9 +1,12 @@
-"""Keeps lowered programs beside JAX's compiled ones.
+"""Lowers each kernel once, keeps the result on disk, and compiles it in the background.
 
-JAX finds a compiled program by its lowered text, so every start would lower the kernels again.
-That takes several times as long as tracing, which still happens, with its checks and warnings.
+JAX finds a compiled program by its lowered text, so every start would lower its kernels again, and
+so would every program that shares them. That takes several times as long as tracing, which still
+happens, with its checks and warnings. XLA also compiles a program's kernels one after another, but
+it reuses those that this process has already compiled.
 """
 
+import concurrent.futures
 import contextlib
 import hashlib
 import os
@@ -15,54 +18,49 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
 from jax.extend import core
 
-import models
-import pallas_kernels
-
-_PACKAGES = (
-    Path(pallas_kernels.__file__).parent,
-    Path(models.__file__).parent,
-    Path(__file__).parent,
-)
 # A trace does not show the kernels' inline code. It is read now, as it may be edited later.
-_SOURCES = sorted(path for package in _PACKAGES for path in package.rglob("*.py"))
+_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
 _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "pallas-kernels-compiler")
+
+# Set it with `with enabled(True):`, around code that is not differentiated, mapped or sharded.
+enabled = jax.make_user_context(False)
 
 
-def kept(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function for `jax.jit`."""
+def kept(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function of arrays, which must close over no traced value."""
 
     def call(*arguments: Any) -> Any:
         cache = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
         if not cache or "://" in cache or jax.sharding.get_abstract_mesh().axis_names:
-            return function(*arguments)
+            return kernel(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         results: Any = None  # Their structure, once traced.
 
         @jax.jit
         def flat(*leaves: jax.Array) -> list[jax.Array]:
             nonlocal results
-            arrays, results = jax.tree.flatten(function(*jax.tree.unflatten(structure, leaves)))
+            arrays, results = jax.tree.flatten(kernel(*jax.tree.unflatten(structure, leaves)))
             return arrays
 
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
-        jaxpr = flat.trace(*types).jaxpr
-        program = jaxpr.pretty_print()
-        if "InterpretGPUParams" in program:  # The simulator calls Python, so it cannot be stored.
-            return results.unflatten(flat(*leaves))
-        path = Path(cache) / "lowered" / _key(program, jaxpr)
-        lowered = _stored(path, lambda: jax.export.export(flat)(*types).serialize())
+        def lower() -> bytearray:
+            exported = jax.export.export(flat)(*types)
+            _COMPILERS.submit(jax.jit(exported.call).lower(*types).compile)
+            return exported.serialize()
+
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
+        lowered = _stored(Path(cache) / "lowered" / _key(flat.trace(*types).jaxpr), lower)
         return results.unflatten(jax.export.deserialize(lowered).call(*leaves))
 
-    return call
+    return call if enabled.value else kernel
 
 
-def _key(program: str, jaxpr: Any) -> str:
-    makers = _SOURCE_HASH, jax.__version__, jaxlib.__version__, jax.devices()[0].device_kind
-    text = re.sub(r" at 0x\w+", "", f"{makers}{jax.config.values}{program}")
+def _key(jaxpr: Any) -> str:
+    makers = _SOURCE_HASH, jax.__version__, jax.lib.__version__, jax.devices()[0].device_kind
+    text = re.sub(r" at 0x\w+", "", f"{makers}{jax.config.values}{jaxpr.pretty_print()}")
     key = hashlib.sha256(text.encode())
     for constant in _constants(jaxpr, set()):
         is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
@@ -97,5 +95,5 @@ def _stored(path: Path, make: Callable[[], bytearray]) -> bytearray:
         partial.write_bytes(zlib.compress(content))
         partial.replace(path)
     except OSError as error:
-        warnings.warn(f"cannot keep the lowered program: {error}", stacklevel=1)
+        warnings.warn(f"cannot keep the lowered kernel: {error}", stacklevel=1)
     return content
