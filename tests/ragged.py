@@ -29,7 +29,7 @@ def packed(k, n, *scheme):
     return pk.quantize(normals((k, n))[0], *scheme, symmetric=scheme[0] != 4)
 
 
-def products():
+def matmuls():
     yield both_ways(
         lambda a, b, c, r: pk.matmul(a, b, c, "gelu", r), (313, 72), (72, 200), (200,), (313, 200)
     )
@@ -88,7 +88,7 @@ def convolution():
         yield both_ways(functools.partial(pk.conv2d, stride=2), (3, 13, 11, 72), (3, 3, 72, 40))
 
 
-CASES = products, one_row, quantized, attention, memory_bound, convolution
+CASES = matmuls, one_row, quantized, attention, memory_bound, convolution
 
 if __name__ == "__main__":
     for case in CASES:

@@ -11,7 +11,7 @@ from infer.engine.scheduler import Limits
 from models.text.base import LanguageModel
 from models.text.cache import PAGE_SIZE, pages_for
 
-_SHARE_OF_FREE_MEMORY = 0.75
+_SHARE_OF_FREE_MEMORY = 0.85
 _BYTES_WITHOUT_STATISTICS = 2**30  # As on a CPU.
 _BYTES_IN_A_CALL, _LONGEST_BURST = 72 * 10**9, 8  # An H100 reads 72 GB in 24 ms.
 _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.

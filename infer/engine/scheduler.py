@@ -60,7 +60,7 @@ class Step(NamedTuple):
 
 
 _NO_SCORES = range(0)
-_ROOM_FOR_PROMPTS = 160  # Tokens that a step keeps beside those of its decoding rows.
+_ROOM_FOR_PROMPTS = 112  # Tokens that a step keeps beside those of its decoding rows.
 
 
 class Scheduler:
