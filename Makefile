@@ -8,25 +8,37 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 
+PYTEST := -m pytest -q -n 2 --dist worksteal
+PORTABLE := PALLAS_KERNELS_ARCH=sm_80
 # The tests of kernels that differ between the tiers.
 TIERED := $(wildcard tests/kernels/test_*attention*.py tests/kernels/test_*matmul*.py) \
-	tests/kernels/test_loss.py tests/test_tune.py::test_every_candidate_is_right \
+	tests/kernels/test_loss.py
+TIERED_USERS := tests/test_tune.py::test_every_candidate_is_right \
 	tests/infer/test_engine.py::test_end_to_end_on_the_kernels
 
 # These compile for NVIDIA's GPUs without one.
-COMPILERS := $(if $(filter Linux,$(shell uname)),jax-cuda13-plugin==0.11.2 nvidia-cuda-nvcc)
+compilers = $(if $(filter Linux,$(shell uname)),jax-cuda13-plugin==$(1) nvidia-cuda-nvcc,pip)
 
-.PHONY: generate test lint benchmark
+.PHONY: generate test test-all test-rest lint benchmark
 
 generate: .venv/installed
 	@.venv/bin/python -m infer.generate $(ARGS)
 
-# Everything on the newest JAX, and the portable tier. Then the kernels again on the oldest.
-test: .venv/dev .venv-oldest/installed
-	.venv/bin/python -m pytest -q -n 2
-	PALLAS_KERNELS_ARCH=sm_80 .venv/bin/python -m pytest -q -n 2 $(TIERED)
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python -m pytest -q -n 2 \
-		tests/kernels tests/test_lowering.py tests/test_machine_code.py
+# Every kernel of both tiers, and a sample of the cases. It needs no network once installed.
+test: .venv/dev
+	.venv/bin/python $(PYTEST) -m "not slow" --every-kernel
+	$(PORTABLE) .venv/bin/python $(PYTEST) -m "not slow" --every-kernel $(TIERED)
+
+test-all: test test-rest
+
+# The other cases, the hub and the notebooks; machine code; and a sample on the oldest JAX.
+test-rest: .venv/dev .venv/compilers .venv-oldest/installed
+	.venv/bin/python $(PYTEST) -m slow --ignore tests/test_machine_code.py
+	$(PORTABLE) .venv/bin/python $(PYTEST) -m slow $(TIERED)
+	$(PORTABLE) .venv/bin/python $(PYTEST) $(TIERED_USERS)
+	JAX_PLATFORMS=cpu PYTHONPATH=.venv/compilers .venv/bin/python $(PYTEST) tests/test_machine_code.py
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) -m "not slow" tests/kernels tests/test_lowering.py
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_machine_code.py -k "86 or 90"
 
 lint: .venv/dev
 	.venv/bin/ruff check
@@ -45,7 +57,13 @@ benchmark: .venv/dev
 	.venv/bin/pip install -q -e '.[dev]'
 	@touch $@
 
+# Apart from the other packages, since JAX warns on each start about a CUDA plugin with no GPU.
+.venv/compilers: .venv/installed
+	rm -rf $@
+	.venv/bin/pip install -q --target $@ \
+		$(call compilers,$$(.venv/bin/python -c "import jax; print(jax.__version__)"))
+
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -e '.[dev]' jax==0.11.2 $(COMPILERS)
+	.venv-oldest/bin/pip install -q -e '.[dev]' jax==0.11.2 $(call compilers,0.11.2)
 	@touch $@

@@ -51,6 +51,12 @@ def _milliseconds(
     # The profiler would jit `call`, and so freeze its operands, if it did not look jitted.
     vars(call).update(trace=call, lower=call)
     time.sleep(rest)
-    _, milliseconds = profiler.measure(call, iterations=WARM_UPS + RUNS)()
+    try:
+        _, milliseconds = profiler.measure(call, iterations=WARM_UPS + RUNS)()
+    except SystemError as error:
+        raise OSError(
+            "CUPTI, which times the kernels, did not start. JAX 0.12.1 cannot use the 13.0 that "
+            "PyTorch installs: run `pip install -U nvidia-cuda-cupti`"
+        ) from error
     assert isinstance(milliseconds, list)
     return milliseconds[WARM_UPS:]

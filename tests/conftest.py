@@ -1,3 +1,4 @@
+import collections
 import os
 
 import hypothesis
@@ -22,3 +23,19 @@ hypothesis.settings.load_profile("seeded")
 def private_compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     os.environ["PALLAS_KERNELS_TILES"] = str(tmp_path_factory.mktemp("tiles"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks as slow what needs the hub, and all but an even spread of each sampled test's cases."""
+    sampled = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("hub"):
+            item.add_marker("slow")
+        runs = not any(mark.args[0] for mark in item.iter_markers("skipif"))
+        if runs and (mark := item.get_closest_marker("sample")):
+            sampled[item.function, mark.args[0]].append(item)
+    for (_, count), cases in sampled.items():
+        chosen = {(2 * i + 1) * len(cases) // (2 * count) for i in range(count)}
+        for i in set(range(len(cases))) - chosen:
+            cases[i].add_marker("slow")

@@ -9,6 +9,7 @@ from benchmarks.end_to_end import loading
 from benchmarks.harness import roofline
 from benchmarks.harness.result import Result
 from benchmarks.ops.dense import timed
+from pallas_kernels import timing
 from pallas_kernels.norm import forward
 from tests.support import assert_parity, normals
 
@@ -41,3 +42,12 @@ def test_the_roofline_takes_what_counts_operations_and_bytes(tmp_path):
 def test_unknown_name():
     with pytest.raises(SystemExit, match=r"no benchmark gemv; these exist: train, .*matmul, "):
         main(["gemv"])
+
+
+def test_a_profiler_that_cannot_start_is_named(monkeypatch):
+    def broken(*_, **__):
+        raise SystemError("exception could not be translated")
+
+    monkeypatch.setattr(timing.profiler, "measure", broken)
+    with pytest.raises(OSError, match="nvidia-cuda-cupti"):
+        timing.kernel_microseconds([jnp.negative], normals((2**20,)), rest=0)

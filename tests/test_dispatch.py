@@ -111,6 +111,7 @@ def test_the_context_is_part_of_the_jit_cache_key():
     assert [choice.implementation for choice in choices] == ["xla", KERNEL]
 
 
+@pytest.mark.slow
 @runs_attention
 def test_an_op_with_no_backward_kernel_is_differentiated_by_xla_with_a_warning():
     def gradient(implementation):

@@ -81,6 +81,7 @@ def padded_weights(text):
     return re.findall(r"stablehlo\.pad .* : \(tensor<(?:1x)?(\d+x\d+)xbf16>", text)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("batch", "seq"), [(1, 313), (64, 512)])
 @pytest.mark.parametrize("name", MODELS)
 def test_real_models(name, batch, seq):
@@ -95,6 +96,7 @@ def test_a_padded_weight_would_be_noticed():
     assert padded_weights(text) == ["576x100"]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "batch", "scheme"),
     [
@@ -146,12 +148,14 @@ def test_every_portable_gemm_has_two_stages_in_99_kib():
         assert sm80_tiles.choose_tiles(problem, Target(84, False, 8.6, 99 * 1024)).stages >= 2
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("case", list(quantized.cases()), ids=lambda case: case.name)
 def test_quantized_benchmark_cases(case):
     dense = abstract(case.m, quantized.K), abstract(quantized.K, quantized.N)
     assert_only_kernels(pk.quant_matmul, *jax.eval_shape(case.quantized, *dense))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [64, 8192])
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
 def test_quant_matmul_with_every_option(m, dtype):
@@ -166,6 +170,7 @@ def test_quant_matmul_with_every_option(m, dtype):
         assert_only_kernels(with_gradients(multiply), y, x, w, abstract(2001), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "rate"), [("SmolLM2-135M", 0), ("GPT-2", 0.1)])
 def test_training(name, rate):
     model_class, config = MODELS[name]
@@ -179,6 +184,7 @@ def test_training(name, rate):
     assert not re.search(r"stablehlo\.transpose .*xbf16>", text)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "case",
     [*kernels.cases(), *paged.cases(), *gradients.cases(), *vision.cases()],
@@ -188,6 +194,7 @@ def test_benchmark_cases(case):
     assert_only_kernels(case.ours, *(abstract(*shape, dtype=case.dtype) for shape in case.shapes))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("head_dim", [20, 96, 256])
 def test_attention_with_every_option(head_dim):
     def attend(q, k, ids):
@@ -224,6 +231,7 @@ def test_matmul_with_every_option(m, dtype):
     assert_only_kernels(multiply, abstract(m, 4099), abstract(4099, 2001), abstract(2001), residual)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "size", "batch"), [("alexnet", 224, 256), ("resnet18", 97, 3), ("mlp", 28, 128)]
 )
@@ -237,6 +245,7 @@ def test_classifiers(family, size, batch):
     assert_only_kernels(jax.grad(loss), model, abstract(batch, size, size, 3))
 
 
+@pytest.mark.slow
 def test_the_flux_block():
     block = nnx.eval_shape(lambda: SingleStreamBlock(6144, 128, Init(jnp.bfloat16, nnx.Rngs(0))))
     x, table = abstract(2, 4608, 6144), abstract(4608, 64, dtype=jnp.float32)
@@ -244,6 +253,7 @@ def test_the_flux_block():
     assert_only_kernels(both, x, block, x, abstract(2, 3 * 6144), (table, table))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("test", "arguments"),
     [
@@ -275,6 +285,7 @@ def test_memory_bound_ops_on_ampere():
     assert all(f"{op}_backward" in text for op in ("layer_norm", "max_pool", "silu", "softmax"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [lambda f: f, jax.checkpoint, jax.vmap])
 def test_attention_takes_one_pass_only_when_it_may(transform):
     def launches(length, **options):
@@ -290,6 +301,7 @@ def test_attention_takes_one_pass_only_when_it_may(transform):
     assert launches(4096) == launches(1024, deterministic=False) == {"dq"}
 
 
+@pytest.mark.slow
 def test_with_64_bit_types_enabled():
     def ops(x, w):
         q = pk.matmul(pk.rms_norm(x, w[0]), w).reshape(1, 99, 2, 64)

@@ -15,6 +15,7 @@ from tests.compile_for import SHARED_KIB
 HOPPER_SPILLS = {"loss": 32, "short_k": 96, "attention128": 160, "paged128": 16}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin")
 @pytest.mark.parametrize("sm", SHARED_KIB)
 def test_every_kernel_fits_shared_memory_and_registers(sm):

@@ -61,6 +61,7 @@ def timed_in_order(monkeypatch, time_of):
     monkeypatch.setattr(timing, "kernel_microseconds", fake)
 
 
+@pytest.mark.slow
 @unpacks_in_registers
 @pytest.mark.parametrize("quantize", [None, "int4"])
 @pytest.mark.parametrize("shape", [(1, 1056, 40), (9, 520, 136), (130, 1024, 72)], ids=str)
@@ -98,6 +99,7 @@ def test_a_stored_entry_is_used_and_kept(path):
     assert chosen(request) == request.candidates[-1]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "text",
     [
@@ -136,6 +138,7 @@ def test_every_shipped_entry_is_a_candidate():
         assert entry in map(tuned.as_entry, asked[key].candidates), key
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("preset", MODELS)
 def test_presets_cover_both_passes(preset):
     forward = requests(presets=[preset], tokens=[512])

@@ -87,6 +87,7 @@ def test_errors_are_one_line(folder, arguments, message):
         main(["--model", folder, "--prompt", "a", *arguments])
 
 
+@pytest.mark.slow
 def test_text_goes_to_stdout_and_progress_to_stderr(folder, capsys):
     main(["--model", folder, "--prompt", "abc", "--max_new_tokens", "9"])
     out, err = capsys.readouterr()

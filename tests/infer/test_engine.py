@@ -31,6 +31,7 @@ def encode(text):
     return [" abcdefghijklmnopqrstuvwxyz".index(letter) for letter in text]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mistral", "gpt2"])
 def test_greedy_tokens_with_this_devices_buckets(name, tmp_path):
     folder = with_tokenizer(name, tmp_path)

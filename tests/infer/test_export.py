@@ -29,6 +29,7 @@ def run_script(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "quantize", "prompt"),
     [("gpt2", None, "abc"), ("base", "int4", "the fox " * 9), ("base", "fp8", "a")],
@@ -46,6 +47,7 @@ def test_the_script_gives_the_engines_tokens(name, quantize, prompt, tmp_path):
     assert bool(json.loads((folder / "export.json").read_text())["kernels_for"]) == ON_GPU
 
 
+@pytest.mark.slow
 def test_the_script_ends_at_the_context_or_eos_and_refuses_the_rest(tmp_path):
     source = with_tokenizer("llama3", tmp_path)
     folder = exported(source, "--context=9", "--batch=2", "--dtype=float32", "--implementation=xla")
@@ -60,6 +62,7 @@ def test_the_script_ends_at_the_context_or_eos_and_refuses_the_rest(tmp_path):
     assert "has format 2" in run_script(folder, "abc").stderr
 
 
+@pytest.mark.slow
 def test_kernels_tie_an_export_to_cuda(tmp_path, monkeypatch):
     monkeypatch.setattr(export.jax.export, "default_export_platform", lambda: "cuda")
     monkeypatch.setattr(export, "implementation", lambda name: as_gpu(9.0))

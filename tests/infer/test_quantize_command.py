@@ -36,6 +36,7 @@ def ids(text):
     return np.array([" abcdefghijklmnopqrstuvwxyz".index(letter) for letter in text])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("scheme", ["int4", "int8", "fp8"])
 @pytest.mark.parametrize("name", ["llama3", "gpt2"])
 def test_a_saved_model_has_the_weights_of_one_quantized_on_load(name, scheme, tmp_path):
@@ -46,6 +47,7 @@ def test_a_saved_model_has_the_weights_of_one_quantized_on_load(name, scheme, tm
     jax.tree.map(np.testing.assert_array_equal, opened, direct)
 
 
+@pytest.mark.slow
 def test_zero_points_and_group_size_are_saved(base):
     layer = models.load(saved(base, "--zero_points", "--group_size=64"), "float32").layers[0].mlp
     dense = models.load(base, "float32").layers[0].mlp.down_proj.matrix
@@ -59,6 +61,7 @@ def test_models_saved_in_format_1_open(name):
     assert_matches_transformers(QUANTIZED / f"format-1-{name}")
 
 
+@pytest.mark.slow
 def test_calibration_brings_the_logits_closer(base, text):
     tokens = ids("a lazy fox naps over the quick dog")[None]
     right = logits_of(models.load(base, "float32"), tokens)
@@ -82,6 +85,7 @@ def test_generating(base, capsys):
     assert len(result.token_ids) == 9
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("count", [2, 41, 50])
 def test_perplexity_counts_every_token_but_each_windows_first(base, text, count, capsys):
     perplexity.main(

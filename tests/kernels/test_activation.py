@@ -9,6 +9,7 @@ import pallas_kernels as pk
 from tests.support import KERNEL, assert_gradient_parity, full, normals
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("op", "shapes", "dtype"),
     [

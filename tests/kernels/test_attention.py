@@ -22,6 +22,7 @@ def attention(**options):
     return functools.partial(pk.flash_attention, **options)
 
 
+@pytest.mark.sample(1)
 @runs_attention
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
@@ -44,6 +45,7 @@ def test_shapes(shape, causal):
     assert_parity(attention(causal=causal), *qkv(*shape))
 
 
+@pytest.mark.sample(1)
 @runs_attention
 @pytest.mark.parametrize(("causal", "window"), [(True, 1), (True, 150), (False, 100)])
 @pytest.mark.parametrize("length", [450, full(3001)])
@@ -52,6 +54,7 @@ def test_window(causal, window, length):
     assert_parity(attention(causal=causal, window=window, scale=0.3), *operands)
 
 
+@pytest.mark.sample(1)
 @runs_attention
 @pytest.mark.parametrize("head_dim", [24, 64, 96, 128])
 def test_rope(head_dim):
@@ -69,6 +72,7 @@ def test_nan_past_the_lengths_is_harmless(length):
     assert not jnp.where(valid, 0, out).any()
 
 
+@pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize("length", [400, full(4000)])
 def test_segments(length):
@@ -108,6 +112,7 @@ def test_one_key_with_a_very_low_score():
     assert (assert_parity(pk.flash_attention, q, -q, q) == q).all()
 
 
+@pytest.mark.slow
 @runs_attention
 def test_vmap():
     q, k, v = qkv(1, 20, 20, 2, 1, 64)

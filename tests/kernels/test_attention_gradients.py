@@ -12,6 +12,7 @@ from tests.kernels.test_attention import attention, qkv
 from tests.support import KERNEL, assert_gradient_parity, full, hopper_only, runs_attention
 
 
+@pytest.mark.sample(1)
 @runs_attention
 @pytest.mark.parametrize(
     ("shape", "causal"),
@@ -35,6 +36,7 @@ def test_shapes(shape, causal):
     assert_gradient_parity(attention(causal=causal), *qkv(*shape))
 
 
+@pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize(("causal", "window"), [(True, 90), (False, 50)])
 @pytest.mark.parametrize("length", [270, full(3001)])
@@ -43,6 +45,7 @@ def test_window(causal, window, length):
     assert_gradient_parity(attention(causal=causal, window=window, scale=0.3), *operands)
 
 
+@pytest.mark.slow
 @runs_attention
 def test_rope_with_its_tables():
     rope = pk.rope_tables(np.arange(90) + 4000, 64)
@@ -52,6 +55,7 @@ def test_rope_with_its_tables():
     )
 
 
+@pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize("length", [120, full(2500)])
 def test_nan_past_the_lengths_is_harmless(length):
@@ -62,6 +66,7 @@ def test_nan_past_the_lengths_is_harmless(length):
     assert not any(jnp.where(valid, 0, each).any() for each in gradients)
 
 
+@pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize("length", [260, full(4000)])
 def test_segments_with_a_query_that_sees_nothing(length):
@@ -77,6 +82,7 @@ def test_empty(q_len, kv_len):
     assert not any(each.any() for each in gradients)
 
 
+@pytest.mark.slow
 @runs_attention
 def test_one_key_with_a_very_low_score():
     q = jnp.full((1, 1, 1, 64), 3.5, jnp.float16)
@@ -84,6 +90,7 @@ def test_one_key_with_a_very_low_score():
     np.testing.assert_allclose(np.float32([d_q, d_k, d_v - q]), 0, atol=1e-3)
 
 
+@pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize(
     "shape",
@@ -108,6 +115,7 @@ def one_pass(monkeypatch):
     assert calls
 
 
+@pytest.mark.sample(1)
 @hopper_only
 @runs_attention
 @pytest.mark.parametrize(
@@ -125,6 +133,7 @@ def test_one_pass(one_pass, shape, options):
     assert_gradient_parity(one_pass(**options), *qkv(*shape))
 
 
+@pytest.mark.slow
 @hopper_only
 @runs_attention
 @pytest.mark.parametrize("lengths", [None, np.array([70, 0, 2])], ids=["ragged", "padded"])

@@ -20,6 +20,7 @@ def conv(**options):
     return functools.partial(pk.conv2d, **options)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("x", "w", "options"),
     [
@@ -45,6 +46,7 @@ def test_result_and_gradients(x, w, options):
     assert_gradient_parity(conv(**options), *normals(x, w))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activation", "filters", "dtype"), [("relu", 64, jnp.bfloat16), ("gelu", 130, jnp.float16)]
 )
@@ -57,6 +59,7 @@ def test_epilogue(activation, filters, dtype):
     assert_gradient_parity(layer, *(each.round() for each in normals(*shapes, dtype=dtype)))
 
 
+@pytest.mark.slow
 def test_vmap():
     x, w = normals((2, 1, 4, 4, 64), (2, 1, 2, 64, 64))
     assert_parity(jax.vmap(conv(stride=2), (0, None)), x, w[0])
@@ -100,6 +103,7 @@ def pairs(least, most):
     return st.tuples(st.integers(least, most), st.integers(least, most))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(pairs(4, 12), pairs(1, 5), pairs(1, 4), pairs(1, 2), pairs(0, 4), st.sampled_from([3, 40]))
 def test_rewriting_changes_no_result(size, taps, stride, dilation, sides, channels):

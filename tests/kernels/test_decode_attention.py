@@ -18,6 +18,7 @@ def operands(lengths, capacity, heads, kv_heads, head_dim, dtype=jnp.bfloat16):
     return q, *(jnp.where(valid, x, jnp.nan) for x in caches), lengths
 
 
+@pytest.mark.sample(1)
 @runs_attention
 @pytest.mark.parametrize(
     "case",
@@ -51,6 +52,7 @@ def step(q, k, v, lengths, new, **options):
     return out, [jnp.nan_to_num(cache, nan=0.5) for cache in caches]
 
 
+@pytest.mark.sample(1)
 @runs_attention
 @pytest.mark.parametrize(
     "case",
@@ -103,6 +105,7 @@ def test_window():
     assert_parity(decode, *operands([7, 555], 600, 2, 1, 64))
 
 
+@pytest.mark.slow
 @runs_attention
 def test_vmap():
     q, *rest = operands([70], 128, 2, 1, 64)

@@ -21,6 +21,7 @@ def problem(rows, width, vocabulary, transpose_w=False, dtype=jnp.bfloat16):
     return x, w * 2 * width**-0.5, labels
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("rows", "width", "vocabulary", "transpose_w", "dtype"),
     [
@@ -39,6 +40,7 @@ def test_shapes(rows, width, vocabulary, transpose_w, dtype):
     assert_gradient_parity(loss, x, w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [200, 320], ids=["summed in 16 bits", "summed in float32"])
 def test_chunks(rows, monkeypatch):
     monkeypatch.setattr(chunks, "choose_chunk_rows", lambda *_: 64)
@@ -46,6 +48,7 @@ def test_chunks(rows, monkeypatch):
     assert_gradient_parity(functools.partial(pk.linear_cross_entropy, labels=labels), x, w)
 
 
+@pytest.mark.slow
 def test_logits_far_from_zero():
     """GPT-2's lie near -100, where bfloat16 has steps of a half."""
     x, w, labels = problem(8, 64, 300)
@@ -53,6 +56,7 @@ def test_logits_far_from_zero():
     assert_gradient_parity(lambda w: pk.linear_cross_entropy(x.astype(w.dtype), w, labels), w)
 
 
+@pytest.mark.slow
 def test_the_labels_term_is_rounded_once():
     """With flat logits and a share of 1 / 64, a gradient is almost exactly a stored weight."""
     x, w, labels = problem(64, 64, 2048)

@@ -17,6 +17,7 @@ from tests.support import KERNEL, TARGET, assert_parity, full, full_size, hopper
 BOTH_DESIGNS = pytest.mark.parametrize("m", [5, 129], ids=["few_rows", "persistent"])
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("m", "k", "n"),
     [
@@ -42,6 +43,7 @@ def test_any_shape(m, k, n, transpose_b):
     assert_parity(functools.partial(pk.matmul, transpose_b=transpose_b), a, b)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(1, 200), st.booleans(), st.booleans())
 def test_random_shapes_with_every_epilogue(m, k, n, transpose_a, transpose_b):
@@ -53,6 +55,7 @@ def test_random_shapes_with_every_epilogue(m, k, n, transpose_a, transpose_b):
     )
 
 
+@pytest.mark.sample(2)
 @BOTH_DESIGNS
 @pytest.mark.parametrize("activation", ["relu", "silu", "gelu", "gelu_exact"])
 def test_epilogue(m, activation):
@@ -63,6 +66,7 @@ def test_epilogue(m, activation):
     )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("m", "k", "n"), [(20, 600, 128), (1000, 128, 500), full(8191, 960, 2560)])
 def test_residual_with_clusters(m, k, n):
     operands = normals((m, k), (k, n), (m, n))
@@ -86,6 +90,7 @@ def test_transposed_left_operand():
     assert_parity(functools.partial(pk.matmul, transpose_a=True), *operands)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("m", "k", "n"),
     [
@@ -105,6 +110,7 @@ def test_gated(m, k, n, activation, transpose_w):
     assert_parity(gated, x * k**-0.5, gate, up)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("batch", "seq"), [(3, 1), (2, 70), full(4, 1023)])
 @pytest.mark.parametrize("head_dim", [32, 64, 96, 128])
 def test_qkv_projection_with_rope(batch, seq, head_dim):
@@ -120,6 +126,7 @@ def test_qkv_projection_with_rope(batch, seq, head_dim):
     assert (q.shape, v.shape) == ((batch, seq, 3, head_dim), (batch, seq, 1, head_dim))
 
 
+@pytest.mark.slow
 @BOTH_DESIGNS
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0)])
 def test_vmap(m, in_axes):

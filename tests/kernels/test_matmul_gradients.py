@@ -10,6 +10,7 @@ from pallas_kernels.testing import with_gradients
 from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("m", "k", "n", "transpose_a", "transpose_b"),
     [
@@ -28,6 +29,7 @@ def test_any_shape(m, k, n, transpose_a, transpose_b):
     assert_gradient_parity(multiply, *normals(*shapes))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("m", "k", "n"), [(70, 64, 130), full(4099, 768, 3072)])
 @pytest.mark.parametrize(
     ("activation", "dtype", "out_dtype"),
@@ -58,6 +60,7 @@ def test_a_long_k_is_shared_between_cores():
     assert_parity(functools.partial(pk.matmul, transpose_a=True), *normals((4100, 64), (4100, 64)))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("m", "k", "n", "activation", "transpose_w"),
     [
@@ -72,6 +75,7 @@ def test_gated(m, k, n, activation, transpose_w):
     assert_gradient_parity(gated, x * k**-0.5, gate, up)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_gates_of_zero_and_far_from_it(activation):
     """The backward pass divides by the gate."""
@@ -81,6 +85,7 @@ def test_gates_of_zero_and_far_from_it(activation):
         assert_gradient_parity(gated, x / 8, gate.at[:, :64].multiply(factor), up)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seq", "width"), [(35, 64), full(1023, 960)])
 def test_qkv_projection_with_its_tables(seq, width):
     [x] = normals((2, seq, width), seed=1)
@@ -97,6 +102,7 @@ def test_empty():
     np.testing.assert_array_equal(d_b, np.zeros((8, 8)))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("m", "k", "n", "transposed"),
     [

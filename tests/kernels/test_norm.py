@@ -22,11 +22,13 @@ SHAPES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sample(1)
 @SHAPES
 def test_rms_norm(shape):
     assert_parity(pk.rms_norm, *normals(shape, shape[-1:]))
 
 
+@pytest.mark.sample(1)
 @SHAPES
 def test_layer_norm_with_residual(shape):
     x, scale, bias, residual = normals(shape, shape[-1:], shape[-1:], shape)
@@ -37,6 +39,7 @@ def test_layer_norm_with_residual(shape):
     assert (total == (x + 3) + residual).all()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("norm", [pk.rms_norm, pk.layer_norm])
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
 def test_huge_activations_do_not_overflow(norm, dtype):
@@ -51,11 +54,13 @@ GRADIENT_SHAPES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sample(1)
 @GRADIENT_SHAPES
 def test_rms_norm_gradients(shape):
     assert_gradient_parity(pk.rms_norm, *normals(shape), *normals(shape[-1:], dtype=jnp.float32))
 
 
+@pytest.mark.sample(1)
 @GRADIENT_SHAPES
 def test_layer_norm_gradients_with_residual(shape):
     x, residual = normals(shape, shape)
@@ -65,6 +70,7 @@ def test_layer_norm_gradients_with_residual(shape):
     )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("shape", [(3, 5, 576), (2, 2, 3, 40), full((4, 4099, 3072))], ids=str)
 def test_a_scale_and_a_shift_for_each_sample(shape):
     each = shape[0], *[1] * (len(shape) - 2), shape[-1]
@@ -75,6 +81,7 @@ def test_a_scale_and_a_shift_for_each_sample(shape):
     np.testing.assert_allclose(np.float32(together), np.float32(alone), 1e-2, 1e-2)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("shape", "per_row", "interleaved"),
     [
@@ -111,6 +118,7 @@ def test_rope_over_several_axes_with_interleaved_pairs():
         pk.rope_tables(positions, (2, 2, 2))
 
 
+@pytest.mark.slow
 def test_vmap():
     assert_parity(jax.vmap(pk.rms_norm, (0, None)), *normals((2, 4, 128), (128,)))
 
@@ -138,6 +146,7 @@ def test_bad_arguments():
         pk.rms_norm(x, scale, implementation=KERNEL)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("norm", [pk.rms_norm, pk.layer_norm])
 def test_keeping_x_for_a_skip_connection(norm):
     x, scale = normals((9, 200), (200,))

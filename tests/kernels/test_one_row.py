@@ -32,6 +32,7 @@ def weights(scheme, k, *widths, dtype=jnp.bfloat16):
     return [pk.quantize(w.T, **SCHEMES[scheme]) for w in dense] if SCHEMES[scheme] else dense
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("k", "n"), [(200, 37), (5000, 20), full(14336, 4096), full(3584, 18944)])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_epilogue(scheme, k, n):
@@ -47,6 +48,7 @@ def test_every_epilogue(scheme, k, n):
     assert choices[0].reason == "GEMV for one row"
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 1064, 26), (3, 64, 64), full(1, 4096, 14336)])
 @pytest.mark.parametrize("scheme", ["dense", "int4", "int8"])
 def test_norm_and_gate(scheme, m, k, n):
@@ -62,6 +64,7 @@ def test_norm_and_gate(scheme, m, k, n):
     assert sum(choice.implementation == KERNEL for choice in choices) == 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("scheme", "k", "head_dim"),
     [("dense", 136, 32), ("dense", 1024, 64), ("int4", 256, 128), full("int4", 4096, 128)],
@@ -99,11 +102,13 @@ def test_packed_weights_take_tiny_and_huge_rows(size):
     assert_parity(pk.quant_matmul, x * size, *weights("int4", 256, 16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [1, 5])
 def test_gradients(m):
     assert_gradient_parity(head, *normals((m, 128), (128,), (64, 128)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["gated", "qkv"])
 @pytest.mark.parametrize(("m", "normed"), [(1, True), (70, True), (5, False)])
 def test_keep_carries_a_skip_connection(op, m, normed):
@@ -134,6 +139,7 @@ def test_a_gradient_saves_no_normalised_rows():
     assert sum(each.size == x.size for each in jax.tree.leaves(saved)) == 1
 
 
+@pytest.mark.slow
 def test_vmap():
     assert_parity(jax.vmap(head, (0, None, None)), *normals((2, 1, 64), (64,), (24, 64)))
 

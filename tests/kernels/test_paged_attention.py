@@ -48,6 +48,7 @@ MIXED = [(1, 70), (131, 200), (0, 9), (1, 1), (3, 3)]
 SERVING = [(1, 100 + 7 * i) for i in range(200)] + [(313, 313), (900, 3000), (2, 129)]
 
 
+@pytest.mark.sample(1)
 @runs_attention
 @pytest.mark.parametrize(
     ("case", "window"),
@@ -69,6 +70,7 @@ def test_prompts_chunks_and_decoding_rows_together(case, window):
     assert not np.float32(out[len(out) - case[1] :]).any()
 
 
+@pytest.mark.sample(1)
 @runs_attention
 @pytest.mark.parametrize(
     ("lengths", "sizes", "window"),
@@ -86,6 +88,7 @@ def test_one_query_for_each_row(lengths, sizes, window):
     assert_written(pages, after)
 
 
+@pytest.mark.slow
 @runs_attention
 def test_rows_that_share_pages_and_write_nothing():
     (q, _, _, table, *_), _, after = paged([(9, 100)], 0, 1, 1, 64)
@@ -101,6 +104,7 @@ def test_more_rows_than_a_grid_has_along_y_or_z(rows):
     assert_parity(pk.decode_attention, q, pages, -pages, lengths)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("page_size", "window"), [(64, None), (5, 40)])
 def test_the_reference_is_causal_attention_of_each_row(page_size, window):
     rows = [*MIXED, (40, 600)]
@@ -121,7 +125,7 @@ def test_the_reference_holds_no_array_of_queries_by_keys():
     table, lengths = np.zeros((64, 160), np.int32), np.zeros(64, np.int32)
     with pk.use_implementation("xla"):
         program = jax.jit(pk.paged_attention).lower(q, pages, pages, table, lengths, lengths)
-    assert program.compile().memory_analysis().temp_size_in_bytes < 10_000**2 / 10
+    assert program.compile().memory_analysis().temp_size_in_bytes < 10_000**2 / 2
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ CASES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sample(1)
 @CASES
 def test_max_pool(shape, arguments, dtype):
     [x] = normals(shape, dtype=dtype)
@@ -30,6 +31,7 @@ def test_max_pool(shape, arguments, dtype):
     assert_gradient_parity(lambda x: pk.max_pool(x, *arguments), x)
 
 
+@pytest.mark.sample(1)
 @CASES
 def test_avg_pool(shape, arguments, dtype):
     pool = functools.partial(pk.avg_pool, count_include_pad=shape[0] == 2)

@@ -45,6 +45,7 @@ def quantized(shape, scheme="int4", dtype=jnp.bfloat16, seed=1, axis=-2):
     return pk.quantize(w.astype(dtype), **SCHEMES[scheme], axis=axis)
 
 
+@pytest.mark.sample(4)
 @unpacks_in_registers
 @pytest.mark.parametrize("m", [3, 70])
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -60,6 +61,7 @@ def test_float16(scheme):
     assert_parity(pk.quant_matmul, x, quantized((256, 64), scheme, jnp.float16))
 
 
+@pytest.mark.sample(2)
 @unpacks_in_registers
 @pytest.mark.parametrize(
     ("m", "k", "n"),
@@ -83,6 +85,7 @@ def test_shapes(scheme, m, k, n):
     assert_parity(pk.quant_matmul, *normals((m, k)), quantized((k, n), scheme))
 
 
+@pytest.mark.sample(1)
 @unpacks_in_registers
 @pytest.mark.parametrize("scheme", ["int4 by 32, zero points", "int8, zero points", "fp8"])
 def test_the_kernel_multiplies_by_the_very_values_that_dequantize_gives(scheme):
@@ -91,6 +94,7 @@ def test_the_kernel_multiplies_by_the_very_values_that_dequantize_gives(scheme):
     np.testing.assert_array_equal(product, pk.dequantize(w))
 
 
+@pytest.mark.sample(1)
 @unpacks_in_registers
 @pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("m", [9, 131, full(64), full(2000)])
@@ -104,6 +108,7 @@ def test_epilogue(m, out_dtype):
     assert_parity(product, x, quantized((k, n)), bias, *normals((m, n), dtype=out_dtype))
 
 
+@pytest.mark.sample(1)
 @unpacks_in_registers
 @pytest.mark.parametrize("m", [2, 70, full(32), full(64), full(2000)])
 def test_gated(m):
@@ -112,6 +117,7 @@ def test_gated(m):
     assert_parity(pk.gated_matmul, *normals((m, shape[0])), *weights)
 
 
+@pytest.mark.sample(1)
 @unpacks_in_registers
 @pytest.mark.parametrize(("seq", "head_dim"), [(1, 64), (3, 128), (40, 64), full(32, 128)])
 def test_qkv_projection(seq, head_dim):
@@ -126,6 +132,7 @@ def test_qkv_projection(seq, head_dim):
     assert_parity(project, *normals((2, seq, k)), weights, biases)
 
 
+@pytest.mark.slow
 @unpacks_in_registers
 @pytest.mark.parametrize(
     ("kernel", "m", "tiles"),
@@ -142,6 +149,7 @@ def test_tiles_that_small_problems_never_choose(kernel, m, tiles):
     np.testing.assert_allclose(result, reference.solve(problem)[0], atol=0.1)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("x_scheme", "w_scheme"),
     [
@@ -167,6 +175,7 @@ def test_both_operands_quantized(x_scheme, w_scheme, m, k, n):
     assert_parity(product, x, w, *normals((n,), (m, n)))
 
 
+@pytest.mark.sample(1)
 @unpacks_in_registers
 @pytest.mark.parametrize("m", [5, 70, full(2048)])
 def test_gradients_reach_activations_bias_and_residual(m):
@@ -196,6 +205,7 @@ def test_float32_scales_on_both_sides_and_the_biass_gradient():
         assert_gradient_parity(lambda bias: pk.quant_matmul(x, w, bias, "silu"), bias)
 
 
+@pytest.mark.slow
 @unpacks_in_registers
 def test_gradients_of_the_gated_and_qkv_forms():
     weights = [quantized((128, 64), seed=seed) for seed in range(3)]

@@ -22,6 +22,7 @@ def by_hand(q):
     return (np.float32(q.codes) - zero_points) * spread(q.scales), np.abs(spread(q.scales))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.sampled_from([4, 8]),

@@ -12,6 +12,7 @@ def keys(count):
     return jax.random.split(jax.random.key(1), count)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "shape", [(1, 1), (2, 4500), full((1, 128256)), full((64, 50257))], ids=str
 )
@@ -28,6 +29,7 @@ def test_the_cutoff_is_that_of_a_sort(shape):
     np.testing.assert_array_equal(reference.cutoff(order, weights, needed), expected)
 
 
+@pytest.mark.slow
 def test_the_kernel_draws_the_same_tokens():
     [logits] = normals((2, 300))
     logits = logits.at[:, ::2].set(-jnp.inf)
@@ -38,6 +40,7 @@ def test_the_kernel_draws_the_same_tokens():
     assert (ours % 2 == 1).all()
 
 
+@pytest.mark.slow
 def test_each_row_has_its_own_settings():
     [logits], draws = normals((3, 300)), keys(3)
     rows = [(0.5, 300, 1.0, 0.0), (2.0, 5, 1.0, 0.0), (9.0, 300, 0.1, 0.9)]

@@ -79,6 +79,7 @@ def image_model(weights, tokens):
     )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("model", [model, fused_model, image_model])
 def test_no_activation_is_gathered(model):
     step, operands = jax.value_and_grad(model), inputs(jnp.float32)
@@ -89,6 +90,7 @@ def test_no_activation_is_gathered(model):
     assert_close(compiled(*sharded), on_one_device(step, *operands), 1e-5)
 
 
+@pytest.mark.slow
 def test_fused_kernels_lower_for_each_share():
     with as_gpu(9.0):
         gpu = jax.sharding.get_abstract_mesh().abstract_device

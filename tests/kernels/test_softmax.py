@@ -22,12 +22,14 @@ SHAPES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sample(2)
 @SHAPES
 @pytest.mark.parametrize("op", [pk.softmax, pk.log_softmax])
 def test_softmaxes(op, shape, dtype):
     assert_gradient_parity(op, 3 * normals(shape, dtype=dtype)[0])
 
 
+@pytest.mark.sample(1)
 @SHAPES
 def test_cross_entropy(shape, dtype):
     labels = np.random.default_rng(0).integers(shape[-1], size=shape[:-1])
@@ -36,6 +38,7 @@ def test_cross_entropy(shape, dtype):
     assert_gradient_parity(lambda logits: pk.cross_entropy(logits, labels), 3 * logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", [KERNEL, "xla"])
 def test_masked_and_huge_values(implementation):
     [x] = normals((2, 20_000), dtype=jnp.float32)
@@ -47,6 +50,7 @@ def test_masked_and_huge_values(implementation):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4), loss, expected)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", [KERNEL, "xla"])
 def test_labels(implementation):
     [x] = normals((3, 10), dtype=jnp.float32)

@@ -64,6 +64,7 @@ def scalar(function):
     return loss
 
 
+@pytest.mark.sample(1)
 @each(*OPS)
 def test_finite_differences(name):
     """The kernel's gradient, along itself and a random direction, against float64 XLA's slope."""
@@ -83,6 +84,7 @@ def test_finite_differences(name):
                 assert (ahead - behind) / 2 == pytest.approx((gradient * step).sum(), abs=tolerance)
 
 
+@pytest.mark.slow
 @each("matmul", "flash_attention", "layer_norm", "linear_cross_entropy", "cross_entropy")
 def test_vmap_of_grad_with_an_unmapped_operand(name):
     function, x_shape, w_shape = OPS[name]
@@ -97,10 +99,12 @@ def layers(x, weights, wrap=lambda layer: layer):
     return jax.lax.scan(wrap(layer), x, weights)[0]
 
 
+@pytest.mark.slow
 def test_scan():
     assert_gradient_parity(layers, *normals((8, 64), (2, 64, 64)))
 
 
+@pytest.mark.sample(1)
 @each(*OPS)
 def test_remat(name):
     """The simulator cannot differentiate `jax.checkpoint`, so off a GPU this only lowers."""

@@ -41,11 +41,13 @@ def edit_tensors(folder, edit):
     save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
+@pytest.mark.sample(3)
 @VARIANTS
 def test_logits_match_transformers(name):
     assert_matches_transformers(CHECKPOINTS / name)
 
 
+@pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize("name", ["llama3", "qwen3", "mistral", "gpt2"])
 def test_whole_models_on_the_kernels(name):

@@ -29,6 +29,7 @@ def logits_of(model, tokens):
         return jax.jit(lambda model, tokens: model(tokens))(model, tokens)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "name",
     [
@@ -40,6 +41,7 @@ def test_logits_match_the_tools_own(name):
     assert_matches_transformers(QUANTIZED / name)
 
 
+@pytest.mark.slow
 @unpacks_in_registers
 @pytest.mark.parametrize("name", ["gptq-desc-act", "awq"])
 def test_whole_models_on_the_kernels(name):
@@ -66,6 +68,7 @@ def test_a_zero_point_of_0_borrows_from_its_neighbour_in_the_first_gptq_format(t
     assert (weight.zero_points[0, :8] + 8).tolist() == list(range(8))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["llama3", "qwen3", "llama-biased-sharded", "gpt2"])
 @pytest.mark.parametrize("scheme", ["int8", "INT4", "fp8"])
 def test_quantizing_on_load_changes_only_the_linear_weights(name, scheme):

@@ -39,6 +39,7 @@ def test_logits_match_transformers(name):
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_resnet_on_the_kernels():
     images = load_file(FIXTURES / "basic" / "expected.safetensors")["images"]
     assert_parity(call, models.load(FIXTURES / "basic", "bfloat16"), images[:1, :12, :12])
@@ -113,6 +114,7 @@ def test_the_flux_block_matches_diffusers():
     np.testing.assert_allclose(exactly(call, *operands), expected, atol=2e-5)
 
 
+@pytest.mark.slow
 @runs_attention
 def test_the_flux_block_on_the_kernels():
     operands, expected = flux_block(jnp.bfloat16)

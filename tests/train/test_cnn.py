@@ -150,6 +150,7 @@ def test_batches(tmp_path):
     assert sorted(labels) == [-100, -100, *sorted(images.validation.labels)]
 
 
+@pytest.mark.slow
 def test_the_flops_of_a_resnet(tmp_path):
     images = opened(write_folders(tmp_path / "data", count=15), tmp_path, size=224)
     task = classification_task(cnn.Command(batch_size=1), Model("resnet18"), images, Augment())
@@ -178,6 +179,7 @@ def test_it_learns_and_classify_opens_the_result(tmp_path, capsys):
     assert capsys.readouterr().out.split()[-1] == "ünder"
 
 
+@pytest.mark.slow
 @on_cpu
 @pytest.mark.parametrize("family", ["alexnet", "resnet18"])
 def test_resuming_repeats_the_losses_and_the_saved_model_its_validation(family, tmp_path):

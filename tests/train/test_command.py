@@ -19,6 +19,7 @@ from train.trainer.optimizer import learning_rate
 PRESETS = [file.stem for file in (ROOT / "configs" / "nanogpt").iterdir()]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.filterwarnings("ignore::pallas_kernels.FallbackWarning")  # float32, on a GPU.
 @pytest.mark.parametrize(
     ("family", "optimizer", "rate"), [("gpt2", "adamw", 0.01), ("Llama", "SGD", 0.2)]
@@ -47,6 +48,7 @@ def test_it_learns_and_its_model_generates(family, optimizer, rate, tmp_path, ca
         engine.generate("1 and é")
 
 
+@pytest.mark.slow
 def test_fine_tuning_keeps_the_names_the_tokenizer_and_the_best_weights(tmp_path):
     source, model = with_chat("llama3", tmp_path), tmp_path / "run" / "model"
     (tmp_path / "text.txt").write_text("ab " * 300 + "xyz" * 30)  # Learning hurts in validation.
@@ -72,6 +74,7 @@ def test_a_model_from_a_later_release_is_refused(tmp_path):
         models.load(folder)
 
 
+@pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize("family", ["gpt2", full("llama")])
 def test_the_kernels_train_as_xla_does(family, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ def one_device(tmp_path_factory):
     return pytest.approx(losses(folder), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"fsdp": True, "remat": True}], ids=["data parallel", "FSDP"]
 )
@@ -28,6 +29,7 @@ def test_four_devices(one_device, options, tmp_path):
     assert run(tmp_path / "run", OPTIONS | options) == one_device
 
 
+@pytest.mark.slow
 def test_two_processes(one_device, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         coordinator = f"127.0.0.1:{spare.getsockname()[1]}"
@@ -43,6 +45,7 @@ def test_two_processes(one_device, tmp_path):
     assert (tmp_path / "run" / "model" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_accumulation(tmp_path):
     sliced = run(tmp_path / "sliced", {"accumulation": 2, "fsdp": True})
     assert sliced == pytest.approx(run(tmp_path / "whole"), 1e-4)

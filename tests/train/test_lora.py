@@ -22,6 +22,7 @@ def options(tmp_path, name="base", within=QUANTIZED, **others):
     return {"model.pretrained": base, "lora.rank": 4, "optimizer.learning_rate": 0.02} | others
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "within", "quantize"),
     [("base", QUANTIZED, ""), ("gptq-desc-act", QUANTIZED, ""), ("gpt2", CHECKPOINTS, "int4")],
@@ -38,6 +39,7 @@ def test_the_saved_adapter_is_the_trained_one(name, within, quantize, tmp_path, 
     assert np.log(float(capsys.readouterr().out)) == pytest.approx(history[-1], abs=0.15)
 
 
+@pytest.mark.slow
 def test_targets_and_alpha(tmp_path):
     run(tmp_path / "run", options(tmp_path) | {"lora.targets": "Q_proj, v_proj", "lora.alpha": 3})
     folder = tmp_path / "run" / "model"
@@ -49,6 +51,7 @@ def test_targets_and_alpha(tmp_path):
     assert Engine.load(tmp_path / "base", adapter=folder).generate("ab", max_new_tokens=2)
 
 
+@pytest.mark.slow
 @on_cpu
 def test_resuming_and_sharding_change_nothing(tmp_path):
     settings = options(tmp_path) | {"model.quantize": "int4", "optimizer.decay_steps": 6}
@@ -67,6 +70,7 @@ def test_an_adapter_saved_in_format_1_opens():
     np.testing.assert_allclose(logits_of(model, tokens), logits, atol=1e-4)
 
 
+@pytest.mark.slow
 @unpacks_in_registers
 def test_an_adapted_layers_gradients_on_the_kernels():
     model = models.load(QUANTIZED / "base", "bfloat16", "int4", adapter=QUANTIZED / "lora")

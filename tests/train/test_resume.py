@@ -70,6 +70,7 @@ def test_ctrl_c_saves_and_resuming_is_exact(unbroken, tmp_path, monkeypatch):
     assert ours.read_bytes() == theirs.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_on_another_number_of_devices(unbroken, tmp_path):
     finish(start(tmp_path / "run", OPTIONS, command=("-c", KILLED_WHILE_SAVING)), -signal.SIGKILL)
     assert len(losses(tmp_path / "run")) == 10
@@ -130,6 +131,7 @@ def test_a_run_stored_in_format_1_goes_on(tmp_path, monkeypatch):
     assert losses(tmp_path / "run") == pytest.approx(expected, 1e-3)
 
 
+@pytest.mark.slow
 @on_cpu
 def test_bfloat16_runs_save_every_bit_of_their_float32_weights(tmp_path):
     options = OPTIONS | {"dtype": "bfloat16", "fsdp": True, "steps": 4}
