@@ -65,5 +65,6 @@ def pytest_runtestloop(session):
     result = yield
     checks = session.config.option.every_kernel and not hasattr(session.config, "workerinput")
     if checks and (missing := kernels() - _reported):
-        raise session.Failed(f"no test launched the kernel at {', '.join(sorted(missing))}")
+        session.shouldfail = f"no test launched the kernel at {', '.join(sorted(missing))}"
+        raise session.Failed(session.shouldfail)
     return result

@@ -96,7 +96,7 @@ def test_a_padded_weight_would_be_noticed():
     assert padded_weights(text) == ["576x100"]
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "batch", "scheme"),
     [

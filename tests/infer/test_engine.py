@@ -40,6 +40,7 @@ def test_greedy_tokens_with_this_devices_buckets(name, tmp_path):
     assert_greedy(folder, encode("abc"), result)
 
 
+@pytest.mark.slow
 @runs_attention
 def test_end_to_end_on_the_kernels(tmp_path):
     folder = with_tokenizer("llama3", tmp_path)

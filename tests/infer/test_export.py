@@ -29,7 +29,7 @@ def run_script(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "quantize", "prompt"),
     [("gpt2", None, "abc"), ("base", "int4", "the fox " * 9), ("base", "fp8", "a")],

@@ -74,6 +74,7 @@ def test_calibration_brings_the_logits_closer(base, text):
     assert error(saved(base, f"--calibration={text}", name="tuned")) < 0.7 * error(saved(base))
 
 
+@pytest.mark.slow
 def test_generating(base, capsys):
     generate.main(
         [f"--model={base}", "--quantize=int4", "--prompt=abc", "--max_new_tokens=9", *EXACT]

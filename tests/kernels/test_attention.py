@@ -62,6 +62,7 @@ def test_rope(head_dim):
     assert_parity(attention(causal=True, rope=rope), *qkv(2, 100, 150, 2, 1, head_dim))
 
 
+@pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize("length", [300, full(2500)])
 def test_nan_past_the_lengths_is_harmless(length):

@@ -73,6 +73,7 @@ def test_the_labels_term_is_rounded_once():
     assert np.abs(errors).max() < 1.1 * 2**-8
 
 
+@pytest.mark.slow
 def test_labels_far_below_the_peak():
     """Rows with a loss of hundreds stand among ordinary ones, and among certain ones."""
     x, w, labels = problem(11, 64, 600)

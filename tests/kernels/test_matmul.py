@@ -66,7 +66,7 @@ def test_epilogue(m, activation):
     )
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("m", "k", "n"), [(20, 600, 128), (1000, 128, 500), full(8191, 960, 2560)])
 def test_residual_with_clusters(m, k, n):
     operands = normals((m, k), (k, n), (m, n))

@@ -10,7 +10,7 @@ from pallas_kernels.testing import with_gradients
 from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("m", "k", "n", "transpose_a", "transpose_b"),
     [
@@ -51,6 +51,7 @@ def test_epilogue(m, k, n, activation, dtype, out_dtype):
     )
 
 
+@pytest.mark.slow
 def test_batched_weights():
     multiply = functools.partial(pk.matmul, activation="silu")
     assert_gradient_parity(multiply, *normals((2, 40, 64), (2, 64, 64), (64,)))

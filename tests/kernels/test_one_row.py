@@ -124,6 +124,7 @@ def test_keep_carries_a_skip_connection(op, m, normed):
     assert_gradient_parity(product, *operands)
 
 
+@pytest.mark.slow
 @unpacks_in_registers
 def test_keep_with_quantized_weights():
     (x, scale), w = normals((1, 64), (64,)), weights("int8", 64, 64, 64)

@@ -117,7 +117,7 @@ def test_gated(m):
     assert_parity(pk.gated_matmul, *normals((m, shape[0])), *weights)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @unpacks_in_registers
 @pytest.mark.parametrize(("seq", "head_dim"), [(1, 64), (3, 128), (40, 64), full(32, 128)])
 def test_qkv_projection(seq, head_dim):
@@ -175,7 +175,7 @@ def test_both_operands_quantized(x_scheme, w_scheme, m, k, n):
     assert_parity(product, x, w, *normals((n,), (m, n)))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @unpacks_in_registers
 @pytest.mark.parametrize("m", [5, 70, full(2048)])
 def test_gradients_reach_activations_bias_and_residual(m):
@@ -194,6 +194,7 @@ def test_fp8_is_summed_in_parts_past_4096():
     assert_parity(pk.quant_matmul, x, w)
 
 
+@pytest.mark.slow
 @hopper_only
 def test_float32_scales_on_both_sides_and_the_biass_gradient():
     x, w = (
@@ -218,6 +219,7 @@ def test_gradients_of_the_gated_and_qkv_forms():
     assert_gradient_parity(both, *normals((1, 7, 128)))
 
 
+@pytest.mark.slow
 @unpacks_in_registers
 def test_the_gradient_keeps_the_weights_packed_and_gives_them_none():
     [x], w = normals((4, 512)), quantized((512, 128))
@@ -227,6 +229,7 @@ def test_the_gradient_keeps_the_weights_packed_and_gives_them_none():
     assert not pull_back(y)[1].scales.any()
 
 
+@pytest.mark.slow
 @unpacks_in_registers
 def test_vmap_over_weights_and_over_activations():
     [x], w = normals((2, 3, 128)), quantized((2, 128, 64))

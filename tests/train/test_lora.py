@@ -22,7 +22,7 @@ def options(tmp_path, name="base", within=QUANTIZED, **others):
     return {"model.pretrained": base, "lora.rank": 4, "optimizer.learning_rate": 0.02} | others
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "within", "quantize"),
     [("base", QUANTIZED, ""), ("gptq-desc-act", QUANTIZED, ""), ("gpt2", CHECKPOINTS, "int4")],

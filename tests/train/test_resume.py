@@ -86,6 +86,7 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch)
     assert os.listdir(tmp_path / "run" / "checkpoints") == ["5"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
