@@ -1,17 +1,20 @@
+import dataclasses
 import json
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
+from benchmarks import random_llama
 from benchmarks.__main__ import main
-from benchmarks.end_to_end import loading
+from benchmarks.end_to_end import generation, loading
 from benchmarks.harness import roofline
 from benchmarks.harness.result import Result
 from benchmarks.ops.dense import timed
 from pallas_kernels import timing
 from pallas_kernels.norm import forward
-from tests.support import assert_parity, normals
+from tests.support import ON_GPU, assert_parity, normals
 
 
 @pytest.mark.parametrize("fault", [1.05, jnp.nan])
@@ -51,3 +54,15 @@ def test_a_profiler_that_cannot_start_is_named(monkeypatch):
     monkeypatch.setattr(timing.profiler, "measure", broken)
     with pytest.raises(OSError, match="nvidia-cuda-cupti"):
         timing.kernel_microseconds([jnp.negative], normals((2**20,)), rest=0)
+
+
+@pytest.mark.slow
+def test_a_generation_job_is_checked_and_timed_beside_xla(monkeypatch):
+    sizes = {"width": 64, "mlp_width": 64, "heads": 2, "kv_heads": 1, "vocabulary": 256}
+    config = dataclasses.replace(random_llama.shortened(random_llama.LLAMA_1B, 1), **sizes)
+    use = pk.use_implementation
+    monkeypatch.setattr(pk, "use_implementation", lambda name: use(name if ON_GPU else "xla"))
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    rates = generation._measure(generation.Job(config, 2, 8, 40))
+    assert list(rates) == ["ours", "XLA"]
+    assert min(rates.values()) > 0

@@ -45,7 +45,7 @@ def _check(folder: Path) -> None:
 
 def _measure(folder: Path, scheme: str | None) -> tuple[float, int]:
     """Tokens a second, and the most bytes that were in use on the GPU, loading included."""
-    engine = Engine.load(folder, "bfloat16", scheme)
+    engine = Engine.load(folder, "bfloat16", scheme, cache_tokens=_JOB.cache)
     with pk.use_implementation("pallas"):
         [rate] = generation.medians({"ours": lambda: _JOB.tokens_per_second(engine)}).values()
     return rate, jax.devices()[0].memory_stats()["peak_bytes_in_use"]

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,12 @@ from models.files.json_config import Settings
 
 FLOATS = "BF16", "F16", "F32", "F64"
 # safetensors holds the GIL while it reads, and gives fp8 only to PyTorch.
-_READ_BY_NUMPY = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F8_E4M3": jnp.float8_e4m3fn}
+_READ_BY_NUMPY: dict[str, Any] = {
+    "BF16": jnp.bfloat16,
+    "F16": "<f2",
+    "F32": "<f4",
+    "F8_E4M3": jnp.float8_e4m3fn,
+}
 
 
 class Expected(NamedTuple):
