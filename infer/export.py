@@ -19,8 +19,8 @@ import pallas_kernels as pk
 from configs.command import implementation, new_folder, note, plain_errors, track
 from configs.parse import parse
 from infer.engine.api import keep_compiled_programs
+from infer.engine.device.sampling import Sampler
 from infer.engine.options import COLDEST
-from infer.engine.sampling import Sampler
 from infer.text.tokenizer import Tokenizer
 from models.loading import load_with_folder
 from models.text.base import LanguageModel

@@ -10,12 +10,12 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.typing import DTypeLike
 
-from infer.engine.capacity import check_cache_tokens
-from infer.engine.compiler import Progress
+from infer.engine.device.capacity import check_cache_tokens
+from infer.engine.device.compiler import Progress
+from infer.engine.device.runner import Runner
 from infer.engine.intake import Intake, as_batch
 from infer.engine.loop import Loop
 from infer.engine.options import Request
-from infer.engine.runner import Runner
 from infer.engine.transcript import Completion, Transcript
 from infer.text.messages import Messages
 from infer.text.tokenizer import Tokenizer

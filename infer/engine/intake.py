@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from infer.engine.device.sampling import sequence_key
 from infer.engine.options import CHAT_OPTIONS, Options, Request, given
-from infer.engine.sampling import sequence_key
 from infer.engine.transcript import Transcript
 from infer.text.tokenizer import Tokenizer
 

@@ -15,8 +15,8 @@ from typing import Any
 import jax
 
 from infer.engine.clock import Clock
-from infer.engine.packing import Packed
-from infer.engine.runner import Runner
+from infer.engine.device.packing import Packed
+from infer.engine.device.runner import Runner
 from infer.engine.scheduler import Scheduler, Sequence
 from infer.engine.transcript import Transcript
 

@@ -9,7 +9,7 @@ import pytest
 import models
 import pallas_kernels as pk
 from infer import Engine
-from infer.engine import capacity
+from infer.engine.device import capacity
 from tests.checkpoints import edit_json, with_chat
 
 CONTEXT, LETTERS = 256, 28  # The model has 48 embeddings, but its tokenizer only these.

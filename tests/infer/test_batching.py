@@ -110,7 +110,7 @@ def test_a_request_longer_than_the_cache_is_refused_at_once(folder):
 
 
 def test_a_cache_that_was_not_chosen_ends_the_text_instead(folder, monkeypatch):
-    monkeypatch.setattr("infer.engine.capacity._pages_that_fit", lambda *_: 1)
+    monkeypatch.setattr("infer.engine.device.capacity._pages_that_fit", lambda *_: 1)
     engine = small_engine(folder)
     [result] = engine.generate(ids(60), ignore_eos=True)
     assert (len(result.token_ids), result.finish_reason) == (5, "context")

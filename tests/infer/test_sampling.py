@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
+from infer.engine.device.sampling import Sampler, Scores, sequence_key
 from infer.engine.options import Options
-from infer.engine.sampling import Sampler, Scores, sequence_key
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 DRAWS = 4000

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from infer.engine.capacity import Buckets
+from infer.engine.device.capacity import Buckets
+from infer.engine.device.programs import Batch, Shape
+from infer.engine.device.sampling import SAMPLER_WORDS, Sampler
 from infer.engine.options import Options
-from infer.engine.programs import Batch, Shape
-from infer.engine.sampling import SAMPLER_WORDS, Sampler
 from infer.engine.scheduler import Limits, Sequence, Span, Step
 from infer.engine.transcript import Transcript
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from infer.engine.sampling import SAMPLER_WORDS, Sampler, Scores
+from infer.engine.device.sampling import SAMPLER_WORDS, Sampler, Scores
 from models.text.base import LanguageModel
 from models.text.cache import Cache, Rows
 

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 import pallas_kernels as pk
-from infer.engine import capacity, programs
-from infer.engine.compiler import Compiler, Progress
-from infer.engine.packing import Packed, Packer
-from infer.engine.programs import Batch, Penalties, Shape
-from infer.engine.sampling import Scores
+from infer.engine.device import capacity, programs
+from infer.engine.device.compiler import Compiler, Progress
+from infer.engine.device.packing import Packed, Packer
+from infer.engine.device.programs import Batch, Penalties, Shape
+from infer.engine.device.sampling import Scores
+from infer.engine.device.weights import check_interchangeable
 from infer.engine.transcript import Transcript
-from infer.engine.weights import check_interchangeable
 from models.text.base import LanguageModel
 from pallas_kernels import lowering_cache
 

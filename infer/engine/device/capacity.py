@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from infer.engine.programs import Shape
+from infer.engine.device.programs import Shape
 from infer.engine.scheduler import Limits
 from models.text.base import LanguageModel
 from models.text.cache import PAGE_SIZE, pages_for
