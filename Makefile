@@ -65,5 +65,5 @@ benchmark: .venv/dev
 
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -e '.[dev]' jax==0.11.2 $(call compilers,0.11.2)
+	.venv-oldest/bin/pip install -q --no-compile -e '.[dev]' jax==0.11.2 $(call compilers,0.11.2)
 	@touch $@

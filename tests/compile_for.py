@@ -136,6 +136,7 @@ if __name__ == "__main__":
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     sm, *chosen = sys.argv[1:]
     for name, case in cases().items():
-        if name in chosen or not chosen:
+        is_repeat = name == "one_pass" and sm != "90"  # The portable tier has no such kernel.
+        if (name in chosen or not chosen) and not is_repeat:
             print(f"case {name}", flush=True)
             compile_for(int(sm), *case)
