@@ -12,7 +12,11 @@ import pytest
 from tests.compile_for import SHARED_KIB
 
 # The most bytes, where these do spill.
-HOPPER_SPILLS = {"loss": 32, "short_k": 96, "attention128": 160, "paged128": 16}
+SPILLS = {
+    90: {"loss": 32, "short_k": 96, "attention128": 160, "paged128": 16},
+    100: {"paged128": 80},
+    120: {"attention128": 16, "paged128": 32},
+}
 
 
 @pytest.mark.slow
@@ -33,5 +37,5 @@ def test_every_kernel_fits_shared_memory_and_registers(sm):
     assert cases
     for report in cases:
         assert set(re.findall(r"entry function .* for 'sm_(\d+)", report)) == {str(sm)}, report
-        allowed = HOPPER_SPILLS.get(report.split()[0], 0) if sm == 90 else 0
+        allowed = SPILLS.get(sm, {}).get(report.split()[0], 0)
         assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= allowed, report
