@@ -16,14 +16,17 @@ TREES = {path: ast.parse((ROOT / path).read_bytes()) for path in SOURCES}
 PTX = Path("pallas_kernels/gpu/ptx.py")
 
 
-def imports(*patterns):
-    found = set()
-    trees = (tree for path, tree in TREES.items() if re.fullmatch("|".join(patterns), str(path)))
-    for node in (node for tree in trees for node in ast.walk(tree)):
+def imported_by(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            found |= {alias.name for alias in node.names}
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            found |= {f"{node.module}.{alias.name}" for alias in node.names}
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def imports(pattern):
+    paths = (path for path in SOURCES if re.fullmatch(pattern, str(path)))
+    found = {name for path in paths for name in imported_by(TREES[path])}
     assert found
     return found
 
@@ -60,8 +63,7 @@ def test_no_folder_has_a_cycle_among_its_children():
     graph = {}
     for path, tree in TREES.items():
         ours = path.with_suffix("").parts
-        names = imports(str(path)) if re.search("Import", ast.dump(tree)) else ()
-        for theirs in map(module_of, names):
+        for theirs in map(module_of, imported_by(tree)):
             pairs = enumerate(zip(ours, theirs, strict=False), 1)
             if depth := next((i for i, (a, b) in pairs if a != b), 0):
                 graph.setdefault("/".join(ours[:depth]), set()).add("/".join(theirs[:depth]))

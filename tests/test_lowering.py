@@ -50,7 +50,7 @@ MODELS = {
     "Llama-3.2-1B": llama("llama-3.2-1b"),
     "Llama-3.1-8B": llama("llama-3.1-8b"),
     "Qwen2.5-7B with a window": llama("llama-3.1-8b", **QWEN2, windows=(200,)),
-    "Qwen3-0.6B": llama("llama-3.1-8b", **QWEN3),
+    "Qwen3-0.6B": llama("llama-3.1-8b", **QWEN3, tied=True),
     "GPT-2": gpt2(),
 }
 
@@ -82,13 +82,8 @@ def padded_weights(text):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize(
-    ("name", "batch", "seq"),
-    [
-        *((name, 1, 313) for name in MODELS),
-        *((name, 64, 512) for name in ("SmolLM2-135M", "Qwen2.5-7B with a window", "GPT-2")),
-    ],
-)
+@pytest.mark.parametrize(("batch", "seq"), [(1, 313), (64, 512)])
+@pytest.mark.parametrize("name", MODELS)
 def test_real_models(name, batch, seq):
     model_class, config = MODELS[name]
     model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))

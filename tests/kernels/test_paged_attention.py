@@ -125,7 +125,8 @@ def test_the_reference_holds_no_array_of_queries_by_keys():
     table, lengths = np.zeros((64, 160), np.int32), np.zeros(64, np.int32)
     with pk.use_implementation("xla"):
         program = jax.jit(pk.paged_attention).lower(q, pages, pages, table, lengths, lengths)
-    assert program.compile().memory_analysis().temp_size_in_bytes < 10_000**2 / 2
+    workspace = 2**25 * (jax.default_backend() == "gpu")  # XLA's, for its matmuls.
+    assert program.compile().memory_analysis().temp_size_in_bytes < 10_000**2 / 10 + workspace
 
 
 @pytest.mark.parametrize(
