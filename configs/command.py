@@ -16,6 +16,8 @@ import rich.progress
 import pallas_kernels as pk
 from models.files import new_folder as files
 
+_EXPECTED = OSError, ValueError, MemoryError, FloatingPointError, jax.errors.JaxRuntimeError
+
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
@@ -23,8 +25,8 @@ def plain_errors() -> Iterator[None]:
         sys.stdout.reconfigure(errors="replace")  # A model can write what no legacy locale has.
     try:
         yield
-    except (OSError, ValueError, FloatingPointError, jax.errors.JaxRuntimeError) as error:
-        sys.exit("error: " + " ".join(str(error).split()))
+    except _EXPECTED as error:
+        sys.exit("error: " + " ".join((str(error) or type(error).__name__).split()))
     except KeyboardInterrupt:
         print()
         sys.exit(130)

@@ -1,10 +1,11 @@
 """Fills a dataclass from a preset or a YAML file, and then from flags."""
 
-import argparse
+import collections
 import dataclasses
 import importlib.resources
 import inspect
-import itertools
+import re
+import sys
 import typing
 from collections.abc import Sequence
 from importlib.resources.abc import Traversable
@@ -15,6 +16,8 @@ import jsonargparse
 import yaml
 
 FORMAT_VERSION = 1
+_FLAG = re.compile(r"--[A-Za-z][\w.]*(=|$)")
+_NULLS = "", "~", "null"
 
 
 class _Parser(jsonargparse.ArgumentParser):
@@ -23,13 +26,22 @@ class _Parser(jsonargparse.ArgumentParser):
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Reads each value as text, like a flag's, so that `no` and `007` can be prompts."""
+    """Reads each value as text, like a flag's, so that `no` and `007` can be prompts.
+
+    A key whose value is an unquoted null is left out, and so keeps its default.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
         if repeated := [key for key in keys if keys.count(key) > 1]:
             raise ValueError(f"the key {repeated[0]} is given more than once")
+        node.value = [(k, v) for k, v in node.value if not _is_null(v)]
         return super().construct_mapping(node, deep)
+
+
+def _is_null(node: yaml.Node) -> bool:
+    is_plain = isinstance(node, yaml.ScalarNode) and not node.style and node.tag.endswith(":str")
+    return is_plain and node.value.lower() in _NULLS
 
 
 def parse[T](
@@ -42,47 +54,45 @@ def parse[T](
     folder = importlib.resources.files("configs") / command
     presets = {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
     names = ", ".join(sorted(presets))
-
-    # The file is found first and read first, so that a flag wins wherever it stands.
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    finder.add_argument("--config")
     hints = typing.get_type_hints(settings)
-    repeatable = [key for key, kind in hints.items() if tuple[str, ...] in typing.get_args(kind)]
-    sections = [key for key, kind in hints.items() if dataclasses.is_dataclass(kind)]
-    for key in *repeatable, *sections:
-        finder.add_argument(f"--{key}", action="append")
-    try:
-        found, flags = finder.parse_known_args(arguments)
-    except argparse.ArgumentError as error:
-        raise ValueError(error) from None
-    _check_sections({key: getattr(found, key) or {} for key in sections}, hints)
+    sections: dict[str, Any] = {
+        key: kind for key, kind in hints.items() if dataclasses.is_dataclass(kind)
+    }
+    # Lists of texts bypass jsonargparse, which would read a text such as "[INST]" as YAML.
+    lists = [key for key, kind in hints.items() if tuple[str, ...] in typing.get_args(kind)]
 
     summary = (inspect.getdoc(settings) or "").partition("\n")[0]
     parser = _Parser(prog=command, description=summary, allow_abbrev=False)
     parser.add_argument("--config", help=f"A YAML file, or a preset: {names}.")
     parser.add_class_arguments(settings, as_group=False, skip={positional})
     if positional:
-        flags, plain = _without_positionals(flags)
         parser.usage = f"%(prog)s [options] {positional.upper()}..."
 
-    values = None
-    if found.config is not None:
-        file: Traversable = presets.get(found.config.lower(), Path(found.config).expanduser())
+    flags, plain = _flags(sys.argv[1:] if arguments is None else arguments, hints)
+    _check_sections({key: values for key, values in flags.items() if key in sections}, sections)
+    stored, texts = None, dict[str, Any]()
+    for name in flags.pop("config", [])[
+        -1:
+    ]:  # It is read first, so a flag wins wherever it stands.
+        file: Traversable = presets.get(name.lower(), Path(name).expanduser())
         if not file.is_file():
-            raise ValueError(f"--config {found.config!r} is no file, and no preset: {names}")
+            raise ValueError(f"--config {name!r} is no file, and no preset: {names}")
         try:
-            texts = _read(file)
-            _check_sections({key: texts.get(key, {}) for key in sections}, hints)
-            values = parser.parse_object(texts)
+            values = _read(file)
+            _check_sections({key: values.get(key, {}) for key in sections}, sections)
+            texts = {key: values.pop(key) for key in lists if key in values}
+            stored = parser.parse_object(values)
         except (ValueError, yaml.YAMLError) as error:
-            raise ValueError(f"{found.config}: {error}") from None
-    values = parser.parse_args(_with_switches_on(flags, hints), namespace=values)
-    del values["config"]
-    repeated = {key: tuple(given) for key in repeatable if (given := getattr(found, key))}
-    nested = {key: hints[key](**values[key].as_dict()) for key in sections}
-    return settings(
-        **values.as_dict() | nested | repeated | ({positional: plain} if positional else {})
-    )
+            raise ValueError(f"{name}: {error}") from None
+    texts |= {key: flags.pop(key) for key in lists if key in flags}
+    given = [f"--{key}={value}" for key, values in flags.items() for value in values]
+    if "help" in flags:
+        given = ["--help"]
+    parsed = parser.parse_args(given + ([] if positional else plain), namespace=stored).as_dict()
+    del parsed["config"]
+    parsed |= {key: kind(**parsed[key]) for key, kind in sections.items()}
+    parsed |= {key: tuple(v) if isinstance(v, list) else v for key, v in texts.items()}
+    return settings(**parsed, **({positional: tuple(plain)} if positional else {}))
 
 
 def dump(values: dict[str, Any]) -> str:
@@ -107,28 +117,29 @@ def _check_sections(values: dict[str, Any], hints: dict[str, Any]) -> None:
             raise ValueError(f"{key} is a section; give {names}")
 
 
-def _without_positionals(arguments: Sequence[str]) -> tuple[list[str], tuple[str, ...]]:
-    """Every flag but --help has a value. All that follows `--` is positional."""
-    flags: list[str] = []
-    plain: list[str] = []
-    rest = iter(arguments)
-    for argument in rest:
-        if argument == "--":
-            plain += rest
-        elif argument.startswith("-"):
-            flags += [argument, *itertools.islice(rest, "=" not in argument)]
-        else:
+def _flags(
+    arguments: Sequence[str], hints: dict[str, Any]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The values of each flag, and the arguments that follow none, or follow `--`.
+
+    A value may start with a dash, and a switch alone, such as `--explain`, is true.
+    """
+    flags, plain, rest = collections.defaultdict(list), list[str](), collections.deque(arguments)
+    while rest and (argument := rest.popleft()) != "--":
+        key, equals, value = ("--help" if argument == "-h" else argument)[2:].partition("=")
+        if argument != "-h" and not argument.startswith("--"):
             plain.append(argument)
-    return flags, tuple(plain)
+        elif equals or (rest and not _FLAG.match(rest[0])):
+            flags[key].append(value if equals else rest.popleft())
+        elif key == "help" or _hint(key, hints) in (bool, None):
+            flags[key].append("true")
+        else:
+            raise ValueError(f"{argument}: expected one argument")
+    return dict(flags), [*plain, *rest]
 
 
-def _with_switches_on(flags: Sequence[str], hints: dict[str, Any]) -> list[str]:
-    """`--explain` alone means `--explain true`."""
-    switches = {f"--{key}" for key, kind in hints.items() if kind is bool}
-    for key, section in hints.items():
-        if dataclasses.is_dataclass(section):
-            switches |= {f"--{key}.{f.name}" for f in dataclasses.fields(section) if f.type is bool}
-    return [
-        f"{flag}=true" if flag in switches and following.startswith("--") else flag
-        for flag, following in itertools.pairwise([*flags, "--"])
-    ]
+def _hint(key: str, hints: dict[str, Any]) -> Any:
+    """The type of a flag, or None if there is no such flag."""
+    first, _, rest = key.partition(".")
+    kind = (hints | {"config": str}).get(first)
+    return typing.get_type_hints(kind).get(rest) if dataclasses.is_dataclass(kind) else kind

@@ -22,7 +22,7 @@ from infer.engine.api import keep_compiled_programs
 from infer.engine.device.sampling import Sampler
 from infer.engine.options import COLDEST
 from infer.text.tokenizer import Tokenizer
-from models.loading import load_with_folder
+from models.loading import load_with_folders
 from models.text.base import LanguageModel
 from models.text.cache import Cache, Rows, pages_for
 
@@ -78,10 +78,10 @@ def _run(command: Command, folder: Path) -> None:
     device = jax.devices()[0]
     note(f"Exporting {command.model} on {device.device_kind}")
     keep_compiled_programs()
-    model, source = load_with_folder(
+    model, sources = load_with_folders(
         command.model, command.dtype, command.quantize, command.adapter
     )
-    tokenizer, context = Tokenizer.read(source), min(command.context, model.context)
+    tokenizer, context = Tokenizer.read(*sources), min(command.context, model.context)
     widths = sorted({min(_SHORTEST_PROMPT << i, context) for i in range(32)})
     programs = _programs(model, min(model.vocabulary, tokenizer.size), command.batch, widths)
 

@@ -171,7 +171,7 @@ def _converse(engine: Engine, command: Command) -> None:
         if line.strip() == "/reset":
             messages = command.opening
         elif line.strip():
-            asked = [*messages, {"role": "user", "content": line.strip()}]
+            asked = [*messages, {"role": "user", "content": line.lstrip("\ufeff").rstrip("\r\n")}]
             try:
                 stream = engine.stream_chat(asked, **command.options, **command.chat_options)
             except ValueError as error:

@@ -17,7 +17,7 @@ from configs.parse import parse
 from infer.engine.api import keep_compiled_programs
 from infer.text.files import Reader, pieces
 from infer.text.tokenizer import Tokenizer
-from models.loading import load_with_folder
+from models.loading import load_with_folders
 from models.text.base import LanguageModel
 
 _IGNORED = -100  # A label that the loss leaves out.
@@ -68,13 +68,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(command: Command) -> float:
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     keep_compiled_programs()
-    model, folder = load_with_folder(
+    model, folders = load_with_folders(
         command.model, command.dtype, command.quantize, command.adapter
     )
     window = command.window or min(512, model.context)
     if window > model.context:
         raise ValueError(f"window {window} exceeds the model's context of {model.context}")
-    tokens = Reader(Tokenizer.read(folder)).tokens(
+    tokens = Reader(Tokenizer.read(*folders)).tokens(
         command.text, model.vocabulary, command.max_tokens
     )
     if len(tokens) < 2:

@@ -18,7 +18,7 @@ from infer.engine.api import keep_compiled_programs
 from infer.text.files import Reader
 from infer.text.tokenizer import Tokenizer
 from models.calibration import calibrate
-from models.checkpoint.lora import is_adapter
+from models.checkpoint.lora import has_adapter
 from models.checkpoint.read import Checkpoint
 from models.checkpoint.write import copy_tokenizer, save_quantized
 from models.nn.linear import linears
@@ -59,8 +59,8 @@ class Command:
             raise ValueError(
                 f"calibration_tokens must be 1 to {_MOST_TOKENS}, not {self.calibration_tokens}"
             )
-        if is_adapter(self.model):
-            raise ValueError(f"{self.model} is an adapter: quantize the model that it is for")
+        if has_adapter(self.model):
+            raise ValueError(f"{self.model} holds an adapter: quantize the model that it is for")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -84,7 +84,7 @@ def _run(command: Command, scheme: Scheme, folder: Path) -> None:
     else:
         checkpoint.read(scheme)
     save_quantized(checkpoint, scheme, folder)
-    copy_tokenizer(checkpoint.folder, folder)
+    copy_tokenizer([checkpoint.folder], folder)
     before = sum(file.stat().st_size for file in {t.file for t in checkpoint.stored.values()})
     after = (folder / "model.safetensors").stat().st_size
     groups = f"groups of {scheme.group_size}" if scheme.group_size else "a scale for each output"

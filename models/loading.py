@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from models.checkpoint.lora import Adapter, is_adapter
+from models.checkpoint.lora import Adapter, has_adapter
 from models.checkpoint.read import Checkpoint
 from models.files import hub
 from models.files.json_config import Settings
@@ -39,7 +39,7 @@ def load(
       adapter: a LoRA adapter in PEFT's format, to put on this model.
     """
     if not _classifies(source):
-        return load_with_folder(source, dtype, quantize, adapter)[0]
+        return load_with_folders(source, dtype, quantize, adapter)[0]
     if Scheme.named(quantize) or adapter:
         raise ValueError(
             f"{source} classifies images; quantize and adapter are for language models"
@@ -47,19 +47,19 @@ def load(
     return ImageCheckpoint.open(source).read(dtype)
 
 
-def load_with_folder(
+def load_with_folders(
     source: hub.Source,
     dtype: DTypeLike,
     quantize: str | None = None,
     adapter: hub.Source | None = None,
-) -> tuple[LanguageModel, Path]:
-    """Also returns the folder that has the tokenizer."""
+) -> tuple[LanguageModel, tuple[Path, ...]]:
+    """Also returns the folders that have the tokenizer's files: any adapter's, then the model's."""
     scheme, lora = Scheme.named(quantize), None
     if _classifies(source):
         raise ValueError(f"{source} classifies images, so it is for infer.classify")
-    if is_adapter(source):
+    if has_adapter(source):
         if adapter:
-            raise ValueError(f"{source} is an adapter itself, so it cannot take another")
+            raise ValueError(f"{source} holds an adapter itself, so it cannot take another")
         lora = Adapter.open(source)
         source, scheme = lora.base, scheme if quantize else lora.scheme
     elif adapter:
@@ -67,13 +67,13 @@ def load_with_folder(
     checkpoint = Checkpoint.open(source, dtype, quantizing=scheme is not None)
     if lora:
         lora.check(checkpoint.model)
-    model, folder = checkpoint.read(scheme), checkpoint.folder
+    model, folders = checkpoint.read(scheme), [checkpoint.folder.absolute()]
     if lora:
         lora.install(model, checkpoint.dtype)
-        folder = lora.folder if (lora.folder / "tokenizer.json").exists() else folder
-    model.origin = Origin(checkpoint.settings.values, folder.absolute())
-    return model, folder
+        folders.insert(0, lora.folder.absolute())
+    model.origin = Origin(checkpoint.settings.values, tuple(folders))
+    return model, model.origin.folders
 
 
 def _classifies(source: hub.Source) -> bool:
-    return not is_adapter(source) and is_classifier(Settings.read(hub.config_file(source)))
+    return not has_adapter(source) and is_classifier(Settings.read(hub.config_file(source)))

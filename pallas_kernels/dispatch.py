@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.sharding import varying_like
 from pallas_kernels.target import (
     Target,
@@ -171,12 +172,14 @@ def _differentiable(
     op: str, kernel: Kernel, reference: Callable[..., Any], target: Target
 ) -> Callable[..., Any]:
     def on_target(function: Callable[..., Any]) -> Callable[..., Any]:
+        @standard_promotion()
         def call(*operands: Any) -> Any:
             with jax.enable_x64(False):  # A kernel's indices are 32-bit.
                 return function(*operands, target=target)
 
         return call
 
+    @standard_promotion()
     def through_xla(operands: tuple[Any, ...], cotangent: Any) -> Any:
         _warn_once(f"the gradient of {op} runs through XLA: it has no backward kernel")
         return jax.vjp(reference, *operands)[1](cotangent)

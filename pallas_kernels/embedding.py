@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import checked_integers
 from pallas_kernels.sharding import over_batch
 
 
+@standard_promotion()
 def embedding(table: jax.Array, ids: ArrayLike) -> jax.Array:
     """Returns the rows `ids[...]` of `table[count, width]`. An id outside the table gives NaN.
 
@@ -31,6 +33,7 @@ def _look_up(ids: jax.Array, table: jax.Array) -> jax.Array:
 
 
 @_look_up.defjvp
+@standard_promotion()
 def _look_up_jvp(
     operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:

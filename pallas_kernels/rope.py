@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_pair, check_shape
 
 type Rope = tuple[jax.Array, jax.Array]
 
 
+@standard_promotion()
 def rope_tables(
     positions: ArrayLike,
     head_dim: int | Sequence[int],
@@ -44,6 +46,7 @@ def rope_tables(
     return jnp.cos(angles), jnp.sin(angles)
 
 
+@standard_promotion()
 def apply_rope(x: jax.Array, rope: Rope, *, interleaved: bool = False) -> jax.Array:
     """Rotates `x[batch, seq, heads, head_dim]` in float32, as a pass of its own in XLA.
 

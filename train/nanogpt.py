@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 if __name__ == "__main__":
     from pallas_kernels.shadowing import exit_if_hidden
@@ -21,6 +22,7 @@ from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run, check_range
 
 _PROMPT_TOKENS = 16
+_MOST_VALIDATED = 2**24  # Sequences.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Command(Run):
     def check(self) -> None:
         super().check()
         check_range(self, "", 0, 2**31, "sample_tokens")
+        if self.validation_batches * self.batch_size > _MOST_VALIDATED:
+            raise ValueError(
+                f"validation_batches times batch_size must be at most {_MOST_VALIDATED:,}"
+            )
         self.model.check()
         self.data.check()
         self.lora.check()
@@ -56,9 +62,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(command: Command, folder: RunFolder) -> None:
-    tokenizer = command.data.tokenizer or command.model.pretrained
-    corpus = Corpus.open(dataclasses.replace(command.data, tokenizer=tokenizer), folder)
-    task = next_token_task(command, command.model, corpus, command.lora)
+    base = command.model.pretrained
+    if command.lora.rank and folder.holds(Path(base).expanduser()):
+        raise ValueError(f"the adapter would replace its base, {base}: choose another --out_dir")
+    data = dataclasses.replace(command.data, tokenizer=command.data.tokenizer or base)
+    corpus = Corpus.open(data, folder)
+    task = dataclasses.replace(
+        next_token_task(command, command.model, corpus, command.lora),
+        former_identity=lambda: {"data": Corpus.open(data, folder, former=True).fingerprint()},
+    )
     if devices.is_first_host():
         source = command.data.path or command.data.url or "Python's standard library"
         counts = f"{len(corpus.training):,} training tokens of {corpus.tokenizer.size:,} kinds"

@@ -104,7 +104,7 @@ def _cross_entropy(logits: jax.Array) -> jax.Array:
 
 
 def _qk_norm(x: jax.Array, scale: jax.Array, fused: bool = True) -> jax.Array:
-    positions = jnp.arange(x.shape[1])[:, None] // jnp.array([4096, 64, 1, 4608]) % 64
+    positions = jnp.arange(x.shape[1])[:, None] // jnp.array([[4096, 64, 1, 4608]]) % 64
     rope = pk.rope_tables(positions, (32, 32, 32, 32), theta=2000)
     if fused:
         return pk.rms_norm(x, scale, rope=rope, interleaved=True)

@@ -20,7 +20,7 @@ from infer.engine.transcript import Completion, Transcript
 from infer.text.messages import Messages
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
-from models.loading import load_with_folder
+from models.loading import load_with_folders
 from models.text.base import LanguageModel
 
 type Prompt = str | Sequence[int] | Request
@@ -52,6 +52,7 @@ class Stream:
         transcript = self._transcript
         self._loop.wait(lambda: transcript.pieces or transcript.completion)
         if not transcript.pieces:
+            transcript.result()  # Raises if the model failed.
             raise StopIteration
         return transcript.pieces.popleft()
 
@@ -108,8 +109,8 @@ class Engine:
         """
         check_cache_tokens(cache_tokens)
         keep_compiled_programs()
-        model, folder = load_with_folder(source, dtype, quantize, adapter)
-        return cls(model, Tokenizer.read(folder), progress, cache_tokens=cache_tokens)
+        model, folders = load_with_folders(source, dtype, quantize, adapter)
+        return cls(model, Tokenizer.read(*folders), progress, cache_tokens=cache_tokens)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continues each prompt as if it were alone. No chat template is applied.
@@ -170,5 +171,4 @@ class Engine:
 
 def _completion(loop: Loop, transcript: Transcript) -> Completion:
     loop.wait(lambda: transcript.completion)
-    assert transcript.completion
-    return transcript.completion
+    return transcript.result()

@@ -132,7 +132,11 @@ _RULES: dict[str, tuple[Any, str]] = {
     "top_p": (lambda x: _within(x, 0, 1) and x > 0, "above 0 and at most 1"),
     "seed": (lambda x: x is None or _is_count(x), _COUNT[1]),
     "stop": (
-        lambda x: x != "" and _all(x, lambda stop: isinstance(stop, str) and stop),
+        lambda x: (
+            x != ""
+            and not isinstance(x, Mapping)
+            and _all(x, lambda stop: isinstance(stop, str) and stop)
+        ),
         "strings that are not empty",
     ),
     "min_p": (lambda x: _within(x, 0, 1), "0 to 1"),

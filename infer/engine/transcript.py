@@ -51,7 +51,9 @@ class Transcript:
         self.pieces = collections.deque[str]()
         self.prompt_logprobs: list[float] = []
         self.completion: Completion | None = None
+        self.is_broken = False  # Whether it ended on logits that were not finite.
         self._tokenizer, self._follows_text = tokenizer, streams or bool(options.stops)
+        self._stops, self._marks = _marked(options.stops, tokenizer)
         self._endings: dict[int, FinishReason] = dict.fromkeys(options.stop_token_ids, "stop")
         if not options.ignore_eos:
             self._endings |= dict.fromkeys(tokenizer.eos_ids, "eos")
@@ -71,12 +73,16 @@ class Transcript:
         """Takes a drawn token. If log-probabilities were asked for, they are in that row."""
         if self.completion:
             return
+        if token < 0:
+            self.is_broken = True
+            return self.cancel()
         self._drawn, self._last = self._drawn + 1, now
         if self._drawn == 1:
             self._first = now
         reason = self._endings.get(token) if self.limit else self._at_limit
         if reason is None:
             self.ids.append(token)
+            self._held += self._marks.get(token, "")
             if (count := self.options.logprobs) is not None:
                 self._logprobs.append(float(scores.chosen[row]))
                 top = (each[row, :count].tolist() for each in (scores.top_ids, scores.top))
@@ -85,12 +91,21 @@ class Transcript:
         if reason or self._follows_text:
             self._show(reason)
 
+    def result(self) -> Completion:
+        if self.is_broken:
+            raise FloatingPointError(
+                f"the model's logits are not finite after {len(self.prompt) + len(self.ids)} "
+                "tokens: its weights are damaged, or it needs a dtype of more range"
+            )
+        assert self.completion
+        return self.completion
+
     def cancel(self) -> None:
         self._show("cancelled")
 
     def _show(self, reason: FinishReason | None) -> None:
         """Gives out the text that is certain: whole characters, and no start of a stop string."""
-        text, stops = self._held + self._decode(final=reason is not None), self.options.stops
+        text, stops = self._held + self._decode(final=reason is not None), self._stops
         if hits := [text.index(stop) for stop in stops if stop in text]:
             end, reason = min(hits), "stop"
         elif reason or not stops:
@@ -99,6 +114,8 @@ class Transcript:
             starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops))
             end = next(starts, len(text))
         piece, self._held = text[:end], text[end:]
+        for mark in self._marks.values():
+            piece = piece.replace(mark, "")
         if piece:
             self._shown.append(piece)
             self.pieces.append(piece)
@@ -125,3 +142,17 @@ class Transcript:
             self._top_logprobs if scored else None,
             self.prompt_logprobs if self.options.prompt_logprobs else None,
         )
+
+
+def _marked(stops: tuple[str, ...], tokenizer: Tokenizer) -> tuple[list[str], dict[int, str]]:
+    """A special token has no text, so one that a stop string names gets a mark to stand for it.
+
+    The marks are surrogates, which no decoded text has. Returns the stop strings, both as given and
+    with marks, and the marks by id.
+    """
+    special = tokenizer.special_tokens if stops else {}
+    named = [i for i, name in special.items() if any(name in stop for stop in stops)]
+    marks, marked = {i: chr(0xD800 + place) for place, i in enumerate(named)}, list(stops)
+    for i, mark in marks.items():
+        marked = [stop.replace(special[i], mark) for stop in marked]
+    return [*stops, *marked] if marks else marked, marks

@@ -1,6 +1,8 @@
 """Reads text files as tokens, a piece at a time."""
 
+import bisect
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,7 @@ import tokenizers
 from infer.text.tokenizer import Tokenizer
 
 _PIECE, _PIECES_AT_ONCE = 2**15, 16  # Characters; and pieces, which are tokenized in parallel.
+_OVERLAP = 2**10
 _UP_TO_THE_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
@@ -21,11 +24,24 @@ class Reader:
         self._backend.encode_special_tokens = True  # A special token's name in the text stays text.
 
     def runs(self, path: Path) -> Iterator[list[int]]:
-        """Lists of ids that join to the file's."""
-        for some in itertools.batched(pieces(path), _PIECES_AT_ONCE):
-            self._tokenizer.check_characters("".join(some))
-            for encoding in self._backend.encode_batch_fast(some, add_special_tokens=False):
-                yield encoding.ids
+        """Lists of ids that join to those of the whole file, after the BOS that a prompt gets.
+
+        The ends of a piece read differently from the same text in the middle of a file. So pieces
+        overlap, and are joined in the middle of the overlap, where both start the same token.
+        """
+        yield self._tokenizer.opening
+        text, encoding, first = "", tokenizers.Encoding(), 0
+        for shared, next_text, next_encoding in self._overlapping(path):
+            offset = len(text) - shared
+            end, ours = _token_from(encoding, offset + shared // 2)
+            start, theirs = _token_from(next_encoding, shared // 2)
+            if not text or ours == offset + theirs:
+                yield encoding.ids[first:end]
+                text, encoding, first = next_text, next_encoding, start
+            else:  # As inside a long number, whose digits are grouped from its start.
+                text += next_text[shared:]
+                encoding = self._backend.encode(text, add_special_tokens=False)
+        yield encoding.ids[first:]
 
     def tokens(self, path: str, vocabulary: int, limit: int | None = None) -> np.ndarray:
         """The file's first `limit` tokens, for a model with this many embeddings."""
@@ -34,9 +50,29 @@ class Reader:
         self._tokenizer.check_embedded(int(tokens.max(initial=0)), vocabulary)
         return tokens
 
+    def _overlapping(self, path: Path) -> Iterator[tuple[int, str, tokenizers.Encoding]]:
+        """Pieces with their tokens, and how many of their characters repeat the last piece's."""
+        text = ""
+        for some in itertools.batched(pieces(path), _PIECES_AT_ONCE):
+            self._tokenizer.check_characters("".join(some))
+            texts = [text := text[-_OVERLAP:] + piece for piece in some]
+            encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+            shared = (len(each) - len(piece) for each, piece in zip(texts, some, strict=True))
+            yield from zip(shared, texts, encodings, strict=True)
+
+
+def _token_from(encoding: tokenizers.Encoding, character: float) -> tuple[int, float]:
+    """The first token that starts at that character or later, and where it starts."""
+
+    def start(index: int) -> float:
+        return (encoding.token_to_chars(index) or (math.inf,))[0]
+
+    index = bisect.bisect_left(range(len(encoding)), character, key=start)
+    return index, start(index)
+
 
 def pieces(path: Path) -> Iterator[str]:
-    """Cuts before the space between two words, where a tokenizer would cut too."""
+    """Cuts before the space between two words, if there is one."""
     rest = ""
     with path.open(encoding="utf-8-sig") as file:
         try:

@@ -11,9 +11,13 @@ import tokenizers
 
 from infer.text import chat_template
 from infer.text.messages import Messages, map_text, normalized
+from infer.text.tokenizer_files import TokenizerFiles
+from models.files.hub import TOOLS_TEMPLATE
 from models.files.json_config import Settings
 
-_CUT = "\ufdd0"  # A noncharacter, which Unicode reserves for a program's own use.
+# Put inside a special token's name, it keeps the name from being recognized. It is a noncharacter,
+# which Unicode reserves for a program's own use.
+_ESCAPE = "\ufdd0"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,27 +27,31 @@ class Tokenizer:
     bos_id: int | None = None
     template: str | None = None
     template_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tools_template: str | None = None  # For chats with tools, if they have their own.
+    files: TokenizerFiles | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
-    def read(cls, folder: Path) -> "Tokenizer":
-        path = folder / "tokenizer.json"
-        try:
-            backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # The library raises nothing more specific.
-            raise ValueError(f"cannot read {path}: {error}") from None
-        backend.no_padding()
-        backend.no_truncation()
+    def read(cls, *folders: Path) -> "Tokenizer":
+        """From a model's folder, perhaps after that of an adapter, whose own files then win."""
 
-        model, generation, older, own = (
-            Settings.read(folder / f"{name}.json", optional=True)
-            for name in ("config", "generation_config", "special_tokens_map", "tokenizer_config")
+        def folder_with(name: str) -> Path:
+            return next((folder for folder in folders if (folder / name).exists()), folders[-1])
+
+        files = TokenizerFiles.open(folder_with("tokenizer.json"))
+        model, generation = (
+            Settings.read(folder_with(name) / name, optional=True)
+            for name in ("config.json", "generation_config.json")
         )
-        names = _special_tokens(older) | _special_tokens(own)
-        eos = [*_ids(model, "eos_token_id"), *_ids(generation, "eos_token_id")]
-        if (named := backend.token_to_id(names.get("eos_token", ""))) is not None:
-            eos.append(named)
-        bos = [*_ids(generation, "bos_token_id"), *_ids(model, "bos_token_id"), None][0]
-        return cls(backend, frozenset(eos), bos, _template(folder, own), names)
+        backend = files.backend(model.get("model_type", str, ""))
+        names = files.named_tokens(backend)
+
+        def ids(kind: str) -> list[int]:
+            configs = generation, model, model.section("text_config")
+            named: list[Any] = [backend.token_to_id(names[kind])] if kind in names else []
+            return [i for config in configs for i in _ids(config, f"{kind}_id")] + named
+
+        eos, bos = frozenset(ids("eos_token")), next(iter(ids("bos_token")), None)
+        return cls(backend, eos, bos, files.template(), names, files.template("tool_use"), files)
 
     @classmethod
     def of_characters(cls, characters: Iterable[str]) -> "Tokenizer":
@@ -58,8 +66,11 @@ class Tokenizer:
         own = {"tokenizer_class": "PreTrainedTokenizerFast", **self.template_tokens}
         for name, values in ("tokenizer_config", own), ("generation_config", self.special_ids):
             (folder / f"{name}.json").write_text(json.dumps(values, indent=2) + "\n")
-        if self.template:
-            (folder / "chat_template.jinja").write_text(self.template, "utf-8")
+        templates = {"chat_template.jinja": self.template, TOOLS_TEMPLATE: self.tools_template}
+        for name, template in templates.items():
+            if template:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_text(template, "utf-8")
 
     @property
     def special_ids(self) -> dict[str, Any]:
@@ -69,6 +80,12 @@ class Tokenizer:
     @functools.cached_property
     def size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
+
+    @property
+    def opening(self) -> list[int]:
+        """The ids that every text gets before its own, such as BOS."""
+        encoding = self.backend.encode("a")
+        return encoding.ids[: [*encoding.sequence_ids, 0].index(0)]
 
     def encode(self, text: str, limit: int) -> list[int]:
         """Adds the tokens that the model expects around a text. An empty text becomes BOS."""
@@ -85,22 +102,39 @@ class Tokenizer:
         self, messages: Messages, limit: int, tools: Any = None, template_arguments: Any = None
     ) -> list[int]:
         """Applies the template. A special token's name inside a message stays plain text."""
-        if self.template is None:
+        if (template := (tools and self.tools_template) or self.template) is None:
             raise ValueError("this model has no chat template; give it a plain prompt")
         variables = {**self.template_tokens, **chat_template.checked(template_arguments)}
-        special = [t.content for t in self.backend.get_added_tokens_decoder().values() if t.special]
+        given = {"messages": normalized(messages)}
+        if tools:
+            given["tools"] = list(chat_template.checked_tools(template, tools))
 
-        def cut(text: str) -> str:
+        def escape(text: str) -> str:
             self._check(text, limit)
-            for name in special:
-                text = text.replace(name, name[0] + _CUT + name[1:])
+            for name in self.special_tokens.values():
+                text = text.replace(name, name[0] + _ESCAPE + name[1:]) if name in text else text
             return text
 
-        variables["messages"] = map_text(cut, normalized(messages))
-        if tools:
-            variables["tools"] = map_text(cut, chat_template.checked_tools(self.template, tools))
-        pieces = chat_template.render(self.template, variables).split(_CUT)
-        return [i for p in pieces for i in self.backend.encode(p, add_special_tokens=False).ids]
+        text = chat_template.render(template, variables | map_text(escape, given))
+        backend = self._unescaping if _ESCAPE in text else self.backend
+        return backend.encode(text, add_special_tokens=False).ids
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """Those that `decode` leaves out."""
+        added = self.backend.get_added_tokens_decoder()
+        return {i: token.content for i, token in added.items() if token.special}
+
+    @functools.cached_property
+    def _unescaping(self) -> tokenizers.Tokenizer:
+        """Finds the special tokens first, and then drops the escapes from the text between them."""
+        values = json.loads(self.backend.to_str())
+        drop = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
+        steps = [drop, *filter(None, [values["normalizer"]])]
+        values["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in values["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return tokenizers.Tokenizer.from_str(json.dumps(values))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=True)
@@ -142,20 +176,3 @@ def _ids(settings: Settings, key: str) -> list[int]:
     if not all(type(each) is int for each in ids):
         raise settings.error(f"{key} must be an id or a list of ids, not {value!r}")
     return ids
-
-
-def _special_tokens(settings: Settings) -> dict[str, str]:
-    """Such as `eos_token`, each saved as a string or as an object with its content."""
-    tokens = {key: value for key, value in settings.values.items() if key.endswith("_token")}
-    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in tokens.items()}
-    return {key: text for key, text in texts.items() if isinstance(text, str)}
-
-
-def _template(folder: Path, settings: Settings) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return path.read_text("utf-8-sig")
-    template = settings.values.get("chat_template")
-    if isinstance(template, list):
-        named = [Settings(each, settings.source) for each in template if isinstance(each, dict)]
-        return {s.get("name", str): s.get("template", str) for s in named}.get("default")
-    return settings.get("chat_template", str, "") or None

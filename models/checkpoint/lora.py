@@ -10,14 +10,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jax.typing import DTypeLike
 
 from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, PREFIX, check_format
 from models.checkpoint.write import stored_name
 from models.files import hub
 from models.files.json_config import Settings
-from models.files.tensors import Expected, StoredTensor, check_tensors, list_file, read_metadata
+from models.files.tensors import (
+    Expected,
+    StoredTensor,
+    check_tensors,
+    list_file,
+    read_metadata,
+    write_tensors,
+)
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
@@ -25,13 +31,17 @@ from models.text.base import LanguageModel
 _CONFIG, _WEIGHTS = hub.ADAPTER
 _WRAPPER = "base_model.model."
 # Each of these changes what the two matrices mean.
-_VARIANTS = "use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "layer_replication"
-_KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # Of PEFT's ways to start.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "lora_bias"),
+    *("layer_replication", "alora_invocation_tokens", "trainable_token_indices"),
+    *("target_parameters", "arrow_config", "kasa_config", "monteclora_config"),
+)
+# Of PEFT's ways to start.
+_KEEP_THE_BASE = "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"
 
 
-def is_adapter(source: hub.Source) -> bool:
-    folder = Path(source).expanduser()
-    return (folder / _CONFIG).exists() and not (folder / "config.json").exists()
+def has_adapter(source: hub.Source) -> bool:
+    return (Path(source).expanduser() / _CONFIG).exists()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +56,11 @@ class Adapter:
         folder = hub.adapter_folder(source)
         settings = Settings.read(folder / _CONFIG)
         settings.choice("peft_type", {"lora": None})
-        settings.refuse(*_VARIANTS, "alora_invocation_tokens")
-        if (start := settings.values.get("init_lora_weights", True)) not in _KEEP_THE_BASE:
+        settings.refuse(*_VARIANTS)
+        if (
+            str(start := settings.values.get("init_lora_weights", True)).lower()
+            not in _KEEP_THE_BASE
+        ):
             raise settings.error(f"init_lora_weights {start!r} needs a base that it has changed")
         if not (path := folder / _WEIGHTS).exists():
             raise FileNotFoundError(f"{folder} has no {_WEIGHTS}; pickles are never loaded")
@@ -57,16 +70,24 @@ class Adapter:
         return cls(folder, settings, stored, Scheme.named(facts.get("quantize", str, "")))
 
     @property
-    def base(self) -> str:
-        return self.settings.get("base_model_name_or_path", str)
+    def base(self) -> hub.Source:
+        """A model in the adapter's own folder wins over the one that it names."""
+        if (self.folder / "config.json").exists() and any(self.folder.glob("model*.safetensors")):
+            return self.folder
+        name = self.settings.get("base_model_name_or_path", str)
+        return hub.Revision(name, self.settings.get("revision", str, "") or None)
+
+    @property
+    def rank(self) -> int:
+        return self.settings.positive("r", int, 8)
 
     @property
     def scale(self) -> float:
         root = 0.5 if self.settings.get("use_rslora", bool, False) else 1
-        return self.settings.get("lora_alpha", float) / self.settings.positive("r", int) ** root
+        return self.settings.get("lora_alpha", float, 8) / self.rank**root
 
     def check(self, model: LanguageModel) -> None:
-        rank, expected = self.settings.positive("r", int), dict[str, Expected]()
+        rank, expected = self.rank, dict[str, Expected]()
         for name, layer in linears(model).items():
             shapes = {"lora_A": (rank, layer.inputs), "lora_B": (layer.outputs, rank)}
             pair = {f"{name}.{part}.weight": Expected(shape) for part, shape in shapes.items()}
@@ -101,12 +122,11 @@ def save_adapter(
 ) -> None:
     """`config` is the base's, and the weights have their names in the model."""
     tensors = {
-        f"{_WRAPPER}{stored_name(config, name)}.weight": np.ascontiguousarray(weight)
-        for name, weight in weights.items()
+        f"{_WRAPPER}{stored_name(config, name)}.weight": weight for name, weight in weights.items()
     }
     # PEFT warns of any key in its config that it does not know, so ours go with the tensors.
     facts = {FORMAT_KEY: str(FORMAT_VERSION), "quantize": scheme.name if scheme else ""}
-    safetensors.numpy.save_file(tensors, folder / _WEIGHTS, {"format": "pt", **facts})
+    write_tensors(folder / _WEIGHTS, tensors, **facts)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

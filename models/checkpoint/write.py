@@ -4,17 +4,18 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, Checkpoint, named_parameters
 from models.files import hub
 from models.files.new_folder import new_folder
+from models.files.tensors import write_tensors
 from models.nn.linear import linears
+from models.quantization.config import CONFIG_KEYS
 from models.quantization.formats import CompressedTensors
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
@@ -31,7 +32,7 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
     if not isinstance(model, LanguageModel) or model.origin is None:
         raise TypeError(f"save takes a language model from load, not this {type(model).__name__}")
     layers, packing = linears(model), _packing(model)
-    config = {k: v for k, v in model.origin.config.items() if k != "quantization_config"}
+    config = {k: v for k, v in model.origin.config.items() if k not in CONFIG_KEYS}
     weights = {name: p.get_value() for name, p in named_parameters(model).items()}
     if packing:
         config["quantization_config"] = packing.config()
@@ -41,14 +42,16 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
             weights |= {f"{name}.{part}": each for part, each in parts.items()}
     with new_folder(folder, "save the model in another folder") as partial:
         write(config, weights, partial)
-        if source := model.origin.tokenizer_folder:
-            copy_tokenizer(source, partial)
+        copy_tokenizer(model.origin.folders, partial)
 
 
-def copy_tokenizer(source: Path, folder: Path) -> None:
-    for name in hub.TOKENIZER:
-        if (source / name).exists():
-            shutil.copyfile(source / name, folder / name)
+def copy_tokenizer(sources: Sequence[Path], folder: Path) -> None:
+    """A tokenizer's files belong together, so they all come from the first folder that has one."""
+    for names in hub.TOKENIZER, [hub.GENERATION]:
+        for source in [each for each in sources if (each / names[0]).exists()][:1]:
+            for name in (name for name in names if (source / name).exists()):
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(source / name, folder / name)
 
 
 def _packing(model: LanguageModel) -> CompressedTensors | None:
@@ -77,8 +80,8 @@ def stored_name(config: Mapping[str, Any], name: str) -> str:
 
 def write(config: Mapping[str, Any], weights: Mapping[str, np.ndarray], folder: Path) -> None:
     """`config` is what config.json holds, and the weights have their names in the model."""
-    tensors = {stored_name(config, name): np.ascontiguousarray(w) for name, w in weights.items()}
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    tensors = {stored_name(config, name): weight for name, weight in weights.items()}
+    write_tensors(folder / "model.safetensors", tensors)
     dtype = next(w for name, w in weights.items() if _EMBEDDING.search(name)).dtype.name
     facts = {"tie_word_embeddings": "lm_head.weight" not in weights, FORMAT_KEY: FORMAT_VERSION}
     complete = {**config, **facts, "dtype": dtype, "torch_dtype": dtype}

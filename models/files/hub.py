@@ -1,5 +1,6 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -14,13 +15,16 @@ type Source = str | os.PathLike[str]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 PREPROCESSOR = "preprocessor_config.json"
+TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER = [
-    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    TOOLS_TEMPLATE,
 ]
+GENERATION = "generation_config.json"
 
 
 class _LateBar(tqdm):
@@ -30,6 +34,17 @@ class _LateBar(tqdm):
         super().__init__(*arguments, **options | {"delay": 1})
 
 
+@dataclasses.dataclass(frozen=True)
+class Revision(os.PathLike[str]):
+    """A hub id at a branch, tag or commit. A folder has no revisions."""
+
+    source: str
+    name: str | None
+
+    def __fspath__(self) -> str:
+        return self.source
+
+
 def config_file(source: Source) -> Path:
     """Fetches config.json alone, so that an unusable model costs no long download."""
     download = functools.partial(huggingface_hub.hf_hub_download, filename="config.json")
@@ -37,26 +52,26 @@ def config_file(source: Source) -> Path:
 
 
 def folder(source: Source, weights: bool = True) -> Path:
-    return _snapshot(
-        source, ["config.json", PREPROCESSOR, *TOKENIZER, *(_WEIGHTS if weights else ())]
-    )
+    files = ["config.json", PREPROCESSOR, GENERATION, *TOKENIZER]
+    return snapshot(source, files + _WEIGHTS if weights else files)
 
 
 def adapter_folder(source: Source) -> Path:
-    return _snapshot(source, [*ADAPTER, *TOKENIZER])
+    return snapshot(source, [*ADAPTER, GENERATION, *TOKENIZER])
 
 
-def _snapshot(source: Source, files: list[str]) -> Path:
+def snapshot(source: Source, files: list[str]) -> Path:
     options: Any = {"allow_patterns": files, "tqdm_class": _LateBar}
     return _find(source, "", functools.partial(huggingface_hub.snapshot_download, **options))
 
 
-def _find(source: Source, name: str, download: Callable[[str], Any]) -> Path:
+def _find(source: Source, name: str, download: Callable[..., Any]) -> Path:
+    revision = source.name if isinstance(source, Revision) else None
     source, path = os.fspath(source), Path(source).expanduser()
     if source and path.is_dir():
         return path / name
     try:
-        return Path(download(source))
+        return Path(download(source, revision=revision))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise OSError(

@@ -3,11 +3,16 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 _REQUIRED: Any = object()
+
+
+def one_of(options: Iterable[object]) -> str:
+    *others, last = map(str, options)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Settings:
     def choice[T](self, key: str, options: Mapping[str, T], default: str = _REQUIRED) -> T:
         name = self.get(key, str, default)
         if name.lower() not in options:
-            raise self.error(f"{key} {name!r} is not supported; these are: {', '.join(options)}")
+            raise self.error(f"{key} {name!r} is not supported; it must be {one_of(options)}")
         return options[name.lower()]
 
     def refuse(self, *keys: str) -> None:

@@ -1,15 +1,16 @@
-"""Lists, checks and reads the tensors of a folder of safetensors files, one at a time."""
+"""Lists, checks, reads and writes the tensors of safetensors files."""
 
 import dataclasses
 import json
 import math
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from models.files.json_config import Settings
 
@@ -40,9 +41,36 @@ class StoredTensor:
     def read(self) -> np.ndarray:
         if dtype := _READ_BY_NUMPY.get(self.dtype):
             values = np.fromfile(self.file, dtype, math.prod(self.shape), offset=self.start)
-            return values.reshape(self.shape)
-        with _open(self.file) as file:
-            return file.get_tensor(self.name)
+        else:
+            with _open(self.file) as file:
+                values = file.get_tensor(self.name)
+        if jnp.issubdtype(values.dtype, jnp.floating) and not _is_finite(values):
+            raise ValueError(f"{self.file}: {self.name} holds NaN or infinity")
+        return values.reshape(self.shape)
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    """By the largest value of each sign, found among integers, which NumPy does far faster."""
+    words = (values.view(f"{kind}{values.itemsize}") for kind in "iu")
+    return all(np.isfinite(np.array(each.max(initial=0)).view(values.dtype)) for each in words)
+
+
+def checksum(stored: Mapping[str, StoredTensor]) -> int:
+    total = 0
+    for name in sorted(stored):
+        total = zlib.crc32(stored[name].read().ravel().view(np.uint8).data, total)
+    return total
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> None:
+    arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    path.touch()
+    mode = path.stat().st_mode  # The library's own ignores the umask, and lets nobody else read.
+    try:
+        safetensors.numpy.save_file(arrays, path, {"format": "pt", **metadata})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    path.chmod(mode)
 
 
 def list_tensors(folder: Path) -> list[StoredTensor]:

@@ -23,7 +23,7 @@ class Dropout:
         sharding = jax.typeof(x).sharding
         explicit = sharding if sharding.mesh.explicit_axes else None
         keeps = jax.random.bernoulli(self.key, 1 - self.rate, x.shape, out_sharding=explicit)
-        return jnp.where(keeps, x / jnp.float32(1 - self.rate), 0).astype(x.dtype)
+        return jnp.where(keeps, x.astype(jnp.float32) / (1 - self.rate), 0).astype(x.dtype)
 
     def branch(
         self, last: Callable[..., jax.Array], x: jax.Array, residual: jax.Array

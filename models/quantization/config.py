@@ -1,18 +1,24 @@
 """Reads config.json's `quantization_config`, and refuses by name what is not supported."""
 
-from models.files.json_config import Settings
+from models.files.json_config import Settings, one_of
 from models.quantization.formats import Awq, CompressedTensors, Gptq, Packing
 from models.quantization.scheme import GROUP_SIZES
 
+CONFIG_KEYS = "quantization_config", "compression_config"  # The second is an older name.
+
 
 def parse_packing(config: Settings) -> Packing | None:
-    if not (settings := config.section("quantization_config")).values:
+    key = next((key for key in CONFIG_KEYS if config.values.get(key)), None)
+    if key is None:
         return None
+    settings = config.section(key)
     parsers = {"gptq": _parse_gptq, "awq": _parse_awq, "compressed-tensors": _parse_compressed}
     method = settings.get("quant_method", str, "an unnamed method")
+    if key == "compression_config":
+        method = "compressed-tensors"
     if method.lower() not in parsers:
         raise settings.error(
-            f"weights quantized with {method} are not supported; these are: {', '.join(parsers)}"
+            f"weights quantized with {method} are not supported; use {one_of(parsers)}"
         )
     return parsers[method.lower()](settings)
 
@@ -33,7 +39,8 @@ def _parse_awq(settings: Settings) -> Packing:
 
 
 def _parse_compressed(settings: Settings) -> Packing:
-    settings.refuse("kv_cache_scheme", "transform_config", "sparsity_config")
+    settings.refuse("kv_cache_scheme", "transform_config")
+    settings.section("sparsity_config").choice("format", {"dense": None}, "dense")
     forms = {f"{kind}-quantized": kind == "pack" for kind in ("pack", "float", "int", "naive")}
     packed, groups = settings.choice("format", forms), settings.section("config_groups")
     if len(groups.values) != 1:
@@ -53,11 +60,11 @@ def _parse_compressed(settings: Settings) -> Packing:
 
 def _bits(settings: Settings, key: str, *known: int) -> int:
     if (bits := settings.get(key, int)) not in known:
-        raise settings.error(f"{key} {bits} is not supported, only {' and '.join(map(str, known))}")
+        raise settings.error(f"{key} {bits} is not supported; it must be {one_of(known)}")
     return bits
 
 
 def _group_size(settings: Settings) -> int | None:
     if (size := settings.get("group_size", int, 128)) not in (*GROUP_SIZES, -1):
-        raise settings.error(f"group_size {size} is not supported, only 32, 64, 128 and -1")
+        raise settings.error(f"group_size {size} is not supported; it must be 32, 64, 128 or -1")
     return None if size == -1 else size

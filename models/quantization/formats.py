@@ -57,7 +57,7 @@ class Packing:
 
     def unpack(self, words: jax.Array, count: int) -> jax.Array:
         """The first `count` signed codes along the last axis."""
-        shifts = jnp.arange(0, 32, self.bits, dtype=jnp.int32)
+        shifts = jnp.arange(0, 32, self.bits, dtype=jnp.int32)[None, None]
         codes = (words[..., None] >> shifts & 2**self.bits - 1) - 2 ** (self.bits - 1)
         return codes.reshape(len(words), -1)[:, :count].astype(jnp.int8)
 

@@ -18,13 +18,13 @@ from models.text.cache import Cache, LayerCache, Rows
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """What `models.save` needs besides the weights.
+    """What `models.save` needs besides the weights. The `folders` have the tokenizer.
 
     All origins are equal, so that models from two folders have the same pytree structure.
     """
 
     config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)  # Of config.json.
-    tokenizer_folder: Path | None = dataclasses.field(default=None, compare=False, repr=False)
+    folders: tuple[Path, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
 
 class LanguageModel(nnx.Module):

@@ -121,7 +121,7 @@ class GPT(LanguageModel):
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
-        return self.wte(tokens) + self.wpe(positions), ()
+        return self.wte(tokens) + self.wpe(positions.reshape(-1, tokens.shape[1])), ()
 
     def blocks(self) -> Any:
         return self.h

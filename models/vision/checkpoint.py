@@ -10,14 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from flax import nnx
 from jax.typing import DTypeLike
 
 from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, check_format, resolve_dtype
 from models.files import hub
 from models.files.json_config import Settings
-from models.files.tensors import Expected, check_tensors, list_tensors
+from models.files.tensors import Expected, check_tensors, list_tensors, write_tensors
 from models.nn.layers import Init, named
 from models.vision import resnet
 from models.vision.layers import Classifier, Conv
@@ -114,12 +113,10 @@ def save(
     """`config` is what config.json holds, and the weights have their names in the model."""
     settings = Settings(config, "model")
     tensors = {
-        _stored_name(settings, name): np.ascontiguousarray(
-            w.transpose(_TO_STORED) if w.ndim == 4 else w
-        )
+        _stored_name(settings, name): w.transpose(_TO_STORED) if w.ndim == 4 else w
         for name, w in weights.items()
     }
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    write_tensors(folder / "model.safetensors", tensors)
     for name, values in ("config.json", config), (hub.PREPROCESSOR, preprocessing.config()):
         text = json.dumps({**values, FORMAT_KEY: FORMAT_VERSION}, indent=2)
         (folder / name).write_text(text + "\n")

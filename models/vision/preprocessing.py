@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,22 @@ from models.files.json_config import Settings
 FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF"
 MOST_PIXELS = 4096  # On a side of a model's input.
 _FILTERS = {each.name.lower(): each for each in Image.Resampling}
+_OLD_KEY = "feature_extractor_type"
+_HALVES = {"image_mean": 0.5, "image_std": 0.5}
+_CROPPED = {"do_center_crop": True, "crop_size": 224}
+_CLIP = _CROPPED | {
+    "size": {"shortest_edge": 224},
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+# What an absent key means to each of transformers' image processors.
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "convnext": _HALVES | {"size": {"shortest_edge": 384}, "crop_pct": 224 / 256},
+    "vit": _HALVES | {"size": {"height": 224, "width": 224}, "resample": 2},
+    "deit": _HALVES | _CROPPED | {"size": {"height": 256, "width": 256}},
+    "bit": _CLIP,
+    "clip": _CLIP,
+}
 
 
 def read_image(path: Path) -> Image.Image:
@@ -23,8 +40,8 @@ def read_image(path: Path) -> Image.Image:
     try:
         with Image.open(path, formats=FORMATS) as stored:
             image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode == "F" or image.mode.startswith("I"):
+            image = _eight_bits(image, stored.format)
         if image.has_transparency_data:
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
@@ -35,6 +52,22 @@ def read_image(path: Path) -> Image.Image:
     except Exception as error:  # Each of Pillow's decoders has its own kinds.
         cause = getattr(error, "strerror", None) or error
         raise ValueError(f"{path} cannot be read: {cause}") from None
+
+
+def _eight_bits(image: Image.Image, kind: str | None) -> Image.Image:
+    """Of a deeper grey image, which `convert` would clip. Only 16 bits say what white is."""
+    values = np.asarray(image)
+    if image.mode.startswith("I;16") or (image.mode, kind) == ("I", "PPM"):
+        grey = Image.fromarray((values >> 8).astype(np.uint8))
+        if (clear := image.info.get("transparency")) is not None:
+            grey.putalpha(Image.fromarray(values != clear))
+        return grey
+    if image.mode == "I" and values.min() >= 0 and values.max() <= 255:
+        return image.convert("L")
+    raise ValueError(
+        f"its pixels are {values.dtype} from {values.min():g} to {values.max():g}, which does not "
+        "say what white is; save it with 8 or 16 unsigned bits"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,20 +81,34 @@ class Preprocessing:
     std: tuple[float, ...]
     scale: float = 1 / 255
     rounds: bool = False  # An odd margin is halved to the even number, as timm does, not down.
+    trimmed: tuple[int, int] | None = None  # A crop before `crop`, which rounds on its own.
+
+    def __post_init__(self) -> None:
+        room = self.trimmed or np.broadcast_to(self.resized, 2)
+        if any(np.greater(self.crop, room)):
+            raise ValueError(f"a crop of {self.crop} pixels exceeds the resized image")
 
     @classmethod
     def parse(cls, settings: Settings, channels: int) -> "Preprocessing":
         """From transformers' preprocessor_config.json."""
+        key = "image_processor_type" if "image_processor_type" in settings.values else _OLD_KEY
+        name = re.sub("(ImageProcessor|FeatureExtractor).*", "", settings.get(key, str, "ConvNext"))
+        usual = Settings({key: name}, settings.source).choice(key, _PROCESSORS)
+        given = {key: value for key, value in settings.values.items() if value is not None}
+        settings = Settings(usual | given, settings.source)
+        settings.refuse("do_pad")
         if not settings.get("do_resize", bool, True):
             raise settings.error("do_resize must be true, so that all images get one size")
-        resized = _size(settings, "size")
+        crop = resized = _size(settings, "size", squares="height" in usual["size"])
+        trimmed = None
+        if "crop_pct" in usual and isinstance(crop, int):  # ConvNeXt's, which ResNets use.
+            resized = int(crop / _share(settings, 224 / 256)) if crop < 384 else (crop, crop)
+            crop = trimmed = crop, crop
         if settings.get("do_center_crop", bool, False):
-            crop = _size(settings, "crop_size")
-        else:
-            crop = resized
-            if isinstance(resized, int):  # ConvNeXt's processor, which ResNets use.
-                share = _share(settings, 224 / 256)
-                resized = int(resized / share) if resized < 384 else (resized, resized)
+            crop = _size(settings, "crop_size", squares=True)
+        trimmed = None if trimmed == crop else trimmed
+        if isinstance(crop, int):
+            raise settings.error("a shortest_edge needs a crop, so that all images get one size")
         filters = {str(each.value): each for each in _FILTERS.values()}
         resample = Settings({"resample": str(settings.get("resample", int, 3))}, settings.source)
         normalizes, rescales = (
@@ -70,10 +117,11 @@ class Preprocessing:
         statistics = settings if normalizes else Settings({"image_mean": 0, "image_std": 1}, "")
         return cls(
             resized,
-            (crop, crop) if isinstance(crop, int) else crop,
+            crop,
             resample.choice("resample", filters),
             *_statistics(statistics, "image_mean", "image_std", channels),
             settings.positive("rescale_factor", float, 1 / 255) if rescales else 1,
+            trimmed=trimmed,
         )
 
     @classmethod
@@ -122,8 +170,10 @@ class Preprocessing:
         else:
             resized = list(self.resized[::-1])
         crop, edges = self.crop[::-1], []
-        for side, full, kept in zip(image.size, resized, crop, strict=True):
-            margin = (round if self.rounds else math.floor)(max(full - kept, 0) / 2)
+        sizes = image.size, resized, (self.trimmed or self.crop)[::-1], crop
+        for side, full, trimmed, kept in zip(*sizes, strict=True):
+            halved = round if self.rounds else math.floor
+            margin = halved((full - trimmed) / 2) + halved((trimmed - kept) / 2)
             edges.append([min(edge * side / full, side) for edge in (margin, margin + kept)])
         # Resizing only what is kept bounds the memory that a very long image takes.
         (left, right), (top, bottom) = edges
@@ -132,16 +182,21 @@ class Preprocessing:
         return np.asarray(image.resize(crop, self.resample, box)).reshape(*self.crop, -1)
 
     def normalized(self, pixels: jax.Array) -> jax.Array:
-        mean, std = (np.array(each, np.float32) for each in (self.mean, self.std))
+        mean, std = (
+            np.array(each, np.float32, ndmin=pixels.ndim) for each in (self.mean, self.std)
+        )
         return (pixels.astype(jnp.float32) * self.scale - mean) / std
 
 
-def _size(settings: Settings, key: str) -> int | tuple[int, int]:
+def _size(settings: Settings, key: str, squares: bool) -> int | tuple[int, int]:
+    """A bare number is a square's side, or else the shorter side."""
     if not isinstance(settings.values.get(key), dict):
-        return settings.positive(key, int, most=MOST_PIXELS)
+        side = settings.positive(key, int, most=MOST_PIXELS)
+        return (side, side) if squares else side
     sides = settings.section(key)
+    sides.refuse("longest_edge", "max_height", "max_width")
     if sides.values.get("shortest_edge"):
-        return _size(sides, "shortest_edge")
+        return _size(sides, "shortest_edge", squares=False)
     height, width = (sides.positive(side, int, most=MOST_PIXELS) for side in ("height", "width"))
     return height, width
 

@@ -9,10 +9,12 @@ from pallas_kernels.activation import kernel, reference
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.gpu import elementwise
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
 
 
+@standard_promotion()
 def silu(x: jax.Array, *, implementation: Implementation = "auto") -> jax.Array:
     """Returns `x * sigmoid(x)`, for any shape.
 
@@ -22,6 +24,7 @@ def silu(x: jax.Array, *, implementation: Implementation = "auto") -> jax.Array:
     return _activate("silu", implementation, "silu", {"x": x})
 
 
+@standard_promotion()
 def gelu(
     x: jax.Array, approximate: bool = True, *, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -29,6 +32,7 @@ def gelu(
     return _activate("gelu", implementation, "gelu" if approximate else "gelu_exact", {"x": x})
 
 
+@standard_promotion()
 def swiglu(
     gate: jax.Array, up: jax.Array | None = None, *, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -40,6 +44,7 @@ def swiglu(
     return _gated("swiglu", implementation, "silu", gate, up)
 
 
+@standard_promotion()
 def geglu(
     gate: jax.Array,
     up: jax.Array | None = None,

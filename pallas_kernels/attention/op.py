@@ -14,11 +14,13 @@ from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.paging import Rows
 from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, MAX_HEAD_DIM, PAGE_MULTIPLE
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_pair, check_same_float_dtype, check_shape, checked_integers
 from pallas_kernels.sharding import over_batch
 
 
+@standard_promotion()
 def flash_attention(
     q: jax.Array,
     k: jax.Array,
@@ -116,6 +118,7 @@ def flash_attention(
     return over_batch(attend, q, k, v, mask, rope, dropout, batched=batched)
 
 
+@standard_promotion()
 def decode_attention(
     q: jax.Array,
     k_cache: jax.Array,
@@ -166,6 +169,7 @@ def decode_attention(
     return over_batch(attend, q, k_cache, v_cache, lengths, tuple(new or ()), batched=[True] * 5)
 
 
+@standard_promotion()
 def paged_attention(
     q: jax.Array,
     k_pages: jax.Array,

@@ -8,10 +8,12 @@ from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.conv import passes, reference
 from pallas_kernels.conv.window import Padding, Pair, checked_window
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
 
 
+@standard_promotion()
 def conv2d(
     x: jax.Array,
     w: jax.Array,

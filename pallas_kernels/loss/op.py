@@ -6,12 +6,14 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.loss import chunks, reference
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype, checked_integers
 from pallas_kernels.sharding import over_batch
 
 _IGNORED = -100
 
 
+@standard_promotion()
 def linear_cross_entropy(
     x: jax.Array,
     w: jax.Array,

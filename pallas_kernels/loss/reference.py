@@ -5,6 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.promotion import standard_promotion
+
 
 @functools.partial(jax.jit, static_argnames="transpose_w")
 def total_loss(
@@ -22,6 +24,7 @@ def _logits(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 @_logits.defjvp
+@standard_promotion()
 def _logits_jvp(
     operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:

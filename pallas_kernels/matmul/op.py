@@ -12,6 +12,7 @@ from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.route import solve
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_pair, check_same_float_dtype, check_shape
@@ -23,6 +24,7 @@ _QKV = "wq", "wk", "wv"
 _FUSED_ROPE_HEAD_DIMS = (32, 64, 128)  # Tiles hold whole heads of these sizes.
 
 
+@standard_promotion()
 def matmul(
     a: jax.Array,
     b: jax.Array,
@@ -85,6 +87,7 @@ def matmul(
     return over_batch(multiply, a, b, bias, residual, scale, batched=marks)
 
 
+@standard_promotion()
 def quant_matmul(
     x: jax.Array | Quantized,
     w: Quantized,
@@ -128,6 +131,7 @@ def quant_matmul(
     )
 
 
+@standard_promotion()
 def gated_matmul(
     x: jax.Array,
     w_gate: jax.Array | Quantized,
@@ -163,6 +167,7 @@ def gated_matmul(
     return over_batch(multiply, x, w_gate, w_up, scale, batched=(x.ndim > 1, False, False, False))
 
 
+@standard_promotion()
 def qkv_projection(
     x: jax.Array,
     weights: Sequence[jax.Array | Quantized],

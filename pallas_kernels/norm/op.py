@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.norm import backward, forward, reference, rotation
 from pallas_kernels.norm.reference import Options
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
 
 
+@standard_promotion()
 def rms_norm(
     x: jax.Array,
     scale: jax.Array,
@@ -47,6 +49,7 @@ def rms_norm(
     return _normalize("rms_norm", implementation, options, x, scale, None, residual, rope)
 
 
+@standard_promotion()
 def layer_norm(
     x: jax.Array,
     scale: jax.Array,

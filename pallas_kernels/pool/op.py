@@ -10,10 +10,12 @@ from pallas_kernels.conv.window import Padding, Pair, checked_window
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.gpu import elementwise
 from pallas_kernels.pool import kernel, reference
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype
 from pallas_kernels.sharding import over_batch
 
 
+@standard_promotion()
 def max_pool(
     x: jax.Array,
     window: Pair,
@@ -40,6 +42,7 @@ def max_pool(
     return _pool("max_pool", implementation, x, bind({"window": slides}, *passes), obstacle)
 
 
+@standard_promotion()
 def avg_pool(
     x: jax.Array,
     window: Pair,

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.quant import calibration, reference, rounding
 from pallas_kernels.quant.quantized import Bits, Quantized, checked_scheme
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 
 
+@standard_promotion()
 def quantize(
     w: jax.Array,
     bits: Bits = 4,
@@ -45,6 +47,7 @@ def quantize(
     return _quantize(w, input_moments, bits, group_size, symmetric, axis, dtype)
 
 
+@standard_promotion()
 def dequantize(q: Quantized) -> jax.Array:
     """Returns the array that `q` stands for, with the very values that the kernels multiply by."""
     if not isinstance(q, Quantized):

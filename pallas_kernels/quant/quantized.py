@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import cdiv, check_shape, pad_to_multiple
 
 Bits = Literal[4, 8, "fp8"]
@@ -35,6 +36,7 @@ class Quantized:
     _k: int = jax.tree.static()
 
     @classmethod
+    @standard_promotion()
     def from_codes(
         cls,
         codes: jax.Array,
@@ -65,6 +67,7 @@ class Quantized:
         return cls(words, scales, zero_points, bits, group_size, axis, k)
 
     @property
+    @standard_promotion()
     def codes(self) -> jax.Array:
         """Unpacked, as `from_codes` takes them."""
         return jnp.moveaxis(unpack(self._words, self.bits)[..., : self._k], -1, self.axis)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.sampling import kernel, reference
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
@@ -14,6 +15,7 @@ from pallas_kernels.sharding import over_batch
 _MOST_TOKENS = 2**24  # Top-k counts them in float32.
 
 
+@standard_promotion()
 def sample(
     logits: jax.Array,
     keys: jax.Array,

@@ -20,7 +20,7 @@ def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array
 def _search(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
     found = jnp.zeros_like(needed, jnp.int32)
     for shift in reversed(range(0, BITS * PASSES, BITS)):
-        limits = found[:, None] + (jnp.arange(1, 2**BITS, dtype=jnp.int32) << shift)
+        limits = found[:, None] + (jnp.arange(1, 2**BITS, dtype=jnp.int32)[None] << shift)
         below = jnp.where(order[:, None] < limits[:, :, None], weights[:, None], 0).sum(axis=2)
         found += (below < needed[:, None]).sum(axis=1, dtype=jnp.int32) << shift
     return found

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.loss.op import checked_labels
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype
 from pallas_kernels.sharding import over_batch
 from pallas_kernels.softmax import kernel, reference
@@ -15,6 +16,7 @@ from pallas_kernels.softmax import kernel, reference
 _DESIGN = "rows in registers, or long ones in chunks"
 
 
+@standard_promotion()
 def softmax(x: jax.Array, *, implementation: Implementation = "auto") -> jax.Array:
     """Returns the softmax of `x[..., width]` over the last axis, in `x`'s dtype.
 
@@ -24,11 +26,13 @@ def softmax(x: jax.Array, *, implementation: Implementation = "auto") -> jax.Arr
     return _softmax("softmax", implementation, x, log=False)
 
 
+@standard_promotion()
 def log_softmax(x: jax.Array, *, implementation: Implementation = "auto") -> jax.Array:
     """Returns the logarithm of `softmax(x)`, without rounding the probabilities first."""
     return _softmax("log_softmax", implementation, x, log=True)
 
 
+@standard_promotion()
 def cross_entropy(
     logits: jax.Array, labels: ArrayLike, *, implementation: Implementation = "auto"
 ) -> jax.Array:

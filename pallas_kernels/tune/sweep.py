@@ -20,6 +20,7 @@ from pallas_kernels.matmul.quantized.gemv import Packed
 from pallas_kernels.matmul.sm80 import gemm as sm80
 from pallas_kernels.matmul.sm90 import split_k
 from pallas_kernels.matmul.tuned import Request
+from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.target import Target
 
 _SOLVERS: dict[str, Callable[..., Any]] = {
@@ -91,6 +92,7 @@ def _random(request: Request) -> Any:
     return jax.tree.map(draw, request.operands)
 
 
+@standard_promotion()
 def _reference(request: Request) -> Callable[..., tuple[jax.Array, ...]]:
     solve: Any = quant_reference.solve if "quant" in request.kernel else reference.solve
     if len(request.operands) > 1:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 
 from infer import classify
 from models.files.json_config import Settings
@@ -44,6 +45,25 @@ def test_every_kind_of_photo_gives_the_same_pixels(tmp_path):
     assert np.all(
         np.array(read_image(saved(tmp_path, "clear.png", Image.new("LA", (2, 2))))) == 255
     )
+
+
+def test_deep_grey_is_read_right_or_refused(tmp_path):
+    grey = PIXELS[..., 0]
+    for name, values in ("a.tif", np.int32(grey)), ("a.pgm", np.uint16(grey) * 257):
+        file = saved(tmp_path, name, Image.fromarray(values))
+        np.testing.assert_array_equal(read_image(file), np.dstack([grey] * 3))
+    for values in np.int32(grey) << 16, np.float32(grey) / 255:
+        with pytest.raises(ValueError, match=r"b\.tif cannot be read: .* what white is"):
+            read_image(saved(tmp_path, "b.tif", Image.fromarray(values)))
+
+
+def test_the_pixels_of_transformers_processors():
+    stored = load_file(FIXTURES / "processors.safetensors")
+    image = Image.fromarray(stored.pop("image"))
+    for settings, expected in stored.items():
+        preprocessing = Preprocessing.parse(Settings(json.loads(settings), ""), 3)
+        ours = preprocessing.normalized(preprocessing.pixels(image))
+        np.testing.assert_allclose(ours, expected, atol=0.02, err_msg=settings)  # One grey level.
 
 
 def test_resizing_and_cropping():

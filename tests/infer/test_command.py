@@ -31,9 +31,23 @@ def test_flags_win_wherever_they_stand():
     assert (command.temperature, command.top_k, command.max_new_tokens) == (0, 7, 128)
 
 
-@pytest.mark.parametrize("text", ["a: b", "null", "007", "[x]", "", " a ", "${HOME}", "#", "-"])
-def test_text_stays_text(text):
-    assert settings("--prompt", text).prompt == text
+TEXTS = ["a: b", "null", "007", "[INST]", "{}", " a ", "${HOME}", "#", "-", "-x", "---", "no", "~"]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_text_stays_text(text, tmp_path):
+    values = {"prompt": text, "system": text, "stop": text}
+    (tmp_path / "one.yaml").write_text(json.dumps(values))
+    (tmp_path / "list.yaml").write_text(json.dumps(values | {"stop": [text]}))
+    flags = [each for key in values for each in (f"--{key}", text)]
+    for arguments in flags, *(["--config", str(file)] for file in tmp_path.iterdir()):
+        command = settings(*arguments)
+        assert (command.prompt, command.system, command.stops) == (text, text, (text,))
+
+
+def test_null_in_a_file_is_the_default(tmp_path):
+    (tmp_path / "a.yaml").write_text("system: null\nmodel: ~\ntemperature:\nstop: Null\nseed: NULL")
+    assert settings("--config", str(tmp_path / "a.yaml"), "--prompt", "") == Command()
 
 
 def test_stop_flags():

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import models
 import pallas_kernels as pk
 from infer import Engine, Request
 from tests.checkpoints import edit_json, with_chat, with_tokenizer
@@ -209,3 +210,15 @@ def test_no_new_tokens(engine):
 def test_bad_input_is_refused_at_once(engine, prompt, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         engine.stream(prompt, **options)
+
+
+def test_logits_that_are_not_finite_are_an_error(folder):
+    engine = small_engine(folder)
+    model = models.load(folder, "float32")
+    engine.update_weights(jax.tree.map(lambda weight: weight * np.nan, model))
+    with pytest.raises(FloatingPointError, match="not finite after 2 tokens"):
+        engine.generate("ab", max_new_tokens=1)
+    with pytest.raises(FloatingPointError):
+        list(engine.stream("ab", max_new_tokens=1))
+    engine.update_weights(model)
+    assert len(engine.generate("ab", max_new_tokens=1)[0].token_ids) == 1

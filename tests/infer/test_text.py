@@ -107,3 +107,16 @@ def test_tools_their_calls_and_template_arguments():
     assert tokenizer.decode(ids) == '[{"name": "é"}]!|hi|Bonn<end>|9'
     with pytest.raises(ValueError, match="does not use tools"):
         Tokenizer(backend, template=TEMPLATE).encode_chat(HELLO, 99, [{"name": "f"}])
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<end>", "ab"), ("b<end>c", "a"), ("<end>d", "abc"), ("<end>x", "abcd"), ("bc", "a")],
+)
+def test_a_stop_string_can_name_a_special_token(stop, text):
+    backend = byte_tokenizer().backend
+    backend.add_special_tokens(["<end>"])
+    pieces, completion = transcribe(
+        Tokenizer(backend), [40], backend.encode("ab<end>c<end>d").ids, stop
+    )
+    assert "".join(pieces) == completion.text == text

@@ -137,7 +137,9 @@ def test_the_reference_agrees_with_jax():
 def test_rope_angles_are_float32():
     cos, sin = pk.rope_tables(np.array([4095]), 64)
     angles = 4095 * 10_000.0 ** -(np.arange(32) / 32)
-    np.testing.assert_allclose(cos[0] + 1j * sin[0], np.exp(1j * angles), atol=1e-3)
+    np.testing.assert_allclose(
+        np.array(cos[0]) + 1j * np.array(sin[0]), np.exp(1j * angles), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ def operands(lengths, capacity, heads, kv_heads, head_dim, dtype=jnp.bfloat16):
     lengths = jnp.array(lengths)
     cache = (len(lengths), capacity, kv_heads, head_dim)
     q, *caches = normals((len(lengths), heads, head_dim), cache, cache, dtype=dtype)
-    valid = (jnp.arange(capacity) < lengths[:, None])[:, :, None, None]
+    valid = (jnp.arange(capacity)[None] < lengths[:, None])[:, :, None, None]
     return q, *(jnp.where(valid, x, jnp.nan) for x in caches), lengths
 
 

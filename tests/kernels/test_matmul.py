@@ -153,7 +153,7 @@ def test_the_reference_is_the_formula():
     with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
         y, gated = pk.matmul(a, b, bias, "relu", residual), pk.gated_matmul(a, b, 2 * b)
     product = np.asarray(a) @ np.asarray(b)
-    np.testing.assert_allclose(y, np.maximum(product + bias, 0) + residual, atol=1e-5)
+    np.testing.assert_allclose(y, np.maximum(product + bias[None], 0) + residual, atol=1e-5)
     np.testing.assert_allclose(gated, 2 * product**2 / (1 + np.exp(-product)), atol=1e-4)
 
 

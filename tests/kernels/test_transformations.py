@@ -59,7 +59,7 @@ def each(*names):
 def scalar(function):
     def loss(*operands):
         result = function(*operands)
-        return (result.astype(jnp.promote_types(result.dtype, jnp.float32)) ** 2).mean()
+        return (result.astype(jnp.float32 if result.itemsize < 4 else result.dtype) ** 2).mean()
 
     return loss
 

@@ -1,5 +1,8 @@
 """Checkpoints and adapters that other projects' own code wrote. See fixtures/make_quantized.py."""
 
+import shutil
+
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -7,8 +10,10 @@ from safetensors.numpy import load_file
 
 import models
 import pallas_kernels as pk
+from infer.text.tokenizer import Tokenizer
+from models.loading import load_with_folders
 from models.nn.linear import linears
-from tests.checkpoints import CHECKPOINTS, QUANTIZED, copy_checkpoint, edit_json
+from tests.checkpoints import CHECKPOINTS, QUANTIZED, copy_checkpoint, edit_json, with_tokenizer
 from tests.models.test_checkpoints import (
     assert_matches_transformers,
     edit_tensors,
@@ -91,6 +96,41 @@ def test_an_adapter_gives_pefts_logits():
     assert np.abs(logits_of(beside, tokens) - logits).max() < unadapted / 10
 
 
+def test_an_adapter_s_folder_as_trainers_save_it(tmp_path, monkeypatch):
+    base, adapter = (with_tokenizer(name, tmp_path, QUANTIZED) for name in ("base", "lora"))
+    edit_json(base / "config.json", lambda config: config.update(bos_token_id=3, eos_token_id=4))
+    edit_json(base / "generation_config.json", lambda config: config.update(eos_token_id=[5]))
+    edit_json(adapter / "tokenizer_config.json", lambda config: config.update(eos_token="<end>"))
+    changes = {"base_model_name_or_path": "a/b", "revision": "v2", "init_lora_weights": "mica"}
+    edit_json(adapter / "adapter_config.json", lambda config: config.update(changes))
+    revisions = {("a/b", "v2"): base}
+    for name in "snapshot_download", "hf_hub_download":
+
+        def download(source, revision, filename="", **_):
+            return revisions[source, revision] / filename
+
+        monkeypatch.setattr(huggingface_hub, name, download)
+    model, folders = load_with_folders(adapter, "float32")
+    models.save(model, tmp_path / "merged")
+    for tokenizer in Tokenizer.read(*folders), Tokenizer.read(tmp_path / "merged"):
+        assert (tokenizer.bos_id, tokenizer.eos_ids) == (3, {4, 5, 27})
+
+
+def test_an_adapter_beside_its_base_is_applied(tmp_path):
+    folder = shutil.copytree(QUANTIZED / "lora", copied("base", tmp_path), dirs_exist_ok=True)
+    tokens, logits = expected(QUANTIZED / "lora")
+    np.testing.assert_allclose(logits_of(models.load(folder, "float32"), tokens), logits, atol=1e-4)
+
+
+def test_compressed_tensors_under_its_older_key_and_with_dense_sparsity(tmp_path):
+    def rename(config):
+        dense = {"sparsity_config": {"format": "dense", "global_sparsity": 0.1}}
+        config["compression_config"] = config.pop("quantization_config") | dense
+
+    edit_json((folder := copied("compressed-int4", tmp_path)) / "config.json", rename)
+    assert_matches_transformers(folder)
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
@@ -118,7 +158,7 @@ def test_unsupported_schemes(name, change, message, tmp_path):
     [
         ("qzeros", None, "the weights lack layers.0.mlp.up_proj.qzeros"),
         ("qweight", np.float32, "qweight is stored as F32"),
-        ("scales", lambda x: x * np.float16("nan"), "up_proj has scales that are not finite"),
+        ("scales", lambda x: x * np.float16("nan"), "up_proj.scales holds NaN or infinity"),
         ("g_idx", lambda x: x + 1, "g_idx does not give groups of equal size"),
         ("bias", lambda x: x + 1, "no place for the tensor layers.0.mlp.up_proj.bias"),
     ],
@@ -157,5 +197,5 @@ def test_what_cannot_be_quantized(tmp_path):
     folder = copied("base", tmp_path)
     weight = load_file(folder / "model.safetensors")[f"{UP}.weight"]
     edit_tensors(folder, lambda tensors: tensors | {f"{UP}.weight": np.full_like(weight, np.inf)})
-    with pytest.raises(ValueError, match=r"up_proj\.weight cannot be quantized"):
+    with pytest.raises(ValueError, match=r"up_proj\.weight holds NaN or infinity"):
         models.load(folder, quantize="int8")

@@ -7,6 +7,7 @@ import pytest
 
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
+from tests import tokenizer_cases
 from tests.checkpoints import with_chat
 from tests.train.runs import TEXT
 from train.language.corpus import Corpus, Data
@@ -108,3 +109,21 @@ def test_nanogpt_files(load, tmp_path):
     assert (np.diff(batch) == 1).all() and (batch.min(), batch.max()) == (0, 19)
     with pytest.raises(ValueError, match="holds the id 34, but the tokenizer has 28"):
         corpus.validation_batch(size=2, context=4, batches=1, index=0)
+
+
+def test_wider_ids(load, tmp_path):
+    for name in "train.bin", "val.bin":
+        np.arange(20, dtype=np.uint32).tofile(tmp_path / name)
+    tokenizer = str(with_chat("gpt2", tmp_path))
+    with pytest.raises(ValueError, match=r"more than 16 bits: give --data\.bits"):
+        load(tmp_path, tokenizer=tokenizer)
+    assert load(tmp_path, tokenizer=tokenizer, bits=32).training.tolist() == list(range(20))
+
+
+def test_each_document_starts_as_a_prompt_does(load, tmp_path):
+    for name in "a.txt", "b.txt":
+        (tmp_path / name).write_text("the price")
+    folder = tokenizer_cases.written("metaspace", tmp_path)
+    corpus = load(tmp_path, pattern="*.txt", tokenizer=str(folder))
+    assert tokens(corpus) == [*corpus.tokenizer.encode("the price", 99), 2] * 2
+    assert tokens(corpus)[0] == 1

@@ -14,5 +14,8 @@ def test_every_bit_comes_back():
 
 def test_the_first_half_is_the_nearest_bfloat16():
     weights = jnp.asarray(np.random.default_rng(0).standard_normal(10_000, np.float32))
-    errors = (abs(x - weights) for x in (split(weights).rounded, weights.astype(jnp.bfloat16)))
+    errors = (
+        abs(x.astype(jnp.float32) - weights)
+        for x in (split(weights).rounded, weights.astype(jnp.bfloat16))
+    )
     np.testing.assert_array_equal(*errors)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import string
 
 import jax
@@ -10,7 +11,7 @@ import pallas_kernels as pk
 from infer import Engine, perplexity
 from models.checkpoint.read import named_parameters
 from tests.checkpoints import CHECKPOINTS, QUANTIZED, with_tokenizer
-from tests.models.test_checkpoints import expected
+from tests.models.test_checkpoints import edit_tensors, expected
 from tests.models.test_quantized import logits_of
 from tests.support import assert_parity, unpacks_in_registers
 from tests.train.runs import finish, losses, on_cpu, run, start
@@ -61,6 +62,18 @@ def test_resuming_and_sharding_change_nothing(tmp_path):
     np.testing.assert_allclose(losses(tmp_path / "split"), whole, rtol=1e-4)
     with pytest.raises(SystemExit, match=r"model\.quantize was 'int4'"):
         run(tmp_path / "split", settings | {"resume": True, "model.quantize": "int8"})
+
+
+@pytest.mark.slow
+def test_the_base_cannot_change_or_be_replaced(tmp_path):
+    settings, base = options(tmp_path, steps=1), tmp_path / "base"
+    run(tmp_path / "run", settings)
+    edit_tensors(base, lambda tensors: {name: -tensor for name, tensor in tensors.items()})
+    with pytest.raises(SystemExit, match=r"model\.pretrained was 'weights of checksum"):
+        run(tmp_path / "run", settings | {"resume": True})
+    inside = shutil.copytree(base, tmp_path / "other" / "model")
+    with pytest.raises(SystemExit, match="would replace its base"):
+        run(inside.parent, settings | {"overwrite": True, "model.pretrained": inside})
 
 
 def test_an_adapter_saved_in_format_1_opens():

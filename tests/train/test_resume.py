@@ -7,10 +7,13 @@ import signal
 import pytest
 import safetensors.numpy
 
+from tests import tokenizer_cases
 from tests.checkpoints import FIXTURES, edit_json
 from tests.train.runs import finish, losses, on_cpu, rows, run, start
 from train import nanogpt
+from train.language import tokenize
 from train.trainer import step
+from train.trainer.run_folder import RunFolder
 
 OPTIONS = {"steps": 20, "model.dropout": 0.2, "optimizer.decay_steps": 20, "save_every": 5}
 KILLED_WHILE_SAVING = """
@@ -93,6 +96,8 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch)
         ({}, "pass --resume, --overwrite or another --out_dir"),
         ({"overwrite": True, "data.path": "absent"}, "does not exist"),
         ({"overwrite": True, "implementation": "pallas"}, "cannot use implementation='pallas'"),
+        ({"overwrite": True, "validation_batches": 10**9}, "at most 16,777,216"),
+        ({"overwrite": True, "optimizer.learning_rate": 1e38}, "nothing was saved"),
         ({"resume": True, "model.width": 64}, "the run's n_embd was 32, and is now 64"),
         ({"resume": True, "data.validation": 0.2}, "the run's data was"),
         ({"resume": True, "steps": 3}, "at step 20, past the 3"),
@@ -105,6 +110,49 @@ def test_a_refused_command_changes_nothing(finished, options, message):
     assert contents(finished) == before
 
 
+def test_a_model_with_no_checkpoint_is_not_resumed(finished):
+    shutil.rmtree(finished / "checkpoints")
+    before = contents(finished)
+    with pytest.raises(SystemExit, match="has a model but no checkpoint"):
+        resume(finished)
+    assert contents(finished) == before
+
+
+def test_one_process_owns_the_folder(finished):
+    with RunFolder(str(finished)).owned(), pytest.raises(SystemExit, match="another process"):
+        run(finished, {"overwrite": True})
+
+
+def test_a_run_that_a_killed_overwrite_set_aside_comes_back(finished):
+    before, folder = contents(finished), RunFolder(str(finished))
+    folder.set_aside()
+    folder.metrics.write_text("of the killed run")
+    with pytest.raises(SystemExit, match="exists: pass --resume"):
+        run(finished)
+    assert contents(finished) == before
+
+
+def test_relative_paths_and_the_umask(unbroken, tmp_path, monkeypatch):
+    shutil.copy(unbroken.parent / "text.txt", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    run(tmp_path / "run", OPTIONS | {"data.path": "text.txt", "steps": 1})
+    monkeypatch.chdir(unbroken)
+    resume(tmp_path / "run", "--steps", "2")
+    assert len(losses(tmp_path / "run")) == 2
+    assert len({file.stat().st_mode for file in (tmp_path / "run" / "model").iterdir()}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "what"), [(40_000, "cannot write"), (80_000, "cannot save")])
+def test_a_full_disk_is_one_line_and_loses_nothing(finished, limit, what):
+    before = contents(finished)
+    limited = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
+    command = "-c", f"from train import nanogpt; {limited}; nanogpt.main()"
+    errors = finish(start(finished, {"overwrite": True}, command=command), 1)
+    assert "Traceback" not in errors and errors.splitlines()[-1].startswith(f"error: {what}")
+    assert contents(finished) == before
+
+
 def test_overwriting_spares_other_files(finished):
     (finished / "notes.txt").write_text("mine")
     assert len(run(finished, OPTIONS | {"overwrite": True, "steps": 2})) == 2
@@ -114,6 +162,12 @@ def test_overwriting_spares_other_files(finished):
 
 def test_a_damaged_or_later_checkpoint_is_named(finished):
     checkpoint = finished / "checkpoints" / "20"
+    largest = max((f for f in checkpoint.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
+    with largest.open("r+b") as file:
+        file.seek(largest.stat().st_size // 2)
+        file.write(b"\x7f" * 4)
+    with pytest.raises(SystemExit, match="checkpoints/20 is damaged"):
+        resume(finished)
     (checkpoint / "state" / "manifest.ocdbt").write_bytes(b"broken")
     with pytest.raises(SystemExit, match="checkpoints/20 is damaged"):
         resume(finished)
@@ -130,6 +184,16 @@ def test_a_run_stored_in_format_1_goes_on(tmp_path, monkeypatch):
     resume(tmp_path / "run")
     assert os.listdir("checkpoints") == ["6"]
     assert losses(tmp_path / "run") == pytest.approx(expected, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_run_on_the_first_release_s_tokens_goes_on(tmp_path, monkeypatch):
+    options = {"data.tokenizer": tokenizer_cases.written("prepend, not legacy", tmp_path)}
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenize, "documents", tokenize.former_documents)
+        run(tmp_path / "run", options | {"steps": 1})
+    resume(tmp_path / "run", "--steps", "2")
+    assert len(losses(tmp_path / "run")) == 2
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from models.files import hub
 from train.download import download
 from train.language import tokenize
 from train.trainer.run_folder import RunFolder
-from train.trainer.settings import check_range
+from train.trainer.settings import check_choice, check_range
 
 _CHARACTERS = "char"
 _FINGERPRINTED = 2**24  # Tokens at each end of a split.
@@ -29,6 +29,7 @@ class Data:
       tokenizer: char, or a Hugging Face hub id or folder. By default it is the pretrained model's,
         or else char for text and gpt2 for train.bin.
       validation: The share of a text, from its end, that is held out.
+      bits: Of each id in train.bin and val.bin: 16, 32 or 64. By default 16.
     """
 
     path: str = ""
@@ -36,9 +37,11 @@ class Data:
     pattern: str = "*"
     tokenizer: str = ""
     validation: float = 0.1
+    bits: int | None = None
 
     def check(self) -> None:
         check_range(self, "data.", 0, 1, "validation")
+        check_choice("data.bits", str(self.bits or 16), ("16", "32", "64"))
         if self.url and not self.url.lower().startswith(("http://", "https://")):
             raise ValueError(f"data.url must start with http:// or https://, not {self.url!r}")
 
@@ -50,17 +53,22 @@ class Corpus:
     tokenizer: Tokenizer
 
     @classmethod
-    def open(cls, data: Data, folder: RunFolder) -> "Corpus":
+    def open(cls, data: Data, folder: RunFolder, former: bool = False) -> "Corpus":
+        """`former` gives the tokens of the first release, by which its runs know their data."""
         path = Path(data.path).expanduser()
         if data.path and not path.exists():
             raise ValueError(f"data.path {path} does not exist")
         if data.path and (tokens := _token_folder(path)):
-            splits = _map(tokens / "train.bin"), _map(tokens / "val.bin")
-            return cls(*splits, _tokenizer_of_tokens(tokens, data.tokenizer))
+            tokenizer = _tokenizer_of_tokens(tokens, data.tokenizer)
+            training, validation = (
+                _map(tokens / name, data.bits, tokenizer.size) for name in ("train.bin", "val.bin")
+            )
+            return cls(training, validation, tokenizer)
         folder.path.mkdir(parents=True, exist_ok=True)
         files = _text_files(data, folder)
         tokenizer = _tokenizer(data.tokenizer or _CHARACTERS, files)
-        ids = tokenize.tokenize(files, tokenizer, folder.path)
+        documents = tokenize.former_documents if former else tokenize.documents
+        ids = tokenize.stored(documents(files, tokenizer), tokenizer.size, folder.path)
         split = int(len(ids) * (1 - data.validation))
         return cls(ids[:split], ids[split:], tokenizer)
 
@@ -107,11 +115,14 @@ def _token_folder(path: Path) -> Path | None:
     return path if (path / "train.bin").exists() else None
 
 
-def _map(path: Path) -> np.ndarray:
+def _map(path: Path, bits: int | None, vocabulary: int) -> np.ndarray:
     try:
-        return np.memmap(path, "<u2", "r")
+        ids = np.memmap(path, f"<u{(bits or 16) // 8}", "r")
     except ValueError as error:
-        raise ValueError(f"{path} is not a file of 16-bit tokens: {error}") from None
+        raise ValueError(f"{path} is not a file of {bits or 16}-bit tokens: {error}") from None
+    if not bits and len(ids) > 1 and ids[1:8192:2].max() <= (vocabulary - 1) >> 16:
+        raise ValueError(f"{path} seems to hold ids of more than 16 bits: give --data.bits")
+    return ids
 
 
 def _tokenizer_of_tokens(folder: Path, name: str) -> Tokenizer:
@@ -144,11 +155,10 @@ def _text_files(data: Data, folder: RunFolder) -> list[Path]:
 
     def wanted(file: Path) -> bool:
         hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        own = any(file.resolve().is_relative_to(each.resolve()) for each in folder.own)
         return (
             file.is_file()
             and file.match(data.pattern, case_sensitive=False)
-            and not (hidden or own)
+            and not (hidden or folder.holds(file))
         )
 
     if not (files := sorted(filter(wanted, path.rglob("*")))):

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from infer.text.tokenizer import Tokenizer
 from models.checkpoint import read as checkpoint
-from models.checkpoint.lora import is_adapter
+from models.checkpoint.lora import has_adapter
 from models.files.json_config import Settings
 from models.nn.layers import MAX_LAYERS, Init
 from models.quantization.scheme import Scheme
@@ -55,8 +55,8 @@ class Model:
         return Scheme.named(self.quantize)
 
     def check(self) -> None:
-        if self.pretrained and is_adapter(self.pretrained):
-            raise ValueError(f"{self.pretrained} is an adapter; --resume trains one further")
+        if self.pretrained and has_adapter(self.pretrained):
+            raise ValueError(f"{self.pretrained} holds an adapter; --resume trains one further")
         check_choice("model.family", self.family, ("gpt2", "llama"))
         check_range(self, "model.", 1, MAX_LAYERS + 1, "layers")
         check_range(self, "model.", 1, 2**17, "heads", "kv_heads", "width", "mlp_width")

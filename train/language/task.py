@@ -12,6 +12,7 @@ import numpy as np
 from models.checkpoint.lora import save_adapter
 from models.checkpoint.read import named_parameters
 from models.checkpoint.write import write
+from models.files.tensors import checksum
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.linear import linears
 from models.text.base import LanguageModel
@@ -25,8 +26,11 @@ from train.trainer.task import Notes, Task, Weights, outline_of, with_weights
 def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Task:
     context = settings.context
     corpus.check(context)
+    adapter = {f"lora.{key}": value for key, value in dataclasses.asdict(lora).items()}
+    adapter["model.quantize"] = settings.scheme and settings.scheme.name
     if lora.rank:
         base = settings.open(corpus.tokenizer, run.dtype)
+        adapter["model.pretrained"] = f"weights of checksum {checksum(base.stored):08x}"
         lora.attach(base.model, run.seed)
         model, config = base.read(settings.scheme, only="(?!.*lora_)"), base.settings.values
     else:
@@ -53,8 +57,6 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Ta
         corpus.tokenizer.write(folder)
 
     shape = {key: value for key, value in config.items() if not key.endswith("_pdrop")}
-    adapter = {f"lora.{key}": value for key, value in dataclasses.asdict(lora).items()}
-    adapter["model.quantize"] = settings.scheme and settings.scheme.name
     tokens = run.batch_size * context
     return Task(
         first,

@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +18,28 @@ def characters(files: Iterable[Path]) -> set[str]:
     return found
 
 
-def tokenize(files: Sequence[Path], tokenizer: Tokenizer, folder: Path) -> np.ndarray:
-    """Returns the tokens, mapped from a nameless file in `folder`. EOS ends each document."""
-    reader, dtype = Reader(tokenizer), np.uint16 if tokenizer.size <= 2**16 else np.uint32
+def documents(files: Iterable[Path], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """Runs of ids. Each file starts as a prompt does, and ends with EOS."""
+    reader = Reader(tokenizer)
+    for file in files:
+        yield from reader.runs(file)
+        yield sorted(tokenizer.eos_ids)[:1]
+
+
+def former_documents(files: Iterable[Path], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """As the first release made them: by tokenizer.json alone, piece by piece, and with no BOS."""
+    backend = tokenizer.files.stored() if tokenizer.files else tokenizer.backend
+    backend.encode_special_tokens = True
+    for file in files:
+        yield from (backend.encode(piece, add_special_tokens=False).ids for piece in pieces(file))
+        yield sorted(tokenizer.eos_ids)[:1]
+
+
+def stored(runs: Iterable[list[int]], vocabulary: int, folder: Path) -> np.ndarray:
+    """Returns the tokens, mapped from a nameless file in `folder`."""
+    dtype = np.uint16 if vocabulary <= 2**16 else np.uint32
     with tempfile.TemporaryFile(dir=folder) as store:
-        for file in files:
-            for ids in itertools.chain(reader.runs(file), [sorted(tokenizer.eos_ids)[:1]]):
-                store.write(np.array(ids, dtype).tobytes())
+        for ids in runs:
+            store.write(np.array(ids, dtype).tobytes())
         store.flush()
         return np.memmap(store, dtype, "r") if store.tell() else np.zeros(0, dtype)

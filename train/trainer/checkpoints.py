@@ -1,14 +1,18 @@
 """Saves and restores the state of training with Orbax, which commits each save atomically."""
 
+import contextlib
 import dataclasses
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
+from models.files.json_config import Settings
 from train.trainer.step import State
 
 FORMAT_VERSION = 1
@@ -23,52 +27,77 @@ class Progress:
 class Checkpoints:
     """Only the newest is kept. The one before it goes once it is complete."""
 
-    def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, identity: Mapping[str, Any], former: Callable[[], Mapping[str, Any]]
+    ) -> None:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
-        self._folder, self._identity = folder, dict(identity)
+        self._folder, self._identity, self._former = folder, dict(identity), former
 
     def save(self, state: State, progress: Progress) -> None:
         facts = {"version": FORMAT_VERSION, "identity": self._identity, **vars(progress)}
+        facts["checksum"] = int(_checksum(state))
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)), progress=ocp.args.JsonSave(facts)
         )
-        self._manager.save(progress.step, args=items)
-        self._manager.wait_until_finished()
+        with _one_error(f"cannot save step {progress.step} in {self._folder}"):
+            self._manager.save(progress.step, args=items)
+            self._manager.wait_until_finished()
 
     def restore(self, first: State) -> tuple[State, Progress]:
         """Gives up `first` for the newest state, laid out in the same way, if there is one."""
         if (step := self._manager.latest_step()) is None:
             return first, Progress()
-        facts = self._read(step, progress=ocp.args.JsonRestore())
-        if (version := facts.get("version")) != FORMAT_VERSION:
+        damaged = f"the checkpoint {self._folder / str(step)} is damaged"
+
+        def read(**item: Any) -> Any:
+            with _one_error(damaged):
+                [value] = self._manager.restore(step, args=ocp.args.Composite(**item)).values()
+            return value
+
+        facts = Settings(read(progress=ocp.args.JsonRestore()), damaged)
+        if (version := facts.get("version", int)) != FORMAT_VERSION:
             raise ValueError(
                 f"{self._folder} has format {version}, but this release reads {FORMAT_VERSION}"
             )
-        for name, saved in facts["identity"].items():
-            if (now := self._identity.get(name)) != saved:
+        for name, saved in facts.get("identity", dict).items():
+            if (now := self._identity.get(name)) != saved and self._former().get(
+                name, now
+            ) != saved:
                 raise ValueError(
                     f"cannot resume: the run's {name} was {saved!r}, and is now {now!r}"
                 )
         types = jax.tree.map(ocp.utils.to_shape_dtype_struct, _by_name(first))
         jax.tree.map(lambda array: array.delete(), first)  # Two states might not fit.
-        arrays = self._read(step, state=ocp.args.StandardRestore(types))
+        arrays = read(state=ocp.args.StandardRestore(types))
         state = jax.tree.unflatten(
             jax.tree.structure(first), [arrays[name] for name in _by_name(first)]
         )
-        return state, Progress(facts["step"], facts["best_loss"])
+        checksum = int(_checksum(state))
+        if facts.get("checksum", int, checksum) != checksum:  # The first release stored none.
+            raise facts.error("its arrays do not match their checksum")
+        return state, Progress(step, facts.get("best_loss", float))
 
-    def _read(self, step: int, **item: Any) -> Any:
-        try:
-            [value] = self._manager.restore(step, args=ocp.args.Composite(**item)).values()
-        except Exception as error:  # Orbax raises nothing more specific.
-            cause = str(error.__cause__ or error).partition("\n")[0][:300]
-            raise ValueError(
-                f"the checkpoint {self._folder / str(step)} is damaged: {cause}"
-            ) from None
-        return value
+
+@jax.jit
+def _checksum(state: State) -> jax.Array:
+    """The sum of all 32-bit words, which does not depend on how the devices share them."""
+    return jnp.stack([array.view(jnp.uint32).sum() for array in jax.tree.leaves(state)]).sum()
+
+
+@contextlib.contextmanager
+def _one_error(what: str) -> Iterator[None]:
+    """Orbax raises no specific exception, and logs a traceback in each layer that it passes."""
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    except Exception as error:
+        cause = str(error.__cause__ or error).partition("\n")[0].partition(" [source loc")[0]
+        raise OSError(f"{what}: {cause[:400]}") from None
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _by_name(state: State) -> dict[str, jax.Array]:

@@ -82,6 +82,8 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
             if saves:
                 checkpoints.save(state, progress)
                 saved = step
+                if devices.is_first_host():
+                    folder.forget_previous()
                 report.plot()
             if stops:
                 report.note(f"Saved step {step}. To go on: --out_dir {folder.path} --resume true")
@@ -100,12 +102,12 @@ def _open(
     trainer.check(state)
     devices.wait_for_hosts()
     if devices.is_first_host() and not run.resume:
-        folder.clear()
+        folder.set_aside()
         folder.record(run)
     devices.wait_for_hosts()
     identity = {"seed": run.seed, "batch_size": run.batch_size, **task.identity}
     identity["optimizer.name"] = run.optimizer.name.lower()
-    checkpoints = Checkpoints(folder.checkpoints, identity)
+    checkpoints = Checkpoints(folder.checkpoints, identity, task.former_identity)
     state, progress = checkpoints.restore(state)
     if progress.step > run.steps:
         raise ValueError(f"the run is at step {progress.step}, past the {run.steps} asked for")

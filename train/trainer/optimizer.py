@@ -13,6 +13,7 @@ from train.trainer.settings import Run
 def learning_rate(run: Run, step: Any) -> jax.Array:
     """For the update that follows `step` earlier ones. Even the first has a rate above 0."""
     settings, warmup = run.optimizer, run.optimizer.warmup_steps
+    step = jnp.asarray(step, jnp.float32)
     peak, floor = settings.learning_rate, settings.min_learning_rate
     floor = peak / 10 if floor is None else floor
     progress = jnp.clip(

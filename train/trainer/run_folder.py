@@ -1,12 +1,17 @@
-"""The files of one run, and the rule that none is overwritten unasked."""
+"""The files of one run. One process owns them, and none goes before its replacement is saved."""
 
+import contextlib
 import dataclasses
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import filelock
 
 from configs.parse import dump
 from train.trainer.settings import Run
+
+_INPUTS = ("data", "path"), ("data", "tokenizer"), ("model", "pretrained")  # May be paths.
 
 
 class RunFolder:
@@ -15,23 +20,56 @@ class RunFolder:
         self.settings, self.metrics = self.path / "run.yaml", self.path / "metrics.jsonl"
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
         self.plot, self._partial = self.path / "loss.png", self.path / ".partial"
+        # An overwritten run waits in the first. It has the second name while files move in or out.
+        self._previous, self._moving = self.path / ".previous", self.path / ".moving"
 
     @property
     def own(self) -> list[Path]:
         return [self.settings, self.metrics, self.checkpoints, self.model, self.plot, self._partial]
 
+    def holds(self, path: Path) -> bool:
+        return any(path.resolve().is_relative_to(each.resolve()) for each in self.own)
+
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[None]:
+        """The system frees the lock when the process ends, however it does."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"another process is training in {self.path}") from None
+        with lock:
+            self._bring_back_previous()
+            try:
+                yield
+            finally:
+                self._bring_back_previous()
+                if not any(path.exists() for path in self.own):  # No run was started.
+                    (self.path / ".lock").unlink(missing_ok=True)
+
     def check(self, run: Run) -> None:
         if run.resume and not self.settings.exists():
             raise ValueError(f"{self.path} holds no run to resume")
+        saved = any(each.name.isdecimal() for each in self.checkpoints.glob("*"))
+        if run.resume and self.model.exists() and not saved:
+            raise ValueError(
+                f"{self.path} has a model but no checkpoint, so --resume would start at step 0 and "
+                "replace it: train in another --out_dir"
+            )
         if not (run.resume or run.overwrite) and (found := [p for p in self.own if p.exists()]):
             raise ValueError(f"{found[0]} exists: pass --resume, --overwrite or another --out_dir")
 
-    def clear(self) -> None:
-        for path in self.own:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+    def set_aside(self) -> None:
+        """Makes room for a new run. Unless `forget_previous` follows, the old one comes back."""
+        if found := [path for path in self.own if path.exists()]:
+            self._moving.mkdir()
+            for path in found:
+                path.rename(self._moving / path.name)
+            self._moving.rename(self._previous)
+
+    def forget_previous(self) -> None:
+        if self._previous.exists():
+            _remove(self._previous.rename(self._partial))
 
     def record(self, run: Run) -> None:
         """Writes the settings as a config file, less those that belong to one invocation."""
@@ -39,17 +77,41 @@ class RunFolder:
         values = {
             key: value for key, value in dataclasses.asdict(run).items() if key not in passing
         }
+        for section, key in _INPUTS:  # So that it resumes from any working folder.
+            name = values.get(section, {}).get(key)
+            if name and (key, name.lower()) != ("tokenizer", "char") and Path(name).exists():
+                values[section][key] = str(Path(name).absolute())
         self.replace(
             self.path, lambda folder: (folder / self.settings.name).write_text(dump(values))
         )
 
     def replace(self, folder: Path, write: Callable[[Path], object]) -> None:
         """Lets `write` fill a spare folder, so that a kill leaves no file of `folder` half done."""
-        self._partial.mkdir(parents=True, exist_ok=True)
-        for leftover in self._partial.iterdir():
-            leftover.unlink()
-        write(self._partial)
-        folder.mkdir(exist_ok=True)
-        for file in self._partial.iterdir():
-            file.replace(folder / file.name)
-        self._partial.rmdir()
+        _remove(self._partial)
+        self._partial.mkdir(parents=True)
+        try:
+            write(self._partial)
+            folder.mkdir(exist_ok=True)
+            for file in self._partial.iterdir():
+                if file.is_dir():
+                    _remove(folder / file.name)
+                file.replace(folder / file.name)
+        finally:
+            _remove(self._partial)
+
+    def _bring_back_previous(self) -> None:
+        if self._previous.exists():
+            for path in self.own:
+                _remove(path)
+            self._previous.rename(self._moving)
+        if self._moving.exists():
+            for path in self._moving.iterdir():
+                path.rename(self.path / path.name)
+            self._moving.rmdir()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

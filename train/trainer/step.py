@@ -90,7 +90,8 @@ class Trainer:
             return both(narrow)
 
         (loss, notes), gradients = self._mean(differentiate, batch)
-        changes, optimizer_state = self._optimizer.update(gradients, state.optimizer, weights)
+        with jax.numpy_dtype_promotion("standard"):  # Optax mixes its integer count with floats.
+            changes, optimizer_state = self._optimizer.update(gradients, state.optimizer, weights)
         metrics = {
             "loss": loss,
             **notes.metrics,

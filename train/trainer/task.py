@@ -33,6 +33,8 @@ class Task:
     units_per_step: int
     flops_per_step: float
     frozen: Weights = dataclasses.field(default_factory=dict)  # More for the loss, on the host.
+    # Values that an earlier release gave the same run, where they differ from `identity`.
+    former_identity: Callable[[], Mapping[str, Any]] = dict
 
 
 def with_weights[T](outline: T, find: Callable[[T], Mapping[str, Any]], weights: Weights) -> T:

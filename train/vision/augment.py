@@ -36,8 +36,9 @@ class Augment:
             jax.random.randint(k, (batch, 1), *span, out_sharding=each) for k in keys[:2]
         )
         mirrored = jax.random.bernoulli(keys[2], self.flip / 2, (batch, 1), out_sharding=each)
-        rows = jnp.arange(height) + down
-        columns = jnp.where(mirrored, jnp.arange(width)[::-1], jnp.arange(width)) + across
+        rows = jnp.arange(height)[None] + down
+        columns = jnp.arange(width)[None]
+        columns = jnp.where(mirrored, columns[:, ::-1], columns) + across
 
         def moved(image: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
             pixels = image.at[rows[:, None], columns]

@@ -109,13 +109,13 @@ def step(
         return cache, draw(logits[:, :vocabulary], outputs.positions + i), logits
 
     def decode(state: tuple[Cache, jax.Array], i: jax.Array) -> tuple[Any, jax.Array]:
-        cache, drawn, _ = forward(*state, i)
+        cache, drawn, logits = forward(*state, i)
         drawn = jnp.where(i < batch.q_lengths, drawn, state[1])
-        return (cache, drawn), drawn
+        return (cache, drawn), _reported(drawn, logits)
 
     if shape.steps == 1:
         cache, tokens, logits = forward(cache, tokens, 0)
-        drawn = tokens[None]
+        drawn = _reported(tokens, logits)[None]
     else:
         steps, logits = jnp.arange(shape.steps, dtype=jnp.int32), None
         (cache, tokens), drawn = lax.scan(decode, (cache, tokens), steps)
@@ -128,11 +128,16 @@ def redraw(
     """Draws a step's tokens again, with penalties and filters. Only steps that need it pay."""
     outputs, (rows, vocabulary) = view_outputs(words, len(logits)), penalties.seen.shape
     sampler, index = Sampler.unpack(outputs.sampler), outputs.penalty_rows
-    logits = sampler.penalized(logits[:, :vocabulary], penalties.seen[index], penalties.bias[index])
-    tokens = sampler.draw_filtered(logits, outputs.positions)
+    scores = sampler.penalized(logits[:, :vocabulary], penalties.seen[index], penalties.bias[index])
+    tokens = sampler.draw_filtered(scores, outputs.positions)
     seen = penalties.seen.at[index, tokens].add(jnp.where(index < rows - 1, 2, 0).astype(jnp.int32))
     last = last.at[outputs.slots].set(tokens, mode="drop")
-    return penalties._replace(seen=seen), last, tokens[None]
+    return penalties._replace(seen=seen), last, _reported(tokens, logits)[None]
+
+
+def _reported(tokens: jax.Array, logits: jax.Array) -> jax.Array:
+    """-1 in a row whose hidden state is not finite, which every one of its logits shows."""
+    return jnp.where(jnp.isfinite(logits[:, 0]), tokens, -1)
 
 
 def score(logits: Any, drawn: Any, words: Any) -> Scores:
