@@ -26,7 +26,7 @@ from benchmarks.end_to_end import (
 from benchmarks.harness import report
 from benchmarks.harness.result import Result
 from benchmarks.ops import dense as kernels
-from benchmarks.ops import gradients, paged, portable, quantized, triton, vision
+from benchmarks.ops import gradients, paged, portable, quantized, scores, triton, vision
 from pallas_kernels.target import capability, current_target
 
 type _Cases = dict[str, Callable[[], Result]]
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         case.name: case.run for case in (*kernels.cases(), *paged.cases(), *gradients.cases())
     }
     on_gpu |= {case.name: case.run for case in quantized.cases()}
-    on_gpu |= {case.name: case.run for case in vision.cases()}
+    on_gpu |= {case.name: case.run for case in (*vision.cases(), *scores.cases())}
     on_gpu |= classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
@@ -79,9 +79,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         both = [case.name for case in quantized.cases() if case.both]
         chosen[:] = [name for name in chosen if name not in both]
     if not importlib.util.find_spec("torch"):
-        message = "`train`, `quant` and `portable` need PyTorch: install the bench extra"
+        message = "`train`, `quant`, `scores` and `portable` need PyTorch: install the bench extra"
         int4 = [case.name for case in quantized.cases() if case.has_tinygemm]
-        leave_out((*in_groups("train", "portable"), *int4), message)
+        leave_out((*in_groups("train", "scores", "portable"), *int4), message)
     if not importlib.util.find_spec("jax_triton"):
         leave_out(in_groups("triton"), "`triton` needs jax-triton: install the bench extra")
     try:

@@ -4,7 +4,9 @@ import pkgutil
 
 from pallas_kernels.activation.op import geglu, gelu, silu, swiglu
 from pallas_kernels.activation.reference import Activation
-from pallas_kernels.attention.op import decode_attention, flash_attention, paged_attention
+from pallas_kernels.attention.cache_op import decode_attention, paged_attention
+from pallas_kernels.attention.drop_in import dot_product_attention
+from pallas_kernels.attention.op import flash_attention
 from pallas_kernels.conv.op import conv2d
 from pallas_kernels.dispatch import (
     FallbackWarning,
@@ -39,6 +41,7 @@ __all__ = [
     "cross_entropy",
     "decode_attention",
     "dequantize",
+    "dot_product_attention",
     "embedding",
     "explain",
     "flash_attention",

@@ -114,7 +114,7 @@ def dispatch[T](
         choices.append(Choice(op, ", ".join(shapes), chosen, reason))
     if chosen == "xla":
         return reference(*operands)
-    _warn_if_gathered(op, jax.tree.leaves(dict(main_operands)))
+    _warn_if_gathered(op, jax.tree.leaves(operands))
     return _differentiable(op, kernel, reference, target)(*varying_like(operands, operands))
 
 
@@ -150,19 +150,19 @@ def _choose(
     if requested == "pallas":
         raise ValueError(f"{op} cannot use implementation='pallas': {obstacle}")
     if device.platform != "cpu":
-        _warn_once(f"{'every op' if has_no_kernels else op} runs through XLA: {obstacle}")
+        warn_once(f"{'every op' if has_no_kernels else op} runs through XLA: {obstacle}")
     return "xla", obstacle
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def _warn_if_gathered(op: str, operands: Iterable[jax.Array]) -> None:
     meshes = (jax.typeof(x).sharding.mesh for x in operands)
     if any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes):
-        _warn_once(
+        warn_once(
             f"{op} runs whole on every device, since XLA cannot split a kernel along an Auto "
             "mesh axis: make the axes Explicit, or call the op inside jax.shard_map"
         )
@@ -181,7 +181,7 @@ def _differentiable(
 
     @standard_promotion()
     def through_xla(operands: tuple[Any, ...], cotangent: Any) -> Any:
-        _warn_once(f"the gradient of {op} runs through XLA: it has no backward kernel")
+        warn_once(f"the gradient of {op} runs through XLA: it has no backward kernel")
         return jax.vjp(reference, *operands)[1](cotangent)
 
     run = on_target(kernel.run)

@@ -52,8 +52,9 @@ def apply_rope(x: jax.Array, rope: Rope, *, interleaved: bool = False) -> jax.Ar
 
     Element `i` is paired with element `i + head_dim / 2`, as in Hugging Face language models;
     with `interleaved`, element `2 * i` with `2 * i + 1`, as in FLUX. The tables are
-    `[seq, head_dim / 2]` or `[batch, seq, head_dim / 2]`. Prefer `rope=` on `qkv_projection` or
-    `rms_norm`, which needs no extra pass.
+    `[seq, head_dim / 2]` or `[batch, seq, head_dim / 2]`. Narrower ones rotate the start of each
+    head as if that were a whole one. Prefer `rope=` on `qkv_projection` or `rms_norm`, which needs
+    no extra pass.
     """
     cos, sin = checked_rope("apply_rope", rope, x.shape[:-2], x.shape[-1])
     rotated = rotate(x.astype(jnp.float32), cos[..., None, :], sin[..., None, :], interleaved)
@@ -63,20 +64,20 @@ def apply_rope(x: jax.Array, rope: Rope, *, interleaved: bool = False) -> jax.Ar
 def checked_rope(op: str, rope: Rope, tokens: tuple[int, ...], head_dim: int) -> Rope:
     """Returns float32 tables for `tokens`, which is `(..., seq)`, or says what is wrong."""
     check_pair(op, "rope", rope, "(cos, sin), as rope_tables returns")
-    if head_dim % 2:
-        raise ValueError(f"{op}: RoPE needs an even head size, not {head_dim}")
     cos, sin = (jnp.asarray(table, jnp.float32) for table in rope)
-    check_shape(op, "rope's cos", cos, (*tokens[-1:], head_dim // 2), (*tokens, head_dim // 2))
+    pairs = min((*cos.shape[-1:], head_dim // 2))
+    check_shape(op, "rope's cos", cos, (*tokens[-1:], pairs), (*tokens, pairs))
     check_shape(op, "rope's sin", sin, cos.shape)
     return cos, sin
 
 
 def rotate(head: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool = False) -> jax.Array:
-    half = head.shape[-1] // 2
-    x, y = (
-        (head[..., ::2], head[..., 1::2]) if interleaved else (head[..., :half], head[..., half:])
+    half, size = cos.shape[-1], 2 * cos.shape[-1]
+    pairs = (
+        (slice(0, size, 2), slice(1, size, 2)) if interleaved else (slice(half), slice(half, size))
     )
-    return paired(*turned(x, y, cos, sin), interleaved)
+    rotated = paired(*turned(head[..., pairs[0]], head[..., pairs[1]], cos, sin), interleaved)
+    return jnp.concatenate([rotated, head[..., size:]], -1) if size < head.shape[-1] else rotated
 
 
 def turned(

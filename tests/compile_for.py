@@ -39,6 +39,13 @@ def attention(head_dim, **options):
     return gradients(causal, array(2, 4096, 32, head_dim), *[array(2, 4096, 8, head_dim)] * 2)
 
 
+def biased(head_dim):
+    def attend(q, k, bias):
+        return pk.flash_attention(q, k, k, bias=bias, mask=bias[0] > 0)
+
+    return gradients(attend, *[array(2, 1024, 8, head_dim)] * 2, array(8, 1024, 1024))
+
+
 def decode(head_dim):
     cache, lengths = array(1, 4096, 8, head_dim), array(1, dtype=jnp.int32)
 
@@ -104,6 +111,9 @@ def cases():
         "attention64": attention(64),
         "one_pass": attention(64, deterministic=False),
         "attention128": attention(128),
+        "attention256": attention(256),
+        "capped256": attention(256, softcap=50),
+        "biased128": biased(128),
         "decode64": decode(64),
         "decode128": decode(128),
         "paged64": paged(64),

@@ -16,7 +16,7 @@ from tests.support import KERNEL, lower_for_cuda, normals, runs_attention
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
-    dispatch._warn_once.cache_clear()
+    dispatch.warn_once.cache_clear()
 
 
 def trace_matmul(dtype=jnp.bfloat16, **options):

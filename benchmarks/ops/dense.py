@@ -68,6 +68,7 @@ def cases() -> Iterator[Case]:
     yield _swiglu(8192, 4096, 14336)
     yield _attention(4, 4096, 32, 8, 128)
     yield _attention(16, 1024, 12, 12, 64)
+    yield _attention(4, 4096, 32, 8, 256)
     yield _rope(4, 2048, 32, 8, 128)
     yield _decode(1, 32768, 32, 8, 128)
     yield _decode(32, 4096, 32, 8, 128)

@@ -23,6 +23,7 @@ _LOSS_SHAPE = 8192, 2048, 128_256
 def cases() -> Iterator[Case]:
     yield _attention(4, 4096, 32, 8, 128)
     yield _attention(16, 1024, 12, 12, 64)
+    yield _attention(4, 4096, 32, 8, 256)
     yield _one_pass(_attention(4, 4096, 32, 8, 64))
     for norm in pk.rms_norm, pk.layer_norm:
         yield _norm(norm, 32768, 4096)

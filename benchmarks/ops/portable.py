@@ -23,7 +23,8 @@ def cases() -> dict[str, Callable[[], Result]]:
 
 def _named(*starts: str) -> list[kernels.Case]:
     every = *kernels.cases(), *gradients.cases()
-    return [case for start in starts for case in every if case.name.startswith(start)]
+    usual = [case for case in every if not case.name.endswith("×256")]
+    return [case for start in starts for case in usual if case.name.startswith(start)]
 
 
 def _run(case: kernels.Case | quantized.Case) -> Result:

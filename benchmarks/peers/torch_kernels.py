@@ -1,4 +1,4 @@
-"""PyTorch's int4 matmul, tinygemm, and its FlashAttention-2, timed as `timing` does ours."""
+"""PyTorch's int4 matmul, tinygemm, its FlashAttention-2 and FlexAttention, timed as ours are."""
 
 import functools
 import itertools
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.profiler import ProfilerActivity, profile
 
 from pallas_kernels.timing import PAST_L2, REST, ROUNDS, RUNS, WARM_UPS
@@ -43,6 +44,30 @@ def attention(*shapes: tuple[int, ...]) -> float:
 
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         return _microseconds(attend, [_normal(shape) for shape in shapes])
+
+
+def flex(
+    kind: str, backward: bool, q: tuple[int, ...], kv: tuple[int, ...], softcap: float, prefix: int
+) -> float:
+    """One of the cases of `ops.scores`, compiled. Making its block mask is not timed."""
+    (_, seq, heads, _), compiled = q, torch.compile(flex_attention, dynamic=False)
+    slopes = 2 ** (-8 * torch.arange(1, heads + 1, device="cuda") / heads)
+    biases = [_normal(heads, seq, seq).requires_grad_(backward)] if kind == "bias" else []
+    shared = prefix if kind == "prefix-LM" else 0
+    blocks = create_block_mask(lambda b, h, i, j: (j <= i) | (j < shared), None, None, seq, seq)
+    change = {
+        "soft cap": lambda score, b, h, i, j: softcap * torch.tanh(score / softcap),
+        "ALiBi": lambda score, b, h, i, j: score + slopes[h] * (j - i),
+        "bias": lambda score, b, h, i, j: score + biases[0][h, i, j],
+    }.get(kind)
+
+    def attend(*operands: torch.Tensor) -> Any:
+        cotangent, *inputs = (x.detach().transpose(1, 2) for x in operands)
+        inputs = [x.requires_grad_(backward) for x in inputs]
+        out = compiled(*inputs, change, blocks, enable_gqa=True)
+        return torch.autograd.grad(out, inputs + biases, cotangent) if backward else out
+
+    return _microseconds(attend, [_normal(shape) for shape in (q, q, kv, kv)])
 
 
 def _microseconds(function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> float:

@@ -22,11 +22,16 @@ class Dropout:
     rate: float = jax.tree.static()
 
     @classmethod
-    def draw(cls, key: jax.Array, rate: float, q: jax.Array, kv_len: int) -> "Dropout":
+    def draw(
+        cls, key: jax.Array, rate: float, q: jax.Array, kv_len: int, shared: bool
+    ) -> "Dropout":
+        """If `shared`, every head of every sequence has the same mask."""
         batch, q_len, heads, _ = q.shape
         shapes = (batch, heads, q_len), (batch, kv_len)
         query_words, key_words = (
-            (jax.random.bits(each, shape, jnp.uint32) | 1).view(jnp.int32)
+            jnp.broadcast_to(
+                jax.random.bits(each, shape[-1:] if shared else shape, jnp.uint32) | 1, shape
+            ).view(jnp.int32)
             for each, shape in zip(jax.random.split(key), shapes, strict=True)
         )
         return cls(query_words, key_words, rate)

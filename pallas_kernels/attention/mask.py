@@ -14,27 +14,34 @@ class Mask:
     q_lengths: Any = None  # [batch]
     kv_lengths: Any = None  # [batch]
     segment_ids: tuple[Any, Any] | None = None  # [batch, q_len] and [batch, kv_len]
+    visible: Any = None  # Booleans [batch, heads, q_len, kv_len], where any of them may be 1.
+    traced_window: Any = None  # [1], in place of `window`.
     causal: bool = jax.tree.static(default=False)
     window: int | None = jax.tree.static(default=None)
     mirrored: bool = jax.tree.static(default=False)
 
     def mirror(self) -> "Mask":
         """The same mask transposed, with the keys in the queries' role."""
-        ids = self.segment_ids and self.segment_ids[::-1]
-        return Mask(
-            self.kv_lengths, self.q_lengths, ids, self.causal, self.window, not self.mirrored
+        return dataclasses.replace(
+            self,
+            q_lengths=self.kv_lengths,
+            kv_lengths=self.q_lengths,
+            segment_ids=self.segment_ids and self.segment_ids[::-1],
+            visible=None if self.visible is None else self.visible.swapaxes(2, 3),
+            mirrored=not self.mirrored,
         )
 
     @property
-    def reach_back(self) -> int | None:
+    def reach_back(self) -> Any:
         """How many keys before its own position a query sees; None for all."""
         return 0 if self.causal and self.mirrored else self._reach
 
     @property
-    def reach_ahead(self) -> int | None:
+    def reach_ahead(self) -> Any:
         """How many keys after its own position a query sees; None for all."""
         return 0 if self.causal and not self.mirrored else self._reach
 
     @property
-    def _reach(self) -> int | None:
-        return None if self.window is None else self.window - 1
+    def _reach(self) -> Any:
+        window = self.window if self.traced_window is None else self.traced_window[0]
+        return None if window is None else window - 1

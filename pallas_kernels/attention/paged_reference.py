@@ -11,20 +11,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.attention.paging import Rows
+from pallas_kernels.attention.scoring import NO_SCORE, Scoring
 
 _QUERIES, _KEYS = 128, 256  # In each turn of the loops.
-_NO_SCORE = -1e30
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window"))
+@functools.partial(jax.jit, static_argnames="window")
 def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     rows: Rows,
+    scoring: Scoring,
     new: tuple[jax.Array, ...],
     *,
-    scale: float,
     window: int | None,
 ) -> tuple[jax.Array, ...]:
     """The result; and if there are `new` keys and values, the pages that hold them."""
@@ -33,7 +33,7 @@ def attend(
     if new:
         places = rows.places(len(q), k)
         k, v = (_written(pages, places, x) for pages, x in zip((k, v), new, strict=True))
-    run = functools.partial(_attend_rows, k=k, v=v, scale=scale, window=window)
+    run = functools.partial(_attend_rows, k=k, v=v, scoring=scoring, window=window)
 
     lengths = (
         rows.kv_lengths
@@ -74,7 +74,7 @@ def _attend_rows(
     *,
     k: jax.Array,
     v: jax.Array,
-    scale: float,
+    scoring: Scoring,
     window: int | None,
 ) -> jax.Array:
     """For `q[rows, queries, heads, head_dim]` at `positions[rows, queries]`; -1 sees no key."""
@@ -92,8 +92,8 @@ def _attend_rows(
         # A weight of zero does not cancel a NaN, so what no query sees is cleared.
         values = jnp.where(visible.any(axis=3).reshape(len(q), size, 1, 1), values, 0)
 
-        scores = scale * jnp.einsum("bhgqd,bkhd->bhgqk", grouped, keys, preferred_element_type=wide)
-        scores = jnp.where(visible, scores, -jnp.inf)
+        products = jnp.einsum("bhgqd,bkhd->bhgqk", grouped, keys, preferred_element_type=wide)
+        scores = jnp.where(visible, scoring.scores(products, last - key), -jnp.inf)
         new_max = jnp.maximum(row_max, scores.max(axis=4, keepdims=True))
         weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         added = jnp.einsum(
@@ -106,7 +106,8 @@ def _attend_rows(
         earliest = jnp.where(positions < 0, positions.max(), positions).min()
         first = jnp.maximum(earliest - window + 1, 0) // size
     column = jnp.zeros((*grouped.shape[:-1], 1), wide)
-    state = jnp.zeros(grouped.shape, wide), column + _NO_SCORE, column
+    row_max = jnp.maximum(column + NO_SCORE, sinks := scoring.sink_scores(kv_heads))
+    state = jnp.zeros(grouped.shape, wide), row_max, jnp.exp(sinks - row_max)
     sums, _, total = lax.fori_loop(first, positions.max() // size + 1, visit, state)
     out = sums / jnp.maximum(total, 1e-30)
     return out.transpose(0, 3, 1, 2, 4).reshape(q.shape).astype(q.dtype)

@@ -1,26 +1,27 @@
 """Attention in plain XLA."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
+from pallas_kernels.attention.scoring import NO_SCORE, Scoring
 from pallas_kernels.rope import Rope, apply_rope
 
 
-@functools.partial(jax.jit, static_argnames="scale")
+@functools.partial(jax.jit, static_argnames="return_lse")
 def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     mask: Mask,
+    scoring: Scoring,
     q_rope: Rope | None,
-    dropout: Dropout | None,
     *,
-    scale: float,
-) -> jax.Array:
+    return_lse: bool,
+) -> Any:
     q_len, kv_len = q.shape[1], k.shape[1]
     q_index, key = jnp.arange(q_len)[:, None], jnp.arange(kv_len)
     position = q_index + kv_len - q_len
@@ -36,28 +37,32 @@ def attend(
         visible &= q_index < mask.q_lengths[:, None, None]
     if mask.kv_lengths is not None:
         visible &= key < mask.kv_lengths[:, None, None]
-    return _masked_attention(*clear_and_rotate(mask, q, k, v, q_rope), visible, scale, dropout)
+    visible = visible[:, None] if mask.visible is None else visible[:, None] & mask.visible
+    operands = clear_and_rotate(mask, q, k, v, q_rope)
+    out, lse = _masked_attention(*operands, visible, scoring, position - key)
+    if mask.q_lengths is not None:  # Padding has no sink either.
+        lse = jnp.where(q_index < mask.q_lengths[:, None, None], lse, -jnp.inf)
+    return (out, lse) if return_lse else out
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window"))
+@functools.partial(jax.jit, static_argnames="window")
 def decode(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     lengths: jax.Array,
+    scoring: Scoring,
     new: tuple[jax.Array, ...],
     *,
-    scale: float,
     window: int | None,
 ) -> tuple[jax.Array, ...]:
     """The result; and if there is a `new` key and value, the caches that hold them."""
     if new:
         k, v = appended((k, v), new, lengths)
-    key, end = jnp.arange(k.shape[1]), jnp.minimum(lengths, k.shape[1])[:, None, None]
-    visible = key < end
-    if window is not None:
-        visible &= key >= end - window
-    out = _masked_attention(q[:, None], k, zero_past(lengths, v), visible, scale)[:, 0]
+    distances = jnp.minimum(lengths, k.shape[1])[:, None, None, None] - 1 - jnp.arange(k.shape[1])
+    visible = (distances >= 0) & (distances < (window or k.shape[1]))
+    values = zero_past(lengths, v)
+    out = _masked_attention(q[:, None], k, values, visible, scoring, distances[:, None])[0][:, 0]
     return (out, k, v) if new else (out,)
 
 
@@ -91,17 +96,30 @@ def _masked_attention(
     k: jax.Array,
     v: jax.Array,
     visible: jax.Array,
-    scale: float,
-    dropout: Dropout | None = None,
-) -> jax.Array:
-    kv_heads, wide = k.shape[2], jnp.promote_types(q.dtype, jnp.float32)
-    grouped = q.reshape(*q.shape[:2], kv_heads, q.shape[2] // kv_heads, q.shape[3])
-    scores = scale * jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=wide)
-    visible = visible[:, None, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(wide).min), axis=-1)
-    if dropout:
+    scoring: Scoring,
+    distances: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The result and its log-sum-exp. `visible` broadcasts to `[batch, heads, q_len, kv_len]`."""
+    (batch, q_len, heads, head_dim), kv_heads = q.shape, k.shape[2]
+    split, wide = (kv_heads, heads // kv_heads), jnp.promote_types(q.dtype, jnp.float32)
+    grouped = q.reshape(batch, q_len, *split, head_dim)
+    products = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=wide)
+    visible = visible.reshape(
+        len(visible), *(split if visible.shape[1] > 1 else (1, 1)), *visible.shape[2:]
+    )
+    scores = jnp.where(visible, scoring.scores(products, distances), -jnp.inf)
+
+    sinks = scoring.sink_scores(kv_heads)
+    row_max = jnp.maximum(scores.max(axis=4, keepdims=True, initial=NO_SCORE), sinks)
+    row_max = jax.lax.stop_gradient(row_max)
+    weights = jnp.exp(scores - row_max)
+    total = weights.sum(axis=4, keepdims=True) + jnp.exp(sinks - row_max)
+    divisor = jnp.where(total == 0, 1, total)  # A query that sees nothing gets 0.
+    weights /= divisor
+    if dropout := scoring.dropout:
         query_words = dropout.query_words.reshape(*scores.shape[:-1], 1)
-        visible &= dropout.keeps(query_words, dropout.key_words[:, None, None, None])
-        weights *= dropout.gain
-    weights = jnp.where(visible, weights, 0).astype(v.dtype)  # A query that sees nothing gets 0.
-    return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(q.shape)
+        keeps = dropout.keeps(query_words, dropout.key_words[:, None, None, None])
+        weights = jnp.where(keeps, weights * dropout.gain, 0)
+    out = jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
+    lse = jnp.where(total == 0, -jnp.inf, row_max + jnp.log(divisor)).reshape(batch, heads, q_len)
+    return out.reshape(batch, q_len, heads, v.shape[3]), lse.swapaxes(1, 2)

@@ -1,7 +1,7 @@
 """Chooses attention's tiles from the shapes alone."""
 
 import dataclasses
-import math
+from typing import Literal
 
 from pallas_kernels.shapes import cdiv
 
@@ -9,6 +9,8 @@ MAX_HEAD_DIM = 256
 MAX_DECODE_GROUP = 64  # The query heads of one K/V head are the rows of one wgmma.
 PAGE_MULTIPLE = 64  # Of a page's size. One copy reads up to this many keys.
 BLOCK_Q = 128  # 64 queries for each of two consumer warpgroups.
+
+type Wanted = Literal["q", "kv", "k", "v"]  # The gradients of one backward launch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +25,8 @@ class BackwardTiles:
     block: int  # Streamed rows in each stage.
     stages: int
     held_stages: int
-    panels: int  # Of a gradient's head, summed at one time.
+    # Then v or the cotangent has one stage, and the gradient goes out through the held rows.
+    is_tight: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +42,6 @@ class PortableTiles:
 
     rows: int
     block: int
-    columns: int = MAX_HEAD_DIM  # Of a gradient's head, summed at one time.
 
 
 def choose_forward_tiles(head_dim: int) -> ForwardTiles:
@@ -50,16 +52,20 @@ def choose_forward_tiles(head_dim: int) -> ForwardTiles:
     return ForwardTiles(64, stages=2, q_stages=1)
 
 
-def choose_backward_tiles(head_dim: int, of_keys: bool, dropout: bool) -> BackwardTiles:
-    panels = cdiv(head_dim, 64)
-    if panels == 1:
-        return BackwardTiles(64 if dropout else 128, stages=3, held_stages=2, panels=1)
-    if panels == 2:
-        block = 64 if of_keys or dropout else 128  # Two gradients take twice the registers.
-        return BackwardTiles(block, stages=256 // block, held_stages=1, panels=2)
-    return BackwardTiles(
-        64, stages=1, held_stages=1, panels=math.gcd(panels, 2) if of_keys else panels
-    )
+def backward_launches(head_dim: int) -> tuple[Wanted, ...]:
+    """The registers hold 256 columns of gradients."""
+    return ("q", "kv") if head_dim <= 128 else ("q", "k", "v")
+
+
+def choose_backward_tiles(qk_dim: int, v_dim: int, wanted: Wanted, crowded: bool) -> BackwardTiles:
+    """`crowded` says that dropout or a bias takes registers too."""
+    if max(qk_dim, v_dim) <= 64:
+        return BackwardTiles(64 if crowded else 128, stages=3, held_stages=2)
+    if max(qk_dim, v_dim) <= 128:
+        block = 64 if wanted == "kv" or crowded else 128  # Two gradients take twice the registers.
+        return BackwardTiles(block, stages=256 // block, held_stages=1)
+    is_tight = cdiv(qk_dim, 64) + cdiv(v_dim, 64) > 6 and wanted != "v"
+    return BackwardTiles(64, stages=2, held_stages=1, is_tight=is_tight)
 
 
 def choose_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:
@@ -68,25 +74,31 @@ def choose_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> De
     return DecodeTiles(block_kv, 2, max(1, min(sms // rows, cdiv(capacity, 128), 32)))
 
 
-def choose_portable_forward_tiles(head_dim: int, q_len: int) -> PortableTiles:
+def choose_portable_forward_tiles(
+    head_dim: int, q_len: int, crowded: bool = False
+) -> PortableTiles:
     """All the portable tiles fit in 99 KiB of shared memory, and in the registers."""
     if head_dim > 128:
         return PortableTiles(64, 32)
-    if q_len <= 64:
+    if q_len <= 64 or crowded:
         return PortableTiles(64, 64)
     return PortableTiles(128, 64 if head_dim <= 64 else 32)
 
 
 def choose_portable_backward_tiles(
-    head_dim: int, of_keys: bool, dropout: bool, capability: float
+    head_dim: int, of_keys: bool, crowded: bool, capability: float
 ) -> PortableTiles:
     if head_dim > 128:
-        return PortableTiles(64, 16, columns=128 if of_keys else 256)
-    if dropout or (head_dim > 64 and capability >= 10):  # The tiles below would spill.
+        return PortableTiles(64, 16)
+    if crowded or (head_dim > 64 and capability >= 10):  # The tiles below would spill.
         return PortableTiles(64, 32 if of_keys and head_dim > 64 else 64)
     if of_keys:  # Two gradients take twice the registers.
         return PortableTiles(128, 32) if head_dim <= 64 else PortableTiles(64, 64)
     return PortableTiles(128, 64 if head_dim <= 64 else 32)
+
+
+def choose_score_gradient_tiles(head_dim: int) -> PortableTiles:
+    return PortableTiles(64, 64 if head_dim <= 128 else 32)
 
 
 def choose_portable_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:

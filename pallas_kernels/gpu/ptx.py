@@ -107,7 +107,7 @@ def permuted(register: Value, order: Sequence[int]) -> Value:
     return vector.shuffle(register, register, order)
 
 
-def transposed_in_fours(fragments: Sequence[Value]) -> Value:
+def transposed_in_fours(fragments: Sequence[Value]) -> list[Value]:
     """Four neighbouring threads swap four 32-bit registers, so that thread i has each one's ith."""
     parts = list(map(word, fragments))
     for bit, pairs in (1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3))):
@@ -116,7 +116,11 @@ def transposed_in_fours(fragments: Sequence[Value]) -> Value:
             taken = mgpu.utils.shfl_bfly(arith.select(upper, parts[i], parts[j]), bit)
             parts[i] = arith.select(upper, taken, parts[i])
             parts[j] = arith.select(upper, parts[j], taken)
-    return mgpu.utils.vector_concat([mgpu.utils.bitcast(x, fragments[0].type) for x in parts])
+    return [mgpu.utils.bitcast(x, fragments[0].type) for x in parts]
+
+
+def joined(registers: Sequence[Value]) -> Value:
+    return mgpu.utils.vector_concat(registers)
 
 
 def elements(register: Value) -> list[Value]:

@@ -3,15 +3,42 @@
 import dataclasses
 import functools
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.attention.common.packed_mask import PackedMask, broadcast_index
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, Index, div, indices, load_global, spread
+
+
+class Visits(NamedTuple):
+    """`total` blocks of keys, from `last` down. With a list, `last` is a place in that."""
+
+    last: jax.Array
+    total: jax.Array
+    listed: Any = None
+
+    def block(self, i: Index) -> tuple[jax.Array, jax.Array | None]:
+        """The block of visit `i`, and whether a boolean mask hides any of it."""
+        if self.listed is None:
+            return self.last - i, None
+        entry = self.listed[self.last - i]
+        return entry >> 1, entry & 1 == 1
+
+
+class Place(NamedTuple):
+    """Where a block of scores lies."""
+
+    batch: Index
+    head: Index  # Of the queries.
+    row: Index
+    column: Index
+    offset: Index  # Row `i` stands at the position of column `i + offset`.
+    is_partly_hidden: Any = None  # By a boolean mask, if there is one.
 
 
 @jax.tree_util.register_dataclass
@@ -19,15 +46,21 @@ from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, Index, div, indices, 
 class BlockMask:
     mask: Mask  # With segment ids padded to whole blocks.
     segment_spans: Any  # [batch, q_blocks, 2]: from which key to which its segments can lie.
+    packed: PackedMask | None  # In place of `mask.visible`.
     q_len: int = jax.tree.static()
     kv_len: int = jax.tree.static()
     block_q: int = jax.tree.static()
     block_kv: int = jax.tree.static()
 
     @classmethod
-    def of(cls, mask: Mask, q_len: int, kv_len: int, block_q: int, block_kv: int) -> "BlockMask":
-        """Runs in XLA, before the kernel."""
-        spans = None
+    def of(
+        cls, mask: Mask, q_len: int, kv_len: int, block_q: int, block_kv: int, group: int = 1
+    ) -> "BlockMask":
+        """Runs in XLA, before the kernel. Each `group` of heads visits the same blocks."""
+        spans = packed = None
+        if mask.visible is not None:
+            packed = PackedMask.of(mask.visible, kv_len, (block_q, block_kv), group)
+            mask = dataclasses.replace(mask, visible=None)
         if mask.segment_ids is not None:
             q_ids, kv_ids = (
                 jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % block)), "edge").reshape(
@@ -43,14 +76,14 @@ class BlockMask:
             spans = jnp.stack([first, jnp.where(meets, starts + block_kv, 0).max(2)], axis=-1)
             padded = q_ids.reshape(len(q_ids), -1), kv_ids.reshape(len(kv_ids), -1)
             mask = dataclasses.replace(mask, segment_ids=padded)
-        return cls(mask, spans, q_len, kv_len, block_q, block_kv)
+        return cls(mask, spans, packed, q_len, kv_len, block_q, block_kv)
 
     @classmethod
     def of_chunk(
         cls, q_len: Any, kv_len: Any, window: int | None, block_q: int, block_kv: int
     ) -> "BlockMask":
         """Inside a kernel: the causal mask of one of `paging.Chunks`, whose lengths are data."""
-        return cls(Mask(causal=True, window=window), None, q_len, kv_len, block_q, block_kv)
+        return cls(Mask(causal=True, window=window), None, None, q_len, kv_len, block_q, block_kv)
 
     @property
     def has_padded_keys(self) -> bool:
@@ -69,11 +102,33 @@ class BlockMask:
         """How many queries from `row` on are no padding, if any can be."""
         return None if self.mask.q_lengths is None else self.mask.q_lengths[batch] - row
 
-    def blocks(self, batch: Index, q_block: Index) -> tuple[jax.Array, jax.Array]:
-        """The last block of keys that these queries can see, and how many lead up to it.
+    def visits(self, batch: Index, head: Index, q_block: Index) -> Visits:
+        """The blocks of keys that these queries can see.
 
         There is always at least one, which may be wholly masked.
         """
+        first, last = self._span(batch, q_block)
+        if self.packed is None:
+            return Visits(last, jnp.maximum(last - first, 0) + 1)
+        where = broadcast_index(self.packed.listed, batch, head, q_block)
+        start, end = (self.packed.before[*where, i] for i in (jnp.minimum(first, last), last + 1))
+        count = jnp.maximum(end - start, 1)
+        return Visits(jnp.maximum(end - 1, 0), count, self.packed.listed.at[where])
+
+    def may_show(self, batch: Index, head: Index, q_block: Index, kv_block: Index) -> jax.Array:
+        first, last = self._span(batch, q_block)
+        shows = (first <= kv_block) & (kv_block <= last)
+        if self.packed is None:
+            return shows
+        before = self.packed.before.at[broadcast_index(self.packed.before, batch, head, q_block)]
+        return shows & (before[kv_block + 1] > before[kv_block])
+
+    def place(self, batch: Index, head: Index, row: Index, visits: Visits, i: Index) -> Place:
+        block, is_partly_hidden = visits.block(i)
+        return Place(batch, head, row, block * self.block_kv, self.offset, is_partly_hidden)
+
+    def _span(self, batch: Index, q_block: Index) -> tuple[jax.Array, jax.Array]:
+        """The first block of keys within reach, and the last."""
         mask, top = self.mask, q_block * self.block_q
         start, end = jnp.int32(0), jnp.int32(self.valid_keys(batch))
         if mask.reach_back is not None:
@@ -85,12 +140,12 @@ class BlockMask:
             end = jnp.minimum(end, self.segment_spans[batch, q_block, 1])
         if mask.q_lengths is not None:
             end = jnp.where(top < mask.q_lengths[batch], end, 0)
-        last = div(jnp.maximum(end, 1) - 1, self.block_kv)
-        return last, jnp.maximum(last - div(start, self.block_kv), 0) + 1
+        return div(start, self.block_kv), div(jnp.maximum(end, 1) - 1, self.block_kv)
 
-    def apply(self, scores: jax.Array, batch: Index, row: Index, kv_block: Index) -> jax.Array:
-        """Masks the scores of the queries from `row` on."""
-        mask, shape, start = self.mask, scores.shape, kv_block * self.block_kv
+    def apply(self, scores: jax.Array, place: Place) -> jax.Array:
+        mask, shape, (batch, head, row, start, *_) = self.mask, scores.shape, place
+        if self.packed is not None:
+            scores = self.packed.apply(scores, batch, head, row, start)
         column, position = indices(shape, 1), indices(shape, 0) + (row + self.offset - start)
         end = self.valid_keys(batch) - start
         if mask.reach_ahead is not None:
@@ -106,18 +161,18 @@ class BlockMask:
         return jnp.where(visible, scores, -jnp.inf)
 
     def apply_if_crossed(
-        self, scores: jax.Array, batch: Index, row: Index, kv_block: Index, may_be_last: bool = True
+        self, scores: jax.Array, place: Place, may_be_last: bool = True
     ) -> jax.Array:
         """As `apply`, but at no cost for a block that no edge of the mask crosses."""
-        mask, start, position = self.mask, kv_block * self.block_kv, row + self.offset
+        mask, start, position = self.mask, place.column, place.row + self.offset
         if mask.segment_ids is not None:
-            return self.apply(scores, batch, row, kv_block)
+            return self.apply(scores, place)
         # A chunk, whose offset is data, ends at a multiple of `block_q` at the latest.
         aligned = not isinstance(self.offset, int) or self.offset % self.block_q == 0
         aligned = aligned and self.block_kv % self.block_q == 0
-        crossings = []
+        crossings = [] if place.is_partly_hidden is None else [place.is_partly_hidden]
         if may_be_last and (self.has_padded_keys or self.kv_len % self.block_kv):
-            crossings.append(start + self.block_kv > self.valid_keys(batch))
+            crossings.append(start + self.block_kv > self.valid_keys(place.batch))
         if mask.reach_ahead is not None and (may_be_last or not (mask.causal and aligned)):
             crossings.append(start + self.block_kv - 1 > position + mask.reach_ahead)
         if mask.reach_back is not None:
@@ -125,4 +180,4 @@ class BlockMask:
         if not crossings:
             return scores
         crossed = functools.reduce(operator.or_, crossings)
-        return lax.cond(crossed, lambda: self.apply(scores, batch, row, kv_block), lambda: scores)
+        return lax.cond(crossed, lambda: self.apply(scores, place), lambda: scores)

@@ -11,11 +11,23 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.common import cache_write
+from pallas_kernels.attention.common import block_scoring, cache_write
 from pallas_kernels.attention.common.cache import DecodingRows, Locate
+from pallas_kernels.attention.common.online_softmax import LOG2_E, Softmax
+from pallas_kernels.attention.scoring import NO_SCORE, Scoring
 from pallas_kernels.attention.tiles import DecodeTiles
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import THREADS, TMA_ALIGNMENT, Index, Ref, div, grid_index, unravel
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PER_ROW,
+    THREADS,
+    TMA_ALIGNMENT,
+    Index,
+    Ref,
+    div,
+    grid_index,
+    unravel,
+)
 from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
@@ -33,13 +45,32 @@ class Split(NamedTuple):
     first: jax.Array | None  # The first key inside the window, if that may come after `start`.
     end: jax.Array  # Of the row's valid keys.
     write_new: Callable[[], None]  # To be called before any key is fetched.
+    scoring: Scoring  # Its slopes and sinks are `[kv_heads, 64]`, one for each row of a tile.
 
-    def masked(self, scores: jax.Array, position: jax.Array) -> jax.Array:
+    def empty_softmax(self) -> Softmax:
+        """The sinks count in the first split."""
+        if (sinks := self.scoring.sinks) is None:
+            return Softmax.empty(MMA_ROWS)
+        sinks = mosaic.load_global(sinks.at[self.head], PER_ROW)
+        return Softmax.empty(MMA_ROWS, sinks + jnp.where(self.result[0] == 0, 0, 2 * NO_SCORE))
+
+    def update(
+        self, softmax: Softmax, products: jax.Array, position: jax.Array
+    ) -> tuple[Softmax, jax.Array, jax.Array]:
+        """As `Softmax.update`, for the block of keys from `position` on."""
+        scores, unit = (
+            block_scoring.capped(self.scoring, products),
+            block_scoring.unit(self.scoring),
+        )
         column = mosaic.indices(scores.shape, 1)
+        if self.scoring.slopes is not None:
+            slopes = mosaic.load_global(self.scoring.slopes.at[self.head], PER_ROW) / unit
+            distances = (self.end - 1 - position - column).astype(jnp.float32)
+            scores -= mosaic.spread(slopes, scores.shape, 0) * distances
         visible = column < self.end - position
         if self.first is not None:
             visible &= column >= self.first - position
-        return jnp.where(visible, scores, -jnp.inf)
+        return softmax.update(jnp.where(visible, scores, -jnp.inf), unit * LOG2_E)
 
 
 def reach(rows: DecodingRows, cache: jax.Array, window: int | None) -> int:
@@ -55,7 +86,7 @@ def reach(rows: DecodingRows, cache: jax.Array, window: int | None) -> int:
 def launch(
     attend: Callable[..., None],
     name: str,
-    operands: tuple[jax.Array, jax.Array, jax.Array, DecodingRows, tuple[jax.Array, ...]],
+    operands: tuple[jax.Array, jax.Array, jax.Array, DecodingRows, Scoring, tuple[Any, ...]],
     window: int | None,
     tiles: DecodeTiles,
     target: Target,
@@ -66,16 +97,24 @@ def launch(
     Returns a result like `q`, in which only the decoding rows' tokens are written, and then the
     caches if there are new entries. Further thread blocks write the prompts' entries.
     """
-    q, k, v, rows, new = operands
+    q, k, v, rows, scoring, new = operands
     (tokens, heads, head_dim), kv_heads = q.shape, k.shape[2]
     grouped = q.reshape(tokens * kv_heads, heads // kv_heads, 1, head_dim)
     grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
+    scoring = jax.tree.map(lambda x: pad_to_multiple(x.reshape(kv_heads, -1), MMA_ROWS), scoring)
     sizes = rows.count, tiles.splits, kv_heads
     attending = rows.count * tiles.splits * kv_heads
     writing = cache_write.prompt_blocks(new[0], target) if rows.prompt_places else 0
 
     def body(
-        k: Ref, v: Ref, q: Ref, rows: DecodingRows, new: Sequence[Ref], *outs: Ref, **buffers: Ref
+        k: Ref,
+        v: Ref,
+        q: Ref,
+        rows: DecodingRows,
+        scoring: Scoring,
+        new: Sequence[Ref],
+        *outs: Ref,
+        **buffers: Ref,
     ) -> None:
         block = grid_index("block")
         row, split, head = unravel(block, sizes)
@@ -83,7 +122,7 @@ def launch(
 
         def run() -> None:
             work = _split(
-                rows, (k, v), new, (row, token, split, head), length, window, tiles, target
+                rows, scoring, (k, v), new, (row, token, split, head), length, window, tiles, target
             )
             attend(work, q, k, v, outs, **buffers)
 
@@ -106,13 +145,14 @@ def launch(
         scratch=scratch,
         detect_races=not new,
         in_place=len(new),
-    )(k, v, grouped, rows, new)
+    )(k, v, grouped, rows, scoring, new)
     out = _merged(results[: len(dtypes)], q.dtype, target).reshape(tokens, heads, -1)
     return out[..., :head_dim], *results[len(dtypes) :]
 
 
 def _split(
     rows: DecodingRows,
+    scoring: Scoring,
     caches: tuple[Ref, Ref],
     new: Sequence[Ref],
     place: tuple[Index, Index, Index, Index],
@@ -145,6 +185,7 @@ def _split(
         first=first if window and rows.alignment > 1 else None,
         end=end,
         write_new=write_new,
+        scoring=scoring,
     )
 
 

@@ -34,11 +34,11 @@ def product(left: Shared, right: Shared, head_dim: int) -> jax.Array:
     return sums
 
 
-def add_product(sums: jax.Array, left: jax.Array, right: Shared, column: Index = 0) -> jax.Array:
-    """Returns `sums + left @ right[:, column:]`, such as with the weights and v."""
+def add_product(sums: jax.Array, left: jax.Array, right: Shared) -> jax.Array:
+    """Returns `sums + left @ right`, such as with the weights and v."""
     left = left.astype(right.ref.dtype)
     for k in range(0, left.shape[1], depth := _depth(right, left.shape[1])):
-        b = right.T.load(TALL.right, (sums.shape[1], depth), column, k)
+        b = right.T.load(TALL.right, (sums.shape[1], depth), 0, k)
         sums = TALL.multiply(sums, left[:, k : k + depth], b, right.copies.target)
     return sums
 

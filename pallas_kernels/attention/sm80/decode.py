@@ -14,6 +14,7 @@ from jax import lax
 from pallas_kernels.attention.common import split_kv
 from pallas_kernels.attention.common.cache import DecodingRows
 from pallas_kernels.attention.common.online_softmax import Softmax, scale_rows
+from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm80 import blocks
 from pallas_kernels.attention.tiles import DecodeTiles, choose_portable_decode_tiles
 from pallas_kernels.gpu import mosaic
@@ -27,15 +28,15 @@ from pallas_kernels.target import Target
 type _State = tuple[jax.Array, Softmax]
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "target", "tiles"))
+@functools.partial(jax.jit, static_argnames=("window", "target", "tiles"))
 def decode(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     rows: DecodingRows,
+    scoring: Scoring,
     new: tuple[jax.Array, ...] = (),
     *,
-    scale: float,
     window: int | None,
     target: Target,
     tiles: DecodeTiles | None = None,
@@ -66,14 +67,13 @@ def decode(
             copies.wait(in_flight=stages - 2)  # This slot has landed, and the last has been read.
             fetch(i + stages - 1)
             scores = blocks.product(q_smem, k_smem[slot], head_dim)
-            scores = split.masked(scores, split.start + i * size)
-            softmax, weights, rescale = softmax.update(scores, scale)
+            softmax, weights, rescale = split.update(softmax, scores, split.start + i * size)
             [sums] = scale_rows([sums], rescale)
             return blocks.add_product(sums, weights, v_smem[slot]), softmax
 
         q_smem.fetch(blocks.rows_of(q, split.query, 0, 0))
         lax.fori_loop(0, stages - 1, lambda i, _: fetch(i), None)
-        first = TALL.zeros(MMA_ROWS, round_up(head_dim, DEPTH)), Softmax.empty()
+        first = TALL.zeros(MMA_ROWS, round_up(head_dim, DEPTH)), split.empty_softmax()
         sums, softmax = lax.fori_loop(0, split.visits, visit, first)
         log_total = mosaic.spread(softmax.log_total(), sums.shape, 0)
         results = *scale_rows([sums], softmax.normalizer()), log_total
@@ -82,5 +82,5 @@ def decode(
         copies.drain()
 
     scratch = {"buffers": [blocks.buffer(1, MMA_ROWS, q), *[blocks.buffer(stages, size, k)] * 2]}
-    operands = q, k, v, rows, new
+    operands = q, k, v, rows, scoring, new
     return split_kv.launch(attend, "mma_decode_attention", operands, window, tiles, target, scratch)

@@ -9,9 +9,11 @@ import jax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.common.block_mask import BlockMask
+from pallas_kernels.attention.common.block_scoring import BlockScoring
 from pallas_kernels.attention.common.cache import through_pages
 from pallas_kernels.attention.common.online_softmax import finished
 from pallas_kernels.attention.paging import Chunks, Rows
+from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm80 import blocks
 from pallas_kernels.attention.sm80.forward import Keys, visit_keys
 from pallas_kernels.attention.tiles import choose_portable_forward_tiles
@@ -22,15 +24,15 @@ from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "target"))
+@functools.partial(jax.jit, static_argnames=("window", "target"))
 def attend(
     out: jax.Array,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     rows: Rows,
+    scoring: Scoring,
     *,
-    scale: float,
     window: int | None,
     target: Target,
 ) -> jax.Array:
@@ -39,7 +41,14 @@ def attend(
     tiles = choose_portable_forward_tiles(head_dim, tokens)
 
     def body(
-        out: Ref, q: Ref, k: Ref, v: Ref, chunks: Chunks, page_table: Ref, buffers: list[Ref]
+        out: Ref,
+        q: Ref,
+        k: Ref,
+        v: Ref,
+        chunks: Chunks,
+        page_table: Ref,
+        scoring: BlockScoring,
+        buffers: list[Ref],
     ) -> None:
         index, head = div(grid_index("block"), heads), mod(grid_index("block"), heads)
 
@@ -51,8 +60,8 @@ def attend(
             smem[0].fetch(blocks.rows_of(q, 0, token, head))
             locate = through_pages(page_table, chunks.row[index], mask.kv_len, k)
             keys = Keys(k, v, locate, div(head, heads // k.shape[2]), mask)
-            sums, softmax = visit_keys(keys, smem, (0, head, 0), head_dim, scale)
-            [result] = finished([sums], softmax, None, None)
+            sums, softmax = visit_keys(keys, smem, (0, head, 0), scoring)
+            [result] = finished([sums], softmax)
             blocks.rows_of(out, 0, token, head, token + mask.q_len).store(result, TALL.sums, target)
             copies.drain()
 
@@ -65,4 +74,6 @@ def attend(
         in_place=1,
         grid={"block": len(chunks.row) * heads},
         scratch={"buffers": [blocks.buffer(1, count, q) for count in sizes]},
-    )(out[None], q[None], k, v, chunks, rows.page_table)[0][0]
+    )(out[None], q[None], k, v, chunks, rows.page_table, BlockScoring.of(scoring, tokens, target))[
+        0
+    ][0]

@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.attention.common.block_mask import Place
 from pallas_kernels.attention.sm90 import backward
 from pallas_kernels.attention.sm90.backward import CONSUMERS, Work
 from pallas_kernels.attention.tiles import BLOCK_Q, BackwardTiles
@@ -26,26 +27,27 @@ from pallas_kernels.target import Target
 
 # The keys that a query can see. With fewer, clearing and rounding dQ cost too much.
 _FEWEST_KEYS = 4096
-_TILES = BackwardTiles(MMA_ROWS, stages=4, held_stages=2, panels=1)
+_TILES = BackwardTiles(MMA_ROWS, stages=4, held_stages=2)
 _SLOTS, _HALF = 3, PANEL // 2
 
 
-def suits(q: jax.Array, k: jax.Array, window: int | None) -> bool:
+def suits(k: jax.Array, v: jax.Array, window: int | None) -> bool:
     """Wider heads would leave no registers for the fourth warpgroup."""
-    return q.shape[3] <= PANEL and min(k.shape[1], window or k.shape[1]) >= _FEWEST_KEYS
+    keys = min(k.shape[1], window or k.shape[1])
+    return max(k.shape[3], v.shape[3]) <= PANEL and keys >= _FEWEST_KEYS
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "target"))
-def gradients(q: jax.Array, *others: Any, scale: float, target: Target) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnames="target")
+def gradients(q: jax.Array, *others: Any, target: Target) -> list[jax.Array]:
     """Takes the operands of Hopper's `backward.gradients`, and returns `[d_q, d_k, d_v]`."""
-    batch, q_len, heads, _ = q.shape
+    (batch, q_len, heads, head_dim), scale = q.shape, others[-1].scale
     # XLA would otherwise clear one array for all of a model's layers, and copy it for each.
     zero, others = lax.optimization_barrier((jnp.float32(0), others))
     d_k, d_v, sums = backward.launch(
-        functools.partial(_Block, True, scale, target),
+        _Block,
         "flash_attention_backward",
         (q, *others),
-        True,
+        "kv",
         target,
         _TILES,
         helpers=1,
@@ -55,7 +57,7 @@ def gradients(q: jax.Array, *others: Any, scale: float, target: Target) -> list[
         halves=TileType((2, 2, MMA_ROWS, _HALF), jnp.float32),
         ping_pong=plgpu.Barrier(num_barriers=CONSUMERS),
     )
-    return [(sums[:, :q_len] * scale).astype(q.dtype), d_k, d_v]
+    return [(sums[:, :q_len, :, :head_dim] * scale).astype(q.dtype), d_k, d_v]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,15 +81,13 @@ class _Block(backward.Block):
         super().consume(consumer)
         pl.when(consumer == 0)(lambda: plgpu.barrier_wait(self.ping_pong.at[0]))
 
-    def masked(
-        self, scores: jax.Array, consumer: jax.Array, work: Work, block: jax.Array
-    ) -> jax.Array:
+    def masked(self, scores: jax.Array, consumer: jax.Array, place: Place) -> jax.Array:
         plgpu.barrier_wait(self.ping_pong.at[consumer])
-        scores = super().masked(scores, consumer, work, block)
+        scores = super().masked(scores, consumer, place)
 
         # Keys that are padding reach dQ. They are zeros, but their weights could overflow.
-        valid = self.mask.q_len - work.row
-        if (unpadded := self.mask.valid_rows(work.batch, work.row)) is not None:
+        valid = self.mask.q_len - place.row
+        if (unpadded := self.mask.valid_rows(place.batch, place.row)) is not None:
             valid = jnp.minimum(valid, unpadded)
         elif self.mask.q_len % BLOCK_Q == 0:
             return scores
@@ -109,7 +109,7 @@ class _Block(backward.Block):
 
         def sum_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work, held = self.locate(turn), self.held_smem[self.held_ring.wait(turn)]
-            visits = work.visits * self.streamed_heads
+            visits = work.visits.total * self.streamed_heads
             pl.loop(0, visits)(lambda i: self.add_share(work, held, i, step + i))
             self.held_ring.release(turn)
             return step + visits
@@ -123,7 +123,7 @@ class _Block(backward.Block):
 
         def multiply(accumulator: Ref) -> jax.Array:
             for consumer in range(CONSUMERS):
-                plgpu.wgmma(accumulator, passed[consumer].mma.T, held[consumer, 0, 0].mma)
+                plgpu.wgmma(accumulator, passed[consumer].mma.T, held[consumer, 0].mma)
             return accumulator[...]
 
         share = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, PANEL), jnp.float32))
@@ -135,7 +135,7 @@ class _Block(backward.Block):
         for j in range(2):
             halves[j].mma[...] = share[:, j * _HALF : (j + 1) * _HALF]
         plgpu.commit_smem()
-        head, block = self.streamed_place(work, i)
+        batch, head, _, query, *_ = self.place(work, i)
         for j in range(2):
-            where = work.batch, pl.ds(block * MMA_ROWS, MMA_ROWS), head, pl.ds(j * _HALF, _HALF)
+            where = batch, pl.ds(query, MMA_ROWS), head, pl.ds(j * _HALF, _HALF)
             mosaic.add_to_global(halves[j], self.d_q.at[where], self.target)

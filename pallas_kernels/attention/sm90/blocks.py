@@ -61,14 +61,13 @@ def store_head(
     batch: Index,
     row: Index,
     head: Index,
-    first_panel: Index = 0,
 ) -> None:
     """Starts writing 64 rows of `result[batch, seq, head, :]`."""
     buffers = staging.mma.shape[0]
     for i, panel in enumerate(panels):
         if i % buffers == 0:  # Wait for the copies that last used the staging panels.
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        where = batch, span(row, MMA_ROWS), head, span((first_panel + i) * PANEL, PANEL)
+        where = batch, span(row, MMA_ROWS), head, span(i * PANEL, PANEL)
         store_panel(panel, staging[i % buffers], result.at[where])
 
 
@@ -88,7 +87,6 @@ def products(*pairs: tuple[Tile, Tile]) -> list[jax.Array]:
 def add_products(
     sums: Sequence[Sequence[jax.Array]],
     pairs: Sequence[tuple[jax.Array, Tile]],
-    first_panel: Index = 0,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> list[list[jax.Array]]:
     """Returns `sums[i] + left @ right` for each pair, such as the weights and v."""
@@ -96,7 +94,7 @@ def add_products(
     def add(heads: Sequence[Sequence[Ref]]) -> None:
         for accumulators, (left, right) in zip(heads, pairs, strict=True):
             for i, accumulator in enumerate(accumulators):
-                plgpu.wgmma(accumulator, left, right[first_panel + i].mma)
+                plgpu.wgmma(accumulator, left, right[i].mma)
         meanwhile()
 
     return pl.run_state(add)([[plgpu.ACC.init(panel) for panel in head] for head in sums])

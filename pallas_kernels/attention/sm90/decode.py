@@ -16,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.common import split_kv
 from pallas_kernels.attention.common.cache import DecodingRows
-from pallas_kernels.attention.common.online_softmax import Softmax, scale_rows
+from pallas_kernels.attention.common.online_softmax import scale_rows
+from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks
 from pallas_kernels.attention.tiles import PAGE_MULTIPLE, DecodeTiles, choose_decode_tiles
 from pallas_kernels.gpu import mosaic
@@ -25,15 +26,15 @@ from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "target", "tiles"))
+@functools.partial(jax.jit, static_argnames=("window", "target", "tiles"))
 def decode(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     rows: DecodingRows,
+    scoring: Scoring,
     new: tuple[jax.Array, ...] = (),
     *,
-    scale: float,
     window: int | None,
     target: Target,
     tiles: DecodeTiles | None = None,
@@ -81,7 +82,7 @@ def decode(
             plgpu.barrier_wait(scratch["k_landed"].at[slot])
             [scores] = blocks.products((q_smem, k_smem[slot]))
             fetch_k(i + tiles.stages, ahead)
-            softmax, weights, rescale = softmax.update(split.masked(scores, position), scale)
+            softmax, weights, rescale = split.update(softmax, scores, position)
             plgpu.barrier_wait(scratch["v_landed"].at[slot])
             valid = split.end - position
             pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
@@ -91,7 +92,7 @@ def decode(
             return sums, softmax
 
         plgpu.barrier_wait(scratch["q_landed"])
-        empty = blocks.zero_sums(panels), Softmax.empty()
+        empty = blocks.zero_sums(panels), split.empty_softmax()
         sums, softmax = lax.fori_loop(0, split.visits, visit, empty)
 
         log_total = mosaic.spread(softmax.log_total(), sums[0].shape, 0)
@@ -120,5 +121,5 @@ def decode(
         "k_landed": landed,
         "v_landed": landed,
     }
-    operands = q, k, v, rows, new
+    operands = q, k, v, rows, scoring, new
     return split_kv.launch(attend, "decode_attention", operands, window, tiles, target, scratch)

@@ -17,11 +17,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.common.block_mask import BlockMask
+from pallas_kernels.attention.common.block_mask import BlockMask, Visits
+from pallas_kernels.attention.common.block_scoring import BlockScoring
 from pallas_kernels.attention.common.cache import Locate
-from pallas_kernels.attention.common.online_softmax import Softmax, finished, kept, scale_rows
-from pallas_kernels.attention.dropout import Dropout
+from pallas_kernels.attention.common.online_softmax import Softmax, finished, scale_rows
 from pallas_kernels.attention.mask import Mask
+from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks
 from pallas_kernels.attention.sm90.schedule import Schedule
 from pallas_kernels.attention.tiles import BLOCK_Q, ForwardTiles, choose_forward_tiles
@@ -36,7 +37,6 @@ from pallas_kernels.gpu.mosaic import (
     Tile,
     TileType,
     div,
-    mod,
 )
 from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.rope import Rope, rotate
@@ -48,41 +48,40 @@ _CONSUMERS = BLOCK_Q // MMA_ROWS
 type _State = tuple[list[jax.Array], Softmax]
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "target", "for_gradient", "tiles"))
+@functools.partial(jax.jit, static_argnames=("target", "with_totals", "tiles"))
 def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     mask: Mask,
+    scoring: Scoring,
     q_rope: Rope | None,
-    dropout: Dropout | None,
     *,
-    scale: float,
     target: Target,
-    for_gradient: bool = False,
+    with_totals: bool = False,
     tiles: ForwardTiles | None = None,
-) -> Any:
-    """As `reference.attend`. For a gradient, also `Softmax.log_total` as `[batch, heads, rows]`."""
-    (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
-    tiles = tiles or choose_forward_tiles(head_dim)
-    bytes_per_head = 4 * kv_len * head_dim * kv_heads / heads
-    schedule = Schedule.of(batch * heads, q_len, bytes_per_head, target.sms)
+) -> tuple[jax.Array, ...]:
+    """As `reference.attend`; and if asked, `Softmax.log_total` as `[batch, heads, rows]`."""
+    (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
+    tiles = tiles or choose_forward_tiles(max(head_dim, v_dim))
+    bytes_per_head = 2 * kv_len * (head_dim + v_dim) * kv_heads / heads
+    schedule = Schedule.of(batch, heads, q_len, bytes_per_head, target.sms, scoring.bias)
     q, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v))
     totals_type = jax.ShapeDtypeStruct((batch, heads, schedule.q_blocks * BLOCK_Q), jnp.float32)
-    out_type = jax.ShapeDtypeStruct(q.shape, q.dtype), [totals_type] if for_gradient else []
-    block = functools.partial(Block, scale, tiles, schedule)
-    kernel = launch(block, "flash_attention", q, out_type, schedule.workers, tiles, target)
+    result_type = jax.ShapeDtypeStruct((batch, q_len, heads, v.shape[3]), q.dtype)
+    out_type = result_type, [totals_type] * with_totals
+    block = functools.partial(Block, tiles, schedule)
+    kernel = launch(block, "flash_attention", (k, v), out_type, schedule.workers, tiles, target)
     block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
     q_rope = jax.tree.map(lambda table: pad_to_multiple(table, BLOCK_Q, 1), q_rope)
-    dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), dropout)
-    out, log_totals = kernel(q, k, v, block_mask, q_rope, dropout)
-    return (out[..., :head_dim], *log_totals) if for_gradient else out[..., :head_dim]
+    out, log_totals = kernel(q, k, v, block_mask, BlockScoring.of(scoring, q_len, target), q_rope)
+    return out[..., :v_dim], *log_totals
 
 
 def launch(
     make_block: Callable[..., "Block"],
     name: str,
-    q: jax.Array,
+    kv: tuple[jax.Array, jax.Array],
     out_type: Any,
     workers: int,
     tiles: ForwardTiles,
@@ -91,7 +90,7 @@ def launch(
     in_place: int = 0,
 ) -> Callable[..., Any]:
     """Makes the kernel. Each panel of a block of keys arrives in this many `pieces`."""
-    panels, dtype = cdiv(q.shape[-1], PANEL), q.dtype
+    (panels, v_panels), dtype = (cdiv(x.shape[-1], PANEL) for x in kv), kv[0].dtype
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         for ring in "q_ring", "k_ring", "v_ring":
@@ -100,7 +99,6 @@ def launch(
         pl.when(warpgroup == _CONSUMERS)(block.produce)
         pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
 
-    kv_type = TileType((tiles.stages, panels, tiles.block_kv, PANEL), dtype)
     return mosaic.launch(
         body,
         target,
@@ -111,26 +109,25 @@ def launch(
         in_place=in_place,
         scratch={
             "q_smem": TileType((tiles.q_stages, _CONSUMERS, panels, MMA_ROWS, PANEL), dtype),
-            "k_smem": kv_type,
-            "v_smem": kv_type,
-            "staging": TileType((_CONSUMERS, min(panels, 2), MMA_ROWS, PANEL), dtype),
+            "k_smem": TileType((tiles.stages, panels, tiles.block_kv, PANEL), dtype),
+            "v_smem": TileType((tiles.stages, v_panels, tiles.block_kv, PANEL), dtype),
+            "staging": TileType((_CONSUMERS, min(v_panels, 2), MMA_ROWS, PANEL), dtype),
             "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
             "k_ring": Ring.barriers(tiles.stages, panels * pieces, _CONSUMERS),
-            "v_ring": Ring.barriers(tiles.stages, panels * pieces, _CONSUMERS),
-            "ragged_v_landed": plgpu.Barrier(num_arrivals=panels * pieces),
+            "v_ring": Ring.barriers(tiles.stages, v_panels * pieces, _CONSUMERS),
+            "ragged_v_landed": plgpu.Barrier(num_arrivals=v_panels * pieces),
             "ping_pong": plgpu.Barrier(num_barriers=_CONSUMERS),
         },
     )
 
 
 class Work(NamedTuple):
-    """One turn: a block of queries, and `visits` blocks of keys from `last` down."""
+    """One turn: a block of queries, and the blocks of keys that it visits."""
 
     batch: Index
     head: jax.Array
     row: Index
-    last: jax.Array
-    visits: jax.Array
+    visits: Visits
     mask: BlockMask
     locate: Locate
     origin: Index = 0  # Of the rows, along the second axis of q and of the result.
@@ -140,15 +137,14 @@ class Work(NamedTuple):
 class Block:
     """One thread block's view of the kernel: global refs, shared memory and barriers."""
 
-    scale: float
     tiles: ForwardTiles
     schedule: Any
     q: Ref
     k: Ref
     v: Ref
     mask: Any
+    scoring: BlockScoring
     q_rope: tuple[Ref, Ref] | None
-    dropout: Dropout | None
     out: Ref
     log_totals: list[Ref]
     pieces: int
@@ -163,23 +159,22 @@ class Block:
     ping_pong: Ref
 
     @property
-    def panels(self) -> int:
-        return self.k_smem.mma.shape[1]
+    def v_panels(self) -> int:
+        return self.v_smem.mma.shape[1]
 
     def each_turn(self, body: Callable[[jax.Array, Work, jax.Array], None]) -> tuple[Index, Index]:
         """Calls `body(turn, work, first step)`. Returns the counts of turns and of steps."""
 
         def run(turn: jax.Array, step: jax.Array) -> jax.Array:
             body(turn, work := self.work(turn), step)
-            return step + work.visits
+            return step + work.visits.total
 
         return (turns := self.schedule.turns()), lax.fori_loop(0, turns, run, jnp.int32(0))
 
     def work(self, turn: jax.Array) -> Work:
-        head, q_block = self.schedule.block(turn)
-        batch, head = div(head, self.q.shape[2]), mod(head, self.q.shape[2])
-        (last, visits), row = self.mask.blocks(batch, q_block), q_block * BLOCK_Q
-        return Work(batch, head, row, last, visits, self.mask, lambda key: (batch, key))
+        batch, head, q_block = self.schedule.block(turn)
+        visits = self.mask.visits(batch, head, q_block)
+        return Work(batch, head, q_block * BLOCK_Q, visits, self.mask, lambda key: (batch, key))
 
     def produce(self) -> None:
         plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.
@@ -191,9 +186,9 @@ class Block:
                 row, landed = work.origin + work.row + i * MMA_ROWS, self.q_ring.full.at[slot]
                 blocks.fetch_head(self.q, work.batch, row, work.head, self.q_smem[slot, i], landed)
 
-            @pl.loop(0, work.visits)
+            @pl.loop(0, work.visits.total)
             def _(i: jax.Array) -> None:
-                start, head = (work.last - i) * block_kv, div(work.head, group)
+                start, head = work.visits.block(i)[0] * block_kv, div(work.head, group)
                 places = blocks.places_of(work.locate, start, block_kv, self.pieces)
                 slot = self.k_ring.claim(step + i)
                 blocks.fetch_pieces(
@@ -222,7 +217,7 @@ class Block:
             fetch(self.ragged_v_landed)
             plgpu.barrier_wait(self.ragged_v_landed)
             blocks.clear_rows_from(valid, self.v_smem[slot])
-            for _ in range(self.panels * self.pieces):  # In place of the copies' own arrivals.
+            for _ in range(self.v_panels * self.pieces):  # In place of the copies' own arrivals.
                 plgpu.barrier_arrive(landed)
 
         lax.cond(valid < self.tiles.block_kv, fetch_and_clear, lambda: fetch(landed))
@@ -238,12 +233,13 @@ class Block:
                 self.rotate_queries(q, work)
 
             def visit(apply_mask: Callable[..., jax.Array], i: Index, state: _State) -> _State:
-                return self.visit(consumer, work, q, work.last - i, step + i, apply_mask, state)
+                return self.visit(consumer, work, q, i, step + i, apply_mask, state)
 
-            state = visit(work.mask.apply, 0, (blocks.zero_sums(self.panels), Softmax.empty()))
+            empty = self.scoring.empty_softmax(MMA_ROWS, work.head)
+            state = visit(work.mask.apply, 0, (blocks.zero_sums(self.v_panels), empty))
             if_crossed = functools.partial(work.mask.apply_if_crossed, may_be_last=False)
             sums, softmax = lax.fori_loop(
-                1, work.visits, functools.partial(visit, if_crossed), state
+                1, work.visits.total, functools.partial(visit, if_crossed), state
             )
             self.q_ring.release(turn)
             self.store(sums, softmax, work, consumer)
@@ -257,24 +253,27 @@ class Block:
         consumer: Index,
         work: Work,
         q: Tile,
-        kv_block: Index,
+        i: Index,
         step: Index,
         apply_mask: Callable[..., jax.Array],
         state: _State,
     ) -> _State:
         """Folds one block of keys and values into the running sums."""
-        sums, softmax = state
+        (sums, softmax), place = (
+            state,
+            work.mask.place(work.batch, work.head, work.row, work.visits, i),
+        )
+        bias = self.scoring.fetch_bias((MMA_ROWS, self.tiles.block_kv), place)
         [scores] = blocks.products((q, self.k_smem[self.k_ring.wait(step)]))
         self.k_ring.release(step)
+        scores = self.scoring.capped(scores)
 
         # Ping-pong: only one consumer at a time computes a softmax, so the other one's matmuls
         # keep the tensor cores busy meanwhile.
         plgpu.barrier_wait(self.ping_pong.at[consumer])
-        scores = apply_mask(scores, work.batch, work.row, kv_block)
-        softmax, weights, rescale = softmax.update(scores, self.scale)
-        if self.dropout:
-            where = work.batch, work.head, work.row, kv_block * self.tiles.block_kv
-            weights = jnp.where(kept(self.dropout, weights.shape, *where), weights, 0)
+        softmax, weights, rescale = self.scoring.update(
+            softmax, apply_mask(scores, place), bias, place
+        )
         sums, weights = scale_rows(sums, rescale), weights.astype(self.q.dtype)
         v = self.v_smem[self.v_ring.wait(step)]
         plgpu.barrier_arrive(self.ping_pong.at[1 - consumer])
@@ -284,28 +283,24 @@ class Block:
         return sums, softmax
 
     def rotate_queries(self, q: Tile, work: Work) -> None:
-        head_dim = self.q.shape[3]
-        rows = pl.ds(work.row, MMA_ROWS)
+        rows, panels = pl.ds(work.row, MMA_ROWS), q.mma.shape[0]
         cos, sin = (
             mosaic.load_global(
                 table.at[rows] if table.ndim == 2 else table.at[work.batch, rows], WGMMA
             )
             for table in self.q_rope or ()
         )
-        padded = jnp.concatenate(
-            [plgpu.load(q[i].mma, layout=WGMMA) for i in range(self.panels)], 1
-        )
-        head = rotate(padded[:, :head_dim].astype(jnp.float32), cos, sin).astype(padded.dtype)
-        if head_dim % PANEL:
-            head = jnp.concatenate([head, padded[:, head_dim:]], axis=1)
-        for i in range(self.panels):
+        whole = jnp.concatenate([plgpu.load(q[i].mma, layout=WGMMA) for i in range(panels)], 1)
+        head = rotate(whole.astype(jnp.float32), cos, sin).astype(whole.dtype)
+        for i in range(panels):
             q[i].mma[...] = head[:, i * PANEL : (i + 1) * PANEL]
         plgpu.commit_smem()
 
     def store(
         self, sums: list[jax.Array], softmax: Softmax, work: Work, consumer: jax.Array
     ) -> None:
-        panels = finished(sums, softmax, self.dropout, self.mask.valid_rows(work.batch, work.row))
+        valid = self.mask.valid_rows(work.batch, work.row)
+        panels = finished(sums, softmax, self.scoring.gain, valid)
         blocks.store_head(panels, self.staging[consumer], self.out, work.batch, work.row, work.head)
         for ref in self.log_totals:
             ref[work.batch, work.head, pl.ds(work.row, MMA_ROWS)] = softmax.log_total()

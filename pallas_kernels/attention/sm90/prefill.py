@@ -15,9 +15,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.common.block_mask import BlockMask
+from pallas_kernels.attention.common.block_scoring import BlockScoring
 from pallas_kernels.attention.common.cache import through_pages
 from pallas_kernels.attention.common.online_softmax import Softmax, finished
 from pallas_kernels.attention.paging import Rows
+from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks, forward, schedule
 from pallas_kernels.attention.tiles import BLOCK_Q, PAGE_MULTIPLE, choose_forward_tiles
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, div, mod
@@ -26,15 +28,15 @@ from pallas_kernels.gpu.sm80.global_memory import Window
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "target"))
+@functools.partial(jax.jit, static_argnames=("window", "target"))
 def attend(
     out: jax.Array,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     rows: Rows,
+    scoring: Scoring,
     *,
-    scale: float,
     window: int | None,
     target: Target,
 ) -> jax.Array:
@@ -43,11 +45,12 @@ def attend(
     workers = min(target.sms, len(chunks.row) * q.shape[1])
     plan, pieces = _Plan(workers, window, target), tiles.block_kv // PAGE_MULTIPLE
 
-    def block(out: Ref, q: Ref, k: Ref, v: Ref, work_list: Any, **scratch: Any) -> forward.Block:
-        return _Block(scale, tiles, plan, q, k, v, work_list, None, None, out, [], **scratch)
+    def block(out: Ref, q: Ref, k: Ref, v: Ref, work: Any, scoring: Any, **scratch: Any) -> Any:
+        return _Block(tiles, plan, q, k, v, work, scoring, None, out, [], **scratch)
 
-    kernel = forward.launch(block, "paged_prefill", q, (), workers, tiles, target, pieces, 1)
-    return kernel(out[None], q[None], k, v, (chunks, rows.page_table))[0][0]
+    kernel = forward.launch(block, "paged_prefill", (k, v), (), workers, tiles, target, pieces, 1)
+    work_list, block_scoring = (chunks, rows.page_table), BlockScoring.of(scoring, len(q), target)
+    return kernel(out[None], q[None], k, v, work_list, block_scoring)[0][0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +77,9 @@ class _Block(forward.Block):
             following = look_up(turn + 1)  # A turn ahead, which hides the latency of its loads.
             mask = BlockMask.of_chunk(q_len, kv_len, window, BLOCK_Q, self.tiles.block_kv)
             locate = through_pages(page_table, row, mask.kv_len, self.k)
-            work = forward.Work(0, head, 0, *mask.blocks(0, 0), mask, locate, first_token)
+            work = forward.Work(0, head, 0, mask.visits(0, head, 0), mask, locate, first_token)
             body(turn, work, step)
-            return step + work.visits, following
+            return step + work.visits.total, following
 
         turns = schedule.turns(chunks.count[0] * heads, workers)
         return turns, lax.fori_loop(0, turns, run, (jnp.int32(0), look_up(0)))[0]
@@ -84,7 +87,7 @@ class _Block(forward.Block):
     def store(
         self, sums: list[jax.Array], softmax: Softmax, work: forward.Work, consumer: jax.Array
     ) -> None:
-        panels, token = finished(sums, softmax, None, None), work.origin + work.row
+        panels, token = finished(sums, softmax), work.origin + work.row
         valid = work.mask.q_len - work.row
 
         @pl.when(valid >= MMA_ROWS)

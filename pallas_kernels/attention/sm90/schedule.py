@@ -1,6 +1,7 @@
 """The order in which a persistent attention kernel takes its blocks of queries."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,32 +22,40 @@ class Schedule:
     is dealt to the workers forwards, then backwards, and so on.
     """
 
-    heads: int  # Of the whole batch.
+    batch: int
+    heads: int
     q_blocks: int
     section: int
     workers: int
+    shares_bias: bool  # Then a head's sequences run side by side, and read it once from DRAM.
 
     @classmethod
-    def of(cls, heads: int, rows: int, bytes_per_head: float, sms: int) -> "Schedule":
-        q_blocks = cdiv(rows, BLOCK_Q)
+    def of(
+        cls, batch: int, heads: int, rows: int, bytes_per_head: float, sms: int, bias: Any
+    ) -> "Schedule":
+        q_blocks, total = cdiv(rows, BLOCK_Q), batch * heads
         # A section that gave each worker only a block or two could not be dealt evenly.
-        section = max(int(_L2_SHARE / bytes_per_head), cdiv(4 * sms, q_blocks))
-        return cls(heads, q_blocks, min(section, heads), min(sms, heads * q_blocks))
+        section = min(max(int(_L2_SHARE / bytes_per_head), cdiv(4 * sms, q_blocks)), total)
+        shares_bias = bias is not None and len(bias) == 1
+        return cls(batch, heads, q_blocks, section, min(sms, total * q_blocks), shares_bias)
 
     def turns(self) -> jax.Array:
         """How many blocks this worker gets."""
-        return turns(self.heads * self.q_blocks, self.workers)
+        return turns(self.batch * self.heads * self.q_blocks, self.workers)
 
-    def block(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The head and the block of queries of this worker's turn."""
-        index = dealt(turn, self.workers)
+    def block(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The sequence, the head and the block of queries of this worker's turn."""
+        index, total = dealt(turn, self.workers), self.batch * self.heads
         section = div(index, self.section * self.q_blocks)
         first_head = section * self.section
-        heads = jnp.minimum(self.section, self.heads - first_head)
+        heads = jnp.minimum(self.section, total - first_head)
         index -= first_head * self.q_blocks
-        downwards = mod(cdiv(self.heads, self.section) - section, 2) == 1
-        rank = div(index, heads)
-        return first_head + mod(index, heads), jnp.where(downwards, self.q_blocks - 1 - rank, rank)
+        downwards = mod(cdiv(total, self.section) - section, 2) == 1
+        rank, head = div(index, heads), first_head + mod(index, heads)
+        block = jnp.where(downwards, self.q_blocks - 1 - rank, rank)
+        if self.shares_bias:
+            return mod(head, self.batch), div(head, self.batch), block
+        return div(head, self.heads), mod(head, self.heads), block
 
 
 def dealt(turn: jax.Array, workers: int) -> jax.Array:

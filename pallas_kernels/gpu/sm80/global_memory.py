@@ -1,7 +1,9 @@
 """A matrix in global memory, which each thread addresses by itself, minding its edges."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import Index, Ref, take
-from pallas_kernels.gpu.sm80.fragments import Deal
+from pallas_kernels.gpu.sm80.fragments import TALL, Deal
 from pallas_kernels.target import Target
 
 type Place = tuple[ptx.Value, ptx.Value]  # An address, and whether it is in bounds.
@@ -72,6 +74,36 @@ class Window:
 
         return read(self.ref, self.scalars)
 
+    def prefetch(self, shape: tuple[int, int], target: Target) -> Callable[[], jax.Array]:
+        """Starts loading a matrix in wgmma's layout, and returns a function that finishes.
+
+        Each of a row's four threads reads one fragment's 16 bytes, and they swap only at the end.
+        Wider values would hold too many registers meanwhile, so they are read at the end.
+        """
+        deal, dtype = TALL.sums, self.ref.dtype
+        if target.interpret or dtype.itemsize != 2 or shape[1] % 32:
+            return lambda: self.load(shape, deal, target)
+        corners, kind = deal.corners(shape), deal.of_type(shape, dtype)
+        fours = [[(r, c + i) for i in range(0, 32, 8)] for r, c in corners if c % 32 == 0]
+
+        def array(registers: Iterable[Sequence[ptx.Value]]) -> ptx.Array:
+            by_corner = dict(zip(chain(*fours), chain(*registers), strict=True))
+            return ptx.array([by_corner[each] for each in corners], deal.layout, shape, dtype)
+
+        @plgpu.inline_mgpu(
+            arg_types=(ptx.READ_ONLY, ptx.scalar_types(self.scalars)), return_type=kind
+        )
+        def read(_: Any, memory: ptx.Value, scalars: list[ptx.Int]) -> ptx.Array:
+            place, zeros = self.places(memory, scalars, *_own_corner(deal, 8)), np.zeros(8, dtype)
+            return array(ptx.words(ptx.read(*place(*four[0]), zeros, "nc", True)) for four in fours)
+
+        @plgpu.inline_mgpu(arg_types=(deal.layout,), return_type=kind)
+        def swap(_: Any, matrix: ptx.Array) -> ptx.Array:
+            own = deal.by_corner(matrix)
+            return array(ptx.transposed_in_fours([own[each] for each in four]) for four in fours)
+
+        return functools.partial(swap, read(self.ref, self.scalars))
+
     def store(self, value: jax.Array, deal: Deal, target: Target) -> None:
         value = value.astype(self.ref.dtype)
         if target.interpret:
@@ -88,7 +120,7 @@ class Window:
                 elif column % 32 == 0:
                     four = [fragments[row, column + i] for i in range(0, 32, 8)]
                     # Each of a row's four threads then writes one fragment's 16 bytes.
-                    ptx.write(*place(row, column), ptx.transposed_in_fours(four), "wb")
+                    ptx.write(*place(row, column), ptx.joined(ptx.transposed_in_fours(four)), "wb")
 
         write(self.ref, self.scalars, value)
 

@@ -1,0 +1,163 @@
+"""A `Scoring` inside a kernel: what happens to a block of scores, forward and backward.
+
+A block goes through `capped`, then the mask, and then `update` or `pulled_back`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention.common.block_mask import Place
+from pallas_kernels.attention.common.online_softmax import LOG2_E, Softmax
+from pallas_kernels.attention.common.packed_mask import broadcast_index
+from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.tiles import BLOCK_Q
+from pallas_kernels.gpu.mosaic import (
+    FOLDED,
+    PER_COLUMN,
+    PER_ROW,
+    TMA_ALIGNMENT,
+    Index,
+    Ref,
+    indices,
+    load_global,
+    spread,
+)
+from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.shapes import pad_to_multiple
+from pallas_kernels.target import Target
+
+type Bias = Callable[[], jax.Array] | None  # Gives a block's bias, which may still be on its way.
+
+
+def capped(scoring: Scoring, products: jax.Array) -> jax.Array:
+    """Scores in multiples of `unit(scoring)`."""
+    cap = scoring.softcap
+    return products if cap is None else jnp.tanh(products * (scoring.scale / cap))
+
+
+def unit(scoring: Scoring) -> float:
+    return scoring.softcap or scoring.scale
+
+
+def distances(shape: tuple[int, ...], place: Place) -> jax.Array:
+    """Between each row's position and each column's. Only 8 columns are converted to floats."""
+    narrow, ahead = (shape[0], FOLDED), place.column - place.row - place.offset
+    first = (indices(narrow, 1) - indices(narrow, 0) + ahead).astype(jnp.float32)
+    return jnp.abs(jnp.concatenate([first + i for i in range(0, shape[1], FOLDED)], axis=1))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BlockScoring:
+    scoring: Scoring  # Padded to whole blocks. Its bias is a matrix or a vector for each head.
+    bias_axis: int | None = jax.tree.static()  # Of a block, along which a vector runs.
+    keys_are_rows: bool = jax.tree.static()
+    target: Target = jax.tree.static()
+
+    @classmethod
+    def of(
+        cls, scoring: Scoring, rows: int, target: Target, keys_are_rows: bool = False
+    ) -> "BlockScoring":
+        """Runs in XLA, before the kernel."""
+        bias, axis = scoring.bias, None
+        if bias is not None:
+            bias = bias.swapaxes(2, 3) if keys_are_rows else bias
+            if bias.shape[3] == 1:
+                bias, axis = jnp.broadcast_to(bias[..., 0], (*bias.shape[:2], rows)), 0
+            elif bias.shape[2] == 1:
+                bias, axis = bias[:, :, 0], 1
+            if axis is None:
+                bias = pad_to_multiple(bias, TMA_ALIGNMENT)
+            else:
+                bias = pad_to_multiple(bias.astype(jnp.float32), BLOCK_Q)
+        dropout = jax.tree.map(lambda words: pad_to_multiple(words, BLOCK_Q), scoring.dropout)
+        padded = dataclasses.replace(scoring, bias=bias, dropout=dropout)
+        return cls(padded, axis, keys_are_rows, target)
+
+    @property
+    def gain(self) -> float:
+        """For sums of the weights that survive dropout."""
+        return self.scoring.dropout.gain if self.scoring.dropout else 1.0
+
+    def empty_softmax(self, rows: int, head: Index) -> Softmax:
+        sinks = self.scoring.sinks
+        return Softmax.empty(rows, None if sinks is None else sinks[head])
+
+    def fetch_bias(self, shape: tuple[int, int], place: Place) -> Bias:
+        """To be called before the matmul that gives the scores, which then hides the loads."""
+        if (bias := self.scoring.bias) is None:
+            return None
+        where = broadcast_index(bias, place.batch, place.head)
+        if (axis := self.bias_axis) is None:
+            return Window(bias, (*where, place.row, place.column)).prefetch(shape, self.target)
+        return lambda: _spread_from(bias.at[where], shape, axis, place)
+
+    def capped(self, products: jax.Array) -> jax.Array:
+        return capped(self.scoring, products)
+
+    def update(
+        self, softmax: Softmax, scores: jax.Array, bias: Bias, place: Place
+    ) -> tuple[Softmax, jax.Array, jax.Array]:
+        """As `Softmax.update`, with zeros for the weights that are dropped."""
+        softmax, weights, rescale = softmax.update(*self._shifted(scores, bias, place))
+        if self.scoring.dropout:
+            weights = jnp.where(self._kept(weights.shape, place), weights, 0)
+        return softmax, weights, rescale
+
+    def pulled_back(
+        self,
+        scores: jax.Array,
+        d_weights: Any,
+        statistics: Sequence[jax.Array],
+        bias: Bias,
+        place: Place,
+        through_cap: bool = True,
+    ) -> tuple[Any, jax.Array]:
+        """Recomputes a block's softmax weights. Returns the scores' cotangents, and those weights.
+
+        `statistics` are each query's, as `vjp.backward` makes them. Without `d_weights`, there are
+        no cotangents. `through_cap` makes them those of the scores before the soft cap.
+        """
+        log_total, mean = (spread(x, scores.shape, int(self.keys_are_rows)) for x in statistics)
+        shifted, factor = self._shifted(scores, bias, place)
+        exponents = shifted * factor - log_total
+        if bias:  # One such as -1e20 leaves rounding errors that would overflow.
+            exponents = jnp.minimum(exponents, 0)
+        weights = used = jnp.exp2(exponents)
+        if self.scoring.dropout:
+            used = jnp.where(keeps := self._kept(scores.shape, place), weights, 0)
+        if d_weights is None:
+            return None, used
+        if self.scoring.dropout:
+            d_weights = jnp.where(keeps, d_weights * self.gain, 0)
+        if self.scoring.softcap and through_cap:  # The maximum is for the masked ones, at -inf.
+            weights *= jnp.maximum(1 - scores * scores, 0)
+        return weights * (d_weights - mean), used
+
+    def _shifted(self, scores: jax.Array, bias: Bias, place: Place) -> tuple[jax.Array, float]:
+        """The whole scores, and the factor that brings them to base 2."""
+        factor = unit(self.scoring) * LOG2_E
+        if (slopes := self.scoring.slopes) is not None:
+            scores -= distances(scores.shape, place) * (slopes[place.head] / unit(self.scoring))
+        if bias is None:
+            return scores, factor
+        # With a factor left over, the row's maximum would not cancel exactly under a large bias.
+        return scores * factor + bias().astype(jnp.float32) * LOG2_E, 1.0
+
+    def _kept(self, shape: tuple[int, ...], place: Place) -> jax.Array:
+        dropout: Any = self.scoring.dropout
+        words = dropout.query_words.at[place.batch, place.head], dropout.key_words.at[place.batch]
+        of_rows, of_columns = reversed(words) if self.keys_are_rows else words
+        return dropout.keeps(
+            _spread_from(of_rows, shape, 0, place), _spread_from(of_columns, shape, 1, place)
+        )
+
+
+def _spread_from(vector: Ref, shape: tuple[int, ...], axis: int, place: Place) -> jax.Array:
+    part = vector.at[pl.ds((place.row, place.column)[axis], shape[axis])]
+    return spread(load_global(part, (PER_ROW, PER_COLUMN)[axis]), shape, axis)
