@@ -42,7 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         case.name: case.run for case in (*kernels.cases(), *paged.cases(), *gradients.cases())
     }
     on_gpu |= {case.name: case.run for case in quantized.cases()}
-    on_gpu |= {case.name: case.run for case in (*vision.cases(), *scores.cases())}
+    on_gpu |= {case.name: case.run for case in scores.cases()}
+    on_gpu |= {case.name: case.run for case in vision.cases()}
     on_gpu |= classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}

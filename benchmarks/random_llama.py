@@ -14,16 +14,35 @@ from flax import nnx
 
 from infer.text.tokenizer import Tokenizer
 from models.checkpoint import read as checkpoint
+from models.files.json_config import Settings
 from models.nn.layers import Init
+from models.text.families import family_of
 from models.text.llama import Llama
 from models.text.llama_config import LlamaConfig
-from pallas_kernels.presets import MODELS
+from pallas_kernels.presets import MODELS, Sizes
+
+
+def _settings(sizes: Sizes | LlamaConfig, layers: int) -> dict[str, object]:
+    """What a Llama's config.json holds."""
+    return {
+        "model_type": "llama",
+        "vocab_size": sizes.vocabulary,
+        "max_position_embeddings": sizes.context,
+        "hidden_size": sizes.width,
+        "intermediate_size": sizes.mlp_width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.kv_heads,
+        "head_dim": sizes.head_dim,
+        "rope_theta": 500_000.0,
+        "tie_word_embeddings": sizes.tied,
+    }
 
 
 def config_of(name: str) -> LlamaConfig:
-    sizes = dataclasses.asdict(MODELS[name])
-    layers, _ = sizes.pop("layers"), sizes.pop("family")
-    return LlamaConfig(**sizes, windows=(None,) * layers, rope_theta=500_000.0)
+    sizes = MODELS[name]
+    values = _settings(sizes, sizes.layers) | {"model_type": sizes.family, "sliding_window": 1024}
+    return family_of(given := Settings(values, name)).config(given)
 
 
 LLAMA_1B, LLAMA_8B = config_of("llama-3.2-1b"), config_of("llama-3.1-8b")
@@ -34,23 +53,14 @@ def shortened(config: LlamaConfig, layers: int) -> LlamaConfig:
 
 
 def build(config: LlamaConfig) -> Llama:
-    return Llama(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
+    model = Llama(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
+    if config.post_norms:  # As a Gemma's norms are after loading.
+        return jax.tree.map(lambda w: w if w.ndim > 1 else w.astype(jnp.float32), model)
+    return model
 
 
 def settings(config: LlamaConfig) -> dict[str, object]:
-    """What its config.json holds."""
-    return {
-        "model_type": "llama",
-        "vocab_size": config.vocabulary,
-        "max_position_embeddings": config.context,
-        "hidden_size": config.width,
-        "intermediate_size": config.mlp_width,
-        "num_hidden_layers": len(config.windows),
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "rope_theta": config.rope_theta,
-        "tie_word_embeddings": config.tied,
-    }
+    return _settings(config, len(config.windows))
 
 
 def write(config: LlamaConfig, folder: Path) -> Path:

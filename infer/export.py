@@ -82,6 +82,12 @@ def _run(command: Command, folder: Path) -> None:
         command.model, command.dtype, command.quantize, command.adapter
     )
     tokenizer, context = Tokenizer.read(*sources), min(command.context, model.context)
+    if context > (
+        most := min((rope.threshold or context for rope in model.ropes), default=context)
+    ):
+        raise ValueError(
+            f"this model's RoPE changes past {most} tokens: give at most that --context"
+        )
     widths = sorted({min(_SHORTEST_PROMPT << i, context) for i in range(32)})
     programs = _programs(model, min(model.vocabulary, tokenizer.size), command.batch, widths)
 

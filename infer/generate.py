@@ -31,7 +31,7 @@ _TEXT_ON_TERMINAL = threading.Event()
 
 @dataclasses.dataclass(frozen=True)
 class Command(Options):
-    """Generates text from a Llama, Mistral, Qwen or GPT-2 checkpoint.
+    """Generates text from a language model in the Hugging Face format.
 
     Args:
       model: A Hugging Face hub id, or a folder.

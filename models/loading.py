@@ -9,6 +9,7 @@ from models.checkpoint.lora import Adapter, has_adapter
 from models.checkpoint.read import Checkpoint
 from models.files import hub
 from models.files.json_config import Settings
+from models.nn.linear import linears
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel, Origin
 from models.vision.checkpoint import ImageCheckpoint, is_classifier
@@ -23,9 +24,9 @@ def load(
 ) -> Any:
     """Opens a checkpoint, from a hub id or a folder. Calling the model gives float32 logits.
 
-    A Llama, Mistral, Qwen2, Qwen3 or GPT-2 takes `tokens[batch, seq]`. Its weights are read one
-    at a time, and may be quantized already, by GPTQ, AWQ or compressed-tensors. A folder with a
-    LoRA adapter alone opens on the base that it names.
+    A language model, of any family in `docs/models.md`, takes `tokens[batch, seq]`. Its weights are
+    read one at a time, and may be quantized already, by GPTQ, AWQ or compressed-tensors. A folder
+    with a LoRA adapter opens on the base that it holds, or else on the one that it names.
 
     A ResNet, or an AlexNet or MLP from `train.cnn`, takes normalised
     `images[batch, height, width, channels]`. Its BatchNorms are folded into the convolutions.
@@ -66,11 +67,15 @@ def load_with_folders(
         lora = Adapter.open(adapter)
     checkpoint = Checkpoint.open(source, dtype, quantizing=scheme is not None)
     if lora:
+        lora = lora.named_for(checkpoint.family)
         lora.check(checkpoint.model)
     model, folders = checkpoint.read(scheme), [checkpoint.folder.absolute()]
     if lora:
         lora.install(model, checkpoint.dtype)
         folders.insert(0, lora.folder.absolute())
+    for layer in linears(model).values():
+        if not layer.transposed:
+            layer.transpose()
     model.origin = Origin(checkpoint.settings.values, tuple(folders))
     return model, model.origin.folders
 

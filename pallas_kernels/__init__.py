@@ -18,6 +18,7 @@ from pallas_kernels.embedding import embedding
 from pallas_kernels.loss.op import linear_cross_entropy
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection, quant_matmul
 from pallas_kernels.norm.op import layer_norm, rms_norm
+from pallas_kernels.norm.qk import rotate_qk
 from pallas_kernels.pool.op import avg_pool, max_pool
 from pallas_kernels.quant.op import dequantize, quantize
 from pallas_kernels.quant.quantized import Quantized
@@ -59,6 +60,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "rope_tables",
+    "rotate_qk",
     "sample",
     "silu",
     "softmax",

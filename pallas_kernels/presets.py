@@ -15,7 +15,7 @@ class Sizes:
     vocabulary: int
     context: int
     tied: bool = True
-    family: str = "llama"
+    family: str = "llama"  # Its `model_type`.
 
 
 MODELS = {
@@ -24,6 +24,8 @@ MODELS = {
     "smollm2-360m": Sizes(32, 960, 2560, 15, 5, 64, 49_152, 8192),
     "llama-3.2-1b": Sizes(16, 2048, 8192, 32, 8, 64, 128_256, 131_072),
     "llama-3.1-8b": Sizes(32, 4096, 14336, 32, 8, 128, 128_256, 131_072, tied=False),
+    "qwen3-8b": Sizes(36, 4096, 12288, 32, 8, 128, 151_936, 40_960, tied=False, family="qwen3"),
+    "gemma-3-4b": Sizes(34, 2560, 10240, 8, 4, 256, 262_208, 131_072, family="gemma3_text"),
 }
 
 

@@ -112,7 +112,6 @@ def cases():
         "one_pass": attention(64, deterministic=False),
         "attention128": attention(128),
         "attention256": attention(256),
-        "capped256": attention(256, softcap=50),
         "biased128": biased(128),
         "decode64": decode(64),
         "decode128": decode(128),

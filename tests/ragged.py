@@ -61,6 +61,11 @@ def quantized():
 def attention():
     kv = 2, 131, 1, 72
     yield both_ways(functools.partial(pk.flash_attention, causal=True), (2, 131, 3, 72), kv, kv)
+
+    def biased(q, k, bias):
+        return pk.flash_attention(q, k, k[..., :40], bias=bias, mask=bias[0] > 0, softcap=9)
+
+    yield both_ways(biased, (2, 131, 3, 72), (2, 77, 1, 72), (3, 131, 77))
     kv, unordered = (1, 4099, 1, 40), functools.partial(pk.flash_attention, deterministic=False)
     yield both_ways(unordered, (1, 70, 2, 40), kv, kv)
     q, cache, new = normals((3, 3, 72), (3, 301, 1, 72), (3, 1, 72))
@@ -76,6 +81,7 @@ def attention():
 
 def memory_bound():
     yield both_ways(lambda x, scale: pk.layer_norm(x, scale, scale), (37, 1001), (1001,))
+    yield pk.rotate_qk(*normals((3, 7, 3, 72), (3, 7, 1, 72)), pk.rope_tables(np.arange(7), 24))
     yield both_ways(lambda x: pk.softmax(pk.swiglu(x)), (37, 1002))
     yield both_ways(lambda x: pk.cross_entropy(x, np.arange(3)), (3, 50257))
     yield both_ways(lambda x: pk.avg_pool(pk.max_pool(x, 3, 2), 2), (3, 13, 11, 6))

@@ -21,6 +21,7 @@ from models.nn.linear import linears
 from models.text.cache import Rows
 from models.text.gpt2 import GPT, GPTConfig
 from models.text.llama import Llama
+from models.text.rope import RopeConfig
 from models.vision.checkpoint import build
 from pallas_kernels import presets
 from pallas_kernels.matmul.problem import Output, Problem
@@ -43,7 +44,15 @@ def gpt2():
 
 
 QWEN2 = {"width": 3584, "mlp_width": 18944, "heads": 28, "kv_heads": 4, "qkv_bias": True}
-QWEN3 = {"width": 1024, "mlp_width": 3072, "heads": 16, "vocabulary": 151936, "qk_norm": True}
+QWEN3 = {"width": 1024, "mlp_width": 3072, "heads": 16, "vocabulary": 151936, "qk_norm": "head"}
+PHI = {
+    "width": 3072,
+    "mlp_width": 8192,
+    "heads": 24,
+    "rope": RopeConfig(96),
+    "joins_projections": True,
+}
+OLMO = {"pre_norms": False, "post_norms": True, "qk_norm": "token"}
 MODELS = {
     "SmolLM2-135M": llama("smollm2-135m"),
     "SmolLM2-360M": llama("smollm2-360m"),
@@ -51,6 +60,9 @@ MODELS = {
     "Llama-3.1-8B": llama("llama-3.1-8b"),
     "Qwen2.5-7B with a window": llama("llama-3.1-8b", **QWEN2, windows=(200,)),
     "Qwen3-0.6B": llama("llama-3.1-8b", **QWEN3, tied=True),
+    "Gemma-3-4B with soft caps": llama("gemma-3-4b", attention_softcap=50, logit_softcap=30),
+    "Phi-4-mini": llama("llama-3.1-8b", **PHI),
+    "OLMo-2": llama("llama-3.1-8b", **OLMO),
     "GPT-2": gpt2(),
 }
 
@@ -209,11 +221,25 @@ def test_attention_with_every_option(head_dim):
     assert_only_kernels(attend, q, k, abstract(2, 313, dtype=jnp.int32))
 
 
+@pytest.mark.slow
+def test_attention_with_every_change_to_its_scores():
+    def loss(q, bias, per_head, window):
+        options = {"bias": bias, "mask": bias > 0, "alibi_slopes": per_head, "sinks": per_head}
+        out = pk.flash_attention(q, q, q[..., :32], True, window=window, softcap=9, **options)
+        return out.astype(jnp.float32).sum()
+
+    operands = abstract(2, 313, 2, 64), abstract(2, 313, 313), abstract(2), abstract(dtype="int32")
+    text = assert_only_kernels(jax.grad(loss, (0, 1)), *operands)
+    assert "flash_attention_dbias" in text and "flash_attention_dslopes" not in text
+    assert "2x2x313x313" not in text
+
+
 @pytest.mark.parametrize("head_dim", [96, 256])
 def test_paged_attention_with_every_option(head_dim):
     def attend(q, pages, table, new):
         lengths = table[:, 0], table[:, 1]
-        return pk.paged_attention(q, pages, -pages, table, *lengths, window=99, new=(new, new))
+        options = {"softcap": 9, "sinks": q[0, :, 0], "alibi_slopes": q[1, :, 0], "window": 99}
+        return pk.paged_attention(q, pages, -pages, table, *lengths, new=(new, new), **options)
 
     q, new = (abstract(313, heads, head_dim) for heads in (6, 2))
     assert_only_kernels(

@@ -44,7 +44,7 @@ def test_models_that_differ_only_in_a_constant_array(folder):
     plain = LlamaConfig(32, 64, 32, 32, 2, 2, 16, (None,), tied=True)
     results = []
     for scaling in (1.0,) * 8, (1.0,) * 7 + (99.0,), (99.0,) + (1.0,) * 7:
-        config = dataclasses.replace(plain, rope_scaling=scaling)
+        config = dataclasses.replace(plain, rope=dataclasses.replace(plain.rope, scaling=scaling))
         weights, structure = jax.tree.flatten(Llama(config, Init(jnp.float32, nnx.Rngs(0))))
 
         def logits(weights, structure=structure):

@@ -17,6 +17,7 @@ from train.language.lora import Lora
 from train.language.model import Model
 from train.language.task import next_token_task
 from train.trainer import devices
+from train.trainer.checkpoints import has_weight
 from train.trainer.loop import train
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run, check_range
@@ -67,8 +68,10 @@ def _run(command: Command, folder: RunFolder) -> None:
         raise ValueError(f"the adapter would replace its base, {base}: choose another --out_dir")
     data = dataclasses.replace(command.data, tokenizer=command.data.tokenizer or base)
     corpus = Corpus.open(data, folder)
+    # The first release trained a stored copy of a tied head apart, and such runs go on that way.
+    unties = command.resume and has_weight(folder.checkpoints, "lm_head.weight")
     task = dataclasses.replace(
-        next_token_task(command, command.model, corpus, command.lora),
+        next_token_task(command, command.model, corpus, command.lora, unties),
         former_identity=lambda: {"data": Corpus.open(data, folder, former=True).fingerprint()},
     )
     if devices.is_first_host():

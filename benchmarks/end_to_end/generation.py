@@ -65,6 +65,8 @@ def cases() -> dict[str, Callable[[], Result]]:
         "generate Llama-3.2-1B": functools.partial(_decoding, _SMALL),
         "generate Llama-3.2-1B, top-p": _sampling,
         "generate Llama-3.1-8B": functools.partial(_decoding, _LARGE),
+        "generate Qwen3-8B": functools.partial(_beside_llama, "qwen3-8b"),
+        "generate Gemma-3-4B": functools.partial(_beside_llama, "gemma-3-4b"),
         "generate Llama-3.1-8B, batch 32": functools.partial(_decoding, _BATCHED),
         "prefill Llama-3.1-8B, 4096 tokens": _prefill,
     }
@@ -101,11 +103,23 @@ def torch_peer(job: Job, int4: bool = False) -> dict[str, float]:
 def _decoding(job: Job, name: str) -> Result:
     rates = _rates(job)
     ours, peers = rates["ours"], {n: rate for n, rate in rates.items() if n.startswith("XLA")}
-    weights, cached = _sizes(job.config)
-    moved = (weights / job.batch + cached * (job.prompt + job.cache) / 2) * ours
-    ratio = ours / next(iter(peers.values()))
-    rate, flops = f"{moved / 1e12:.2f} TB/s", weights * ours  # Two for each weight of two bytes.
+    moved, ratio = _bytes_per_token(job) * ours, ours / next(iter(peers.values()))
+    flops = _sizes(job.config)[0] * ours  # Two for each weight of two bytes.
+    rate = f"{moved / 1e12:.2f} TB/s"
     return Result(name, "tokens/s", ours, peers | torch_peer(job), ratio, rate, flops, moved)
+
+
+def _beside_llama(preset: str, name: str) -> Result:
+    """The memory bandwidth that another family's decoding reaches, beside our Llama's."""
+    job = Job(random_llama.config_of(preset))
+    ours, llama = (_bytes_per_token(each) * _rates(each)["ours"] / 1e9 for each in (job, _LARGE))
+    rate = f"{_rates(job)['ours']:.0f} tokens/s"
+    return Result(name, "GB/s", ours, {"our Llama-3.1-8B": llama}, ours / llama, rate)
+
+
+def _bytes_per_token(job: Job) -> float:
+    weights, cached = _sizes(job.config)
+    return weights / job.batch + cached * (job.prompt + job.cache) / 2
 
 
 def _sampling(name: str) -> Result:
@@ -146,6 +160,8 @@ def _measure(job: Job) -> dict[str, float]:
         prefill, step = timer()
         return job.prompt / prefill if job.only_prompt else job.batch / step
 
+    if job.config.qk_norm:  # Its peer is our own Llama.
+        return medians({"ours": on_kernels})
     long = job.prompt > _SMALL.prompt
     timer = xla_llama.timer(model, job.batch, job.prompt, job.cache, cudnn=long)
     contenders: dict[str, Callable[[], float]] = {

@@ -71,7 +71,7 @@ class Case:
         has_cudnn, operands = self.kind in ("bias", "prefix-LM"), self.operands()
         with pk.use_implementation("pallas"):
             ours, *cudnn = kernel_microseconds(functions[: 1 + has_cudnn], operands)
-        peers |= {"cuDNN": time for time in cudnn}
+        peers |= zip(["cuDNN"], cudnn, strict=False)
         fastest_first = dict(sorted(peers.items(), key=lambda peer: peer[1]))
         moved = total_bytes(operands[1:], jax.eval_shape(functions[0], *operands))
         return timed(self.name, ours, fastest_first, self.flops, moved, False)

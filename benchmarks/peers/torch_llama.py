@@ -72,7 +72,7 @@ class Llama(nn.Module):
         )
         self.norm = nn.RMSNorm(config.width, config.eps)
         pairs = torch.arange(0, config.head_dim, 2).float() / config.head_dim
-        angles = torch.arange(context)[:, None, None] * config.rope_theta**-pairs
+        angles = torch.arange(context)[:, None, None] * config.rope.theta**-pairs
         self.cos, self.sin = angles.cos(), angles.sin()
         for layer in self.layers:
             layer.compile(fullgraph=True, dynamic=False)

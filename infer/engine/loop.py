@@ -19,6 +19,7 @@ from infer.engine.device.packing import Packed
 from infer.engine.device.runner import Runner
 from infer.engine.scheduler import Scheduler, Sequence
 from infer.engine.transcript import Transcript
+from models.text import rope
 
 
 class Loop:
@@ -149,16 +150,21 @@ class Loop:
                 transcript.push(token, now, scores, row)
             if transcript.completion:
                 self._remove(transcript)
+            elif len(sequence.tokens) == sequence.end:  # It goes on with another horizon.
+                self._remove(transcript)
+                self._add(transcript)
 
     def _add(self, transcript: Transcript) -> None:
         if transcript.completion or transcript in self._sequences:
             return
         options, prompt = transcript.options, transcript.prompt
         end = len(prompt) + max(transcript.limit, 1)  # Even a prompt that is only scored draws one.
-        scored = len(transcript.prompt_logprobs)
+        tokens, context = prompt + transcript.ids, self.runner.limits.context
+        horizon, limit = rope.horizon(self.runner.ropes, context, len(prompt), len(tokens))
+        end, scored = int(min(end, limit + 1)), len(transcript.prompt_logprobs)
         scores_from = scored if options.prompt_logprobs and scored < len(prompt) - 1 else end
         may_burst = not options.penalizes and options.logprobs is None
-        sequence = Sequence(prompt + transcript.ids, end, scores_from, may_burst)
+        sequence = Sequence(tokens, end, scores_from, may_burst, horizon)
         self._sequences[transcript], self._transcripts[sequence] = sequence, transcript
         self.scheduler.add(sequence)
 

@@ -30,6 +30,7 @@ class Sequence:
     end: int  # It stops at this length.
     scores_from: int  # The logits from this position on are wanted, not only the last one's.
     may_burst: bool = True
+    horizon: int = 0  # Its keys depend on this as well as on its tokens. See `rope.horizon`.
     length: int = 0  # Counts the tokens that are scheduled but unread too.
     computed: int = 0  # Up to here, its keys and values are in its pages, or scheduled to be.
     offset: int = 0  # Tokens before this have slid out of the context.
@@ -219,7 +220,10 @@ class Scheduler:
         names, size = sequence.digests, self.limits.page_size
         for i in range(len(names), count):
             names.append(
-                digest(names[-1] if i else b"", sequence.tokens[i * size : (i + 1) * size])
+                digest(
+                    names[-1] if i else b"%d" % sequence.horizon,
+                    sequence.tokens[i * size : (i + 1) * size],
+                )
             )
         return names[:count]
 

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, PREFIX, check_format
-from models.checkpoint.write import stored_name
+from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, check_format
 from models.files import hub
 from models.files.json_config import Settings
 from models.files.tensors import (
@@ -27,6 +26,8 @@ from models.files.tensors import (
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
+from models.text.families import family_of
+from models.text.families.family import Family
 
 _CONFIG, _WEIGHTS = hub.ADAPTER
 _WRAPPER = "base_model.model."
@@ -48,7 +49,7 @@ def has_adapter(source: hub.Source) -> bool:
 class Adapter:
     folder: Path
     settings: Settings
-    stored: dict[str, StoredTensor]  # By names such as `layers.0.mlp.up_proj.lora_A.weight`.
+    stored: dict[str, StoredTensor]
     scheme: Scheme | None  # How the base was quantized for training, if we trained it.
 
     @classmethod
@@ -66,7 +67,7 @@ class Adapter:
             raise FileNotFoundError(f"{folder} has no {_WEIGHTS}; pickles are never loaded")
         facts = Settings(read_metadata(path), str(path))
         check_format(facts, str)
-        stored = {PREFIX.sub("", t.name.removeprefix(_WRAPPER)): t for t in list_file(path)}
+        stored = {t.name.removeprefix(_WRAPPER): t for t in list_file(path)}
         return cls(folder, settings, stored, Scheme.named(facts.get("quantize", str, "")))
 
     @property
@@ -85,6 +86,11 @@ class Adapter:
     def scale(self) -> float:
         root = 0.5 if self.settings.get("use_rslora", bool, False) else 1
         return self.settings.get("lora_alpha", float, 8) / self.rank**root
+
+    def named_for(self, family: Family) -> "Adapter":
+        """With names such as `layers.0.mlp.up_proj.lora_A.weight`."""
+        stored = {own: t for name, t in self.stored.items() if (own := family.own_name(name))}
+        return dataclasses.replace(self, stored=stored)
 
     def check(self, model: LanguageModel) -> None:
         rank, expected = self.rank, dict[str, Expected]()
@@ -121,8 +127,9 @@ def save_adapter(
     folder: Path,
 ) -> None:
     """`config` is the base's, and the weights have their names in the model."""
+    family = family_of(Settings(config, "config.json"))
     tensors = {
-        f"{_WRAPPER}{stored_name(config, name)}.weight": weight for name, weight in weights.items()
+        f"{_WRAPPER}{family.stored_name(name)}.weight": weight for name, weight in weights.items()
     }
     # PEFT warns of any key in its config that it does not know, so ours go with the tensors.
     facts = {FORMAT_KEY: str(FORMAT_VERSION), "quantize": scheme.name if scheme else ""}

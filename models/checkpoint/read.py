@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -21,19 +22,13 @@ from models.quantization.config import parse_packing
 from models.quantization.formats import Packing
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
-from models.text.gpt2 import GPT, GPTConfig
-from models.text.llama import Llama
-from models.text.llama_config import LlamaConfig
+from models.text.families import family_of
+from models.text.families.family import Family
 
-_ARCHITECTURES: dict[str, tuple[Any, Any]] = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), (Llama, LlamaConfig)),
-    "gpt2": (GPT, GPTConfig),
-}
 FORMAT_KEY, FORMAT_VERSION = "pallas_kernels_format", 1  # In the config.json that we write.
 _DTYPES = ("bfloat16", "float16", "float32")
 _READERS = 8
-PREFIX = re.compile(r"^(model|transformer)\.")
-_BUFFER = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")  # Saved, but not weights.
+_HEAD = "lm_head.weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,30 +37,45 @@ class Checkpoint:
 
     folder: Path
     settings: Settings
+    family: Family
     model: LanguageModel
     dtype: jnp.dtype
     stored: dict[str, StoredTensor]  # By their names in the model.
     packing: Packing | None
 
     @classmethod
-    def open(cls, source: hub.Source, dtype: DTypeLike, quantizing: bool = False) -> "Checkpoint":
-        dtype = resolve_dtype(dtype)
-        settings = Settings.read(hub.config_file(source))
-        model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
-        check_format(settings, int)
-        config, packing = config_class.parse(settings), parse_packing(settings)
+    def open(
+        cls, source: hub.Source, dtype: DTypeLike, quantizing: bool = False, unties: bool = False
+    ) -> "Checkpoint":
+        """With `unties`, a stored head is a weight of its own even if it equals the embedding."""
+        dtype, whole = resolve_dtype(dtype), Settings.read(hub.config_file(source))
+        family = family_of(whole)
+        check_format(whole, int)
+        settings = family.text_part(whole)
+        config, packing = family.config(settings), parse_packing(settings)
         if packing and quantizing:
             raise settings.error("this model is quantized already, so leave out quantize")
 
         folder = hub.folder(source)
-        tensors = (t for t in list_tensors(folder) if not _BUFFER.search(t.name))
-        stored = {PREFIX.sub("", t.name): t for t in tensors}
-        if "lm_head.weight" in stored:
-            config = dataclasses.replace(config, tied=False)
-        model = nnx.eval_shape(lambda: model_class(config, Init(dtype, nnx.Rngs(0))))
-        checkpoint = cls(folder, settings, model, dtype, stored, packing)
+        tensors = list_tensors(folder, whole.get("transformers_weights", str, ""))
+        stored = {name: t for t in tensors if (name := family.own_name(t.name))}
+        if config.tied and _HEAD in stored:
+            table = "wte.weight" if "wpe.weight" in stored else "embed_tokens.weight"
+            head, embedding = stored[_HEAD], stored.setdefault(table, stored[_HEAD])
+            if not unties and np.array_equal(head.read(), embedding.read()):
+                del stored[_HEAD]
+            config = dataclasses.replace(config, tied=_HEAD not in stored)
+        model = nnx.eval_shape(lambda: family.model(config, Init(dtype, nnx.Rngs(0))))
+        checkpoint = cls(folder, settings, family, model, dtype, stored, packing)
         check_tensors(folder, "config.json", stored, checkpoint._expected())
         return checkpoint
+
+    def tensor(self, name: str, dtype: Any = None) -> np.ndarray:
+        """As the model holds it. A scale with an offset needs float32 to keep its bits."""
+        values = self.stored[name].read()
+        if offset := self.family.offset(name):
+            return values.astype(np.float32) + offset
+        return values.astype(dtype or values.dtype, copy=False)
 
     def read(self, scheme: Scheme | None = None, only: str = "") -> LanguageModel:
         """Fills the parameters whose names match `only`, with few tensors on the host at a time."""
@@ -96,7 +106,7 @@ class Checkpoint:
 
         def read(name: str) -> jax.Array:
             with jax.default_device(default):
-                array = jax.device_put(self.stored[name].read().astype(self.dtype, copy=False))
+                array = jax.device_put(self.tensor(name, self.dtype))
             return array.block_until_ready()
 
         if jax.default_backend() == "cpu" or jax.sharding.get_abstract_mesh().axis_names:
@@ -130,8 +140,8 @@ def check_format(settings: Settings, kind: type[Any]) -> None:
 
 def fresh(settings: Settings, init: Init) -> LanguageModel:
     """A model with new weights, from what a config.json holds."""
-    model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
-    return model_class(config_class.parse(settings), init)
+    family = family_of(settings)
+    return family.model(family.config(settings), init)
 
 
 def named_parameters(model: nnx.Module) -> dict[str, nnx.Param]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, Checkpoint, named_parameters
 from models.files import hub
+from models.files.json_config import Settings
 from models.files.new_folder import new_folder
 from models.files.tensors import write_tensors
 from models.nn.linear import linears
@@ -19,6 +20,8 @@ from models.quantization.config import CONFIG_KEYS
 from models.quantization.formats import CompressedTensors
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
+from models.text.families import family_of
+from models.text.gpt2 import GPT
 
 _EMBEDDING = re.compile(r"(embed_tokens|wte)\.weight")
 
@@ -34,6 +37,8 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
     layers, packing = linears(model), _packing(model)
     config = {k: v for k, v in model.origin.config.items() if k not in CONFIG_KEYS}
     weights = {name: p.get_value() for name, p in named_parameters(model).items()}
+    if isinstance(model, GPT) and not packing:  # `load` has transposed them.
+        weights |= {f"{name}.weight": y.matrix.T for name, y in layers.items() if y.transposed}
     if packing:
         config["quantization_config"] = packing.config()
         for name in layers:
@@ -73,18 +78,20 @@ def _packing(model: LanguageModel) -> CompressedTensors | None:
     return formats.pop()
 
 
-def stored_name(config: Mapping[str, Any], name: str) -> str:
-    prefix = "transformer." if config["model_type"].lower() == "gpt2" else "model."
-    return name if name.startswith("lm_head.") else prefix + name
-
-
 def write(config: Mapping[str, Any], weights: Mapping[str, np.ndarray], folder: Path) -> None:
-    """`config` is what config.json holds, and the weights have their names in the model."""
-    tensors = {stored_name(config, name): weight for name, weight in weights.items()}
-    write_tensors(folder / "model.safetensors", tensors)
+    """`config` is what config.json holds, and the weights are as in the model."""
+    family = family_of(Settings(config, "config.json"))
     dtype = next(w for name, w in weights.items() if _EMBEDDING.search(name)).dtype.name
+    tensors = {
+        family.stored_name(name): (w - offset).astype(dtype)
+        if (offset := family.offset(name))
+        else w
+        for name, w in weights.items()
+    }
+    write_tensors(folder / "model.safetensors", tensors)
     facts = {"tie_word_embeddings": "lm_head.weight" not in weights, FORMAT_KEY: FORMAT_VERSION}
     complete = {**config, **facts, "dtype": dtype, "torch_dtype": dtype}
+    complete.pop("transformers_weights", None)
     (folder / "config.json").write_text(json.dumps(complete, indent=2) + "\n")
 
 
@@ -92,7 +99,7 @@ def save_quantized(checkpoint: Checkpoint, scheme: Scheme, folder: Path) -> None
     """Writes the model's quantized layers, and the checkpoint's other tensors as they were."""
     packing, layers = CompressedTensors.of(scheme), linears(checkpoint.model)
     replaced = {f"{name}.weight" for name in layers}
-    weights = {name: t.read() for name, t in checkpoint.stored.items() if name not in replaced}
+    weights = {name: checkpoint.tensor(name) for name in checkpoint.stored if name not in replaced}
     for name, layer in layers.items():
         weights |= {f"{name}.{part}": each for part, each in packing.encode(layer.matrix).items()}
     write({**checkpoint.settings.values, "quantization_config": packing.config()}, weights, folder)

@@ -12,7 +12,7 @@ from huggingface_hub.utils import tqdm
 
 type Source = str | os.PathLike[str]
 
-_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_WEIGHTS = ["model.safetensors*", "model-*.safetensors"]
 ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 PREPROCESSOR = "preprocessor_config.json"
 TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"

@@ -73,8 +73,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> No
     path.chmod(mode)
 
 
-def list_tensors(folder: Path) -> list[StoredTensor]:
-    return [tensor for path in _files(folder) for tensor in list_file(path)]
+def list_tensors(folder: Path, name: str = "") -> list[StoredTensor]:
+    """`name` is that of the one file or of the index, if config.json gives it."""
+    return [tensor for path in _files(folder, name) for tensor in list_file(path)]
 
 
 def list_file(path: Path) -> list[StoredTensor]:
@@ -113,9 +114,15 @@ def check_tensors(
             raise ValueError(f"{where} is stored as {tensor.dtype}, which is not supported")
 
 
-def _files(folder: Path) -> list[Path]:
+def _files(folder: Path, name: str) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
+    if name:
+        if Path(name).name != name or not name.endswith(
+            (".safetensors", ".safetensors.index.json")
+        ):
+            raise ValueError(f"{folder}: transformers_weights {name!r} is no safetensors file here")
+        single = index = folder / name
+    if single.exists() and single.suffix != ".json":
         return [single]
     if not index.exists():
         raise FileNotFoundError(

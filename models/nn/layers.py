@@ -50,20 +50,23 @@ class Embedding(nnx.Module):
     def __call__(self, ids: jax.Array) -> jax.Array:
         return pk.embedding(self.weight[...], ids)
 
-    def logits(self, x: jax.Array, norm: "RMSNorm | LayerNorm") -> jax.Array:
-        x, fused = (x, norm.fused) if isinstance(norm, RMSNorm) else (norm(x), None)
-        return pk.matmul(x, self.weight[...], transpose_b=True, out_dtype=jnp.float32, norm=fused)
+    def logits(self, x: jax.Array, norm: "Norm") -> jax.Array:
+        table = self.weight[...]
+        return pk.matmul(x, table, transpose_b=True, out_dtype=jnp.float32, norm=norm.fused)
 
-    def loss(self, x: jax.Array, labels: jax.Array) -> jax.Array:
-        return pk.linear_cross_entropy(x, self.weight[...], labels, transpose_w=True)
+    def loss(self, x: jax.Array, labels: jax.Array, softcap: float | None) -> jax.Array:
+        return pk.linear_cross_entropy(
+            x, self.weight[...], labels, transpose_w=True, softcap=softcap
+        )
 
 
 class RMSNorm(nnx.Module):
     def __init__(self, width: int, eps: float, init: Init) -> None:
         self.weight, self.eps = init.full(width, 1), eps
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return pk.rms_norm(x, *self.fused)
+    def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
+        """A `residual` is added to the result."""
+        return pk.rms_norm(x, *self.fused, skip=residual)
 
     @property
     def fused(self) -> tuple[jax.Array, float]:
@@ -76,8 +79,11 @@ class LayerNorm(nnx.Module):
         self.weight, self.bias, self.eps = init.full(width, 1), init.full(width, 0), eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return pk.layer_norm(x, self.weight[...], self.bias[...], self.eps)
+        return pk.layer_norm(x, *self.fused)
 
-    def with_skip(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The normalised `x`, and `x` for the skip connection around what follows."""
-        return pk.layer_norm(x, self.weight[...], self.bias[...], self.eps, keep=True)
+    @property
+    def fused(self) -> tuple[jax.Array, jax.Array, float]:
+        return self.weight[...], self.bias[...], self.eps
+
+
+type Norm = RMSNorm | LayerNorm

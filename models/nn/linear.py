@@ -1,15 +1,17 @@
 """The linear layer: dense or quantized, with or without a low-rank adapter."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
-from models.nn.layers import Init, named
+from models.nn.layers import Init, Norm, named
 
-_ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
+ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
@@ -18,7 +20,8 @@ _ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
 
 
 class Linear(nnx.Module):
-    """A dense weight is `[outputs, inputs]` if `transposed`, as in PyTorch; GPT-2's are not.
+    """A dense weight is `[outputs, inputs]` if `transposed`, as in PyTorch, and as the kernel for
+    one row needs. GPT-2's are stored the other way round.
 
     A quantized one is always `[inputs, outputs]`.
     """
@@ -50,6 +53,22 @@ class Linear(nnx.Module):
     def reorder(self, order: jax.Array) -> None:
         self.order = nnx.Param(order)
 
+    def transpose(self) -> None:
+        """Changes between the two layouts of a dense weight."""
+        self.transposed = not self.transposed
+        if not self.is_quantized:
+            self.weight.set_value(self.matrix.T)
+
+    def splits_cheaply(self, x: jax.Array) -> bool:
+        """Of a layer that holds several: whether copying its weight beats copying its result."""
+        return fusable(self) and not self.is_quantized and x.size > self.inputs**2
+
+    def split(self, *sizes: int) -> tuple[list[jax.Array], list[Any]]:
+        """The weights and the biases of parts with this many outputs."""
+        ends = list(itertools.accumulate(sizes[:-1]))
+        biases = [None] * len(sizes) if self.bias is None else jnp.split(self.bias[...], ends)
+        return jnp.split(self.matrix, ends, axis=int(not self.transposed)), list(biases)
+
     def adapt(self, a: Any, b: Any, scale: float) -> None:
         self.lora_A, self.lora_B, self.lora_scale = nnx.Param(a), nnx.Param(b), scale
 
@@ -58,25 +77,35 @@ class Linear(nnx.Module):
         x: jax.Array,
         activation: pk.Activation | None = None,
         residual: jax.Array | None = None,
+        norm: Norm | None = None,
     ) -> jax.Array:
+        """A `norm` is applied to `x` first, by the same kernel if it can be."""
+        if norm and not fusable(self):
+            x, norm = norm(x), None
         if self.observer:
             self.observer((x, residual))
         if self.lora_A is None:
-            return self._base(x, activation, residual)
+            return self._base(x, activation, residual, norm and norm.fused)
         low = pk.matmul(x, self.lora_A[...], transpose_b=True) * self.lora_scale
         base = self._base(x, None, None if activation else residual)
         y = pk.matmul(low, self.lora_B[...], residual=base, transpose_b=True)
         if activation is None:
             return y
-        return _ACTIVATE[activation](y) + (0 if residual is None else residual)
+        return ACTIVATE[activation](y) + (0 if residual is None else residual)
 
     def _base(
-        self, x: jax.Array, activation: pk.Activation | None, residual: jax.Array | None
+        self,
+        x: jax.Array,
+        activation: pk.Activation | None,
+        residual: jax.Array | None,
+        norm: Any = None,
     ) -> jax.Array:
         operands = self.matrix, self.bias_or_none, activation, residual
         if not self.is_quantized:
-            return pk.matmul(x, *operands, transpose_b=self.transposed)
-        return pk.quant_matmul(x if self.order is None else x[..., self.order[...]], *operands)
+            return pk.matmul(x, *operands, transpose_b=self.transposed, norm=norm)
+        return pk.quant_matmul(
+            x if self.order is None else x[..., self.order[...]], *operands, norm=norm
+        )
 
 
 def linears(module: nnx.Module) -> dict[str, Linear]:

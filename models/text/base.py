@@ -12,8 +12,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from models.nn.dropout import NO_DROPOUT, Dropout
-from models.nn.layers import Embedding, LayerNorm, RMSNorm
+from models.nn.layers import Embedding, Norm
 from models.text.cache import Cache, LayerCache, Rows
+from models.text.rope import RopeConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Origin:
     folders: tuple[Path, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
 
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+
 class LanguageModel(nnx.Module):
     """A decoder-only transformer.
 
@@ -38,6 +43,10 @@ class LanguageModel(nnx.Module):
     context: int  # The longest sequence.
     vocabulary: int
     origin: Origin | None = None
+    ropes: tuple[RopeConfig, ...] = ()
+    stream_scale: float = 1  # The residual stream is held divided by this.
+    logit_scale: float = 1
+    logit_softcap: float | None = None
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
         """Returns float32 logits `[batch, seq, vocabulary]` for integer `tokens[batch, seq]`."""
@@ -60,12 +69,13 @@ class LanguageModel(nnx.Module):
         for i, block in enumerate(self.blocks()):
             run = functools.partial(block, cache=None, dropout=dropout.at(1 + i))
             x, _ = (jax.checkpoint(run) if remat else run)(x, *shared)
-        return x
+        return scaled(x, self.stream_scale)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to `hidden[..., rows, width]`, giving float32."""
         norm, head = self.head()
-        return head.logits(hidden, norm)
+        logits, cap = scaled(head.logits(hidden, norm), self.logit_scale), self.logit_softcap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
 
     def loss(
         self,
@@ -81,31 +91,41 @@ class LanguageModel(nnx.Module):
         """
         norm, head = self.head()
         hidden = self.hidden_states(tokens, dropout=dropout, remat=remat)
-        return head.loss(norm(hidden), jnp.asarray(labels))
+        return head.loss(
+            scaled(norm(hidden), self.logit_scale), jnp.asarray(labels), self.logit_softcap
+        )
 
     def new_cache(self, pages: int) -> Cache:
         sizes, dtype = (self.config.kv_heads, self.config.head_dim), self.head()[1].weight.dtype
         return [LayerCache.empty(pages, *sizes, dtype) for _ in self.blocks()]
 
     def step(
-        self, tokens: jax.Array, positions: jax.Array, cache: Cache, rows: Rows
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        cache: Cache,
+        rows: Rows,
+        horizons: Any = None,
     ) -> tuple[jax.Array, Cache]:
         """As `hidden_states`, for tokens that continue the sequences in a cache.
 
-        Read in order, `tokens[batch, seq]` are the rows' tokens end to end.
+        Read in order, `tokens[batch, seq]` are the rows' tokens end to end. `horizons` are like
+        `positions`: see `rope.horizon`.
         """
 
         @jax.jit  # So that layers which are alike are traced and lowered once.
         def run(block: Any, x: jax.Array, shared: Any, cache: LayerCache) -> Any:
             return block(x, *shared, cache=cache, dropout=NO_DROPOUT)
 
-        (x, shared), new_cache = self.embed(tokens, positions), []
+        (x, shared), new_cache = self.embed(tokens, positions, horizons), []
         for block, layer_cache in zip(self.blocks(), cache, strict=True):
             x, layer_cache = run(block, x, shared, layer_cache._replace(rows=rows))
             new_cache.append(layer_cache)
-        return x, new_cache
+        return scaled(x, self.stream_scale), new_cache
 
-    def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
+    def embed(
+        self, tokens: jax.Array, positions: jax.Array, horizons: Any = None
+    ) -> tuple[jax.Array, tuple[Any, ...]]:
         """The embedded tokens, and what each block takes after its input, such as RoPE's tables."""
         raise NotImplementedError
 
@@ -113,6 +133,6 @@ class LanguageModel(nnx.Module):
         """Modules that take `(x, *shared, cache, dropout)`, and return x and their new cache."""
         raise NotImplementedError
 
-    def head(self) -> tuple[RMSNorm | LayerNorm, Embedding]:
+    def head(self) -> tuple[Norm, Embedding]:
         """The final norm, and the table that gives the logits."""
         raise NotImplementedError

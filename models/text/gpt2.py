@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
-from models.files.json_config import Settings
 from models.nn.dropout import Dropout
-from models.nn.layers import ACTIVATIONS, MAX_LAYERS, Embedding, Init, LayerNorm
-from models.nn.linear import Linear, fusable
+from models.nn.layers import Embedding, Init, LayerNorm
+from models.nn.linear import Linear
 from models.text.base import LanguageModel
 from models.text.cache import LayerCache, attend
 
@@ -36,29 +35,17 @@ class GPTConfig:
     def head_dim(self) -> int:
         return self.width // self.heads
 
-    @classmethod
-    def parse(cls, settings: Settings) -> "GPTConfig":
-        width, heads = settings.positive("n_embd", int), settings.positive("n_head", int)
-        if width % heads:
-            raise settings.error(f"n_embd {width} is no multiple of n_head {heads}")
-        layers = settings.positive("n_layer", int, most=MAX_LAYERS)
-        scale = (width // heads) ** -0.5 if settings.get("scale_attn_weights", bool, True) else 1.0
-        by_depth = settings.get("scale_attn_by_inverse_layer_idx", bool, False)
-        return cls(
-            vocabulary=settings.positive("vocab_size", int),
-            context=settings.positive("n_positions", int, 1024),
-            width=width,
-            mlp_width=settings.positive("n_inner", int, 4 * width),
-            heads=heads,
-            scales=tuple(scale / (i + 1 if by_depth else 1) for i in range(layers)),
-            tied=settings.get("tie_word_embeddings", bool, True),
-            eps=settings.positive("layer_norm_epsilon", float, 1e-5),
-            activation=settings.choice("activation_function", ACTIVATIONS, "gelu_new"),
-        )
-
 
 def _linear(inputs: int, outputs: int, init: Init) -> Linear:
     return Linear(inputs, outputs, init, bias=True, transposed=False)
+
+
+def _branch(x: jax.Array, norm: LayerNorm) -> tuple[jax.Array, jax.Array, LayerNorm | None]:
+    """A branch's input, its skip connection, and the norm if that is left to the matmul."""
+    if x.size == x.shape[-1]:
+        return x, x, norm
+    normalized, skip = pk.layer_norm(x, *norm.fused, keep=True)
+    return normalized, skip, None
 
 
 class Attention(nnx.Module):
@@ -68,23 +55,19 @@ class Attention(nnx.Module):
         self.c_proj = _linear(config.width, config.width, init)
 
     def __call__(
-        self,
-        x: jax.Array,
-        residual: jax.Array,
-        cache: LayerCache | None,
-        dropout: Dropout,
+        self, x: jax.Array, norm: LayerNorm, cache: LayerCache | None, dropout: Dropout
     ) -> tuple[jax.Array, LayerCache | None]:
-        heads, cache = attend(self._project(x), cache, dropout.at(0), scale=self.scale)
-        return dropout.at(1).branch(self.c_proj, heads, residual), cache
+        x, skip, left = _branch(x, norm)
+        heads, cache = attend(self._project(x, left), cache, dropout.at(0), scale=self.scale)
+        return dropout.at(1).branch(self.c_proj, heads, skip), cache
 
-    def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        """One weight holds all three projections, so either it or the result must be split."""
+    def _project(self, x: jax.Array, norm: LayerNorm | None) -> tuple[jax.Array, ...]:
         layer, (batch, seq, width) = self.c_attn, x.shape
-        if batch * seq > width and fusable(layer) and not layer.is_quantized:
-            assert layer.bias is not None
-            weights, biases = jnp.split(layer.matrix, 3, axis=1), jnp.split(layer.bias[...], 3)
-            return pk.qkv_projection(x, weights, width // self.heads, biases)
-        return jnp.unstack(layer(x).reshape(batch, seq, 3, self.heads, width // self.heads), axis=2)
+        head_dim = width // self.heads
+        if layer.splits_cheaply(x):
+            weights, biases = layer.split(width, width, width)
+            return pk.qkv_projection(x, weights, head_dim, biases, transpose_w=layer.transposed)
+        return jnp.unstack(layer(x, norm=norm).reshape(batch, seq, 3, self.heads, head_dim), axis=2)
 
 
 class MLP(nnx.Module):
@@ -93,8 +76,9 @@ class MLP(nnx.Module):
         self.c_fc = _linear(config.width, config.mlp_width, init)
         self.c_proj = _linear(config.mlp_width, config.width, init)
 
-    def __call__(self, x: jax.Array, residual: jax.Array, dropout: Dropout) -> jax.Array:
-        return dropout.branch(self.c_proj, self.c_fc(x, activation=self.activation), residual)
+    def __call__(self, x: jax.Array, norm: LayerNorm, dropout: Dropout) -> jax.Array:
+        x, skip, left = _branch(x, norm)
+        return dropout.branch(self.c_proj, self.c_fc(x, self.activation, norm=left), skip)
 
 
 class Layer(nnx.Module):
@@ -107,8 +91,8 @@ class Layer(nnx.Module):
     def __call__(
         self, x: jax.Array, cache: LayerCache | None, dropout: Dropout
     ) -> tuple[jax.Array, LayerCache | None]:
-        x, cache = self.attn(*self.ln_1.with_skip(x), cache, dropout)
-        return self.mlp(*self.ln_2.with_skip(x), dropout.at(2)), cache
+        x, cache = self.attn(x, self.ln_1, cache, dropout)
+        return self.mlp(x, self.ln_2, dropout.at(2)), cache
 
 
 class GPT(LanguageModel):
@@ -120,7 +104,9 @@ class GPT(LanguageModel):
         self.ln_f = LayerNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
-    def embed(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+    def embed(
+        self, tokens: jax.Array, positions: jax.Array, horizons: Any = None
+    ) -> tuple[jax.Array, Any]:
         return self.wte(tokens) + self.wpe(positions.reshape(-1, tokens.shape[1])), ()
 
     def blocks(self) -> Any:

@@ -13,6 +13,7 @@ from jax import lax
 
 from pallas_kernels.gpu.mosaic import PANEL
 from pallas_kernels.loss.kernel import Tiled, softmax_by_tile
+from pallas_kernels.loss.reference import capped
 from pallas_kernels.loss.rescale import rescaled
 from pallas_kernels.loss.tiles import FEW_CHUNKS, choose_chunk_rows
 from pallas_kernels.matmul.vjp import Factor, product
@@ -22,7 +23,7 @@ from pallas_kernels.target import Target
 _MARGIN = 24  # A row whose label's logit is further below its maximum takes a pass of its own.
 
 
-@functools.partial(jax.jit, static_argnames=("transpose_w", "target"))
+@functools.partial(jax.jit, static_argnames=("transpose_w", "softcap", "target"))
 def total_loss(
     x: jax.Array,
     w: jax.Array,
@@ -30,15 +31,16 @@ def total_loss(
     share: jax.Array,
     *,
     transpose_w: bool,
+    softcap: float | None,
     target: Target,
 ) -> jax.Array:
     """As `reference.total_loss`."""
     vocabulary = w.shape[0 if transpose_w else 1]
-    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target)
+    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, softcap, target)
     return share * _losses(tiled, labels)[0].sum()
 
 
-@functools.partial(jax.jit, static_argnames=("transpose_w", "target"))
+@functools.partial(jax.jit, static_argnames=("transpose_w", "softcap", "target"))
 def forward(
     x: jax.Array,
     w: jax.Array,
@@ -46,6 +48,7 @@ def forward(
     share: jax.Array,
     *,
     transpose_w: bool,
+    softcap: float | None,
     target: Target,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     rows, vocabulary = len(x), w.shape[0 if transpose_w else 1]
@@ -60,7 +63,9 @@ def forward(
         chunk, chunk_labels = x[start : start + chunk_rows], labels[start : start + chunk_rows]
         # XLA must finish with one chunk before it starts the next, or it would hold both.
         chunk, total, d_xs, d_w = lax.optimization_barrier((chunk, total, d_xs, d_w))
-        loss, d_x, d_w = _chunk(chunk, padded, chunk_labels, d_w, vocabulary, transpose_w, target)
+        loss, d_x, d_w = _chunk(
+            chunk, padded, chunk_labels, d_w, vocabulary, transpose_w, softcap, target
+        )
         total, d_xs = total + loss, [*d_xs, d_x]
     return share * total, (jnp.concatenate(d_xs), d_w[0, : w.shape[0], : w.shape[1]], share)
 
@@ -70,7 +75,7 @@ def backward(saved: tuple[jax.Array, ...], cotangent: jax.Array, **_: Any) -> tu
     return *((d * (share * cotangent)).astype(d_x.dtype) for d in (d_x, d_w)), None, None
 
 
-@functools.partial(jax.jit, static_argnames=("vocabulary", "transpose_w", "target"))
+@functools.partial(jax.jit, static_argnames=("vocabulary", "transpose_w", "softcap", "target"))
 def _chunk(
     x: jax.Array,
     w: jax.Array,
@@ -78,13 +83,14 @@ def _chunk(
     d_w: jax.Array | None,
     vocabulary: int,
     transpose_w: bool,
+    softcap: float | None,
     target: Target,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The rows' summed loss, its gradient for them, and `d_w` plus its gradient for `w`."""
-    floors = _floors(x, w, labels, transpose_w)
-    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, target, floors)
+    floors = _floors(x, w, labels, transpose_w, softcap)
+    tiled = softmax_by_tile(x, w, labels, vocabulary, transpose_w, softcap, target, floors)
     losses, log_totals = _losses(tiled, labels)
-    matrix, factors = _logit_gradients(tiled, labels, losses, log_totals, floors, target)
+    matrix, factors = _logit_gradients(tiled, labels, losses, log_totals, floors, softcap, target)
     d_logits, scaled = Factor(matrix[None]), Factor((x * factors).astype(x.dtype)[None])
     d_x = product(d_logits, Factor(w[None], transpose_w).T, target, dtype=jnp.float32)[0] * factors
     d_w = product(scaled.T, d_logits, target, transpose_w, plus=d_w)
@@ -99,13 +105,15 @@ def _losses(tiled: Tiled, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(labels < 0, 0, losses), jnp.where(labels < 0, jnp.inf, row_max + above_peak)
 
 
-def _floors(x: jax.Array, w: jax.Array, labels: jax.Array, transpose_w: bool) -> jax.Array:
+def _floors(
+    x: jax.Array, w: jax.Array, labels: jax.Array, transpose_w: bool, softcap: float | None
+) -> jax.Array:
     """A little above each label's logit, and so above nearly every row's maximum."""
     # Only bfloat16 has the range for exponentials that are far below 1.
     if x.dtype != jnp.bfloat16:
         return jnp.full(len(x), -jnp.inf, jnp.float32)
     rows = jnp.take(w if transpose_w else w.T, labels, axis=0, mode="clip")
-    return (x.astype(jnp.float32) * rows).sum(axis=1) + _MARGIN
+    return capped((x.astype(jnp.float32) * rows).sum(axis=1), softcap) + _MARGIN
 
 
 def _logit_gradients(
@@ -114,6 +122,7 @@ def _logit_gradients(
     losses: jax.Array,
     log_totals: jax.Array,
     floors: jax.Array,
+    softcap: float | None,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     """Probabilities less 1 at the label, as a matrix and a factor for each of its rows.
@@ -125,6 +134,8 @@ def _logit_gradients(
     uneven, factors = tiled.maxima.max(axis=0) > floors, jnp.exp(tiled.maxima - log_totals)
     matrix = rescaled(tiled.exponentials, factors, uneven, tiled.width, target)
     row_factors, gradient = jnp.where(uneven, 1, factors[0]), jnp.expm1(-losses)
+    if softcap is not None:
+        gradient *= 1 - (tiled.picked.sum(axis=0) / softcap) ** 2
     # The label's entry is the largest, so the row's factor makes up for its rounding.
     at_label = lax.reduce_precision(gradient / row_factors, 8, jnp.finfo(matrix.dtype).nmant)
     row_factors = jnp.where(~uneven & (at_label < 0), gradient / at_label, row_factors)

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.mosaic import (
@@ -36,6 +37,7 @@ class Labels:
     values: Any  # [rows]
     floors: Any  # [rows], or None.
     vocabulary: int = jax.tree.static()
+    softcap: float | None = jax.tree.static()  # The kept exponentials then include its slope.
 
 
 def reduce_logits(
@@ -48,11 +50,14 @@ def reduce_logits(
 ) -> None:
     """For a tile of 64 rows. `keep` is shown each panel's exponentials and first column."""
     rows, shape, width = pl.ds(row, MMA_ROWS), (MMA_ROWS, PANEL), logits.shape[1]
-    vocabulary = labels.vocabulary
+    vocabulary, cap = labels.vocabulary, labels.softcap
     label = spread(load_global(labels.values.at[rows], PER_ROW) - column, shape, 0)
     columns, parts = indices(shape, 1), {}
     for start in range(0, width, PANEL):
         parts[start] = logits[:, start : start + PANEL]
+        if cap:  # The GPU's own tanh is too coarse for a loss.
+            powers = jnp.exp2(jnp.minimum(parts[start] * (2 * math.log2(math.e) / cap), 64))
+            parts[start] = cap - 2 * cap * lax.square(lax.rsqrt(powers + 1))
         if 0 < vocabulary % width < start + PANEL:  # In the last tile, padding.
             parts[start] = jnp.where(columns < vocabulary - column - start, parts[start], -jnp.inf)
 
@@ -67,7 +72,7 @@ def reduce_logits(
         values = jnp.exp2(part * math.log2(math.e) - shift)
         totals.append(fold(jnp.add, values))
         picked.append(fold(jnp.add, jnp.where(columns == label - start, part, 0)))
-        keep(values, column + start)
+        keep(values * jnp.maximum(1 - part * part * cap**-2, 0) if cap else values, column + start)
     sums = (functools.reduce(jnp.add, each).sum(axis=1) for each in (totals, picked))
     for i, values in enumerate((row_max, *sums)):
         statistics[i, div(column, width), rows] = values

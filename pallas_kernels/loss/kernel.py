@@ -33,6 +33,7 @@ def softmax_by_tile(
     labels: jax.Array,
     vocabulary: int,
     transpose_w: bool,
+    softcap: float | None,
     target: Target,
     floors: jax.Array | None = None,
 ) -> Tiled:
@@ -54,7 +55,12 @@ def softmax_by_tile(
     if floors is not None:
         out_type += (jax.ShapeDtypeStruct((1, len(x), *problem.widths), x.dtype),)
     statistics, *kept = launch(
-        "linear_softmax", problem, out_type, tiles, target, Labels(labels, floors, vocabulary)
+        "linear_softmax",
+        problem,
+        out_type,
+        tiles,
+        target,
+        Labels(labels, floors, vocabulary, softcap),
     )
     maxima, totals, picked = statistics[:, :, : len(x)]
     return Tiled(tiles.n, maxima, totals, picked, kept[0][0] if kept else None)

@@ -20,6 +20,7 @@ def linear_cross_entropy(
     labels: ArrayLike,
     *,
     transpose_w: bool = False,
+    softcap: float | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Returns the mean cross-entropy of the logits `x @ w` against `labels`, in float32.
@@ -32,16 +33,19 @@ def linear_cross_entropy(
       w: `[D, V]`, or `[V, D]` with `transpose_w`, as a tied embedding is.
       labels: integers `[...]`. A label of -100 is left out of the mean, which is 0 if all
         are. Any other label outside `[0, V)` makes the loss NaN.
+      softcap: a positive Python number. The logits become `softcap * tanh(logits / softcap)`.
     """
     op = "linear_cross_entropy"
     check_same_float_dtype(op, x=x, w=w)
     if x.ndim == 0 or w.ndim != 2 or w.shape[transpose_w] != x.shape[-1] or not w.size:
         form = "[V, D]" if transpose_w else "[D, V]"
         raise ValueError(f"{op}: x must be [..., D] and w {form}, not {x.shape} and {w.shape}")
+    if softcap is not None and not 0 < softcap < jnp.inf:
+        raise ValueError(f"{op}: softcap must be positive, not {softcap}")
     labels, share = checked_labels(op, labels, x, w.shape[not transpose_w])
 
     functions = chunks.total_loss, chunks.forward, reference.total_loss
-    run, forward, total_loss = bind({"transpose_w": transpose_w}, *functions)
+    run, forward, total_loss = bind({"transpose_w": transpose_w, "softcap": softcap}, *functions)
     design = "GEMM with a softmax epilogue"
     kernel = Kernel(run, design, dtype_obstacle(x.dtype), vjp=(forward, chunks.backward))
 

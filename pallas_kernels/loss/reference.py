@@ -8,14 +8,24 @@ import jax.numpy as jnp
 from pallas_kernels.promotion import standard_promotion
 
 
-@functools.partial(jax.jit, static_argnames="transpose_w")
+@functools.partial(jax.jit, static_argnames=("transpose_w", "softcap"))
 def total_loss(
-    x: jax.Array, w: jax.Array, labels: jax.Array, share: jax.Array, *, transpose_w: bool
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    share: jax.Array,
+    *,
+    transpose_w: bool,
+    softcap: float | None,
 ) -> jax.Array:
     """`share` times the summed loss of `x[rows, D]`. A negative label is ignored."""
-    logits = _logits(x, w.T if transpose_w else w)
+    logits = capped(_logits(x, w.T if transpose_w else w), softcap)
     picked = jnp.take_along_axis(logits, labels[:, None], axis=1, mode="clip")[:, 0]
     return share * jnp.where(labels < 0, 0, jax.nn.logsumexp(logits, axis=1) - picked).sum()
+
+
+def capped(logits: jax.Array, softcap: float | None) -> jax.Array:
+    return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
 
 
 @jax.custom_jvp

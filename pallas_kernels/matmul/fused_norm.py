@@ -1,6 +1,7 @@
-"""RMSNorm and a matmul as one op.
+"""A norm and a matmul as one op.
 
-A single row takes one kernel. The backward pass recomputes the fused RMSNorm.
+A single row takes one kernel. The backward pass recomputes the norm. Its arrays, `affine`, are a
+scale for RMSNorm, or a scale and a bias for LayerNorm.
 """
 
 import dataclasses
@@ -21,38 +22,39 @@ type _Arrays = tuple[jax.Array, ...]
 
 
 def kernel(matmul: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = False) -> Kernel:
-    """It takes `(problem, scale)`. With `keeps`, the rows as they came follow its results."""
+    """It takes `(problem, *affine)`. With `keeps`, the rows as they came follow its results."""
     assert matmul.vjp
-    (multiply, pull_back), options = matmul.vjp, Options(eps, center=False, keeps=keeps)
+    multiply, pull_back = matmul.vjp
 
-    def with_norm(problem: Problem, scale: jax.Array, target: Target) -> Problem:
-        operands = problem.a, scale[None], None, None, None
-        rows, *_ = forward.normalize(*operands, options=Options(eps, center=False), target=target)
+    def with_norm(problem: Problem, affine: _Arrays, target: Target) -> Problem:
+        operands, options = _norm_operands(problem.a, affine, eps)
+        [rows] = forward.normalize(*operands, None, None, options=options, target=target)
         return dataclasses.replace(problem, a=rows)
 
-    def run(problem: Problem, scale: jax.Array, target: Target) -> _Arrays:
+    def run(problem: Problem, *affine: jax.Array, target: Target) -> _Arrays:
         if gemv_tiles.suits(problem):
-            results = gemv.solve(problem, scale, eps=eps, reader=reader, target=target)
+            results = gemv.solve(problem, *affine, eps=eps, reader=reader, target=target)
         else:
-            results = matmul.run(with_norm(problem, scale, target), target=target)
+            results = matmul.run(with_norm(problem, affine, target), target=target)
         return *results, *[problem.a] * keeps
 
-    def save(problem: Problem, scale: jax.Array, target: Target) -> tuple[_Arrays, Any]:
-        results, (solved, kept) = multiply(with_norm(problem, scale, target), target=target)
-        saved = dataclasses.replace(solved, a=problem.a), kept, scale
+    def save(problem: Problem, *affine: jax.Array, target: Target) -> tuple[_Arrays, Any]:
+        results, (solved, kept) = multiply(with_norm(problem, affine, target), target=target)
+        saved = dataclasses.replace(solved, a=problem.a), kept, affine
         return (*results, *[problem.a] * keeps), saved
 
-    def gradients(saved: Any, cotangents: _Arrays, target: Target) -> tuple[Problem, jax.Array]:
-        (problem, kept, scale), count = saved, len(cotangents) - keeps
+    def gradients(saved: Any, cotangents: _Arrays, target: Target) -> tuple[Any, ...]:
+        (problem, kept, affine), count = saved, len(cotangents) - keeps
         # Without the barrier, XLA would keep the forward pass's norm after all.
         a, last = jax.lax.optimization_barrier((problem.a, cotangents[-1]))
         cotangents = *cotangents[:-1], last
-        again = with_norm(dataclasses.replace(problem, a=a), scale, target)
+        again = with_norm(dataclasses.replace(problem, a=a), affine, target)
         [d] = pull_back((again, kept), cotangents[:count], target=target)
-        d_a, d_scale, *_ = backward.gradients(
-            (a, scale[None], None, None), (d.a, *cotangents[count:]), options=options, target=target
+        operands, options = _norm_operands(a, affine, eps, keeps)
+        d_a, *d_affine = backward.gradients(
+            (*operands, None), (d.a, *cotangents[count:]), options=options, target=target
         )
-        return dataclasses.replace(d, a=d_a), d_scale[0]
+        return dataclasses.replace(d, a=d_a), *(each[0] for each in d_affine[: len(affine)])
 
     design = f"{matmul.design}, with its norm"
     portable = matmul.portable_design and f"{matmul.portable_design}, with its norm"
@@ -62,7 +64,15 @@ def kernel(matmul: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = F
 
 
 def reference(
-    solve: Callable[..., Any], eps: float, problem: Problem, scale: jax.Array, keeps: bool = False
+    solve: Callable[..., Any], eps: float, problem: Problem, *affine: jax.Array, keeps: bool = False
 ) -> _Arrays:
-    [rows] = normalize(problem.a, scale[None], None, None, None, options=Options(eps, center=False))
+    operands, options = _norm_operands(problem.a, affine, eps)
+    [rows] = normalize(*operands, None, None, options=options)
     return *solve(dataclasses.replace(problem, a=rows)), *[problem.a] * keeps
+
+
+def _norm_operands(
+    a: jax.Array, affine: _Arrays, eps: float, keeps: bool = False
+) -> tuple[tuple[Any, Any, Any], Options]:
+    bias = affine[1][None] if len(affine) == 2 else None
+    return (a, affine[0][None], bias), Options(eps, center=bias is not None, keeps=keeps)

@@ -12,13 +12,14 @@ from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.route import solve
+from pallas_kernels.norm.qk import rotate_qk
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.quant.quantized import Quantized
-from pallas_kernels.rope import Rope, apply_rope, checked_rope
-from pallas_kernels.shapes import check_pair, check_same_float_dtype, check_shape
+from pallas_kernels.rope import Rope, checked_rope
+from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
 
-type Norm = tuple[jax.Array, float]
+type Norm = tuple[jax.Array, float] | tuple[jax.Array, jax.Array, float]
 
 _QKV = "wq", "wk", "wv"
 _FUSED_ROPE_HEAD_DIMS = (32, 64, 128)  # Tiles hold whole heads of these sizes.
@@ -54,8 +55,9 @@ def matmul(
       activation: "relu", "silu", "gelu" (the tanh form, as `jax.nn.gelu`) or "gelu_exact".
       residual: `[..., M, N]`, in the result's dtype.
       out_dtype: `a`'s dtype by default. Ask for float32 to skip the final rounding.
-      norm: `(scale, eps)`, to multiply `rms_norm(a, scale, eps)` instead. A single row, as in
-        decoding, is normalised by the same kernel if `b` is transposed.
+      norm: `(scale, eps)`, to multiply `rms_norm(a, scale, eps)` instead, or `(scale, bias, eps)`
+        for `layer_norm`. A single row, as in decoding, is normalised by the same kernel if `b` is
+        transposed.
     """
     if isinstance(a, Quantized) or isinstance(b, Quantized):
         raise TypeError("matmul: an operand is quantized, so call quant_matmul")
@@ -73,18 +75,18 @@ def matmul(
     _check_epilogue("matmul", shape, out_dtype, bias, activation, residual)
     if transpose_a and norm is not None:
         raise ValueError("matmul: norm needs the rows of a, so it cannot go with transpose_a")
-    scale, eps = _checked_norm("matmul", norm, k)
+    affine, eps = _checked_norm("matmul", norm, k)
 
-    def multiply(a: jax.Array, b: jax.Array, bias: Any, residual: Any, scale: Any) -> jax.Array:
+    def multiply(a: jax.Array, b: jax.Array, bias: Any, residual: Any, affine: Any) -> jax.Array:
         stack = _one_matrix if b.ndim == 2 else _stack
         output = Output((_stack(b),), bias, jax.tree.map(stack, residual), activation=activation)
         problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b)
-        [result] = solve("matmul", implementation, problem, {"a": a, "b": b}, scale, eps)
+        [result] = solve("matmul", implementation, problem, {"a": a, "b": b}, affine, eps)
         return result.reshape(*a.shape[:-2], a.shape[-1 if transpose_a else -2], n)
 
     batched = a.ndim > 2 or not transpose_a
     marks = batched, b.ndim > 2, False, batched, False
-    return over_batch(multiply, a, b, bias, residual, scale, batched=marks)
+    return over_batch(multiply, a, b, bias, residual, affine, batched=marks)
 
 
 @standard_promotion()
@@ -96,6 +98,7 @@ def quant_matmul(
     residual: jax.Array | None = None,
     *,
     out_dtype: DTypeLike | None = None,
+    norm: Norm | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Returns `activation(x @ dequantize(w) + bias) + residual`, of shape `[..., N]`.
@@ -119,15 +122,24 @@ def quant_matmul(
     check_same_float_dtype(op, x=x, w=w)
     n, out_dtype = _shared_width(op, "w", w, x, False), jnp.dtype(out_dtype or x.dtype)
     _check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual)
+    if norm is not None and isinstance(x, Quantized):
+        raise TypeError(f"{op}: norm needs an x that is not quantized")
+    affine, eps = _checked_norm(op, norm, x.shape[-1])
 
-    def multiply(x: Any, w: Quantized, bias: Any, residual: Any) -> jax.Array:
+    def multiply(x: Any, w: Quantized, bias: Any, residual: Any, affine: Any) -> jax.Array:
         rows, residual = jax.tree.map(_one_matrix, (x, residual))
         problem = Problem(rows, (Output((w,), bias, residual, activation=activation),), out_dtype)
-        [result] = solve(op, implementation, problem, {"x": x, "w": w})
+        [result] = solve(op, implementation, problem, {"x": x, "w": w}, affine, eps)
         return result.reshape(*x.shape[:-1], n)
 
     return over_batch(
-        multiply, x, w, bias, residual, batched=(x.ndim > 1, False, False, x.ndim > 1)
+        multiply,
+        x,
+        w,
+        bias,
+        residual,
+        affine,
+        batched=(x.ndim > 1, False, False, x.ndim > 1, False),
     )
 
 
@@ -154,17 +166,17 @@ def gated_matmul(
     check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
     _check_alike("gated_matmul", x, [w_gate, w_up])
     check_activation("gated_matmul", activation)
-    scale, eps = _checked_norm("gated_matmul", norm, x.shape[-1])
+    affine, eps = _checked_norm("gated_matmul", norm, x.shape[-1])
 
-    def multiply(x: jax.Array, w_gate: Any, w_up: Any, scale: Any) -> Any:
+    def multiply(x: jax.Array, w_gate: Any, w_up: Any, affine: Any) -> Any:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
         problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
         named = {"x": x, "w": w_gate}
-        results = solve("gated_matmul", implementation, problem, named, scale, eps, keep)
+        results = solve("gated_matmul", implementation, problem, named, affine, eps, keep)
         result = results[0].reshape(*x.shape[:-1], n)
         return (result, results[1].reshape(x.shape)) if keep else result
 
-    return over_batch(multiply, x, w_gate, w_up, scale, batched=(x.ndim > 1, False, False, False))
+    return over_batch(multiply, x, w_gate, w_up, affine, batched=(x.ndim > 1, False, False, False))
 
 
 @standard_promotion()
@@ -182,8 +194,8 @@ def qkv_projection(
 ) -> tuple[jax.Array, ...]:
     """Returns q, k and v, each `[batch, seq, heads, head_dim]`, from one kernel.
 
-    Heads of 32, 64 or 128 are rotated in the kernel's epilogue, so that RoPE costs no pass
-    over memory; other sizes are rotated afterwards by `apply_rope`. Dtypes, precision,
+    Whole heads of 32, 64 or 128 are rotated in the kernel's epilogue, so that RoPE costs no pass
+    over memory; anything else is rotated afterwards by `rotate_qk`. Dtypes, precision,
     padding and `norm` are as in `matmul`. The weights may be quantized, all alike; past 64 rows,
     RoPE then takes a pass of its own.
 
@@ -207,13 +219,13 @@ def qkv_projection(
         if head_dim < 1 or n % head_dim:
             raise ValueError(f"{op}: {name}'s {n} outputs are not whole heads of {head_dim}")
         check_shape(op, f"{name}'s bias", bias, (n,))
-    scale, eps = _checked_norm(op, norm, x.shape[-1])
+    affine, eps = _checked_norm(op, norm, x.shape[-1])
 
     def project(
-        x: jax.Array, weights: Sequence[Any], biases: Sequence[Any], rope: Rope | None, scale: Any
+        x: jax.Array, weights: Sequence[Any], biases: Sequence[Any], rope: Rope | None, affine: Any
     ) -> tuple[jax.Array, ...]:
         tokens, tables, named = x.shape[:-1], None, dict(zip(_QKV, weights, strict=True))
-        if rope is not None and head_dim in _FUSED_ROPE_HEAD_DIMS:
+        if rope is not None and 2 * rope[0].shape[-1] == head_dim in _FUSED_ROPE_HEAD_DIMS:
             cos, sin = (_one_matrix(jnp.broadcast_to(t, (*tokens, t.shape[-1])))[0] for t in rope)
             tables = cos, sin
         outputs = tuple(
@@ -221,22 +233,25 @@ def qkv_projection(
             for (name, w), bias in zip(named.items(), biases, strict=True)
         )
         problem = Problem(_one_matrix(x), outputs, x.dtype, transpose_b=transpose_w)
-        results = solve(op, implementation, problem, {"x": x, **named}, scale, eps, keep)
+        results = solve(op, implementation, problem, {"x": x, **named}, affine, eps, keep)
         q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results[:3])
         if rope is not None and tables is None:
-            q, k = apply_rope(q, rope), apply_rope(k, rope)
+            q, k = rotate_qk(q, k, rope, implementation=implementation)
         return q, k, v, *(kept.reshape(x.shape) for kept in results[3:])
 
     batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim, False
-    return over_batch(project, x, list(weights), biases, rope, scale, batched=batched)
+    return over_batch(project, x, list(weights), biases, rope, affine, batched=batched)
 
 
-def _checked_norm(op: str, norm: Norm | None, k: int) -> tuple[jax.Array | None, float]:
+def _checked_norm(op: str, norm: Norm | None, k: int) -> tuple[tuple[Any, ...], float]:
+    """The norm's arrays, of which there may be none, and its eps."""
     if norm is None:
-        return None, 0.0
-    check_pair(op, "norm", norm, "(scale, eps), as rms_norm takes them")
-    check_shape(op, "norm's scale", norm[0], (k,))
-    return norm[0], float(norm[1])
+        return (), 0.0
+    if not isinstance(norm, tuple | list) or len(norm) not in (2, 3):
+        raise TypeError(f"{op}: norm must be a pair (scale, eps), or (scale, bias, eps)")
+    for name, vector in zip(("scale", "bias"), norm[:-1], strict=False):
+        check_shape(op, f"norm's {name}", vector, (k,))
+    return tuple(norm[:-1]), float(norm[-1])
 
 
 def _stack(x: Any) -> Any:

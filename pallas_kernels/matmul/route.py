@@ -19,7 +19,7 @@ from pallas_kernels.matmul.quantized import select as quant_select
 from pallas_kernels.matmul.quantized.gemv import Packed
 from pallas_kernels.matmul.sm90 import tf32
 from pallas_kernels.norm.forward import MAX_WIDTH
-from pallas_kernels.norm.op import rms_norm
+from pallas_kernels.norm.op import layer_norm, rms_norm
 from pallas_kernels.quant.quantized import Quantized
 
 
@@ -28,23 +28,27 @@ def solve(
     implementation: Implementation,
     problem: Problem,
     named: Mapping[str, Any],
-    scale: jax.Array | None = None,
+    affine: tuple[jax.Array, ...] = (),
     eps: float = 0.0,
     keep: bool = False,
 ) -> tuple[jax.Array, ...]:
-    """With a `scale`, normalises the rows first. With `keep`, `problem.a` is a last result."""
+    """`affine` is the scale of an RMSNorm of the rows, or the scale and bias of a LayerNorm.
+
+    With `keep`, `problem.a` is a last result.
+    """
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
     kernel = quant_select.kernel(problem) if packed else _dense_kernel(problem)
     plain: Any = quant_reference.solve if packed else reference.solve
     if gemv_tiles.suits(problem):
         kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
-    if scale is not None and not kernel.obstacle and problem.k <= MAX_WIDTH:
+    if affine and not kernel.obstacle and problem.k <= MAX_WIDTH:
         kernel = fused_norm.kernel(kernel, Packed if packed else Dense, eps, keep)
         plain = functools.partial(fused_norm.reference, plain, eps, keeps=keep)
-        return dispatch(op, implementation, kernel, plain, (problem, scale), named)
+        return dispatch(op, implementation, kernel, plain, (problem, *affine), named)
     kept = [problem.a] * keep
-    if scale is not None:
-        rows = rms_norm(problem.a, scale, eps, implementation=implementation)
+    if affine:
+        norm: Any = layer_norm if len(affine) == 2 else rms_norm
+        rows = norm(problem.a, *affine, eps, implementation=implementation)
         problem = dataclasses.replace(problem, a=rows)
     return *dispatch(op, implementation, kernel, plain, (problem,), named), *kept
 

@@ -95,4 +95,5 @@ def gradients(
     plain = dataclasses.replace(options, keeps=False)
     by_tables = functools.partial(reference.normalize, x, scale, bias, None, options=plain)
     [d_rope] = jax.vjp(by_tables, rope)[1](cotangents[:1]) if rope else [None]
-    return d_x, d_scale, d_bias, d_x if len(cotangents) > 1 and not options.keeps else None, d_rope
+    d_residual = d_x if len(cotangents) > 1 and not options.keeps else None
+    return d_x, d_scale, d_bias, cotangents[0] if options.adds_after else d_residual, d_rope

@@ -45,9 +45,9 @@ def normalize(
         sample, block = (div(block, blocks), mod(block, blocks)) if samples > 1 else (0, block)
         rows = Rows(tile, width, (sample,), block * tile.shape[0])
         y, gain = rows.load(x), rows.per_column(scale)
-        if residual is not None:
-            y += rows.load(residual)
+        added: Any = None if residual is None else rows.load(residual)
         for ref in sums:
+            y += added
             rows.store(ref, y)
         y = y.astype(jnp.float32)
         if options.center:
@@ -55,13 +55,16 @@ def normalize(
         y *= tile.per_row(lax.rsqrt(rows.mean(y * y) + options.eps)) * gain
         if bias is not None:
             y += rows.per_column(bias)
+        if options.adds_after:
+            y += added.astype(jnp.float32)
         rows.store(out, y if rope is None else rotation.rotated(y, rows, rope, options))
 
     kernel = mosaic.launch(
         body,
         target,
         name="layer_norm" if options.center else "rms_norm",
-        out_type=(jax.ShapeDtypeStruct(x.shape, x.dtype),) * (1 if residual is None else 2),
+        out_type=(jax.ShapeDtypeStruct(x.shape, x.dtype),)
+        * (1 if residual is None or options.adds_after else 2),
         grid={"block": samples * blocks},
     )
     results = tuple(kernel(x, scale, bias, residual, rotation.widened(rope, options)))
@@ -78,4 +81,4 @@ def normalize_and_save(
 ) -> tuple[tuple[jax.Array, ...], tuple[Any, ...]]:
     """Also returns what `backward.gradients` needs."""
     results = normalize(x, scale, bias, residual, rope, **options)
-    return results, (x if residual is None else results[1], scale, bias, rope)
+    return results, (x if residual is None or len(results) == 1 else results[1], scale, bias, rope)

@@ -26,6 +26,7 @@ def rms_norm(
     rope: Rope | None = None,
     interleaved: bool = False,
     keep: bool = False,
+    skip: jax.Array | None = None,
     implementation: Implementation = "auto",
 ) -> Any:
     """Returns `x / sqrt(mean(x²) + eps) * scale` over the last axis, in `x`'s dtype.
@@ -42,7 +43,14 @@ def rms_norm(
         The result is rotated in the same pass, which makes this a whole QK-norm.
       keep: returns that pair even with no residual. Go on with its `x`, and the backward kernel
         adds the gradient of the skip connection, which otherwise takes a pass of its own.
+      skip: like `x`, and added to the result, for a norm that ends a residual branch. It goes with
+        none of `residual`, `rope` and `keep`.
     """
+    if skip is not None:
+        if residual is not None or rope is not None or keep:
+            raise ValueError("rms_norm: skip goes with none of residual, rope and keep")
+        options = Options(float(eps), center=False, adds_after=True)
+        return _normalize("rms_norm", implementation, options, x, scale, None, skip, None)
     options = Options(
         float(eps), center=False, interleaved=interleaved, keeps=keep and residual is None
     )
@@ -81,7 +89,8 @@ def _normalize(
 ) -> jax.Array | tuple[jax.Array, ...]:
     if x.ndim == 0:
         raise ValueError(f"{op}: x must have at least one axis")
-    width, batched, paired = x.shape[-1], x.ndim > 1, options.keeps or residual is not None
+    width, batched = x.shape[-1], x.ndim > 1
+    paired = options.keeps or (residual is not None and not options.adds_after)
     check_same_float_dtype(op, x=x, **({} if residual is None else {"residual": residual}))
     per_sample = [(len(x), *[1] * (x.ndim - 2), width)] if batched and rope is None else []
     check_shape(op, "scale", scale, (width,), *per_sample)
@@ -93,7 +102,7 @@ def _normalize(
                 f"{op}: with rope, x must be [..., seq, heads, head_dim], not {x.shape}"
             )
         rope = checked_rope(op, rope, x.shape[:-2], width)
-        if not rotation.fuses(width, options.interleaved):
+        if 2 * rope[0].shape[-1] < width or not rotation.fuses(width, options.interleaved):
             y: Any = _normalize(op, implementation, options, x, scale, bias, residual, None)
             return (apply_rope(y[0], rope), y[1]) if paired else apply_rope(y, rope)
         options = dataclasses.replace(options, heads=x.shape[-2])

@@ -17,6 +17,7 @@ class Options:
     heads: int = 1  # Rows that share a row of RoPE's tables, which then repeat.
     interleaved: bool = False
     keeps: bool = False  # There is no residual, and `x` is returned in the place of their sum.
+    adds_after: bool = False  # The residual is added to the result, and there is no sum to return.
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -33,6 +34,7 @@ def normalize(
 
     `x` is `[samples, rows, width]`, and the scale and the bias are `[samples, width]`.
     """
+    skip, residual = (residual, None) if options.adds_after else (None, residual)
     total = x if residual is None else x + residual
     y = total.astype(jnp.promote_types(x.dtype, jnp.float32))
     if options.center:
@@ -45,5 +47,5 @@ def normalize(
         # Fusing the norm with the rotation, XLA 0.11.2 gives wrong values on a GPU for some shapes.
         heads = lax.optimization_barrier(y).reshape(-1, len(cos), options.heads, x.shape[-1])
         y = rotate(heads, cos, sin, options.interleaved).reshape(x.shape)
-    y = y.astype(x.dtype)
+    y = (y if skip is None else y + skip).astype(x.dtype)
     return (y, total) if options.keeps or residual is not None else (y,)

@@ -47,53 +47,66 @@ class Workload:
                 yield from (self._gpt2 if preset.family == "gpt2" else self._llama)(preset, x)
 
     def _llama(self, preset: Sizes, x: Any) -> Iterator[_Call]:
-        width, dense = preset.width, not self.quantize
+        width, dense, is_gemma = preset.width, not self.quantize, "gemma" in preset.family
+        q_width, residual = preset.heads * preset.head_dim, None if is_gemma else x
         weight = functools.partial(self._weight, transposed=True)
 
         def project(x: Any, scale: Any, *weights: Any) -> Any:
             rope = pk.rope_tables(jnp.arange(x.shape[1]), preset.head_dim)
             options: Any = {"transpose_w": dense, "norm": (scale, 1e-5)}
-            return pk.qkv_projection(x, weights, preset.head_dim, rope=rope, **options)
+            options["rope"] = rope if preset.family == "llama" else None  # The others have QK-norm.
+            return pk.qkv_projection(x, weights, preset.head_dim, **options)
 
         def gate(x: Any, scale: Any, *weights: Any) -> Any:
-            return pk.gated_matmul(x, *weights, transpose_w=dense, norm=(scale, 1e-5))
+            options: Any = {"transpose_w": dense, "norm": (scale, 1e-5)}
+            return pk.gated_matmul(
+                x, *weights, activation="gelu" if is_gemma else "silu", **options
+            )
 
         def head(x: Any, scale: Any, w: Any) -> Any:
             return pk.matmul(x, w, transpose_b=True, out_dtype=jnp.float32, norm=(scale, 1e-5))
 
         scale, kv = _array(width), weight(width, preset.kv_heads * preset.head_dim)
-        yield project, x, scale, weight(width, width), kv, kv
+        yield project, x, scale, weight(width, q_width), kv, kv
         yield gate, x, scale, *[weight(width, preset.mlp_width)] * 2
-        for k in width, preset.mlp_width:
-            yield self._linear(True), _array(*x.shape[:2], k), weight(k, width), None, x
+        for k in q_width, preset.mlp_width:
+            yield self._linear(True), _array(*x.shape[:2], k), weight(k, width), None, residual
         if x.shape[1] <= 64:  # A prompt needs the logits of one token only.
             yield head, x, scale, _array(preset.vocabulary, width)
 
     def _gpt2(self, preset: Sizes, x: Any) -> Iterator[_Call]:
         width, mlp_width = preset.width, preset.mlp_width
+        transposed, vector = not self.gradients, _array(width)  # Only training keeps the layout.
+        weight = functools.partial(self._weight, transposed=transposed)
+        affine = [vector, vector] * (x.shape[1] == 1)
 
         def project(x: Any, w: Any, bias: Any) -> Any:
-            return pk.qkv_projection(x, [w] * 3, preset.head_dim, [bias] * 3)
+            return pk.qkv_projection(
+                x, [w] * 3, preset.head_dim, [bias] * 3, transpose_w=transposed
+            )
 
         if x.shape[1] > width and not self.quantize:  # As the model chooses.
-            yield project, x, _array(width, width), _array(width)
+            yield project, x, _array(width, width), vector
         else:
-            yield self._linear(False), x, self._weight(width, 3 * width, False), _array(3 * width)
-        yield (
-            self._linear(False, "gelu"),
-            x,
-            self._weight(width, mlp_width, False),
-            _array(mlp_width),
-        )
+            yield (
+                self._linear(transposed),
+                x,
+                weight(width, 3 * width),
+                _array(3 * width),
+                None,
+                *affine,
+            )
+        gelu = self._linear(transposed, "gelu")
+        yield gelu, x, weight(width, mlp_width), _array(mlp_width), None, *affine
         for k in width, mlp_width:
-            rows, w = _array(*x.shape[:2], k), self._weight(k, width, False)
-            yield self._linear(False), rows, w, _array(width), x
+            yield self._linear(transposed), _array(*x.shape[:2], k), weight(k, width), vector, x
 
     def _linear(self, transposed: bool, activation: Any = None) -> Callable[..., Any]:
-        def multiply(x: Any, w: Any, bias: Any = None, residual: Any = None) -> Any:
+        def multiply(x: Any, w: Any, bias: Any = None, residual: Any = None, *affine: Any) -> Any:
+            norm: Any = (*affine, 1e-5) if affine else None
             if self.quantize:
-                return pk.quant_matmul(x, w, bias, activation, residual)
-            return pk.matmul(x, w, bias, activation, residual, transpose_b=transposed)
+                return pk.quant_matmul(x, w, bias, activation, residual, norm=norm)
+            return pk.matmul(x, w, bias, activation, residual, transpose_b=transposed, norm=norm)
 
         return multiply
 

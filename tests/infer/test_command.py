@@ -1,5 +1,6 @@
 import io
 import json
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,8 @@ from configs.parse import parse
 from infer import Engine
 from infer.generate import Command, main
 from tests.checkpoints import with_chat
+
+PRESETS = Path(__file__).parents[2] / "configs" / "generate"
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +21,9 @@ def settings(*arguments):
     return parse(Command, "generate", list(arguments))
 
 
-@pytest.mark.parametrize("preset", ["smollm2", "gpt2", "Llama-3.2-1B", "llama-3.1-8b"])
+@pytest.mark.parametrize(
+    "preset", ["Llama-3.2-1B", *(file.stem for file in sorted(PRESETS.iterdir()))]
+)
 def test_presets(preset):
     command = settings("--config", preset)
     assert preset.lower() in command.model.lower()
@@ -87,7 +92,7 @@ def test_bad_files(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--config", "nope"], "no preset: gpt2, "),
+        (["--config", "nope"], "no preset: gemma-2-2b, "),
         (["--config"], "--config: expected one argument"),
         (["--temp", "1"], "--temp"),
         (["--top_p", "2"], "top_p must be"),

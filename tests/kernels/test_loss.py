@@ -49,6 +49,14 @@ def test_chunks(rows, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("shape", "cap"), [((40, 64, 300), 3), full((2048, 2304, 25001), 30)])
+def test_a_soft_cap(shape, cap):
+    x, w, labels = problem(*shape)
+    loss = functools.partial(pk.linear_cross_entropy, labels=labels, softcap=cap)
+    assert_gradient_parity(loss, x, w)
+
+
+@pytest.mark.slow
 def test_logits_far_from_zero():
     """GPT-2's lie near -100, where bfloat16 has steps of a half."""
     x, w, labels = problem(8, 64, 300)

@@ -152,3 +152,39 @@ def test_keeping_x_for_a_skip_connection(norm):
     x, scale = normals((9, 200), (200,))
     assert_gradient_parity(lambda x, scale: norm(x, scale, keep=True), x, scale)
     np.testing.assert_array_equal(norm(x, scale, keep=True, implementation=KERNEL)[1], x)
+
+
+@pytest.mark.parametrize("shape", [(5, 72), full((3000, 2560))], ids=str)
+def test_a_skip_connection_after_the_norm(shape):
+    def end_branch(x, scale, skip):
+        return pk.rms_norm(x, scale, skip=skip)
+
+    x, scale, skip = normals(shape, shape[1:], shape)
+    assert_gradient_parity(end_branch, x, scale, skip)
+    with pk.use_implementation("xla"):
+        np.testing.assert_array_equal(end_branch(x, scale * 0, skip), skip)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("shape", "rotated", "scales"),
+    [
+        ((2, 3, 4, 24), 12, ()),
+        ((1, 5, 4, 32), 32, (32, 32)),
+        ((2, 3, 4, 16), 16, (64, 32)),
+        full((2, 333, 32, 128), 128, (128, 128)),
+        full((1, 1, 8, 256), 256, (256, 256)),
+        full((2, 333, 40, 128), 128, (5120, 2560)),
+        full((2, 333, 24, 128), 96, ()),
+        full((1, 1, 32, 96), 96, ()),
+    ],
+    ids=str,
+)
+def test_rotate_qk(shape, rotated, scales):
+    def rotate(q, k, *scales):
+        rope = pk.rope_tables(np.arange(shape[1]) + 4000, rotated)
+        return pk.rotate_qk(q, k, rope, norm=(*scales, 1e-3) if scales else None)
+
+    operands = normals(shape, (*shape[:2], shape[2] // 2, shape[3]), *zip(scales))
+    assert_parity(rotate, *operands)
+    assert_gradient_parity(rotate, *operands)

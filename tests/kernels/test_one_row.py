@@ -156,3 +156,28 @@ def test_vmap():
 def test_bad_norms(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         pk.matmul(*normals((8, 8), (8, 8)), **options)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("scheme", "k", "n"),
+    [("int4", 96, 20), ("dense", 2200, 20), full("dense", 768, 3072), full("int8", 1600, 99)],
+)
+def test_layer_norm(scheme, k, n):
+    multiply = (
+        pk.quant_matmul if SCHEMES[scheme] else functools.partial(pk.matmul, transpose_b=True)
+    )
+    (x, scale, bias), [w] = normals((1, k), (k,), (k,)), weights(scheme, k, n)
+    with pk.explain() as choices:
+        assert_parity(
+            lambda x, w, *affine: multiply(x, w, norm=(*affine, 1e-5)), x + 5, w, scale, -bias
+        )
+    assert sum(choice.implementation == KERNEL for choice in choices) == 1
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_layer_norm_and_its_matmul():
+    def multiply(x, w, *affine):
+        return pk.matmul(x, w, norm=(*affine, 1e-5))
+
+    assert_gradient_parity(multiply, *normals((9, 64), (64, 64), (64,), (64,)))

@@ -1,4 +1,4 @@
-"""The ops with a batch that is split over simulated devices."""
+"""The ops with a batch, heads or a sequence that is split over simulated devices."""
 
 import re
 
@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from examples import ring_attention
 from pallas_kernels.target import as_gpu
+from pallas_kernels.testing import with_gradients
 from tests.support import normals, runs_attention
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
@@ -149,3 +151,54 @@ def test_an_auto_mesh_gets_a_warning():
     scale, x = placed(mesh(2, jax.sharding.AxisType.Auto), *normals((64,), (4, 64)))
     with pk.use_implementation("interpret"), pytest.warns(pk.FallbackWarning, match="Auto mesh"):
         jax.jit(pk.layer_norm).trace(x, scale)
+
+
+def on_a_grid(*specs_and_arrays):
+    grid = jax.make_mesh((1, 4), ("batch", "heads"), devices=jax.devices("cpu"))
+    return [jax.device_put(x, jax.NamedSharding(grid, spec)) for spec, x in specs_and_arrays]
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_each_device_attends_with_its_own_heads(kv_heads):
+    def loss(q, k, bias, sinks):
+        out, lse = pk.flash_attention(q, k, k, bias=bias, sinks=sinks, return_lse=True)
+        return (out**2).sum() + lse.sum()
+
+    shapes = (2, 5, 8, 4), (2, 5, kv_heads, 4), (8, 5, 5), (8,)
+    operands, heads = jax.device_get(normals(*shapes, dtype="f")), jax.P("batch", None, "heads")
+    specs = heads, heads if kv_heads == 4 else jax.P(), jax.P("heads"), jax.P()
+    step, sharded = jax.grad(loss, (0, 1, 2)), on_a_grid(*zip(specs, operands, strict=True))
+    with jax.set_mesh(sharded[0].sharding.mesh), pk.explain() as choices:
+        compiled = jax.jit(step).lower(*sharded).compile()
+    assert choices[0].operands == "q float32[2, 5, 2, 4], k float32[2, 5, 1, 4]"
+    # A K/V head's gradient is gathered only if several devices hold that head.
+    assert not re.search("all-gather|all-to-all", compiled.as_text()) or kv_heads == 2
+    assert_close(compiled(*sharded), on_one_device(step, *operands), 1e-5)
+
+
+def test_a_paged_cache_stays_split_by_heads():
+    def step(q, pages, new):
+        return pk.paged_attention(q, pages, pages, [[1], [0]], [3, 4], new=(new, new))
+
+    operands = jax.device_get(normals((2, 8, 4), (2, 4, 4, 4), (2, 4, 4), dtype="f"))
+    specs = [jax.P(*[None] * (x.ndim - 2), "heads") for x in operands]
+    sharded = on_a_grid(*zip(specs, operands, strict=True))
+    compiled = jax.jit(step).lower(*sharded).compile()
+    assert not re.search(r"all-\w+", compiled.as_text())
+    assert_close(compiled(*sharded), on_one_device(step, *operands), 1e-5)
+
+
+def test_attention_gathers_nothing_in_silence():
+    [q] = on_a_grid((jax.P(None, "heads"), np.zeros((1, 8, 1, 4), "f")))
+    with pytest.warns(pk.FallbackWarning) as warnings:
+        jax.jit(pk.flash_attention).trace(q, q, q)
+    assert "flash_attention gathers k from all devices" in str(warnings[1].message)
+
+
+def test_ring_attention_and_its_gradient_equal_the_plain_ones():
+    cotangent, *operands = jax.device_get(normals(*[(2, 12, 2, 4)] * 4, dtype="f"))
+    plain = with_gradients(lambda *operands: pk.flash_attention(*operands, causal=True))
+    with jax.set_mesh(jax.make_mesh((4,), (ring_attention.AXIS,), devices=jax.devices("cpu"))):
+        split = jax.device_put((cotangent, *operands), ring_attention.SPLIT)
+        results = jax.jit(with_gradients(ring_attention.ring_attention))(*split)
+    assert_close(results, on_one_device(plain, cotangent, *operands), 1e-5)

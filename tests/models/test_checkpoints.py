@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,10 @@ from safetensors.numpy import load_file, save_file
 
 import models
 import pallas_kernels as pk
+from models.checkpoint.read import Checkpoint
 from models.text.cache import Rows
 from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json
-from tests.support import assert_parity, runs_attention
+from tests.support import assert_parity, full, runs_attention
 
 VARIANTS = pytest.mark.parametrize("name", sorted(path.name for path in CHECKPOINTS.iterdir()))
 
@@ -24,7 +26,8 @@ def prefill_then_decode(model, tokens):
     """The logits of the last two tokens: one from a prefill, one through the cache."""
     batch, last = len(tokens), tokens.shape[1] - 1
     rows = Rows.of_batch(batch, 64, last, last), Rows.of_batch(batch, 64, last + 1)
-    before, cache = model.step(tokens[:, :last], jnp.arange(last), model.new_cache(batch), rows[0])
+    cache = model.new_cache(batch)
+    before, cache = model.step(tokens[:, :last], jnp.arange(last), cache, rows[0], last + 1)
     after, _ = model.step(tokens[:, last:], jnp.full(1, last), cache, rows[1])
     return model.logits(jnp.concatenate([before[:, -1:], after], axis=1))
 
@@ -49,9 +52,19 @@ def test_logits_match_transformers(name):
 
 @pytest.mark.slow
 @runs_attention
-@pytest.mark.parametrize("name", ["llama3", "qwen3", "mistral", "gpt2"])
-def test_whole_models_on_the_kernels(name):
-    model, (tokens, _) = models.load(CHECKPOINTS / name, "bfloat16"), expected(CHECKPOINTS / name)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("llama3", "bfloat16"),
+        ("gemma2", "float16"),
+        ("phi3", "bfloat16"),
+        ("gpt2", "bfloat16"),
+        *(full(name, "bfloat16") for name in ("mistral", "qwen3")),
+        *(full(name, "float16") for name in ("gemma3", "olmo2", "granite")),
+    ],
+)
+def test_whole_models_on_the_kernels(name, dtype):
+    model, (tokens, _) = models.load(CHECKPOINTS / name, dtype), expected(CHECKPOINTS / name)
     assert_parity(prefill_then_decode, model, tokens)
 
 
@@ -76,6 +89,78 @@ def test_gpt2_without_prefix_and_with_buffers(tmp_path):
     assert_matches_transformers(folder)
 
 
+def config_after(name, tmp_path, edit):
+    edit_json((folder := copy_checkpoint(name, tmp_path)) / "config.json", edit)
+    return Checkpoint.open(folder, "float32").model.config
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("ministral", {"model_type": "mistral"}),
+        (
+            "llama3",
+            {
+                "rope_parameters.original_max_position_embeddings": 9999,
+                "original_max_position_embeddings": 32,
+            },
+        ),
+        (
+            "phi3",
+            {
+                "rope_parameters.rope_type": "su",
+                "rope_parameters.partial_rotary_factor": ...,
+                "partial_rotary_factor": 0.75,
+            },
+        ),
+        (
+            "gemma3",
+            {"rope_parameters": ..., "rope_theta": 900, "rope_local_base_freq": 40}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8}}
+            | {"layer_types": ..., "sliding_window_pattern": 2, "tie_word_embeddings": ...},
+        ),
+        ("gemma2", {"layer_types": ...}),
+        ("smollm3", {"layer_types": ..., "no_rope_layers": ...}),
+        ("gpt2", {"n_embd": ..., "hidden_size": 16}),
+    ],
+)
+def test_other_ways_to_say_the_same(name, changes, tmp_path):
+    """An ellipsis removes a key."""
+
+    def edit(config):
+        for path, value in changes.items():
+            section, _, key = path.rpartition(".")
+            owner = config[section] if section else config
+            owner.pop(key) if value is ... else owner.update({key: value})
+
+    assert (
+        config_after(name, tmp_path, edit)
+        == Checkpoint.open(CHECKPOINTS / name, "float32").model.config
+    )
+
+
+@pytest.mark.parametrize(
+    ("factor", "keeps", "tied"), [(1, True, True), (1, False, True), (2, True, False)]
+)
+def test_a_tied_checkpoint_that_stores_its_head(factor, keeps, tied, tmp_path):
+    def edit(tensors):
+        table = (tensors.get if keeps else tensors.pop)("model.embed_tokens.weight")
+        return tensors | {"lm_head.weight": table * factor}
+
+    edit_tensors(folder := copy_checkpoint("llama3", tmp_path), edit)
+    assert (models.load(folder).lm_head is None) == tied
+
+
+def test_weights_in_a_file_that_the_config_names(tmp_path):
+    folder = copy_checkpoint("llama3", tmp_path)
+    shutil.copyfile(folder / "model.safetensors", folder / "tuned.safetensors")
+    edit_tensors(folder, lambda tensors: {name: x * np.nan for name, x in tensors.items()})
+    with pytest.raises(ValueError, match=r"model\.safetensors: .* holds NaN"):
+        models.load(folder)
+    edit_json(folder / "config.json", lambda c: c.update(transformers_weights="tuned.safetensors"))
+    assert np.isfinite(models.load(folder, "float32").norm.weight[...]).all()
+
+
 def test_config_saved_on_windows(tmp_path):
     path = copy_checkpoint("mistral", tmp_path) / "config.json"
     path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
@@ -86,7 +171,12 @@ def test_config_saved_on_windows(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "model_type 'mamba' is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn' is not supported"),
+        (
+            {"rope_parameters": {"rope_type": "axial"}},
+            "'axial' is not supported; it must be default,",
+        ),
+        ({"is_causal": False}, "is_causal false is not supported"),
+        ({"transformers_weights": "../a.safetensors"}, "is no safetensors file here"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "16"}, "hidden_size must be of type int"),

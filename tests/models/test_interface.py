@@ -1,6 +1,7 @@
 """What a user does with a loaded model: its public methods, and `models.save`."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,9 @@ from tests.models.test_quantized import logits_of
 TOKENS = np.arange(12).reshape(2, 6)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["granite", "gemma2", pytest.param("gpt2", marks=pytest.mark.slow)]
+)
 def test_hidden_states_logits_and_loss_agree_with_transformers(name):
     model, (tokens, logits) = (
         models.load(CHECKPOINTS / name, "float32"),
@@ -50,6 +53,18 @@ def test_a_changed_model_is_saved_in_the_layout_of_transformers(name, tmp_path):
     assert new | {"dtype": old["dtype"]} == new | old
     for file in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja":
         assert (out / file).read_bytes() == (source / file).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["gemma3-multimodal", "olmo2", "phi3"])
+def test_saving_undoes_what_loading_did(name, tmp_path):
+    models.save(models.load(CHECKPOINTS / name, "bfloat16"), tmp_path)
+    before, after = (load_file(f / "model.safetensors") for f in (CHECKPOINTS / name, tmp_path))
+    text = {
+        k.removeprefix("language_model."): x
+        for k, x in before.items()
+        if not re.search("vision|modal", k)
+    }
+    np.testing.assert_equal(after, text)
 
 
 @pytest.mark.parametrize(

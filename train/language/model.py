@@ -67,10 +67,12 @@ class Model:
         if self.family.lower() == "gpt2" and self.kv_heads not in (None, self.heads):
             raise ValueError("model.kv_heads needs model.family llama")
 
-    def build(self, tokenizer: Tokenizer, seed: int) -> tuple[LanguageModel, Mapping[str, Any]]:
+    def build(
+        self, tokenizer: Tokenizer, seed: int, unties: bool = False
+    ) -> tuple[LanguageModel, Mapping[str, Any]]:
         """Returns the model to train whole, in float32, and what its config.json holds."""
         if self.pretrained:
-            opened = self.open(tokenizer, jnp.float32)
+            opened = self.open(tokenizer, jnp.float32, unties)
             if opened.packing:
                 raise ValueError(f"{self.pretrained} is quantized, so it needs lora.rank to train")
             return opened.read(), opened.settings.values
@@ -91,9 +93,11 @@ class Model:
                 weight[...] /= math.sqrt(2 * self.layers)
         return model, config
 
-    def open(self, tokenizer: Tokenizer, dtype: DTypeLike) -> checkpoint.Checkpoint:
+    def open(
+        self, tokenizer: Tokenizer, dtype: DTypeLike, unties: bool = False
+    ) -> checkpoint.Checkpoint:
         """The pretrained model, not yet read."""
-        opened = checkpoint.Checkpoint.open(self.pretrained, dtype, self.scheme is not None)
+        opened = checkpoint.Checkpoint.open(self.pretrained, dtype, self.scheme is not None, unties)
         context, vocabulary = opened.model.context, opened.model.vocabulary
         if self.context > context:
             raise ValueError(f"model.context {self.context} exceeds the model's {context}")

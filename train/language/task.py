@@ -23,7 +23,9 @@ from train.trainer.settings import Run
 from train.trainer.task import Notes, Task, Weights, outline_of, with_weights
 
 
-def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Task:
+def next_token_task(
+    run: Run, settings: Model, corpus: Corpus, lora: Lora, unties: bool = False
+) -> Task:
     context = settings.context
     corpus.check(context)
     adapter = {f"lora.{key}": value for key, value in dataclasses.asdict(lora).items()}
@@ -34,7 +36,7 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus, lora: Lora) -> Ta
         lora.attach(base.model, run.seed)
         model, config = base.read(settings.scheme, only="(?!.*lora_)"), base.settings.values
     else:
-        model, config = settings.build(corpus.tokenizer, run.seed)
+        model, config = settings.build(corpus.tokenizer, run.seed, unties)
     values = jax.device_get({name: p.get_value() for name, p in named_parameters(model).items()})
     frozen = {name: w for name, w in values.items() if lora.rank and ".lora_" not in name}
     first = {name: w for name, w in values.items() if name not in frozen}

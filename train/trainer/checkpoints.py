@@ -81,6 +81,10 @@ class Checkpoints:
         return state, Progress(step, facts.get("best_loss", float))
 
 
+def has_weight(folder: Path, name: str) -> bool:
+    return any(f"weights:{name}" in file.read_text() for file in folder.glob("*/state/_METADATA"))
+
+
 @jax.jit
 def _checksum(state: State) -> jax.Array:
     """The sum of all 32-bit words, which does not depend on how the devices share them."""

@@ -38,8 +38,11 @@ class Packer:
         # The longest rows start first, so that attention's last thread blocks are short.
         spans = sorted(step.spans, key=lambda span: -span.start)
         new_penalties = self._note_changes(spans, transcript_of)
-        columns = [(s.sequence.slot, s.start, s.count, s.sequence.offset) for s in spans]
-        slots, starts, counts, offsets = np.array(columns, np.int32).T
+        columns = [
+            (s.sequence.slot, s.start, s.count, s.sequence.offset, s.sequence.horizon)
+            for s in spans
+        ]
+        slots, starts, counts, offsets, horizons = np.array(columns, np.int32).T
 
         if step.is_burst:
             shape = self._buckets.bursting(len(spans), bool(self._filters[slots].any()))
@@ -53,6 +56,8 @@ class Packer:
         batch.page_table[:rows, :width] = self._pages[slots, :width]
         batch.q_lengths[:rows] = counts
         batch.kv_lengths[:rows] = starts - offsets + (counts if shape.tokens else 1)
+        horizons = horizons.repeat(counts) if shape.tokens else horizons
+        batch.horizons[: len(horizons)] = horizons
         drawing = batch.outputs.slots
         drawing[:] = self._unused
 

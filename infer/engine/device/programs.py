@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     outputs: Outputs
     tokens: Any  # A token that the host has not read yet is `-1 - slot`.
     positions: Any
+    horizons: Any
     kv_lengths: Any
     q_lengths: Any  # When decoding: how many of the steps the row takes part in.
     page_table: Any
@@ -53,14 +54,14 @@ class Batch(NamedTuple):
     def size(shape: Shape, most_pages: int) -> int:
         return (
             outputs_size(shape.rows)
-            + 2 * (shape.tokens or shape.rows)
+            + 3 * (shape.tokens or shape.rows)
             + (2 + most_pages) * shape.rows
         )
 
     @classmethod
     def view(cls, words: Any, shape: Shape) -> "Batch":
         rows, tokens = shape.rows, shape.tokens or shape.rows
-        outputs, *vectors, table = _split(words, outputs_size(rows), tokens, tokens, rows, rows)
+        outputs, *vectors, table = _split(words, outputs_size(rows), *[tokens] * 3, rows, rows)
         return cls(view_outputs(outputs, rows), *vectors, table.reshape(rows, -1))  # type: ignore[call-arg]
 
 
@@ -104,7 +105,7 @@ def step(
             rows = Rows(batch.page_table, batch.kv_lengths, batch.q_lengths)
         else:
             rows = Rows(batch.page_table, jnp.where(i < batch.q_lengths, batch.kv_lengths + i, 0))
-        [hidden], cache = model.step(tokens[None], batch.positions + i, cache, rows)
+        [hidden], cache = model.step(tokens[None], batch.positions + i, cache, rows, batch.horizons)
         logits = model.logits(hidden[outputs.picks] if shape.tokens else hidden)
         return cache, draw(logits[:, :vocabulary], outputs.positions + i), logits
 

@@ -45,7 +45,7 @@ class Runner:
         self.limits = capacity.limits(model, self._buckets, self._device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)
         self.compiler = Compiler(self._lower, progress)
-        self._logits_width = model.vocabulary
+        self._logits_width, self.ropes = model.vocabulary, model.ropes
         self._cache_types = jax.eval_shape(lambda: model.new_cache(self.limits.pages))
         self.forget()
 

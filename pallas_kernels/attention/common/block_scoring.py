@@ -5,7 +5,7 @@ A block goes through `capped`, then the mask, and then `update` or `pulled_back`
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,12 @@ from pallas_kernels.gpu.sm80.global_memory import Window
 from pallas_kernels.shapes import pad_to_multiple
 from pallas_kernels.target import Target
 
-type Bias = Callable[[], jax.Array] | None  # Gives a block's bias, which may still be on its way.
+
+class Terms(NamedTuple):
+    """What is added to one block's scores."""
+
+    bias: Callable[[], jax.Array] | None  # Its loads may still be on their way.
+    slope: jax.Array | None  # In multiples of `unit(scoring)`.
 
 
 def capped(scoring: Scoring, products: jax.Array) -> jax.Array:
@@ -46,9 +51,14 @@ def unit(scoring: Scoring) -> float:
 
 def distances(shape: tuple[int, ...], place: Place) -> jax.Array:
     """Between each row's position and each column's. Only 8 columns are converted to floats."""
-    narrow, ahead = (shape[0], FOLDED), place.column - place.row - place.offset
-    first = (indices(narrow, 1) - indices(narrow, 0) + ahead).astype(jnp.float32)
+    first = _ahead(shape[0], place)
     return jnp.abs(jnp.concatenate([first + i for i in range(0, shape[1], FOLDED)], axis=1))
+
+
+def _ahead(rows: int, place: Place) -> jax.Array:
+    """How far the first 8 columns lie after each row's position."""
+    shape, corner = (rows, FOLDED), place.column - place.row - place.offset
+    return (indices(shape, 1) - indices(shape, 0) + corner).astype(jnp.float32)
 
 
 @jax.tree_util.register_dataclass
@@ -88,23 +98,42 @@ class BlockScoring:
         sinks = self.scoring.sinks
         return Softmax.empty(rows, None if sinks is None else sinks[head])
 
-    def fetch_bias(self, shape: tuple[int, int], place: Place) -> Bias:
+    def fetch(self, shape: tuple[int, int], place: Place) -> Terms:
         """To be called before the matmul that gives the scores, which then hides the loads."""
-        if (bias := self.scoring.bias) is None:
-            return None
+        bias, slopes, axis = self.scoring.bias, self.scoring.slopes, self.bias_axis
+        slope = None if slopes is None else slopes[place.head] * (1 / unit(self.scoring))
+        if bias is None:
+            return Terms(None, slope)
         where = broadcast_index(bias, place.batch, place.head)
-        if (axis := self.bias_axis) is None:
-            return Window(bias, (*where, place.row, place.column)).prefetch(shape, self.target)
-        return lambda: _spread_from(bias.at[where], shape, axis, place)
+        if axis is not None:
+            return Terms(lambda: _spread_from(bias.at[where], shape, axis, place), slope)
+        window = Window(bias, (*where, place.row, place.column))
+        return Terms(window.prefetch(shape, self.target), slope)
 
     def capped(self, products: jax.Array) -> jax.Array:
         return capped(self.scoring, products)
 
     def update(
-        self, softmax: Softmax, scores: jax.Array, bias: Bias, place: Place
+        self, softmax: Softmax, scores: jax.Array, terms: Terms, place: Place, causal: bool
     ) -> tuple[Softmax, jax.Array, jax.Array]:
         """As `Softmax.update`, with zeros for the weights that are dropped."""
-        softmax, weights, rescale = softmax.update(*self._shifted(scores, bias, place))
+        if (
+            causal
+            and terms.slope is not None
+            and not terms.bias
+            and not __import__("os").environ.get("ABS")
+        ):
+            # ALiBi is then linear, and the part that repeats every 8 columns joins the maximum.
+            starts = range(0, scores.shape[1], FOLDED)
+            scores = jnp.concatenate(
+                [scores[:, i : i + FOLDED] + terms.slope * i for i in starts], 1
+            )
+            repeated = _ahead(len(scores), place) * terms.slope
+            softmax, weights, rescale = softmax.update(
+                scores, unit(self.scoring) * LOG2_E, repeated
+            )
+        else:
+            softmax, weights, rescale = softmax.update(*self._shifted(scores, terms, place))
         if self.scoring.dropout:
             weights = jnp.where(self._kept(weights.shape, place), weights, 0)
         return softmax, weights, rescale
@@ -114,7 +143,7 @@ class BlockScoring:
         scores: jax.Array,
         d_weights: Any,
         statistics: Sequence[jax.Array],
-        bias: Bias,
+        terms: Terms,
         place: Place,
         through_cap: bool = True,
     ) -> tuple[Any, jax.Array]:
@@ -124,9 +153,9 @@ class BlockScoring:
         no cotangents. `through_cap` makes them those of the scores before the soft cap.
         """
         log_total, mean = (spread(x, scores.shape, int(self.keys_are_rows)) for x in statistics)
-        shifted, factor = self._shifted(scores, bias, place)
+        shifted, factor = self._shifted(scores, terms, place)
         exponents = shifted * factor - log_total
-        if bias:  # One such as -1e20 leaves rounding errors that would overflow.
+        if terms.bias:  # One such as -1e20 leaves rounding errors that would overflow.
             exponents = jnp.minimum(exponents, 0)
         weights = used = jnp.exp2(exponents)
         if self.scoring.dropout:
@@ -139,15 +168,15 @@ class BlockScoring:
             weights *= jnp.maximum(1 - scores * scores, 0)
         return weights * (d_weights - mean), used
 
-    def _shifted(self, scores: jax.Array, bias: Bias, place: Place) -> tuple[jax.Array, float]:
+    def _shifted(self, scores: jax.Array, terms: Terms, place: Place) -> tuple[jax.Array, float]:
         """The whole scores, and the factor that brings them to base 2."""
         factor = unit(self.scoring) * LOG2_E
-        if (slopes := self.scoring.slopes) is not None:
-            scores -= distances(scores.shape, place) * (slopes[place.head] / unit(self.scoring))
-        if bias is None:
+        if terms.slope is not None:
+            scores -= distances(scores.shape, place) * terms.slope
+        if terms.bias is None:
             return scores, factor
         # With a factor left over, the row's maximum would not cancel exactly under a large bias.
-        return scores * factor + bias().astype(jnp.float32) * LOG2_E, 1.0
+        return scores * factor + terms.bias().astype(jnp.float32) * LOG2_E, 1.0
 
     def _kept(self, shape: tuple[int, ...], place: Place) -> jax.Array:
         dropout: Any = self.scoring.dropout

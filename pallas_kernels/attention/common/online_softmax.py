@@ -26,13 +26,22 @@ class Softmax(NamedTuple):
         share = 0 if sink is None else 1 / FOLDED
         return cls(filled((rows,), first, PER_ROW), filled((rows, FOLDED), share, WGMMA))
 
-    def update(self, scores: jax.Array, scale: float) -> tuple["Softmax", jax.Array, jax.Array]:
+    def update(
+        self, scores: jax.Array, scale: float, repeated: Any = None
+    ) -> tuple["Softmax", jax.Array, jax.Array]:
         """Returns the new state, the block's weights, and the factor for earlier sums.
 
-        `scale` brings the scores to base 2.
+        `scale` brings the scores to base 2. `repeated[rows, 8]` is added to each 8 columns.
         """
-        row_max = jnp.maximum(self.row_max, fold(jnp.maximum, scores).max(axis=1) * scale)
-        weights = jnp.exp2(scores * scale - spread(row_max, scores.shape, 0))
+        peaks = fold(jnp.maximum, scores)
+        peaks = peaks if repeated is None else peaks + repeated
+        row_max = jnp.maximum(self.row_max, peaks.max(axis=1) * scale)
+        if repeated is None:
+            shift = spread(row_max, scores.shape, 0)
+        else:
+            shift = spread(row_max, repeated.shape, 0) - repeated * scale
+            shift = jnp.concatenate([shift] * (scores.shape[1] // FOLDED), axis=1)
+        weights = jnp.exp2(scores * scale - shift)
         rescale = jnp.exp2(self.row_max - row_max)
         totals = self.totals * spread(rescale, self.totals.shape, 0) + fold(jnp.add, weights)
         return Softmax(row_max, totals), weights, rescale

@@ -101,7 +101,7 @@ def gradients(
             copies.wait()  # This visit's slot has landed, and the other has been read.
             fetch(i + 1)
             place, (first, second) = place_of(i), (smem[mod(i, 2)] for smem in streamed_smem)
-            bias = scoring.fetch_bias((rows, size), place)
+            terms = scoring.fetch((rows, size), place)
             scores = scoring.capped(blocks.product(held_smem[0], first, k.shape[3]))
             scores = mask.apply_if_crossed(scores, place)
             d_weights = None if wanted == "v" else blocks.product(held_smem[1], second, v.shape[3])
@@ -109,7 +109,7 @@ def gradients(
                 plgpu.load(smem.ref.at[mod(i, 2), 0], layout=PER_COLUMN, optimized=False)
                 for smem in statistics_smem
             ]
-            d_scores, weights = scoring.pulled_back(scores, d_weights, of_queries, bias, place)
+            d_scores, weights = scoring.pulled_back(scores, d_weights, of_queries, terms, place)
             # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and weights @ d_out is dV.
             pairs = ((weights, second) if name == "v" else (d_scores, first) for name in wanted)
             return [blocks.add_product(x, *pair) for x, pair in zip(sums, pairs, strict=True)]

@@ -126,12 +126,12 @@ def visit_keys(
         (sums, softmax), place = state, mask.place(batch, head, row, visits, i)
         copies.wait()  # The keys have landed, and the last values have been read.
         fetch(keys.v, v_smem, i)
-        bias = scoring.fetch_bias((mask.block_q, size), place)
+        terms = scoring.fetch((mask.block_q, size), place)
         scores = blocks.product(q_smem, k_smem, keys.k.shape[3])
         copies.wait()  # The values have landed, and the keys have been read.
         fetch(keys.k, k_smem, i + 1)
         scores = mask.apply_if_crossed(scoring.capped(scores), place)
-        softmax, weights, rescale = scoring.update(softmax, scores, bias, place)
+        softmax, weights, rescale = scoring.update(softmax, scores, terms, place, mask.mask.causal)
         [sums] = scale_rows([sums], rescale)
         return blocks.add_product(sums, weights, v_smem), softmax
 

@@ -72,7 +72,7 @@ def gradient(
             for i, where in enumerate((queries, keys) * 2):
                 smem[i].fetch(blocks.rows_of(sources[i], place.batch, *where))
                 copies.commit()
-            bias = scoring.fetch_bias((tiles.rows, tiles.block), place)
+            terms = scoring.fetch((tiles.rows, tiles.block), place)
             rows = place.batch, place.head, pl.ds(place.row, tiles.rows)
             of_queries = [mosaic.load_global(ref.at[rows], PER_ROW) for ref in statistics]
             copies.wait(in_flight=2)
@@ -80,7 +80,7 @@ def gradient(
             scores = mask.apply_if_crossed(scores, place)
             copies.wait()
             d_weights = blocks.product(smem[2], smem[3], v.shape[3])
-            d_scores, _ = scoring.pulled_back(scores, d_weights, of_queries, bias, place, False)
+            d_scores, _ = scoring.pulled_back(scores, d_weights, of_queries, terms, place, False)
             return (
                 total - d_scores * distances(total.shape, place) if of_slopes else total + d_scores
             )

@@ -187,9 +187,7 @@ class Block:
 
         It would otherwise keep a descriptor for each wgmma of a wide head in registers, and spill.
         """
-        return (
-            slot + (i >> 30) if self.tiles.is_tight or __import__("os").environ.get("UNH") else slot
-        )
+        return slot + (i >> 30) if self.tiles.is_tight else slot
 
     def run(self) -> None:
         warpgroup = lax.axis_index("warpgroup")
@@ -292,7 +290,7 @@ class Block:
     ) -> _Sums:
         """Adds one streamed block's share to the gradients."""
         place, size = self.place(work, i), self.tiles.block
-        bias = self.scoring.fetch_bias((MMA_ROWS, size), place)
+        terms = self.scoring.fetch((MMA_ROWS, size), place)
         slot = self.first_ring.wait(step)
         first = self.first_smem[slot]
         second = self.second_smem[self.unhoisted(self.second_ring.wait(step), i)]
@@ -316,7 +314,7 @@ class Block:
         ]
         if self.of_keys:
             mosaic.finish_reading(self.target)
-        d_scores, weights = self.scoring.pulled_back(scores, d_weights, statistics, bias, place)
+        d_scores, weights = self.scoring.pulled_back(scores, d_weights, statistics, terms, place)
 
         # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and weights @ d_out is dV.
         pairs = [(weights, second) if name == "v" else (d_scores, first) for name in self.wanted]

@@ -263,7 +263,7 @@ class Block:
             state,
             work.mask.place(work.batch, work.head, work.row, work.visits, i),
         )
-        bias = self.scoring.fetch_bias((MMA_ROWS, self.tiles.block_kv), place)
+        terms = self.scoring.fetch((MMA_ROWS, self.tiles.block_kv), place)
         [scores] = blocks.products((q, self.k_smem[self.k_ring.wait(step)]))
         self.k_ring.release(step)
         scores = self.scoring.capped(scores)
@@ -272,7 +272,7 @@ class Block:
         # keep the tensor cores busy meanwhile.
         plgpu.barrier_wait(self.ping_pong.at[consumer])
         softmax, weights, rescale = self.scoring.update(
-            softmax, apply_mask(scores, place), bias, place
+            softmax, apply_mask(scores, place), terms, place, work.mask.mask.causal
         )
         sums, weights = scale_rows(sums, rescale), weights.astype(self.q.dtype)
         v = self.v_smem[self.v_ring.wait(step)]

@@ -8,6 +8,7 @@ values that RoPE turns together, or just two columns.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -19,6 +20,7 @@ from pallas_kernels.activation.formulas import activate
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, div, grid_index, mod
 from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.gpu.rows import Rows
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.gemv.tiles import VECTOR, Tiles, candidates, values_per_load
 from pallas_kernels.matmul.problem import Output, Problem
@@ -52,22 +54,21 @@ class Dense:
 @functools.partial(jax.jit, static_argnames=("eps", "reader", "target", "tiles"))
 def solve(
     problem: Problem,
-    scale: jax.Array | None = None,
-    *,
+    *affine: jax.Array,
     eps: float = 0.0,
     reader: type[Dense] = Dense,
     target: Target,
     tiles: Tiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    """With a `scale`, multiplies `rms_norm(problem.a, scale, eps)`."""
-    tiles = tiles or tiles_for(reader.kernel, candidates, target, problem, *jax.tree.leaves(scale))
+    """With a scale it multiplies the RMSNorm of `problem.a`, and with a bias too the LayerNorm."""
+    tiles = tiles or tiles_for(reader.kernel, candidates, target, problem, *affine)
     width = tiles.pairs * 2 // problem.weights_per_output
 
-    def body(refs: Problem, scale: Ref, *results: Ref, exchange: Ref) -> None:
+    def body(refs: Problem, affine: tuple[Ref, ...], *results: Ref, exchange: Ref) -> None:
         def run(index: int, column: jax.Array) -> None:
             block = _Block(refs.outputs[index], column, tiles, target)
             extras = block.extras()
-            sums = block.sums(reader, refs.a, problem.k, scale, eps)
+            sums = block.sums(reader, refs.a, problem.k, affine, eps)
             block.store(block.gathered(sums, exchange), extras, results[index])
 
         operands.with_output(problem, width, grid_index("block"), run)
@@ -81,8 +82,8 @@ def solve(
         scratch={"exchange": plgpu.SMEM((2 * tiles.pairs, tiles.lanes), jnp.float32)},
         detect_races=False,
     )
-    a, scale = jax.tree.map(lambda x: pad_to_multiple(x, VECTOR), (problem.a, scale))
-    return kernel(dataclasses.replace(problem, a=a), scale)
+    a, affine = jax.tree.map(lambda x: pad_to_multiple(x, VECTOR), (problem.a, affine))
+    return kernel(dataclasses.replace(problem, a=a), affine)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +109,9 @@ class _Block:
         first = div(before, apart) * 2 * apart + mod(before, apart) + tile.starts.iota(0)
         return [first, first + apart]
 
-    def sums(self, reader: type[Dense], x: Ref, k: int, scale: Ref, eps: float) -> jax.Array:
+    def sums(
+        self, reader: type[Dense], x: Ref, k: int, affine: tuple[Ref, ...], eps: float
+    ) -> jax.Array:
         """Each thread's share of the pairs' first members, and then of their second."""
         pairs, lanes, depth, doubled = dataclasses.astuple(self.tiles)
         weights = self.output.weights
@@ -116,12 +119,15 @@ class _Block:
         tile = dataclasses.replace(row, stack=pairs // row.shape[0], streams=True)
         columns, count = self.columns(tile), values_per_load(weights[0])
         readers = [reader(weights[i], tile, columns[i]) for i in (0, -1)]
+        # RMSNorm's factor can wait for the sums. LayerNorm's statistics must be known first.
+        whole = Rows(dataclasses.replace(row, vectors=cdiv(k, lanes * VECTOR)), k, (0,), 0)
+        whole_row = whole.tile.load(x, 0, 0, whole.column) if len(affine) == 2 else None
 
         def load_step(step: Index) -> Any:
             own = step * lanes + tile.starts.iota(1)
             first = (step * lanes + row.starts.iota(1)) * count
             starts = [first + i for i in range(0, count, VECTOR)]
-            gains = [row.load(scale, start) for start in starts if scale is not None]
+            gains = [[row.load(each, start) for each in affine] for start in starts]
             return [row.load(x, 0, 0, i) for i in starts], gains, [r.load(own) for r in readers]
 
         def load(turn: Index) -> Any:
@@ -131,10 +137,14 @@ class _Block:
 
         def multiply(loaded: Any, state: Any) -> Any:
             totals, squares = state
+            standardize = None if whole_row is None else _standardizer(whole, whole_row, row, eps)
             for *values, parts in loaded:
                 xs, gains = jax.tree.map(lambda x: x.astype(jnp.float32), values)
-                for i, gain in enumerate(gains):
-                    squares, xs[i] = row.dot(xs[i], xs[i], squares), xs[i] * gain
+                for i, own in enumerate(gains):
+                    if standardize:
+                        xs[i] = standardize(xs[i]) * own[0] + own[1]
+                    elif own:
+                        squares, xs[i] = row.dot(xs[i], xs[i], squares), xs[i] * own[0]
                 totals = [readers[i].multiply(parts[i], xs, totals[i]) for i in (0, 1)]
                 mosaic.keep_order(self.target)
             return totals, squares
@@ -149,7 +159,7 @@ class _Block:
         else:
             state = lax.fori_loop(0, turns, lambda turn, state: multiply(load(turn), state), state)
         totals = jnp.concatenate(state[0])
-        if scale is None:
+        if len(affine) != 1:
             return totals
         inverse = row.starts.per_row(lax.rsqrt(state[1].sum(axis=1) * (1 / k) + eps))
         return totals * jnp.concatenate([inverse] * 2 * tile.stack)
@@ -192,3 +202,13 @@ class _Block:
             ys = list(map(jnp.add, ys, residuals))
         for y, column in zip(ys, columns, strict=True):
             tile.store(result, 0, tile.iota(1), column, value=y)  # Only one lane is in bounds.
+
+
+def _standardizer(
+    rows: Rows, values: jax.Array, part: Registers, eps: float
+) -> Callable[[jax.Array], jax.Array]:
+    """From the whole row, a function that centres and scales a `part` of it."""
+    values = values.astype(jnp.float32)
+    mean, centered = rows.mean(values), rows.centered(values)
+    inverse = lax.rsqrt(rows.mean(centered * centered) + eps)
+    return lambda x: (x - part.per_row(mean)) * part.per_row(inverse)

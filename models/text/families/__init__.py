@@ -1,0 +1,25 @@
+"""The kinds of checkpoint that open, by their `model_type`."""
+
+from models.files.json_config import Settings
+from models.text.families import gemma, gpt2, granite, llama, olmo2, phi3, qwen, smollm3
+from models.text.families.family import Family
+
+_FAMILIES = {
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "ministral": llama.MISTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3,
+    "gemma3": gemma.GEMMA3,
+    "phi3": phi3.PHI3,
+    "smollm3": smollm3.SMOLLM3,
+    "olmo2": olmo2.OLMO2,
+    "granite": granite.GRANITE,
+    "gpt2": gpt2.GPT2,
+}
+
+
+def family_of(settings: Settings) -> Family:
+    return settings.choice("model_type", _FAMILIES)

@@ -1,0 +1,93 @@
+"""Gemma 2 and Gemma 3: a norm at both ends of each branch, and a window in most layers."""
+
+import dataclasses
+from typing import Any
+
+from models.files.json_config import Settings
+from models.nn.layers import ACTIVATIONS
+from models.text.families.family import Family, biases, decoder, layers, optional, windows
+from models.text.llama_config import LlamaConfig
+
+_DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+_RENAMES = {
+    "post_attention_layernorm": "attention_output_norm",
+    "pre_feedforward_layernorm": "post_attention_layernorm",
+    "post_feedforward_layernorm": "mlp_output_norm",
+}
+
+
+def _gemma(settings: Settings, period: int, rope: Settings | None, **changes: Any) -> LlamaConfig:
+    return decoder(
+        settings,
+        rope,
+        **biases(settings),
+        windows=windows(settings, ((i + 1) % period > 0 for i in layers(settings))),
+        activation=settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
+        post_norms=True,
+        attention_scale=settings.positive("query_pre_attn_scalar", float, 256) ** -0.5,
+        embedding_scale=settings.positive("hidden_size", int) ** 0.5,
+        logit_softcap=optional(settings, "final_logit_softcapping", float),
+        **changes,
+    )
+
+
+def _gemma2(settings: Settings) -> LlamaConfig:
+    return _gemma(
+        settings, 2, None, attention_softcap=optional(settings, "attn_logit_softcapping", float)
+    )
+
+
+def _gemma3(settings: Settings) -> LlamaConfig:
+    def with_rope(kind: str, theta: float, scaling: Any) -> LlamaConfig:
+        own = settings.section("rope_parameters").section(kind)
+        rope = Settings({"rope_theta": theta, **own.values, **scaling}, own.source)
+        period = settings.positive("sliding_window_pattern", int, 6)
+        return _gemma(settings, period, rope, qk_norm="head")
+
+    local = with_rope("sliding_attention", settings.get("rope_local_base_freq", float, 1e4), {})
+    scaling = settings.section("rope_scaling").values
+    config = with_rope("full_attention", settings.get("rope_theta", float, 1e6), scaling)
+    return dataclasses.replace(config, local_rope=local.rope)
+
+
+def _text_part(settings: Settings) -> Settings:
+    """Of a checkpoint that also reads images."""
+    if settings.get("model_type", str).lower() != "gemma3":
+        return settings
+    keys = (
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+        "quantization_config",
+        "tie_word_embeddings",
+    )
+    outer = {key: settings.values[key] for key in keys if settings.values.get(key) is not None}
+    kind = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    return Settings({**settings.section("text_config").values, **outer, **kind}, settings.source)
+
+
+_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+GEMMA2 = Family(
+    _gemma2,
+    _DEFAULTS | _CAPS | {"vocab_size": 256_000, "max_position_embeddings": 8192},
+    _RENAMES,
+    norm_offset=1,
+)
+GEMMA3 = Family(
+    _gemma3,
+    _DEFAULTS | {"vocab_size": 262_208, "max_position_embeddings": 131_072},
+    _RENAMES,
+    prefixes=("model.", "model.language_model.", "language_model.", "language_model.model."),
+    unused=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
+    norm_offset=1,
+    text_part=_text_part,
+)
