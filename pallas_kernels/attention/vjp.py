@@ -44,34 +44,33 @@ def backward(
 ) -> tuple[Any, ...]:
     """Under jit, the launch for a bias or for slopes is dropped if their gradient is not used."""
     (q, k, v, mask, scoring, q_rope), out, log_totals = saved
-    d_out, d_lse = cotangent if return_lse else (cotangent, None)
+    d_out, d_lse = cotangent if return_lse else (cotangent, 0.0)
     (q, k, v), restore = jax.vjp(functools.partial(clear_and_rotate, mask), q, k, v, q_rope)
     d_out = zero_past(mask.q_lengths, d_out)
 
     # For each query: its log-sum-exp, where infinity gives padding no weight; and the weighted mean
     # of its weights' cotangents, which is `d_out · out`, less the log-sum-exp's own.
     means = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=3)
-    means = pad_to_multiple((means if d_lse is None else means - d_lse).swapaxes(1, 2), BLOCK_Q)
-    if d_lse is not None:  # The cotangent of a log-sum-exp of -inf is often NaN.
-        means = jnp.where(_is_valid(mask, out, log_totals) & (log_totals > NO_SCORE), means, 0)
-    log_totals = jnp.where(_is_valid(mask, out, log_totals), log_totals, jnp.inf)
+    means, valid = pad_to_multiple(means.swapaxes(1, 2), BLOCK_Q), _is_valid(mask, out, log_totals)
+    if return_lse:  # The cotangent of a log-sum-exp of -inf is often NaN.
+        d_lse = pad_to_multiple(d_lse.swapaxes(1, 2), BLOCK_Q)
+        d_lse = jnp.where(valid & (log_totals > NO_SCORE), d_lse, 0)
+        means -= d_lse
+    log_totals = jnp.where(valid, log_totals, jnp.inf)
 
     operands = q, k, v, d_out, (log_totals, means), mask, scoring
     d_q, d_k, d_v, d_rope = restore(tuple(select.gradients(operands, deterministic, target)))
-    d_bias, d_slopes = (
-        None if x is None else score_gradient.gradient(*operands, of_slopes=of, target=target)
-        for x, of in ((scoring.bias, False), (scoring.slopes, True))
-    )
-    d_sinks = None
+    d_scoring: dict[str, Any] = dict.fromkeys(("bias", "slopes", "sinks", "dropout"))
+    of_sinks = jnp.zeros_like(means)  # Each query's cotangent of its sink's score.
     if scoring.sinks is not None:
-        d_sinks = -(jnp.exp2(scoring.sinks[:, None] * LOG2_E - log_totals) * means).sum(axis=(0, 2))
-    gradients: dict[str, Any] = {
-        "bias": d_bias,
-        "slopes": d_slopes,
-        "sinks": d_sinks,
-        "dropout": None,
-    }
-    return d_q, d_k, d_v, None, dataclasses.replace(scoring, **gradients), d_rope
+        of_sinks = -jnp.exp2(scoring.sinks[:, None] * LOG2_E - log_totals) * means
+        d_scoring["sinks"] = of_sinks.sum(axis=(0, 2))
+    if scoring.bias is not None:
+        d_scoring["bias"] = score_gradient.of_bias(operands, target)
+    if scoring.slopes is not None:
+        row_sums = (d_lse - of_sinks)[..., : q.shape[1]]
+        d_scoring["slopes"] = score_gradient.of_slopes(operands, row_sums, target)
+    return d_q, d_k, d_v, None, dataclasses.replace(scoring, **d_scoring), d_rope
 
 
 def _is_valid(mask: Mask, out: jax.Array, log_totals: jax.Array) -> jax.Array:

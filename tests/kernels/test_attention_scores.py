@@ -112,8 +112,9 @@ def test_blocks_that_a_mask_hides_are_not_read():
     ids=str,
 )
 def test_slopes_and_sinks(shape):
-    """With many heads, since the worst of only two or three errors is too much a matter of luck."""
-    assert_all_gradients(shape, per_head(shape[3]), return_lse=True)
+    """With many heads of similar weight, since the worst of a few errors is a matter of luck."""
+    arrays = per_head(shape[3]) | {"sinks": jnp.linspace(2, 3, shape[3])}
+    assert_all_gradients(shape, arrays, return_lse=True)
 
 
 @full_size

@@ -49,7 +49,9 @@ def test_every_epilogue(scheme, k, n):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 1064, 26), (3, 64, 64), full(1, 4096, 14336)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 1064, 26), (3, 64, 64), full(1, 4096, 14336), full(1, 2560, 10240)]
+)
 @pytest.mark.parametrize("scheme", ["dense", "int4", "int8"])
 def test_norm_and_gate(scheme, m, k, n):
     if m > 1 and SCHEMES[scheme]:

@@ -117,12 +117,7 @@ class BlockScoring:
         self, softmax: Softmax, scores: jax.Array, terms: Terms, place: Place, causal: bool
     ) -> tuple[Softmax, jax.Array, jax.Array]:
         """As `Softmax.update`, with zeros for the weights that are dropped."""
-        if (
-            causal
-            and terms.slope is not None
-            and not terms.bias
-            and not __import__("os").environ.get("ABS")
-        ):
+        if causal and terms.slope is not None and not terms.bias:
             # ALiBi is then linear, and the part that repeats every 8 columns joins the maximum.
             starts = range(0, scores.shape[1], FOLDED)
             scores = jnp.concatenate(

@@ -21,7 +21,9 @@ from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks
 from pallas_kernels.attention.tiles import PAGE_MULTIPLE, DecodeTiles, choose_decode_tiles
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Ref, Tile, TileType, mod, span
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Ref, Tile, TileType, mod
+from pallas_kernels.gpu.sm80.fragments import TALL
+from pallas_kernels.gpu.sm80.global_memory import Window
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
@@ -51,7 +53,6 @@ def decode(
         k: Ref,
         v: Ref,
         outs: Sequence[Ref],
-        staging: Tile,
         **scratch: Ref,
     ) -> None:
         q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
@@ -95,28 +96,22 @@ def decode(
         empty = blocks.zero_sums(panels), split.empty_softmax()
         sums, softmax = lax.fori_loop(0, split.visits, visit, empty)
 
+        # Only the group's few rows are written, so they go straight from registers.
         log_total = mosaic.spread(softmax.log_total(), sums[0].shape, 0)
         results = scale_rows(sums, softmax.normalizer()), [log_total] * panels
-        buffers, _, width = staging.mma.shape
-        sent = 0
         for out, result in zip(outs, results, strict=False):
-            for column in range(0, head_dim, width):
-                if sent >= buffers:
-                    plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
-                part = result[column // PANEL][:, column % PANEL : column % PANEL + width]
-                where = *split.result, span(0, MMA_ROWS), span(column, width)
-                mosaic.store_panel(part, staging[sent % buffers], out.at[where])
-                sent += 1
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            whole = jnp.concatenate(result, axis=1)
+            if target.interpret:  # Its `Window.store` would race with other thread blocks.
+                out[split.result] = whole[: out.shape[2], : out.shape[3]].astype(out.dtype)
+            else:
+                Window(out, (*split.result, 0, 0)).store(whole, TALL.sums, target)
 
-    out_dtype = q.dtype if tiles.splits == 1 else jnp.float32
     kv_type = TileType((tiles.stages, panels, block_kv, PANEL), q.dtype)
     landed = plgpu.Barrier(num_arrivals=panels * pieces, num_barriers=tiles.stages)
     scratch = {
         "q_smem": TileType((panels, MMA_ROWS, PANEL), q.dtype),
         "k_smem": kv_type,
         "v_smem": kv_type,
-        "staging": TileType((2, MMA_ROWS, mosaic.panel_width(out_dtype)), out_dtype),
         "q_landed": plgpu.Barrier(num_arrivals=panels),
         "k_landed": landed,
         "v_landed": landed,

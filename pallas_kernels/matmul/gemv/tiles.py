@@ -38,6 +38,8 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
     count = values_per_load(problem.outputs[0].weights[0])
     loads, sums = cdiv(problem.k, count), sum(problem.widths) * problem.weights_per_output
     lanes = 128 if loads >= 96 else 32
+    if count == VECTOR and 256 < loads <= 384:  # A second turn of two loads would be half idle.
+        return Tiles(4, 32, 5) if loads <= 320 and sums > 8192 else Tiles(4, 128, 1)
     if count < 32:
         return Tiles(4, lanes, min(cdiv(loads, lanes), 256 // lanes if count == VECTOR else 2))
     # With 4 bits, instructions are scarce, and more pairs share those that prepare the row.
