@@ -10,6 +10,7 @@ import pallas_kernels as pk
 from models.nn.layers import Init
 from models.text.llama import Llama
 from models.text.llama_config import LlamaConfig
+from models.text.rope import RopeConfig
 from pallas_kernels import lowering_cache
 from pallas_kernels.lowering_cache import kept
 from pallas_kernels.target import as_gpu
@@ -41,7 +42,7 @@ def test_other_code_or_shapes_are_other_programs(folder):
 
 
 def test_models_that_differ_only_in_a_constant_array(folder):
-    plain = LlamaConfig(32, 64, 32, 32, 2, 2, 16, (None,), tied=True)
+    plain = LlamaConfig(32, 64, 32, 32, 2, 2, 16, (None,), True, RopeConfig(16))
     results = []
     for scaling in (1.0,) * 8, (1.0,) * 7 + (99.0,), (99.0,) + (1.0,) * 7:
         config = dataclasses.replace(plain, rope=dataclasses.replace(plain.rope, scaling=scaling))

@@ -67,7 +67,7 @@ def test_rope(head_dim):
 @pytest.mark.parametrize("length", [300, full(2500)])
 def test_nan_past_the_lengths_is_harmless(length):
     lengths = jnp.array([5, 0, length - 100])
-    valid = (jnp.arange(length) < lengths[:, None])[:, :, None, None]
+    valid = (jnp.arange(length)[None] < lengths[:, None])[:, :, None, None]
     operands = [jnp.where(valid, x, jnp.nan) for x in qkv(3, length, length, 1, 1, 64)]
     out = assert_parity(attention(q_lengths=lengths, kv_lengths=lengths), *operands)
     assert not jnp.where(valid, 0, out).any()

@@ -42,7 +42,7 @@ def test_reads_only_the_valid_part(case):
 def with_new(q, k, v, lengths):
     """The place of the new entry holds NaN too."""
     shape = (len(q), *k.shape[2:])
-    stale = (jnp.arange(k.shape[1]) == lengths[:, None] - 1)[:, :, None, None]
+    stale = (jnp.arange(k.shape[1])[None] == lengths[:, None] - 1)[:, :, None, None]
     new = tuple(normals(shape, shape, dtype=q.dtype, seed=5))
     return q, jnp.where(stale, jnp.nan, k), jnp.where(stale, jnp.nan, v), lengths, new
 

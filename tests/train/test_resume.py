@@ -4,11 +4,14 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
+import models
 from tests import tokenizer_cases
 from tests.checkpoints import FIXTURES, edit_json
+from tests.models.test_checkpoints import edit_tensors
 from tests.train.runs import finish, losses, on_cpu, rows, run, start
 from train import nanogpt
 from train.language import tokenize
@@ -187,11 +190,16 @@ def test_a_run_stored_in_format_1_goes_on(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_run_on_the_first_release_s_tokens_goes_on(tmp_path, monkeypatch):
-    options = {"data.tokenizer": tokenizer_cases.written("prepend, not legacy", tmp_path)}
+def test_a_run_with_the_first_release_s_tokens_and_untied_head_goes_on(tmp_path, monkeypatch):
+    base = tokenizer_cases.written("prepend, not legacy", tmp_path)
+    run(tmp_path / "first", {"data.tokenizer": base, "model.family": "llama", "steps": 1})
+    base = shutil.copytree(tmp_path / "first" / "model", tmp_path / "base")
+    edit_tensors(base, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].copy()})
     with monkeypatch.context() as patch:
         patch.setattr(tokenize, "documents", tokenize.former_documents)
-        run(tmp_path / "run", options | {"steps": 1})
+        patch.setattr(np, "array_equal", lambda *_: False)
+        run(tmp_path / "run", {"model.pretrained": base, "data.tokenizer": tmp_path, "steps": 1})
+    assert models.load(tmp_path / "run" / "model").lm_head is not None
     resume(tmp_path / "run", "--steps", "2")
     assert len(losses(tmp_path / "run")) == 2
 
