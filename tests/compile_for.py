@@ -20,6 +20,8 @@ from pallas_kernels.testing import with_gradients
 
 # NVIDIA's limit for a thread block.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+# Unless named. The first has no portable kernel, and the others' take minutes to compile.
+HOPPER_ONLY = "one_pass", "attention256", "biased128"
 
 
 def array(*shape, dtype=jnp.bfloat16):
@@ -145,7 +147,6 @@ if __name__ == "__main__":
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     sm, *chosen = sys.argv[1:]
     for name, case in cases().items():
-        is_repeat = name == "one_pass" and sm != "90"  # The portable tier has no such kernel.
-        if (name in chosen or not chosen) and not is_repeat:
+        if name in chosen or (not chosen and (sm == "90" or name not in HOPPER_ONLY)):
             print(f"case {name}", flush=True)
             compile_for(int(sm), *case)

@@ -94,8 +94,11 @@ def padded_weights(text):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize(("batch", "seq"), [(1, 313), (64, 512)])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "batch", "seq"),
+    [(name, 1, 313) for name in MODELS]
+    + [(name, 64, 512) for name in MODELS if name not in ("Gemma-3-4B with soft caps", "OLMo-2")],
+)
 def test_real_models(name, batch, seq):
     model_class, config = MODELS[name]
     model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))

@@ -13,7 +13,14 @@ from tests.compile_for import SHARED_KIB
 
 # The most bytes, where these do spill.
 SPILLS = {
-    90: {"loss": 32, "short_k": 96, "attention128": 160, "paged128": 16},
+    90: {
+        "loss": 32,
+        "short_k": 96,
+        "attention128": 160,
+        "attention256": 16,
+        "biased128": 16,
+        "paged128": 16,
+    },
     100: {"paged128": 80},
     120: {"attention128": 16, "paged128": 32},
 }

@@ -38,6 +38,7 @@ CASES = {
     "prepend, not legacy": ("prepend", "llama", NAMES | LLAMA | {"legacy": False}, {}),
     "prepend, legacy": ("prepend", "llama", NAMES | LLAMA | {"legacy": True}, {}),
     "prepend, the class's defaults": ("prepend", "llama", LLAMA, {}),
+    "prepend, no class": ("prepend", "llama", NAMES, {}),
     "prepend, no prefix space": ("prepend", "llama", LLAMA | {"add_prefix_space": False}, {}),
     "prepend, of Mistral": ("prepend", "mistral", NAMES | LLAMA | {"legacy": False}, {}),
     "prepend, of Phi-3": ("prepend", "phi3", NAMES | LLAMA | {"legacy": False}, {}),

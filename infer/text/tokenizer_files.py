@@ -15,10 +15,10 @@ _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 # For these model types transformers ignores a tokenizer_class of LlamaTokenizer.
 _KEEP_THEIR_FILE = "mistral", "ministral", "phi3", "granite", "olmo2", "smollm3", "qwen2"
 _CLASS_TOKENS = {
-    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-    "GemmaTokenizer": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"},
-    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token"), "<|endoftext|>"),
+    "llamatokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "gemmatokenizer": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"},
+    "gpt2tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "qwen2tokenizer": dict.fromkeys(("eos_token", "unk_token"), "<|endoftext|>"),
 }
 
 
@@ -60,7 +60,7 @@ class TokenizerFiles:
     def backend(self, model_type: str) -> tokenizers.Tokenizer:
         """With what the other files add and change."""
         backend = self.stored()
-        if self._class == "LlamaTokenizer" and model_type.lower() not in _KEEP_THEIR_FILE:
+        if self._class == "llamatokenizer" and model_type.lower() not in _KEEP_THEIR_FILE:
             self._rebuild_as_llama(backend)
         added = self.settings.section("added_tokens_decoder")
         if not all(key.isdecimal() for key in added.values):
@@ -100,7 +100,7 @@ class TokenizerFiles:
 
     @property
     def _class(self) -> str:
-        return self.settings.get("tokenizer_class", str, "").removesuffix("Fast")
+        return self.settings.get("tokenizer_class", str, "").lower().removesuffix("fast")
 
     def _unnamed_tokens(self) -> Iterator[str]:
         for key in "additional_special_tokens", "extra_special_tokens":

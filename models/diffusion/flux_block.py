@@ -51,6 +51,7 @@ class SingleStreamBlock(nnx.Module):
           rope: from `pk.rope_tables`, with a position on each of several axes for every token.
         """
         shift, scale, gate = jnp.split(modulation[:, None].astype(jnp.float32), 3, axis=-1)
-        y = x + gate * self.attn(pk.layer_norm(x, 1 + scale, shift, self.eps), rope)
+        change = self.attn(pk.layer_norm(x, 1 + scale, shift, self.eps), rope)
+        y = x.astype(jnp.float32) + gate * change.astype(jnp.float32)
         largest = float(jnp.finfo(x.dtype).max)
         return y.clip(-largest, largest).astype(x.dtype)

@@ -45,7 +45,11 @@ class BatchNorm(nnx.Module):
             unbiased = variance * (count / max(count - 1, 1))
             self.running_mean.set_value(before[0] + _MOMENTUM * (mean - before[0]))
             self.running_var.set_value(before[1] + _MOMENTUM * (unbiased - before[1]))
-        return (x - mean) * (lax.rsqrt(variance + _EPS) * self.weight[...]) + self.bias[...]
+        mean, variance, weight, bias = (
+            each.astype(jnp.float32).reshape(1, 1, 1, -1)
+            for each in (mean, variance, self.weight[...], self.bias[...])
+        )
+        return (x - mean) * (lax.rsqrt(variance + _EPS) * weight) + bias
 
 
 class Conv(nnx.Module):
@@ -76,7 +80,8 @@ class Conv(nnx.Module):
         operands = x, self.weight[...], self.stride, self.padding
         if self.norm is None:
             return pk.conv2d(*operands, 1, self.bias[...], "relu" if relu else None, residual)
-        y = self.norm(pk.conv2d(*operands), training) + (0 if residual is None else residual)
+        y = self.norm(pk.conv2d(*operands), training)
+        y = y if residual is None else y + residual.astype(y.dtype)
         return (jax.nn.relu(y) if relu else y).astype(x.dtype)
 
     def fold_norm(self) -> None:

@@ -11,6 +11,7 @@ import pallas_kernels as pk
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.quantized import reference, sm90_decode, sm90_prefill
 from pallas_kernels.matmul.quantized.tiles import Tiles
+from pallas_kernels.promotion import standard_promotion
 from tests.support import (
     KERNEL,
     ON_GPU,
@@ -41,7 +42,7 @@ def quantized(shape, scheme="int4", dtype=jnp.bfloat16, seed=1, axis=-2):
     """Values that are off centre, and whose size changes along both axes, as scales then do."""
     [w] = normals(shape, dtype=jnp.float32, seed=seed)
     rows, columns = (1.5 + np.sin(np.arange(size) / 11) for size in shape[-2:])
-    w = (w + 0.25) * np.outer(rows, columns) / 16
+    w = (w + 0.25) * np.broadcast_to(np.outer(rows, columns), shape) / 16
     return pk.quantize(w.astype(dtype), **SCHEMES[scheme], axis=axis)
 
 
@@ -146,7 +147,7 @@ def test_tiles_that_small_problems_never_choose(kernel, m, tiles):
     [x] = normals((1, m, 1100))
     problem = Problem(x, (Output((quantized((1100, 136)),)),), jnp.dtype(jnp.float32))
     [result] = kernel.solve(problem, TARGET, tiles)
-    np.testing.assert_allclose(result, reference.solve(problem)[0], atol=0.1)
+    np.testing.assert_allclose(result, standard_promotion()(reference.solve)(problem)[0], atol=0.1)
 
 
 @pytest.mark.sample(1)

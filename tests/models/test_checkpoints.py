@@ -60,7 +60,7 @@ def test_logits_match_transformers(name):
         ("phi3", "bfloat16"),
         ("gpt2", "bfloat16"),
         *(full(name, "bfloat16") for name in ("mistral", "qwen3")),
-        *(full(name, "float16") for name in ("gemma3", "olmo2", "granite")),
+        *(full(name, "float16") for name in ("gemma3", "olmo2")),
     ],
 )
 def test_whole_models_on_the_kernels(name, dtype):

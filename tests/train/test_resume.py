@@ -30,6 +30,18 @@ def kill_before_commit(event, arguments):
 sys.addaudithook(kill_before_commit)
 nanogpt.main()
 """
+FULL_DISK = """
+import resource
+from train import nanogpt
+from train.trainer.loop import Checkpoints, RunFolder
+
+def limited(*arguments, write={writer}):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+    write(*arguments)
+
+{writer} = limited
+nanogpt.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -146,11 +158,11 @@ def test_relative_paths_and_the_umask(unbroken, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("limit", "what"), [(40_000, "cannot write"), (80_000, "cannot save")])
-def test_a_full_disk_is_one_line_and_loses_nothing(finished, limit, what):
-    before = contents(finished)
-    limited = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
-    command = "-c", f"from train import nanogpt; {limited}; nanogpt.main()"
+@pytest.mark.parametrize(
+    ("writer", "what"), [("RunFolder.replace", "cannot write"), ("Checkpoints.save", "cannot save")]
+)
+def test_a_full_disk_is_one_line_and_loses_nothing(finished, writer, what):
+    before, command = contents(finished), ("-c", FULL_DISK.format(writer=writer))
     errors = finish(start(finished, {"overwrite": True}, command=command), 1)
     assert "Traceback" not in errors and errors.splitlines()[-1].startswith(f"error: {what}")
     assert contents(finished) == before

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -93,15 +94,22 @@ def _checksum(state: State) -> jax.Array:
 
 @contextlib.contextmanager
 def _one_error(what: str) -> Iterator[None]:
-    """Orbax raises no specific exception, and logs a traceback in each layer that it passes."""
-    logging.disable(logging.ERROR)
+    """Orbax raises no specific exception, and reports a traceback for each write that fails.
+
+    Some of those come later, from other threads, so after a failure they stay silenced.
+    """
+    loggers, hook = [logging.getLogger(name) for name in ("absl", "asyncio")], sys.unraisablehook
+    sys.unraisablehook = lambda _: None
+    for logger in loggers:
+        logger.disabled = True
     try:
         yield
     except Exception as error:
-        cause = str(error.__cause__ or error).partition("\n")[0].partition(" [source loc")[0]
-        raise OSError(f"{what}: {cause[:400]}") from None
-    finally:
-        logging.disable(logging.NOTSET)
+        cause = str(error.__cause__ or error).partition("\n")[0].partition(" [os_error")[0]
+        raise OSError(f"{what}: {cause.rpartition('": ')[2][:300]}") from None
+    sys.unraisablehook = hook
+    for logger in loggers:
+        logger.disabled = False
 
 
 def _by_name(state: State) -> dict[str, jax.Array]:
