@@ -44,7 +44,7 @@ def backward(
 ) -> tuple[Any, ...]:
     """Under jit, the launch for a bias or for slopes is dropped if their gradient is not used."""
     (q, k, v, mask, scoring, q_rope), out, log_totals = saved
-    d_out, d_lse = cotangent if return_lse else (cotangent, 0.0)
+    d_out, d_lse = cotangent[0] if return_lse else cotangent, jnp.float32(0)
     (q, k, v), restore = jax.vjp(functools.partial(clear_and_rotate, mask), q, k, v, q_rope)
     d_out = zero_past(mask.q_lengths, d_out)
 
@@ -53,7 +53,7 @@ def backward(
     means = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=3)
     means, valid = pad_to_multiple(means.swapaxes(1, 2), BLOCK_Q), _is_valid(mask, out, log_totals)
     if return_lse:  # The cotangent of a log-sum-exp of -inf is often NaN.
-        d_lse = pad_to_multiple(d_lse.swapaxes(1, 2), BLOCK_Q)
+        d_lse = pad_to_multiple(cotangent[1].swapaxes(1, 2), BLOCK_Q)
         d_lse = jnp.where(valid & (log_totals > NO_SCORE), d_lse, 0)
         means -= d_lse
     log_totals = jnp.where(valid, log_totals, jnp.inf)

@@ -59,9 +59,8 @@ class Workload:
 
         def gate(x: Any, scale: Any, *weights: Any) -> Any:
             options: Any = {"transpose_w": dense, "norm": (scale, 1e-5)}
-            return pk.gated_matmul(
-                x, *weights, activation="gelu" if is_gemma else "silu", **options
-            )
+            options["activation"] = "gelu" if is_gemma else "silu"
+            return pk.gated_matmul(x, *weights, **options)
 
         def head(x: Any, scale: Any, w: Any) -> Any:
             return pk.matmul(x, w, transpose_b=True, out_dtype=jnp.float32, norm=(scale, 1e-5))
