@@ -71,9 +71,8 @@ def parse[T](
     flags, plain = _flags(sys.argv[1:] if arguments is None else arguments, hints)
     _check_sections({key: values for key, values in flags.items() if key in sections}, sections)
     stored, texts = None, dict[str, Any]()
-    for name in flags.pop("config", [])[
-        -1:
-    ]:  # It is read first, so a flag wins wherever it stands.
+    # The last file is read first, so that a flag wins wherever it stands.
+    for name in flags.pop("config", [])[-1:]:
         file: Traversable = presets.get(name.lower(), Path(name).expanduser())
         if not file.is_file():
             raise ValueError(f"--config {name!r} is no file, and no preset: {names}")
@@ -131,8 +130,10 @@ def _flags(
             plain.append(argument)
         elif equals or (rest and not _FLAG.match(rest[0])):
             flags[key].append(value if equals else rest.popleft())
-        elif key == "help" or _hint(key, hints) in (bool, None):
+        elif key == "help" or _hint(key, hints) is bool:
             flags[key].append("true")
+        elif _hint(key, hints) is None:
+            raise ValueError(f"unrecognized arguments: {argument}")
         else:
             raise ValueError(f"{argument}: expected one argument")
     return dict(flags), [*plain, *rest]

@@ -22,14 +22,13 @@ def start[T: Run](
     with plain_errors():
         command = parse(settings, name, arguments)
         folder = RunFolder(command.out_dir)
-        command.hosts.check()
-        devices.connect(command.hosts)
-        with folder.owned() if devices.is_first_host() else contextlib.nullcontext():
-            devices.wait_for_hosts()
-            folder.check(command)
-            if command.resume:  # A --config among the arguments comes later, and so wins.
-                command = parse(settings, name, ["--config", str(folder.settings), *arguments])
-            command.check()
-            with implementation(command.implementation):
+        if command.resume:  # A --config among the arguments comes later, and so wins.
+            command = parse(settings, name, ["--config", str(folder.stored_settings()), *arguments])
+        command.check()
+        with implementation(command.implementation):
+            devices.connect(command.hosts)
+            with folder.owned() if devices.is_first_host() else contextlib.nullcontext():
+                devices.wait_for_hosts()
+                folder.check(command)
                 keep_compiled_programs()
                 run(command, folder)

@@ -47,9 +47,14 @@ class RunFolder:
                 if not any(path.exists() for path in self.own):  # No run was started.
                     (self.path / ".lock").unlink(missing_ok=True)
 
+    def stored_settings(self) -> Path:
+        """Of the run that `owned` will leave here."""
+        for folder in self._previous, self._moving, self.path:
+            if (folder / self.settings.name).exists():
+                return folder / self.settings.name
+        raise ValueError(f"{self.path} holds no run to resume")
+
     def check(self, run: Run) -> None:
-        if run.resume and not self.settings.exists():
-            raise ValueError(f"{self.path} holds no run to resume")
         saved = any(each.name.isdecimal() for each in self.checkpoints.glob("*"))
         if run.resume and self.model.exists() and not saved:
             raise ValueError(
