@@ -112,7 +112,7 @@ class Tokenizer:
         def escape(text: str) -> str:
             self._check(text, limit)
             for name in self.special_tokens.values():
-                text = text.replace(name, name[0] + _ESCAPE + name[1:]) if name in text else text
+                text = text.replace(name, name[0] + _ESCAPE + name[1:])
             return text
 
         text = chat_template.render(template, variables | map_text(escape, given))

@@ -62,7 +62,7 @@ class Checkpoint:
         if config.tied and _HEAD in stored:
             table = "wte.weight" if "wpe.weight" in stored else "embed_tokens.weight"
             head, embedding = stored[_HEAD], stored.setdefault(table, stored[_HEAD])
-            if not unties and np.array_equal(head.read(), embedding.read()):
+            if not unties and (head is embedding or np.array_equal(head.read(), embedding.read())):
                 del stored[_HEAD]
             config = dataclasses.replace(config, tied=_HEAD not in stored)
         model = nnx.eval_shape(lambda: family.model(config, Init(dtype, nnx.Rngs(0))))

@@ -53,14 +53,14 @@ def config_file(source: Source) -> Path:
 
 def folder(source: Source, weights: bool = True) -> Path:
     files = ["config.json", PREPROCESSOR, GENERATION, *TOKENIZER]
-    return snapshot(source, files + _WEIGHTS if weights else files)
+    return _snapshot(source, files + _WEIGHTS if weights else files)
 
 
 def adapter_folder(source: Source) -> Path:
-    return snapshot(source, [*ADAPTER, GENERATION, *TOKENIZER])
+    return _snapshot(source, [*ADAPTER, GENERATION, *TOKENIZER])
 
 
-def snapshot(source: Source, files: list[str]) -> Path:
+def _snapshot(source: Source, files: list[str]) -> Path:
     options: Any = {"allow_patterns": files, "tqdm_class": _LateBar}
     return _find(source, "", functools.partial(huggingface_hub.snapshot_download, **options))
 

@@ -58,6 +58,8 @@ def horizon(
 ) -> tuple[int, float]:
     """For a sequence that a prompt has grown into: its horizon, and up to which length that holds.
 
+    The *horizon* is the least sequence length for which its tokens' frequencies are chosen.
+
     As in transformers, LongRoPE recomputes a sequence once it is long. Dynamic RoPE gives a prompt
     the frequencies for its whole length, and each later token those for its own.
     """

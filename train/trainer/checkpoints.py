@@ -64,9 +64,8 @@ class Checkpoints:
                 f"{self._folder} has format {version}, but this release reads {FORMAT_VERSION}"
             )
         for name, saved in facts.get("identity", dict).items():
-            if (now := self._identity.get(name)) != saved and self._former().get(
-                name, now
-            ) != saved:
+            now = self._identity.get(name)
+            if now != saved and self._former().get(name, now) != saved:
                 raise ValueError(
                     f"cannot resume: the run's {name} was {saved!r}, and is now {now!r}"
                 )
