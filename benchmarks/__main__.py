@@ -17,9 +17,11 @@ if __name__ == "__main__":
 from benchmarks.end_to_end import (
     classifiers,
     generation,
+    http_serving,
     loading,
     quantized_generation,
     serving,
+    soak,
     startup,
     training,
 )
@@ -35,6 +37,7 @@ type _Cases = dict[str, Callable[[], Result]]
 def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
     on_gpu: _Cases = dict(training.cases()) | generation.cases() | serving.cases()
+    on_gpu |= http_serving.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)
@@ -47,6 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu |= classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
+    cases[soak.NAME] = soak.run
     groups = {name: name.split()[0] for name in cases}
     known = ", ".join(dict.fromkeys(groups.values()))
 
@@ -74,7 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     if (capability(device := jax.devices()[0]) or 0) < 8:
         kind = device.device_kind
-        leave_out(on_gpu, f"only `load` runs without a GPU from Ampere on, and this is a {kind}")
+        leave_out(on_gpu, f"all but `load` and `soak` need a GPU from Ampere on; this is a {kind}")
     if current_target().portable:
         leave_out(in_groups("conv", "tf32", "cnn"), "`conv`, `tf32` and `cnn` need a Hopper GPU")
         both = [case.name for case in quantized.cases() if case.both]

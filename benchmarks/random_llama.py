@@ -3,7 +3,10 @@
 import dataclasses
 import functools
 import json
+import random
+import string
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 from flax import nnx
+from tokenizers.pre_tokenizers import ByteLevel
 
 from infer.text.tokenizer import Tokenizer
 from models.checkpoint import read as checkpoint
@@ -52,6 +56,10 @@ def shortened(config: LlamaConfig, layers: int) -> LlamaConfig:
     return dataclasses.replace(config, windows=config.windows[:layers])
 
 
+def resized(layers: int, **sizes: Any) -> LlamaConfig:
+    return dataclasses.replace(shortened(LLAMA_1B, layers), **sizes)
+
+
 def build(config: LlamaConfig) -> Llama:
     model = Llama(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
     if config.post_norms:  # As a Gemma's norms are after loading.
@@ -84,4 +92,17 @@ def numbered_words(count: int) -> Tokenizer:
     words = {str(i): i for i in range(count)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return Tokenizer(backend)
+
+
+def random_pieces(count: int) -> Tokenizer:
+    """A byte-level vocabulary that can spell JSON: the bytes, then words and 4% punctuation."""
+    rng, pieces = random.Random(0), dict.fromkeys(sorted(ByteLevel.alphabet()))
+    while len(pieces) < count:
+        is_word = rng.random() > 0.04
+        letters = string.ascii_lowercase if is_word else string.punctuation + "Ċ"
+        length = rng.randint(2, 10 if is_word else 4)
+        pieces[rng.choice(["", "Ġ"]) + "".join(rng.choices(letters, k=length))] = None
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
+    backend.pre_tokenizer, backend.decoder = ByteLevel(False), tokenizers.decoders.ByteLevel()
     return Tokenizer(backend)

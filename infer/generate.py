@@ -64,10 +64,12 @@ class Command(Options):
     output: str = ""
     cache_tokens: int | None = None
     template_arguments: str = ""
+    json_schema: str = ""
 
     @property
     def options(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        return values | {"json_schema": self.json_schema or None}
 
     @property
     def chat_options(self) -> dict[str, Any]:
@@ -77,7 +79,7 @@ class Command(Options):
             raise ValueError(f"template_arguments must be a JSON object: {error}") from None
 
     def check(self) -> None:
-        super().check()
+        Options(**self.options).check()
         if self.input and self.interactive:
             raise ValueError("give either --input or --interactive")
         scored = self.logprobs is not None or self.prompt_logprobs

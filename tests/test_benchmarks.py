@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import jax
@@ -59,7 +58,7 @@ def test_a_profiler_that_cannot_start_is_named(monkeypatch):
 @pytest.mark.slow
 def test_a_generation_job_is_checked_and_timed_beside_xla(monkeypatch):
     sizes = {"width": 64, "mlp_width": 64, "heads": 2, "kv_heads": 1, "vocabulary": 256}
-    config = dataclasses.replace(random_llama.shortened(random_llama.LLAMA_1B, 1), **sizes)
+    config = random_llama.resized(1, **sizes)
     use = pk.use_implementation
     monkeypatch.setattr(pk, "use_implementation", lambda name: use(name if ON_GPU else "xla"))
     monkeypatch.setattr(jax.config, "update", lambda *_: None)

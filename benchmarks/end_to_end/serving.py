@@ -18,7 +18,7 @@ from benchmarks.random_llama import LLAMA_1B, LLAMA_8B
 from infer import Engine, Request
 from models.text.llama_config import LlamaConfig
 
-_RUNS, _TEMPERATURE = 3, 0.6
+_RUNS, TEMPERATURE = 3, 0.6
 
 
 def cases() -> dict[str, Callable[[], Result]]:
@@ -45,7 +45,7 @@ def tokens_per_second(engine: Engine, shift: int) -> float:
     prompts, counts = workload(shift)
     requests = [Request(p, max_new_tokens=n) for p, n in zip(prompts, counts, strict=True)]
     start = time.perf_counter()
-    results = engine.generate(requests, temperature=_TEMPERATURE, ignore_eos=True)
+    results = engine.generate(requests, temperature=TEMPERATURE, ignore_eos=True)
     seconds = time.perf_counter() - start
     assert [len(result.token_ids) for result in results] == counts
     return sum(counts) / seconds
@@ -79,7 +79,7 @@ def _ours(config: LlamaConfig) -> float:
 def _vllm(config: LlamaConfig) -> float:
     from benchmarks.peers import vllm_llama  # It is not among the extras.
 
-    return vllm_llama.tokens_per_second(config, *workload(), _TEMPERATURE)
+    return vllm_llama.tokens_per_second(config, *workload(), TEMPERATURE)
 
 
 def _seconds_to_warm_up(cache: str) -> float:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from matplotlib.figure import Figure
@@ -47,3 +48,18 @@ def save(results: Sequence[Result], path: Path) -> None:
     )
     figure.savefig(path.with_suffix(".png"))
     roofline.save(results, device, path.with_suffix(".roofline.png"))
+    if points := [result.latency for result in results if result.latency]:
+        _plot_latency(points, device, path.with_suffix(".latency.png"))
+
+
+def _plot_latency(points: list[dict[str, Any]], device: str, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    titles = {"first_token_ms": "Time to the first token", "between_tokens_ms": "Between tokens"}
+    for axes, (key, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        loads = [point["load"] for point in points]
+        axes.plot(loads, [point[key] for point in points], marker="o", label=["median", "p99"])
+        axes.set(title=title, xlabel="Load, % of the full rate", ylabel="ms", xticks=loads)
+        axes.set_ylim(bottom=0)
+        axes.legend()
+    figure.suptitle(device)
+    figure.savefig(path)

@@ -1,6 +1,7 @@
 """One row of the benchmark's table."""
 
 import dataclasses
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Result:
     # Ours, for the roofline. Only matmuls count as operations, and each array's bytes count once.
     flops_per_second: float = 0
     bytes_per_second: float = 0
+    latency: dict[str, Any] | None = None  # A load, and each delay's median and p99 there.
 
     @property
     def peer(self) -> str:

@@ -73,7 +73,7 @@ class Engine:
 
     Any thread may call any method, and all their requests share each step. Each method takes the
     options of `docs/inference.md` by keyword, such as `max_new_tokens=256`, `temperature=0`
-    (greedy), `top_p`, `seed`, `stop`, `n` and `logprobs`.
+    (greedy), `top_p`, `seed`, `stop`, `n`, `logprobs` and `json_schema`.
     """
 
     def __init__(

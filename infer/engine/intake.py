@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from infer.engine.device.sampling import sequence_key
 from infer.engine.options import CHAT_OPTIONS, Options, Request, given
 from infer.engine.transcript import Transcript
 from infer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from infer.engine.grammar import Grammars
 
 
 def is_chat(prompt: Any) -> bool:
@@ -36,6 +40,12 @@ class Intake:
 
     def call(self, options: Mapping[str, Any], streams: bool = False) -> "Call":
         return Call(self, given(options), streams)
+
+    @functools.cached_property
+    def grammars(self) -> "Grammars":
+        from infer.engine.grammar import Grammars  # Loaded only if some output is constrained.
+
+        return Grammars(self.tokenizer, min(self.vocabulary, self.tokenizer.size))
 
     def encode(self, prompt: Any, chat: Mapping[str, Any] | None, slides: bool) -> list[int]:
         """`chat` has the template's options, or is None for a plain prompt."""
@@ -97,8 +107,8 @@ class Call:
         self._repeats = collections.Counter[tuple[int, ...]]()
         Options(**{k: v for k, v in options.items() if k not in CHAT_OPTIONS}).check()
 
-    def transcripts(self, request: Any, chat: bool) -> list[Transcript]:
-        """One for each of the request's `n` completions."""
+    def transcripts(self, request: Any, chat: bool, grammar: str = "") -> list[Transcript]:
+        """One for each of its `n` completions. A Lark `grammar` replaces that of `json_schema`."""
         intake = self._intake
         prompt, own = (
             (request.prompt, request.options) if isinstance(request, Request) else (request, {})
@@ -114,5 +124,12 @@ class Call:
         if "seed" not in own:
             first = self._repeats[tuple(ids)]
             self._repeats[tuple(ids)] += options.n
-        keys = (sequence_key(options.seed, ids, first + i) for i in range(options.n))
-        return [Transcript(intake.tokenizer, ids, options, k, room, self._streams) for k in keys]
+        if options.json_schema is not None and not grammar:
+            grammar = intake.grammars.of_schema(options.json_schema)
+
+        def transcript(repeat: int) -> Transcript:
+            key = sequence_key(options.seed, ids, repeat)
+            constraint = intake.grammars.start(grammar) if grammar else None
+            return Transcript(intake.tokenizer, ids, options, key, room, self._streams, constraint)
+
+        return [transcript(first + i) for i in range(options.n)]

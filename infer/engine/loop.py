@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 
 from infer.engine.clock import Clock
 from infer.engine.device.packing import Packed
@@ -36,7 +37,12 @@ class Loop:
         # Copies each step's results as soon as they exist, even if no reader is waiting.
         self._fetcher = concurrent.futures.ThreadPoolExecutor(1, "pallas-kernels")
         self._sequences: dict[Transcript, Sequence] = {}
+        self.on_progress: Callable[[Transcript], None] = lambda _: None  # Called by the driver.
         self._restart()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._inbox or self._sequences or self._packed or self._unread)
 
     def submit(self, transcripts: list[Transcript]) -> None:
         for transcript in transcripts:
@@ -120,12 +126,27 @@ class Loop:
             if self._unread:  # Its tokens reach their readers before the wait.
                 return self._read()
             self._compile(programs)
-        results, self._packed = self.runner.launch(packed), None
+        launched, self._packed, masks = self.runner.launch(packed), None, None
+        if packed.is_masked:  # The masks need the last tokens, and are made while the model runs.
+            self._read()
+            masks = self._masks(packed)
+        results = self.runner.finish(packed, *launched, masks)
         self.clock.hold()
         fetched = self._fetcher.submit(jax.device_get, results)
         fetched.add_done_callback(lambda _, clock=self.clock: clock.release())  # type: ignore[misc]
         self._read()
         self._unread = packed, fetched
+
+    def _masks(self, packed: Packed) -> np.ndarray:
+        from infer.engine.grammar import fill_masks
+
+        constraints = {
+            row: each.constraint
+            for row, (sequence, count) in enumerate(packed.outputs)
+            if count and (each := self._transcripts.get(sequence)) and each.constraint
+        }
+        fill_masks(constraints, masks := self.runner.new_masks(packed.shape.rows))
+        return masks
 
     def _compile(self, programs: list[Hashable]) -> None:
         self.clock.release()
@@ -144,7 +165,7 @@ class Loop:
             if (transcript := self._transcripts.get(sequence)) is None:
                 continue  # It ended while this step ran.
             if count == 0:
-                transcript.prompt_logprobs.append(float(scores.chosen[row]))
+                transcript.push_prompt_score(scores, row)
             for token in columns[row][:count]:
                 sequence.tokens.append(token)
                 transcript.push(token, now, scores, row)
@@ -153,6 +174,7 @@ class Loop:
             elif len(sequence.tokens) == sequence.end:  # It goes on with another horizon.
                 self._remove(transcript)
                 self._add(transcript)
+            self.on_progress(transcript)
 
     def _add(self, transcript: Transcript) -> None:
         if transcript.completion or transcript in self._sequences:
@@ -161,9 +183,9 @@ class Loop:
         end = len(prompt) + max(transcript.limit, 1)  # Even a prompt that is only scored draws one.
         tokens, context = prompt + transcript.ids, self.runner.limits.context
         horizon, limit = rope.horizon(self.runner.ropes, context, len(prompt), len(tokens))
-        end, scored = int(min(end, limit + 1)), len(transcript.prompt_logprobs)
+        end, scored = int(min(end, limit + 1)), len(transcript.prompt_scores)
         scores_from = scored if options.prompt_logprobs and scored < len(prompt) - 1 else end
-        may_burst = not options.penalizes and options.logprobs is None
+        may_burst = not (options.penalizes or transcript.constraint) and options.logprobs is None
         sequence = Sequence(tokens, end, scores_from, may_burst, horizon)
         self._sequences[transcript], self._transcripts[sequence] = sequence, transcript
         self.scheduler.add(sequence)
@@ -173,6 +195,7 @@ class Loop:
             transcript.cancel()
         if transcript in self._sequences:
             self._remove(transcript)
+        self.on_progress(transcript)
 
     def _remove(self, transcript: Transcript) -> None:
         sequence = self._sequences.pop(transcript)

@@ -37,6 +37,7 @@ class Options:
       logprobs: Give each new token's log-probability, and those of this many of the likeliest.
       prompt_logprobs: Give the log-probability of each prompt token after the first.
       slide: Go on past the model's context, reading only the last tokens that fit.
+      json_schema: Write only JSON that fits this schema. With {} it is any JSON.
     """
 
     max_new_tokens: int = 256
@@ -56,6 +57,7 @@ class Options:
     logprobs: int | None = None
     prompt_logprobs: bool = False
     slide: bool = False
+    json_schema: Any = None
 
     @functools.cached_property
     def stops(self) -> tuple[str, ...]:
@@ -79,6 +81,9 @@ class Options:
         for name, (allowed, wanted) in _RULES.items():
             if not allowed(value := getattr(self, name)):
                 raise ValueError(f"{name} must be {wanted}, not {value!r:.80}")
+        if self.json_schema is not None and (self.stops or len(self.stop_token_ids)):
+            name = "stop" if self.stops else "stop_token_ids"
+            raise ValueError(f"{name} cannot go with a JSON schema, whose text it could cut short")
 
 
 class Request:
@@ -153,4 +158,5 @@ _RULES: dict[str, tuple[Any, str]] = {
     ),
     "prompt_logprobs": _SWITCH,
     "slide": _SWITCH,
+    "json_schema": (lambda x: x is None or isinstance(x, Mapping | str), "a dict, or its JSON"),
 }

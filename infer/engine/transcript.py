@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from infer.engine.options import Options
 from infer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from infer.engine.grammar import Constraint
 
 FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
 
@@ -32,8 +35,14 @@ class Completion:
     prompt_logprobs: list[float] | None = dataclasses.field(default=None, compare=False)
 
 
+class Score(NamedTuple):
+    token: int
+    logprob: float
+    top: dict[int, float]  # The likeliest tokens in its place.
+
+
 class Transcript:
-    """Only the thread that drives the engine changes it. Readers take `pieces` and `completion`."""
+    """Only the thread that drives the engine changes it, but readers may empty `pieces`."""
 
     def __init__(
         self,
@@ -43,26 +52,27 @@ class Transcript:
         key: np.ndarray,
         room: int,
         streams: bool = False,
+        constraint: "Constraint | None" = None,
     ) -> None:
         """`room` limits the new tokens. Text is made on the way only if it `streams`."""
         self.prompt, self.options, self.key = prompt, options, key
         self.limit = min(options.max_new_tokens, room)
         self.ids: list[int] = []
         self.pieces = collections.deque[str]()
-        self.prompt_logprobs: list[float] = []
+        self.drawn = 0  # New tokens. This and `scores` include an EOS or stop id, unlike `ids`.
+        self.scores, self.prompt_scores = list[Score](), list[Score]()
+        self.constraint = constraint
         self.completion: Completion | None = None
-        self.is_broken = False  # Whether it ended on logits that were not finite.
+        self.error: Exception | None = None  # What ended it, if it failed.
         self._tokenizer, self._follows_text = tokenizer, streams or bool(options.stops)
         self._stops, self._marks = _marked(options.stops, tokenizer)
         self._endings: dict[int, FinishReason] = dict.fromkeys(options.stop_token_ids, "stop")
-        if not options.ignore_eos:
+        if constraint or not options.ignore_eos:
             self._endings |= dict.fromkeys(tokenizer.eos_ids, "eos")
         self._at_limit: FinishReason = "length" if room >= options.max_new_tokens else "context"
-        self._logprobs, self._top_logprobs = list[float](), list[dict[int, float]]()
         self._before, self._decoded = prompt[-_TOKENS_BEFORE:], 0
         self._shown, self._held = list[str](), ""
         self._start = self._first = self._last = 0.0
-        self._drawn = 0
 
     def begin(self, now: float) -> None:
         self._start = self._first = self._last = now
@@ -74,34 +84,54 @@ class Transcript:
         if self.completion:
             return
         if token < 0:
-            self.is_broken = True
-            return self.cancel()
-        self._drawn, self._last = self._drawn + 1, now
-        if self._drawn == 1:
-            self._first = now
-        reason = self._endings.get(token) if self.limit else self._at_limit
-        if reason is None:
+            return self._fail(
+                FloatingPointError(
+                    f"the model's logits are not finite after {len(self.prompt) + len(self.ids)} "
+                    "tokens: its weights are damaged, or it needs a dtype of more range"
+                )
+            )
+        self._first, self._last = self._first if self.drawn else now, now
+        if not self.limit:
+            return self._finish(self._at_limit)
+        try:
+            is_complete = self.constraint is not None and self.constraint.take(token)
+        except ValueError as error:
+            return self._fail(error)
+        self.drawn += 1
+        if self.options.logprobs is not None:
+            self.scores.append(self._score(token, scores, row))
+        if (reason := self._endings.get(token)) is None:
             self.ids.append(token)
             self._held += self._marks.get(token, "")
-            if (count := self.options.logprobs) is not None:
-                self._logprobs.append(float(scores.chosen[row]))
-                top = (each[row, :count].tolist() for each in (scores.top_ids, scores.top))
-                self._top_logprobs.append(dict(zip(*top, strict=True)))
-            reason = self._at_limit if len(self.ids) == self.limit else None
+            if is_complete or len(self.ids) == self.limit:
+                reason = "eos" if is_complete else self._at_limit
         if reason or self._follows_text:
             self._show(reason)
 
+    def push_prompt_score(self, scores: Any, row: int) -> None:
+        token = self.prompt[len(self.prompt_scores) + 1]
+        self.prompt_scores.append(self._score(token, scores, row))
+
+    def ends_at(self, token: int) -> bool:
+        return token in self._endings
+
     def result(self) -> Completion:
-        if self.is_broken:
-            raise FloatingPointError(
-                f"the model's logits are not finite after {len(self.prompt) + len(self.ids)} "
-                "tokens: its weights are damaged, or it needs a dtype of more range"
-            )
+        if self.error:
+            raise self.error
         assert self.completion
         return self.completion
 
     def cancel(self) -> None:
         self._show("cancelled")
+
+    def _fail(self, error: Exception) -> None:
+        self.error = error
+        self.cancel()
+
+    def _score(self, token: int, scores: Any, row: int) -> Score:
+        count = self.options.logprobs or 0
+        ids, top = (each[row, :count].tolist() for each in (scores.top_ids, scores.top))
+        return Score(token, float(scores.chosen[row]), dict(zip(ids, top, strict=True)))
 
     def _show(self, reason: FinishReason | None) -> None:
         """Gives out the text that is certain: whole characters, and no start of a stop string."""
@@ -132,15 +162,16 @@ class Transcript:
 
     def _finish(self, reason: FinishReason) -> None:
         seconds, scored = self._last - self._first, self.options.logprobs is not None
+        scores, self.constraint = self.scores[: len(self.ids)], None
         self.completion = Completion(
             "".join(self._shown),
             self.ids,
             reason,
             self._first - self._start,
-            (self._drawn - 1) / seconds if seconds > 0 else 0.0,
-            self._logprobs if scored else None,
-            self._top_logprobs if scored else None,
-            self.prompt_logprobs if self.options.prompt_logprobs else None,
+            (self.drawn - 1) / seconds if seconds > 0 else 0.0,
+            [each.logprob for each in scores] if scored else None,
+            [each.top for each in scores] if scored else None,
+            [each.logprob for each in self.prompt_scores] if self.options.prompt_logprobs else None,
         )
 
 

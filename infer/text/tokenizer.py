@@ -11,6 +11,7 @@ import tokenizers
 
 from infer.text import chat_template
 from infer.text.messages import Messages, map_text, normalized
+from infer.text.token_bytes import token_bytes
 from infer.text.tokenizer_files import TokenizerFiles
 from models.files.hub import TOOLS_TEMPLATE
 from models.files.json_config import Settings
@@ -81,6 +82,19 @@ class Tokenizer:
     def size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
 
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        return token_bytes(self.backend, self.size)
+
+    def showing(self, names: Iterable[str]) -> "Tokenizer":
+        """One in which those tokens are not special, so that `decode` keeps them."""
+        if not (hidden := {*names} & {*self.special_tokens.values()}):
+            return self
+        values = json.loads(self.backend.to_str())
+        for token in values["added_tokens"]:
+            token["special"] &= token["content"] not in hidden
+        return dataclasses.replace(self, backend=tokenizers.Tokenizer.from_str(json.dumps(values)))
+
     @property
     def opening(self) -> list[int]:
         """The ids that every text gets before its own, such as BOS."""
@@ -91,7 +105,7 @@ class Tokenizer:
         """Adds the tokens that the model expects around a text. An empty text becomes BOS."""
         self._check(text, limit)
         self.check_characters(text)
-        ids = self.backend.encode(text).ids
+        ids = self.backend.encode_batch_fast([text])[0].ids  # Unlike `encode`, it frees the GIL.
         if not ids and not text and self.bos_id is not None:
             return [self.bos_id]
         if not ids:
@@ -117,7 +131,7 @@ class Tokenizer:
 
         text = chat_template.render(template, variables | map_text(escape, given))
         backend = self._unescaping if _ESCAPE in text else self.backend
-        return backend.encode(text, add_special_tokens=False).ids
+        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:

@@ -20,6 +20,7 @@ class Packed:
     outputs: list[tuple[Sequence, int]]  # For each row of logits: its drawn tokens; 0 for a label.
     redraws: bool
     scores: bool
+    is_masked: bool  # Whether some row's draw depends on its last token, through a grammar.
     new_penalties: list[tuple[int, Transcript]]  # By slot.
 
 
@@ -32,7 +33,8 @@ class Packer:
         self._pages = np.zeros((limits.rows + 1, self.most_pages), np.int32)
         self._samplers = np.zeros((limits.rows + 1, SAMPLER_WORDS), np.int32)
         self._samplers[-1] = Sampler.pack(Options(), np.zeros(2, np.uint32))
-        self._filters, self._penalizes, self._scores = np.zeros((3, limits.rows + 1), bool)
+        flags = np.zeros((4, limits.rows + 1), bool)
+        self._filters, self._penalizes, self._scores, self._masked = flags
 
     def pack(self, step: Step, transcript_of: Callable[[Sequence], Transcript]) -> Packed:
         # The longest rows start first, so that attention's last thread blocks are short.
@@ -71,9 +73,10 @@ class Packer:
         batch.outputs.sampler[:] = self._samplers[drawing]
         batch.outputs.penalty_rows[:] = np.where(self._penalizes[drawing], drawing, self._unused)
 
-        redraws = not step.is_burst and (self._filters | self._penalizes)[drawing].any()
-        scores = self._scores[drawing].any() or batch.outputs.labels.max() >= 0
-        return Packed(shape, words, outputs, bool(redraws), bool(scores), new_penalties)
+        is_masked = bool(self._masked[drawing].any())
+        redraws = not step.is_burst and bool((self._filters | self._penalizes)[drawing].any())
+        scores = bool(self._scores[drawing].any() or batch.outputs.labels.max() >= 0)
+        return Packed(shape, words, outputs, redraws or is_masked, scores, is_masked, new_penalties)
 
     def _note_changes(
         self, spans: list[Span], transcript_of: Callable[[Sequence], Transcript]
@@ -88,6 +91,7 @@ class Packer:
                 self._samplers[slot] = Sampler.pack(options, transcript.key)
                 self._filters[slot], self._penalizes[slot] = options.filters, options.penalizes
                 self._scores[slot] = options.logprobs is not None
+                self._masked[slot] = transcript.constraint is not None
                 new_penalties += [(slot, transcript)] * options.penalizes
         return new_penalties
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from infer.engine.device.sampling import SAMPLER_WORDS, Sampler, Scores
+from infer.engine.device.sampling import SAMPLER_WORDS, Sampler, Scores, masked
 from models.text.base import LanguageModel
 from models.text.cache import Cache, Rows
 
@@ -124,13 +124,13 @@ def step(
 
 
 def redraw(
-    penalties: Penalties, last: Any, logits: Any, words: Any
+    penalties: Penalties, last: Any, logits: Any, words: Any, masks: Any
 ) -> tuple[Penalties, jax.Array, jax.Array]:
-    """Draws a step's tokens again, with penalties and filters. Only steps that need it pay."""
+    """Draws a step's tokens again, with penalties, masks and filters, if some row has them."""
     outputs, (rows, vocabulary) = view_outputs(words, len(logits)), penalties.seen.shape
     sampler, index = Sampler.unpack(outputs.sampler), outputs.penalty_rows
     scores = sampler.penalized(logits[:, :vocabulary], penalties.seen[index], penalties.bias[index])
-    tokens = sampler.draw_filtered(scores, outputs.positions)
+    tokens = sampler.draw_filtered(masked(scores, masks), outputs.positions)
     seen = penalties.seen.at[index, tokens].add(jnp.where(index < rows - 1, 2, 0).astype(jnp.int32))
     last = last.at[outputs.slots].set(tokens, mode="drop")
     return penalties._replace(seen=seen), last, _reported(tokens, logits)[None]

@@ -12,7 +12,7 @@ from infer.engine.device import capacity, programs
 from infer.engine.device.compiler import Compiler, Progress
 from infer.engine.device.packing import Packed, Packer
 from infer.engine.device.programs import Batch, Penalties, Shape
-from infer.engine.device.sampling import Scores
+from infer.engine.device.sampling import Scores, mask_words
 from infer.engine.device.weights import check_interchangeable
 from infer.engine.transcript import Transcript
 from models.text.base import LanguageModel
@@ -47,6 +47,7 @@ class Runner:
         self.compiler = Compiler(self._lower, progress)
         self._logits_width, self.ropes = model.vocabulary, model.ropes
         self._cache_types = jax.eval_shape(lambda: model.new_cache(self.limits.pages))
+        self._open_masks: dict[int, jax.Array] = {}  # By rows.
         self.forget()
 
     def forget(self) -> None:
@@ -76,23 +77,36 @@ class Runner:
             zeros = functools.partial(jax.numpy.zeros_like, device=self._weights[0].sharding)
             self._cache = jax.tree.map(zeros, self._cache_types)
 
-    def launch(self, packed: Packed) -> tuple[jax.Array, Scores | None]:
-        """Starts a step whose programs are compiled. Returns its tokens and log-probabilities."""
+    def launch(self, packed: Packed) -> tuple[jax.Array, jax.Array]:
+        """Starts a step whose programs are compiled. Returns what `finish` takes."""
         self.allocate()
-        rows, compiled, scores = packed.shape.rows, self.compiler, None
-        step, outputs = compiled[packed.shape], packed.words[: programs.outputs_size(rows)]
-        self._cache, self._last, tokens, logits = step(
+        self._cache, self._last, tokens, logits = self.compiler[packed.shape](
             self._weights, self._cache, self._last, packed.words
         )
+        return tokens, logits
+
+    def new_masks(self, rows: int) -> np.ndarray:
+        """They allow every token."""
+        return np.full((rows, mask_words(self._vocabulary)), -1, np.int32)
+
+    def finish(
+        self, packed: Packed, tokens: jax.Array, logits: jax.Array, masks: Any = None
+    ) -> tuple[jax.Array, Scores | None]:
+        """Starts the programs that follow a step. Returns its tokens and log-probabilities."""
+        rows, compiled, scores = packed.shape.rows, self.compiler, None
+        outputs = packed.words[: programs.outputs_size(rows)]
         if self._penalties is None and (packed.redraws or packed.new_penalties):
             self._penalties = jax.device_put(self._no_penalties(self.limits.rows + 1), self._device)
         for slot, transcript in packed.new_penalties:
             row = self._penalties_of(transcript)
             self._penalties = compiled[_SET_PENALTIES](self._penalties, np.int32(slot), row)
         if packed.redraws:
+            if rows not in self._open_masks:
+                self._open_masks[rows] = jax.device_put(self.new_masks(rows), self._device)
             redraw = compiled[_Extra("sampling", rows)]
+            masks = self._open_masks[rows] if masks is None else masks
             self._penalties, self._last, tokens = redraw(
-                self._penalties, self._last, logits, outputs
+                self._penalties, self._last, logits, outputs, masks
             )
         if packed.scores:
             scores = compiled[_Extra("log-probabilities", rows)](logits, tokens, outputs)
@@ -144,7 +158,8 @@ class Runner:
         logits = array(key.rows, self._logits_width, dtype=np.float32)
         words = array(programs.outputs_size(key.rows))
         if key.name == "sampling":
-            return programs.redraw, (0, 1), (tables, last, logits, words)
+            masks = array(key.rows, mask_words(self._vocabulary))
+            return programs.redraw, (0, 1), (tables, last, logits, words, masks)
         if key.name == "log-probabilities":
             return programs.score, (), (logits, array(1, key.rows), words)
         return programs.set_penalties, (0,), (tables, array(), penalties())

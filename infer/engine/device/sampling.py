@@ -71,6 +71,18 @@ class Sampler(NamedTuple):
 SAMPLER_WORDS = len(Sampler._fields) + 1
 
 
+def mask_words(vocabulary: int) -> int:
+    """A mask has a bit for each id, and one for the EOS that stands in if the model has none."""
+    return vocabulary // 32 + 1
+
+
+def masked(logits: jax.Array, masks: jax.Array) -> jax.Array:
+    """Bans the tokens whose bits are clear. A mask wins over a bias of minus infinity."""
+    bits = masks[:, :, None] >> jnp.arange(32, dtype=jnp.int32)[None, None]
+    allowed = bits.reshape(len(masks), -1)[:, : logits.shape[1]] & 1 == 1
+    return jnp.where(allowed, jnp.maximum(logits, jnp.finfo(logits.dtype).min), -jnp.inf)
+
+
 class Scores(NamedTuple):
     """Log-probabilities, before temperature and penalties."""
 

@@ -1,0 +1,128 @@
+"""The mixed workload through the server: all at once, under a schema, and at a Poisson rate."""
+
+import asyncio
+import functools
+import gc
+import itertools
+import json
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks import random_llama
+from benchmarks.end_to_end.serving import TEMPERATURE, tokens_per_second, workload
+from benchmarks.harness import loopback
+from benchmarks.harness.result import Result
+from infer import Engine
+
+RUNS, LOADS = 3, (30, 50, 70, 90)  # Loads are percentages of the streamed rate.
+SECONDS, SETTLING = 40, 10  # Of arrivals at each load, and of those that do not count.
+_RECORD = {
+    "name": {"type": "string", "maxLength": 40},
+    "count": {"type": "integer", "minimum": 0, "maximum": 9999},
+    "kind": {"enum": ["animal", "plant", "mineral"]},
+    "is_rare": {"type": "boolean"},
+}
+# No answer can finish it, so each has as many tokens as without it.
+_SCHEMA = {
+    "type": "array",
+    "minItems": 1024,
+    "items": {
+        "type": "object",
+        "properties": _RECORD,
+        "required": list(_RECORD),
+        "additionalProperties": False,
+    },
+}
+_STREAMED, _CONSTRAINED = "http Llama-3.1-8B, 256 streams", "http Llama-3.1-8B, under a schema"
+
+
+def cases() -> dict[str, Callable[[], Result]]:
+    measured = functools.cache(lambda: {result.name: result for result in measure()})
+    names = _STREAMED, _CONSTRAINED, *map(_at_load, LOADS)
+    return {name: functools.partial(lambda name: measured()[name], name) for name in names}
+
+
+def measure() -> Iterator[Result]:
+    shifts = itertools.count(RUNS)  # No prompt is ever found in the cache.
+    schema = {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}}
+    with loopback.server(_engine, "pallas") as (port, offline):
+        runs = [[_rate(port, next(shifts), extra) for extra in ({}, schema)] for _ in range(RUNS)]
+        free, held = map(statistics.median, zip(*runs, strict=True))
+        yield Result(_STREAMED, "tokens/s", free, {"offline": offline}, free / offline)
+        yield Result(_CONSTRAINED, "tokens/s", held, {"unconstrained": free}, held / free)
+        for load in LOADS:
+            yield _latency(port, shifts, load, free)
+
+
+def _at_load(load: int) -> str:
+    return f"http Llama-3.1-8B at {load}% load, p99 between tokens"
+
+
+def _engine() -> tuple[Engine, float]:
+    model = random_llama.build(random_llama.LLAMA_8B)
+    engine = Engine(model, random_llama.random_pieces(model.vocabulary))
+    engine.warm_up()
+    return engine, statistics.median(tokens_per_second(engine, shift) for shift in range(RUNS))
+
+
+def _requests(shift: int, extra: dict[str, Any]) -> list[tuple[bytes, int]]:
+    common: dict[str, Any] = {"temperature": TEMPERATURE, "ignore_eos": True, "stream": True}
+    common |= {"stream_options": {"include_usage": True}, **extra}
+    return [
+        (json.dumps(common | {"prompt": prompt, "max_tokens": count}).encode(), count)
+        for prompt, count in zip(*workload(shift), strict=True)
+    ]
+
+
+def _token_times(
+    port: int, requests: list[tuple[bytes, int]], delays: list[float]
+) -> list[np.ndarray]:
+    """For each request: when it was sent, and then when each of its pieces of text came."""
+
+    async def client(body: bytes, delay: float) -> loopback.Exchange:
+        await asyncio.sleep(delay)
+        return await loopback.send(port, "/v1/completions", body)
+
+    async def clients() -> list[loopback.Exchange]:
+        return await asyncio.gather(*map(client, (body for body, _ in requests), delays))
+
+    gc.disable()
+    try:
+        exchanges, times = asyncio.run(clients()), []
+    finally:
+        gc.enable()
+    for exchange, (_, count) in zip(exchanges, requests, strict=False):
+        *pieces, (_, last) = exchange.events()
+        assert last["usage"]["completion_tokens"] == count, last
+        times.append(np.array([exchange.start, *(arrival for arrival, _ in pieces)]))
+    return times
+
+
+def _rate(port: int, shift: int, extra: dict[str, Any]) -> float:
+    requests = _requests(shift, extra)
+    times = np.concatenate(_token_times(port, requests, [0] * len(requests)))
+    return sum(count for _, count in requests) / np.ptp(times)
+
+
+def _latency(port: int, shifts: Iterator[int], load: int, full_rate: float) -> Result:
+    per_second, rng = full_rate * load / 100 / statistics.mean(workload()[1]), random.Random(0)
+    arrivals = itertools.accumulate(iter(lambda: rng.expovariate(per_second), None))
+    delays, requests = (
+        list(itertools.takewhile(lambda t: t < SECONDS, arrivals)),
+        _requests(next(shifts), {}),
+    )
+    while len(requests) < len(delays):
+        requests += _requests(next(shifts), {})
+    times = _token_times(port, requests, delays)
+    # Only the steady part counts: neither the filling of the batch nor its emptying.
+    start, end = (times[0][0] - delays[0] + seconds for seconds in (SETTLING, SECONDS))
+    first = [each[1] - each[0] for each in times if each[0] > start]
+    gaps = np.concatenate([np.diff(t[1:])[(t[2:] > start) & (t[2:] < end)] for t in times])
+    first_ms, gap_ms = ((1000 * np.percentile(x, [50, 99])).tolist() for x in (first, gaps))
+    rate = "median {:.1f}; first token {:.0f}, p99 {:.0f}".format(gap_ms[0], *first_ms)
+    latency = {"load": load, "first_token_ms": first_ms, "between_tokens_ms": gap_ms}
+    return Result(_at_load(load), "ms", gap_ms[1], {}, None, rate, latency=latency)

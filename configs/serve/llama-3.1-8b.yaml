@@ -1,0 +1,3 @@
+# A gated model: accept its licence on the Hugging Face hub, then run `hf auth login`.
+version: 1
+model: meta-llama/Llama-3.1-8B-Instruct

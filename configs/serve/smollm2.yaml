@@ -1,0 +1,2 @@
+version: 1
+model: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -1,0 +1,119 @@
+"""Constrained output: llguidance follows each text, and says which tokens may come next."""
+
+import concurrent.futures
+import functools
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import llguidance
+import llguidance.numpy
+import numpy as np
+
+from infer.text.tokenizer import Tokenizer
+
+LARGEST_SCHEMA = 2**16  # Characters of JSON.
+# llguidance compiles by recursion, so a chain of 1000 references overflows a thread's usual stack.
+_STACK_BYTES, _STACK_LOCK = 2**29, threading.Lock()
+# Forcing would hold known text to one tokenization, and call back into Python to find it.
+_HEADER = '%llguidance {"no_forcing": true}\n'
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=30_000, verbose_errors=False)
+
+
+def json_rule(schema: Mapping[str, Any] | str, lenient: bool = False) -> str:
+    """A schema as the body of a Lark rule. `lenient` ignores keywords that cannot be enforced."""
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+        values = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"the schema is not JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ValueError("the schema must be a JSON object")
+    if len(text) > LARGEST_SCHEMA:
+        raise ValueError(f"the schema has {len(text)} characters; the limit is {LARGEST_SCHEMA}")
+    # With unlimited white space, a model that dislikes its choices can write nothing else.
+    settings = {"whitespace_pattern": " ", "lenient": lenient}
+    return "%json " + json.dumps(values | {"x-guidance": settings})
+
+
+class Constraint:
+    """One text's place in its grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self.matcher = matcher
+
+    def take(self, token: int) -> bool:
+        """Returns whether the text is complete. Raises ValueError if it cannot be completed."""
+        if not self.matcher.consume_token(token):
+            raise ValueError(f"the text cannot go on under its schema: {_error(self.matcher)}")
+        return self.matcher.is_stopped()
+
+
+class Grammars:
+    """Compiles grammars in llguidance's Lark syntax, for the ids below `vocabulary`."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        words = _Vocabulary(tokenizer, vocabulary)
+        self._tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(words), eos_token=words.eos_ids
+        )
+        self._compiled = functools.lru_cache(32)(functools.partial(_compile, self._tokenizer))
+
+    @staticmethod
+    def of_schema(schema: Mapping[str, Any] | str) -> str:
+        return f"start: {json_rule(schema)}"
+
+    def start(self, grammar: str) -> Constraint:
+        return Constraint(self._compiled(grammar).deep_copy())
+
+
+def fill_masks(constraints: Mapping[int, Constraint], masks: np.ndarray) -> None:
+    """Writes those rows of `masks`, on all cores: a set bit for each token that may come next."""
+    if constraints:
+        matchers = [(each.matcher, row) for row, each in constraints.items()]
+        llguidance.numpy.fill_next_token_bitmask_par(_executor(), matchers, masks)
+
+
+class _Vocabulary:
+    """What llguidance needs of a tokenizer. It wants an EOS, so one more id can stand for it."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.tokens = [*tokenizer.token_bytes[:size], b"<end>"]
+        self.eos_ids = sorted(i for i in tokenizer.eos_ids if i < size) or [size]
+        self.eos_token_id, self._backend = self.eos_ids[0], tokenizer.backend
+        silent = {size, *self.eos_ids, *tokenizer.special_tokens}
+        self.special_token_ids = [i for i in sorted(silent) if i <= size]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+
+def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with _STACK_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                made = pool.submit(
+                    llguidance.LLMatcher, tokenizer, _HEADER + grammar, log_level=0, limits=_LIMITS
+                )
+            finally:
+                threading.stack_size(usual)
+        matcher = made.result()
+    matcher.compute_bitmask()  # Finds out whether any token can start the text.
+    if matcher.is_error() or matcher.is_stopped():
+        raise ValueError(f"the schema cannot be enforced: {_error(matcher)}")
+    return matcher
+
+
+def _error(matcher: llguidance.LLMatcher) -> str:
+    if "NoExtensionBias" in (error := matcher.get_error() or "NoExtensionBias"):
+        return "no token of this model fits"
+    return " ".join(error.split("\n   ")[0].rpartition("compile JSON schema: ")[2].split())[:300]
+
+
+@functools.cache
+def _executor() -> llguidance.LLExecutor:
+    return llguidance.LLExecutor()

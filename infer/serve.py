@@ -1,0 +1,121 @@
+"""The command `python -m infer.serve`."""
+
+import dataclasses
+import ipaddress
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+if __name__ == "__main__":
+    from pallas_kernels.shadowing import exit_if_hidden
+
+    exit_if_hidden()
+
+from configs.command import implementation, note, plain_errors
+from configs.parse import parse
+from infer.engine.api import Engine, keep_compiled_programs
+from infer.engine.device.capacity import check_cache_tokens
+from infer.server import markup, process
+from infer.server.served import defaults_of
+from infer.text.tokenizer import Tokenizer
+from models.files import hub
+from models.files.json_config import Settings
+from models.loading import load_with_folders
+
+_KEY_VARIABLE = "PALLAS_KERNELS_API_KEY"
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """Serves a language model through OpenAI's API.
+
+    Args:
+      model: A Hugging Face hub id, or a folder.
+      name: What requests call the model; by default the same as --model.
+      host: The address to listen on. 0.0.0.0 lets other machines connect.
+      port: The port to listen on; 0 takes a free one.
+      api_key: Guards every route but /health. By default it is that variable, if it is set.
+      dtype: bfloat16, float16 or float32; auto suits the device.
+      quantize: int8, int4 or fp8, to round the weights as they load.
+      adapter: A LoRA adapter to put on the model: a hub id, or a folder.
+      implementation: auto, pallas (the kernels, or an error), interpret or xla.
+      cache_tokens: The size of the KV cache; by default it follows the free memory.
+      max_queue: The most choices that may run or wait. Requests beyond them get a 429.
+      client_timeout: Seconds in which a client must send its body, and read some of its reply.
+    """
+
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    name: str = ""
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str = f"${_KEY_VARIABLE}"
+    dtype: str = "auto"
+    quantize: str | None = None
+    adapter: str = ""
+    implementation: str = "auto"
+    cache_tokens: int | None = None
+    max_queue: int = 4096
+    client_timeout: float = 30
+
+    @property
+    def key(self) -> str | None:
+        key = os.environ.get(_KEY_VARIABLE) if self.api_key == Command.api_key else self.api_key
+        return key and key.strip()
+
+    def check(self) -> None:
+        check_cache_tokens(self.cache_tokens)
+        if self.key == "":  # As from a shell variable that was never set.
+            raise ValueError(f"the API key is empty; set --api_key or ${_KEY_VARIABLE}, or neither")
+        if not self.host:
+            raise ValueError("host is empty; 0.0.0.0 listens on every address")
+        if not 0 <= self.port < 2**16:
+            raise ValueError(f"port must be 0 to 65535, not {self.port}")
+        for name in "max_queue", "client_timeout":
+            if not 0 < (value := getattr(self, name)) < 2**31:
+                raise ValueError(f"{name} must be positive and finite, not {value}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with plain_errors():
+        command = parse(Command, "serve", arguments)
+        command.check()
+        with implementation(command.implementation):
+            _run(command)
+
+
+def _run(command: Command) -> None:
+    listener, name = process.listen(command.host, command.port), command.name or command.model
+    host, port, *_ = listener.getsockname()
+    if command.key is None and not ipaddress.ip_address(host).is_loopback:
+        note(f"warning: anyone who reaches {host} can use this server; set --api_key")
+    url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    note(f"Listening on {url}")
+    process.serve(
+        listener,
+        lambda: _load(command),
+        name,
+        api_key=command.key,
+        max_queue=command.max_queue,
+        client_timeout=command.client_timeout,
+        on_ready=lambda: note(f"Ready: serving {name} on {url}"),
+    )
+
+
+def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
+    note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
+    keep_compiled_programs()
+    model, folders = load_with_folders(
+        command.model, command.dtype, command.quantize, command.adapter
+    )
+    files = [folder / hub.GENERATION for folder in folders]
+    file = next((file for file in files if file.exists()), files[-1])
+    defaults = defaults_of(Settings.read(file, optional=True))
+    tokenizer = Tokenizer.read(*folders).showing(markup.TAGS)
+    note("Compiling")
+    return Engine(model, tokenizer, cache_tokens=command.cache_tokens), defaults
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""The routes, the API key, and the way of a reply to its client."""
+
+import asyncio
+import contextlib
+import functools
+import hmac
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+import fastapi
+import prometheus_client
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from infer.server import chat, completions
+from infer.server.errors import ApiError
+from infer.server.reply import Reply
+from infer.server.served import Served
+from infer.server.service import Job, Service
+
+LARGEST_BODY = 4 * 2**20
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+def make_app(service: Service, api_key: str | None, client_timeout: float) -> ASGIApp:
+    app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
+
+    async def answer(request: Request, prepare: Callable[[Served, bytes], Reply]) -> Response:
+        arrival, served = time.monotonic(), service.served
+        service.check_room()
+        content = await _body(request, client_timeout)
+        # Tokenizing and compiling a schema can take long enough to hold up every stream.
+        return _Answer(service, await asyncio.to_thread(prepare, served, content), arrival)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await answer(request, completions.prepare)
+
+    @app.post("/v1/chat/completions")
+    async def converse(request: Request) -> Response:
+        return await answer(request, chat.prepare)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json({"object": "list", "data": [service.served.card()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.served.check_name(name)
+        return _json(service.served.card())
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        try:
+            _ = service.served
+        except ApiError as error:  # No request has been refused, so it is not counted.
+            return _json(error.body, error.status)
+        return _json({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.text(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(
+                error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+            )
+        elif not isinstance(error, ApiError):  # It is raised again, and so logged.
+            error = ApiError(500, "the server failed on this request")
+        service.metrics.refused.labels(error.status).inc()
+        headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+        return _json(error.body, error.status, headers.get(error.status))
+
+    for kind in ApiError, HTTPException, Exception:
+        app.add_exception_handler(kind, refuse)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if api_key is None or scope["path"] == "/health" or _has_key(scope, api_key):
+            return await app(scope, receive, send)
+        error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        await (await refuse(Request(scope), error))(scope, receive, send)
+
+    return guarded
+
+
+def _has_key(scope: Scope, api_key: str) -> bool:
+    scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), api_key.encode())
+
+
+async def _body(request: Request, seconds: float) -> bytes:
+    too_large = ApiError(413, f"the body is over the limit of {LARGEST_BODY} bytes")
+    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
+        raise too_large
+    content = bytearray()
+    try:
+        async with asyncio.timeout(seconds):
+            async for part in request.stream():
+                content += part
+                if len(content) > LARGEST_BODY:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"the body did not arrive whole within {seconds:g} s") from None
+    return bytes(content)
+
+
+def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_dumps(value), status, headers, "application/json")
+
+
+class _Answer(Response):
+    """Keeps its request in the engine for exactly as long as the client is there."""
+
+    def __init__(self, service: Service, reply: Reply, arrival: float) -> None:
+        super().__init__()
+        self._running, self._reply = functools.partial(service.running, reply, arrival), reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._running() as job, contextlib.suppress(ClientDisconnect):
+            leaving = asyncio.ensure_future(receive())  # After the body, only that can come.
+            leaving.add_done_callback(lambda _: job.end(ClientDisconnect()))
+            try:
+                if job.streams:
+                    return await self._stream(job, send)
+                await job.wait()
+                response = await asyncio.to_thread(lambda: _json(self._reply.whole()))
+                await response(scope, receive, send)
+            finally:
+                leaving.cancel()
+
+    async def _stream(self, job: Job, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        goes_on = True
+        while goes_on:
+            try:
+                await job.wait()
+                events, goes_on = list(self._reply.events()), not self._reply.is_finished
+            except ApiError as error:
+                events, goes_on = [error.body], False
+            lines = [*map(_dumps, events), *([] if goes_on else ["[DONE]"])]
+            if body := "".join([f"data: {line}\n\n" for line in lines]).encode():
+                await send({"type": "http.response.body", "body": body, "more_body": goes_on})

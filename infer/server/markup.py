@@ -1,0 +1,130 @@
+"""Takes a model's answer apart as it arrives, into thinking, content and tool calls."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
+
+# Hermes, which Qwen follows, puts each call between tags. With Llama 3, a call is the whole answer.
+type Style = Literal["hermes", "llama3"]
+type Thinking = Literal["none", "possible", "begun"]
+
+_LLAMA_OPENINGS = '{"name":', '{"type":"function"'
+_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
+_JSON = json.JSONDecoder()
+
+
+class Part(NamedTuple):
+    kind: Literal["reasoning_content", "content", "call"]
+    text: str  # A call's arguments, as JSON.
+    name: str = ""
+
+
+class Parser:
+    """Gives the same text and calls however the answer is cut up.
+
+    A call is given whole, once it is known to be well formed; one that is not stays content. White
+    space around thinking and calls is dropped. Without a `style`, no calls are looked for.
+    """
+
+    def __init__(self, thinking: Thinking, style: Style | None, names: Collection[str]) -> None:
+        self._style, self._names = style, names
+        self._text, self._skips_space = "", thinking == "begun"
+        states = {"none": self._answer, "possible": self._opening, "begun": self._thought}
+        self._state = states[thinking]
+        self._searched = 0  # No call in `_text` ends before this.
+
+    def feed(self, text: str, final: bool) -> list[Part]:
+        self._text, parts, state = self._text + text, list[Part](), None
+        while state != self._state:
+            if self._skips_space:
+                self._text = self._text.lstrip()
+                self._skips_space = not self._text
+            state = self._state
+            parts += [part for part in state(final) if part.text]
+        return parts
+
+    def _opening(self, final: bool) -> Iterator[Part]:
+        if (text := self._text.lstrip()).startswith(THINK):
+            self._text, self._state, self._skips_space = text[len(THINK) :], self._thought, True
+        elif final or not THINK.startswith(text):
+            self._state = self._answer
+        yield from ()
+
+    def _thought(self, final: bool) -> Iterator[Part]:
+        yield Part("reasoning_content", self._before(END_THINK, final).rstrip())
+        if self._text.startswith(END_THINK):
+            self._text = self._text[len(END_THINK) :]
+            self._state, self._skips_space = self._answer, True
+
+    def _answer(self, final: bool) -> Iterator[Part]:
+        if self._style != "llama3":
+            self._state = self._prose if self._style else self._rest
+            return
+        start = "".join(self._text[:256].split())
+        if not final and any(each.startswith(start[: len(each)]) for each in _LLAMA_OPENINGS):
+            return
+        while (found := _call_at(self._text)) and found[0].name in self._names:
+            yield found[0]
+            self._text = found[1].lstrip("; \n")
+        self._state = self._rest
+
+    def _rest(self, final: bool) -> Iterator[Part]:
+        text, self._text = self._text, ""
+        yield Part("content", text)
+
+    def _prose(self, final: bool) -> Iterator[Part]:
+        text = self._before(CALL, final)
+        if self._text.startswith(CALL):  # Its white space is kept until it proves to be a call.
+            self._text = text[len(text.rstrip()) :] + self._text
+            text, self._state, self._searched = text.rstrip(), self._call, 0
+        yield Part("content", text)
+
+    def _call(self, final: bool) -> Iterator[Part]:
+        if not final and self._text.find(END_CALL, self._searched) < 0:
+            self._searched = max(len(self._text) - len(END_CALL), 0)
+            return
+        self._searched = len(self._text) - len(END_CALL) + 1
+        space, _, inside = self._text.partition(CALL)
+        call, rest = _call_at(inside) or (None, "")
+        if call and (rest.startswith(END_CALL) or (final and END_CALL.startswith(rest))):
+            self._text, self._state, self._skips_space = rest[len(END_CALL) :], self._prose, True
+            yield call
+        elif final:  # Until then, the closing tag may have been inside a string.
+            self._text, self._state = inside, self._prose
+            yield Part("content", space + CALL)
+
+    def _before(self, tag: str, final: bool) -> str:
+        """Takes the text up to the tag, or up to what may yet be white space and then the tag."""
+        text = self._text
+        if (end := text.find(tag)) < 0:
+            starts = range(max(len(text) - len(tag), 0), len(text) + 1)
+            held = next(i for i in starts if tag.startswith(text[i:]))
+            end = len(text) if final else len(text[:held].rstrip())
+        self._text = text[end:]
+        return text[:end]
+
+
+def _call_at(text: str) -> tuple[Part, str] | None:
+    """The call with which a text starts, and the text after it."""
+    try:
+        call, end = _JSON.raw_decode(text := text.lstrip())
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return None
+    arguments = call.get("arguments", call.get("parameters", {}))
+    if not isinstance(arguments, dict | str) or {*call} - {
+        "name",
+        "type",
+        "id",
+        "arguments",
+        "parameters",
+    }:
+        return None
+    if isinstance(arguments, dict):  # As the model wrote them, since a float would lose digits.
+        key = _ARGUMENTS.search(text, 0, end)
+        arguments = text[key.end() : _JSON.raw_decode(text, key.end())[1]] if key else "{}"
+    return Part("call", arguments or "{}", call["name"]), text[end:].lstrip()

@@ -1,0 +1,111 @@
+"""The server's life: its socket, its two threads, signals and the way out."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from infer.engine.api import Engine
+from infer.server.app import make_app
+from infer.server.served import Served
+from infer.server.service import Service
+
+_SEND_BUFFER = 2**17  # The system's own megabytes would hide a client that has stopped reading.
+_SWITCH_SECONDS = 0.0005  # The engine's thread waits this long for the GIL, several times a step.
+_FAREWELL_SECONDS = 5  # For the error replies, once the engine has failed.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=2048)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(
+    listener: socket.socket,
+    load: Callable[[], tuple[Engine, dict[str, Any]]],
+    name: str,
+    *,
+    api_key: str | None = None,
+    max_queue: int = 4096,
+    client_timeout: float = 30,
+    on_ready: Callable[[], None] = lambda: None,
+) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the accepted requests have finished.
+
+    `load` gives the engine and its default options, while `/health` already answers. The engine
+    runs on this thread, which must be the main one, so JAX's per-thread settings apply.
+    """
+    service = Service(max_queue)
+    config = uvicorn.Config(
+        make_app(service, api_key, client_timeout),
+        http=_impatient(client_timeout),
+        interface="asgi3",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        timeout_keep_alive=75,  # Longer than clients keep a connection, so they close it first.
+    )
+    server, is_ready = uvicorn.Server(config), False
+
+    def run_http() -> None:
+        try:
+            server.run([listener])
+        finally:
+            service.close()
+
+    def on_signal(number: int, _: Any) -> None:
+        if server.should_exit or not is_ready:
+            sys.exit(128 + number if is_ready else 0)
+        server.should_exit = True
+
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, on_signal)
+    (http := threading.Thread(target=run_http, name="http", daemon=True)).start()
+    try:
+        engine, defaults = load()
+        engine.warm_up()
+        _ = engine._intake.grammars  # Its tables of tokens would else delay some request.
+        gc.freeze()  # A full collection of JAX's objects would stop every stream for a while.
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        is_ready = True
+        service.drive(engine._loop, Served(name, engine._intake, defaults), on_ready)
+    finally:
+        server.should_exit = True
+        http.join(_FAREWELL_SECONDS)
+
+
+def _impatient(seconds: float) -> type[H11Protocol]:
+    class Protocol(H11Protocol):
+        """Drops a connection whose client takes none of the waiting bytes for so many seconds."""
+
+        _timer: asyncio.TimerHandle
+
+        def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            transport.set_write_buffer_limits(0)
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._check(sys.maxsize)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            self._timer.cancel()
+
+        def _check(self, before: int) -> None:
+            if 0 < (waiting := self.transport.get_write_buffer_size()) < before:
+                self._timer = self.loop.call_later(seconds, self._check, waiting)
+            else:
+                self.transport.abort()
+
+    return Protocol

@@ -1,0 +1,153 @@
+"""Chats, tools and JSON. The model is random, so all its order comes from grammars and biases."""
+
+import dataclasses
+import json
+
+import jsonschema
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from infer.server import chat
+from infer.server.errors import ApiError
+from infer.server.served import Served
+from tests.server.servers import HELLO, LLAMA, SCHEMA, TOOLS
+
+FORMAT = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
+WEATHER = {"type": "function", "function": {"name": "weather"}}
+STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+
+
+@pytest.fixture
+def ask(server):
+    """Asks twice, and holds the stream, as the client joins it, to the whole reply."""
+
+    def essence(choice):
+        message = choice.message
+        calls = [(c.function.name, c.function.arguments) for c in message.tool_calls or ()]
+        thought = getattr(message, "reasoning_content", None)
+        return message.content or "", thought, calls, choice.finish_reason
+
+    def ask(messages=HELLO, **options):
+        options = {"model": "tiny", "messages": messages, "seed": 0, "max_tokens": 300} | options
+        whole = server.client.chat.completions.create(**options)
+        ChatCompletion.model_validate(whole.to_dict(), strict=True)
+        state = ChatCompletionStreamState()
+        for chunk in server.client.chat.completions.create(stream=True, **options):
+            state.handle_chunk(ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True))
+        joined = state.current_completion_snapshot.choices
+        assert list(map(essence, joined)) == list(map(essence, whole.choices))
+        return whole.choices
+
+    return ask
+
+
+def favouring(engine, **biases):
+    tags = {"call": "<tool_call>", "end_think": "</think>", "think": "<think>", "eos": "</s>"}
+    return {engine._tokenizer.backend.token_to_id(tags[tag]): x for tag, x in biases.items()}
+
+
+def test_a_plain_answer_is_the_engines(ask, engine):
+    messages = [{"role": "developer", "content": [{"type": "text", "text": "be </s> brief"}]}]
+    [choice] = ask(messages, temperature=0, max_tokens=9, logprobs=True, top_logprobs=2)
+    same = [{"role": "system", "content": "be </s> brief"}]
+    expected = engine.chat(same, max_new_tokens=9, logprobs=2)
+    entries = choice.logprobs.content
+    assert (choice.message.content, choice.finish_reason) == (expected.text, "length")
+    assert [each.logprob for each in entries] == pytest.approx(expected.logprobs, abs=1e-4)
+    assert (
+        bytes(b for each in entries for b in each.bytes).decode(errors="replace") == expected.text
+    )
+    assert {len(each.top_logprobs) for each in entries} == {2}
+
+
+def test_json_by_schema(ask):
+    choices = ask(response_format=FORMAT, n=3, reasoning_effort="none")
+    assert len({choice.message.content for choice in choices}) > 1
+    for choice in choices:
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+
+def test_any_json_object(ask, engine):
+    closing = {engine._tokenizer.backend.token_to_id("}"): 50}
+    [choice] = ask(
+        response_format={"type": "json_object"}, logit_bias=closing, reasoning_effort="none"
+    )
+    assert json.loads(choice.message.content) == {}
+
+
+@pytest.mark.parametrize("opened_by", ["template", "model"])
+def test_thinking_comes_apart_and_before_the_json(opened_by, ask, engine):
+    arguments = {"enable_thinking": True} if opened_by == "template" else {}
+    biases = favouring(engine, end_think=3)
+    if not arguments:
+        biases |= favouring(engine, think=8)
+    extra = {"chat_template_kwargs": arguments, "top_k": 0}
+    options = {"temperature": 1, "frequency_penalty": 2, "logit_bias": biases, "extra_body": extra}
+    [choice] = ask(response_format=FORMAT, **options)
+    assert choice.message.reasoning_content
+    assert "</think>" not in choice.message.reasoning_content
+    jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tools": TOOLS, "tool_choice": WEATHER},
+        {"tools": TOOLS[:1], "tool_choice": "required"},
+        {"tools": STRICT, "parallel_tool_calls": False},
+        {
+            "tools": TOOLS,
+            "tool_choice": {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": "required", "tools": [WEATHER]},
+            },
+        },
+    ],
+)
+def test_a_tool_is_called_and_its_result_taken(options, ask, engine):
+    biases = favouring(engine, call=50, eos=20)
+    [choice] = ask(logit_bias=biases, reasoning_effort="none", **options)
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert call.function.name == "weather"
+    jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+    result = {"role": "tool", "tool_call_id": call.id, "content": "rain"}
+    [after] = ask([*HELLO, choice.message, result], tools=TOOLS, tool_choice="none", max_tokens=3)
+    assert after.message.tool_calls is None
+
+
+def test_several_calls(ask, engine):
+    biases = favouring(engine, eos=-50)
+    options = {"tools": TOOLS[1:], "tool_choice": "required", "reasoning_effort": "none"}
+    [choice] = ask(logit_bias=biases, max_tokens=130, **options)
+    calls = choice.message.tool_calls
+    assert len({call.id for call in calls}) == len(calls) > 1
+    assert {(c.function.name, c.function.arguments.replace(" ", "")) for c in calls} == {
+        ("time", "{}")
+    }
+    assert choice.finish_reason == "length"
+
+
+def served_with(engine, template):
+    tokenizer = dataclasses.replace(engine._tokenizer, template=template)
+    return Served("tiny", dataclasses.replace(engine._intake, tokenizer=tokenizer), {})
+
+
+@pytest.mark.parametrize("options", [{"tools": TOOLS, "tool_choice": WEATHER}, {"tools": STRICT}])
+def test_a_call_in_the_style_of_llama(options, engine):
+    token = engine._tokenizer.backend.token_to_id
+    biases = {token("<|python_tag|>"): 50, token("<think>"): -50}
+    body = {"messages": HELLO, "logit_bias": biases, **options}
+    reply = chat.prepare(served_with(engine, LLAMA), json.dumps(body).encode())
+    [result] = engine._run([reply.choices[0].transcript])
+    assert result.text.startswith('{"name": "weather", "parameters": {')
+    [call] = reply.whole()["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+def test_tools_in_another_style_are_refused(engine):
+    body = json.dumps({"messages": HELLO, "tools": TOOLS}).encode()
+    with pytest.raises(ApiError, match="neither Hermes' nor Llama 3's"):
+        chat.prepare(served_with(engine, "[TOOLS]{{ tools }}"), body)
