@@ -15,6 +15,8 @@ from pallas_kernels.dispatch import (
     use_implementation,
 )
 from pallas_kernels.embedding import embedding
+from pallas_kernels.experts.op import choose_experts, expert_mlp
+from pallas_kernels.grouped.op import grouped_matmul
 from pallas_kernels.loss.op import linear_cross_entropy
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection, quant_matmul
 from pallas_kernels.norm.op import layer_norm, rms_norm
@@ -38,17 +40,20 @@ __all__ = [
     "Rope",
     "apply_rope",
     "avg_pool",
+    "choose_experts",
     "conv2d",
     "cross_entropy",
     "decode_attention",
     "dequantize",
     "dot_product_attention",
     "embedding",
+    "expert_mlp",
     "explain",
     "flash_attention",
     "gated_matmul",
     "geglu",
     "gelu",
+    "grouped_matmul",
     "layer_norm",
     "linear_cross_entropy",
     "log_softmax",

@@ -91,6 +91,20 @@ def memory_bound(x, scale):
     return pk.softmax(pk.avg_pool(y, 2))
 
 
+def experts(tokens, *scheme):
+    def mix(x, logits, *weights):
+        return pk.expert_mlp(x, *pk.choose_experts(logits, 8), *weights, residual=x)
+
+    weights = array(128, 1536, 2048), array(128, 2048, 768)
+    if scheme:
+        weights = [jax.eval_shape(lambda w: pk.quantize(w.mT, *scheme), w) for w in weights]
+    return mix, array(tokens, 2048), array(tokens, 128, dtype=jnp.float32), *weights
+
+
+def grouped(x, w):
+    return pk.grouped_matmul(x, w, jnp.arange(8) * 250)
+
+
 def cases():
     x, row, w, y = array(8192, 4096), array(1, 4096), array(4096, 14336), array(8192, 14336)
     int4, int8 = packed(4096, 14336, 4, 128), packed(4096, 14336, 8, None)
@@ -109,6 +123,10 @@ def cases():
         "int8_one_row": (pk.quant_matmul, row, int8),
         "int8_few_rows": (pk.quant_matmul, array(2, 4096), int8),
         "fp8_few_rows": (pk.quant_matmul, array(2, 4096), packed(4096, 14336, "fp8", None)),
+        "grouped": gradients(grouped, x, array(8, 4096, 14336)),
+        "experts": gradients(*experts(16384)),
+        "experts_one_row": experts(1, 4, 128),
+        "experts_few_rows": experts(64, "fp4", 32),
         "loss": (jax.value_and_grad(loss), array(1024, 768), array(50257, 768)),
         "attention64": attention(64),
         "one_pass": attention(64, deterministic=False),

@@ -58,6 +58,18 @@ def quantized():
         )
 
 
+def experts():
+    yield both_ways(lambda x, w: pk.grouped_matmul(x, w, [3, 0, 140, 9]), (157, 72), (4, 72, 200))
+    for tokens in 1, 37:
+
+        def mix(x, logits, gate_up, down):
+            return pk.expert_mlp(x, *pk.choose_experts(logits, 3), gate_up, down)
+
+        yield both_ways(mix, (tokens, 72), (tokens, 5), (5, 192, 72), (5, 72, 96))
+        x, logits, *weights = normals((tokens, 72), (tokens, 5), (5, 72, 192), (5, 96, 72))
+        yield mix(x, logits, *(pk.quantize(w, "fp4", 32) for w in weights))
+
+
 def attention():
     kv = 2, 131, 1, 72
     yield both_ways(functools.partial(pk.flash_attention, causal=True), (2, 131, 3, 72), kv, kv)
@@ -94,7 +106,7 @@ def convolution():
         yield both_ways(functools.partial(pk.conv2d, stride=2), (3, 13, 11, 72), (3, 3, 72, 40))
 
 
-CASES = matmuls, one_row, quantized, attention, memory_bound, convolution
+CASES = matmuls, one_row, quantized, experts, attention, memory_bound, convolution
 
 if __name__ == "__main__":
     for case in CASES:

@@ -37,6 +37,7 @@ SCALAR = plgpu.Layout.WG_SPLAT(())
 READ_ONLY = plgpu.RefType(
     **dict[str, Any]({"write": False} if hasattr(plgpu.RefType, "write") else {})
 )
+COPY_OR_ZEROS = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, !$2;"  # If $2 is false.
 
 
 def scalar_types(scalars: Sequence[Any]) -> list[Any]:
@@ -172,6 +173,12 @@ def in_bounds(memory: Value, indices: Sequence[Value]) -> Value:
         for index, size in zip(indices, ir.MemRefType(memory.type).shape, strict=True)
     )
     return functools.reduce(arith.andi, checks)
+
+
+def copy_chunk(destination: Value, memory: Value, rows: Array, i: int, column: Int) -> None:
+    """Starts copying 16 bytes of `memory[0]`, from a thread's `i`th row, or zeros if outside."""
+    place = [mgpu.c(0, _word()), word(rows.registers.flat[i]), value(column)]
+    asm(COPY_OR_ZEROS, destination, address(memory, place)[0], in_bounds(memory, place))
 
 
 def read(

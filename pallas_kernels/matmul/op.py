@@ -117,6 +117,8 @@ def quant_matmul(
     if isinstance(x, Quantized):
         if x.axis != -1:
             raise ValueError(f"{op}: x must be quantized along its last axis, with axis=-1")
+        if "fp4" in (x.bits, w.bits):
+            raise TypeError(f"{op}: with fp4, only the weights can be quantized")
         if (x.bits == "fp8") != (w.bits == "fp8"):
             raise TypeError(f"{op}: x and w must both be fp8 or both be integers")
     check_same_float_dtype(op, x=x, w=w)

@@ -115,7 +115,7 @@ def _described(problem: Problem) -> str:
     output, batch = problem.outputs[0], f"{problem.batch}x" * (problem.batch > 1)
     w, words = output.weights[0], []
     if isinstance(w, Quantized):
-        codes = w.bits if w.bits == "fp8" else f"int{w.bits}"
+        codes = w.bits if isinstance(w.bits, str) else f"int{w.bits}"
         words.append(f"{codes}/{w.group_size or 'all'}" + "z" * (w.zero_points is not None))
     marks = {
         "at": problem.transpose_a,

@@ -28,7 +28,8 @@ def quantize(
     A value that is not finite makes its group NaN.
 
     Args:
-      bits: 4 or 8 for integers, or "fp8" for float8_e4m3fn.
+      bits: 4 or 8 for integers, "fp8" for float8_e4m3fn, or "fp4" for float4_e2m1fn with scales
+        that are powers of two, which in groups of 32 is MXFP4.
       group_size: 32, 64 or 128 values of K share a scale, or all do with None. K need not be a
         multiple of it.
       symmetric: False gives each group of integers a zero point as well.

@@ -11,10 +11,12 @@ from jax.typing import DTypeLike
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import cdiv, check_shape, pad_to_multiple
 
-Bits = Literal[4, 8, "fp8"]
+Bits = Literal[4, 8, "fp8", "fp4"]
 
 GROUP_SIZES = (32, 64, 128, None)
 PLANE = 8  # See `pack`.
+MANTISSA_BITS = {"fp8": 3, "fp4": 1}  # Of the codes that are floats.
+_FP4_SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6  # By a code's low three bits. The fourth is its sign.
 
 
 @jax.tree_util.register_dataclass
@@ -47,9 +49,10 @@ class Quantized:
         group_size: int | None,
         axis: int = -2,
     ) -> "Quantized":
-        """Packs codes that were chosen elsewhere: float8_e4m3fn, or int8 within `bits` bits.
+        """Packs codes that were chosen elsewhere: int8 within `bits` bits, or small floats.
 
-        Zero points are whole numbers in the range of the codes.
+        "fp8" takes float8_e4m3fn, and "fp4" float4_e2m1fn. Zero points are
+        whole numbers in the range of the codes.
         """
         op = "Quantized.from_codes"
         axis = checked_scheme(op, bits, group_size, axis, codes.ndim, zero_points is None)
@@ -70,6 +73,9 @@ class Quantized:
     @standard_promotion()
     def codes(self) -> jax.Array:
         """Unpacked, as `from_codes` takes them."""
+        return self._unpacked().astype(code_dtype(self.bits))
+
+    def _unpacked(self) -> jax.Array:
         return jnp.moveaxis(unpack(self._words, self.bits)[..., : self._k], -1, self.axis)
 
     @property
@@ -100,19 +106,19 @@ class Quantized:
 
 
 def code_dtype(bits: Bits) -> jnp.dtype:
-    return jnp.dtype(jnp.float8_e4m3fn if bits == "fp8" else jnp.int8)
+    return jnp.dtype({"fp8": jnp.float8_e4m3fn, "fp4": jnp.float4_e2m1fn}.get(str(bits), jnp.int8))
 
 
 def checked_scheme(
     op: str, bits: Bits, group_size: int | None, axis: int, ndim: int, symmetric: bool
 ) -> int:
     """Returns `axis`, counted from the end."""
-    if bits not in (4, 8, "fp8"):
-        raise ValueError(f"{op}: bits must be 4, 8 or 'fp8', not {bits!r}")
+    if bits not in (4, 8, *MANTISSA_BITS):
+        raise ValueError(f"{op}: bits must be 4, 8, 'fp8' or 'fp4', not {bits!r}")
     if group_size not in GROUP_SIZES:
         raise ValueError(f"{op}: group_size must be one of {GROUP_SIZES}, not {group_size!r}")
-    if bits == "fp8" and not symmetric:
-        raise ValueError(f"{op}: fp8 has no zero points")
+    if bits in MANTISSA_BITS and not symmetric:
+        raise ValueError(f"{op}: {bits} has no zero points")
     from_end = axis - ndim if axis >= 0 else axis
     if from_end not in (-1, -2) or ndim < -from_end:
         raise ValueError(
@@ -125,28 +131,43 @@ def checked_scheme(
 def pack(codes: jax.Array, bits: Bits) -> jax.Array:
     """Orders each row so that what a thread loads is what wgmma wants from that thread.
 
-    wgmma gives a thread the same two of every 8 columns. Of every 32 4-bit codes, plus 8, the
-    16-bit word `j` holds those at `j`, `8 + j`, `16 + j` and `24 + j`, from its low bits up. Of
+    wgmma gives a thread the same two of every 8 columns. Of every 32 4-bit codes (integers plus 8),
+    the 16-bit word `j` holds those at `j`, `8 + j`, `16 + j` and `24 + j`, from its low bits up. Of
     every 16 8-bit codes, those at `j` and `8 + j` are neighbours, which changes no dot product of
     two packed rows. Either way rows are padded to the 16 bytes that TMA needs.
     """
+    codes = codes.astype(jnp.float32) if bits == "fp4" else codes
     planes = _split_last(pad_to_multiple(codes, PLANE * planes_of(bits)), planes_of(bits), PLANE)
-    if bits != 4:
+    if width_of(bits) == 8:
         return _join_last(planes.mT, 3)
-    nibbles = (planes + 8).astype(jnp.uint16) & 15
+    if bits == "fp4":
+        sizes = sum((jnp.abs(planes) > each).astype(jnp.uint16) for each in _FP4_SIZES)
+        nibbles = jnp.signbit(planes).astype(jnp.uint16) << 3 | sizes
+    else:
+        nibbles = (planes + 8).astype(jnp.uint16) & 15
     return _join_last((nibbles << _shifts(planes.ndim)).sum(-2, jnp.uint16), 2)
 
 
 def unpack(words: jax.Array, bits: Bits) -> jax.Array:
-    if bits != 4:
+    """fp4's codes come as float32."""
+    if width_of(bits) == 8:
         return _join_last(_split_last(words, PLANE, 2).mT, 3)
     planes = _split_last(words, 1, PLANE)
-    return _join_last(planes >> _shifts(planes.ndim) & 15, 3).astype(jnp.int8) - 8
+    nibbles = _join_last(planes >> _shifts(planes.ndim) & 15, 3)
+    if bits == 4:
+        return nibbles.astype(jnp.int8) - 8
+    index = (nibbles & 7).astype(jnp.float32)
+    sizes = jnp.maximum(jnp.maximum(index / 2, index - 2), 2 * index - 8)  # As in `_FP4_SIZES`.
+    return jnp.where(nibbles > 7, -sizes, sizes)
+
+
+def width_of(bits: Bits) -> int:
+    return 4 if bits in (4, "fp4") else 8
 
 
 def planes_of(bits: Bits) -> int:
     """How many codes share 16 bits."""
-    return 4 if bits == 4 else 2
+    return 16 // width_of(bits)
 
 
 def _split_last(x: jax.Array, *sizes: int) -> jax.Array:

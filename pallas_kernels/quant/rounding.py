@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.quant.quantized import Bits, code_dtype
+from pallas_kernels.quant.quantized import MANTISSA_BITS, Bits, code_dtype
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 
-_RANGE = {4: (-8, 7), 8: (-128, 127), "fp8": (-448, 448)}
+_RANGE = {4: (-8, 7), 8: (-128, 127), "fp8": (-448, 448), "fp4": (-6, 6)}
 
 
 class Grid(NamedTuple):
@@ -20,7 +20,7 @@ class Grid(NamedTuple):
 
     def encode(self, values: jax.Array, bits: Bits) -> jax.Array:
         codes = values / self.scales
-        if bits != "fp8":
+        if bits not in MANTISSA_BITS:
             codes = jnp.round(codes) + self.zero_points
         return jnp.clip(codes, *_RANGE[bits]).astype(code_dtype(bits))
 
@@ -47,6 +47,9 @@ def covering(groups: jax.Array, bits: Bits, symmetric: bool, dtype: DTypeLike) -
         step = high / (last - first) - low / (last - first)
     elif bits == 4:
         step = jnp.maximum(larger / -first, smaller / (last + 0.5))
+    elif bits == "fp4":  # The next power of two, so that MXFP4 can hold it.
+        fraction, exponent = jnp.frexp(jnp.maximum(larger / last, 2.0**-99))
+        step = jnp.ldexp(jnp.where(fraction > 0.5, 1.0, 0.5), exponent)
     else:
         step = larger / last
     # A group of zeros, or one whose scale underflows, must not divide by zero.

@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.mosaic import THREADS, Index, Ref
+from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, take
+from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.gpu.sm80.fragments import Deal
 from pallas_kernels.gpu.sm80.global_memory import Window
 from pallas_kernels.target import Target
@@ -118,7 +119,7 @@ class Shared:
             for down, across in itertools.product(*passes):
                 origin, inside = place(down, across)
                 ptx.asm(
-                    "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, !$2;",  # Else zeros.
+                    ptx.COPY_OR_ZEROS,
                     address(down, across),
                     origin,
                     inside,
@@ -126,6 +127,37 @@ class Shared:
                 )
 
         copy(self.ref, jnp.int32(self.slot), source.ref, source.scalars)
+
+    def gather(self, source: Ref, rows: jax.Array, column: Index) -> None:
+        """As `fetch`, for the rows of `source[0]` that `row_tile` holds. Others read as zeros."""
+        width, copies, tile = self.ref.shape[2], self.copies, self.row_tile
+        if copies.target.interpret:
+            values = take(source[0], (rows[:, :1], column + jnp.arange(width)[None]))
+            self.ref[self.slot, pl.ds(self.first_row, len(values))] = values
+            return
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), ptx.READ_ONLY, tile.layout, *[ptx.SCALAR] * 3)
+        )
+        def copy(_: Any, smem: ptx.Value, gmem: ptx.Value, rows: Any, *scalars: ptx.Int) -> None:
+            slot, top, left = scalars
+            own = (ptx.thread() & 7) * self._chunk
+            address = self._addresses(smem, slot, top + (ptx.thread() >> 3 & 15), own)
+            for i, across in itertools.product(range(tile.stack), range(0, width, 8 * self._chunk)):
+                ptx.copy_chunk(address(16 * i, across), gmem, rows, i, left + own + across)
+
+        copy(self.ref, source, rows, *map(jnp.int32, (self.slot, self.first_row, column)))
+
+    @property
+    def row_tile(self) -> Registers:
+        """For the rows' indices. Each warpgroup has a share of the rows, from `first_row` on."""
+        stack = self.ref.shape[1] // 16 // self.copies.warpgroups
+        return Registers(8, 1, 1, self.copies.target, stack=stack)
+
+    @property
+    def first_row(self) -> Index:
+        warpgroup = lax.axis_index("warpgroup") if self.copies.warpgroups > 1 else 0
+        return warpgroup * self.row_tile.shape[0]
 
     def load(
         self, deal: Deal, shape: tuple[int, int], row: Index, column: Index, repeat: bool = False

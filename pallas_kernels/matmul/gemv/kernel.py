@@ -34,17 +34,18 @@ type _Arrays = list[jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """How threads read and multiply a weight `[1, N, K]`. Each row of the tile is a column."""
+    """How threads read and multiply a weight `[batch, N, K]`. Each row of the tile is a column."""
 
     kernel: ClassVar[str] = "gemv"
 
     w: Any
     tile: Registers
     columns: jax.Array
+    batch: Index = 0
 
     def load(self, vectors: jax.Array) -> Any:
         """Starts reading each thread's 16 bytes, which have such indices in its columns."""
-        return self.tile.load(self.w, 0, self.columns, vectors * VECTOR)
+        return self.tile.load(self.w, self.batch, self.columns, vectors * VECTOR)
 
     def multiply(self, loaded: Any, xs: _Arrays, totals: jax.Array) -> jax.Array:
         """Adds the dot products with the row, which comes as float32 tiles."""
@@ -66,7 +67,7 @@ def solve(
 
     def body(refs: Problem, affine: tuple[Ref, ...], *results: Ref, exchange: Ref) -> None:
         def run(index: int, column: jax.Array) -> None:
-            block = _Block(refs.outputs[index], column, tiles, target)
+            block = Block(refs.outputs[index], column, tiles, target)
             extras = block.extras()
             sums = block.sums(reader, refs.a, problem.k, affine, eps)
             block.store(block.gathered(sums, exchange), extras, results[index])
@@ -87,7 +88,7 @@ def solve(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class Block:
     """One thread block's part of one output, from `column` on."""
 
     output: Output
@@ -110,7 +111,7 @@ class _Block:
         return [first, first + apart]
 
     def sums(
-        self, reader: type[Dense], x: Ref, k: int, affine: tuple[Ref, ...], eps: float
+        self, reader: Callable[..., Any], x: Ref, k: int, affine: tuple[Ref, ...], eps: float
     ) -> jax.Array:
         """Each thread's share of the pairs' first members, and then of their second."""
         pairs, lanes, depth, doubled = dataclasses.astuple(self.tiles)

@@ -34,9 +34,13 @@ def values_per_load(w: Any) -> int:
 
 
 def choose_tiles(problem: Problem, target: Target) -> Tiles:
+    sums = sum(problem.widths) * problem.weights_per_output
+    return tiles_of(problem.outputs[0].weights[0], problem.k, sums, target)
+
+
+def tiles_of(w: Any, k: int, sums: int, target: Target) -> Tiles:
     """Short columns go to single warps, so that few threads are idle."""
-    count = values_per_load(problem.outputs[0].weights[0])
-    loads, sums = cdiv(problem.k, count), sum(problem.widths) * problem.weights_per_output
+    loads = cdiv(k, count := values_per_load(w))
     lanes = 128 if loads >= 96 else 32
     if count == VECTOR and 256 < loads <= 384:  # A second turn of two loads would be half idle.
         return Tiles(4, 32, 5) if loads <= 320 and sums > 8192 else Tiles(4, 128, 1)

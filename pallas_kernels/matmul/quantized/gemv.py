@@ -19,14 +19,15 @@ from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.matmul.gemv.kernel import Dense
 from pallas_kernels.matmul.gemv.tiles import VECTOR, values_per_load
 from pallas_kernels.matmul.quantized.unpack import tables
-from pallas_kernels.quant.quantized import Bits, planes_of, unpack
+from pallas_kernels.quant.quantized import Bits, planes_of, unpack, width_of
 
 type _Arrays = list[jax.Array]
 
 # Sums are scaled down by this factor. Then values of the row from 2 ** -65 up give
 # normal products, and those below 2 ** 39 do not overflow.
 _FRACTION = 2.0**-61
-_OFFSETS = {4: 8, 8: 128, "fp8": 0}  # The offsets that make the codes unsigned.
+_OFFSETS = {4: 8, 8: 128, "fp8": 0, "fp4": 0}  # The offsets that make the codes unsigned.
+_EXPONENT_BITS = {"fp8": 4, "fp4": 2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +44,9 @@ class Packed(Dense):
         w, starts = self.w, dataclasses.replace(self.tile.starts, streams=False)
         loads = (w.group_size or 0) // values_per_load(w)  # In a group.
         groups = vectors >> (loads.bit_length() - 1) if loads else 0
-        words = self.words.load(w._words, self.columns, vectors * self.words.vector)
-        return words, [starts.load(table, groups, self.columns) for table in tables(w)]
+        stack = (self.batch,) * (w.ndim - 2)
+        words = self.words.load(w._words, *stack, self.columns, vectors * self.words.vector)
+        return words, [starts.load(table, *stack, groups, self.columns) for table in tables(w)]
 
     def multiply(self, loaded: Any, xs: _Arrays, totals: jax.Array) -> jax.Array:
         (words, values), row = loaded, dataclasses.replace(self.tile, stack=1)
@@ -78,9 +80,15 @@ class Packed(Dense):
                 sums[i] = ptx.dot(_subnormals(register, bits), row, sums[i])
             return ptx.array(sums, starts.layout, starts.shape, jnp.float32)
 
-        units = (2.0 ** (-120 if bits == "fp8" else bits * i - 149) for i in range(len(xs)))
-        xs = [x * (_FRACTION / unit) for x, unit in zip(xs, units, strict=True)]
+        xs = [x * (_FRACTION / _unit(bits, plane)) for plane, x in enumerate(xs)]
         return accumulate(words, starts.full(0), *xs) * (1 / _FRACTION)
+
+
+def _unit(bits: Bits, plane: int) -> float:
+    """What a code of 1 reads as."""
+    if isinstance(bits, str):
+        return 2.0 ** (2 ** (_EXPONENT_BITS[bits] - 1) - 128)
+    return 2.0 ** (bits * plane - 149)
 
 
 def _subnormals(register: ptx.Value, bits: Bits) -> list[ptx.Value]:
@@ -94,9 +102,11 @@ def _subnormals(register: ptx.Value, bits: Bits) -> list[ptx.Value]:
 
 def _instructions(bits: Bits, plane: int, half: int) -> str:
     """PTX that makes the float `$0` from a code in one half of the register `$1`."""
-    if bits == "fp8":  # The sign goes to the top, and the rest around the exponent's low end.
-        top = f"shl.b32 $0, $1, {24 - 16 * half - 8 * plane};"
-        return f"{top} shr.s32 $0, $0, 4; and.b32 $0, $0, 0x87F00000;"
+    if isinstance(bits, str):  # The sign goes to the top, and the rest to the exponent's low end.
+        width, shift = width_of(bits), 8 - _EXPONENT_BITS[bits]
+        top = f"shl.b32 $0, $1, {32 - width - 16 * half - width * plane};"
+        mask = 1 << 31 | 2 ** (width - 1) - 1 << 32 - width - shift
+        return f"{top} shr.s32 $0, $0, {shift}; and.b32 $0, $0, {mask:#x};"
     flipped = 0x8080 if bits == 8 else 0
     mask = (1 << bits) - 1 << bits * plane
     return f"shr.u32 $0, $1, {16 * half}; xor.b32 $0, $0, {flipped}; and.b32 $0, $0, {mask};"

@@ -28,11 +28,11 @@ _RUN = 32  # Codes that are unpacked together, all of one group.
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
     tiles = tiles or tiles_for("mma_quant", candidates, target, problem)
-    run = functools.partial(sm80.launch, _Block, "mma_quant", tiles=tiles, target=target)
+    run = functools.partial(sm80.launch, Block, "mma_quant", tiles=tiles, target=target)
     return operands.summed_over_shares(run, problem, tiles.splits)
 
 
-class _Block(sm80.Block):
+class Block(sm80.Block):
     """A weight's buffers hold its words, its scales, and any zero points."""
 
     @staticmethod
@@ -45,9 +45,10 @@ class _Block(sm80.Block):
     def fetch_weight(
         self, w: Quantized, buffers: list[Shared], batch: Index, k: jax.Array, column: Index
     ) -> None:
-        buffers[0].fetch(Window(w._words, (column, div(k, codes_per_word(w)))))
+        stack, group = (batch,) * (w.ndim - 2), div(k, w.group_size) if w.group_size else 0
+        buffers[0].fetch(Window(w._words, (*stack, column, div(k, codes_per_word(w)))))
         for table, buffer in zip(tables(w), buffers[1:], strict=True):
-            buffer.fetch(Window(table, (div(k, w.group_size) if w.group_size else 0, column)))
+            buffer.fetch(Window(table, (*stack, group, column)))
 
     def weight_slices(self, buffers: list[Shared], across: Index) -> Iterator[jax.Array]:
         w, n, deal = self.problem.outputs[0].weights[0], self.tiles.n, self.tiles.warps.right

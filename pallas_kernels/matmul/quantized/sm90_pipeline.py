@@ -32,7 +32,7 @@ from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.quantized.tiles import Tiles, groups_per_step, step_size, strips
 from pallas_kernels.matmul.quantized.unpack import codes_per_word, dequantize, tables
-from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.quant.quantized import Quantized, width_of
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
@@ -84,7 +84,7 @@ class Strip:
 
 
 def _packed_layout(w: Quantized) -> Any:
-    return WGMMA if w.bits == 4 else plgpu.Layout.WGMMA_8BIT
+    return WGMMA if width_of(w.bits) == 4 else plgpu.Layout.WGMMA_8BIT
 
 
 @dataclasses.dataclass(frozen=True)

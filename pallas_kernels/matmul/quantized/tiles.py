@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles, has_few_rows
-from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.quant.quantized import Quantized, width_of
 from pallas_kernels.shapes import cdiv, round_up
 from pallas_kernels.target import SMEM_BYTES, Target
 
@@ -34,7 +34,7 @@ class Tiles:
 
 def step_size(w: Quantized) -> int:
     """This many values of K fill one 128-byte row of shared memory."""
-    return 256 if w.bits == 4 else 128
+    return 256 if width_of(w.bits) == 4 else 128
 
 
 def groups_per_step(w: Quantized) -> int:
@@ -58,7 +58,7 @@ def choose_decode_tiles(problem: Problem, sms: int) -> Tiles:
     room = {2: sms, 4: sms * 3 // 4}  # A full chip of clusters of four takes two waves.
     fitting = (s for s in room if s * column_tiles(problem, n) <= room[s])
     splits = max((s for s in fitting if 2 * s <= steps and s * m <= 128), default=1)
-    few_strips = strips(problem, n) <= (2 if w.bits == 4 else 1)
+    few_strips = strips(problem, n) <= (2 if width_of(w.bits) == 4 else 1)
     teams = 2 if few_strips and m <= 16 and steps >= 4 * splits else 1
     return _decode_tiles(problem, n, splits, teams)
 
@@ -78,7 +78,7 @@ def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
     panels = step_size(w) // PANEL
     free = SMEM_BYTES - 2048 - _decode_epilogue_bytes(problem, m, n, splits * teams)
     # More than 96 KiB of weights in flight is slower, and so is a long queue of quick steps.
-    most = min(12 // strips(problem, n), 8 if teams == 2 and w.bits == 4 else 4)
+    most = min(12 // strips(problem, n), 8 if teams == 2 and width_of(w.bits) == 4 else 4)
     stages = min(free // (_stage_bytes(problem, n) + 128 * m * panels), most) // teams * teams
     return Tiles(m, n, stages, stages, panels, splits, teams)
 

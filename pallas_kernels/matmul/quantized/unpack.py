@@ -10,7 +10,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import Ref
-from pallas_kernels.quant.quantized import Bits, Quantized, planes_of, unpack
+from pallas_kernels.quant.quantized import (
+    MANTISSA_BITS,
+    Bits,
+    Quantized,
+    planes_of,
+    unpack,
+    width_of,
+)
 from pallas_kernels.target import Target
 
 
@@ -19,7 +26,7 @@ def tables(w: Quantized) -> list[Ref]:
 
 
 def codes_per_word(w: Quantized) -> int:
-    return 4 if w.bits == 4 else 1
+    return 4 if width_of(w.bits) == 4 else 1
 
 
 def dequantize(
@@ -72,9 +79,11 @@ def _instructions(bits: Bits, dtype: Any, plane: int) -> str:
             mov.b32 v, {twice(-1)}; fma.rn.{pair} $0, t, v, u;"""
     # The sign moves to the top and the rest under the mantissa's top. Then the exponent bias is
     # corrected.
-    shift, exponent = jnp.finfo(dtype).nmant - 3, jnp.finfo(dtype).maxexp - 8
-    return f"""shl.b32 t, $1, {8 - 8 * plane}; shr.u32 u, t, {8 - shift};
-        and.b32 u, u, {0x007F007F << shift}; lop3.b32 t, t, 0x80008000, u, 0xEA;
+    width, mantissa = width_of(bits), MANTISSA_BITS[str(bits)]
+    shift = jnp.finfo(dtype).nmant - mantissa
+    exponent, rest = jnp.finfo(dtype).maxexp - 2 ** (width - mantissa - 2), 2 ** (width - 1) - 1
+    return f"""shl.b32 t, $1, {16 - width - width * plane}; shr.u32 u, t, {16 - width - shift};
+        and.b32 u, u, {rest * 0x10001 << shift}; lop3.b32 t, t, 0x80008000, u, 0xEA;
         mov.b32 u, {twice(2.0**exponent)}; mov.b32 v, {twice(-0.0)}; fma.rn.{pair} $0, t, u, v;"""
 
 

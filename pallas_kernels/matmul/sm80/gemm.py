@@ -29,7 +29,7 @@ from pallas_kernels.matmul.tuned import tiles_for
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
-_BAND = 2048  # Rows that are swept together, so that their operands stay in L2.
+BAND = 2048  # Rows that are swept together, so that their operands stay in L2.
 
 type _Arrays = list[jax.Array]
 
@@ -49,18 +49,19 @@ def launch(
     tiles: Tiles,
     target: Target,
     extra: Any = None,
+    schedule: Schedule | None = None,
 ) -> tuple[jax.Array, ...]:
     """Runs the main loop. A subclass of `Block` can read weights or store its own way."""
     (height, width), batch = tiles.block, problem.batch * tiles.splits
     rows, columns = cdiv(problem.m, height), column_tiles(problem, width)
-    schedule = Schedule.of(batch, rows, columns, _BAND // height, batch * rows * columns)
+    order = schedule or Schedule.of(batch, rows, columns, BAND // height, batch * rows * columns)
 
     def body(refs: Problem, extra: Any, *results: Ref, barrier: Ref, **buffers: Any) -> None:
         copies = Copies(target, tiles.warpgroups, barrier)
         shared = jax.tree.map(lambda ref: Shared(ref, copies), buffers)
-        batch, row_tile, column_tile = schedule.tile(jnp.int32(0))
+        batch, row_tile, column_tile = order.tile(jnp.int32(0))
         block = block_class(refs, extra, results, tiles, copies, batch, row_tile * height, **shared)
-        operands.with_output(refs, width, column_tile, block.run)
+        block.start(column_tile)
 
     a_shape = operands.panel_shape(height, not problem.transpose_a, tiles.k)
     kernel = mosaic.launch(
@@ -68,7 +69,7 @@ def launch(
         target,
         name=name,
         out_type=out_type,
-        grid={"worker": schedule.workers},
+        grid={"worker": order.workers},
         warpgroups=tiles.warpgroups,
         scratch={
             "a": plgpu.SMEM((tiles.stages, *a_shape), problem.a.dtype),
@@ -93,14 +94,19 @@ class Block:
     a: Shared
     b: list[list[Shared]]  # The buffers of each weight.
 
+    finish = staticmethod(finish)
+
     @staticmethod
     def weight_buffers(problem: Problem, tiles: Tiles) -> list[Any]:
         shape = operands.panel_shape(tiles.block[1], problem.transpose_b, tiles.k)
         return [plgpu.SMEM((tiles.stages, *shape), problem.a.dtype)]
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Index:
         return cdiv(self.problem.k, self.tiles.k * self.tiles.splits)
+
+    def start(self, column_tile: jax.Array) -> None:
+        operands.with_output(self.problem, self.tiles.block[1], column_tile, self.run)
 
     def run(self, index: int, column: Index) -> None:
         """Makes the tile of output `index` that starts at `column`."""
@@ -168,7 +174,7 @@ class Block:
             start = self.batch, row + top, column
             parts = [product[top : top + height] for product in products]
             send = functools.partial(self.send, start)
-            y = finish(parts, output, *start[1:], deal.layout, functools.partial(send, kept))
+            y = self.finish(parts, output, *start[1:], deal.layout, functools.partial(send, kept))
             if self.problem.has_residual:
                 y += Window(output.residual, start).load(y.shape, deal, self.copies.target)
             send([self.results[index]], [y])

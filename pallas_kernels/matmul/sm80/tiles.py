@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pallas_kernels.gpu.sm80.fragments import TALL, WIDE, Warps
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles
-from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.quant.quantized import Quantized, width_of
 from pallas_kernels.shapes import cdiv, round_up
 from pallas_kernels.target import Target
 
@@ -104,4 +104,4 @@ def _with_stages(problem: Problem, tiles: Tiles, smem: int, most: int) -> Tiles:
 
 def _bits(problem: Problem) -> int:
     w = problem.outputs[0].weights[0]
-    return (4 if w.bits == 4 else 8) if isinstance(w, Quantized) else 16
+    return width_of(w.bits) if isinstance(w, Quantized) else 16

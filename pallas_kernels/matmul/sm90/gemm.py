@@ -54,9 +54,10 @@ def launch(
     tiles: Tiles,
     target: Target,
     extra: Any = None,
+    schedule: Schedule | None = None,
 ) -> tuple[jax.Array, ...]:
     """Runs the main loop. A subclass of `Block` can fetch or store its own way, with `extra`."""
-    schedule = _schedule(problem, tiles, target.sms)
+    schedule = schedule or _schedule(problem, tiles, target.sms)
     stages, weights, dtype = tiles.stages, problem.weights_per_output, problem.a.dtype
     a_shape = operands.panel_shape(MMA_ROWS, not problem.transpose_a, tiles.k)
     b_shape = operands.panel_shape(tiles.n, problem.transpose_b, tiles.k)
@@ -125,6 +126,8 @@ class Block:
     b: Tile
     staging: Tile
     residual_landed: Ref
+
+    finish = staticmethod(finish)
 
     @property
     def k_steps(self) -> int:
@@ -195,7 +198,7 @@ class Block:
         return pl.run_scoped(multiply, *[accumulator] * self.problem.weights_per_output)
 
     def multiply(
-        self, first_step: Index, steps: int, consumer: Index, *accumulators: Ref
+        self, first_step: Index, steps: Index, consumer: Index, *accumulators: Ref
     ) -> list[jax.Array]:
         """The main loop: one tile's accumulators over this many steps of K."""
         pl.loop(0, steps)(functools.partial(self.step, first_step, consumer, accumulators))
@@ -259,7 +262,7 @@ class Block:
             output, keep_part = problem.outputs[index], functools.partial(keep, start)
             if problem.has_residual and output.residual_first:
                 parts[0] += plgpu.load(self.staging[consumer, start // PANEL].mma, layout=WGMMA)
-            part = finish(parts, output, row, column + start, WGMMA, keep_part)
+            part = self.finish(parts, output, row, column + start, WGMMA, keep_part)
             send(part, self.results[index], column + start, start if problem.has_residual else None)
 
     def sender(self, consumer: Index, batch: Index, row: Index) -> Callable[..., None]:

@@ -1,0 +1,175 @@
+"""The Hopper GEMM over groups of rows: the same main loop, on tiles that a table lists.
+
+A tile starts wherever its group does, which TMA can load. It may reach into the next group, whose
+rows are multiplied in vain and not stored.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.gather import gather, row_tile, wait_for_gathers
+from pallas_kernels.gpu.mosaic import MMA_ROWS, WGMMA, Index, Ref, Tile, div, grid_index, mod
+from pallas_kernels.gpu.sm80.fragments import TALL
+from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.grouped.problem import Grouped
+from pallas_kernels.matmul.common import operands
+from pallas_kernels.matmul.common.schedule import Schedule
+from pallas_kernels.matmul.sm90 import gemm as sm90
+from pallas_kernels.matmul.tiles import BLOCK_ROWS, Tiles, choose_tiles
+from pallas_kernels.shapes import cdiv
+from pallas_kernels.target import Target
+
+_PAIRED_FROM = 1024  # Rows in a mean group. A pair shares its weights, but wastes twice the rows.
+
+
+def tiles_for(grouped: Grouped, target: Target) -> Tiles:
+    groups, m = len(grouped.ends), grouped.m
+    expected = max(min(groups, m), cdiv(m, BLOCK_ROWS) + groups // 2)
+    tiles = choose_tiles(grouped.like_plain(1, expected * BLOCK_ROWS), target.sms, may_split=False)
+    return dataclasses.replace(tiles, cluster=2 if m >= _PAIRED_FROM * groups else 1, band=16)
+
+
+@functools.partial(jax.jit, static_argnames=("target", "tiles"))
+def solve(grouped: Grouped, target: Target, tiles: Tiles | None = None) -> list[jax.Array]:
+    tiles = tiles or tiles_for(grouped, target)
+    extra = grouped.extra(BLOCK_ROWS * tiles.cluster, tiles.band // tiles.cluster)
+    most = len(extra.table), cdiv(grouped.n, tiles.n)
+    schedule = Schedule.of(1, *most, 1, target.sms // tiles.cluster)
+    block, types = functools.partial(_Block, target=target), grouped.out_types()
+    results = sm90.launch(
+        block, "grouped_gemm", grouped.problem, types, tiles, target, extra, schedule
+    )
+    return [y[0, :, : grouped.n] for y in results]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block(sm90.Block):
+    target: Target
+    group: Index = 0  # Of the tile that is being stored.
+    end: Index = 0
+
+    def turns(self, with_zeros: bool = False) -> jax.Array:
+        total, workers = self.extra.counts[int(with_zeros)], self.schedule.workers
+        return div(total * self.schedule.columns - grid_index("worker") + workers - 1, workers)
+
+    def place(self, turn: jax.Array) -> tuple[jax.Array, ...]:
+        """The group, this thread block's first row, the group's end and the first column."""
+        index, cluster = turn * self.schedule.workers + grid_index("worker"), self.tiles.cluster
+        group, row, end, column = self.extra.locate(index, BLOCK_ROWS * cluster, self.tiles.n)
+        return (
+            group,
+            row + (lax.axis_index("cluster") * BLOCK_ROWS if cluster > 1 else 0),
+            end,
+            column,
+        )
+
+    def produce(self) -> None:
+        turns, gathers = self.turns(), self.extra.rows is not None
+        plgpu.set_max_registers(56 if gathers else 40, action="decrease")
+        pl.loop(0, turns)(lambda turn: self.fetch_tile(turn * self.k_steps, *self.place(turn)))
+        if gathers:
+            wait_for_gathers(self.target)
+            pl.loop(turns * self.k_steps - self.lag, turns * self.k_steps)(self.announce)
+        self.ring.drain(turns * self.k_steps)
+
+    @property
+    def lag(self) -> int:
+        """No barrier sees a gather land, so the producer waits for it, this many steps later."""
+        return self.tiles.stages - 2
+
+    def announce(self, step: jax.Array) -> None:
+        @pl.when(step >= 0)
+        def _() -> None:
+            for _ in range(sm90.CONSUMERS):
+                plgpu.barrier_arrive(self.ring.full.at[mod(step, self.tiles.stages)])
+
+    def fetch_tile(
+        self, first_step: Index, group: Index, row: Index, end: Index, column: Index
+    ) -> None:
+        problem, tiles, full = self.problem, self.tiles, self.ring.full
+        starts, tile = [row + i * MMA_ROWS for i in range(sm90.CONSUMERS)], row_tile(self.target)
+        if gathers := self.extra.rows is not None:  # Past the group's end, no row is read.
+            places = (start + tile.iota(0) for start in starts)
+            rows = [tile.load(self.extra.rows, jnp.where(p < end, p, -1), fill=-1) for p in places]
+
+        @pl.loop(0, self.k_steps)
+        def _(k: jax.Array) -> None:
+            slot = self.ring.claim(first_step + k)
+            landed = full.at[slot]
+            for i, w in enumerate(problem.outputs[0].weights):
+                start = column + i * self.extra.n
+                b = operands.panel_of(w, group, start, tiles.n, k, problem.transpose_b)
+                self.fetch_shared(b, self.b[slot, i].tma, slot)
+            for i, start in enumerate(starts):
+                panel = self.a[slot, i]
+                if gathers:
+                    where = problem.a, rows[i], k * tiles.k
+                    pl.when(start < end)(functools.partial(gather, *where, panel, self.target))
+                else:
+                    a = operands.panel_of(problem.a, 0, start, MMA_ROWS, k, k_last=True)
+                    copy = functools.partial(plgpu.copy_gmem_to_smem, a, panel.tma, landed)
+                    lax.cond(start < end, copy, functools.partial(plgpu.barrier_arrive, landed))
+            if gathers:
+                wait_for_gathers(self.target, but=self.lag)
+                self.announce(first_step + k - self.lag)
+
+    def consume(self, consumer: jax.Array) -> None:
+        turns = self.turns()
+        plgpu.set_max_registers(232 if self.extra.rows is None else 224, action="increase")
+
+        @pl.loop(0, turns)
+        def _(turn: jax.Array) -> None:
+            group, row, end, column = self.place(turn)
+            row, first_step = row + consumer * MMA_ROWS, turn * self.k_steps
+
+            def work() -> None:
+                products = self.products(first_step, consumer, row, column)
+                own = dataclasses.replace(self, group=group, end=end)
+                own.store(products, consumer, 0, row, 0, column)
+
+            def pass_on(k: jax.Array) -> None:
+                self.ring.wait(first_step + k)
+                self.ring.release(first_step + k)
+
+            # A consumer with no rows leaves the tensor cores to the other.
+            lax.cond(row < end, work, lambda: pl.loop(0, self.k_steps)(pass_on))
+
+        if self.extra.fills:
+            pl.loop(turns, self.turns(with_zeros=True))(functools.partial(self.fill, consumer))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def fill(self, consumer: jax.Array, turn: jax.Array) -> None:
+        (_, row, end, column), [result] = self.place(turn), self.results
+        zeros = mosaic.filled((MMA_ROWS, self.tiles.n), 0, WGMMA, result.dtype)
+        self.store_rows(zeros, result, (0, row + consumer * MMA_ROWS, column), end)
+
+    def finish(  # type: ignore[override]
+        self, parts: Sequence[jax.Array], _: Any, row: Index, *place: Any
+    ) -> jax.Array:
+        return self.extra.finish(self.group, parts, *place)
+
+    def store_panel(self, value: jax.Array, staging: Tile, result: Ref, where: sm90.Place) -> None:
+        """TMA cannot stop at a group's end, so its last rows go straight from registers."""
+        value = value.astype(result.dtype)
+        whole = functools.partial(super().store_panel, value, staging, result, where)
+        part = functools.partial(self.store_rows, value, result, where, self.end)
+        lax.cond(where[1] + MMA_ROWS <= self.end, whole, part)
+
+    def store_rows(self, value: jax.Array, result: Ref, where: sm90.Place, end: Index) -> None:
+        if not self.target.interpret:
+            return Window(result, where, end=end).store(value, TALL.sums, self.target)
+        _, top, column = where  # There a `Window` would rewrite the other consumer's rows too.
+
+        @pl.loop(top, jnp.minimum(top + MMA_ROWS, end))
+        def _(row: jax.Array) -> None:
+            columns = column + jnp.arange(value.shape[1])
+            result[0, row] = result[0, row].at[columns].set(value[row - top], mode="drop")
