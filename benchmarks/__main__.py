@@ -16,6 +16,7 @@ if __name__ == "__main__":
 
 from benchmarks.end_to_end import (
     classifiers,
+    experts,
     generation,
     http_serving,
     loading,
@@ -28,7 +29,7 @@ from benchmarks.end_to_end import (
 from benchmarks.harness import report
 from benchmarks.harness.result import Result
 from benchmarks.ops import dense as kernels
-from benchmarks.ops import gradients, paged, portable, quantized, scores, triton, vision
+from benchmarks.ops import gradients, grouped, paged, portable, quantized, scores, triton, vision
 from pallas_kernels.target import capability, current_target
 
 type _Cases = dict[str, Callable[[], Result]]
@@ -37,7 +38,7 @@ type _Cases = dict[str, Callable[[], Result]]
 def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
     on_gpu: _Cases = dict(training.cases()) | generation.cases() | serving.cases()
-    on_gpu |= http_serving.cases()
+    on_gpu |= http_serving.cases() | experts.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu |= {case.name: case.run for case in quantized.cases()}
     on_gpu |= {case.name: case.run for case in scores.cases()}
     on_gpu |= {case.name: case.run for case in vision.cases()}
-    on_gpu |= classifiers.cases() | portable.cases() | triton.cases()
+    on_gpu |= grouped.cases() | classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
     cases[soak.NAME] = soak.run
@@ -84,9 +85,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         both = [case.name for case in quantized.cases() if case.both]
         chosen[:] = [name for name in chosen if name not in both]
     if not importlib.util.find_spec("torch"):
-        message = "`train`, `quant`, `scores` and `portable` need PyTorch: install the bench extra"
+        message = "`train`, `quant`, `scores`, `grouped` and `portable` need the bench extra"
         int4 = [case.name for case in quantized.cases() if case.has_tinygemm]
-        leave_out((*in_groups("train", "scores", "portable"), *int4), message)
+        leave_out((*in_groups("train", "scores", "grouped", "portable"), *int4), message)
     if not importlib.util.find_spec("jax_triton"):
         leave_out(in_groups("triton"), "`triton` needs jax-triton: install the bench extra")
     try:

@@ -52,6 +52,14 @@ def config_of(name: str) -> LlamaConfig:
 LLAMA_1B, LLAMA_8B = config_of("llama-3.2-1b"), config_of("llama-3.1-8b")
 
 
+QWEN3_30B_SETTINGS = {
+    **_settings(Sizes(48, 2048, 6144, 32, 4, 128, 151_936, 40_960, tied=False), 48),
+    **{"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": True},
+    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+QWEN3_30B = family_of(_given := Settings(QWEN3_30B_SETTINGS, "Qwen3-30B-A3B")).config(_given)
+
+
 def shortened(config: LlamaConfig, layers: int) -> LlamaConfig:
     return dataclasses.replace(config, windows=config.windows[:layers])
 
@@ -68,6 +76,8 @@ def build(config: LlamaConfig) -> Llama:
 
 
 def settings(config: LlamaConfig) -> dict[str, object]:
+    if config == QWEN3_30B:
+        return QWEN3_30B_SETTINGS
     return _settings(config, len(config.windows))
 
 

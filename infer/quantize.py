@@ -21,6 +21,7 @@ from models.calibration import calibrate
 from models.checkpoint.lora import has_adapter
 from models.checkpoint.read import Checkpoint
 from models.checkpoint.write import copy_tokenizer, save_quantized
+from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
 
@@ -76,14 +77,14 @@ def _run(command: Command, scheme: Scheme, folder: Path) -> None:
     note(f"Quantizing {command.model} on {jax.devices()[0].device_kind}")
     keep_compiled_programs()
     checkpoint = Checkpoint.open(command.model, command.dtype, quantizing=True)
-    scheme = scheme.settled(linears(checkpoint.model).values())
+    scheme = scheme.settled((linears(checkpoint.model) | stacks(checkpoint.model)).values())
     if command.calibration:
         layers = calibrate(checkpoint, scheme, _windows(command, checkpoint))
         for _ in track(layers, "Calibrating", len(checkpoint.model.blocks())):
             pass
     else:
         checkpoint.read(scheme)
-    save_quantized(checkpoint, scheme, folder)
+    save_quantized(checkpoint, folder)
     copy_tokenizer([checkpoint.folder], folder)
     before = sum(file.stat().st_size for file in {t.file for t in checkpoint.stored.values()})
     after = (folder / "model.safetensors").stat().st_size

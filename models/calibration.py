@@ -3,6 +3,8 @@
 The same text runs through the dense model and through the one that is quantized so far. A weight
 first moves, by least squares, towards giving the dense model's outputs from the inputs that it
 will really get. Then it is rounded for those inputs by GPTQ.
+
+Experts are rounded to their nearest codes, since each sees too little of the text.
 """
 
 import functools
@@ -16,6 +18,7 @@ import numpy as np
 
 from models.checkpoint.read import Checkpoint
 from models.nn.dropout import NO_DROPOUT
+from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
 
@@ -52,6 +55,8 @@ def calibrate(checkpoint: Checkpoint, scheme: Scheme, windows: np.ndarray) -> It
                 w = _corrected(layers[name].matrix, moments, layers[name].transposed)
                 where = f"{name} of block {index}, calibrated in {checkpoint.dtype},"
                 scheme.apply(where, layers[name], w, checkpoint.dtype, moments.inputs)
+        for name, stack in stacks(block).items():
+            scheme.apply(f"{name} of block {index}", stack, stack.matrix, checkpoint.dtype)
         exact = tuple(_run(dense, x, shared) for x in exact)
         ours = tuple(_run(block, x, shared) for x in ours)
         yield

@@ -52,7 +52,10 @@ def tokens_per_second(engine: Engine, shift: int) -> float:
 
 
 def _throughput(config: LlamaConfig, name: str) -> Result:
-    ours = in_fresh_process(_ours, config)
+    return beside_vllm(name, config, in_fresh_process(_ours, config))
+
+
+def beside_vllm(name: str, config: LlamaConfig, ours: float) -> Result:
     if not importlib.util.find_spec("vllm"):
         return Result(name, "tokens/s", ours, {}, None)
     peer = in_fresh_process(_vllm, config)

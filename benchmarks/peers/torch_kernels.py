@@ -15,15 +15,15 @@ from torch.profiler import ProfilerActivity, profile
 
 from pallas_kernels.timing import PAST_L2, REST, ROUNDS, RUNS, WARM_UPS
 
-_normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 
 def int4(m: int, k: int, n: int, group_size: int) -> float:
     """With the best of its packings."""
-    x, tables = _normal(m, k), _normal(k // group_size, n, 2)
+    x, tables = normal(m, k), normal(k // group_size, n, 2)
     codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device="cuda")
     return min(
-        _microseconds(
+        microseconds(
             lambda w, scales: torch._weight_int4pack_mm(x, w, group_size, scales),
             [torch._convert_weight_to_int4pack(codes, inner_tiles), tables],
         )
@@ -43,7 +43,7 @@ def attention(*shapes: tuple[int, ...]) -> float:
         return torch.autograd.grad(out, inputs, cotangent) if cotangent else out
 
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return _microseconds(attend, [_normal(shape) for shape in shapes])
+        return microseconds(attend, [normal(shape) for shape in shapes])
 
 
 def flex(
@@ -52,7 +52,7 @@ def flex(
     """One of the cases of `ops.scores`, compiled. Making its block mask is not timed."""
     (_, seq, heads, _), compiled = q, torch.compile(flex_attention, dynamic=False)
     slopes = 2 ** (-8 * torch.arange(1, heads + 1, device="cuda") / heads)
-    biases = [_normal(heads, seq, seq).requires_grad_(backward)] if kind == "bias" else []
+    biases = [normal(heads, seq, seq).requires_grad_(backward)] if kind == "bias" else []
     shared = prefix if kind == "prefix-LM" else 0
     blocks = create_block_mask(lambda b, h, i, j: (j <= i) | (j < shared), None, None, seq, seq)
     change = {
@@ -67,10 +67,10 @@ def flex(
         out = compiled(*inputs, change, blocks, enable_gqa=True)
         return torch.autograd.grad(out, inputs + biases, cotangent) if backward else out
 
-    return _microseconds(attend, [_normal(shape) for shape in (q, q, kv, kv)])
+    return microseconds(attend, [normal(shape) for shape in (q, q, kv, kv)])
 
 
-def _microseconds(function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> float:
+def microseconds(function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> float:
     count, calls = PAST_L2 // sum(x.nbytes for x in operands) + 1, WARM_UPS + RUNS
     copies = itertools.cycle([[x.clone() for x in operands] for _ in range(count)])
     function(*operands)

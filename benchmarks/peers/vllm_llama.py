@@ -33,7 +33,8 @@ def tokens_per_second(
             dtype="bfloat16",
             max_model_len=4096,
             enable_prefix_caching=False,
-            gpu_memory_utilization=0.85,  # The parent process holds a CUDA context.
+            # The parent process holds a CUDA context.
+            gpu_memory_utilization=0.95 if config.experts else 0.85,
         )
         run([8] * len(counts))
         return run(counts)

@@ -13,9 +13,11 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from models.checkpoint import experts
 from models.files import hub
 from models.files.json_config import Settings
 from models.files.tensors import Expected, StoredTensor, check_tensors, list_tensors
+from models.nn.experts import stacks
 from models.nn.layers import Init, named
 from models.nn.linear import linears
 from models.quantization.config import parse_packing
@@ -42,6 +44,7 @@ class Checkpoint:
     dtype: jnp.dtype
     stored: dict[str, StoredTensor]  # By their names in the model.
     packing: Packing | None
+    sources: dict[str, experts.Source]  # Of the parameters that are stored otherwise.
 
     @classmethod
     def open(
@@ -66,22 +69,23 @@ class Checkpoint:
                 del stored[_HEAD]
             config = dataclasses.replace(config, tied=_HEAD not in stored)
         model = nnx.eval_shape(lambda: family.model(config, Init(dtype, nnx.Rngs(0))))
-        checkpoint = cls(folder, settings, family, model, dtype, stored, packing)
+        sources = experts.sources(model, family, stored, packing, dtype)
+        checkpoint = cls(folder, settings, family, model, dtype, stored, packing, sources)
         check_tensors(folder, "config.json", stored, checkpoint._expected())
         return checkpoint
 
     def tensor(self, name: str, dtype: Any = None) -> np.ndarray:
         """As the model holds it. A scale with an offset needs float32 to keep its bits."""
-        values = self.stored[name].read()
+        values = (self.sources.get(name) or self.stored[name]).read()
         if offset := self.family.offset(name):
             return values.astype(np.float32) + offset
         return values.astype(dtype or values.dtype, copy=False)
 
     def read(self, scheme: Scheme | None = None, only: str = "") -> LanguageModel:
         """Fills the parameters whose names match `only`, with few tensors on the host at a time."""
-        layers = linears(self.model)
+        layers, mixed = linears(self.model), stacks(self.model)
         parameters = {n: p for n, p in named_parameters(self.model).items() if re.match(only, n)}
-        scheme = scheme and scheme.settled(layers.values())
+        scheme = scheme and scheme.settled([*layers.values(), *mixed.values()])
         dense = []
         # The largest go first, so that their passing copies come while memory is still empty.
         for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
@@ -92,8 +96,10 @@ class Checkpoint:
                 found = {part: self.stored.get(f"{owner}.{part}") for part in parts}
                 tensors = {part: tensor.read() for part, tensor in found.items() if tensor}
                 packing.install(f"{self.folder}: {owner}", layer, tensors, self.dtype)
-            elif layer and scheme:
-                scheme.apply(name, layer, self.stored[name].read(), self.dtype)
+            elif name in self.sources and self.sources[name].is_packed:
+                parameters[name].set_value(self.sources[name].read())
+            elif scheme and kind == "weight" and (target := layer or mixed.get(owner)):
+                scheme.apply(name, target, self.tensor(name), self.dtype)
             else:
                 dense.append(name)
         for name, array in zip(dense, self._read_dense(dense), strict=True):
@@ -120,6 +126,9 @@ class Checkpoint:
 
     def _expected(self) -> dict[str, Expected]:
         expected = {name: Expected(p.shape) for name, p in named_parameters(self.model).items()}
+        for name, source in self.sources.items():
+            del expected[name]
+            expected |= source.tensors
         for name, layer in linears(self.model).items():
             if packing := self._packing_of(name):
                 del expected[f"{name}.weight"]

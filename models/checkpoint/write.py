@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+import pallas_kernels as pk
+from models.checkpoint import experts
 from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, Checkpoint, named_parameters
 from models.files import hub
 from models.files.json_config import Settings
 from models.files.new_folder import new_folder
 from models.files.tensors import write_tensors
+from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.quantization.config import CONFIG_KEYS
 from models.quantization.formats import CompressedTensors
-from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
 from models.text.families import family_of
 from models.text.gpt2 import GPT
@@ -34,17 +34,17 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, LanguageModel) or model.origin is None:
         raise TypeError(f"save takes a language model from load, not this {type(model).__name__}")
-    layers, packing = linears(model), _packing(model)
-    config = {k: v for k, v in model.origin.config.items() if k not in CONFIG_KEYS}
+    layers, config = linears(model), dict(model.origin.config)
+    for name, layer in layers.items():
+        if layer.lora_A is not None:
+            raise ValueError(f"cannot save {name}: an adapter cannot join quantized weights")
+        if layer.order is not None:
+            raise ValueError(f"cannot save {name}: its quantized inputs are reordered (desc_act)")
     weights = {name: p.get_value() for name, p in named_parameters(model).items()}
-    if isinstance(model, GPT) and not packing:  # `load` has transposed them.
-        weights |= {f"{name}.weight": y.matrix.T for name, y in layers.items() if y.transposed}
-    if packing:
-        config["quantization_config"] = packing.config()
-        for name in layers:
-            w = weights.pop(f"{name}.weight")
-            parts = packing.encode(w) | {"weight_scale": w.scales.T}  # The scales as they are.
-            weights |= {f"{name}.{part}": each for part, each in parts.items()}
+    if isinstance(model, GPT):  # `load` has transposed them.
+        turned = {name: y for name, y in layers.items() if y.transposed and not y.is_quantized}
+        weights |= {f"{name}.weight": y.matrix.T for name, y in turned.items()}
+    config = _with_packing(config, model)
     with new_folder(folder, "save the model in another folder") as partial:
         write(config, weights, partial)
         copy_tokenizer(model.origin.folders, partial)
@@ -59,35 +59,33 @@ def copy_tokenizer(sources: Sequence[Path], folder: Path) -> None:
                 shutil.copyfile(source / name, folder / name)
 
 
-def _packing(model: LanguageModel) -> CompressedTensors | None:
-    """The format that holds all of the model's linear layers, or None if they are dense."""
-    formats = set[CompressedTensors | None]()
-    for name, layer in linears(model).items():
-        if layer.lora_A is not None:
-            raise ValueError(f"cannot save {name}: an adapter cannot join quantized weights")
-        if layer.order is not None:
-            raise ValueError(f"cannot save {name}: its quantized inputs are reordered (desc_act)")
-        w = layer.matrix
-        formats.add(
-            CompressedTensors(w.bits, w.group_size, w.zero_points is None, packed=w.bits != "fp8")
-            if layer.is_quantized
-            else None
-        )
-    if len(formats) > 1:
+def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, Any]:
+    """With the `quantization_config` that describes all of the model's matmuls."""
+    mixed = [each.matrix for each in stacks(model).values()]
+    is_mxfp4 = bool(mixed) and all(getattr(w, "bits", None) == "fp4" for w in mixed)
+    matrices = [each.matrix for each in linears(model).values()] + ([] if is_mxfp4 else mixed)
+    formats = {isinstance(w, pk.Quantized) and CompressedTensors.holding(w) for w in matrices}
+    if len(formats) > 1 or (is_mxfp4 and any(formats)):
         raise ValueError("cannot save a model whose linear layers are not all quantized alike")
-    return formats.pop()
+    if is_mxfp4:
+        return dict(config)
+    plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    packing = formats.pop()
+    return plain | {"quantization_config": packing.config(bool(mixed))} if packing else plain
 
 
-def write(config: Mapping[str, Any], weights: Mapping[str, np.ndarray], folder: Path) -> None:
+def write(config: Mapping[str, Any], weights: Mapping[str, Any], folder: Path) -> None:
     """`config` is what config.json holds, and the weights are as in the model."""
     family = family_of(Settings(config, "config.json"))
     dtype = next(w for name, w in weights.items() if _EMBEDDING.search(name)).dtype.name
-    tensors = {
-        family.stored_name(name): (w - offset).astype(dtype)
-        if (offset := family.offset(name))
-        else w
-        for name, w in weights.items()
-    }
+    tensors: dict[str, Any] = {}
+    for name, w in experts.as_stored(family, weights):
+        if isinstance(w, pk.Quantized):
+            parts = CompressedTensors.holding(w).encode(w.codes, w.scales, w.zero_points)
+            tensors |= {f"{name.removesuffix('weight')}{part}": x for part, x in parts.items()}
+        else:
+            tensors[name] = (w - offset).astype(dtype) if (offset := family.offset(name)) else w
+    tensors = {family.stored_name(name): w for name, w in tensors.items()}
     write_tensors(folder / "model.safetensors", tensors)
     facts = {"tie_word_embeddings": "lm_head.weight" not in weights, FORMAT_KEY: FORMAT_VERSION}
     complete = {**config, **facts, "dtype": dtype, "torch_dtype": dtype}
@@ -95,11 +93,11 @@ def write(config: Mapping[str, Any], weights: Mapping[str, np.ndarray], folder: 
     (folder / "config.json").write_text(json.dumps(complete, indent=2) + "\n")
 
 
-def save_quantized(checkpoint: Checkpoint, scheme: Scheme, folder: Path) -> None:
+def save_quantized(checkpoint: Checkpoint, folder: Path) -> None:
     """Writes the model's quantized layers, and the checkpoint's other tensors as they were."""
-    packing, layers = CompressedTensors.of(scheme), linears(checkpoint.model)
-    replaced = {f"{name}.weight" for name in layers}
-    weights = {name: checkpoint.tensor(name) for name in checkpoint.stored if name not in replaced}
-    for name, layer in layers.items():
-        weights |= {f"{name}.{part}": each for part, each in packing.encode(layer.matrix).items()}
-    write({**checkpoint.settings.values, "quantization_config": packing.config()}, weights, folder)
+    weights = {name: p.get_value() for name, p in named_parameters(checkpoint.model).items()}
+    for name, w in weights.items():
+        weights[name] = (
+            w.astype("bfloat16") if isinstance(w, pk.Quantized) else checkpoint.tensor(name)
+        )
+    write(_with_packing(checkpoint.settings.values, checkpoint.model), weights, folder)

@@ -2,6 +2,7 @@
 
 from models.files.json_config import Settings, one_of
 from models.quantization.formats import Awq, CompressedTensors, Gptq, Packing
+from models.quantization.mxfp4 import Mxfp4
 from models.quantization.scheme import GROUP_SIZES
 
 CONFIG_KEYS = "quantization_config", "compression_config"  # The second is an older name.
@@ -13,6 +14,7 @@ def parse_packing(config: Settings) -> Packing | None:
         return None
     settings = config.section(key)
     parsers = {"gptq": _parse_gptq, "awq": _parse_awq, "compressed-tensors": _parse_compressed}
+    parsers["mxfp4"] = _parse_mxfp4
     method = settings.get("quant_method", str, "an unnamed method")
     if key == "compression_config":
         method = "compressed-tensors"
@@ -28,6 +30,10 @@ def _parse_gptq(settings: Settings) -> Packing:
     key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
     first = settings.choice(key, {"gptq": True, "gptq_v2": False}, "gptq")
     return Gptq(_bits(settings, "bits", 4, 8), _group_size(settings), first)
+
+
+def _parse_mxfp4(settings: Settings) -> Packing:
+    return Mxfp4()
 
 
 def _parse_awq(settings: Settings) -> Packing:

@@ -18,7 +18,6 @@ from jax.typing import DTypeLike
 import pallas_kernels as pk
 from models.files.tensors import FLOATS, Expected
 from models.nn.linear import Linear
-from models.quantization.scheme import Scheme
 
 type _Tensors = Mapping[str, Any]
 
@@ -71,11 +70,38 @@ class Packing:
                 raise ValueError(f"{where}.{self.group_index} does not give groups of equal size")
             layer.reorder(jnp.asarray(order))
         weight = _repack(self, dict(tensors), order, layer.inputs, layer.outputs, jnp.dtype(dtype))
-        if not jnp.isfinite(weight.scales).all():
-            raise ValueError(f"{where} has scales that are not finite in {jnp.dtype(dtype)}")
-        if weight.zero_points is not None and not weight.zero_points.any():
-            weight = dataclasses.replace(weight, zero_points=None)
-        layer.weight.set_value(weight)
+        layer.weight.set_value(checked(where, weight))
+
+    def stacked(
+        self, where: str, parts: list[_Tensors], k: int, n: int, dtype: Any
+    ) -> pk.Quantized:
+        """For experts: each part has their tensors stacked, and the parts' outputs lie in turn."""
+        usual = np.arange(k) // (self.group_size or k)
+        if not all((part.get(self.group_index, usual) == usual).all() for part in parts):
+            raise ValueError(f"{where}: experts with reordered inputs (desc_act) are not supported")
+        return checked(where, _repack_stack(self, parts, k, n, jnp.dtype(dtype)))
+
+
+def checked(where: str, weight: pk.Quantized) -> pk.Quantized:
+    """Drops zero points that are all zero."""
+    if not jnp.isfinite(weight.scales).all():
+        raise ValueError(f"{where} has scales that are not finite in {weight.dtype}")
+    if weight.zero_points is not None and not weight.zero_points.any():
+        return dataclasses.replace(weight, zero_points=None)
+    return weight
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
+def _repack_stack(
+    packing: Packing, parts: list[_Tensors], k: int, n: int, dtype: jnp.dtype
+) -> pk.Quantized:
+    def one(parts: list[_Tensors]) -> pk.Quantized:
+        decoded = (packing.decode(part, k, n) for part in parts)
+        codes, scales, zero_points = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *decoded)
+        scheme: Any = {"bits": packing.bits, "group_size": packing.group_size}
+        return pk.Quantized.from_codes(codes, scales.astype(dtype), zero_points, **scheme)
+
+    return jax.lax.map(one, parts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4, 5))
@@ -142,8 +168,8 @@ class CompressedTensors(Packing):
     marker, group_index = "weight_scale", "weight_g_idx"
 
     @classmethod
-    def of(cls, scheme: Scheme) -> "CompressedTensors":
-        return cls(scheme.bits, scheme.group_size, scheme.symmetric, packed=scheme.bits != "fp8")
+    def holding(cls, w: pk.Quantized) -> "CompressedTensors":
+        return cls(w.bits, w.group_size, w.zero_points is None, packed=w.bits != "fp8")
 
     def tensors(self, k: int, n: int) -> dict[str, Expected]:
         unused = Expected(None, (*FLOATS, "I8", "F8_E4M3"), optional=True)
@@ -167,21 +193,23 @@ class CompressedTensors(Packing):
         zero_points = None if self.symmetric else self.unpack(tensors["weight_zero_point"].T, n)
         return _Decoded(codes.T, scales.T, zero_points)
 
-    def encode(self, w: pk.Quantized) -> dict[str, np.ndarray]:
+    def encode(self, codes: Any, scales: Any, zero_points: Any) -> dict[str, np.ndarray]:
+        """From the parts of a `Quantized`."""
+
         def pack(codes: np.ndarray) -> np.ndarray:
             unsigned = (codes.astype(np.int32) + 2 ** (self.bits - 1)).astype(np.uint8)
             whole = np.pad(unsigned, ((0, 0), (0, -codes.shape[1] % (32 // self.bits))))
             paired = whole[:, ::2] | whole[:, 1::2] << 4 if self.bits == 4 else whole
             return np.ascontiguousarray(paired).view("<i4")
 
-        codes, tensors = np.asarray(w.codes.T), {"weight_scale": np.asarray(w.scales.T, "bfloat16")}
+        codes, tensors = np.asarray(codes).T, {"weight_scale": np.asarray(scales).T}
         if not self.packed:
             return tensors | {"weight": codes}
-        if w.zero_points is not None:
-            tensors["weight_zero_point"] = pack(np.asarray(w.zero_points)).T
+        if zero_points is not None:
+            tensors["weight_zero_point"] = pack(np.asarray(zero_points)).T
         return tensors | {"weight_packed": pack(codes), "weight_shape": np.array(codes.shape)}
 
-    def config(self) -> dict[str, Any]:
+    def config(self, has_experts: bool) -> dict[str, Any]:
         """For `quantization_config` in config.json."""
         form = "pack-quantized" if self.packed else "float-quantized"
         weights = {
@@ -198,5 +226,5 @@ class CompressedTensors(Packing):
             "config_groups": {
                 "group_0": {"targets": ["Linear"], "weights": weights, "format": form}
             },
-            "ignore": ["lm_head"],
+            "ignore": ["lm_head", *[r"re:.*\.(gate|router|router\.layer)$"] * has_experts],
         }

@@ -1,4 +1,4 @@
-"""How a model's linear layers are quantized. Embeddings, the head and the norms never are."""
+"""How a model's linear layers and experts are quantized. Its other weights never are."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
+from models.nn.experts import Stack
 from models.nn.linear import Linear
 from pallas_kernels.presets import SCHEMES
 
@@ -39,7 +40,7 @@ class Scheme:
     def bits(self) -> Any:
         return SCHEMES[self.name].bits
 
-    def settled(self, layers: Iterable[Linear]) -> "Scheme":
+    def settled(self, layers: Iterable[Linear | Stack]) -> "Scheme":
         """Gives int4 the largest groups that divide every layer's inputs, as other tools need."""
         if self.group_size or not (largest := SCHEMES[self.name].group_size):
             return self
@@ -48,7 +49,12 @@ class Scheme:
         return dataclasses.replace(self, group_size=next(fitting, min(GROUP_SIZES)))
 
     def apply(
-        self, name: str, layer: Linear, w: Any, dtype: DTypeLike, moments: jax.Array | None = None
+        self,
+        name: str,
+        layer: Linear | Stack,
+        w: Any,
+        dtype: DTypeLike,
+        moments: jax.Array | None = None,
     ) -> None:
         """Gives `layer` the quantized form of `w`, which is laid out as its dense weight."""
         quantized = _quantize(w, moments, self, layer.transposed, jnp.dtype(dtype))
@@ -61,6 +67,8 @@ class Scheme:
 def _quantize(
     w: jax.Array, moments: jax.Array | None, scheme: Scheme, transposed: bool, dtype: jnp.dtype
 ) -> pk.Quantized:
+    if w.ndim == 3:  # One expert at a time bounds the memory.
+        return jax.lax.map(lambda each: _quantize(each, None, scheme, transposed, dtype), w)
     # The scales are bfloat16 numbers in any dtype, so that a CPU's model is a GPU's too.
     quantized = pk.quantize(
         w.T if transposed else w,

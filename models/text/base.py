@@ -12,6 +12,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from models.nn.dropout import NO_DROPOUT, Dropout
+from models.nn.experts import Routing
 from models.nn.layers import Embedding, Norm
 from models.text.cache import Cache, LayerCache, Rows
 from models.text.rope import RopeConfig
@@ -59,17 +60,22 @@ class LanguageModel(nnx.Module):
 
         With `remat`, the backward pass stores only each layer's input, and recomputes the rest.
         """
-        tokens = jnp.asarray(tokens)
+        return self._through_layers(jnp.asarray(tokens), dropout, remat)[0]
+
+    def _through_layers(
+        self, tokens: jax.Array, dropout: Dropout, remat: bool
+    ) -> tuple[jax.Array, list[Routing]]:
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers [batch, seq], not {jax.typeof(tokens)}")
         if tokens.shape[1] > self.context:
             raise ValueError(f"{tokens.shape[1]} tokens exceed the context of {self.context}")
         x, shared = self.embed(tokens, jnp.arange(tokens.shape[1]))
-        x = dropout.at(0)(x)
+        x, routings = dropout.at(0)(x), []
         for i, block in enumerate(self.blocks()):
             run = functools.partial(block, cache=None, dropout=dropout.at(1 + i))
-            x, _ = (jax.checkpoint(run) if remat else run)(x, *shared)
-        return scaled(x, self.stream_scale)
+            x, _, *routing = (jax.checkpoint(run) if remat else run)(x, *shared)
+            routings += routing
+        return scaled(x, self.stream_scale), routings
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to `hidden[..., rows, width]`, giving float32."""
@@ -89,11 +95,16 @@ class LanguageModel(nnx.Module):
 
         `labels[i, j]` is the token that should follow `tokens[i, j]`, or -100 to leave it out.
         """
+        return self.loss_and_routings(tokens, labels, dropout, remat)[0]
+
+    def loss_and_routings(
+        self, tokens: ArrayLike, labels: ArrayLike, dropout: Dropout, remat: bool
+    ) -> tuple[jax.Array, list[Routing]]:
+        """With how each layer of experts has shared out the tokens."""
         norm, head = self.head()
-        hidden = self.hidden_states(tokens, dropout=dropout, remat=remat)
-        return head.loss(
-            scaled(norm(hidden), self.logit_scale), jnp.asarray(labels), self.logit_softcap
-        )
+        hidden, routings = self._through_layers(jnp.asarray(tokens), dropout, remat)
+        rows = scaled(norm(hidden), self.logit_scale)
+        return head.loss(rows, jnp.asarray(labels), self.logit_softcap), routings
 
     def new_cache(self, pages: int) -> Cache:
         sizes, dtype = (self.config.kv_heads, self.config.head_dim), self.head()[1].weight.dtype
@@ -115,7 +126,7 @@ class LanguageModel(nnx.Module):
 
         @jax.jit  # So that layers which are alike are traced and lowered once.
         def run(block: Any, x: jax.Array, shared: Any, cache: LayerCache) -> Any:
-            return block(x, *shared, cache=cache, dropout=NO_DROPOUT)
+            return block(x, *shared, cache=cache, dropout=NO_DROPOUT)[:2]
 
         (x, shared), new_cache = self.embed(tokens, positions, horizons), []
         for block, layer_cache in zip(self.blocks(), cache, strict=True):
@@ -130,7 +141,7 @@ class LanguageModel(nnx.Module):
         raise NotImplementedError
 
     def blocks(self) -> Sequence[Any]:
-        """Modules that take `(x, *shared, cache, dropout)`, and return x and their new cache."""
+        """Modules from `(x, *shared, cache, dropout)` to x, their new cache and any `Routing`."""
         raise NotImplementedError
 
     def head(self) -> tuple[Norm, Embedding]:

@@ -8,6 +8,7 @@ from flax import nnx
 
 import pallas_kernels as pk
 from models.nn.dropout import Dropout
+from models.nn.experts import Mixture
 from models.nn.layers import Embedding, Init, RMSNorm
 from models.nn.linear import ACTIVATE, Linear, fusable
 from models.text.base import LanguageModel, scaled
@@ -26,6 +27,7 @@ class Attention(nnx.Module):
             self.k_proj = Linear(config.width, kv_width, init, config.qkv_bias)
             self.v_proj = Linear(config.width, kv_width, init, config.qkv_bias)
         self.o_proj = Linear(q_width, config.width, init, config.output_bias)
+        self.sinks = init.full(config.heads, 0) if config.attention_sinks else None
         if config.qk_norm:
             by_head = config.qk_norm == "head"
             self.q_norm = RMSNorm(config.head_dim if by_head else q_width, config.eps, init)
@@ -47,6 +49,7 @@ class Attention(nnx.Module):
             q, k = pk.rotate_qk(q, k, rope, norm=(*scales, config.eps))
         scale = config.attention_scale or config.head_dim**-0.5
         options: Any = {"window": self.window, "scale": scale, "softcap": config.attention_softcap}
+        options["sinks"] = None if self.sinks is None else self.sinks[...]
         heads, cache = attend((q, k, v), cache, dropout, **options)
         return heads, x, cache
 
@@ -121,15 +124,23 @@ class Layer(nnx.Module):
         self.self_attn = Attention(config, window, init)
         self.attention_output_norm = norm(config.post_norms, config.eps)
         self.post_attention_layernorm = norm(config.pre_norms, stream_eps)
-        self.mlp = MLP(config, init)
+        self.mlp: MLP | Mixture
+        if config.experts and index not in config.experts.dense_layers:
+            self.mlp = Mixture(config.width, config.experts, config.activation, init)
+        else:
+            self.mlp = MLP(config, init)
         self.mlp_output_norm = norm(config.post_norms, config.eps)
 
     def __call__(
         self, x: jax.Array, *ropes: pk.Rope, cache: LayerCache | None, dropout: Dropout
-    ) -> tuple[jax.Array, LayerCache | None]:
+    ) -> tuple[Any, ...]:
         rope = None if self.rope is None else ropes[self.rope]
         heads, x, cache = self.self_attn(x, self.input_layernorm, rope, cache, dropout.at(0))
         x = _joined(heads, self.self_attn.o_proj, self.attention_output_norm, x, dropout.at(1))
+        if isinstance(self.mlp, Mixture):
+            assert self.post_attention_layernorm
+            y, routing = self.mlp(x, self.post_attention_layernorm, None if dropout.rate else x)
+            return x + dropout.at(2)(y) if dropout.rate else y, cache, routing
         hidden, x = self.mlp(x, self.post_attention_layernorm)
         return _joined(hidden, self.mlp.down_proj, self.mlp_output_norm, x, dropout.at(2)), cache
 

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 import pallas_kernels as pk
+from models.nn.experts import ExpertsConfig
 from models.text.rope import RopeConfig
 
 
@@ -23,6 +24,7 @@ class LlamaConfig:
     no_rope_layers: tuple[int, ...] = ()
     eps: float = 1e-6
     activation: pk.Activation = "silu"
+    experts: ExpertsConfig | None = None  # They need `pre_norms`, and no `post_norms`.
 
     qkv_bias: bool = False
     output_bias: bool = False
@@ -35,6 +37,7 @@ class LlamaConfig:
 
     attention_scale: float | None = None  # By default `head_dim ** -0.5`.
     attention_softcap: float | None = None
+    attention_sinks: bool = False
     embedding_scale: float = 1
     branch_scale: float = 1  # It needs `pre_norms`.
     logit_scale: float = 1

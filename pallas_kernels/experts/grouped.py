@@ -39,7 +39,8 @@ def forward(layer: Layer, target: Target, keeps: bool = True) -> tuple[jax.Array
 @functools.partial(jax.jit, static_argnames="target")
 def backward(saved: _Saved, cotangent: jax.Array, target: Target) -> tuple[Layer]:
     (layer, order, kept), dtype = saved, cotangent.dtype
-    ends, d_layer = order.ends, dict[str, Any].fromkeys(("chosen", "gate_up", "down", "bias"))
+    ends = order.ends
+    d_layer: Any = dict.fromkeys(("chosen", "gate_up", "down", "bias"))
 
     def in_order(x: jax.Array) -> jax.Array:
         return combine(x, order.tokens[:, None], None, None, target)

@@ -133,10 +133,10 @@ def _checked_weights(op: str, x: jax.Array, gate_up: Any, down: Any) -> tuple[in
         raise TypeError(f"{op}: gate_up and down must both be dense, or quantized with axis=-2")
     if not x.ndim or down.ndim != 3 or not down.size:
         raise ValueError(f"{op}: x must be [..., width], and down a stack, not {down.shape}")
-    turn = slice(None, None, 1 if None in axes else -1)
-    experts, hidden, width = down.shape[0], down.shape[1:][turn][1], x.shape[-1]
-    check_shape(op, "down", down, (experts, *(width, hidden)[turn]))
-    check_shape(op, "gate_up", gate_up, (experts, *(2 * hidden, width)[turn]))
+    is_dense, width = None in axes, x.shape[-1]
+    experts, hidden = down.shape[0], down.shape[2 if is_dense else 1]
+    for name, w, k, n in ("down", down, hidden, width), ("gate_up", gate_up, width, 2 * hidden):
+        check_shape(op, name, w, (experts, n, k) if is_dense else (experts, k, n))
     return experts, hidden
 
 
@@ -175,7 +175,7 @@ def _dispatched(
         return gemv.solve(layer, *jax.tree.leaves(scale), eps=eps, target=target)
 
     def forward(layer: Layer, scale: Any, target: Target) -> Any:
-        kernels = "interpret" if target.interpret else "pallas"
+        kernels: Implementation = "interpret" if target.interpret else "pallas"
         return jax.vjp(functools.partial(by_groups, implementation=kernels), layer, scale)
 
     def plain(layer: Layer, scale: Any) -> jax.Array:

@@ -17,7 +17,7 @@ class Gate:
     activation: Activation = "silu"
     limit: float | None = None  # With it, the gate is gpt-oss's.
 
-    def __call__(self, gate: jax.Array, up: jax.Array, in_kernel: bool = True) -> jax.Array:
+    def __call__(self, gate: jax.Array, up: jax.Array, *, in_kernel: bool = True) -> jax.Array:
         formula = functools.partial(formulas.activate, self.activation)
         activate = formula if in_kernel else ACTIVATIONS[self.activation]
         if self.limit is None:

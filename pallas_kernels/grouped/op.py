@@ -1,6 +1,7 @@
 """`grouped_matmul`: its contract, argument checks, dispatch and VJP."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,11 +10,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
-from pallas_kernels.grouped import select
-from pallas_kernels.grouped.problem import Grouped, running_sum, starts_of
+from pallas_kernels.grouped import reference, select
+from pallas_kernels.grouped.problem import Grouped, running_sum
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.quant.quantized import Quantized
-from pallas_kernels.quant.reference import dequantize
 from pallas_kernels.shapes import check_same_float_dtype, checked_integers
 from pallas_kernels.sharding import over_batch
 from pallas_kernels.target import Target
@@ -56,14 +56,6 @@ def grouped_matmul(
     if not x.size or not w.size:
         return jnp.zeros((len(x), w.shape[1 if transpose_w else 2]), out_dtype)
 
-    def reference(grouped: Grouped) -> jax.Array:
-        dense = lax.stop_gradient(dequantize(grouped.w)) if is_packed else grouped.w
-        sizes, wide = grouped.ends - starts_of(grouped.ends), jnp.promote_types(x.dtype, "float32")
-        product = lax.ragged_dot(
-            grouped.x, dense.mT if transpose_w else dense, sizes, precision, wide
-        )
-        return product.astype(out_dtype)
-
     def multiply(x: jax.Array, w: Any, sizes: jax.Array) -> jax.Array:
         sizes = jnp.clip(sizes, 0, len(x))
         if len(x) * len(sizes) < 2**31:
@@ -75,7 +67,8 @@ def grouped_matmul(
         design = "grouped weight-only mma GEMM" if is_packed else "grouped persistent GEMM"
         portable = None if is_packed else "grouped mma GEMM"
         kernel = Kernel(_run, design, obstacle, portable_design=portable, vjp=(_forward, _backward))
-        return dispatch(op, implementation, kernel, reference, (grouped,), {"x": x, "w": w})
+        plain = functools.partial(reference.solve, precision=precision)
+        return dispatch(op, implementation, kernel, plain, (grouped,), {"x": x, "w": w})
 
     return over_batch(multiply, x, w, sizes, batched=(False, False, False))
 

@@ -87,10 +87,11 @@ class _Block(sm90.Block):
         return self.tiles.stages - 2
 
     def announce(self, step: jax.Array) -> None:
-        @pl.when(step >= 0)
-        def _() -> None:
+        def arrive() -> None:
             for _ in range(sm90.CONSUMERS):
                 plgpu.barrier_arrive(self.ring.full.at[mod(step, self.tiles.stages)])
+
+        pl.when(step >= 0)(arrive)
 
     def fetch_tile(
         self, first_step: Index, group: Index, row: Index, end: Index, column: Index
@@ -167,7 +168,7 @@ class _Block(sm90.Block):
     def store_rows(self, value: jax.Array, result: Ref, where: sm90.Place, end: Index) -> None:
         if not self.target.interpret:
             return Window(result, where, end=end).store(value, TALL.sums, self.target)
-        _, top, column = where  # There a `Window` would rewrite the other consumer's rows too.
+        top, column = where[1:]  # There a `Window` would rewrite the other consumer's rows too.
 
         @pl.loop(top, jnp.minimum(top + MMA_ROWS, end))
         def _(row: jax.Array) -> None:

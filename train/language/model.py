@@ -19,7 +19,7 @@ from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
 from train.trainer.settings import check_choice, check_range
 
-_BRANCH_ENDS = "c_proj.weight", "o_proj.weight", "down_proj.weight"
+_BRANCH_ENDS = "c_proj.weight", "o_proj.weight", "down_proj.weight", "down.weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,10 @@ class Model:
       context: Tokens in each training sequence.
       dropout: On the embeddings, the attention weights and each residual branch.
       quantize: int8, int4 or fp8, to round the pretrained weights under a LoRA adapter.
+      experts: For llama: above 0, each MLP is a mixture of this many, as in Mixtral.
+      experts_per_token: How many of them each token goes to.
+      balancing: The weight of the loss that evens out the experts' load. By default 0.01 for a new
+        model, and 0 for a pretrained one.
     """
 
     pretrained: str = ""
@@ -49,6 +53,13 @@ class Model:
     context: int = 128
     dropout: float = 0.0
     quantize: str | None = None
+    experts: int = 0
+    experts_per_token: int = 2
+    balancing: float | None = None
+
+    @property
+    def settled_balancing(self) -> float:
+        return (0 if self.pretrained else 0.01) if self.balancing is None else self.balancing
 
     @property
     def scheme(self) -> Scheme | None:
@@ -62,6 +73,12 @@ class Model:
         check_range(self, "model.", 1, 2**17, "heads", "kv_heads", "width", "mlp_width")
         check_range(self, "model.", 2, 2**24, "context")
         check_range(self, "model.", 0, 1, "dropout")
+        check_range(self, "model.", 0, 1025, "experts")
+        check_range(self, "model.", 0, 100, "balancing")
+        if self.experts and not self.pretrained:
+            check_range(self, "model.", 1, min(self.experts, 64) + 1, "experts_per_token")
+            if self.family.lower() != "llama":
+                raise ValueError("model.experts needs model.family llama")
         if self.width % self.heads:
             raise ValueError(f"model.width {self.width} is no multiple of model.heads {self.heads}")
         if self.family.lower() == "gpt2" and self.kv_heads not in (None, self.heads):
@@ -120,7 +137,7 @@ class Model:
         }
 
     def _llama(self) -> dict[str, Any]:
-        return {
+        plain = {
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
             "num_hidden_layers": self.layers,
@@ -129,4 +146,13 @@ class Model:
             "hidden_size": self.width,
             "intermediate_size": self.mlp_width or 64 * math.ceil(self.width * 8 / 3 / 64),
             "max_position_embeddings": self.context,
+        }
+        if not self.experts:
+            return plain
+        return plain | {
+            "model_type": "mixtral",
+            "architectures": ["MixtralForCausalLM"],
+            "num_local_experts": self.experts,
+            "num_experts_per_tok": self.experts_per_token,
+            "rope_theta": 10_000.0,
         }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from models.checkpoint.lora import save_adapter
@@ -14,6 +15,8 @@ from models.checkpoint.read import named_parameters
 from models.checkpoint.write import write
 from models.files.tensors import checksum
 from models.nn.dropout import NO_DROPOUT, Dropout
+from models.nn.experts import Mixture, Routing
+from models.nn.layers import named
 from models.nn.linear import linears
 from models.text.base import LanguageModel
 from train.language.corpus import Corpus
@@ -45,9 +48,13 @@ def next_token_task(
     def loss(weights: Weights, windows: jax.Array, key: Any) -> tuple[jax.Array, Notes]:
         model = with_weights(outline, named_parameters, weights)
         dropout = NO_DROPOUT if key is None else Dropout(settings.dropout, key)
-        return model.loss(
-            windows[:, :-1], windows[:, 1:], dropout=dropout, remat=run.remat
-        ), Notes()
+        entropy, routings = model.loss_and_routings(
+            windows[:, :-1], windows[:, 1:], dropout, run.remat
+        )
+        if not routings:
+            return entropy, Notes()
+        metrics = {"loss": entropy, **_routing_metrics(routings)}
+        return entropy + settings.settled_balancing * metrics["balancing_loss"], Notes(metrics)
 
     def export(weights: Mapping[str, np.ndarray], folder: Path) -> None:
         if lora.rank:
@@ -75,6 +82,16 @@ def next_token_task(
     )
 
 
+def _routing_metrics(routings: list[Routing]) -> dict[str, jax.Array]:
+    """The loads are of the busiest and idlest expert of any layer. Even ones would be 1."""
+    loads = jnp.stack([each.load * len(each.load) for each in routings])
+    return {
+        "balancing_loss": jnp.stack([each.imbalance for each in routings]).mean(),
+        "expert_load_max": loads.max(),
+        "expert_load_min": loads.min(),
+    }
+
+
 def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
     """The usual count for MFU: six for each multiplied weight, and attention without its mask.
 
@@ -82,6 +99,10 @@ def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
     """
     layers, parameters = linears(model), named_parameters(model)
     own = model.head()[1].weight.size + sum(y.inputs * y.outputs for y in layers.values())
+    for each in named(model, Mixture).values():
+        own += (
+            each.router.weight.size + each.config.chosen * 3 * each.down.inputs * each.down.outputs
+        )
     factors = sum(p.size for name, p in parameters.items() if ".lora_" in name)
     attended = sum(
         y.inputs for name, y in layers.items() if name.endswith(("attn.c_proj", "o_proj"))

@@ -1,7 +1,7 @@
 """The kinds of checkpoint that open, by their `model_type`."""
 
 from models.files.json_config import Settings
-from models.text.families import gemma, gpt2, granite, llama, olmo2, phi3, qwen, smollm3
+from models.text.families import gemma, gpt2, gpt_oss, granite, llama, olmo2, phi3, qwen, smollm3
 from models.text.families.family import Family
 
 _FAMILIES = {
@@ -17,6 +17,10 @@ _FAMILIES = {
     "smollm3": smollm3.SMOLLM3,
     "olmo2": olmo2.OLMO2,
     "granite": granite.GRANITE,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "mixtral": llama.MIXTRAL,
+    "granitemoe": granite.GRANITE_MOE,
+    "gpt_oss": gpt_oss.GPT_OSS,
     "gpt2": gpt2.GPT2,
 }
 

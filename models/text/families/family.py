@@ -3,13 +3,16 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from models.files.json_config import Settings
+from models.nn.experts import ExpertsConfig
 from models.nn.layers import ACTIVATIONS, MAX_LAYERS
 from models.text.llama import Llama
 from models.text.llama_config import LlamaConfig
 from models.text.rope import ORIGINAL, RopeConfig
+
+_MOST_EXPERTS, _MOST_CHOSEN = 1024, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Family:
     norm_offset: float = 0  # Added to the stored scale of each norm.
     text_part: Callable[[Settings], Settings] = lambda settings: settings  # Of config.json.
     model: Any = Llama
+    # How it writes its experts: see `models.checkpoint.experts`.
+    experts: Literal["separate", "numbered", "granite", "interleaved"] = "separate"
 
     def config(self, settings: Settings) -> Any:
         settings.refuse("use_bidirectional_attention", "add_cross_attention", "per_layer_config")
@@ -95,6 +100,16 @@ def biases(settings: Settings, mlp: bool = False) -> dict[str, Any]:
     return {"qkv_bias": attention, "output_bias": attention, "mlp_bias": mlp}
 
 
+def experts(
+    settings: Settings, width_key: str = "intermediate_size", **others: Any
+) -> ExpertsConfig:
+    """transformers takes either name for their number."""
+    key = "num_experts" if settings.values.get("num_experts") else "num_local_experts"
+    count = settings.positive(key, int, most=_MOST_EXPERTS)
+    chosen = settings.positive("num_experts_per_tok", int, most=min(count, _MOST_CHOSEN))
+    return ExpertsConfig(count, chosen, settings.positive(width_key, int), **others)
+
+
 def optional[T: (int, float)](settings: Settings, key: str, kind: type[T]) -> T | None:
     return None if settings.values.get(key) is None else settings.positive(key, kind)
 
@@ -112,11 +127,11 @@ def windows(settings: Settings, sliding: Iterable[bool]) -> tuple[int | None, ..
     return tuple(by_kind[kind] for kind in kinds)
 
 
-def rope_settings(settings: Settings) -> Settings:
+def rope_settings(settings: Settings, theta: float = 10_000.0) -> Settings:
     """transformers 5 saves `rope_parameters`. 4 saves `rope_scaling`, and the rest beside it."""
     key = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
     own, beside = settings.section(key), settings.values
     values = {key: beside.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    values["rope_theta"] = values["rope_theta"] or 10_000.0
+    values["rope_theta"] = values["rope_theta"] or theta
     values |= {**own.values, ORIGINAL: beside.get(ORIGINAL) or own.values.get(ORIGINAL)}
     return Settings(values, own.source)

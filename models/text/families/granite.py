@@ -1,7 +1,9 @@
-"""Granite: Llama with four multipliers."""
+"""Granite: Llama with four multipliers, and perhaps experts."""
+
+import dataclasses
 
 from models.files.json_config import Settings
-from models.text.families.family import Family, biases, decoder
+from models.text.families.family import Family, biases, decoder, experts
 from models.text.llama_config import LlamaConfig
 
 
@@ -16,4 +18,14 @@ def _granite(settings: Settings) -> LlamaConfig:
     )
 
 
+def _granite_moe(settings: Settings) -> LlamaConfig:
+    return dataclasses.replace(_granite(settings), experts=experts(settings))
+
+
 GRANITE = Family(_granite, {"max_position_embeddings": 2048})
+GRANITE_MOE = Family(
+    _granite_moe,
+    {**GRANITE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
+    {"block_sparse_moe": "mlp"},
+    experts="granite",
+)

@@ -1,0 +1,60 @@
+"""Qwen3-30B-A3B's shapes with random weights: decoding at batch 1, and the mixed workload."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+import pallas_kernels as pk
+from benchmarks import random_llama
+from benchmarks.end_to_end import generation, serving
+from benchmarks.harness.isolation import in_fresh_process
+from benchmarks.harness.result import Result
+from benchmarks.random_llama import QWEN3_30B
+from infer import Engine
+from models.nn.experts import stacks
+from models.nn.linear import linears
+from models.quantization.scheme import Scheme
+from models.text.llama import Llama
+
+_JOB = generation.Job(QWEN3_30B)
+_NAME = "experts Qwen3-30B-A3B"
+
+
+def cases() -> dict[str, Callable[[], Result]]:
+    rates = functools.cache(functools.partial(in_fresh_process, measure))
+
+    def dense(name: str) -> Result:
+        return Result(name, "tokens/s", rates(False)["one"], {}, None)
+
+    def packed(name: str) -> Result:
+        ours, peer = rates(True)["one"], rates(False)["one"]
+        return Result(name, "tokens/s", ours, {"bfloat16": peer}, ours / peer)
+
+    def mixed(name: str) -> Result:
+        return serving.beside_vllm(name, QWEN3_30B, rates(False)["mixed"])
+
+    runs = {_NAME: dense, f"{_NAME} int4": packed, f"{_NAME}, mixed workload": mixed}
+    return {name: functools.partial(run, name) for name, run in runs.items()}
+
+
+def build(layers: int, int4: bool) -> Llama:
+    model = random_llama.build(random_llama.shortened(QWEN3_30B, layers))
+    if int4:
+        for name, layer in (linears(model) | stacks(model)).items():
+            Scheme("int4", 128).apply(name, layer, layer.matrix, jnp.bfloat16)
+    return model
+
+
+def measure(int4: bool) -> dict[str, float]:
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # The weights are 72% of an H100.
+    generation.check(build(1, int4), _JOB)
+    tokenizer, shifts = random_llama.numbered_words(QWEN3_30B.vocabulary), itertools.count()
+    engine = Engine(build(len(QWEN3_30B.windows), int4), tokenizer)
+    runs = {"one": lambda: _JOB.tokens_per_second(engine)}
+    if not int4:
+        runs["mixed"] = lambda: serving.tokens_per_second(engine, next(shifts))
+    with pk.use_implementation("pallas"):
+        return generation.medians(runs)
