@@ -1,7 +1,7 @@
 """A layer of experts as two grouped GEMMs, with its VJP.
 
-The backward pass keeps only the gate and what it multiplies. A share's gradient is a dot product
-either after the second GEMM or before it, and before it the rows are narrower and already there.
+The second GEMM's rows are not kept. A share's gradient is a dot product either after that GEMM or
+before it, and before it the rows are narrower.
 """
 
 import dataclasses
@@ -10,7 +10,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from pallas_kernels.experts import gate_gradient
 from pallas_kernels.experts.combine import combine
 from pallas_kernels.experts.order import Order, order_of
 from pallas_kernels.experts.reference import Layer
@@ -29,9 +31,10 @@ def run(layer: Layer, target: Target) -> jax.Array:
 def forward(layer: Layer, target: Target, keeps: bool = True) -> tuple[jax.Array, _Saved]:
     order = order_of(layer.chosen, layer.experts)
     common = order.ends, layer.x.dtype, not layer.is_packed
-    fused: dict[str, Any] = {"gate": layer.gate, "bias": layer.bias, "keeps": keeps}
-    hidden, *kept = solve(Grouped(layer.x, layer.gate_up, *common, order.tokens, **fused), target)
-    [rows] = solve(Grouped(hidden, layer.down, *common), target)
+    halves = keeps * (1 if layer.gate.divides(layer.x.dtype) else 2)
+    fused: dict[str, Any] = {"gate": layer.gate, "bias": layer.bias, "keeps": halves}
+    kept = solve(Grouped(layer.x, layer.gate_up, *common, order.tokens, **fused), target)
+    [rows] = solve(Grouped(kept[0], layer.down, *common), target)
     result = combine(rows, order.places, layer.shares, layer.residual, target)
     return result, (layer, order, kept)
 
@@ -42,24 +45,24 @@ def backward(saved: _Saved, cotangent: jax.Array, target: Target) -> tuple[Layer
     ends = order.ends
     d_layer: Any = dict.fromkeys(("chosen", "gate_up", "down", "bias"))
 
-    def in_order(x: jax.Array) -> jax.Array:
-        return combine(x, order.tokens[:, None], None, None, target)
+    shares, tokens = layer.shares.ravel()[order.choices], order.tokens[:, None]
 
-    d_rows = in_order(cotangent)
-    d_hidden = input_gradient(d_rows, layer.down, True, ends, False, target).astype(jnp.float32)
-    shares = layer.shares.ravel()[order.choices][:, None]
-    gate = functools.partial(layer.gate, in_kernel=False)
-    hidden, through_gate = jax.vjp(gate, *(each.astype(jnp.float32) for each in kept))
-    d_shares = (d_hidden * hidden).sum(axis=1).at[order.places].get(mode="fill", fill_value=0)
-    d_both = jnp.concatenate([each.astype(dtype) for each in through_gate(d_hidden * shares)], 1)
-
+    # The barriers let only one array of wide rows, which has each token k times, exist at a time.
     if not layer.is_packed:
-        d_layer["down"] = weight_gradient(d_rows, (hidden * shares).astype(dtype), ends, target)
-        d_layer["gate_up"] = weight_gradient(d_both, in_order(layer.x), ends, target)
+        d_rows = combine(cotangent, tokens, shares[:, None], None, target)
+        d_down = weight_gradient(d_rows, kept[0], ends, target)
+        d_layer["down"], ends = lax.optimization_barrier((d_down, ends))
+    d_hidden = input_gradient(cotangent, layer.down, True, ends, target, rows=order.tokens)
+    d_both, d_shares = gate_gradient.pull_back(d_hidden, kept, shares, layer.gate, target)
+    d_shares = d_shares.at[order.places].get(mode="fill", fill_value=0)
+    d_rows = input_gradient(d_both, layer.gate_up, True, ends, target)
+    d_x = combine(d_rows, order.places, None, None, target)
+    if not layer.is_packed:
+        d_x, tokens = lax.optimization_barrier((d_x, tokens))
+        rows = combine(layer.x, tokens, None, None, target)
+        d_layer["gate_up"] = weight_gradient(d_both, rows, ends, target)
     if layer.bias is not None:
         sums = weight_gradient(jnp.ones((len(d_both), 8), dtype), d_both, ends, target)
         d_layer["bias"] = sums[:, 0].astype(layer.bias.dtype)
-    d_x = input_gradient(d_both, layer.gate_up, True, ends, False, target)
-    d_x = combine(d_x, order.places, None, None, target)
     d_residual = None if layer.residual is None else cotangent
     return (dataclasses.replace(layer, x=d_x, shares=d_shares, residual=d_residual, **d_layer),)

@@ -44,16 +44,24 @@ def choose_experts(
 
     def forward(logits: jax.Array, target: Target) -> Any:
         chosen, shares = run(logits, target=target)
-        return (chosen, shares), (logits, chosen)
+        return (chosen, shares), (logits, chosen, shares)
 
     def backward(saved: Any, cotangents: Any, target: Target) -> Any:
-        shares = functools.partial(reference.shares_of, chosen=saved[1], normalize=normalize)
-        return jax.vjp(shares, saved[0])[1](cotangents[1])
+        (logits, chosen, shares), columns = saved, jnp.arange(experts)
+        parts = cotangents[1] * shares
+        total = parts.sum(axis=1, keepdims=True)
+        own, rest = (
+            (parts - total * shares, 0) if normalize else (parts, total * jax.nn.softmax(logits))
+        )
+        return (
+            sum(jnp.where(chosen[:, j, None] == columns, own[:, j, None], 0) for j in range(k))
+            - rest,
+        )
 
     def choose(logits: jax.Array) -> Any:
         many = experts > router.MOST_EXPERTS
         obstacle = f"the kernel takes up to {router.MOST_EXPERTS} experts" if many else None
-        kernel = Kernel(run, "ranks by counting", obstacle, vjp=(forward, backward))
+        kernel = Kernel(run, "rows in registers", obstacle, vjp=(forward, backward))
         rows = logits.reshape(-1, experts).astype(jnp.float32)
         results = dispatch(op, implementation, kernel, plain, (rows,), {"logits": logits})
         return tuple(each.reshape(*logits.shape[:-1], k) for each in results)

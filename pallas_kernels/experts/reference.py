@@ -69,11 +69,7 @@ def mix(layer: Layer) -> jax.Array:
 
 def choose(logits: jax.Array, k: int, normalize: bool) -> tuple[jax.Array, jax.Array]:
     chosen = lax.top_k(lax.stop_gradient(logits), k)[1]
-    return chosen, shares_of(logits, chosen, normalize)
-
-
-def shares_of(logits: jax.Array, chosen: jax.Array, normalize: bool) -> jax.Array:
     is_chosen = chosen[:, :, None] == jnp.arange(logits.shape[1])
     values = logits if normalize else jax.nn.softmax(logits)
     taken = jnp.where(is_chosen, values[:, None], 0).sum(axis=2)
-    return jax.nn.softmax(taken) if normalize else taken
+    return chosen, jax.nn.softmax(taken) if normalize else taken

@@ -22,6 +22,18 @@ class Gate:
         activate = formula if in_kernel else ACTIVATIONS[self.activation]
         if self.limit is None:
             return activate(gate) * up
-        gate, up = jnp.minimum(gate, self.limit), jnp.minimum(up, self.limit)
-        gate = activate(gate * _SHARPNESS) * (1 / _SHARPNESS)
-        return gate * (jnp.maximum(up, -self.limit) + 1)
+        gate = activate(jnp.minimum(gate, self.limit) * _SHARPNESS) * (1 / _SHARPNESS)
+        return gate * (jnp.clip(up, -self.limit, self.limit) + 1)
+
+    def divides(self, dtype: jnp.dtype) -> bool:
+        """Whether dividing the result by the activation gives `up`, which then need not be kept."""
+        return self.limit is None and self.activation in ("silu", "gelu") and dtype == jnp.bfloat16
+
+    def pulled_back(self, cotangent: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+        """In a kernel: the gradients of `gate` and `up`."""
+        if (limit := self.limit) is None:
+            return formulas.pulled_back(self.activation, cotangent, gate, up)
+        clamped = jnp.minimum(gate, limit) * _SHARPNESS, jnp.clip(up, -limit, limit) + 1
+        d_gate, d_up = formulas.pulled_back(self.activation, cotangent, *clamped)
+        d_up = jnp.where(jnp.abs(up) < limit, d_up * (1 / _SHARPNESS), 0)
+        return [jnp.where(gate < limit, d_gate, 0), d_up]

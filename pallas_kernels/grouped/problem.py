@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_kernels.activation.formulas import off_zero
 from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT, Index, load_global, spread
 from pallas_kernels.grouped.gate import Gate
 from pallas_kernels.matmul.problem import Output, Problem
@@ -29,10 +30,10 @@ class Grouped:
     transpose_w: bool = jax.tree.static(default=False)  # It is stored as [groups, N, K].
     rows: Any = None  # [M]; by default each row of `x` in turn.
     fills: bool = jax.tree.static(default=False)  # Rows past the groups are zeros, not unwritten.
-    # With a gate, the first half of N gates the second. With `keeps`, both follow as results.
+    # With a gate, the first half of N gates the second. This many of them follow as results.
     gate: Gate | None = jax.tree.static(default=None)
     bias: Any = None  # [groups, N], only with a gate.
-    keeps: bool = jax.tree.static(default=False)
+    keeps: int = jax.tree.static(default=0)
 
     @property
     def m(self) -> int:
@@ -51,7 +52,9 @@ class Grouped:
     def problem(self) -> Problem:
         """The operands, as the main loops take them."""
         output = Output((self.w,) * (2 if self.gate else 1))
-        return Problem(self.x[None], (output,), self.out_dtype, False, self.transpose_w, self.keeps)
+        return Problem(
+            self.x[None], (output,), self.out_dtype, False, self.transpose_w, self.keeps > 0
+        )
 
     def like_plain(self, batch: int, m: int) -> Problem:
         """For choosing tiles: a batch of plain matmuls with such rows."""
@@ -65,7 +68,7 @@ class Grouped:
 
     def out_types(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         shape = 1, self.m, round_up(self.n, TMA_ALIGNMENT)
-        return (jax.ShapeDtypeStruct(shape, self.out_dtype),) * (3 if self.keeps else 1)
+        return (jax.ShapeDtypeStruct(shape, self.out_dtype),) * (1 + self.keeps)
 
     def extra(self, height: int, band: int) -> "Extra":
         """For tiles of this many rows, of which `band` are swept together."""
@@ -76,7 +79,7 @@ class Grouped:
         count = min(self.m // height + len(ends), self.m)
         table, counts = _row_tiles(ends, count, height, band)
         counts = jnp.stack([counts[len(self.ends) - 1], counts[-1]])
-        return Extra(table, counts, self.rows, bias, self.n, self.gate, self.fills)
+        return Extra(table, counts, self.rows, bias, self.n, self.gate, self.fills, self.keeps == 1)
 
 
 @jax.tree_util.register_dataclass
@@ -91,6 +94,7 @@ class Extra:
     n: int = jax.tree.static()
     gate: Gate | None = jax.tree.static()
     fills: bool = jax.tree.static()
+    divisible: bool = jax.tree.static()  # As in `Output`.
 
     def locate(self, index: jax.Array, height: int, width: int) -> tuple[jax.Array, ...]:
         """A tile's group, first row, group's end and first column: down a band, then across."""
@@ -114,6 +118,8 @@ class Extra:
             own = (self.bias.at[group, i, pl.ds(column, parts[0].shape[1])] for i in (0, 1))
             biases = (load_global(each, layout.reduce(0)).astype(jnp.float32) for each in own)
             parts = [y + spread(b, y.shape, 1, layout) for y, b in zip(parts, biases, strict=True)]
+        if self.divisible:
+            parts = [off_zero(parts[0]), parts[1]]
         keep(parts)
         return self.gate(*parts)
 

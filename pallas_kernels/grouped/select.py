@@ -20,13 +20,13 @@ def solve(grouped: Grouped, target: Target) -> list[jax.Array]:
 
 
 def input_gradient(
-    cotangent: jax.Array, w: Any, transpose_w: bool, ends: jax.Array, fills: bool, target: Target
+    cotangent: jax.Array, w: Any, transpose_w: bool, ends: jax.Array, target: Target, **options: Any
 ) -> jax.Array:
     """Packed weights are dequantized for it, since it sums across their rows."""
     if isinstance(w, Quantized):  # The barrier keeps XLA from doing so for all layers at once.
         w, cotangent = jax.lax.optimization_barrier((w, cotangent))
         w, transpose_w = dequantize(w).mT, True
-    return solve(Grouped(cotangent, w, ends, w.dtype, not transpose_w, fills=fills), target)[0]
+    return solve(Grouped(cotangent, w, ends, w.dtype, not transpose_w, **options), target)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))

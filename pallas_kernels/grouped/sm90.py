@@ -1,7 +1,8 @@
 """The Hopper GEMM over groups of rows: the same main loop, on tiles that a table lists.
 
 A tile starts wherever its group does, which TMA can load. It may reach into the next group, whose
-rows are multiplied in vain and not stored.
+rows are multiplied in vain and not stored. The two thread blocks of a cluster take neighbours in
+the list, and share the weights if these are the same, so a group needs no even number of tiles.
 """
 
 import dataclasses
@@ -28,20 +29,18 @@ from pallas_kernels.matmul.tiles import BLOCK_ROWS, Tiles, choose_tiles
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
-_PAIRED_FROM = 1024  # Rows in a mean group. A pair shares its weights, but wastes twice the rows.
-
 
 def tiles_for(grouped: Grouped, target: Target) -> Tiles:
     groups, m = len(grouped.ends), grouped.m
     expected = max(min(groups, m), cdiv(m, BLOCK_ROWS) + groups // 2)
     tiles = choose_tiles(grouped.like_plain(1, expected * BLOCK_ROWS), target.sms, may_split=False)
-    return dataclasses.replace(tiles, cluster=2 if m >= _PAIRED_FROM * groups else 1, band=16)
+    return dataclasses.replace(tiles, cluster=2 if m > BLOCK_ROWS * groups else 1, band=16)
 
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(grouped: Grouped, target: Target, tiles: Tiles | None = None) -> list[jax.Array]:
     tiles = tiles or tiles_for(grouped, target)
-    extra = grouped.extra(BLOCK_ROWS * tiles.cluster, tiles.band // tiles.cluster)
+    extra = grouped.extra(BLOCK_ROWS, tiles.band)
     most = len(extra.table), cdiv(grouped.n, tiles.n)
     schedule = Schedule.of(1, *most, 1, target.sms // tiles.cluster)
     block, types = functools.partial(_Block, target=target), grouped.out_types()
@@ -57,25 +56,30 @@ class _Block(sm90.Block):
     group: Index = 0  # Of the tile that is being stored.
     end: Index = 0
 
-    def turns(self, with_zeros: bool = False) -> jax.Array:
-        total, workers = self.extra.counts[int(with_zeros)], self.schedule.workers
-        return div(total * self.schedule.columns - grid_index("worker") + workers - 1, workers)
+    def turns(self) -> jax.Array:
+        count = div(self.total(0) + self.tiles.cluster - 1, self.tiles.cluster)
+        return div(count - grid_index("worker") + self.schedule.workers - 1, self.schedule.workers)
 
-    def place(self, turn: jax.Array) -> tuple[jax.Array, ...]:
-        """The group, this thread block's first row, the group's end and the first column."""
-        index, cluster = turn * self.schedule.workers + grid_index("worker"), self.tiles.cluster
-        group, row, end, column = self.extra.locate(index, BLOCK_ROWS * cluster, self.tiles.n)
-        return (
-            group,
-            row + (lax.axis_index("cluster") * BLOCK_ROWS if cluster > 1 else 0),
-            end,
-            column,
+    def total(self, with_zeros: int) -> jax.Array:
+        return self.extra.counts[with_zeros] * self.schedule.columns
+
+    def index(self, turn: Index, partner: int = 0) -> jax.Array:
+        """Of this thread block's tile, or of its partner's."""
+        rank = lax.axis_index("cluster") ^ partner if self.tiles.cluster > 1 else 0
+        return (turn * self.schedule.workers + grid_index("worker")) * self.tiles.cluster + rank
+
+    def place(self, index: jax.Array) -> tuple[jax.Array, ...]:
+        """As `Extra.locate`. If the last tile has no partner, one with no rows stands in."""
+        last = self.total(0) - 1
+        group, row, end, column = self.extra.locate(
+            jnp.minimum(index, last), BLOCK_ROWS, self.tiles.n
         )
+        return group, row, jnp.where(index > last, 0, end), column
 
     def produce(self) -> None:
         turns, gathers = self.turns(), self.extra.rows is not None
         plgpu.set_max_registers(56 if gathers else 40, action="decrease")
-        pl.loop(0, turns)(lambda turn: self.fetch_tile(turn * self.k_steps, *self.place(turn)))
+        pl.loop(0, turns)(self.fetch_tile)
         if gathers:
             wait_for_gathers(self.target)
             pl.loop(turns * self.k_steps - self.lag, turns * self.k_steps)(self.announce)
@@ -93,9 +97,10 @@ class _Block(sm90.Block):
 
         pl.when(step >= 0)(arrive)
 
-    def fetch_tile(
-        self, first_step: Index, group: Index, row: Index, end: Index, column: Index
-    ) -> None:
+    def fetch_tile(self, turn: jax.Array) -> None:
+        first_step, (group, row, end, column) = turn * self.k_steps, self.place(self.index(turn))
+        other_group, _, _, other_column = self.place(self.index(turn, partner=1))
+        shares = (group == other_group) & (column == other_column)
         problem, tiles, full = self.problem, self.tiles, self.ring.full
         starts, tile = [row + i * MMA_ROWS for i in range(sm90.CONSUMERS)], row_tile(self.target)
         if gathers := self.extra.rows is not None:  # Past the group's end, no row is read.
@@ -103,13 +108,15 @@ class _Block(sm90.Block):
             rows = [tile.load(self.extra.rows, jnp.where(p < end, p, -1), fill=-1) for p in places]
 
         @pl.loop(0, self.k_steps)
-        def _(k: jax.Array) -> None:
+        def step(k: jax.Array) -> None:
             slot = self.ring.claim(first_step + k)
             landed = full.at[slot]
             for i, w in enumerate(problem.outputs[0].weights):
                 start = column + i * self.extra.n
                 b = operands.panel_of(w, group, start, tiles.n, k, problem.transpose_b)
-                self.fetch_shared(b, self.b[slot, i].tma, slot)
+                together = functools.partial(self.fetch_shared, b, self.b[slot, i].tma, slot)
+                alone = functools.partial(plgpu.copy_gmem_to_smem, b, self.b[slot, i].tma, landed)
+                lax.cond(shares, together, alone) if tiles.cluster > 1 else alone()
             for i, start in enumerate(starts):
                 panel = self.a[slot, i]
                 if gathers:
@@ -129,7 +136,7 @@ class _Block(sm90.Block):
 
         @pl.loop(0, turns)
         def _(turn: jax.Array) -> None:
-            group, row, end, column = self.place(turn)
+            group, row, end, column = self.place(self.index(turn))
             row, first_step = row + consumer * MMA_ROWS, turn * self.k_steps
 
             def work() -> None:
@@ -145,11 +152,16 @@ class _Block(sm90.Block):
             lax.cond(row < end, work, lambda: pl.loop(0, self.k_steps)(pass_on))
 
         if self.extra.fills:
-            pl.loop(turns, self.turns(with_zeros=True))(functools.partial(self.fill, consumer))
+            blocks = self.schedule.workers * self.tiles.cluster
+            fill = functools.partial(self.fill, consumer)
+            pl.loop(self.total(0) + self.index(0), self.total(1), step=blocks)(fill)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def fill(self, consumer: jax.Array, turn: jax.Array) -> None:
-        (_, row, end, column), [result] = self.place(turn), self.results
+    def fill(self, consumer: jax.Array, index: jax.Array) -> None:
+        (_, row, end, column), [result] = (
+            self.extra.locate(index, BLOCK_ROWS, self.tiles.n),
+            self.results,
+        )
         zeros = mosaic.filled((MMA_ROWS, self.tiles.n), 0, WGMMA, result.dtype)
         self.store_rows(zeros, result, (0, row + consumer * MMA_ROWS, column), end)
 
