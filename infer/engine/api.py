@@ -160,9 +160,9 @@ class Engine:
         return Stream(self._loop, transcript)
 
     def _run(self, transcripts: list[Transcript]) -> Iterator[Completion]:
-        """Yields the completions in order. The longest start first, so that all end soonest."""
+        """Yields the completions in order."""
         try:
-            self._loop.submit(sorted(transcripts, key=lambda transcript: -transcript.limit))
+            self._loop.submit(transcripts)
             for transcript in transcripts:
                 yield _completion(self._loop, transcript)
         finally:

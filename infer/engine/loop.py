@@ -47,7 +47,7 @@ class Loop:
     def submit(self, transcripts: list[Transcript]) -> None:
         for transcript in transcripts:
             transcript.begin(self.clock.now())
-        self._inbox.extend([functools.partial(self._add, each) for each in transcripts])
+        self._inbox.append(functools.partial(self._add_wave, transcripts))
 
     def cancel(self, transcripts: Iterable[Transcript]) -> None:
         """Takes effect before the next step. It takes no lock, so a finalizer may call it."""
@@ -175,6 +175,12 @@ class Loop:
                 self._remove(transcript)
                 self._add(transcript)
             self.on_progress(transcript)
+
+    def _add_wave(self, transcripts: list[Transcript]) -> None:
+        for transcript in transcripts:
+            self._add(transcript)
+        added = [self._sequences[each] for each in transcripts if each in self._sequences]
+        self.scheduler.order_wave(added, self.clock.now())
 
     def _add(self, transcript: Transcript) -> None:
         if transcript.completion or transcript in self._sequences:

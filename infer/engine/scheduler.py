@@ -61,20 +61,34 @@ class Step(NamedTuple):
 
 
 _NO_SCORES = range(0)
+_WAVE_SECONDS = 2  # Nothing that arrives later than this can overtake a sequence.
 _ROOM_FOR_PROMPTS = 112  # Tokens that a step keeps beside those of its decoding rows.
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence is evicted."""
+    """First come, first served, but for waves. When pages run out, the youngest is evicted."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self.allocator = limits, PageAllocator(limits.pages)
         self.waiting = collections.OrderedDict[Sequence, None]()
         self.running: list[Sequence] = []  # The oldest is first.
         self._slots = list(range(limits.rows))
+        self._wave, self._wave_start = list[Sequence](), 0.0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
+
+    def order_wave(self, added: list[Sequence], now: float) -> None:
+        """Of the sequences that join a queue at about the same time, the longest start first.
+
+        One that started last would else decode almost alone, long after the others have ended.
+        """
+        self._wave = [each for each in self._wave if each in self.waiting]
+        if not self._wave or now > self._wave_start + _WAVE_SECONDS:
+            self._wave, self._wave_start = [], now
+        self._wave += [each for each in added if each in self.waiting]
+        for sequence in sorted(self._wave, key=lambda each: each.length - each.end):
+            self.waiting.move_to_end(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)

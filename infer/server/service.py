@@ -14,6 +14,10 @@ from infer.server.metrics import Metrics
 from infer.server.reply import Reply
 from infer.server.served import Served
 
+# Sending an event holds the GIL for about 60 µs. So that this never starves the engine's thread,
+# each stream beyond the first few adds a pause, and an event then carries several steps' tokens.
+_UNPAUSED, _PAUSE_SECONDS = 48, 250e-6
+
 
 class Job:
     """A request while the engine has it."""
@@ -83,8 +87,13 @@ class Service:
 
     def drive(self, loop: Loop, served: Served, on_ready: Callable[[], None]) -> None:
         """Runs the engine until `close`. If it fails, so does every request, and this raises."""
-        changed: list[Transcript] = []
-        loop.on_progress = changed.append
+        changed, published = dict[Transcript, None](), 0.0
+        loop.on_progress = changed.setdefault
+
+        def is_due() -> bool:
+            pause = _PAUSE_SECONDS * (len(changed) - _UNPAUSED)
+            return bool(changed) and time.monotonic() > published + pause
+
         self.metrics.watch(lambda: loop.scheduler)
         self._loop, self._served = loop, served
         try:
@@ -93,9 +102,10 @@ class Service:
                 if loop.is_idle:
                     self._woken.wait()
                     self._woken.clear()
-                loop.wait(lambda: changed or loop.is_idle)
+                loop.wait(lambda: is_due() or loop.is_idle)
                 if changed:
-                    self._on_http_thread(self._publish, changed.copy())
+                    self._on_http_thread(self._publish, list(changed))
+                    published = time.monotonic()
                     changed.clear()
         finally:
             self._served, self._absence = None, "the engine has stopped"

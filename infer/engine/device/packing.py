@@ -76,7 +76,7 @@ class Packer:
         is_masked = bool(self._masked[drawing].any())
         redraws = not step.is_burst and bool((self._filters | self._penalizes)[drawing].any())
         scores = bool(self._scores[drawing].any() or batch.outputs.labels.max() >= 0)
-        return Packed(shape, words, outputs, redraws or is_masked, scores, is_masked, new_penalties)
+        return Packed(shape, words, outputs, redraws, scores, is_masked, new_penalties)
 
     def _note_changes(
         self, spans: list[Span], transcript_of: Callable[[Sequence], Transcript]

@@ -136,6 +136,17 @@ def redraw(
     return penalties._replace(seen=seen), last, _reported(tokens, logits)[None]
 
 
+def redraw_masked(
+    vocabulary: int, last: Any, logits: Any, words: Any, masks: Any
+) -> tuple[jax.Array, jax.Array]:
+    """As `redraw`, in one pass over the logits, if no row has a penalty or a filter."""
+    outputs = view_outputs(words, len(logits))
+    tokens = Sampler.unpack(outputs.sampler).draw(
+        masked(logits[:, :vocabulary], masks), outputs.positions
+    )
+    return last.at[outputs.slots].set(tokens, mode="drop"), _reported(tokens, logits)[None]
+
+
 def _reported(tokens: jax.Array, logits: jax.Array) -> jax.Array:
     """-1 in a row whose hidden state is not finite, which every one of its logits shows."""
     return jnp.where(jnp.isfinite(logits[:, 0]), tokens, -1)

@@ -62,13 +62,16 @@ class Runner:
             packed.shape,
             *[_SET_PENALTIES] * bool(packed.new_penalties),
             *[_Extra("sampling", rows)] * packed.redraws,
+            *[_Extra("masks", rows)] * (packed.is_masked and not packed.redraws),
             *[_Extra("log-probabilities", rows)] * packed.scores,
         ]
 
     def all_programs(self) -> list[Hashable]:
         shapes = self._buckets.shapes()
         rows = sorted({shape.rows for shape in shapes if shape.steps == 1})
-        extras = (_Extra(name, n) for name in ("sampling", "log-probabilities") for n in rows)
+        extras = (
+            _Extra(name, n) for name in ("sampling", "masks", "log-probabilities") for n in rows
+        )
         return [*shapes, *extras, _SET_PENALTIES]
 
     def allocate(self) -> None:
@@ -108,6 +111,8 @@ class Runner:
             self._penalties, self._last, tokens = redraw(
                 self._penalties, self._last, logits, outputs, masks
             )
+        elif packed.is_masked:
+            self._last, tokens = compiled[_Extra("masks", rows)](self._last, logits, outputs, masks)
         if packed.scores:
             scores = compiled[_Extra("log-probabilities", rows)](logits, tokens, outputs)
         return tokens, scores
@@ -157,8 +162,11 @@ class Runner:
             return step, (1, 2), (self._weights, self._cache_types, last, words)
         logits = array(key.rows, self._logits_width, dtype=np.float32)
         words = array(programs.outputs_size(key.rows))
+        masks = array(key.rows, mask_words(self._vocabulary))
+        if key.name == "masks":
+            redraw = functools.partial(programs.redraw_masked, self._vocabulary)
+            return redraw, (0,), (last, logits, words, masks)
         if key.name == "sampling":
-            masks = array(key.rows, mask_words(self._vocabulary))
             return programs.redraw, (0, 1), (tables, last, logits, words, masks)
         if key.name == "log-probabilities":
             return programs.score, (), (logits, array(1, key.rows), words)
