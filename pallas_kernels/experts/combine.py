@@ -1,4 +1,4 @@
-"""Sums chosen rows in a fixed order. No atomic is involved, so the result is repeatable."""
+"""Between tokens and their experts' rows. A sum has a fixed order, so it is repeatable."""
 
 import functools
 
@@ -39,3 +39,26 @@ def combine(
         body, target, name="combine_experts", out_type=out, over=out, vectors=max(4 // k, 1)
     )
     return kernel(rows, places, shares, residual)
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def spread(x: jax.Array, places: jax.Array, shares: jax.Array | None, target: Target) -> jax.Array:
+    """The transpose of `combine`. It reads each token once, and leaves spare rows unwritten."""
+
+    def body(tile: Registers, where: tuple[jax.Array, ...], *refs: Ref) -> None:
+        (token, column), (x, places, shares, rows) = where, refs
+        values = tile.load(x, token, column).astype(jnp.float32)
+        for j in range(places.shape[1]):
+            share = 1 if shares is None else tile.per_vector(tile.starts.load(shares, token, j))
+            tile.store(
+                rows,
+                tile.starts.load(places, token, j, fill=places.size),
+                column,
+                value=values * share,
+            )
+
+    over, out = (jax.ShapeDtypeStruct((n, x.shape[1]), x.dtype) for n in (len(x), places.size))
+    kernel = elementwise.launch(
+        body, target, name="spread_tokens", out_type=out, over=over, vectors=1
+    )
+    return kernel(x, places, shares)

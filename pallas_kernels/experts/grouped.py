@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.experts import gate_gradient
-from pallas_kernels.experts.combine import combine
+from pallas_kernels.experts.combine import combine, spread
 from pallas_kernels.experts.order import Order, order_of
 from pallas_kernels.experts.reference import Layer
 from pallas_kernels.grouped.problem import Grouped
@@ -45,11 +45,11 @@ def backward(saved: _Saved, cotangent: jax.Array, target: Target) -> tuple[Layer
     ends = order.ends
     d_layer: Any = dict.fromkeys(("chosen", "gate_up", "down", "bias"))
 
-    shares, tokens = layer.shares.ravel()[order.choices], order.tokens[:, None]
+    shares = layer.shares.ravel()[order.choices]
 
     # The barriers let only one array of wide rows, which has each token k times, exist at a time.
     if not layer.is_packed:
-        d_rows = combine(cotangent, tokens, shares[:, None], None, target)
+        d_rows = spread(cotangent, order.places, layer.shares, target)
         d_down = weight_gradient(d_rows, kept[0], ends, target)
         d_layer["down"], ends = lax.optimization_barrier((d_down, ends))
     d_hidden = input_gradient(cotangent, layer.down, True, ends, target, rows=order.tokens)
@@ -58,8 +58,8 @@ def backward(saved: _Saved, cotangent: jax.Array, target: Target) -> tuple[Layer
     d_rows = input_gradient(d_both, layer.gate_up, True, ends, target)
     d_x = combine(d_rows, order.places, None, None, target)
     if not layer.is_packed:
-        d_x, tokens = lax.optimization_barrier((d_x, tokens))
-        rows = combine(layer.x, tokens, None, None, target)
+        d_x, places = lax.optimization_barrier((d_x, order.places))
+        rows = spread(layer.x, places, None, target)
         d_layer["gate_up"] = weight_gradient(d_both, rows, ends, target)
     if layer.bias is not None:
         sums = weight_gradient(jnp.ones((len(d_both), 8), dtype), d_both, ends, target)

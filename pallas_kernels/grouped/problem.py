@@ -78,7 +78,6 @@ class Grouped:
         ends = jnp.append(self.ends, self.m) if self.fills else self.ends
         count = min(self.m // height + len(ends), self.m)
         table, counts = _row_tiles(ends, count, height, band)
-        counts = jnp.stack([counts[len(self.ends) - 1], counts[-1]])
         return Extra(table, counts, self.rows, bias, self.n, self.gate, self.fills, self.keeps == 1)
 
 
@@ -88,13 +87,16 @@ class Extra:
     """What the main loops need besides the operands. Inside a kernel the arrays are refs."""
 
     table: Any  # See `_row_tiles`.
-    counts: Any  # Of the row tiles in groups, and of those with the zeros after them.
+    counts: Any  # Of the row tiles up to each group. With `fills`, the zeros are a last group.
     rows: Any
     bias: Any  # [groups, 2, padded N]
     n: int = jax.tree.static()
     gate: Gate | None = jax.tree.static()
     fills: bool = jax.tree.static()
     divisible: bool = jax.tree.static()  # As in `Output`.
+
+    def row_tiles(self, with_zeros: bool = False) -> jax.Array:
+        return self.counts[self.counts.shape[0] - 1 - (self.fills and not with_zeros)]
 
     def locate(self, index: jax.Array, height: int, width: int) -> tuple[jax.Array, ...]:
         """A tile's group, first row, group's end and first column: down a band, then across."""

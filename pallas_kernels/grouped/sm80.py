@@ -75,7 +75,7 @@ class _Block(sm80.Block):
             div(self.row, self.tiles.m),
         )
 
-        @pl.when(slot < extra.counts[0])
+        @pl.when(slot < extra.row_tiles())
         def _() -> None:
             rows, tile = None, self.a.row_tile
             if extra.rows is not None:
@@ -84,7 +84,9 @@ class _Block(sm80.Block):
             dataclasses.replace(own, rows=rows).run(0, column)
 
         if extra.fills:
-            pl.when((slot >= extra.counts[0]) & (slot < extra.counts[1]))(lambda: own.fill(column))
+            pl.when((slot >= extra.row_tiles()) & (slot < extra.row_tiles(with_zeros=True)))(
+                lambda: own.fill(column)
+            )
 
     def fill(self, column: Index) -> None:
         tiles = self.tiles

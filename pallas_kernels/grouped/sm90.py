@@ -29,12 +29,14 @@ from pallas_kernels.matmul.tiles import BLOCK_ROWS, Tiles, choose_tiles
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
+_PAIRED_FROM = 768  # Rows in a mean group. With fewer, too many partners wait for each other.
+
 
 def tiles_for(grouped: Grouped, target: Target) -> Tiles:
     groups, m = len(grouped.ends), grouped.m
     expected = max(min(groups, m), cdiv(m, BLOCK_ROWS) + groups // 2)
     tiles = choose_tiles(grouped.like_plain(1, expected * BLOCK_ROWS), target.sms, may_split=False)
-    return dataclasses.replace(tiles, cluster=2 if m > BLOCK_ROWS * groups else 1, band=16)
+    return dataclasses.replace(tiles, cluster=2 if m >= _PAIRED_FROM * groups else 1, band=16)
 
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
@@ -56,12 +58,21 @@ class _Block(sm90.Block):
     group: Index = 0  # Of the tile that is being stored.
     end: Index = 0
 
-    def turns(self) -> jax.Array:
-        count = div(self.total(0) + self.tiles.cluster - 1, self.tiles.cluster)
-        return div(count - grid_index("worker") + self.schedule.workers - 1, self.schedule.workers)
+    @property
+    def blocks(self) -> int:
+        return self.schedule.workers * self.tiles.cluster
 
-    def total(self, with_zeros: int) -> jax.Array:
-        return self.extra.counts[with_zeros] * self.schedule.columns
+    def total(self, with_zeros: bool = False) -> jax.Array:
+        return self.extra.row_tiles(with_zeros) * self.schedule.columns
+
+    def halved(self) -> jax.Array:
+        """If most SMs would sit out the last wave, its tiles are cut in two. This counts them."""
+        rest = mod(self.total(), self.blocks)
+        return jnp.where(2 * rest <= self.blocks, rest, 0)
+
+    def turns(self) -> jax.Array:
+        count = div(self.total() + self.halved() + self.tiles.cluster - 1, self.tiles.cluster)
+        return div(count - grid_index("worker") + self.schedule.workers - 1, self.schedule.workers)
 
     def index(self, turn: Index, partner: int = 0) -> jax.Array:
         """Of this thread block's tile, or of its partner's."""
@@ -70,11 +81,15 @@ class _Block(sm90.Block):
 
     def place(self, index: jax.Array) -> tuple[jax.Array, ...]:
         """As `Extra.locate`. If the last tile has no partner, one with no rows stands in."""
-        last = self.total(0) - 1
-        group, row, end, column = self.extra.locate(
-            jnp.minimum(index, last), BLOCK_ROWS, self.tiles.n
-        )
-        return group, row, jnp.where(index > last, 0, end), column
+        total = self.total()
+        halves = index - (total - self.halved())  # That come before this one.
+        is_half = (halves >= 0) & (self.halved() > 0)
+        index = jnp.where(is_half, index - div(halves + 1, 2), index)
+        inside = jnp.minimum(index, total - 1)
+        group, row, end, column = self.extra.locate(inside, BLOCK_ROWS, self.tiles.n)
+        row += jnp.where(is_half, (halves & 1) * MMA_ROWS, 0)
+        end = jnp.where(is_half, jnp.minimum(end, row + MMA_ROWS), end)
+        return group, row, jnp.where(index < total, end, 0), column
 
     def produce(self) -> None:
         turns, gathers = self.turns(), self.extra.rows is not None
@@ -152,9 +167,8 @@ class _Block(sm90.Block):
             lax.cond(row < end, work, lambda: pl.loop(0, self.k_steps)(pass_on))
 
         if self.extra.fills:
-            blocks = self.schedule.workers * self.tiles.cluster
             fill = functools.partial(self.fill, consumer)
-            pl.loop(self.total(0) + self.index(0), self.total(1), step=blocks)(fill)
+            pl.loop(self.total() + self.index(0), self.total(True), step=self.blocks)(fill)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def fill(self, consumer: jax.Array, index: jax.Array) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.grouped import sm90
 from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
 
 
@@ -40,10 +41,12 @@ def test_result_and_gradients(m, k, n, sizes, transposed):
 
 @pytest.mark.slow
 @hopper_only
-def test_pairs_of_thread_blocks():
-    """Some pairs share their weights and some do not, and the last tile has no partner."""
+@pytest.mark.parametrize("sizes", [[267, 70, 9], [129, 0, 100]])
+def test_pairs_of_thread_blocks(sizes, monkeypatch):
+    """Only some pairs share their weights. The last tile is halved, or has no partner."""
+    monkeypatch.setattr(sm90, "_PAIRED_FROM", 1)
     x, w = normals((400, 128), (3, 128, 64))
-    assert_gradient_parity(functools.partial(pk.grouped_matmul, group_sizes=[267, 70, 9]), x, w)
+    assert_gradient_parity(functools.partial(pk.grouped_matmul, group_sizes=sizes), x, w)
 
 
 @pytest.mark.slow
