@@ -18,8 +18,8 @@ from benchmarks.harness import loopback
 from benchmarks.harness.result import Result
 from infer import Engine
 
-RUNS, LOADS = 3, (30, 50, 70, 90)  # Loads are percentages of the streamed rate.
-SECONDS, SETTLING = 40, 10  # Of arrivals at each load, and of those that do not count.
+RUNS, LOADS = 2, (30, 50, 70, 90)  # Loads are percentages of the streamed rate.
+SECONDS, SETTLING = 30, 10  # Of arrivals at each load, and of those that do not count.
 _RECORD = {
     "name": {"type": "string", "maxLength": 40},
     "count": {"type": "integer", "minimum": 0, "maximum": 9999},

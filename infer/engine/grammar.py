@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import functools
+import itertools
 import json
+import os
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +20,9 @@ LARGEST_SCHEMA = 2**16  # Characters of JSON.
 _STACK_BYTES, _STACK_LOCK = 2**29, threading.Lock()
 # Forcing would hold known text to one tokenization, and call back into Python to find it.
 _HEADER = '%llguidance {"no_forcing": true}\n'
+# Copies of a matcher share its lexer's tables, and with them a lock. So that masks can be made on
+# all cores, a grammar's texts take turns among this many compilations of it.
+_LEXERS = min(os.cpu_count() or 1, 16)
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=30_000, verbose_errors=False)
 
 
@@ -40,8 +45,8 @@ def json_rule(schema: Mapping[str, Any] | str, lenient: bool = False) -> str:
 class Constraint:
     """One text's place in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self.matcher = matcher
+    def __init__(self, matcher: llguidance.LLMatcher, lexer: int) -> None:
+        self.matcher, self.lexer = matcher, lexer
 
     def take(self, token: int) -> bool:
         """Returns whether the text is complete. Raises ValueError if it cannot be completed."""
@@ -58,20 +63,26 @@ class Grammars:
         self._tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(words), eos_token=words.eos_ids
         )
-        self._compiled = functools.lru_cache(32)(functools.partial(_compile, self._tokenizer))
+        self._compiled = functools.lru_cache(128)(lambda text, _: _compile(self._tokenizer, text))
+        self._turns = functools.lru_cache(128)(lambda _: itertools.cycle(range(_LEXERS)))
 
     @staticmethod
     def of_schema(schema: Mapping[str, Any] | str) -> str:
         return f"start: {json_rule(schema)}"
 
+    def check(self, grammar: str) -> None:
+        self._compiled(grammar, 0)
+
     def start(self, grammar: str) -> Constraint:
-        return Constraint(self._compiled(grammar).deep_copy())
+        lexer = next(self._turns(grammar))
+        return Constraint(self._compiled(grammar, lexer).deep_copy(), lexer)
 
 
 def fill_masks(constraints: Mapping[int, Constraint], masks: np.ndarray) -> None:
     """Writes those rows of `masks`, on all cores: a set bit for each token that may come next."""
     if constraints:
-        matchers = [(each.matcher, row) for row, each in constraints.items()]
+        rows = sorted(constraints, key=lambda row: constraints[row].lexer)  # A thread takes a run.
+        matchers = [(constraints[row].matcher, row) for row in rows]
         llguidance.numpy.fill_next_token_bitmask_par(_executor(), matchers, masks)
 
 

@@ -32,7 +32,7 @@ def prepare(served: Served, content: bytes) -> Reply:
     thinking = _thinking(prompt, tokenizer)
     if rules := grammar(body, tools, thinking, tokenizer):
         with blaming("tools" if tools.style else "response_format"):
-            intake.grammars.start(rules)
+            intake.grammars.check(rules)
     choices = [
         _Choice(i, transcript, tokenizer, tools, thinking)
         for i, transcript in enumerate(

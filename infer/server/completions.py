@@ -31,7 +31,7 @@ def prepare(served: Served, content: bytes) -> Reply:
     grammar = ""
     if body.answer_schema is not None:
         with blaming("response_format"):
-            intake.grammars.start(grammar := intake.grammars.of_schema(body.answer_schema))
+            intake.grammars.check(grammar := intake.grammars.of_schema(body.answer_schema))
     with blaming("prompt"):
         prompts = [intake.encode(prompt, None, False) for prompt in given]
     echoed = scored * body.n * sum(map(len, prompts)) * (1 + (body.logprobs or 0))
