@@ -35,6 +35,7 @@ SCHEMES = {
     "int8, zero points": {"bits": 8, "group_size": 128, "symmetric": False},
     "fp8": {"bits": "fp8", "group_size": None},
     "fp8 by 128": {"bits": "fp8", "group_size": 128},
+    "fp4": {"bits": "fp4", "group_size": 32},
 }
 
 

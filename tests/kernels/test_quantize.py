@@ -41,6 +41,15 @@ def test_every_value_is_within_half_a_step(bits, group_size, symmetric, axis, sh
     assert steps.max() <= 2.01 * np.abs(w + 0.5).max() / (2**bits - 1)
 
 
+def test_fp4_holds_every_mxfp4_value():
+    codes = np.tile(np.arange(16, dtype=np.uint8), 2).view(jnp.float4_e2m1fn)[:, None]
+    w = codes.astype(np.float32) * np.float32([[2.0**-9, 4]])
+    q = pk.quantize(w, "fp4", 32)
+    assert q.scales.tolist() == [[2.0**-9, 4]]
+    assert np.asarray(q.codes)[:, :1].tobytes() == codes.tobytes()
+    np.testing.assert_array_equal(pk.dequantize(q), w)
+
+
 def test_fp8_keeps_three_bits_of_each_value():
     [w] = normals((200, 9), dtype=jnp.float32)
     np.testing.assert_allclose(pk.dequantize(pk.quantize(w, "fp8", None)), w, 2**-4, 1e-5)

@@ -59,7 +59,9 @@ def test_logits_match_transformers(name):
         ("gemma2", "float16"),
         ("phi3", "bfloat16"),
         ("gpt2", "bfloat16"),
+        ("gpt-oss", "float16"),
         *(full(name, "bfloat16") for name in ("mistral", "qwen3")),
+        *(full(name, "float16") for name in ("mixtral", "qwen3-moe", "granitemoe")),
         *(full(name, "float16") for name in ("gemma3", "olmo2")),
     ],
 )
