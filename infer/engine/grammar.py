@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llguidance
@@ -22,7 +22,7 @@ _STACK_BYTES, _STACK_LOCK = 2**29, threading.Lock()
 _HEADER = '%llguidance {"no_forcing": true}\n'
 # Copies of a matcher share its lexer's tables, and with them a lock. So that masks can be made on
 # all cores, a grammar's texts take turns among this many compilations of it.
-_LEXERS = min(os.cpu_count() or 1, 16)
+_LEXERS, _LEXERS_IF_LONG, _LONG = min(4 * (os.cpu_count() or 1), 64), 4, 4096
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=30_000, verbose_errors=False)
 
 
@@ -43,16 +43,29 @@ def json_rule(schema: Mapping[str, Any] | str, lenient: bool = False) -> str:
 
 
 class Constraint:
-    """One text's place in its grammar."""
+    """One text's place in its grammar. `mask` has a set bit for each token that may come next."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, lexer: int) -> None:
-        self.matcher, self.lexer = matcher, lexer
+    def __init__(self, start: llguidance.LLMatcher, first_mask: bytes, lexer: int) -> None:
+        self._start, self.matcher, self.lexer = start, start.deep_copy(), lexer
+        self.mask: bytes | memoryview = first_mask
+        self.is_complete = False
+        self.error: ValueError | None = None
 
-    def take(self, token: int) -> bool:
-        """Returns whether the text is complete. Raises ValueError if it cannot be completed."""
-        if not self.matcher.consume_token(token):
-            raise ValueError(f"the text cannot go on under its schema: {_error(self.matcher)}")
-        return self.matcher.is_stopped()
+    def take(self, token: int) -> None:
+        """After it, `mask` is stale until `update_masks`."""
+        if self.matcher.consume_token(token):
+            self.is_complete = self.matcher.is_stopped()
+        else:
+            self.error = ValueError(
+                f"the text cannot go on under its schema: {_error(self.matcher)}"
+            )
+
+    def after(self, tokens: list[int]) -> "Constraint":
+        """A new one, which has taken just these."""
+        other = Constraint(self._start, b"", self.lexer)
+        other.matcher.consume_tokens(tokens)
+        other.mask = other.matcher.compute_bitmask()
+        return other
 
 
 class Grammars:
@@ -63,8 +76,8 @@ class Grammars:
         self._tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(words), eos_token=words.eos_ids
         )
-        self._compiled = functools.lru_cache(128)(lambda text, _: _compile(self._tokenizer, text))
-        self._turns = functools.lru_cache(128)(lambda _: itertools.cycle(range(_LEXERS)))
+        self._compiled = functools.lru_cache(256)(lambda text, _: _compile(self._tokenizer, text))
+        self._turns = functools.lru_cache(256)(lambda _: itertools.count())
 
     @staticmethod
     def of_schema(schema: Mapping[str, Any] | str) -> str:
@@ -74,16 +87,25 @@ class Grammars:
         self._compiled(grammar, 0)
 
     def start(self, grammar: str) -> Constraint:
-        lexer = next(self._turns(grammar))
-        return Constraint(self._compiled(grammar, lexer).deep_copy(), lexer)
+        lexer = next(self._turns(grammar)) % (_LEXERS if len(grammar) < _LONG else _LEXERS_IF_LONG)
+        return Constraint(*self._compiled(grammar, lexer), lexer)
 
 
-def fill_masks(constraints: Mapping[int, Constraint], masks: np.ndarray) -> None:
-    """Writes those rows of `masks`, on all cores: a set bit for each token that may come next."""
-    if constraints:
-        rows = sorted(constraints, key=lambda row: constraints[row].lexer)  # A thread takes a run.
-        matchers = [(constraints[row].matcher, row) for row in rows]
+def update_masks(constraints: Iterable[Constraint]) -> None:
+    """On all cores, and without the GIL."""
+    if ordered := sorted(constraints, key=lambda each: each.lexer):  # A thread takes a run.
+        masks = np.empty((len(ordered), len(ordered[0].mask) // 4), np.int32)
+        matchers = [(each.matcher, row) for row, each in enumerate(ordered)]
         llguidance.numpy.fill_next_token_bitmask_par(_executor(), matchers, masks)
+        for each, mask in zip(ordered, masks, strict=True):
+            each.mask = mask.data.cast("B")
+
+
+def stacked_masks(constraints: Mapping[int, Constraint], rows: int) -> np.ndarray:
+    """The rows with no constraint allow every token."""
+    free = b"\xff" * len(next(iter(constraints.values())).mask)
+    masks = [constraints[row].mask if row in constraints else free for row in range(rows)]
+    return np.frombuffer(b"".join(masks), np.int32).reshape(rows, -1)
 
 
 class _Vocabulary:
@@ -102,7 +124,8 @@ class _Vocabulary:
         return self._backend.encode(text, add_special_tokens=False).ids
 
 
-def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> tuple[llguidance.LLMatcher, bytes]:
+    """With the mask of the first token."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         with _STACK_LOCK:
             usual = threading.stack_size(_STACK_BYTES)
@@ -113,10 +136,10 @@ def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMa
             finally:
                 threading.stack_size(usual)
         matcher = made.result()
-    matcher.compute_bitmask()  # Finds out whether any token can start the text.
+    mask = matcher.compute_bitmask()
     if matcher.is_error() or matcher.is_stopped():
         raise ValueError(f"the schema cannot be enforced: {_error(matcher)}")
-    return matcher
+    return matcher, mask
 
 
 def _error(matcher: llguidance.LLMatcher) -> str:

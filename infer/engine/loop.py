@@ -13,7 +13,6 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
 from infer.engine.clock import Clock
 from infer.engine.device.packing import Packed
@@ -22,12 +21,15 @@ from infer.engine.scheduler import Scheduler, Sequence
 from infer.engine.transcript import Transcript
 from models.text import rope
 
+type _Future = concurrent.futures.Future[Any]
+
 
 class Loop:
     scheduler: Scheduler
     _transcripts: dict[Sequence, Transcript]
     _packed: Packed | None  # Scheduled, but waiting for its programs.
-    _unread: tuple[Packed, concurrent.futures.Future[Any]] | None  # Launched.
+    _unread: tuple[Packed, _Future] | None  # Launched.
+    _masking: _Future | None
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.clock = runner, Clock()
@@ -118,35 +120,57 @@ class Loop:
         while self._inbox:
             self._inbox[0]()
             self._inbox.popleft()
-        if self._packed is None and (step := self.scheduler.schedule()).spans:
-            self._packed = self.runner.packer.pack(step, self._transcripts.__getitem__)
+        self._schedule()
         if (packed := self._packed) is None:
             return self._read()
         if self.runner.compiler.lacks(programs := self.runner.programs_for(packed)):
             if self._unread:  # Its tokens reach their readers before the wait.
                 return self._read()
             self._compile(programs)
-        launched, self._packed, masks = self.runner.launch(packed), None, None
-        if packed.is_masked:  # The masks need the last tokens, and are made while the model runs.
-            self._read()
-            masks = self._masks(packed)
-        results = self.runner.finish(packed, *launched, masks)
-        self.clock.hold()
-        fetched = self._fetcher.submit(jax.device_get, results)
-        fetched.add_done_callback(lambda _, clock=self.clock: clock.release())  # type: ignore[misc]
+        launched, self._packed = self.runner.launch(packed), None
+        fetched = (self._finish_masked if packed.is_masked else self._finish)(packed, launched)
         self._read()
         self._unread = packed, fetched
 
-    def _masks(self, packed: Packed) -> np.ndarray:
-        from infer.engine.grammar import fill_masks
+    def _schedule(self) -> None:
+        if self._packed is None and (step := self.scheduler.schedule()).spans:
+            self._packed = self.runner.packer.pack(step, self._transcripts.__getitem__)
 
+    def _finish(self, packed: Packed, launched: Any, masks: Any = None) -> _Future:
+        results = self.runner.finish(packed, *launched, masks=masks)
+        self.clock.hold()
+        fetched = self._fetcher.submit(jax.device_get, results)
+        fetched.add_done_callback(lambda _, clock=self.clock: clock.release())  # type: ignore[misc]
+        return fetched
+
+    def _finish_masked(self, packed: Packed, launched: Any) -> _Future:
+        """A mask needs the last token. The fetcher makes it while this thread launches a step."""
+        from infer.engine import grammar
+
+        self._read()
         constraints = {
             row: each.constraint
             for row, (sequence, count) in enumerate(packed.outputs)
             if count and (each := self._transcripts.get(sequence)) and each.constraint
         }
-        fill_masks(constraints, masks := self.runner.new_masks(packed.shape.rows))
-        return masks
+        if not constraints:  # They have just ended.
+            return self._finish(packed, launched)
+        self._schedule()  # The next step, while the masks are being made.
+        if self._masking:
+            self._masking.result()
+        fetched = self._finish(
+            packed, launched, grammar.stacked_masks(constraints, packed.shape.rows)
+        )
+
+        def take() -> Any:
+            [tokens] = fetched.result()[0].tolist()
+            for row, constraint in constraints.items():
+                constraint.take(max(tokens[row], 0))
+            return fetched.result()
+
+        taken = self._fetcher.submit(take)
+        self._masking = self._fetcher.submit(grammar.update_masks, constraints.values())
+        return taken
 
     def _compile(self, programs: list[Hashable]) -> None:
         self.clock.release()
@@ -212,6 +236,8 @@ class Loop:
         """Forgets all that the cache holds, and queues the unfinished requests again."""
         unfinished, self._sequences = list(self._sequences), {}
         self._transcripts, self._packed, self._unread = {}, None, None
-        self.scheduler = Scheduler(self.runner.limits)
+        self.scheduler, self._masking = Scheduler(self.runner.limits), None
         for transcript in unfinished:
+            if transcript.constraint:  # It may have taken a token that is now lost.
+                transcript.constraint = transcript.constraint.after(transcript.ids)
             self._add(transcript)

@@ -80,7 +80,7 @@ class Transcript:
             self._finish(self._at_limit)
 
     def push(self, token: int, now: float, scores: Any = None, row: int = 0) -> None:
-        """Takes a drawn token. If log-probabilities were asked for, they are in that row."""
+        """Takes a drawn token, after its constraint has. Any log-probabilities are in that row."""
         if self.completion:
             return
         if token < 0:
@@ -93,10 +93,9 @@ class Transcript:
         self._first, self._last = self._first if self.drawn else now, now
         if not self.limit:
             return self._finish(self._at_limit)
-        try:
-            is_complete = self.constraint is not None and self.constraint.take(token)
-        except ValueError as error:
-            return self._fail(error)
+        if self.constraint and self.constraint.error:
+            return self._fail(self.constraint.error)
+        is_complete = self.constraint is not None and self.constraint.is_complete
         self.drawn += 1
         if self.options.logprobs is not None:
             self.scores.append(self._score(token, scores, row))

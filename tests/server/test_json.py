@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -29,6 +30,17 @@ def test_constrained_and_free_requests_share_steps_and_survive_eviction(engine):
                 json.loads(result.text), SCHEMA if isinstance(schema, str) else schema
             )
             assert max(result.logprobs) < -3  # They are the model's own, not those after the mask.
+
+
+def test_a_schema_survives_an_interrupted_step(engine, monkeypatch):
+    options = {"json_schema": SCHEMA, "temperature": 1, "seed": 0}
+    [expected], stream = engine.generate("a", **options), engine.stream("a", **options)
+    for _ in range(3):
+        next(stream)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine._loop.runner, "launch", Mock(side_effect=KeyboardInterrupt))
+        list(stream)
+    assert stream.completion == expected
 
 
 def test_the_schema_wins_over_a_bias_and_ends_at_the_limit(engine):
@@ -82,7 +94,10 @@ def test_the_bytes_of_tokens_spell_their_text(layout):
     spelled = b"".join(tokenizer.token_bytes[token] for token in tokens)
     assert spelled.decode().lstrip() == '"the é 東京 🙂"'
     constraint = Grammars(tokenizer, tokenizer.size).start('start: " "? %json {"type": "string"}')
-    assert [constraint.take(token) for token in tokens] == [False] * (len(tokens) - 1) + [True]
+    for token in tokens:
+        assert not constraint.is_complete and constraint.error is None
+        constraint.take(token)
+    assert constraint.is_complete
 
 
 @pytest.mark.slow

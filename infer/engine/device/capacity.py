@@ -8,6 +8,8 @@ import jax
 
 from infer.engine.device.programs import Shape
 from infer.engine.scheduler import Limits
+from models.nn.experts import Mixture
+from models.nn.layers import named
 from models.text.base import LanguageModel
 from models.text.cache import PAGE_SIZE, pages_for
 
@@ -47,10 +49,24 @@ class Buckets:
 def buckets(model: LanguageModel, device: Any) -> Buckets:
     if device.platform == "cpu":
         return Buckets((1, 4, 16, 64), (64, 256))
-    tokens, size = (64, 256, 512, 2048), sum(x.nbytes for x in jax.tree.leaves(model))
-    if (burst := min(_BYTES_IN_A_CALL // size, _LONGEST_BURST)) < 2:
-        return Buckets((1, 8, 32, 64, 128, 256), tokens)
-    return Buckets((32, 64, 128, 256), tokens, (1, 8, 32), burst)
+    tokens, few = (64, 256, 512, 2048), (1, 8, 32)
+    if (burst := min(_BYTES_IN_A_CALL // _bytes_read(model, 1), _LONGEST_BURST)) < 2:
+        return Buckets((*few, 64, 128, 256), tokens)
+    bursting = tuple(rows for rows in few if burst * _bytes_read(model, rows) <= _BYTES_IN_A_CALL)
+    return Buckets((*sorted({*few} - {*bursting} | {32}), 64, 128, 256), tokens, bursting, burst)
+
+
+def _bytes_read(model: LanguageModel, rows: int) -> int:
+    """Of the weights, in a step of decoding. Some experts are chosen by no row."""
+
+    def size(tree: Any) -> int:
+        return sum(x.nbytes for x in jax.tree.leaves(tree))
+
+    mixtures = named(model, Mixture).values()
+    unread = (
+        size(each) * (1 - each.config.chosen / each.config.count) ** rows for each in mixtures
+    )
+    return size(model) - int(sum(unread))
 
 
 def limits(model: LanguageModel, sizes: Buckets, device: Any, cache_tokens: int | None) -> Limits:

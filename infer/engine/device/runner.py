@@ -88,12 +88,8 @@ class Runner:
         )
         return tokens, logits
 
-    def new_masks(self, rows: int) -> np.ndarray:
-        """They allow every token."""
-        return np.full((rows, mask_words(self._vocabulary)), -1, np.int32)
-
     def finish(
-        self, packed: Packed, tokens: jax.Array, logits: jax.Array, masks: Any = None
+        self, packed: Packed, tokens: jax.Array, logits: jax.Array, *, masks: Any = None
     ) -> tuple[jax.Array, Scores | None]:
         """Starts the programs that follow a step. Returns its tokens and log-probabilities."""
         rows, compiled, scores = packed.shape.rows, self.compiler, None
@@ -104,14 +100,12 @@ class Runner:
             row = self._penalties_of(transcript)
             self._penalties = compiled[_SET_PENALTIES](self._penalties, np.int32(slot), row)
         if packed.redraws:
-            if rows not in self._open_masks:
-                self._open_masks[rows] = jax.device_put(self.new_masks(rows), self._device)
             redraw = compiled[_Extra("sampling", rows)]
-            masks = self._open_masks[rows] if masks is None else masks
+            masks = self._open_mask(rows) if masks is None else masks
             self._penalties, self._last, tokens = redraw(
                 self._penalties, self._last, logits, outputs, masks
             )
-        elif packed.is_masked:
+        elif masks is not None:
             self._last, tokens = compiled[_Extra("masks", rows)](self._last, logits, outputs, masks)
         if packed.scores:
             scores = compiled[_Extra("log-probabilities", rows)](logits, tokens, outputs)
@@ -171,6 +165,12 @@ class Runner:
         if key.name == "log-probabilities":
             return programs.score, (), (logits, array(1, key.rows), words)
         return programs.set_penalties, (0,), (tables, array(), penalties())
+
+    def _open_mask(self, rows: int) -> jax.Array:
+        if rows not in self._open_masks:
+            ones = np.full((rows, mask_words(self._vocabulary)), -1, np.int32)
+            self._open_masks[rows] = jax.device_put(ones, self._device)
+        return self._open_masks[rows]
 
     def _no_penalties(self, *rows: int) -> Penalties:
         return Penalties(*(np.zeros((*rows, self._vocabulary), t) for t in (np.int32, np.float32)))
