@@ -112,7 +112,8 @@ def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
     files = [folder / hub.GENERATION for folder in folders]
     file = next((file for file in files if file.exists()), files[-1])
     defaults = defaults_of(Settings.read(file, optional=True))
-    tokenizer = Tokenizer.read(*folders).showing(markup.TAGS)
+    tokenizer = Tokenizer.read(*folders)
+    tokenizer = tokenizer.showing(markup.tags(tokenizer.template))
     note("Compiling")
     return Engine(model, tokenizer, cache_tokens=command.cache_tokens), defaults
 

@@ -12,10 +12,11 @@ from flax import nnx
 import pallas_kernels as pk
 from benchmarks.ops import dense as kernels
 from benchmarks.ops import gradients, paged, quantized, vision
-from benchmarks.random_llama import config_of
+from benchmarks.random_llama import QWEN3_30B, config_of, shortened
 from models.diffusion.flux_block import SingleStreamBlock
 from models.files.json_config import Settings
 from models.nn.dropout import Dropout
+from models.nn.experts import ExpertsConfig
 from models.nn.layers import Init
 from models.nn.linear import linears
 from models.text.cache import Rows
@@ -53,6 +54,8 @@ PHI = {
     "joins_projections": True,
 }
 OLMO = {"pre_norms": False, "post_norms": True, "qk_norm": "token"}
+GPT_OSS = {"width": 2880, "heads": 64, "head_dim": 64, "rope": RopeConfig(64)}
+GPT_OSS["experts"] = ExpertsConfig(32, 4, 2880, bias=True, swiglu_limit=7)
 MODELS = {
     "SmolLM2-135M": llama("smollm2-135m"),
     "SmolLM2-360M": llama("smollm2-360m"),
@@ -63,6 +66,8 @@ MODELS = {
     "Gemma-3-4B with soft caps": llama("gemma-3-4b", attention_softcap=50, logit_softcap=30),
     "Phi-4-mini": llama("llama-3.1-8b", **PHI),
     "OLMo-2": llama("llama-3.1-8b", **OLMO),
+    "Qwen3-30B-A3B": (Llama, shortened(QWEN3_30B, 1)),
+    "gpt-oss-20b": llama("llama-3.1-8b", **GPT_OSS, attention_sinks=True),
     "GPT-2": gpt2(),
 }
 
@@ -186,7 +191,9 @@ def test_quant_matmul_with_every_option(m, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "rate"), [("SmolLM2-135M", 0), ("GPT-2", 0.1)])
+@pytest.mark.parametrize(
+    ("name", "rate"), [("SmolLM2-135M", 0), ("GPT-2", 0.1), ("gpt-oss-20b", 0)]
+)
 def test_training(name, rate):
     model_class, config = MODELS[name]
     model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))

@@ -117,7 +117,7 @@ class _Vocabulary:
         self.tokens = [*tokenizer.token_bytes[:size], b"<end>"]
         self.eos_ids = sorted(i for i in tokenizer.eos_ids if i < size) or [size]
         self.eos_token_id, self._backend = self.eos_ids[0], tokenizer.backend
-        silent = {size, *self.eos_ids, *tokenizer.special_tokens}
+        silent = {size, *self.eos_ids, *tokenizer.hidden_tokens}
         self.special_token_ids = [i for i in sorted(silent) if i <= size]
 
     def __call__(self, text: str) -> list[int]:

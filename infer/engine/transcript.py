@@ -180,7 +180,7 @@ def _marked(stops: tuple[str, ...], tokenizer: Tokenizer) -> tuple[list[str], di
     The marks are surrogates, which no decoded text has. Returns the stop strings, both as given and
     with marks, and the marks by id.
     """
-    special = tokenizer.special_tokens if stops else {}
+    special = tokenizer.hidden_tokens if stops else {}
     named = [i for i, name in special.items() if any(name in stop for stop in stops)]
     marks, marked = {i: chr(0xD800 + place) for place, i in enumerate(named)}, list(stops)
     for i, mark in marks.items():

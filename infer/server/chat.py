@@ -7,7 +7,7 @@ from typing import Any
 from infer.engine.transcript import Score, Transcript
 from infer.server.bodies import ChatBody
 from infer.server.errors import bad, blaming
-from infer.server.markup import END_THINK, THINK, Parser, Thinking
+from infer.server.markup import HARMONY, THINK, Parser, Thinking, is_harmony
 from infer.server.reply import Choice, Json, Reply, finite
 from infer.server.served import Served
 from infer.server.tools import Toolbox, grammar
@@ -58,13 +58,15 @@ def _template_arguments(body: ChatBody) -> Any:
         return chat_template.checked(values | body.chat_template_kwargs)
 
 
-def _thinking(prompt: list[int], tokenizer: Tokenizer) -> Thinking:
+def _thinking(prompt: list[int], tokenizer: Tokenizer) -> Thinking | None:
     """A template may leave thinking to the model, open it, or close it to turn it off."""
     ending = tokenizer.backend.decode(prompt[-16:], skip_special_tokens=False).rstrip()
-    if ending.endswith((THINK, END_THINK)):
-        return "begun" if ending.endswith(THINK) else "none"
-    has_token = tokenizer.backend.token_to_id(THINK) is not None
-    return "possible" if has_token or END_THINK in (tokenizer.template or "") else "none"
+    if is_harmony(tokenizer.template):
+        return HARMONY
+    if ending.endswith((THINK.opening, THINK.closing)):
+        return THINK._replace(opening="") if ending.endswith(THINK.opening) else None
+    has_token = tokenizer.backend.token_to_id(THINK.opening) is not None
+    return THINK if has_token or THINK.closing in (tokenizer.template or "") else None
 
 
 class _Choice(Choice):
@@ -74,7 +76,7 @@ class _Choice(Choice):
         transcript: Transcript,
         tokenizer: Tokenizer,
         tools: Toolbox,
-        thinking: Thinking,
+        thinking: Thinking | None,
     ) -> None:
         super().__init__(index, transcript, tokenizer)
         self._parser = Parser(thinking, tools.style, [each.name for each in tools.functions])

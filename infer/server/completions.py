@@ -86,6 +86,6 @@ class _Choice(Choice):
 
     def _place(self, token: int) -> int:
         start = self._offset
-        if token not in self.tokenizer.special_tokens:
+        if token not in self.tokenizer.hidden_tokens:
             self._offset += len(self._decoder.decode(self.spelling(token)))
         return start

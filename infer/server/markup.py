@@ -5,15 +5,35 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
-THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
+
+class Thinking(NamedTuple):
+    """The marks that an answer may start with. The first is empty if the prompt has opened it."""
+
+    opening: str
+    closing: str
+    direct: str = ""  # What starts an answer that has no thinking.
+
+
+THINK, CALL, END_CALL = Thinking("<think>", "</think>"), "<tool_call>", "</tool_call>"
+_FINAL = "<|channel|>final<|message|>"
+HARMONY = Thinking("<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{_FINAL}", _FINAL)
 
 # Hermes, which Qwen follows, puts each call between tags. With Llama 3, a call is the whole answer.
 type Style = Literal["hermes", "llama3"]
-type Thinking = Literal["none", "possible", "begun"]
 
 _LLAMA_OPENINGS = '{"name":', '{"type":"function"'
 _ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 _JSON = json.JSONDecoder()
+
+
+def tags(template: str | None) -> list[str]:
+    """The tokens that the parser must see. Other models end their turns with gpt-oss's names."""
+    channels = re.findall(r"<\|\w+\|>", HARMONY.closing) if is_harmony(template) else []
+    return [THINK.opening, THINK.closing, CALL, END_CALL, *channels]
+
+
+def is_harmony(template: str | None) -> bool:
+    return _FINAL in (template or "")
 
 
 class Part(NamedTuple):
@@ -29,11 +49,12 @@ class Parser:
     space around thinking and calls is dropped. Without a `style`, no calls are looked for.
     """
 
-    def __init__(self, thinking: Thinking, style: Style | None, names: Collection[str]) -> None:
-        self._style, self._names = style, names
-        self._text, self._skips_space = "", thinking == "begun"
-        states = {"none": self._answer, "possible": self._opening, "begun": self._thought}
-        self._state = states[thinking]
+    def __init__(
+        self, thinking: Thinking | None, style: Style | None, names: Collection[str]
+    ) -> None:
+        self._marks, self._style, self._names = thinking or THINK, style, names
+        self._text, self._skips_space = "", False
+        self._state = self._opening if thinking else self._answer
         self._searched = 0  # No call in `_text` ends before this.
 
     def feed(self, text: str, final: bool) -> list[Part]:
@@ -47,16 +68,20 @@ class Parser:
         return parts
 
     def _opening(self, final: bool) -> Iterator[Part]:
-        if (text := self._text.lstrip()).startswith(THINK):
-            self._text, self._state, self._skips_space = text[len(THINK) :], self._thought, True
-        elif final or not THINK.startswith(text):
+        text, (opening, _, direct) = self._text.lstrip(), self._marks
+        if text.startswith(opening):
+            self._text, self._state, self._skips_space = text[len(opening) :], self._thought, True
+        elif direct and text.startswith(direct):
+            self._text, self._state = text[len(direct) :], self._answer
+        elif final or not (opening.startswith(text) or direct.startswith(text)):
             self._state = self._answer
         yield from ()
 
     def _thought(self, final: bool) -> Iterator[Part]:
-        yield Part("reasoning_content", self._before(END_THINK, final).rstrip())
-        if self._text.startswith(END_THINK):
-            self._text = self._text[len(END_THINK) :]
+        closing = self._marks.closing
+        yield Part("reasoning_content", self._before(closing, final).rstrip())
+        if self._text.startswith(closing):
+            self._text = self._text[len(closing) :]
             self._state, self._skips_space = self._answer, True
 
     def _answer(self, final: bool) -> Iterator[Part]:

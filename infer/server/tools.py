@@ -6,7 +6,7 @@ import json
 from infer.engine.grammar import json_rule
 from infer.server.bodies import AllowedTools, ChatBody, Function, Tool
 from infer.server.errors import bad, blaming
-from infer.server.markup import CALL, END_CALL, END_THINK, THINK, Style, Thinking
+from infer.server.markup import CALL, END_CALL, Style, Thinking
 from infer.text.tokenizer import Tokenizer
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
@@ -44,7 +44,7 @@ class Toolbox:
         )
 
 
-def grammar(body: ChatBody, tools: Toolbox, thinking: Thinking, tokenizer: Tokenizer) -> str:
+def grammar(body: ChatBody, tools: Toolbox, thinking: Thinking | None, tokenizer: Tokenizer) -> str:
     """In Lark's syntax. It is empty if the model may write what it likes."""
     schema = None if tools.is_required else body.answer_schema
     is_held = len(tools.functions) < len(body.tools) or any(f.strict for f in tools.functions)
@@ -64,13 +64,18 @@ def grammar(body: ChatBody, tools: Toolbox, thinking: Thinking, tokenizer: Token
     else:  # Any text, until it opens a call.
         rules["before[lazy]"] = f'TEXT "{CALL}"'
         rules["answer"] = "TEXT | before call" if tools.is_single else "(before call)* TEXT"
-        thinking = "none"
+        thinking = None
 
-    rules["thought[lazy]"], rules["start"] = f'TEXT "{END_THINK}"', "answer"
-    if thinking == "begun":
-        rules["start"] = r"thought /\n{0,2}/ answer"
-    elif thinking == "possible" and (think := tokenizer.backend.token_to_id(THINK)) is not None:
-        rules["start"] = rf"(<[{think}]> thought /\n{{0,2}}/)? answer"
+    rules["start"] = "answer"
+    if thinking:
+        opening, closing, direct = thinking
+        rules["thought[lazy]"], thought = f'TEXT "{closing}"', r"thought /\n{0,2}/"
+        if direct:
+            rules["start"] = f'("{opening}" {thought} | "{direct}") answer'
+        elif not opening:
+            rules["start"] = f"{thought} answer"
+        elif (token := tokenizer.backend.token_to_id(opening)) is not None:
+            rules["start"] = f"(<[{token}]> {thought})? answer"
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 

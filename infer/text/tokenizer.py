@@ -30,6 +30,7 @@ class Tokenizer:
     template_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tools_template: str | None = None  # For chats with tools, if they have their own.
     files: TokenizerFiles | None = dataclasses.field(default=None, compare=False)
+    shown: frozenset[int] = frozenset()
 
     @classmethod
     def read(cls, *folders: Path) -> "Tokenizer":
@@ -87,13 +88,10 @@ class Tokenizer:
         return token_bytes(self.backend, self.size)
 
     def showing(self, names: Iterable[str]) -> "Tokenizer":
-        """One in which those tokens are not special, so that `decode` keeps them."""
-        if not (hidden := {*names} & {*self.special_tokens.values()}):
-            return self
-        values = json.loads(self.backend.to_str())
-        for token in values["added_tokens"]:
-            token["special"] &= token["content"] not in hidden
-        return dataclasses.replace(self, backend=tokenizers.Tokenizer.from_str(json.dumps(values)))
+        """One whose `decode` keeps those tokens, even if they are special."""
+        wanted = {*names}
+        shown = frozenset(i for i, name in self.special_tokens.items() if name in wanted)
+        return dataclasses.replace(self, shown=shown)
 
     @property
     def opening(self) -> list[int]:
@@ -135,9 +133,13 @@ class Tokenizer:
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
-        """Those that `decode` leaves out."""
         added = self.backend.get_added_tokens_decoder()
         return {i: token.content for i, token in added.items() if token.special}
+
+    @functools.cached_property
+    def hidden_tokens(self) -> dict[int, str]:
+        """Those that `decode` leaves out."""
+        return {i: name for i, name in self.special_tokens.items() if i not in self.shown}
 
     @functools.cached_property
     def _unescaping(self) -> tokenizers.Tokenizer:
@@ -151,7 +153,10 @@ class Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(values))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode(ids, skip_special_tokens=True)
+        if not self.shown:
+            return self.backend.decode(ids, skip_special_tokens=True)
+        kept = [i for i in ids if i not in self.hidden_tokens]
+        return self.backend.decode(kept, skip_special_tokens=False)
 
     def check_embedded(self, largest_id: int, vocabulary: int) -> None:
         if largest_id >= vocabulary:

@@ -32,7 +32,12 @@ def run_script(*arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "quantize", "prompt"),
-    [("gpt2", None, "abc"), ("base", "int4", "the fox " * 9), ("base", "fp8", "a")],
+    [
+        ("gpt2", None, "abc"),
+        ("gpt-oss", None, "abc"),
+        ("base", "int4", "the fox " * 9),
+        ("base", "fp8", "a"),
+    ],
 )
 def test_the_script_gives_the_engines_tokens(name, quantize, prompt, tmp_path):
     source = with_tokenizer(name, tmp_path, *[QUANTIZED] * (name == "base"))

@@ -1,4 +1,4 @@
-"""Real checkpoints against `transformers`' greedy tokens in float32. These download 0.8 GB."""
+"""Real checkpoints against `transformers`' greedy tokens in float32. These download 3.5 GB."""
 
 import json
 
@@ -53,3 +53,17 @@ def test_logits(golden):
     case = golden["cases"][0]
     logits = models.load(golden["model"], "float32")([case["prompt_ids"]])[0, -1]
     np.testing.assert_allclose(np.array(logits)[case["top5_ids"]], case["top5_logits"], atol=2e-3)
+
+
+def test_a_model_with_experts():
+    golden = json.loads((FIXTURES / "golden" / "granite-3.1-1b-a400m-instruct.json").read_bytes())
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)  # Without them it takes minutes.
+    try:
+        with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+            engine, cases = Engine.load(golden["model"], "float32"), golden["cases"]
+            results = engine.generate([case["prompt"] for case in cases], max_new_tokens=24)
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+    for result, case in zip(results, cases, strict=True):
+        assert_golden(result, case)

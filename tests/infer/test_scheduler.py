@@ -140,3 +140,12 @@ def test_cached_pages_are_reused_last_and_from_their_end():
     allocator.release([first, second, plain])
     assert allocator.allocate(2) == [plain, second]
     assert allocator.find([b"a", b"ab"]) == [first]
+
+
+def test_the_longest_of_a_wave_start_first_but_no_later_wave_overtakes():
+    scheduler = Scheduler(Limits(8, 4, 64, 1, (8,)))
+    sequences = [Sequence([1], 1 + new, 99) for new in (2, 5, 3, 9)]
+    for sequence, now in zip(sequences, (0, 0.1, 1.9, 2.1), strict=True):
+        scheduler.add(sequence)
+        scheduler.order_wave([sequence], now)
+    assert [each.end - 1 for each in scheduler.waiting] == [5, 3, 2, 9]

@@ -27,9 +27,16 @@ def attention(q, kv):
     return pk.flash_attention(q, kv, -kv, True, rope=pk.rope_tables(np.arange(8), 64), **options)
 
 
+def experts(x, w):
+    chosen, shares = np.int32(LABELS[..., None] + [0, 1]) % 3, x[..., :2]
+    return pk.expert_mlp(x, chosen, shares, w / 8, w[:, :32].mT / 8)
+
+
 OPS = {
     "matmul": (lambda x, w: pk.matmul(x, w / 8, w[0], "gelu", x), (2, 8, 64), (64, 64)),
     "gated_matmul": (lambda x, w: pk.gated_matmul(x, w / 8, w.T / 8), (2, 8, 64), (64, 64)),
+    "grouped_matmul": (lambda x, w: pk.grouped_matmul(x, w / 8, [3, 9]), (16, 64), (2, 64, 64)),
+    "expert_mlp": (experts, (2, 8, 64), (3, 64, 64)),
     "flash_attention": (attention, (1, 8, 2, 64), (1, 8, 1, 64)),
     "rms_norm": (pk.rms_norm, (2, 8, 64), (64,)),
     "layer_norm": (lambda x, scale: pk.layer_norm(x, scale, scale), (2, 8, 64), (64,)),

@@ -1,7 +1,7 @@
 import pytest
 
 import pallas_kernels as pk
-from infer.server.markup import TAGS
+from infer.server.markup import tags
 from infer.text.tokenizer import Tokenizer
 from tests.infer.engines import small_engine
 from tests.server import servers
@@ -23,7 +23,9 @@ def server(folder):
 @pytest.fixture(scope="session")
 def shared_engine(folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Tokenizer, "read", lambda *_, own=Tokenizer.read: own(folder).showing(TAGS))
+        patch.setattr(
+            Tokenizer, "read", lambda *_, own=Tokenizer.read: own(folder).showing(tags(None))
+        )
         return small_engine(folder, cache_tokens=512)
 
 

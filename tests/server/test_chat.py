@@ -151,3 +151,13 @@ def test_tools_in_another_style_are_refused(engine):
     body = json.dumps({"messages": HELLO, "tools": TOOLS}).encode()
     with pytest.raises(ApiError, match="neither Hermes' nor Llama 3's"):
         chat.prepare(served_with(engine, "[TOOLS]{{ tools }}"), body)
+
+
+def test_json_in_the_final_channel_of_gpt_oss(engine):
+    served = served_with(engine, "{# <|channel|>final<|message|> #}<|start|>assistant")
+    biases = {engine._tokenizer.backend.token_to_id("f"): 50}
+    body = {"messages": HELLO, "response_format": FORMAT, "logit_bias": biases}
+    reply = chat.prepare(served, json.dumps(body).encode())
+    [result] = engine._run([reply.choices[0].transcript])
+    assert result.text.startswith("<|channel|>final<|message|>{")
+    jsonschema.validate(json.loads(reply.whole()["choices"][0]["message"]["content"]), SCHEMA)

@@ -2,16 +2,17 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from infer.server.markup import Parser
+from infer.server.markup import HARMONY, THINK, Parser
 
 F = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>", "b": 1e999}}\n</tool_call>'
 F_CALL = "f", '{"a": "</tool_call>", "b": 1e999}'
 G = '{"name": "g", "parameters": {"x": [1]}}'
 G_CALL = "g", '{"x": [1]}'
+THINKING = {"none": None, "possible": THINK, "begun": THINK._replace(opening=""), "oss": HARMONY}
 
 
 def parsed(pieces, thinking, style):
-    parser = Parser(thinking, style, ["f", "g"])
+    parser = Parser(THINKING[thinking], style, ["f", "g"])
     parts = [part for piece in pieces for part in parser.feed(piece, False)] + parser.feed("", True)
     texts = (
         "".join(p.text for p in parts if p.kind == k) for k in ("reasoning_content", "content")
@@ -29,6 +30,8 @@ def parsed(pieces, thinking, style):
         ("a <think>b</think>", "possible", None, ("", "a <think>b</think>", [])),
         ("<think>a</think>", "none", None, ("", "<think>a</think>", [])),
         (f"<think>{F}</think>\nok\n{F}\n{F}\n", "possible", "hermes", (F, "ok", [F_CALL] * 2)),
+        (f"{HARMONY.opening}a{HARMONY.closing}b", "oss", None, ("a", "b", [])),
+        (f"{HARMONY.direct}b", "oss", None, ("", "b", [])),
         (F, "none", None, ("", F, [])),
         (F[:-12], "none", "hermes", ("", "", [F_CALL])),
         (f"a {F[:40]}", "none", "hermes", ("", f"a {F[:40]}", [])),
@@ -66,4 +69,4 @@ def test_the_cuts_change_nothing(words, thinking, style):
 
 def test_text_is_not_held_back():
     for style in "hermes", "llama3":
-        assert Parser("possible", style, ["f"]).feed("Hello", False)[0].text == "Hello"
+        assert Parser(THINK, style, ["f"]).feed("Hello", False)[0].text == "Hello"

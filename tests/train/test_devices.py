@@ -46,6 +46,14 @@ def test_two_processes(one_device, tmp_path):
 
 
 @pytest.mark.slow
+def test_experts_on_four_devices(tmp_path):
+    options = OPTIONS | {"model.experts": 4, "steps": 3}
+    finish(start(tmp_path / "one", options))
+    ours = run(tmp_path / "four", options | {"fsdp": True})
+    assert ours == pytest.approx(losses(tmp_path / "one"), 1e-4)
+
+
+@pytest.mark.slow
 def test_accumulation(tmp_path):
     sliced = run(tmp_path / "sliced", {"accumulation": 2, "fsdp": True})
     assert sliced == pytest.approx(run(tmp_path / "whole"), 1e-4)
