@@ -27,9 +27,9 @@ type _Future = concurrent.futures.Future[Any]
 class Loop:
     scheduler: Scheduler
     _transcripts: dict[Sequence, Transcript]
-    _packed: Packed | None  # Scheduled, but waiting for its programs.
+    _packed: Packed | None  # Scheduled, but not yet launched.
     _unread: tuple[Packed, _Future] | None  # Launched.
-    _masking: _Future | None
+    _masking: _Future | None  # The latest job that updates masks.
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.clock = runner, Clock()
