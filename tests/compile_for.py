@@ -82,8 +82,12 @@ def mlp(x, w, bias, residual):
     return pk.matmul(x, w, bias, "gelu", residual)
 
 
-def loss(x, w):
-    return pk.linear_cross_entropy(x, w, jnp.arange(len(x)), transpose_w=True)
+def loss(x, w, **options):
+    return pk.linear_cross_entropy(x, w, jnp.arange(len(x)), transpose_w=True, **options)
+
+
+def smoothed_loss(x, w):
+    return loss(x, w, label_smoothing=0.1)
 
 
 def memory_bound(x, scale):
@@ -128,6 +132,7 @@ def cases():
         "experts_one_row": experts(1, 4, 128),
         "experts_few_rows": experts(64, "fp4", 32),
         "loss": (jax.value_and_grad(loss), array(1024, 768), array(50257, 768)),
+        "smoothed_loss": (jax.value_and_grad(smoothed_loss), array(256, 768), array(50257, 768)),
         "attention64": attention(64),
         "one_pass": attention(64, deterministic=False),
         "attention128": attention(128),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.gpu.mosaic import MMA_ROWS, Index
 from pallas_kernels.loss.epilogue import Labels, reduce_logits
+from pallas_kernels.loss.reference import Options
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.sm80 import gemm as sm80
 from pallas_kernels.matmul.sm80 import tiles as sm80_tiles
@@ -24,6 +25,7 @@ class Tiled(NamedTuple):
     maxima: jax.Array
     totals: jax.Array  # Of exp(logit - maximum).
     picked: jax.Array  # The label's logit, or 0.
+    logit_sums: jax.Array | None  # For a smoothed loss, without its gradient.
     exponentials: jax.Array | None
 
 
@@ -32,16 +34,16 @@ def softmax_by_tile(
     w: jax.Array,
     labels: jax.Array,
     vocabulary: int,
-    transpose_w: bool,
-    softcap: float | None,
+    options: Options,
     target: Target,
     floors: jax.Array | None = None,
+    offsets: jax.Array | None = None,
 ) -> Tiled:
     """`w` may be padded past the vocabulary, up to a multiple of 64.
 
-    For a gradient, give each row's floor, and the exponentials are kept.
+    For a gradient, give each row's floor, and the exponentials are kept, less any offsets.
     """
-    problem = Problem(x[None], (Output((w[None],)),), x.dtype, transpose_b=transpose_w)
+    problem = Problem(x[None], (Output((w[None],)),), x.dtype, transpose_b=options.transpose_w)
     tiles: Any
     if target.portable:
         tiles = sm80_tiles.choose_tiles(problem, target, least_n=128)
@@ -50,20 +52,18 @@ def softmax_by_tile(
         tiles = choose_tiles(problem, target.sms, may_split=False)
         launch, height = functools.partial(sm90.launch, _HopperBlock), BLOCK_ROWS * tiles.cluster
     count = cdiv(vocabulary, tiles.n)
-    labels, floors = jax.tree.map(lambda x: pad_to_multiple(x, height), (labels, floors))
-    out_type: tuple[Any, ...] = (jax.ShapeDtypeStruct((3, count, len(labels)), jnp.float32),)
+    by_row = jax.tree.map(lambda x: pad_to_multiple(x, height), (labels, floors, offsets))
+    sums_logits = bool(options.smoothing) and floors is None
+    shape = 3 + sums_logits, count, len(by_row[0])
+    out_type: tuple[Any, ...] = (jax.ShapeDtypeStruct(shape, jnp.float32),)
     if floors is not None:
         out_type += (jax.ShapeDtypeStruct((1, len(x), *problem.widths), x.dtype),)
-    statistics, *kept = launch(
-        "linear_softmax",
-        problem,
-        out_type,
-        tiles,
-        target,
-        Labels(labels, floors, vocabulary, softcap),
+    extra = Labels(by_row[0], by_row[1], by_row[2], vocabulary, options.softcap)
+    statistics, *kept = launch("linear_softmax", problem, out_type, tiles, target, extra)
+    maxima, totals, picked, *sums = statistics[:, :, : len(x)]
+    return Tiled(
+        tiles.n, maxima, totals, picked, sums[0] if sums else None, kept[0][0] if kept else None
     )
-    maxima, totals, picked = statistics[:, :, : len(x)]
-    return Tiled(tiles.n, maxima, totals, picked, kept[0][0] if kept else None)
 
 
 class _HopperBlock(sm90.Block):

@@ -1,16 +1,20 @@
 """The public loss: its contract, argument checks and dispatch."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.loss import chunks, reference
+from pallas_kernels.loss.reference import Options
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype, checked_integers
 from pallas_kernels.sharding import over_batch
 
 _IGNORED = -100
+_DESIGN = "GEMM with a softmax epilogue"
 
 
 @standard_promotion()
@@ -20,20 +24,28 @@ def linear_cross_entropy(
     labels: ArrayLike,
     *,
     transpose_w: bool = False,
+    reduction: Literal["mean", "sum", "none"] = "mean",
     softcap: float | None = None,
+    z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Returns the mean cross-entropy of the logits `x @ w` against `labels`, in float32.
+    """Returns the cross-entropy of the logits `x @ w` against `labels`, in float32.
 
     The kernel takes bfloat16 or float16, and any V. Logits are float32 and stay in registers.
-    For a gradient it holds 16-bit exponentials for one chunk of rows at a time.
+    For a gradient it holds 16-bit exponentials for one chunk of rows at a time. With no reduction,
+    or with label smoothing, the gradient computes the logits again, which is a fourth matmul.
 
     Args:
       x: `[..., D]`.
       w: `[D, V]`, or `[V, D]` with `transpose_w`, as a tied embedding is.
-      labels: integers `[...]`. A label of -100 is left out of the mean, which is 0 if all
-        are. Any other label outside `[0, V)` makes the loss NaN.
+      labels: integers `[...]`. A label of -100 has a loss of 0 and is left out of the mean, which
+        is 0 if all are. Any other label outside `[0, V)` makes its loss NaN.
+      reduction: "mean", "sum", or "none" for each token's loss, in the shape of `labels`.
       softcap: a positive Python number. The logits become `softcap * tanh(logits / softcap)`.
+      z_loss: a Python number. Each loss gains `z_loss * logsumexp(logits) ** 2`.
+      label_smoothing: a Python number from 0 to 1. That share of the target is spread evenly over
+        all V classes, as in PyTorch and Optax.
     """
     op = "linear_cross_entropy"
     check_same_float_dtype(op, x=x, w=w)
@@ -42,27 +54,42 @@ def linear_cross_entropy(
         raise ValueError(f"{op}: x must be [..., D] and w {form}, not {x.shape} and {w.shape}")
     if softcap is not None and not 0 < softcap < jnp.inf:
         raise ValueError(f"{op}: softcap must be positive, not {softcap}")
-    labels, share = checked_labels(op, labels, x, w.shape[not transpose_w])
+    if not 0 <= z_loss < jnp.inf:
+        raise ValueError(f"{op}: z_loss must be at least 0, not {z_loss}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"{op}: label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"{op}: reduction must be mean, sum or none, not {reduction!r}")
+    options = Options(bool(transpose_w), softcap, float(z_loss), float(label_smoothing))
+    labels, share = checked_labels(op, labels, x, options.vocabulary(w), reduction)
 
-    functions = chunks.total_loss, chunks.forward, reference.total_loss
-    run, forward, total_loss = bind({"transpose_w": transpose_w, "softcap": softcap}, *functions)
-    design = "GEMM with a softmax epilogue"
-    kernel = Kernel(run, design, dtype_obstacle(x.dtype), vjp=(forward, chunks.backward))
+    by_token, batched = reduction == "none" or bool(label_smoothing), x.ndim > 1
+    functions = (
+        (chunks.losses, chunks.losses_forward, chunks.losses_backward, reference.losses)
+        if by_token
+        else (chunks.total_loss, chunks.total_forward, chunks.total_backward, reference.total_loss)
+    )
+    run, forward, backward, plain = bind({"options": options}, *functions)
+    kernel = Kernel(run, _DESIGN, dtype_obstacle(x.dtype), vjp=(forward, backward))
 
-    def part(x: jax.Array, w: jax.Array, labels: jax.Array, share: jax.Array) -> jax.Array:
-        operands = x.reshape(labels.size, x.shape[-1]), w, labels.ravel(), share
-        return dispatch(op, implementation, kernel, total_loss, operands, {"x": x, "w": w})[None]
+    def part(x: jax.Array, w: jax.Array, labels: jax.Array, *share: jax.Array) -> jax.Array:
+        operands = x.reshape(labels.size, x.shape[-1]), w, labels.ravel(), *share
+        result = dispatch(op, implementation, kernel, plain, operands, {"x": x, "w": w})
+        return result.reshape(labels.shape if by_token else 1)
 
-    batched = x.ndim > 1
-    return over_batch(part, x, w, labels, share, batched=(batched, False, batched, False)).sum()
+    if not by_token:
+        return over_batch(part, x, w, labels, share, batched=(batched, False, batched, False)).sum()
+    losses = share * over_batch(part, x, w, labels, batched=(batched, False, batched))
+    return losses if reduction == "none" else losses.sum()
 
 
 def checked_labels(
-    op: str, labels: ArrayLike, x: jax.Array, classes: int
+    op: str, labels: ArrayLike, x: jax.Array, classes: int, reduction: str = "mean"
 ) -> tuple[jax.Array, jax.Array]:
-    """The labels of `x`'s rows, and each one's share of the mean: NaN if any is out of range."""
+    """The labels of `x`'s rows, and the factor of their losses, which a wrong label makes NaN."""
     labels = checked_integers(op, "labels", labels, x.shape[:-1])
     counted = labels != _IGNORED
     wrong = counted & ((labels < 0) | (labels >= classes))
-    count = jnp.maximum(counted.sum(), 1).astype(jnp.promote_types(x.dtype, jnp.float32))
-    return labels, jnp.where(wrong.any(), jnp.nan, 1 / count)
+    count = jnp.maximum(counted.sum(), 1) if reduction == "mean" else jnp.int32(1)
+    share = 1 / count.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return labels, jnp.where(wrong if reduction == "none" else wrong.any(), jnp.nan, share)

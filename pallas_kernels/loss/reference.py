@@ -1,5 +1,6 @@
 """The loss in plain XLA, which holds all the logits."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,20 +9,35 @@ import jax.numpy as jnp
 from pallas_kernels.promotion import standard_promotion
 
 
-@functools.partial(jax.jit, static_argnames=("transpose_w", "softcap"))
-def total_loss(
-    x: jax.Array,
-    w: jax.Array,
-    labels: jax.Array,
-    share: jax.Array,
-    *,
-    transpose_w: bool,
-    softcap: float | None,
-) -> jax.Array:
-    """`share` times the summed loss of `x[rows, D]`. A negative label is ignored."""
-    logits = capped(_logits(x, w.T if transpose_w else w), softcap)
+@dataclasses.dataclass(frozen=True)
+class Options:
+    transpose_w: bool
+    softcap: float | None
+    z_loss: float
+    smoothing: float
+
+    def vocabulary(self, w: jax.Array) -> int:
+        return w.shape[0 if self.transpose_w else 1]
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def losses(x: jax.Array, w: jax.Array, labels: jax.Array, *, options: Options) -> jax.Array:
+    """The loss of each row of `x[rows, D]`, which is 0 for a negative label."""
+    logits = capped(_logits(x, w.T if options.transpose_w else w), options.softcap)
     picked = jnp.take_along_axis(logits, labels[:, None], axis=1, mode="clip")[:, 0]
-    return share * jnp.where(labels < 0, 0, jax.nn.logsumexp(logits, axis=1) - picked).sum()
+    lse = jax.nn.logsumexp(logits, axis=1)
+    result = lse - picked
+    if options.smoothing:
+        result += options.smoothing * (picked - logits.mean(axis=1))
+    if options.z_loss:
+        result += options.z_loss * lse**2
+    return jnp.where(labels < 0, 0, result)
+
+
+def total_loss(
+    x: jax.Array, w: jax.Array, labels: jax.Array, share: jax.Array, *, options: Options
+) -> jax.Array:
+    return share * losses(x, w, labels, options=options).sum()
 
 
 def capped(logits: jax.Array, softcap: float | None) -> jax.Array:

@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import pallas_kernels as pk
@@ -56,6 +57,58 @@ def test_a_soft_cap(shape, cap):
     assert_gradient_parity(loss, x, w)
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"reduction": "none"},
+        {"reduction": "sum", "z_loss": 0.05},
+        {"reduction": "none", "z_loss": 0.05, "label_smoothing": 0.3, "softcap": 3},
+        {"label_smoothing": 0.1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "shape",
+    [(70, 64, 200), (9, 64, 65, True, jnp.float16), full((4099, 768, 50257, True))],
+    ids=str,
+)
+def test_options(options, shape):
+    x, w, labels = problem(*shape)
+    options = options | {"labels": labels, "transpose_w": len(shape) > 3}
+    assert_gradient_parity(functools.partial(pk.linear_cross_entropy, **options), x, w)
+
+
+@pytest.mark.slow
+def test_tiny_cotangents_in_chunks(monkeypatch):
+    """In float16 each would be subnormal."""
+    monkeypatch.setattr(chunks, "choose_chunk_rows", lambda *_: 64)
+    x, w, labels = problem(150, 64, 64, dtype=jnp.float16)
+    weights = np.linspace(-1, 1, len(x), dtype=np.float32) * 2**-16
+
+    def d_w(implementation, x, w):
+        def total(w):
+            options = {"reduction": "none", "implementation": implementation}
+            return pk.linear_cross_entropy(x, w, labels, **options) @ weights
+
+        return np.float32(jax.grad(total)(w))
+
+    exact = d_w("xla", np.float32(x), np.float32(w))
+    np.testing.assert_allclose(d_w(KERNEL, x, w), exact, atol=np.abs(exact).max() / 500)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_z_loss_that_cancels_the_probabilities(smoothing):
+    """With a log-sum-exp near -100, their factor `1 + 2 * z_loss * lse` is near 0."""
+    x, w, labels = problem(8, 64, 300)
+    x, w = x.at[:, 0].set(10), w.at[0].set(-10)
+    lse = jax.nn.logsumexp(np.float32(x[0]) @ np.float32(w))
+    options = {"z_loss": -0.5 / float(lse), "label_smoothing": smoothing}
+    loss = functools.partial(pk.linear_cross_entropy, labels=labels, **options)
+    assert_gradient_parity(lambda w: loss(x.astype(w.dtype), w), w)
+
+
 @pytest.mark.slow
 def test_logits_far_from_zero():
     """GPT-2's lie near -100, where bfloat16 has steps of a half."""
@@ -99,6 +152,12 @@ def test_labels_that_are_no_class(implementation, label, expected):
     assert label != -100 or not gradient.any()
 
 
+def test_a_wrong_label_spoils_only_its_own_loss():
+    x, w, _ = problem(3, 8, 5)
+    losses = pk.linear_cross_entropy(x, w, [-100, 5, 4], reduction="none", implementation="xla")
+    assert losses[0] == 0 and np.isnan(losses[1]) and losses[2] > 0
+
+
 def test_operands_that_are_slices():
     """XLA passes a slice without copying it, wherever it starts."""
     x, w, labels = problem(129, 72, 64)
@@ -137,9 +196,30 @@ def test_the_reference_is_the_formula():
     assert loss == pytest.approx(np.mean(losses), 1e-5)
 
 
+def test_the_options_are_those_of_optax():
+    x, w, labels = problem(6, 8, 5, dtype=jnp.float32)
+    options = {"softcap": 2, "z_loss": 0.1, "label_smoothing": 0.2, "implementation": "xla"}
+    with jax.default_matmul_precision("highest"):
+        logits = 2 * jnp.tanh(x @ w / 2)
+        losses, total = (
+            pk.linear_cross_entropy(
+                x.reshape(2, 3, 8), w, labels.reshape(2, 3), reduction=each, **options
+            )
+            for each in ("none", "sum")
+        )
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, 5), 0.2)
+    expected = optax.softmax_cross_entropy(logits, targets) + 0.1 * jax.nn.logsumexp(logits, 1) ** 2
+    expected = np.where(labels < 0, 0, expected).reshape(2, 3)
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
+    assert total == pytest.approx(expected.sum(), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (functools.partial(pk.linear_cross_entropy, reduction="max"), "mean, sum or none"),
+        (functools.partial(pk.linear_cross_entropy, z_loss=-1), "z_loss must be"),
+        (functools.partial(pk.linear_cross_entropy, label_smoothing=2), "from 0 to 1"),
         (lambda x, w, labels: pk.linear_cross_entropy(x, w.T, labels), r"w \[D, V\]"),
         (lambda x, w, labels: pk.linear_cross_entropy(x, w, labels[1:]), "labels must have shape"),
         (lambda x, w, labels: pk.linear_cross_entropy(x, w, labels / 2), "must be integers"),
