@@ -21,7 +21,7 @@ SPILLS = {
         "biased128": 48,
         "paged128": 16,
     },
-    86: {"experts": 8},
+    80: {"grouped": 4, "experts": 4},
     100: {"paged128": 80},
     120: {"attention128": 16, "paged128": 32},
 }
