@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import json
 import sys
 import threading
 import time
@@ -25,6 +24,7 @@ from infer.engine import jsonl
 from infer.engine.api import Engine, Stream
 from infer.engine.intake import is_chat
 from infer.engine.options import Options, Request
+from infer.text.chat_template import parsed_flag
 
 _TEXT_ON_TERMINAL = threading.Event()
 
@@ -73,10 +73,7 @@ class Command(Options):
 
     @property
     def chat_options(self) -> dict[str, Any]:
-        try:
-            return {"template_arguments": json.loads(self.template_arguments or "null")}
-        except ValueError as error:
-            raise ValueError(f"template_arguments must be a JSON object: {error}") from None
+        return {"template_arguments": parsed_flag("template_arguments", self.template_arguments)}
 
     def check(self) -> None:
         Options(**self.options).check()

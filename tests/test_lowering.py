@@ -206,6 +206,22 @@ def test_training(name, rate):
     assert not re.search(r"stablehlo\.transpose .*xbf16>", text)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fp8", [False, True])
+def test_training_on_packed_rows_with_each_tokens_loss(fp8):
+    model_class, config = MODELS["SmolLM2-135M"]
+    model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+    for layer in linears(model).values():
+        layer.fp8 = fp8
+
+    def loss(model, tokens):
+        options = {"reduction": "none", "z_loss": 1e-4, "label_smoothing": 0.1}
+        return model.loss(tokens, tokens, segment_ids=tokens, **options).max()
+
+    text = lower_for_cuda(jax.grad(loss), model, abstract(8, 313, dtype=jnp.int32))
+    assert "dot_general" not in text and ("gemm_8bit" in text) == fp8
+
+
 @pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "case",

@@ -21,7 +21,7 @@ from train.vision.task import Model, classification_task
 
 @dataclasses.dataclass(frozen=True)
 class Command(Run):
-    """Trains an MLP, AlexNet or ResNet to classify images.
+    """Trains an MLP, AlexNet or ResNet to classify images, or fine-tunes a pretrained ResNet.
 
     Args:
       batch_size: Images in each update, over all devices and slices.
@@ -51,7 +51,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(command: Command, folder: RunFolder) -> None:
-    images = ImageSet.open(command.data, folder.path)
+    prescribed = None
+    if command.model.pretrained:
+        prescribed = command.model.open().preprocessing().at_size(command.data.size)
+    images = ImageSet.open(command.data, folder.path, prescribed)
     task = classification_task(command, command.model, images, command.augment)
     if devices.is_first_host():
         note(f"{images.describe()}, from {command.data.path or command.data.download}")

@@ -1,6 +1,7 @@
 """What surrounds every training command."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 
@@ -24,6 +25,11 @@ def start[T: Run](
         folder = RunFolder(command.out_dir)
         if command.resume:  # A --config among the arguments comes later, and so wins.
             command = parse(settings, name, ["--config", str(folder.stored_settings()), *arguments])
+        flags = {argument.partition("=")[0] for argument in arguments}
+        if {"--steps", "--epochs"} <= flags:
+            raise ValueError("choose one of --steps and --epochs")
+        if "--steps" in flags:
+            command = dataclasses.replace(command, epochs=None)
         command.check()
         with implementation(command.implementation):
             devices.connect(command.hosts)

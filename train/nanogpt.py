@@ -10,11 +10,14 @@ if __name__ == "__main__":
     exit_if_hidden()
 
 from configs.command import note
+from configs.parse import parse
 from infer.engine.api import Engine
 from train.command import start
-from train.language.corpus import Corpus, Data
+from train.language.chats.dataset import Chats
+from train.language.corpus import Corpus
 from train.language.lora import Lora
 from train.language.model import Model
+from train.language.source import CHARACTERS, Data, files, looks_like_chats
 from train.language.task import next_token_task
 from train.trainer import devices
 from train.trainer.checkpoints import has_weight
@@ -32,7 +35,7 @@ class Command(Run):
 
     Args:
       model: The model.
-      data: The text.
+      data: The text or the chats.
       lora: The adapter.
       sample_tokens: How long a sample to print at the end; 0 for none.
     """
@@ -67,20 +70,54 @@ def _run(command: Command, folder: RunFolder) -> None:
     if command.lora.rank and folder.holds(Path(base).expanduser()):
         raise ValueError(f"the adapter would replace its base, {base}: choose another --out_dir")
     data = dataclasses.replace(command.data, tokenizer=command.data.tokenizer or base)
-    corpus = Corpus.open(data, folder)
+    data = dataclasses.replace(data, format=_format(data, command.resume, folder))
+    command = dataclasses.replace(
+        command, data=dataclasses.replace(command.data, format=data.format)
+    )
+    corpus: Corpus | Chats
+    if data.format == "chats":
+        corpus = Chats.open(data, folder, command.model.context)
+    else:
+        corpus = Corpus.open(data, folder)
     # The first release trained a stored copy of a tied head apart, and such runs go on that way.
     unties = command.resume and has_weight(folder.checkpoints, "lm_head.weight")
-    task = dataclasses.replace(
-        next_token_task(command, command.model, corpus, command.lora, unties),
-        former_identity=lambda: {"data": Corpus.open(data, folder, former=True).fingerprint()},
-    )
+    task = next_token_task(command, command.model, corpus, command.lora, unties)
+    if isinstance(corpus, Corpus):
+        task = dataclasses.replace(
+            task, former_identity=lambda: {"data": Corpus.open(data, folder, True).fingerprint()}
+        )
     if devices.is_first_host():
-        source = command.data.path or command.data.url or "Python's standard library"
-        counts = f"{len(corpus.training):,} training tokens of {corpus.tokenizer.size:,} kinds"
-        note(f"{counts}, from {source}")
+        source = data.path or data.url or "Python's standard library"
+        note(f"{corpus.describe()}, from {source}")
+        if isinstance(corpus, Chats):
+            note(f"An example, with its trained part in ⟦ ⟧:\n{corpus.example()}")
     train(command, task, folder)
     if command.sample_tokens and devices.is_first_host():
-        print(_sample(command, corpus, folder))
+        if isinstance(corpus, Chats):
+            print(_answer(command, corpus, folder))
+        else:
+            print(_sample(command, corpus, folder))
+
+
+def _format(data: Data, resumes: bool, folder: RunFolder) -> str:
+    """A run that has stored no format is from a release that read all files as text."""
+    if data.format:
+        return data.format.lower()
+    if resumes:
+        stored = parse(Command, "nanogpt", ["--config", str(folder.stored_settings())])
+        return stored.data.format or "text"
+    can_be_chats = data.path and data.tokenizer.lower() not in ("", CHARACTERS)
+    found = files(data, folder) if can_be_chats else []
+    return "chats" if found and all(map(looks_like_chats, found)) else "text"
+
+
+def _answer(command: Command, chats: Chats, folder: RunFolder) -> str:
+    """Answers the first prompt of the validation data with the exported model."""
+    ids, trained = chats.sequence(chats.validation[0])
+    prompt = ids[: trained.argmax()].tolist()
+    engine = Engine.load(folder.model, command.dtype)
+    [result] = engine.generate([prompt], max_new_tokens=command.sample_tokens)
+    return chats.tokenizer.decode(prompt) + result.text
 
 
 def _sample(command: Command, corpus: Corpus, folder: RunFolder) -> str:

@@ -23,6 +23,7 @@ from train.nanogpt import Command
 from train.trainer.step import Trainer
 from train.trainer.task import Task
 
+FP8 = "train Llama-3.2-1B, fp8"
 _WARM_UPS, _ROUNDS, _STEPS = 10, 5, 10
 
 
@@ -59,12 +60,20 @@ def cases() -> Iterator[tuple[str, Callable[[], Result]]]:
     for name, job in JOBS.items():
         yield name, functools.partial(_speed, name, job)
         yield f"{name} memory", functools.partial(_memory, f"{name} memory", job)
+    yield FP8, _fp8
 
 
 def _speed(name: str, job: Job) -> Result:
     (ours, _), (peer, _) = _measurements(job)
     rate = f"{job.tokens / ours * 1000:.1f} ms a step"
     return Result(name, "tokens/s", ours, {"torch.compile": peer}, ours / peer, rate)
+
+
+def _fp8() -> Result:
+    job = JOBS[FP8.removesuffix(", fp8")]
+    rounded = dataclasses.replace(job, flags=f"{job.flags} --model.fp8")
+    (ours, _), (peer, _) = (in_fresh_process(_ours, each) for each in (rounded, job))
+    return Result(FP8, "tokens/s", ours, {"bfloat16": peer}, ours / peer)
 
 
 def _memory(name: str, job: Job) -> Result:
@@ -92,7 +101,7 @@ def _check(job: Job) -> None:
     check_parity(
         jax.grad(lambda w, batch: task.loss(w, batch, None)[0]),
         weights,
-        task.training_batch(0)[: 4096 // model.context],
+        jax.tree.map(lambda rows: rows[: 4096 // model.context], task.training_batch(0)),
     )
 
 

@@ -30,6 +30,13 @@ def checked(arguments: Any) -> Mapping[str, Any]:
     return arguments
 
 
+def parsed_flag(name: str, text: str) -> Mapping[str, Any]:
+    try:
+        return checked(json.loads(text or "null"))
+    except ValueError as error:
+        raise ValueError(f"{name} must be a JSON object: {error}") from None
+
+
 def checked_tools(template: str, tools: Any) -> Sequence[Any]:
     if not isinstance(tools, Sequence) or not all(isinstance(each, Mapping) for each in tools):
         raise ValueError("tools must be a list of dicts, each the JSON schema of a function")

@@ -114,6 +114,12 @@ class Tokenizer:
         self, messages: Messages, limit: int, tools: Any = None, template_arguments: Any = None
     ) -> list[int]:
         """Applies the template. A special token's name inside a message stays plain text."""
+        return self.encode_rendered([self.render(messages, limit, tools, template_arguments)])[0]
+
+    def render(
+        self, messages: Messages, limit: int, tools: Any = None, template_arguments: Any = None
+    ) -> str:
+        """The text for `encode_rendered`, in which only the template's special tokens count."""
         if (template := (tools and self.tools_template) or self.template) is None:
             raise ValueError("this model has no chat template; give it a plain prompt")
         variables = {**self.template_tokens, **chat_template.checked(template_arguments)}
@@ -123,13 +129,24 @@ class Tokenizer:
 
         def escape(text: str) -> str:
             self._check(text, limit)
+            return self.escaped(text)
+
+        return chat_template.render(template, variables | map_text(escape, given))
+
+    def escaped(self, text: str) -> str:
+        """Keeps `encode_rendered` from reading special tokens in a user's text."""
+        if any(start in text for start in self._special_starts):
             for name in self.special_tokens.values():
                 text = text.replace(name, name[0] + _ESCAPE + name[1:])
-            return text
+        return text
 
-        text = chat_template.render(template, variables | map_text(escape, given))
-        backend = self._unescaping if _ESCAPE in text else self.backend
-        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    def encode_rendered(self, texts: list[str]) -> list[list[int]]:
+        backend = self._unescaping if any(_ESCAPE in text for text in texts) else self.backend
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @functools.cached_property
+    def _special_starts(self) -> set[str]:
+        return {name[0] for name in self.special_tokens.values()}
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:

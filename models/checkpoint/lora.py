@@ -1,13 +1,11 @@
 """LoRA adapters in PEFT's format: `weight + alpha / rank * lora_B @ lora_A` for some layers."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -23,7 +21,7 @@ from models.files.tensors import (
     read_metadata,
     write_tensors,
 )
-from models.nn.linear import linears
+from models.nn.linear import linears, with_adapter
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
 from models.text.families import family_of
@@ -109,13 +107,8 @@ class Adapter:
             if layer.is_quantized:
                 layer.adapt(jnp.asarray(a, dtype), jnp.asarray(b, dtype), self.scale)
             else:
-                layer.weight.set_value(_merged(layer.matrix, a, b, self.scale, layer.transposed))
-
-
-@functools.partial(jax.jit, static_argnums=4)
-def _merged(w: jax.Array, a: Any, b: Any, scale: float, transposed: bool) -> jax.Array:
-    change = scale * jnp.matmul(b, a, precision="highest", preferred_element_type=jnp.float32)
-    return (w + (change if transposed else change.T)).astype(w.dtype)
+                merged = with_adapter(layer.matrix, a, b, self.scale, layer.transposed)
+                layer.weight.set_value(merged)
 
 
 def save_adapter(
@@ -123,6 +116,7 @@ def save_adapter(
     base: str,
     scheme: Scheme | None,
     alpha: float,
+    dropout: float,
     weights: Mapping[str, np.ndarray],
     folder: Path,
 ) -> None:
@@ -140,6 +134,7 @@ def save_adapter(
         "base_model_name_or_path": base,
         "r": next(len(weight) for name, weight in weights.items() if name.endswith("lora_A")),
         "lora_alpha": alpha,
+        "lora_dropout": dropout,
         "target_modules": sorted({name.split(".")[-2] for name in weights}),
         "fan_in_fan_out": config["model_type"].lower() == "gpt2",
     }

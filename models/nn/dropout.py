@@ -1,4 +1,4 @@
-"""Dropout, which the layers are handed on each call and never store."""
+"""Dropout, with the key of one step."""
 
 import dataclasses
 from collections.abc import Callable

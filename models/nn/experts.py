@@ -48,6 +48,10 @@ class Stack(nnx.Module):
     def matrix(self) -> Any:
         return self.weight.get_value()
 
+    def make_dense(self) -> None:
+        if isinstance(self.matrix, pk.Quantized):
+            self.weight.set_value(pk.dequantize(self.matrix).mT)
+
 
 class Router(nnx.Module):
     """It is no `Linear`, since it is never quantized or adapted."""

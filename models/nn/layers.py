@@ -1,6 +1,7 @@
 """Layers whose parameters have the names and layouts of Hugging Face checkpoints."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,10 +55,8 @@ class Embedding(nnx.Module):
         table = self.weight[...]
         return pk.matmul(x, table, transpose_b=True, out_dtype=jnp.float32, norm=norm.fused)
 
-    def loss(self, x: jax.Array, labels: jax.Array, softcap: float | None) -> jax.Array:
-        return pk.linear_cross_entropy(
-            x, self.weight[...], labels, transpose_w=True, softcap=softcap
-        )
+    def loss(self, x: jax.Array, labels: jax.Array, **options: Any) -> jax.Array:
+        return pk.linear_cross_entropy(x, self.weight[...], labels, transpose_w=True, **options)
 
 
 class RMSNorm(nnx.Module):

@@ -1,5 +1,6 @@
 """The linear layer: dense or quantized, with or without a low-rank adapter."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
+from models.nn.dropout import NO_DROPOUT
 from models.nn.layers import Init, Norm, named
 
 ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
@@ -36,6 +38,8 @@ class Linear(nnx.Module):
         self.lora_A: Any = nnx.data(None)  # [rank, inputs]
         self.lora_B: Any = nnx.data(None)  # [outputs, rank]
         self.lora_scale = 1.0
+        self.lora_dropout = NO_DROPOUT  # Of the adapter's input. The trainer sets it in each step.
+        self.fp8 = False  # Whether it multiplies in fp8. The trainer sets this too.
         self.observer: Callable[[Any], None] | None = None  # Is shown each (input, residual).
 
     @property
@@ -72,6 +76,18 @@ class Linear(nnx.Module):
     def adapt(self, a: Any, b: Any, scale: float) -> None:
         self.lora_A, self.lora_B, self.lora_scale = nnx.Param(a), nnx.Param(b), scale
 
+    def make_dense(self) -> None:
+        """Turns a quantized weight, with any adapter beside it, into a plain one."""
+        if not self.is_quantized:
+            return
+        dtype, weight = self.matrix.dtype, pk.dequantize(self.matrix).T.astype(jnp.float32)
+        if self.order is not None:
+            weight = weight[:, jnp.argsort(self.order[...])]
+        if self.lora_A is not None:
+            weight = with_adapter(weight, self.lora_A[...], self.lora_B[...], self.lora_scale, True)
+        self.weight.set_value((weight if self.transposed else weight.T).astype(dtype))
+        self.order = self.lora_A = self.lora_B = None
+
     def __call__(
         self,
         x: jax.Array,
@@ -86,12 +102,10 @@ class Linear(nnx.Module):
             self.observer((x, residual))
         if self.lora_A is None:
             return self._base(x, activation, residual, norm and norm.fused)
-        low = pk.matmul(x, self.lora_A[...], transpose_b=True) * self.lora_scale
+        low = pk.matmul(self.lora_dropout(x), self.lora_A[...], transpose_b=True) * self.lora_scale
         base = self._base(x, None, None if activation else residual)
         y = pk.matmul(low, self.lora_B[...], residual=base, transpose_b=True)
-        if activation is None:
-            return y
-        return ACTIVATE[activation](y) + (0 if residual is None else residual)
+        return _finished(y, activation, residual) if activation else y
 
     def _base(
         self,
@@ -100,12 +114,28 @@ class Linear(nnx.Module):
         residual: jax.Array | None,
         norm: Any = None,
     ) -> jax.Array:
+        if self.fp8:
+            y = pk.fp8_matmul(x, self.matrix, transpose_w=self.transposed)
+            if self.bias is not None:
+                y += jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
+            return _finished(y, activation, residual)
         operands = self.matrix, self.bias_or_none, activation, residual
         if not self.is_quantized:
             return pk.matmul(x, *operands, transpose_b=self.transposed, norm=norm)
         return pk.quant_matmul(
             x if self.order is None else x[..., self.order[...]], *operands, norm=norm
         )
+
+
+def _finished(y: jax.Array, activation: pk.Activation | None, residual: Any) -> jax.Array:
+    y = ACTIVATE[activation](y) if activation else y
+    return y if residual is None else y + residual
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def with_adapter(w: jax.Array, a: Any, b: Any, scale: float, transposed: bool) -> jax.Array:
+    change = scale * jnp.matmul(b, a, precision="highest", preferred_element_type=jnp.float32)
+    return (w.astype(jnp.float32) + (change if transposed else change.T)).astype(w.dtype)
 
 
 def linears(module: nnx.Module) -> dict[str, Linear]:
@@ -118,5 +148,5 @@ def fusable(*layers: Linear) -> bool:
     def scheme(w: Any) -> Any:
         return isinstance(w, pk.Quantized) and (w.bits, w.group_size, w.zero_points is None)
 
-    extras = [extra for each in layers for extra in (each.order, each.lora_A, each.observer)]
+    extras = [extra for y in layers for extra in (y.order, y.lora_A, y.observer, y.fp8 or None)]
     return all(extra is None for extra in extras) and len({scheme(x.matrix) for x in layers}) == 1

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.experts import Routing
 from models.nn.layers import Embedding, Norm
-from models.text.cache import Cache, LayerCache, Rows
+from models.text.cache import Cache, LayerCache, Rows, Segments
 from models.text.rope import RopeConfig
 
 
@@ -54,25 +54,39 @@ class LanguageModel(nnx.Module):
         return self.logits(self.hidden_states(tokens))
 
     def hidden_states(
-        self, tokens: ArrayLike, *, dropout: Dropout = NO_DROPOUT, remat: bool = False
+        self,
+        tokens: ArrayLike,
+        *,
+        segment_ids: ArrayLike | None = None,
+        dropout: Dropout = NO_DROPOUT,
+        remat: bool = False,
     ) -> jax.Array:
         """The last layer's output `[batch, seq, width]`, before the final norm.
 
-        With `remat`, the backward pass stores only each layer's input, and recomputes the rest.
+        With integer `segment_ids[batch, seq]`, each run of equal ids is a sequence of its own: it
+        attends to itself alone, and its positions start at 0. With `remat`, the backward pass
+        stores only each layer's input, and recomputes the rest.
         """
-        return self._through_layers(jnp.asarray(tokens), dropout, remat)[0]
+        return self._through_layers(jnp.asarray(tokens), segment_ids, dropout, remat)[0]
 
     def _through_layers(
-        self, tokens: jax.Array, dropout: Dropout, remat: bool
+        self, tokens: jax.Array, segment_ids: ArrayLike | None, dropout: Dropout, remat: bool
     ) -> tuple[jax.Array, list[Routing]]:
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise ValueError(f"tokens must be integers [batch, seq], not {jax.typeof(tokens)}")
         if tokens.shape[1] > self.context:
             raise ValueError(f"{tokens.shape[1]} tokens exceed the context of {self.context}")
-        x, shared = self.embed(tokens, jnp.arange(tokens.shape[1]))
+        positions, lengths, segments = jnp.arange(tokens.shape[1]), None, None
+        if segment_ids is not None:
+            if (ids := jnp.asarray(segment_ids)).shape != tokens.shape:
+                raise ValueError(f"segment_ids must have shape {tokens.shape}, not {ids.shape}")
+            places = positions[None]
+            positions, lengths = Segments(ids).positions()
+            segments = Segments(places - positions)  # Runs that share an id stay apart.
+        x, shared = self.embed(tokens, positions, lengths)
         x, routings = dropout.at(0)(x), []
         for i, block in enumerate(self.blocks()):
-            run = functools.partial(block, cache=None, dropout=dropout.at(1 + i))
+            run = functools.partial(block, cache=segments, dropout=dropout.at(1 + i))
             x, _, *routing = (jax.checkpoint(run) if remat else run)(x, *shared)
             routings += routing
         return scaled(x, self.stream_scale), routings
@@ -88,23 +102,35 @@ class LanguageModel(nnx.Module):
         tokens: ArrayLike,
         labels: ArrayLike,
         *,
+        segment_ids: ArrayLike | None = None,
+        reduction: str = "mean",
+        z_loss: float = 0.0,
+        label_smoothing: float = 0.0,
         dropout: Dropout = NO_DROPOUT,
         remat: bool = False,
     ) -> jax.Array:
-        """The mean cross-entropy of `labels[batch, seq]`, without storing the logits.
+        """The cross-entropy of `labels[batch, seq]`, without storing the logits.
 
-        `labels[i, j]` is the token that should follow `tokens[i, j]`, or -100 to leave it out.
+        `labels[i, j]` is the token that should follow `tokens[i, j]`, or -100 to leave it out. The
+        options are those of `hidden_states` and `pallas_kernels.linear_cross_entropy`.
         """
-        return self.loss_and_routings(tokens, labels, dropout, remat)[0]
+        terms = {"reduction": reduction, "z_loss": z_loss, "label_smoothing": label_smoothing}
+        return self.loss_and_routings(tokens, labels, segment_ids, dropout, remat, **terms)[0]
 
     def loss_and_routings(
-        self, tokens: ArrayLike, labels: ArrayLike, dropout: Dropout, remat: bool
+        self,
+        tokens: ArrayLike,
+        labels: ArrayLike,
+        segment_ids: ArrayLike | None,
+        dropout: Dropout,
+        remat: bool,
+        **terms: Any,
     ) -> tuple[jax.Array, list[Routing]]:
         """With how each layer of experts has shared out the tokens."""
         norm, head = self.head()
-        hidden, routings = self._through_layers(jnp.asarray(tokens), dropout, remat)
+        hidden, routings = self._through_layers(jnp.asarray(tokens), segment_ids, dropout, remat)
         rows = scaled(norm(hidden), self.logit_scale)
-        return head.loss(rows, jnp.asarray(labels), self.logit_softcap), routings
+        return head.loss(rows, jnp.asarray(labels), softcap=self.logit_softcap, **terms), routings
 
     def new_cache(self, pages: int) -> Cache:
         sizes, dtype = (self.config.kv_heads, self.config.head_dim), self.head()[1].weight.dtype

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
@@ -49,6 +50,23 @@ class LayerCache(NamedTuple):
         return out[..., :head_dim].reshape(shape), LayerCache(*pages)
 
 
+class Segments(NamedTuple):
+    """Stands in for a cache where each row of a batch holds several whole sequences."""
+
+    ids: jax.Array  # [batch, seq]. Neighbours with the same id are one sequence.
+
+    def positions(self) -> tuple[jax.Array, jax.Array]:
+        """Each token's place in its sequence, and that sequence's length."""
+        ids, seq = self.ids, self.ids.shape[1]
+        places, changes = jnp.arange(seq)[None], ids[:, 1:] != ids[:, :-1]
+        starts = jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), places, 0)
+        ends = jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), places + 1, seq)
+        starts, ends = lax.cummax(starts, axis=1), lax.cummin(ends, axis=1, reverse=True)
+        return places - starts, ends - starts
+
+
+type Past = LayerCache | Segments | None  # With None, each row of a batch is a whole sequence.
+
 # Arrays for each layer, not one stack: a donated pytree is updated in place.
 type Cache = list[LayerCache]
 
@@ -58,16 +76,14 @@ def pages_for(tokens: int) -> int:
 
 
 def attend(
-    qkv: tuple[jax.Array, ...], cache: LayerCache | None, dropout: Dropout, **options: Any
-) -> tuple[jax.Array, LayerCache | None]:
-    """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new cache.
-
-    Without a cache, each row of the batch is a whole sequence.
-    """
-    if cache is None:
+    qkv: tuple[jax.Array, ...], cache: Past, dropout: Dropout, **options: Any
+) -> tuple[jax.Array, Past]:
+    """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new cache."""
+    if isinstance(cache, LayerCache):
+        out, cache = cache.attend(qkv, **options)
+    else:
         options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.key}
+        options["segment_ids"] = cache and cache.ids
         q, k, v = qkv
         out = pk.flash_attention(q, k, v, causal=True, deterministic=False, **options)
-    else:
-        out, cache = cache.attend(qkv, **options)
     return out.reshape(*out.shape[:2], out.shape[2] * out.shape[3]), cache

@@ -12,7 +12,7 @@ from models.nn.dropout import Dropout
 from models.nn.layers import Embedding, Init, LayerNorm
 from models.nn.linear import Linear
 from models.text.base import LanguageModel
-from models.text.cache import LayerCache, attend
+from models.text.cache import Past, attend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Attention(nnx.Module):
         self.c_proj = _linear(config.width, config.width, init)
 
     def __call__(
-        self, x: jax.Array, norm: LayerNorm, cache: LayerCache | None, dropout: Dropout
-    ) -> tuple[jax.Array, LayerCache | None]:
+        self, x: jax.Array, norm: LayerNorm, cache: Past, dropout: Dropout
+    ) -> tuple[jax.Array, Past]:
         x, skip, left = _branch(x, norm)
         heads, cache = attend(self._project(x, left), cache, dropout.at(0), scale=self.scale)
         return dropout.at(1).branch(self.c_proj, heads, skip), cache
@@ -88,9 +88,7 @@ class Layer(nnx.Module):
         self.ln_2 = LayerNorm(config.width, config.eps, init)
         self.mlp = MLP(config, init)
 
-    def __call__(
-        self, x: jax.Array, cache: LayerCache | None, dropout: Dropout
-    ) -> tuple[jax.Array, LayerCache | None]:
+    def __call__(self, x: jax.Array, cache: Past, dropout: Dropout) -> tuple[jax.Array, Past]:
         x, cache = self.attn(x, self.ln_1, cache, dropout)
         return self.mlp(x, self.ln_2, dropout.at(2)), cache
 

@@ -12,7 +12,7 @@ from models.nn.experts import Mixture
 from models.nn.layers import Embedding, Init, RMSNorm
 from models.nn.linear import ACTIVATE, Linear, fusable
 from models.text.base import LanguageModel, scaled
-from models.text.cache import LayerCache, attend
+from models.text.cache import Past, attend
 from models.text.llama_config import LlamaConfig
 
 
@@ -38,9 +38,9 @@ class Attention(nnx.Module):
         x: jax.Array,
         norm: RMSNorm | None,
         rope: Any,
-        cache: LayerCache | None,
+        cache: Past,
         dropout: Dropout,
-    ) -> tuple[jax.Array, jax.Array, LayerCache | None]:
+    ) -> tuple[jax.Array, jax.Array, Past]:
         """Returns the input of `o_proj`, `x` for the skip connection, and the new cache."""
         config = self.config
         q, k, v, x = self._project(x, norm, None if config.qk_norm else rope)
@@ -132,7 +132,7 @@ class Layer(nnx.Module):
         self.mlp_output_norm = norm(config.post_norms, config.eps)
 
     def __call__(
-        self, x: jax.Array, *ropes: pk.Rope, cache: LayerCache | None, dropout: Dropout
+        self, x: jax.Array, *ropes: pk.Rope, cache: Past, dropout: Dropout
     ) -> tuple[Any, ...]:
         rope = None if self.rope is None else ropes[self.rope]
         heads, x, cache = self.self_attn(x, self.input_layernorm, rope, cache, dropout.at(0))

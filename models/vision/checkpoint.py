@@ -38,13 +38,18 @@ def is_classifier(settings: Settings) -> bool:
 def build(settings: Settings, init: Init) -> Classifier:
     """A model with new weights, from what a config.json holds."""
     classes = len(labels(settings))
-    if _is_timm(settings):
-        settings.refuse("model_args")
-        settings.choice("global_pool", {"avg": None}, "avg")
-        standard = settings.choice("architecture", resnet.RESNETS)
-        settings = Settings({"model_type": "resnet", **standard}, settings.source)
+    settings = Settings(architecture(settings), settings.source)
     model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
     return model_class(config_class.parse(settings, classes), init)
+
+
+def architecture(settings: Settings) -> Mapping[str, Any]:
+    """In the keys of transformers' config.json."""
+    if not _is_timm(settings):
+        return settings.values
+    settings.refuse("model_args")
+    settings.choice("global_pool", {"avg": None}, "avg")
+    return {"model_type": "resnet", **settings.choice("architecture", resnet.RESNETS)}
 
 
 def labels(settings: Settings) -> list[str]:
@@ -82,7 +87,12 @@ class ImageCheckpoint:
         )
 
     def read(self, dtype: DTypeLike) -> Classifier:
-        dtype, settings = resolve_dtype(dtype), self.settings
+        dtype = resolve_dtype(dtype)
+        return for_inference(self.read_as_trained(), dtype)
+
+    def read_as_trained(self) -> Classifier:
+        """In float32 on the host, with its BatchNorms."""
+        settings = self.settings
         model = nnx.eval_shape(lambda: build(settings, Init(jnp.float32, nnx.Rngs(0))))
         folder = hub.folder(self.source)
         tensors = (t for t in list_tensors(folder) if not t.name.endswith(".num_batches_tracked"))
@@ -94,7 +104,7 @@ class ImageCheckpoint:
         for name, variable in own.items():
             array = stored[name].read().astype(np.float32)
             variable.set_value(array.transpose(_FROM_STORED) if array.ndim == 4 else array)
-        return for_inference(model, dtype)
+        return model
 
 
 def for_inference(model: Classifier, dtype: DTypeLike) -> Classifier:

@@ -163,6 +163,14 @@ class Preprocessing:
             "image_std": self.std,
         }
 
+    def at_size(self, side: int | None) -> "Preprocessing":
+        """With the same margin around a crop of this side, and with only what `config` stores."""
+        crop = (side, side) if side else self.crop
+        ratios = np.divide(crop, self.crop)
+        height, width = np.rint(np.multiply(self.resized, ratios)).astype(int).tolist()
+        resized = max(height, width) if isinstance(self.resized, int) else (height, width)
+        return dataclasses.replace(self, resized=resized, crop=crop, rounds=False, trimmed=None)
+
     def pixels(self, image: Image.Image) -> np.ndarray:
         """Bytes `[height, width, channels]`."""
         if isinstance(self.resized, int):

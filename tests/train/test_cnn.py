@@ -227,3 +227,34 @@ def test_a_stored_run_resumes_and_its_model_opens(tmp_path, capsys):
 def test_bad_settings(options, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         run(tmp_path / "run", write_idx(tmp_path / "data"), options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head_only", [False, True])
+def test_fine_tuning(head_only, tmp_path, capsys):
+    base = shutil.copytree(STORED.parent / "basic", tmp_path / "base")
+    (base / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "ConvNextImageProcessor", "size": 64}'
+    )
+    data = write_folders(tmp_path / "data", 90, 24)
+    settings = {"config": "finetune", "model.pretrained": base, "model.head_only": head_only}
+    settings |= {"data.size": 32, "steps": 60, "optimizer.learning_rate": 0.02}
+    run(tmp_path / "run", data, settings | {"optimizer.name": "adamw" if head_only else "muon"})
+    history = rows(tmp_path / "run")
+    assert history[0]["loss"] == pytest.approx(np.log(3), 1e-5)
+    assert history[-1]["validation_accuracy"] > 0.8
+    before, after = (load_file(x / "model.safetensors") for x in (base, tmp_path / "run" / "model"))
+    changed = {name for name in after if not np.array_equal(after[name], before[name])}
+    assert changed == {name for name in after if "classifier" in name or not head_only}
+    capsys.readouterr()
+    classify.main([f"--model={tmp_path / 'run' / 'model'}", "--top=1", str(data / "middle/01.PNG")])
+    assert capsys.readouterr().out.split()[-1] == "middle"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"model.head_only": True}, "needs model.pretrained"), ({"epochs": 2}, "one of --steps and")],
+)
+def test_bad_fine_tuning(options, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        run(tmp_path / "run", tmp_path, options)

@@ -10,7 +10,8 @@ from models.files import hub
 from tests import tokenizer_cases
 from tests.checkpoints import with_chat
 from tests.train.runs import TEXT
-from train.language.corpus import Corpus, Data
+from train.language.corpus import Corpus
+from train.language.source import Data
 from train.trainer.run_folder import RunFolder
 
 

@@ -54,6 +54,24 @@ def test_experts_on_four_devices(tmp_path):
 
 
 @pytest.mark.slow
+def test_muon_on_four_devices_and_resumed(tmp_path):
+    options = OPTIONS | {"model.experts": 4, "optimizer.name": "muon", "optimizer.decay_steps": 6}
+    finish(start(tmp_path / "split", options | {"steps": 3}))
+    split = run(tmp_path / "split", options | {"fsdp": True, "resume": True})
+    assert split == pytest.approx(run(tmp_path / "whole", options), 1e-3)
+    assert split[-1] < split[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_fp8_follows_the_plain_run(family, tmp_path):
+    options = {"model.family": family, "fsdp": True}
+    plain = run(tmp_path / "plain", options)
+    rounded = run(tmp_path / "fp8", options | {"model.fp8": True})
+    assert rounded != plain and rounded == pytest.approx(plain, 0.01)
+
+
+@pytest.mark.slow
 def test_accumulation(tmp_path):
     sliced = run(tmp_path / "sliced", {"accumulation": 2, "fsdp": True})
     assert sliced == pytest.approx(run(tmp_path / "whole"), 1e-4)

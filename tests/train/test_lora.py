@@ -109,6 +109,8 @@ def test_an_adapted_layers_gradients_on_the_kernels():
         ({"lora.rank": 0, "model.quantize": "int4"}, r"model\.quantize needs lora\.rank"),
         ({"lora.rank": 0}, r"is quantized, so it needs lora\.rank"),
         ({"model.quantize": "int8"}, "quantized already"),
+        ({"model.fp8": True}, "needs weights that are not quantized"),
+        ({"lora.dropout": 1}, r"lora\.dropout"),
         ({"lora.rank": -1}, r"lora\.rank"),
     ],
 )

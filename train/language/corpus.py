@@ -1,49 +1,21 @@
-"""Finds a language model's data, and cuts batches from its memory-mapped tokens."""
+"""Plain text as memory-mapped tokens, from which batches are cut."""
 
 import dataclasses
-import sysconfig
 import zlib
 from pathlib import Path
 
 import numpy as np
 
+from configs.command import note
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
-from train.download import download
-from train.language import tokenize
+from train.language import source, tokenize
+from train.language.batch import Batch, Batches
+from train.language.source import CHARACTERS, Data
 from train.trainer.run_folder import RunFolder
-from train.trainer.settings import check_choice, check_range
+from train.trainer.settings import Run
 
-_CHARACTERS = "char"
 _FINGERPRINTED = 2**24  # Tokens at each end of a split.
-
-
-@dataclasses.dataclass(frozen=True)
-class Data:
-    """The text.
-
-    Args:
-      path: A UTF-8 text file, a folder of them, or a folder with nanoGPT's train.bin and val.bin.
-      url: Downloaded if there is no path. With neither, the text is Python's standard library.
-      pattern: Which files of a folder and its subfolders to read. Hidden ones never are.
-      tokenizer: char, or a Hugging Face hub id or folder. By default it is the pretrained model's,
-        or else char for text and gpt2 for train.bin.
-      validation: The share of a text, from its end, that is held out.
-      bits: Of each id in train.bin and val.bin: 16, 32 or 64. By default 16.
-    """
-
-    path: str = ""
-    url: str = ""
-    pattern: str = "*"
-    tokenizer: str = ""
-    validation: float = 0.1
-    bits: int | None = None
-
-    def check(self) -> None:
-        check_range(self, "data.", 0, 1, "validation")
-        check_choice("data.bits", str(self.bits or 16), ("16", "32", "64"))
-        if self.url and not self.url.lower().startswith(("http://", "https://")):
-            raise ValueError(f"data.url must start with http:// or https://, not {self.url!r}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,21 +28,35 @@ class Corpus:
     def open(cls, data: Data, folder: RunFolder, former: bool = False) -> "Corpus":
         """`former` gives the tokens of the first release, by which its runs know their data."""
         path = Path(data.path).expanduser()
-        if data.path and not path.exists():
-            raise ValueError(f"data.path {path} does not exist")
-        if data.path and (tokens := _token_folder(path)):
+        if data.path and path.exists() and (tokens := _token_folder(path)):
             tokenizer = _tokenizer_of_tokens(tokens, data.tokenizer)
             training, validation = (
                 _map(tokens / name, data.bits, tokenizer.size) for name in ("train.bin", "val.bin")
             )
             return cls(training, validation, tokenizer)
         folder.path.mkdir(parents=True, exist_ok=True)
-        files = _text_files(data, folder)
-        tokenizer = _tokenizer(data.tokenizer or _CHARACTERS, files)
+        files = source.files(data, folder)
+        if not former and (chats := next(filter(source.looks_like_chats, files), None)):
+            note(f"warning: {chats} looks like chats, but is read as text; see --config chat")
+        tokenizer = _tokenizer(data.tokenizer or CHARACTERS, files)
         documents = tokenize.former_documents if former else tokenize.documents
         ids = tokenize.stored(documents(files, tokenizer), tokenizer.size, folder.path)
         split = int(len(ids) * (1 - data.validation))
         return cls(ids[:split], ids[split:], tokenizer)
+
+    def describe(self) -> str:
+        return f"{len(self.training):,} training tokens of {self.tokenizer.size:,} kinds"
+
+    def batches(self, run: Run, context: int) -> Batches:
+        self.check(context)
+        size, count = run.batch_size, run.validation_batches
+        return Batches(
+            lambda step: Batch.of_windows(self.training_batch(size, context, run.seed, step)),
+            lambda index: Batch.of_windows(self.validation_batch(size, context, count, index)),
+            count,
+            len(self.training) / (size * context),
+            size * context,
+        )
 
     def check(self, context: int) -> None:
         for name, tokens in ("training", self.training), ("validation", self.validation):
@@ -127,8 +113,8 @@ def _map(path: Path, bits: int | None, vocabulary: int) -> np.ndarray:
 
 def _tokenizer_of_tokens(folder: Path, name: str) -> Tokenizer:
     """nanoGPT pickles a character vocabulary in meta.pkl. Its input.txt gives the same one."""
-    name = name or (_CHARACTERS if (folder / "meta.pkl").exists() else "gpt2")
-    if name.lower() == _CHARACTERS and not (folder / "input.txt").exists():
+    name = name or (CHARACTERS if (folder / "meta.pkl").exists() else "gpt2")
+    if name.lower() == CHARACTERS and not (folder / "input.txt").exists():
         raise ValueError(
             f"{folder} has no input.txt to take the characters from, and meta.pkl is a pickle, "
             "which is never loaded"
@@ -137,30 +123,8 @@ def _tokenizer_of_tokens(folder: Path, name: str) -> Tokenizer:
 
 
 def _tokenizer(name: str, files: list[Path]) -> Tokenizer:
-    if name.lower() != _CHARACTERS:
+    if name.lower() != CHARACTERS:
         return Tokenizer.read(hub.folder(name, weights=False))
     if not (characters := tokenize.characters(files)):
         raise ValueError(f"{files[0]} is empty")
     return Tokenizer.of_characters(characters)
-
-
-def _text_files(data: Data, folder: RunFolder) -> list[Path]:
-    path = Path(data.path).expanduser()
-    if not data.path and data.url:
-        return [download(data.url)]
-    if not data.path:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    if not path.is_dir():
-        return [path]
-
-    def wanted(file: Path) -> bool:
-        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        return (
-            file.is_file()
-            and file.match(data.pattern, case_sensitive=False)
-            and not (hidden or folder.holds(file))
-        )
-
-    if not (files := sorted(filter(wanted, path.rglob("*")))):
-        raise ValueError(f"{path} holds no file that matches {data.pattern}")
-    return files

@@ -3,8 +3,10 @@
 import dataclasses
 import math
 
+import jax
 import numpy as np
 
+from models.nn.dropout import Dropout
 from models.nn.linear import linears
 from models.text.base import LanguageModel
 from train.trainer.settings import check_range
@@ -18,18 +20,21 @@ class Lora:
       rank: Above 0, train an adapter of this rank for model.pretrained, instead of its weights.
       alpha: The adapter is scaled by alpha / rank. By default twice the rank.
       targets: Names of linear layers with commas between, as in q_proj,v_proj. By default all.
+      dropout: On the input of each adapter, and not of the layer beside it.
     """
 
     rank: int = 0
     alpha: float | None = None
     targets: str = ""
+    dropout: float = 0.0
 
     def check(self) -> None:
         check_range(self, "lora.", 0, 4097, "rank")
         if self.alpha is not None and not 0 < self.alpha < math.inf:
             raise ValueError(f"lora.alpha must be positive, not {self.alpha}")
-        if not self.rank and (self.alpha or self.targets):
-            raise ValueError("lora.alpha and lora.targets need lora.rank")
+        check_range(self, "lora.", 0, 1, "dropout")
+        if not self.rank and (self.alpha or self.targets or self.dropout):
+            raise ValueError("lora.alpha, lora.targets and lora.dropout need lora.rank")
 
     @property
     def settled_alpha(self) -> float:
@@ -50,3 +55,7 @@ class Lora:
                 a = random.uniform(-1, 1, (self.rank, layer.inputs)) / math.sqrt(layer.inputs)
                 b = np.zeros((layer.outputs, self.rank), np.float32)
                 layer.adapt(a.astype(np.float32), b, self.settled_alpha / self.rank)
+
+    def drop_inputs(self, model: LanguageModel, key: jax.Array) -> None:
+        for place, layer in enumerate(linears(model).values()):
+            layer.lora_dropout = Dropout(self.dropout, key).at(place)

@@ -41,6 +41,9 @@ class Model:
       experts_per_token: How many of them each token goes to.
       balancing: The weight of the loss that evens out the experts' load. By default 0.01 for a new
         model, and 0 for a pretrained one.
+      z_loss: The weight of the squared log-sum-exp of the logits in the training loss.
+      label_smoothing: The share of each training target that is spread over all tokens.
+      fp8: Train the linear layers with fp8 matmuls. The weights that are saved stay float32.
     """
 
     pretrained: str = ""
@@ -56,6 +59,9 @@ class Model:
     experts: int = 0
     experts_per_token: int = 2
     balancing: float | None = None
+    z_loss: float = 0.0
+    label_smoothing: float = 0.0
+    fp8: bool = False
 
     @property
     def settled_balancing(self) -> float:
@@ -72,7 +78,7 @@ class Model:
         check_range(self, "model.", 1, MAX_LAYERS + 1, "layers")
         check_range(self, "model.", 1, 2**17, "heads", "kv_heads", "width", "mlp_width")
         check_range(self, "model.", 2, 2**24, "context")
-        check_range(self, "model.", 0, 1, "dropout")
+        check_range(self, "model.", 0, 1, "dropout", "z_loss", "label_smoothing")
         check_range(self, "model.", 0, 1025, "experts")
         check_range(self, "model.", 0, 100, "balancing")
         if self.experts and not self.pretrained:

@@ -1,7 +1,7 @@
 """Next-token prediction as a `Task`."""
 
 import dataclasses
-import functools
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,19 +19,25 @@ from models.nn.experts import Mixture, Routing
 from models.nn.layers import named
 from models.nn.linear import linears
 from models.text.base import LanguageModel
+from train.language.batch import IGNORED, Batch
+from train.language.chats.dataset import Chats
 from train.language.corpus import Corpus
 from train.language.lora import Lora
 from train.language.model import Model
 from train.trainer.settings import Run
 from train.trainer.task import Notes, Task, Weights, outline_of, with_weights
 
+_ADAPTERS = 2**31 - 1  # Their dropout's place, which is no layer's.
+_OUTER = re.compile(r"\b(embed_tokens|wte|wpe|lm_head|router|bias)\b")  # Not hidden matrices.
+
 
 def next_token_task(
-    run: Run, settings: Model, corpus: Corpus, lora: Lora, unties: bool = False
+    run: Run, settings: Model, corpus: Corpus | Chats, lora: Lora, unties: bool = False
 ) -> Task:
     context = settings.context
-    corpus.check(context)
+    batches = corpus.batches(run, context)
     adapter = {f"lora.{key}": value for key, value in dataclasses.asdict(lora).items()}
+    del adapter["lora.dropout"]
     adapter["model.quantize"] = settings.scheme and settings.scheme.name
     if lora.rank:
         base = settings.open(corpus.tokenizer, run.dtype)
@@ -40,44 +46,55 @@ def next_token_task(
         model, config = base.read(settings.scheme, only="(?!.*lora_)"), base.settings.values
     else:
         model, config = settings.build(corpus.tokenizer, run.seed, unties)
+    if settings.fp8 and any(layer.is_quantized for layer in linears(model).values()):
+        raise ValueError("model.fp8 needs weights that are not quantized")
     values = jax.device_get({name: p.get_value() for name, p in named_parameters(model).items()})
     frozen = {name: w for name, w in values.items() if lora.rank and ".lora_" not in name}
     first = {name: w for name, w in values.items() if name not in frozen}
     outline = outline_of(model)
 
-    def loss(weights: Weights, windows: jax.Array, key: Any) -> tuple[jax.Array, Notes]:
-        model = with_weights(outline, named_parameters, weights)
-        dropout = NO_DROPOUT if key is None else Dropout(settings.dropout, key)
-        entropy, routings = model.loss_and_routings(
-            windows[:, :-1], windows[:, 1:], dropout, run.remat
-        )
+    def loss(weights: Weights, batch: Batch, key: Any) -> tuple[jax.Array, Notes]:
+        model, dropout, terms = with_weights(outline, named_parameters, weights), NO_DROPOUT, {}
+        if key is not None:
+            dropout = Dropout(settings.dropout, key)
+            terms = {"z_loss": settings.z_loss, "label_smoothing": settings.label_smoothing}
+            lora.drop_inputs(model, jax.random.fold_in(key, _ADAPTERS))
+            for layer in linears(model).values():
+                layer.fp8 = settings.fp8
+        entropy, routings = model.loss_and_routings(*batch, dropout, run.remat, **terms)
+        notes = Notes()
+        if batch.segment_ids is not None:
+            notes = Notes(share=(batch.labels != IGNORED).mean(dtype=jnp.float32))
         if not routings:
-            return entropy, Notes()
+            return entropy, notes
         metrics = {"loss": entropy, **_routing_metrics(routings)}
-        return entropy + settings.settled_balancing * metrics["balancing_loss"], Notes(metrics)
+        balancing = settings.settled_balancing * metrics["balancing_loss"]
+        return entropy + balancing, notes._replace(metrics=metrics)
 
     def export(weights: Mapping[str, np.ndarray], folder: Path) -> None:
         if lora.rank:
             path = Path(settings.pretrained).expanduser()
             source = str(path.absolute()) if path.is_dir() else settings.pretrained
-            save_adapter(config, source, settings.scheme, lora.settled_alpha, weights, folder)
+            recipe = settings.scheme, lora.settled_alpha, lora.dropout
+            save_adapter(config, source, *recipe, weights, folder)
         else:
             write(config, weights, folder)
         corpus.tokenizer.write(folder)
 
     shape = {key: value for key, value in config.items() if not key.endswith("_pdrop")}
-    tokens = run.batch_size * context
     return Task(
         first,
         loss,
-        functools.partial(corpus.training_batch, run.batch_size, context, run.seed),
-        functools.partial(corpus.validation_batch, run.batch_size, context, run.validation_batches),
-        run.validation_batches,
+        batches.training,
+        batches.validation,
+        batches.validation_count,
+        batches.steps_per_epoch,
         export,
         {"data": corpus.fingerprint(), "model.context": context, **adapter, **shape},
         "tokens",
-        tokens,
-        tokens * _flops_per_token(model, context, lora.rank > 0),
+        batches.tokens_per_step,
+        batches.tokens_per_step * _flops_per_token(model, context, lora.rank > 0),
+        frozenset(name for name, w in first.items() if w.ndim > 1 and not _OUTER.search(name)),
         frozen,
     )
 

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import signal
@@ -27,6 +28,9 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
 
     After a signal it saves, and raises KeyboardInterrupt.
     """
+    if run.epochs:
+        run = dataclasses.replace(run, steps=math.ceil(run.epochs * task.steps_per_epoch))
+        run.check()
     trainer = Trainer(run, task)
     checkpoints, state, progress = _open(run, task, folder, trainer)
     report, saved = Report(run, task, folder, progress.step), progress.step
@@ -43,7 +47,8 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
         row = {name: float(value) for name, value in jax.device_get(metrics).items()}
         require_finite("loss", row["loss"], step)
         require_finite("gradient's norm", row["gradient_norm"], step)
-        return {"step": step, **row, **report.speed()}
+        epoch = round(step / task.steps_per_epoch, 4)
+        return {"step": step, "epoch": epoch, **row, **report.speed()}
 
     def export() -> None:
         weights = devices.gather(state.weights)

@@ -1,13 +1,16 @@
 """The Optax optimizer and its schedule."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from train.trainer.settings import Run
+from train.trainer.settings import Optimizer, Run
+
+_ADAMW_RMS = 0.2  # Of a typical update. Scaled to it, Muon takes AdamW's learning rates.
 
 
 def learning_rate(run: Run, step: Any) -> jax.Array:
@@ -23,7 +26,7 @@ def learning_rate(run: Run, step: Any) -> jax.Array:
     return jnp.where(step < warmup, peak * (step + 1) / (warmup + 1), decayed)
 
 
-def build(run: Run) -> optax.GradientTransformation:
+def build(run: Run, hidden_matrices: Collection[str]) -> optax.GradientTransformation:
     """The state's structure depends only on the optimizer's name, as checkpoints need."""
     settings = run.optimizer
 
@@ -39,7 +42,38 @@ def build(run: Run) -> optax.GradientTransformation:
         return optax.chain(
             clip, optax.trace(settings.beta1), decay, optax.scale_by_learning_rate(rate)
         )
+    if settings.name.lower() == "muon":
+        return optax.chain(clip, _muon(rate, settings, hidden_matrices))
     betas = settings.beta1, settings.beta2
     return optax.chain(
         clip, optax.adamw(rate, *betas, weight_decay=settings.weight_decay, mask=matrices)
     )
+
+
+def _muon(
+    rate: optax.Schedule, settings: Optimizer, hidden: Collection[str]
+) -> optax.GradientTransformation:
+    def axes(weight: Any) -> optax.contrib.MuonDimensionNumbers:
+        """A convolution is one matrix from its patches. Each expert has a matrix of its own."""
+        is_convolution = getattr(weight, "ndim", 0) == 4
+        return optax.contrib.MuonDimensionNumbers((0, 1, 2) if is_convolution else -2, -1)
+
+    muon = optax.contrib.muon(
+        rate,
+        weight_decay=settings.weight_decay,
+        adam_b1=settings.beta1,
+        adam_b2=settings.beta2,
+        muon_weight_dimension_numbers=lambda weights: {
+            name: axes(w) if name in hidden else None for name, w in weights.items()
+        },
+        consistent_rms=_ADAMW_RMS,
+    )
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+        """Optax's matmuls name no sharding for their results, so XLA chooses it."""
+        shardings = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (gradients, state))
+        return jax.sharding.auto_axes(muon.update, out_sharding=shardings)(
+            gradients, state, weights
+        )
+
+    return optax.GradientTransformation(muon.init, update)

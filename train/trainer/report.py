@@ -17,6 +17,7 @@ from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
 from train.trainer.task import Task
 
+_FEW_STEPS = 20
 # Dense bfloat16, by the start of the device's name. The first match counts.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -54,6 +55,9 @@ class Report:
         size = sum(weight.size for weight in task.weights.values())
         hardware = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
         self.note(f"{size:,} weights on {hardware}, from step {step}, in {folder.path}")
+        self.note(f"{run.steps:,} steps make {run.steps / task.steps_per_epoch:,.2f} epochs")
+        if run.epochs and run.steps < _FEW_STEPS:
+            self.note("So few steps teach little: raise --epochs, or lower --batch_size")
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:

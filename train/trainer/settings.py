@@ -24,7 +24,7 @@ class Optimizer:
     """The optimizer and its schedule.
 
     Args:
-      name: adamw or sgd.
+      name: adamw, sgd or muon. Muon takes the hidden matrices, and AdamW the other weights.
       learning_rate: The peak, reached after the warm-up.
       min_learning_rate: Where the cosine decay ends; by default a tenth of the peak.
       warmup_steps: Steps over which the rate rises linearly.
@@ -46,7 +46,7 @@ class Optimizer:
     clip: float = 1.0
 
     def check(self) -> None:
-        check_choice("optimizer.name", self.name, ("adamw", "sgd"))
+        check_choice("optimizer.name", self.name, ("adamw", "sgd", "muon"))
         amounts = "learning_rate", "min_learning_rate", "weight_decay", "clip"
         check_range(self, "optimizer.", 0, math.inf, *amounts)
         check_range(self, "optimizer.", 0, 2**31, "warmup_steps", "decay_steps")
@@ -85,6 +85,7 @@ class Run:
       resume: Continue the run in out_dir. Without --config, its own settings are the defaults.
       overwrite: Replace the run in out_dir.
       steps: Updates of the weights.
+      epochs: Passes over the training data. It sets the steps, unless the flag --steps is given.
       batch_size: Examples in each update, over all devices and slices.
       accumulation: Slices in which a batch is computed, to save memory.
       remat: Recompute each layer in the backward pass, to save memory.
@@ -105,6 +106,7 @@ class Run:
     resume: bool = False
     overwrite: bool = False
     steps: int = 1000
+    epochs: float | None = None
     batch_size: int = 16
     accumulation: int = 1
     remat: bool = False
@@ -124,6 +126,7 @@ class Run:
         counts = "steps", "batch_size", "accumulation", "validation_batches"
         check_range(self, "", 1, 2**31, *counts, "validate_every", "save_every")
         check_range(self, "", 0, 2**31, "seed")
+        check_range(self, "", 1e-9, 2**31, "epochs")
         check_range(self, "", 0.001, math.inf, "peak_tflops")
         check_choice("keep", self.keep, ("last", "best"))
         check_choice("dtype", self.dtype, ("auto", "bfloat16", "float32"))

@@ -29,7 +29,8 @@ class Trainer:
 
     def __init__(self, run: Run, task: Task) -> None:
         self._run, self._task, self._placement = run, task, Placement(run)
-        self._dtype, self._optimizer = resolve_dtype(run.dtype, training=True), optimizer.build(run)
+        self._dtype = resolve_dtype(run.dtype, training=True)
+        self._optimizer = optimizer.build(run, task.hidden_matrices)
         self._frozen = jax.tree.map(self._placement.weight, task.frozen)
         self._jitted_update = jax.jit(self._update, donate_argnums=0)
         self._jitted_evaluate, self._jitted_pack = jax.jit(self._evaluate), jax.jit(self._pack)
@@ -72,8 +73,8 @@ class Trainer:
         with jax.set_mesh(self._placement.mesh):
             placed = map(self._placement.batch, batches)
             parts = [self._jitted_evaluate(weights, self._frozen, each) for each in placed]
-        sums, share = jax.tree.map(lambda *each: np.sum(each, dtype=float), *jax.device_get(parts))
-        return {name: float(total / share) for name, total in sums.items()}
+        means, shares = zip(*jax.device_get(parts), strict=True)
+        return jax.tree.map(lambda *each: float(np.average(each, weights=shares)), *means)
 
     def _update(
         self, state: State, frozen: Weights, batch: Any, step: jax.Array
@@ -87,9 +88,10 @@ class Trainer:
             both = jax.value_and_grad(
                 lambda w: self._task.loss(w | frozen, examples, own_key), has_aux=True
             )
-            return both(narrow)
+            (loss, notes), gradients = both(narrow)
+            return (loss, notes, gradients), notes.share
 
-        (loss, notes), gradients = self._mean(differentiate, batch)
+        (loss, notes, gradients), _ = self._mean(differentiate, batch)
         with jax.numpy_dtype_promotion("standard"):  # Optax mixes its integer count with floats.
             changes, optimizer_state = self._optimizer.update(gradients, state.optimizer, weights)
         metrics = {
@@ -102,15 +104,14 @@ class Trainer:
         return State(jax.tree.map(self._pack, weights), optimizer_state), metrics
 
     def _evaluate(self, weights: Weights, frozen: Weights, batch: Any) -> Any:
-        """Each metric times the share of the examples that count, and that share."""
+        """The metrics, and the share of the examples that count."""
         narrow = self._cast(weights) | frozen
 
-        def weighted(examples: Any, _: Any) -> Any:
+        def evaluate(examples: Any, _: Any) -> Any:
             loss, notes = self._task.loss(narrow, examples, None)
-            metrics = {"loss": loss, **notes.metrics}
-            return {name: value * notes.share for name, value in metrics.items()}, notes.share
+            return {"loss": loss, **notes.metrics}, notes.share
 
-        return self._mean(weighted, batch)
+        return self._mean(evaluate, batch)
 
     def _cast(self, weights: Weights) -> Weights:
         def cast(weight: Any) -> jax.Array:
@@ -134,16 +135,21 @@ class Trainer:
         return State(weights, state.optimizer)
 
     def _mean(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
-        """The float32 mean of `function(examples, index)` over the batch's slices."""
-        count = self._run.accumulation
+        """The float32 mean over the batch's slices, and the sum of the shares that weight them.
 
-        def share(index: Any) -> Any:
-            result = function(jax.tree.map(lambda x: x[index], batch), index)
-            return jax.tree.map(lambda x: x.astype(jnp.float32) / count, result)
+        `function(examples, index)` gives a result, and the share of its examples that count.
+        """
 
-        if count == 1:
-            return share(0)
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(share, 0))
-        return lax.fori_loop(
-            0, count, lambda i, total: jax.tree.map(jnp.add, total, share(i)), zeros
-        )
+        def of_slice(index: Any) -> Any:
+            both = function(jax.tree.map(lambda x: x[index], batch), index)
+            return jax.tree.map(lambda x: x.astype(jnp.float32), both)
+
+        def add(index: jax.Array, totals: Any) -> Any:
+            result, share = of_slice(index)
+            return jax.tree.map(lambda a, b: a + b * share, totals[0], result), totals[1] + share
+
+        if self._run.accumulation == 1:
+            return of_slice(0)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_slice, 0))
+        sums, share = lax.fori_loop(0, self._run.accumulation, add, zeros)
+        return jax.tree.map(lambda x: x / share, sums), share

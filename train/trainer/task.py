@@ -1,6 +1,7 @@
 """What the training loop needs to know about a model and its data."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,14 +28,21 @@ class Task:
     training_batch: Callable[[int], Any]  # A pure function of the step, so a resume needs no state.
     validation_batch: Callable[[int], Any]
     validation_batches: int
+    steps_per_epoch: float
     export: Callable[[Mapping[str, np.ndarray], Path], None]
     identity: Mapping[str, Any]  # JSON values that a resumed run must share.
     unit: str  # What its speed is counted in.
     units_per_step: int
     flops_per_step: float
+    hidden_matrices: frozenset[str]  # The weights that Muon suits: no embedding, head or vector.
     frozen: Weights = dataclasses.field(default_factory=dict)  # More for the loss, on the host.
     # Values that an earlier release gave the same run, where they differ from `identity`.
     former_identity: Callable[[], Mapping[str, Any]] = dict
+
+
+@functools.lru_cache(4)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 def with_weights[T](outline: T, find: Callable[[T], Mapping[str, Any]], weights: Weights) -> T:

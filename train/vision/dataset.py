@@ -1,7 +1,6 @@
 """Finds a classifier's data, and cuts batches from it."""
 
 import dataclasses
-import functools
 import shutil
 import tarfile
 import tempfile
@@ -15,6 +14,7 @@ from configs.command import note
 from models.vision.preprocessing import MOST_PIXELS, Preprocessing
 from train.download import download
 from train.trainer.settings import check_choice, check_range
+from train.trainer.task import shuffled
 from train.vision import files as image_files
 from train.vision.files import Split
 
@@ -36,8 +36,8 @@ class Data:
     Args:
       path: A folder, tar or zip file of IDX files, CIFAR-10's binary batches or class folders.
       download: mnist or cifar10, fetched once if there is no path.
-      size: Pixels on a side, after resizing and cropping. By default the first image's shorter
-        side, up to 224.
+      size: Pixels on a side, after resizing and cropping. By default a pretrained model's own, or
+        else the first image's shorter side, up to 224.
       validation: The share that is held out, if the data has no test part.
     """
 
@@ -57,9 +57,10 @@ class ImageSet:
     training: Split
     validation: Split
     classes: list[str]
+    prescribed: Preprocessing | None = None  # By a pretrained model.
 
     @classmethod
-    def open(cls, data: Data, scratch: Path) -> "ImageSet":
+    def open(cls, data: Data, scratch: Path, prescribed: Preprocessing | None = None) -> "ImageSet":
         """Archives and decoded images take space in the folder `scratch`, and leave no file."""
         path = Path(data.path).expanduser() if data.path else _downloaded(data.download.lower())
         if not path.exists():
@@ -67,7 +68,7 @@ class ImageSet:
         scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=scratch) as unpacked:
             folder = path if path.is_dir() else _unpack(path, Path(unpacked))
-            found = image_files.read(folder, data.size, data.validation, scratch)
+            found = image_files.read(folder, prescribed or data.size, data.validation, scratch)
         if found is None:
             raise ValueError(
                 f"{path} holds no IDX files, no binary batches of CIFAR-10 (its pickled ones are "
@@ -76,7 +77,7 @@ class ImageSet:
         for name, split in zip(("training", "validation"), found[:2], strict=True):
             if not len(split.labels):
                 raise ValueError(f"{path} leaves no images for {name}; see data.validation")
-        return cls(*found)
+        return cls(*found, prescribed)
 
     def describe(self) -> str:
         count, height, width, channels = self.training.pixels.shape
@@ -86,7 +87,9 @@ class ImageSet:
         )
 
     def preprocessing(self) -> Preprocessing:
-        """What made the pixels, with the training images' own mean and deviation."""
+        """What made the pixels. For a new model it has the training images' mean and deviation."""
+        if self.prescribed:
+            return self.prescribed
         sample = _sample(self.training.pixels)
         colours = sample.reshape(-1, sample.shape[-1]).T.astype(np.float32, order="C") / 255
         mean, std = (each.astype(float).round(4) for each in (colours.mean(1), colours.std(1)))
@@ -105,7 +108,7 @@ class ImageSet:
         """Each epoch shows every image once, in an order that depends only on it and the seed."""
         pixels, labels = self.training
         epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(labels))
-        runs = (_order(len(labels), seed, int(e))[places[epochs == e]] for e in np.unique(epochs))
+        runs = (shuffled(len(labels), seed, int(e))[places[epochs == e]] for e in np.unique(epochs))
         chosen = np.concatenate(list(runs))
         return pixels[chosen], labels[chosen]
 
@@ -113,13 +116,8 @@ class ImageSet:
         """Shuffled, so that a few batches are a fair sample. The last is padded."""
         pixels, labels = self.validation
         places = np.arange(index * size, (index + 1) * size)
-        chosen = _order(len(labels), 0, 0).take(places, mode="wrap")
+        chosen = shuffled(len(labels), 0, 0).take(places, mode="wrap")
         return pixels[chosen], np.where(places < len(labels), labels[chosen], _IGNORED)
-
-
-@functools.lru_cache(4)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 def _sample(pixels: np.ndarray) -> np.ndarray:

@@ -35,8 +35,13 @@ def resizing(size: int, channels: int) -> Preprocessing:
     )
 
 
-def read(folder: Path, size: int | None, held_out: float, scratch: Path) -> Found | None:
-    """Looks through any folder that holds only another, as an archive often does."""
+def read(
+    folder: Path, size: int | Preprocessing | None, held_out: float, scratch: Path
+) -> Found | None:
+    """Looks through any folder that holds only another, as an archive often does.
+
+    In the place of a size, a pretrained model gives its whole preprocessing.
+    """
     while len(inside := _visible(folder)) == 1 and inside[0].is_dir():
         folder = inside[0]
     if not (packed := _read_idx(inside) or _read_cifar(inside)):
@@ -45,15 +50,24 @@ def read(folder: Path, size: int | None, held_out: float, scratch: Path) -> Foun
     if len(splits) == 1:
         [(pixels, labels)], cut = splits, round(len(splits[0].labels) * (1 - held_out))
         splits = [Split(pixels[:cut], labels[:cut]), Split(pixels[cut:], labels[cut:])]
-    size = size or min(*splits[0].pixels.shape[1:3], _LARGEST_DEFAULT)
+    *sides, channels = splits[0].pixels.shape[1:]
+    wanted = _wanted(size, sides, channels)
+
+    def opened(pixels: np.ndarray) -> Image.Image:
+        return Image.fromarray(pixels[..., 0] if channels == 1 else pixels).convert("RGB")
 
     def sized(pixels: np.ndarray, labels: np.ndarray) -> Split:
-        if pixels.shape[1:3] != (size, size):
-            grey, wanted = pixels.shape[3] == 1, resizing(size, pixels.shape[3])
-            pixels = _decode(pixels[..., 0] if grey else pixels, Image.fromarray, wanted, scratch)
+        if isinstance(size, Preprocessing) or pixels.shape[1:3] != wanted.crop:
+            pixels = _decode(pixels, opened, wanted, scratch)
         return Split(pixels, labels.astype(np.int32))
 
     return sized(*splits[0]), sized(*splits[1]), classes
+
+
+def _wanted(size: int | Preprocessing | None, sides: Sequence[int], channels: int) -> Preprocessing:
+    if isinstance(size, Preprocessing):
+        return size
+    return resizing(size or min(*sides, _LARGEST_DEFAULT), channels)
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -136,7 +150,9 @@ def _numbered(splits: Sequence[Split]) -> list[str]:
     return [str(label) for label in range(max(int(split.labels.max()) for split in splits) + 1)]
 
 
-def _read_folders(folder: Path, size: int | None, held_out: float, scratch: Path) -> Found | None:
+def _read_folders(
+    folder: Path, size: int | Preprocessing | None, held_out: float, scratch: Path
+) -> Found | None:
     parts = {path.name.lower(): path for path in _visible(folder) if path.is_dir()}
     training = _by_class(parts.get("train", folder))
     if len(training) < 2:
@@ -159,7 +175,7 @@ def _read_folders(folder: Path, size: int | None, held_out: float, scratch: Path
     first = next(
         file for part in (training, validation) for files in part.values() for file in files
     )
-    wanted = resizing(size or min(*read_image(first).size, _LARGEST_DEFAULT), 3)
+    wanted = _wanted(size, read_image(first).size, 3)
 
     def split(part: dict[str, list[Path]]) -> Split:
         lists = [part.get(name, []) for name in classes]

@@ -1,0 +1,28 @@
+"""What any kind of data gives a language model to train on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+IGNORED = -100  # A label that the loss leaves out.
+
+
+class Batch(NamedTuple):
+    """Each is `[rows, context]`."""
+
+    tokens: Any
+    labels: Any
+    segment_ids: Any = None
+
+    @classmethod
+    def of_windows(cls, windows: np.ndarray) -> "Batch":
+        return cls(windows[:, :-1], windows[:, 1:])
+
+
+class Batches(NamedTuple):
+    training: Callable[[int], Batch]  # By the step.
+    validation: Callable[[int], Batch]
+    validation_count: int
+    steps_per_epoch: float
+    tokens_per_step: int  # On average, without padding.

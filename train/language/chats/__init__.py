@@ -1,0 +1,1 @@
+"""Conversations, of which only the assistant's part is trained."""

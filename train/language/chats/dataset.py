@@ -1,0 +1,184 @@
+"""Tokenizes files of conversations, and makes packed batches of them."""
+
+import collections
+import dataclasses
+import itertools
+import json
+import math
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from configs.command import note, track
+from infer.engine.jsonl import blaming
+from infer.text.chat_template import parsed_flag
+from infer.text.tokenizer import Tokenizer
+from models.files import hub
+from train.language import source, tokenize
+from train.language.batch import IGNORED, Batch, Batches
+from train.language.chats import records
+from train.language.chats.packing import pack
+from train.language.chats.render import PLAIN_TEMPLATE, Renderer
+from train.language.source import CHARACTERS, Data
+from train.trainer.run_folder import RunFolder
+from train.trainer.settings import Run
+from train.trainer.task import shuffled
+
+_SUFFIXES = ".json", ".jsonl", ".ndjson"  # Of the files in a folder.
+_SHOWN = 500  # Characters of each part of the example.
+
+
+@dataclasses.dataclass(frozen=True)
+class Chats:
+    marked: np.ndarray  # The sequences end to end: twice each id, plus 1 if it is trained.
+    starts: np.ndarray  # Of the sequences, and then the end.
+    training: np.ndarray  # Which sequences.
+    validation: np.ndarray
+    tokenizer: Tokenizer
+    summary: str
+    checksum: int
+
+    @classmethod
+    def open(cls, data: Data, folder: RunFolder, context: int) -> "Chats":
+        if not (data.path or data.url):
+            raise ValueError("give the conversations with --data.path")
+        if data.tokenizer.lower() in ("", CHARACTERS):
+            raise ValueError("chats need the tokenizer of model.pretrained, or a data.tokenizer")
+        files = _files(data, folder)
+        tokenizer = Tokenizer.read(hub.folder(data.tokenizer, weights=False))
+        arguments = parsed_flag("data.template_arguments", data.template_arguments)
+        reader = _Reader(Renderer(tokenizer, arguments, context + 1))
+        marked = tokenize.stored(reader.marked(files), 2 * tokenizer.size, folder.path)
+        tokenizer, counts = reader.tokenizer(), reader.counts
+        if not reader.owners:
+            raise ValueError(
+                f"all {counts['read']} conversations are cut before their first trained token: "
+                f"raise model.context from {context}"
+                if counts["read"]
+                else f"{data.path or data.url} holds no conversations"
+            )
+
+        kept = reader.owners[-1] + 1
+        held = min(max(round(kept * data.validation), data.validation > 0), kept - 1)
+        is_held = np.random.default_rng(0).permutation(kept)[reader.owners] < held
+        summary = (
+            f"{kept - held:,} training and {held:,} validation conversations, with "
+            f"{counts['trained']:,} of {len(marked):,} tokens trained; {counts['cut']:,} cut at "
+            f"the context of {context}, and {counts['read'] - kept:,} left out with no trained "
+            "token in it"
+        )
+        if not held:
+            note("No conversation is held out, so validation reads those of training")
+        training, validation = (
+            np.flatnonzero(~is_held),
+            np.flatnonzero(is_held if held else ~is_held),
+        )
+        # Not of the tokens, since some templates print today's date.
+        facts = tokenizer.template, tokenizer.size, data.validation, data.template_arguments
+        checksum = zlib.crc32(ascii(facts).encode(), reader.checksum)
+        starts = np.cumsum([0, *reader.lengths])
+        return cls(marked, starts, training, validation, tokenizer, summary, checksum)
+
+    def describe(self) -> str:
+        return self.summary
+
+    def fingerprint(self) -> str:
+        return f"conversations of checksum {self.checksum:08x}"
+
+    def example(self) -> str:
+        """The first training sequence, with its trained parts in ⟦ ⟧."""
+        parts = []
+        pairs = zip(*self.sequence(self.training[0]), strict=True)
+        for is_trained, run in itertools.groupby(pairs, lambda pair: pair[1]):
+            text = self.tokenizer.backend.decode([pair[0] for pair in run], False)
+            if len(text) > _SHOWN:
+                text = f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
+            parts.append(f"⟦{text}⟧" if is_trained else text)
+        return "".join(parts)
+
+    def sequence(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids, and whether each is trained."""
+        marked = self.marked[self.starts[index] : self.starts[index + 1]].astype(np.int32)
+        return marked >> 1, marked % 2 == 1
+
+    def batches(self, run: Run, context: int) -> Batches:
+        """Each epoch shows every row once, in an order that depends only on it and the seed."""
+        size, lengths = run.batch_size, np.diff(self.starts) - 1  # The last token is no input.
+        training, validation = (
+            [part[row] for row in pack(lengths[part], context)]
+            for part in (self.training, self.validation)
+        )
+        steps = math.ceil(len(training) / size)
+
+        def batch(rows: list[np.ndarray], seed: int, index: int) -> Batch:
+            epoch, place = divmod(index, count := math.ceil(len(rows) / size))
+            chosen = shuffled(count * size, seed, epoch)[place * size : (place + 1) * size]
+            return self._packed([rows[i] for i in chosen if i < len(rows)], size, context)
+
+        return Batches(
+            lambda step: batch(training, run.seed, step),
+            lambda index: batch(validation, 0, index),
+            min(math.ceil(len(validation) / size), run.validation_batches),
+            steps,
+            round(lengths[self.training].sum() / steps),
+        )
+
+    def _packed(self, rows: list[np.ndarray], size: int, context: int) -> Batch:
+        """Padding has the segment id 0, and no labels."""
+        batch = Batch(*(np.full((size, context), fill, np.int32) for fill in (0, IGNORED, 0)))
+        for i, row in enumerate(rows):
+            end = 0
+            for segment, (ids, trained) in enumerate(map(self.sequence, row), 1):
+                place = i, slice(end, end := end + len(ids) - 1)
+                batch.tokens[place], batch.segment_ids[place] = ids[:-1], segment
+                batch.labels[place] = np.where(trained, ids, IGNORED)[1:]
+        return batch
+
+
+def _files(data: Data, folder: RunFolder) -> list[Path]:
+    files = source.files(data, folder)
+    if data.path and Path(data.path).expanduser().is_dir() and data.pattern == "*":
+        return [file for file in files if file.suffix.lower() in _SUFFIXES]
+    return files
+
+
+class _Reader:
+    """Goes through the files once, and keeps count."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer, self._has_template = renderer, renderer.tokenizer.template is not None
+        self.counts, self.checksum = collections.Counter[str](), 0
+        self.lengths: list[int] = []  # Of each sequence.
+        self.owners: list[int] = []  # The number of its conversation, among those that are kept.
+
+    def marked(self, files: list[Path]) -> Iterator[list[int]]:
+        values = itertools.chain.from_iterable(map(records.read, files))
+        for place, value in track(values, "Reading conversations"):
+            with blaming(place):
+                record = records.parse(value, self._has_template)
+                if isinstance(record, records.Chat) and self._renderer.tokenizer.template is None:
+                    self._add_template()
+                # Encoding also names a lone surrogate, which no tokenizer takes.
+                content = json.dumps(value, ensure_ascii=False).encode()
+                sequences, is_cut = self._renderer.sequences(record)
+            self.checksum = zlib.crc32(content, self.checksum)
+            self.counts.update(read=1, cut=int(is_cut and bool(sequences)))
+            self.owners += [self.owners[-1] + 1 if self.owners else 0] * len(sequences)
+            for ids, trained in sequences:
+                self.lengths.append(len(ids))
+                self.counts["trained"] += sum(trained)
+                yield [2 * token + mark for token, mark in zip(ids, trained, strict=True)]
+
+    def tokenizer(self) -> Tokenizer:
+        """As the trained model needs it."""
+        tokenizer, ends = self._renderer.tokenizer, self._renderer.turn_ends
+        for token in sorted(ends):
+            note(f"{tokenizer.special_tokens[token]} ends the answers, so it becomes an EOS token")
+        return dataclasses.replace(tokenizer, eos_ids=tokenizer.eos_ids | ends)
+
+    def _add_template(self) -> None:
+        note('The model has no chat template, so it gets one with "User:" and "Assistant:"')
+        renderer = self._renderer
+        renderer.tokenizer = dataclasses.replace(renderer.tokenizer, template=PLAIN_TEMPLATE)

@@ -1,0 +1,124 @@
+"""Turns a record into tokens, and marks those that are trained.
+
+Each answer is trained after exactly the tokens that inference would give the model for it. A
+conversation is one sequence for as long as each prompt continues the last answer. Where the
+template rewrites earlier turns, as Qwen3's drops their thinking, a new sequence starts.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from infer.text.tokenizer import Tokenizer
+from train.language.chats.records import Chat, Plain
+
+# For a model that has none. It is saved with the model.
+PLAIN_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
+)
+_NO_LIMIT = 2**26
+_ANCHOR = "\0"  # No token joins it to what follows.
+
+
+class Sequence(NamedTuple):
+    ids: list[int]
+    trained: list[bool]
+
+
+@dataclasses.dataclass
+class Renderer:
+    tokenizer: Tokenizer
+    template_arguments: Mapping[str, Any]
+    longest: int  # Tokens in a sequence, the last of which is only a label.
+    turn_ends: set[int] = dataclasses.field(default_factory=set)  # That are not yet EOS.
+
+    def sequences(self, record: Chat | Plain) -> tuple[list[Sequence], bool]:
+        """Each has a trained token. Also returns whether any such token was cut off."""
+        if isinstance(record, Plain) and not record.prompt:
+            return list(self._pieces(record.completion)), False
+        turns = self._turns(record) if isinstance(record, Chat) else [self._completed(record)]
+        found: list[Sequence] = []
+        is_cut = False
+        for prompt, answer in turns:
+            is_cut |= len(prompt) + len(answer) > self.longest
+            if not (answer := answer[: max(self.longest - len(prompt), 0)]):
+                continue
+            continues = found and _starts_with(prompt, found[-1].ids)
+            marks = found.pop().trained if continues else []
+            marks += [False] * (len(prompt) - len(marks)) + [True] * len(answer)
+            found.append(Sequence(prompt + answer, marks))
+        return found, is_cut
+
+    def _pieces(self, text: str) -> Iterator[Sequence]:
+        """A long text loses nothing: it goes on in further sequences."""
+        ids = self.tokenizer.opening + self._encoded(self.tokenizer.escaped(text)) + self._eos
+        for start in range(0, len(ids) - 1, self.longest - 1):
+            piece = ids[start : start + self.longest]
+            yield Sequence(piece, [False] + [True] * (len(piece) - 1))
+
+    def _completed(self, record: Plain) -> tuple[list[int], list[int]]:
+        prompt, answer = map(self.tokenizer.escaped, (record.prompt, record.completion))
+        prompt_ids, answer_ids = self._split(prompt, answer)
+        return self.tokenizer.opening + prompt_ids, answer_ids + self._eos
+
+    def _turns(self, chat: Chat) -> Iterator[tuple[list[int], list[int]]]:
+        """The prompt of each trained answer, and that answer up to its end of turn."""
+
+        def rendered(count: int, prompts: bool) -> str:
+            arguments = {**self.template_arguments, **chat.template_arguments}
+            arguments["add_generation_prompt"] = prompts
+            return self.tokenizer.render(chat.messages[:count], _NO_LIMIT, chat.tools, arguments)
+
+        for index in chat.trained:
+            prompt = rendered(index, True)
+            answer = self._after(prompt, rendered(index + 1, False), index)
+            for call in chat.messages[index].get("tool_calls", ()):
+                if str(call.get("function", call).get("name")) not in answer:
+                    raise ValueError("this model's chat template does not write tool calls")
+            prompt_ids, answer_ids = self._split(prompt, answer)
+            yield prompt_ids, self._ended(answer_ids)
+
+    def _after(self, prompt: str, whole: str, index: int) -> str:
+        """What the answer adds. Mistral's template moves the system's text to the last message."""
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        last_special = max(map(prompt.rfind, self.tokenizer.special_tokens.values()), default=-1)
+        ending = prompt[max(last_special, 0) :]
+        if len(parts := whole.split(ending, prompt.count(ending))) <= prompt.count(ending):
+            raise ValueError(
+                f"the chat template ends the prompt for message {index + 1} with {ending[-60:]!r}, "
+                "but does not write that message after it. See data.template_arguments"
+            )
+        return parts[-1]
+
+    def _split(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+        """Inference tokenizes a prompt alone, so no token may span both."""
+        prompt_ids, whole = self.tokenizer.encode_rendered([prompt, prompt + answer])
+        if _starts_with(whole, prompt_ids):
+            return prompt_ids, whole[len(prompt_ids) :]
+        # Alone, the answer could get the leading space of a text's start.
+        return prompt_ids, self._encoded(_ANCHOR + answer)[len(self._encoded(_ANCHOR)) :]
+
+    def _ended(self, answer: list[int]) -> list[int]:
+        """Up to the token that stops generation. A base model may not yet know its template's."""
+        tokenizer = self.tokenizer
+        if stops := [i for i, token in enumerate(answer) if token in tokenizer.eos_ids]:
+            return answer[: stops[0] + 1]
+        specials = [i for i, token in enumerate(answer) if token in tokenizer.special_tokens]
+        if specials and not tokenizer.decode(answer[specials[-1] :]).strip():
+            self.turn_ends.add(answer[specials[-1]])
+            return answer[: specials[-1] + 1]
+        return answer + self._eos
+
+    def _encoded(self, text: str) -> list[int]:
+        return self.tokenizer.encode_rendered([text])[0]
+
+    @property
+    def _eos(self) -> list[int]:
+        return sorted(self.tokenizer.eos_ids)[:1]
+
+
+def _starts_with(ids: list[int], start: list[int]) -> bool:
+    return ids[: len(start)] == start
