@@ -15,6 +15,7 @@ if __name__ == "__main__":
     exit_if_hidden()
 
 from benchmarks.end_to_end import (
+    chat_lora,
     classifiers,
     experts,
     generation,
@@ -38,7 +39,7 @@ type _Cases = dict[str, Callable[[], Result]]
 def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
     on_gpu: _Cases = dict(training.cases()) | generation.cases() | serving.cases()
-    on_gpu |= http_serving.cases() | experts.cases()
+    on_gpu |= http_serving.cases() | experts.cases() | {chat_lora.NAME: chat_lora.run}
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)
@@ -82,12 +83,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         leave_out(on_gpu, f"all but `load` and `soak` need a GPU from Ampere on; this is a {kind}")
     if current_target().portable:
         leave_out(in_groups("conv", "tf32", "cnn"), "`conv`, `tf32` and `cnn` need a Hopper GPU")
-        both = [case.name for case in quantized.cases() if case.both]
+        both = [case.name for case in quantized.cases() if case.both] + [training.FP8]
         chosen[:] = [name for name in chosen if name not in both]
     if not importlib.util.find_spec("torch"):
         message = "`train`, `quant`, `scores`, `grouped` and `portable` need the bench extra"
         int4 = [case.name for case in quantized.cases() if case.has_tinygemm]
         leave_out((*in_groups("train", "scores", "grouped", "portable"), *int4), message)
+    if not importlib.util.find_spec("peft"):
+        leave_out([chat_lora.NAME], "`chat` needs PEFT: install the bench extra")
     if not importlib.util.find_spec("jax_triton"):
         leave_out(in_groups("triton"), "`triton` needs jax-triton: install the bench extra")
     try:

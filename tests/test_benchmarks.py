@@ -7,7 +7,7 @@ import pytest
 import pallas_kernels as pk
 from benchmarks import random_llama
 from benchmarks.__main__ import main
-from benchmarks.end_to_end import generation, loading
+from benchmarks.end_to_end import chat_lora, generation, loading
 from benchmarks.harness import roofline
 from benchmarks.harness.result import Result
 from benchmarks.ops.dense import timed
@@ -65,3 +65,12 @@ def test_a_generation_job_is_checked_and_timed_beside_xla(monkeypatch):
     rates = generation._measure(generation.Job(config, 2, 8, 40))
     assert list(rates) == ["ours", "XLA"]
     assert min(rates.values()) > 0
+
+
+@pytest.mark.slow
+def test_an_epoch_of_chats_is_timed(monkeypatch, tmp_path):
+    config = random_llama.resized(1, width=64, mlp_width=64, heads=1, kv_heads=1, vocabulary=256)
+    use = pk.use_implementation
+    monkeypatch.setattr(pk, "use_implementation", lambda name: use(name if ON_GPU else "xla"))
+    monkeypatch.setattr(chat_lora, "_CONVERSATIONS", 4)
+    assert chat_lora._our_rate(chat_lora._written(config, tmp_path)) > 0
