@@ -24,6 +24,7 @@ from benchmarks.end_to_end import (
     quantized_generation,
     serving,
     soak,
+    speculation,
     startup,
     training,
 )
@@ -52,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu |= grouped.cases() | classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
     cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
-    cases[soak.NAME] = soak.run
+    cases |= {soak.NAME: soak.run} | speculation.cases()
     groups = {name: name.split()[0] for name in cases}
     known = ", ".join(dict.fromkeys(groups.values()))
 
@@ -80,7 +81,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     if (capability(device := jax.devices()[0]) or 0) < 8:
         kind = device.device_kind
-        leave_out(on_gpu, f"all but `load` and `soak` need a GPU from Ampere on; this is a {kind}")
+        others = "`load`, `soak` and `speculate`"
+        leave_out(on_gpu, f"all but {others} need a GPU from Ampere on; this is a {kind}")
     if current_target().portable:
         leave_out(in_groups("conv", "tf32", "cnn"), "`conv`, `tf32` and `cnn` need a Hopper GPU")
         both = [case.name for case in quantized.cases() if case.both] + [training.FP8]

@@ -79,7 +79,7 @@ def train(name: str, steps: int) -> Iterator[float]:
         answers = engine.generate(
             prompts, n=GROUP, temperature=1, max_new_tokens=NEW_TOKENS, logprobs=0, seed=step
         )
-        scores = map(is_right, answers, terms.sum(axis=1).repeat(GROUP))
+        scores = map(is_right, answers, terms.sum(axis=1).repeat(GROUP).tolist())
         rewards = np.reshape(list(scores), (QUESTIONS, GROUP))
         yield rewards.mean()
         model, state = update(model, state, rollouts(prompts, answers, rewards))

@@ -48,6 +48,7 @@ class Command(Options):
       output: A new file for the results of --input; by default standard output.
       cache_tokens: The size of the KV cache; by default it follows the free memory.
       template_arguments: For the chat template, such as {"enable_thinking": false}.
+      speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
     """
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -65,6 +66,7 @@ class Command(Options):
     cache_tokens: int | None = None
     template_arguments: str = ""
     json_schema: str = ""
+    speculate: str = ""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -107,8 +109,17 @@ def _run(command: Command) -> None:
         command.quantize,
         adapter=command.adapter,
         cache_tokens=command.cache_tokens,
+        speculate=command.speculate,
         progress=_progress,
     )
+    _answer(engine, command, lines, chat_options)
+    if (speculator := engine._loop.speculator) and not command.explain:
+        note(f"{speculator.accepted:,} of {speculator.drafted:,} drafted tokens were accepted")
+
+
+def _answer(
+    engine: Engine, command: Command, lines: list[jsonl.Line], chat_options: dict[str, Any]
+) -> None:
     has_template = engine._tokenizer.template is not None
     if command.interactive and not command.explain:
         if not has_template:

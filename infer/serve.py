@@ -17,6 +17,7 @@ from configs.command import implementation, note, plain_errors
 from configs.parse import parse
 from infer.engine.api import Engine, keep_compiled_programs
 from infer.engine.device.capacity import check_cache_tokens
+from infer.engine.speculation import setup
 from infer.server import markup, process
 from infer.server.served import defaults_of
 from infer.text.tokenizer import Tokenizer
@@ -44,6 +45,7 @@ class Command:
       cache_tokens: The size of the KV cache; by default it follows the free memory.
       max_queue: The most choices that may run or wait. Requests beyond them get a 429.
       client_timeout: Seconds in which a client must send its body, and read some of its reply.
+      speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
     """
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -58,6 +60,7 @@ class Command:
     cache_tokens: int | None = None
     max_queue: int = 4096
     client_timeout: float = 30
+    speculate: str = ""
 
     @property
     def key(self) -> str | None:
@@ -114,8 +117,9 @@ def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
     defaults = defaults_of(Settings.read(file, optional=True))
     tokenizer = Tokenizer.read(*folders)
     tokenizer = tokenizer.showing(markup.tags(tokenizer.template))
+    drafter = setup.opened(command.speculate, command.dtype, tokenizer)
     note("Compiling")
-    return Engine(model, tokenizer, cache_tokens=command.cache_tokens), defaults
+    return Engine(model, tokenizer, cache_tokens=command.cache_tokens, speculate=drafter), defaults
 
 
 if __name__ == "__main__":

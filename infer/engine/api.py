@@ -12,10 +12,10 @@ from jax.typing import DTypeLike
 
 from infer.engine.device.capacity import check_cache_tokens
 from infer.engine.device.compiler import Progress
-from infer.engine.device.runner import Runner
 from infer.engine.intake import Intake, as_batch
 from infer.engine.loop import Loop
 from infer.engine.options import Request
+from infer.engine.speculation import setup
 from infer.engine.transcript import Completion, Transcript
 from infer.text.messages import Messages
 from infer.text.tokenizer import Tokenizer
@@ -83,10 +83,14 @@ class Engine:
         progress: Progress = contextlib.nullcontext,
         *,
         cache_tokens: int | None = None,
+        speculate: setup.Speculate = None,
     ) -> None:
-        runner = Runner(model, min(model.vocabulary, tokenizer.size), cache_tokens, progress)
+        drawn = min(model.vocabulary, tokenizer.size)
+        runner, speculator = setup.runner_and_speculator(
+            model, drawn, cache_tokens, progress, speculate
+        )
         cache = runner.limits.pages * runner.limits.page_size, cache_tokens is not None
-        self._tokenizer, self._loop = tokenizer, Loop(runner)
+        self._tokenizer, self._loop = tokenizer, Loop(runner, speculator)
         self._intake = Intake(tokenizer, model.context, model.vocabulary, *cache)
 
     @classmethod
@@ -98,6 +102,7 @@ class Engine:
         *,
         adapter: hub.Source | None = None,
         cache_tokens: int | None = None,
+        speculate: hub.Source | None = None,
         progress: Progress = contextlib.nullcontext,
     ) -> "Engine":
         """Opens a checkpoint as `models.load` does, and turns on JAX's compilation cache.
@@ -105,12 +110,15 @@ class Engine:
         Args:
           cache_tokens: the size of the KV cache, for all requests together. By default it follows
             the GPU's free memory, and takes up to 1 GiB on a CPU.
+          speculate: "ngram" to draft tokens from each request's own text, or a smaller model with
+            the same vocabulary to draft them. The output stays the same.
           progress: `with progress(label):` surrounds each compilation.
         """
         check_cache_tokens(cache_tokens)
         keep_compiled_programs()
         model, folders = load_with_folders(source, dtype, quantize, adapter)
-        return cls(model, Tokenizer.read(*folders), progress, cache_tokens=cache_tokens)
+        drafter = setup.opened(speculate, dtype, tokenizer := Tokenizer.read(*folders))
+        return cls(model, tokenizer, progress, cache_tokens=cache_tokens, speculate=drafter)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continues each prompt as if it were alone. No chat template is applied.

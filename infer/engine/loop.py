@@ -17,7 +17,8 @@ import jax
 from infer.engine.clock import Clock
 from infer.engine.device.packing import Packed
 from infer.engine.device.runner import Runner
-from infer.engine.scheduler import Scheduler, Sequence
+from infer.engine.scheduler import Drafts, Scheduler, Sequence
+from infer.engine.speculation.speculator import Speculator
 from infer.engine.transcript import Transcript
 from models.text import rope
 
@@ -31,8 +32,9 @@ class Loop:
     _unread: tuple[Packed, _Future] | None  # Launched.
     _masking: _Future | None  # The latest job that updates masks.
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.clock = runner, Clock()
+    def __init__(self, runner: Runner, speculator: Speculator | None = None) -> None:
+        self.runner, self.speculator, self.clock = runner, speculator, Clock()
+        self._runners = runner, *(speculator.drafter.runners if speculator else ())
         self._changed, self._is_driven = threading.Condition(), False
         self._urgent = 0  # Threads that wait to act between two steps.
         self._inbox = collections.deque[Callable[[], None]]()  # Only the driver takes from it.
@@ -69,8 +71,10 @@ class Loop:
 
     def warm_up(self) -> None:
         def prepare() -> None:
-            self._compile(self.runner.all_programs())
-            self.runner.allocate()
+            for runner in self._runners:
+                runner.compiler.follow_settings()
+                self._compile(runner, runner.all_programs())
+                runner.allocate()
 
         self._between_steps(prepare)
 
@@ -104,7 +108,8 @@ class Loop:
         try:
             action()
         except BaseException:  # The transcripts are whole, so the other requests can go on.
-            self.runner.forget()
+            for runner in self._runners:
+                runner.forget()
             self._restart()
             raise
         finally:
@@ -115,25 +120,35 @@ class Loop:
 
     def _advance(self) -> None:
         """Launches a step and then reads the one before, so that the device never idles."""
-        if self._inbox:
-            self.runner.compiler.follow_settings()
+        for runner in self._runners if self._inbox else ():
+            runner.compiler.follow_settings()
         while self._inbox:
             self._inbox[0]()
             self._inbox.popleft()
-        self._schedule()
+        if self._packed is None:
+            self._schedule(self._drafts())
         if (packed := self._packed) is None:
             return self._read()
         if self.runner.compiler.lacks(programs := self.runner.programs_for(packed)):
             if self._unread:  # Its tokens reach their readers before the wait.
                 return self._read()
-            self._compile(programs)
+            self._compile(self.runner, programs)
         launched, self._packed = self.runner.launch(packed), None
         fetched = (self._finish_masked if packed.is_masked else self._finish)(packed, launched)
         self._read()
         self._unread = packed, fetched
+        if packed.guesses:  # The next step depends on how many of them are right.
+            self._read()
 
-    def _schedule(self) -> None:
-        if self._packed is None and (step := self.scheduler.schedule()).spans:
+    def _drafts(self) -> Drafts:
+        """A draft follows the last token, so only if one is likely is that token waited for."""
+        if not (self.speculator and self.speculator.candidates(self.scheduler)):
+            return {}
+        self._read()
+        return self.speculator.drafts(self.scheduler, self._transcripts, self._compile)
+
+    def _schedule(self, drafts: Drafts) -> None:
+        if (step := self.scheduler.schedule(drafts)).spans:
             self._packed = self.runner.packer.pack(step, self._transcripts.__getitem__)
 
     def _finish(self, packed: Packed, launched: Any, masks: Any = None) -> _Future:
@@ -155,7 +170,8 @@ class Loop:
         }
         if not constraints:  # They have just ended.
             return self._finish(packed, launched)
-        self._schedule()  # The next step, while the masks are being made.
+        if not packed.guesses:
+            self._schedule({})  # The next step, while the masks are being made.
         if self._masking:
             self._masking.result()
         fetched = self._finish(
@@ -172,10 +188,12 @@ class Loop:
         self._masking = self._fetcher.submit(grammar.update_masks, constraints.values())
         return taken
 
-    def _compile(self, programs: list[Hashable]) -> None:
+    def _compile(self, runner: Runner, programs: list[Hashable]) -> None:
+        if not runner.compiler.lacks(programs):
+            return
         self.clock.release()
         try:
-            self.runner.compiler.compile(programs)
+            runner.compiler.compile(programs)
         finally:
             self.clock.hold()
 
@@ -185,9 +203,18 @@ class Loop:
         (packed, fetched), self._unread = self._unread, None
         tokens, scores = fetched.result()
         now, columns = self.clock.now(), tokens.T.tolist()
+        checks, is_kept = [], False
         for row, (sequence, count) in enumerate(packed.outputs):
             if (transcript := self._transcripts.get(sequence)) is None:
                 continue  # It ended while this step ran.
+            # A row after a drafted token counts if the row before it counted, and drew that token.
+            guess = packed.guesses.get(row)
+            is_kept = guess is None or (is_kept and guess == sequence.tokens[-1])
+            if guess is not None:
+                checks.append((sequence, is_kept))
+                if not is_kept:
+                    continue
+                self.scheduler.accept(sequence)
             if count == 0:
                 transcript.push_prompt_score(scores, row)
             for token in columns[row][:count]:
@@ -199,6 +226,8 @@ class Loop:
                 self._remove(transcript)
                 self._add(transcript)
             self.on_progress(transcript)
+        if self.speculator:
+            self.speculator.note(checks)
 
     def _add_wave(self, transcripts: list[Transcript]) -> None:
         for transcript in transcripts:
@@ -215,8 +244,10 @@ class Loop:
         horizon, limit = rope.horizon(self.runner.ropes, context, len(prompt), len(tokens))
         end, scored = int(min(end, limit + 1)), len(transcript.prompt_scores)
         scores_from = scored if options.prompt_logprobs and scored < len(prompt) - 1 else end
-        may_burst = not (options.penalizes or transcript.constraint) and options.logprobs is None
-        sequence = Sequence(tokens, end, scores_from, may_burst, horizon)
+        # A penalty or a mask depends on the token before, and is applied between steps.
+        may_draft = not (options.penalizes or transcript.constraint)
+        may_burst = may_draft and options.logprobs is None
+        sequence = Sequence(tokens, end, scores_from, may_burst, horizon, may_draft)
         self._sequences[transcript], self._transcripts[sequence] = sequence, transcript
         self.scheduler.add(sequence)
 
@@ -231,12 +262,16 @@ class Loop:
         sequence = self._sequences.pop(transcript)
         del self._transcripts[sequence]
         self.scheduler.remove(sequence)
+        if self.speculator:
+            self.speculator.remove(sequence)
 
     def _restart(self) -> None:
         """Forgets all that the cache holds, and queues the unfinished requests again."""
         unfinished, self._sequences = list(self._sequences), {}
         self._transcripts, self._packed, self._unread = {}, None, None
         self.scheduler, self._masking = Scheduler(self.runner.limits), None
+        if self.speculator:
+            self.speculator.forget()
         for transcript in unfinished:
             if transcript.constraint:  # It may have taken a token that is now lost.
                 transcript.constraint = transcript.constraint.after(transcript.ids)

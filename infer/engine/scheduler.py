@@ -8,6 +8,7 @@ soon as the steps that use it have been scheduled.
 import collections
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from infer.engine.pages import PageAllocator, digest
@@ -31,6 +32,7 @@ class Sequence:
     scores_from: int  # The logits from this position on are wanted, not only the last one's.
     may_burst: bool = True
     horizon: int = 0  # Its keys depend on this as well as on its tokens. See `rope.horizon`.
+    may_draft: bool = True
     length: int = 0  # Counts the tokens that are scheduled but unread too.
     computed: int = 0  # Up to here, its keys and values are in its pages, or scheduled to be.
     offset: int = 0  # Tokens before this have slid out of the context.
@@ -53,6 +55,11 @@ class Span(NamedTuple):
     samples: bool  # Whether it reaches the sequence's end, and so draws a new token.
     has_new_pages: bool
     is_admitted: bool  # Whether the sequence has just taken its slot.
+    draft: tuple[int, ...] = ()  # Guesses that follow its one known token. Each also draws a token.
+
+    @property
+    def logits(self) -> int:
+        return len(self.scores) + self.samples + len(self.draft)
 
 
 class Step(NamedTuple):
@@ -60,6 +67,9 @@ class Step(NamedTuple):
     is_burst: bool  # Each span is then `count` decoding steps, which each draw a token.
 
 
+type Drafts = Mapping[Sequence, tuple[int, ...]]  # For decoding sequences with no unread token.
+
+_NO_DRAFTS: Drafts = {}
 _NO_SCORES = range(0)
 _WAVE_SECONDS = 2  # Nothing that arrives later than this can overtake a sequence.
 _ROOM_FOR_PROMPTS = 112  # Tokens that a step keeps beside those of its decoding rows.
@@ -98,11 +108,17 @@ class Scheduler:
             sequence.slot = None
             self._release(sequence)
 
-    def schedule(self) -> Step:
+    def accept(self, sequence: Sequence) -> None:
+        """Keeps one more token of its draft. The keys of rejected ones get overwritten."""
+        sequence.computed += 1
+        sequence.length += 1
+
+    def schedule(self, drafts: Drafts = _NO_DRAFTS) -> Step:
+        """A step with drafts must be read before the next is scheduled."""
         limits, spans = self.limits, list[Span]()
         active = [each for each in self.running if each.length < each.end]
         decoding = [each for each in active if each.length - each.computed == 1]
-        burst = self._bursts(active, decoding)
+        burst = not drafts and self._bursts(active, decoding)
         tokens, logits = self._token_budget(decoding), limits.rows
 
         for later, sequence in zip(range(len(active) - 1, -1, -1), active, strict=True):
@@ -110,8 +126,12 @@ class Scheduler:
                 break
             # Each later row keeps a token and a row of logits for itself.
             if span := self._continue(sequence, tokens - later, logits - later, burst):
+                if sequence in drafts:
+                    span = self._with_draft(
+                        span, drafts[sequence][: min(tokens, logits) - later - 1]
+                    )
                 spans.append(span)
-                tokens, logits = tokens - span.count, logits - len(span.scores) - span.samples
+                tokens, logits = tokens - span.count, logits - span.logits
 
         for sequence in list(itertools.islice(self.waiting, len(self._slots))):
             if min(tokens, logits) < 1 or burst or sequence.length > len(sequence.tokens):
@@ -121,7 +141,7 @@ class Scheduler:
             if not self._admit(sequence):
                 break
             spans.append(span := self._span(sequence, tokens, logits, True, True))
-            tokens, logits = tokens - span.count, logits - len(span.scores) - span.samples
+            tokens, logits = tokens - span.count, logits - span.logits
         return Step(spans, burst)
 
     def _token_budget(self, decoding: list[Sequence]) -> int:
@@ -166,7 +186,21 @@ class Scheduler:
         sequence.length += steps
         return span
 
-    def _span(self, sequence: Sequence, tokens: int, logits: int, *flags: bool) -> Span:
+    def _with_draft(self, span: Span, draft: tuple[int, ...]) -> Span:
+        """With as much of it as the sequence's end, the context and the free pages allow."""
+        sequence, size = span.sequence, self.limits.page_size
+        room = min(self.limits.context, (len(sequence.pages) + self.allocator.free) * size)
+        draft = draft[: max(min(room, sequence.end - 1) - sequence.computed, 0)]
+        missing = self._pages_for(sequence, sequence.computed + len(draft)) - len(sequence.pages)
+        sequence.pages += self.allocator.allocate(max(missing, 0))
+        has_new_pages = span.has_new_pages or missing > 0
+        return span._replace(
+            count=span.count + len(draft), draft=draft, has_new_pages=has_new_pages
+        )
+
+    def _span(
+        self, sequence: Sequence, tokens: int, logits: int, has_new_pages: bool, is_admitted: bool
+    ) -> Span:
         start, last = sequence.computed, sequence.length - 1
         scored = min(max(sequence.scores_from, start), last)
         end = min(last + 1, start + tokens, scored + logits)
@@ -175,7 +209,7 @@ class Scheduler:
         scores = range(scored, min(end, last))
         if scores or samples:
             sequence.scores_from = sequence.end if end >= last else end
-        return Span(sequence, start, end - start, scores, samples, *flags)
+        return Span(sequence, start, end - start, scores, samples, has_new_pages, is_admitted)
 
     def _admit(self, sequence: Sequence) -> bool:
         self._release(sequence)

@@ -1,10 +1,12 @@
 """The figures of `/metrics`, in Prometheus's format."""
 
+import functools
 from collections.abc import Callable
 
 import prometheus_client as prometheus
 
 from infer.engine.scheduler import Scheduler
+from infer.engine.speculation.speculator import Speculator
 
 _SECONDS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 
@@ -37,6 +39,11 @@ class Metrics:
         gauge("cache_pages", "Pages in the KV cache.", lambda s: s.limits.pages)
         gauge("cache_pages_used", "Pages that running choices hold.", used)
         gauge("cache_usage_ratio", "Their share of the cache.", lambda s: used(s) / s.limits.pages)
+
+    def watch_drafts(self, speculator: Speculator) -> None:
+        for name in "drafted", "accepted":
+            gauge = prometheus.Gauge(f"{name}_tokens", f"Tokens {name} so far.", **self._common)
+            gauge.set_function(functools.partial(getattr, speculator, name))
 
     def text(self) -> bytes:
         return prometheus.generate_latest(self._registry)

@@ -95,6 +95,8 @@ class Service:
             return bool(changed) and time.monotonic() > published + pause
 
         self.metrics.watch(lambda: loop.scheduler)
+        if loop.speculator:
+            self.metrics.watch_drafts(loop.speculator)
         self._loop, self._served = loop, served
         try:
             on_ready()

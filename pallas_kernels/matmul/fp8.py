@@ -76,4 +76,6 @@ def _backward(solve: _Solve, saved: Any, d_y: jax.Array, **target: Any) -> tuple
 
 
 _reference = jax.custom_vjp(lambda x, w: _product(reference.solve, x, w))
-_reference.defvjp(*(functools.partial(half, reference.solve) for half in (_forward, _backward)))
+_reference.defvjp(
+    functools.partial(_forward, reference.solve), functools.partial(_backward, reference.solve)
+)

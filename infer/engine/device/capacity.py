@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -34,6 +35,9 @@ class Buckets:
             *(Shape(rows, 0, self.burst, f) for rows in self.burst_rows for f in (False, True)),
             *map(Shape, self.rows),
         ]
+
+    def with_tokens(self, *sizes: int) -> "Buckets":
+        return dataclasses.replace(self, tokens=tuple(sorted({*sizes, *self.tokens})))
 
     def prefill(self, tokens: int, rows: int) -> Shape:
         tokens = _first_from(max(tokens, rows), self.tokens)
@@ -69,13 +73,16 @@ def _bytes_read(model: LanguageModel, rows: int) -> int:
     return size(model) - int(sum(unread))
 
 
-def limits(model: LanguageModel, sizes: Buckets, device: Any, cache_tokens: int | None) -> Limits:
-    rows = sizes.rows[-1]
+def limits(
+    models: Sequence[LanguageModel], sizes: Buckets, device: Any, cache_tokens: int | None
+) -> Limits:
+    """For the first model. Any other will have a cache of as many tokens."""
+    model, rows = models[0], sizes.rows[-1]
     if cache_tokens is None:
         wanted = max(
             rows * pages_for(min(model.context, _TYPICAL_LENGTH)), pages_for(model.context)
         )
-        pages = min(wanted, _pages_that_fit(model, device))
+        pages = min(wanted, _pages_that_fit(models, device))
     else:
         check_cache_tokens(cache_tokens)
         pages = pages_for(int(cache_tokens))
@@ -89,8 +96,8 @@ def check_cache_tokens(cache_tokens: Any) -> None:
         raise ValueError(f"cache_tokens must be 1 to {2**27}, not {cache_tokens!r}")
 
 
-def _pages_that_fit(model: LanguageModel, device: Any) -> int:
-    page = jax.tree.leaves(jax.eval_shape(lambda: model.new_cache(1)))
+def _pages_that_fit(models: Sequence[LanguageModel], device: Any) -> int:
+    page = jax.tree.leaves(jax.eval_shape(lambda: [model.new_cache(1) for model in models]))
     budget, statistics = _BYTES_WITHOUT_STATISTICS, device.memory_stats() or {}
     if statistics.get("bytes_limit") and device.platform != "cpu":
         budget = (statistics["bytes_limit"] - statistics["bytes_in_use"]) * _SHARE_OF_FREE_MEMORY

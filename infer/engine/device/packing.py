@@ -22,6 +22,7 @@ class Packed:
     scores: bool
     is_masked: bool  # Whether some row's draw depends on its last token, through a grammar.
     new_penalties: list[tuple[int, Transcript]]  # By slot.
+    guesses: dict[int, int]  # For each row of logits that follows a drafted token: that token.
 
 
 class Packer:
@@ -63,8 +64,9 @@ class Packer:
         drawing = batch.outputs.slots
         drawing[:] = self._unused
 
+        guesses: dict[int, int] = {}
         if shape.tokens:
-            outputs = _pack_prompts(batch, spans)
+            outputs = _pack_prompts(batch, spans, guesses)
         else:
             outputs = [(span.sequence, span.count) for span in spans]
             batch.tokens[:rows] = [_token(span.sequence, span.start) for span in spans]
@@ -76,7 +78,7 @@ class Packer:
         is_masked = bool(self._masked[drawing].any())
         redraws = not step.is_burst and bool((self._filters | self._penalizes)[drawing].any())
         scores = bool(self._scores[drawing].any() or batch.outputs.labels.max() >= 0)
-        return Packed(shape, words, outputs, redraws, scores, is_masked, new_penalties)
+        return Packed(shape, words, outputs, redraws, scores, is_masked, new_penalties, guesses)
 
     def _note_changes(
         self, spans: list[Span], transcript_of: Callable[[Sequence], Transcript]
@@ -96,19 +98,22 @@ class Packer:
         return new_penalties
 
 
-def _pack_prompts(batch: Batch, spans: list[Span]) -> list[tuple[Sequence, int]]:
+def _pack_prompts(
+    batch: Batch, spans: list[Span], guesses: dict[int, int]
+) -> list[tuple[Sequence, int]]:
     first, outputs, columns = 0, list[tuple[Sequence, int]](), []
     tokens, positions = list[int](), list[int]()
     unused = int(batch.outputs.slots[0])
-    for sequence, start, count, scores, samples, *_ in spans:
-        end, shift = start + count, first - start
-        tokens += [*sequence.tokens[start : end - 1], _token(sequence, end - 1)]
-        positions += range(start - sequence.offset, end - sequence.offset)
+    for sequence, start, count, scores, samples, *_, draft in spans:
+        end, shift = start + count - len(draft), first - start
+        tokens += [*sequence.tokens[start : end - 1], _token(sequence, end - 1), *draft]
+        positions += range(start - sequence.offset, start + count - sequence.offset)
         for position in scores:
             columns.append((position + shift, position + 1, unused, sequence.tokens[position + 1]))
             outputs.append((sequence, 0))
-        if samples:
-            columns.append((end - 1 + shift, end, sequence.slot, -1))  # type: ignore[arg-type]
+        guesses |= enumerate(draft, len(outputs) + 1)
+        for drawn in range(end, end + samples + len(draft)):
+            columns.append((drawn - 1 + shift, drawn, sequence.slot, -1))  # type: ignore[arg-type]
             outputs.append((sequence, 1))
         first += count
     batch.tokens[:first], batch.positions[:first] = tokens, positions

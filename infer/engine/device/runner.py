@@ -1,7 +1,7 @@
 """Holds the weights and the cache on the device, and launches the programs on them."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,15 +34,21 @@ _SET_PENALTIES = _Extra("penalties")
 
 class Runner:
     def __init__(
-        self, model: LanguageModel, vocabulary: int, cache_tokens: int | None, progress: Progress
+        self,
+        model: LanguageModel,
+        vocabulary: int,
+        cache_tokens: int | None,
+        progress: Progress,
+        resize: Callable[[capacity.Buckets], capacity.Buckets] = lambda buckets: buckets,
+        beside: Sequence[LanguageModel] = (),
     ) -> None:
-        """No id from `vocabulary` on is ever drawn."""
+        """No id from `vocabulary` on is ever drawn. Memory is left for the caches `beside` it."""
         # Passing flat weights costs far less Python on each call than passing the model.
         leaves, self._structure = jax.tree.flatten(model)
         self._weights = jax.device_put(leaves)
         self._device = min(self._weights[0].devices(), key=lambda device: device.id)
-        self._vocabulary, self._buckets = vocabulary, capacity.buckets(model, self._device)
-        self.limits = capacity.limits(model, self._buckets, self._device, cache_tokens)
+        self._vocabulary, self._buckets = vocabulary, resize(capacity.buckets(model, self._device))
+        self.limits = capacity.limits([model, *beside], self._buckets, self._device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)
         self.compiler = Compiler(self._lower, progress)
         self._logits_width, self.ropes = model.vocabulary, model.ropes

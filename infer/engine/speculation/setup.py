@@ -1,0 +1,63 @@
+"""From the `speculate` that a user gives to the engine's runner and its speculator."""
+
+from typing import Literal
+
+from jax.typing import DTypeLike
+
+from infer.engine.device.capacity import Buckets
+from infer.engine.device.compiler import Progress
+from infer.engine.device.runner import Runner
+from infer.engine.speculation.draft_model import DraftModel
+from infer.engine.speculation.ngram import Ngrams
+from infer.engine.speculation.speculator import STEP_TOKENS, Speculator
+from infer.text.tokenizer import Tokenizer
+from models.files import hub
+from models.loading import load_with_folders
+from models.text.base import LanguageModel
+
+type Speculate = Literal["ngram"] | LanguageModel | None
+
+
+def opened(source: hub.Source | None, dtype: DTypeLike, tokenizer: Tokenizer) -> Speculate:
+    if not source:
+        return None
+    if isinstance(source, str) and source.lower() == "ngram":
+        return "ngram"
+    model, folders = load_with_folders(source, dtype)
+    theirs, ours = Tokenizer.read(*folders).backend.get_vocab(), tokenizer.backend.get_vocab()
+    if different := {token for token, _ in theirs.items() ^ ours.items()}:
+        raise ValueError(
+            f"the draft model {source} has another vocabulary: {len(different):,} tokens differ, "
+            f"such as {min(different)!r}"
+        )
+    return model
+
+
+def runner_and_speculator(
+    model: LanguageModel,
+    vocabulary: int,
+    cache_tokens: int | None,
+    progress: Progress,
+    speculate: Speculate,
+) -> tuple[Runner, Speculator | None]:
+    def with_small_steps(buckets: Buckets) -> Buckets:
+        return buckets.with_tokens(*STEP_TOKENS)
+
+    if speculate is None:
+        return Runner(model, vocabulary, cache_tokens, progress), None
+    if speculate == "ngram":
+        runner = Runner(model, vocabulary, cache_tokens, progress, with_small_steps)
+        return runner, Speculator(Ngrams())
+    if not isinstance(speculate, LanguageModel):
+        raise TypeError(f'speculate must be "ngram" or a language model, not {speculate!r:.60}')
+    if speculate.vocabulary < vocabulary:
+        raise ValueError(f"the draft model has {speculate.vocabulary} of the {vocabulary} tokens")
+    runner = Runner(model, vocabulary, cache_tokens, progress, with_small_steps, [speculate])
+    second = Runner(
+        speculate,
+        vocabulary,
+        runner.limits.pages * runner.limits.page_size,
+        progress,
+        lambda buckets: DraftModel.resized(with_small_steps(buckets)),
+    )
+    return runner, Speculator(DraftModel(second))

@@ -1,0 +1,81 @@
+"""Decides which sequences get a draft, and backs off where drafts do not pay."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+
+from infer.engine.scheduler import Drafts, Scheduler, Sequence
+from infer.engine.speculation.draft_model import DraftModel
+from infer.engine.speculation.ngram import Ngrams
+from infer.engine.transcript import Transcript
+
+# The sizes of the steps that check drafts. Larger ones are no longer bound by reading the weights.
+STEP_TOKENS = 8, 32
+_MOST_ROWS = 8
+_BREAK_EVEN = 1.0  # Accepted tokens that repay a check.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 512  # Tokens.
+
+
+@dataclasses.dataclass
+class _Record:
+    """How a sequence's drafts have fared."""
+
+    accepted: float = 1.5 * _BREAK_EVEN  # A moving average.
+    pause: int = _SHORTEST_PAUSE
+    resumes_at: int = 0
+
+    def note(self, accepted: int, length: int) -> None:
+        self.accepted += (accepted - self.accepted) / 4
+        if self.accepted < _BREAK_EVEN:
+            self.accepted, self.resumes_at = _BREAK_EVEN, length + self.pause
+            self.pause = min(2 * self.pause, _LONGEST_PAUSE)
+        elif self.accepted > 2 * _BREAK_EVEN:
+            self.pause = _SHORTEST_PAUSE
+
+
+class Speculator:
+    def __init__(self, drafter: Ngrams | DraftModel) -> None:
+        self.drafter, self._records = drafter, dict[Sequence, _Record]()
+        self.drafted = self.accepted = 0  # Tokens, since it was made.
+
+    def forget(self) -> None:
+        self._records.clear()
+        self.drafter.forget()
+
+    def remove(self, sequence: Sequence) -> None:
+        self._records.pop(sequence, None)
+        self.drafter.remove(sequence)
+
+    def candidates(self, scheduler: Scheduler) -> list[Sequence]:
+        """Judged by the tokens that have been read, so asking never waits for the device."""
+        if scheduler.waiting or len(scheduler.running) > _MOST_ROWS:
+            return []
+        return [
+            each
+            for each in scheduler.running
+            if each.may_draft
+            and each.computed + 1 == each.length < min(each.end - 1, scheduler.limits.context)
+            and each.length >= self._records.get(each, _Record).resumes_at
+            and self.drafter.can_draft(each)
+        ]
+
+    def drafts(
+        self,
+        scheduler: Scheduler,
+        transcripts: Mapping[Sequence, Transcript],
+        compile_for: Callable[..., None],
+    ) -> Drafts:
+        """All tokens must have been read."""
+        if not (chosen := {each: transcripts[each] for each in self.candidates(scheduler)}):
+            return {}
+        room = (STEP_TOKENS[-1] - len(scheduler.running)) // len(chosen)
+        return self.drafter.draft(chosen, min(self.drafter.longest, room), compile_for)
+
+    def note(self, checks: Iterable[tuple[Sequence, bool]]) -> None:
+        """Takes each drafted token's sequence, and whether it was accepted."""
+        counts: dict[Sequence, int] = {}
+        for sequence, is_accepted in checks:
+            counts[sequence] = counts.get(sequence, 0) + is_accepted
+            self.drafted, self.accepted = self.drafted + 1, self.accepted + is_accepted
+        for sequence, count in counts.items():
+            if sequence.slot is not None:  # It is still running.
+                self._records.setdefault(sequence, _Record()).note(count, sequence.length)
