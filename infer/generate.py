@@ -112,6 +112,8 @@ def _run(command: Command) -> None:
         speculate=command.speculate,
         progress=_progress,
     )
+    if warning := engine._loop.runner.warning:
+        note(warning)
     _answer(engine, command, lines, chat_options)
     if (speculator := engine._loop.speculator) and not command.explain:
         note(f"{speculator.accepted:,} of {speculator.drafted:,} drafted tokens were accepted")

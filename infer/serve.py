@@ -118,8 +118,11 @@ def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
     tokenizer = Tokenizer.read(*folders)
     tokenizer = tokenizer.showing(markup.tags(tokenizer.template))
     drafter = setup.opened(command.speculate, command.dtype, tokenizer)
+    engine = Engine(model, tokenizer, cache_tokens=command.cache_tokens, speculate=drafter)
+    if warning := engine._loop.runner.warning:
+        note(warning)
     note("Compiling")
-    return Engine(model, tokenizer, cache_tokens=command.cache_tokens, speculate=drafter), defaults
+    return engine, defaults
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from models.nn.linear import linears
 from tests.checkpoints import QUANTIZED, with_tokenizer
 from tests.models.test_checkpoints import assert_matches_transformers
 from tests.models.test_quantized import logits_of
+from tests.train.runs import on_cpu
 
 TEXT = "the quick brown fox jumps over the lazy dog and then naps " * 12
 EXACT = "--dtype=float32", "--implementation=xla"
@@ -130,3 +131,11 @@ def test_refused_perplexities(base, text, content, flag, message):
     text.write_bytes(content)
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         perplexity.main([f"--model={base}", f"--text={text}", flag])
+
+
+@on_cpu
+@pytest.mark.parametrize(("scheme", "warns"), [("int8", True), ("none", False)])
+def test_a_cpu_warns_that_quantized_weights_are_slow(scheme, warns, tmp_path, capsys):
+    model = with_tokenizer("llama3", tmp_path)
+    generate.main([f"--model={model}", f"--quantize={scheme}", "--prompt=a", "--max_new_tokens=0"])
+    assert ("run several times slower" in capsys.readouterr().err) == warns

@@ -15,6 +15,7 @@ from infer.engine.device.programs import Batch, Penalties, Shape
 from infer.engine.device.sampling import Scores, mask_words
 from infer.engine.device.weights import check_interchangeable
 from infer.engine.transcript import Transcript
+from models.nn.linear import linears
 from models.text.base import LanguageModel
 from pallas_kernels import lowering_cache
 
@@ -30,6 +31,7 @@ class _Extra(NamedTuple):
 
 
 _SET_PENALTIES = _Extra("penalties")
+_SLOW_ON_A_CPU = "warning: on a CPU, quantized weights save memory but run several times slower"
 
 
 class Runner:
@@ -53,6 +55,8 @@ class Runner:
         self.compiler = Compiler(self._lower, progress)
         self._logits_width, self.ropes = model.vocabulary, model.ropes
         self._cache_types = jax.eval_shape(lambda: model.new_cache(self.limits.pages))
+        packed = any(layer.is_quantized for layer in linears(model).values())
+        self.warning = _SLOW_ON_A_CPU if packed and self._device.platform == "cpu" else None
         self._open_masks: dict[int, jax.Array] = {}  # By rows.
         self.forget()
 
