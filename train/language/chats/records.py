@@ -42,7 +42,7 @@ def read(path: Path) -> Iterator[tuple[str, Any]]:
         with path.open(encoding="utf-8-sig") as file:
             is_array = file.read(2**12).lstrip().startswith("[")
             file.seek(0)
-            if is_array and path.suffix.lower() != ".jsonl":
+            if is_array:
                 yield from _array(path, file.read())
                 return
             for number, line in enumerate(file, 1):
