@@ -247,8 +247,10 @@ def test_fine_tuning(head_only, tmp_path, capsys):
     changed = {name for name in after if not np.array_equal(after[name], before[name])}
     assert changed == {name for name in after if "classifier" in name or not head_only}
     capsys.readouterr()
-    classify.main([f"--model={tmp_path / 'run' / 'model'}", "--top=1", str(data / "middle/01.PNG")])
-    assert capsys.readouterr().out.split()[-1] == "middle"
+    files = sorted(data.glob("*/[0-9]*.PNG"))
+    classify.main([f"--model={tmp_path / 'run' / 'model'}", "--top=1", *map(str, files)])
+    labels = [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1::2]]
+    assert np.mean(np.array(labels) == [file.parent.name for file in files]) > 0.7
 
 
 @pytest.mark.parametrize(
