@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,7 @@ def _one_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # Its abandoned writes.
         cause = str(error.__cause__ or error).partition("\n")[0].partition(" [os_error")[0]
         raise OSError(f"{what}: {cause.rpartition('": ')[2][:300]}") from None
     sys.unraisablehook = hook
