@@ -23,7 +23,7 @@ SPILLS = {
     },
     80: {"grouped": 4, "experts": 4},
     100: {"paged128": 80},
-    120: {"attention128": 16, "paged128": 32},
+    120: {"smoothed_loss": 16, "attention128": 16, "paged128": 32},
 }
 
 
