@@ -17,7 +17,7 @@ from train.language.chats.dataset import Chats
 from train.language.corpus import Corpus
 from train.language.lora import Lora
 from train.language.model import Model
-from train.language.source import CHARACTERS, Data, files, looks_like_chats
+from train.language.source import Data, files, looks_like_chats
 from train.language.task import next_token_task
 from train.trainer import devices
 from train.trainer.checkpoints import has_weight
@@ -106,8 +106,7 @@ def _format(data: Data, resumes: bool, folder: RunFolder) -> str:
     if resumes:
         stored = parse(Command, "nanogpt", ["--config", str(folder.stored_settings())])
         return stored.data.format or "text"
-    can_be_chats = data.path and data.tokenizer.lower() not in ("", CHARACTERS)
-    found = files(data, folder) if can_be_chats else []
+    found = files(data, folder) if data.path and data.names_a_tokenizer else []
     return "chats" if found and all(map(looks_like_chats, found)) else "text"
 
 

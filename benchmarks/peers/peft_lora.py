@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from train.language.batch import IGNORED
 from train.nanogpt import Command
+from train.trainer.task import IGNORED
 
 type Batch = dict[str, torch.Tensor]
 

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-IGNORED = -100  # A label that the loss leaves out.
-
 
 class Batch(NamedTuple):
     """Each is `[rows, context]`."""

@@ -43,6 +43,11 @@ class Data:
     format: str = ""
     template_arguments: str = ""
 
+    @property
+    def names_a_tokenizer(self) -> bool:
+        """Chats need one, since characters have no template and no EOS."""
+        return self.tokenizer.lower() not in ("", CHARACTERS)
+
     def check(self) -> None:
         check_range(self, "data.", 0, 1, "validation")
         check_choice("data.bits", str(self.bits or 16), ("16", "32", "64"))

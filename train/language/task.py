@@ -19,13 +19,13 @@ from models.nn.experts import Mixture, Routing
 from models.nn.layers import named
 from models.nn.linear import linears
 from models.text.base import LanguageModel
-from train.language.batch import IGNORED, Batch
+from train.language.batch import Batch
 from train.language.chats.dataset import Chats
 from train.language.corpus import Corpus
 from train.language.lora import Lora
 from train.language.model import Model
 from train.trainer.settings import Run
-from train.trainer.task import Notes, Task, Weights, outline_of, with_weights
+from train.trainer.task import IGNORED, Notes, Task, Weights, outline_of, with_weights
 
 _ADAPTERS = 2**31 - 1  # Their dropout's place, which is no layer's.
 _OUTER = re.compile(r"\b(embed_tokens|wte|wpe|lm_head|router|bias)\b")  # Not hidden matrices.

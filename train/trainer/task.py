@@ -11,6 +11,8 @@ import numpy as np
 
 type Weights = dict[str, Any]
 
+IGNORED = -100  # A label that the loss leaves out.
+
 
 class Notes(NamedTuple):
     """What a loss function finds besides the loss."""

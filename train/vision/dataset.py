@@ -14,7 +14,7 @@ from configs.command import note
 from models.vision.preprocessing import MOST_PIXELS, Preprocessing
 from train.download import download
 from train.trainer.settings import check_choice, check_range
-from train.trainer.task import shuffled
+from train.trainer.task import IGNORED, shuffled
 from train.vision import files as image_files
 from train.vision.files import Split
 
@@ -25,7 +25,6 @@ _DOWNLOADS = {
     ],
     "cifar10": ["https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"],
 }
-_IGNORED = -100  # A label that the loss leaves out.
 _SAMPLED = 2**25  # Bytes of pixels that stand for a split, in its statistics and its fingerprint.
 
 
@@ -117,7 +116,7 @@ class ImageSet:
         pixels, labels = self.validation
         places = np.arange(index * size, (index + 1) * size)
         chosen = shuffled(len(labels), 0, 0).take(places, mode="wrap")
-        return pixels[chosen], np.where(places < len(labels), labels[chosen], _IGNORED)
+        return pixels[chosen], np.where(places < len(labels), labels[chosen], IGNORED)
 
 
 def _sample(pixels: np.ndarray) -> np.ndarray:

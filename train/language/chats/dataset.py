@@ -17,14 +17,14 @@ from infer.text.chat_template import parsed_flag
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from train.language import source, tokenize
-from train.language.batch import IGNORED, Batch, Batches
+from train.language.batch import Batch, Batches
 from train.language.chats import records
 from train.language.chats.packing import pack
 from train.language.chats.render import PLAIN_TEMPLATE, Renderer
-from train.language.source import CHARACTERS, Data
+from train.language.source import Data
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
-from train.trainer.task import shuffled
+from train.trainer.task import IGNORED, shuffled
 
 _SUFFIXES = ".json", ".jsonl", ".ndjson"  # Of the files in a folder.
 _SHOWN = 500  # Characters of each part of the example.
@@ -44,7 +44,7 @@ class Chats:
     def open(cls, data: Data, folder: RunFolder, context: int) -> "Chats":
         if not (data.path or data.url):
             raise ValueError("give the conversations with --data.path")
-        if data.tokenizer.lower() in ("", CHARACTERS):
+        if not data.names_a_tokenizer:
             raise ValueError("chats need the tokenizer of model.pretrained, or a data.tokenizer")
         files = _files(data, folder)
         tokenizer = Tokenizer.read(hub.folder(data.tokenizer, weights=False))
