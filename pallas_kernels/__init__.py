@@ -18,7 +18,6 @@ from pallas_kernels.embedding import embedding
 from pallas_kernels.experts.op import choose_experts, expert_mlp
 from pallas_kernels.grouped.op import grouped_matmul
 from pallas_kernels.loss.op import linear_cross_entropy
-from pallas_kernels.matmul.fp8 import fp8_matmul
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection, quant_matmul
 from pallas_kernels.norm.op import layer_norm, rms_norm
 from pallas_kernels.norm.qk import rotate_qk
@@ -51,7 +50,6 @@ __all__ = [
     "expert_mlp",
     "explain",
     "flash_attention",
-    "fp8_matmul",
     "gated_matmul",
     "geglu",
     "gelu",

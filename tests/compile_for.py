@@ -20,8 +20,8 @@ from pallas_kernels.testing import with_gradients
 
 # NVIDIA's limit for a thread block.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-# Unless named. The first has no portable kernel, and the others' take minutes to compile.
-HOPPER_ONLY = "one_pass", "attention256", "biased128"
+# Unless named. Three have no portable kernel, and the others' take minutes to compile.
+HOPPER_ONLY = "fp8", "fp8_mlp", "one_pass", "attention256", "biased128"
 
 
 def array(*shape, dtype=jnp.bfloat16):
@@ -65,9 +65,9 @@ def paged(head_dim):
     return step, q, array(999, 64, 8, head_dim), array(256, 64, dtype=jnp.int32), new
 
 
-def normed(x, scale, gate, up):
+def normed(x, scale, gate, up, **options):
     dense = not isinstance(gate, pk.Quantized)
-    return pk.gated_matmul(x, gate, up, transpose_w=dense, norm=(scale, 1e-5))
+    return pk.gated_matmul(x, gate, up, transpose_w=dense, norm=(scale, 1e-5), **options)
 
 
 def sample(logits):
@@ -78,8 +78,8 @@ def qkv(x, *weights):
     return pk.qkv_projection(x, weights, 128, rope=pk.rope_tables(jnp.arange(x.shape[1]), 128))
 
 
-def mlp(x, w, bias, residual):
-    return pk.matmul(x, w, bias, "gelu", residual)
+def mlp(x, w, bias, residual, **options):
+    return pk.matmul(x, w, bias, "gelu", residual, **options)
 
 
 def loss(x, w, **options):
@@ -116,6 +116,12 @@ def cases():
         "mlp": gradients(mlp, x, w, array(14336), y),
         "gated": gradients(pk.gated_matmul, x, w, w),
         "qkv": (qkv, array(4, 2048, 4096), array(4096, 4096), *[array(4096, 1024)] * 2),
+        "fp8": gradients(
+            functools.partial(normed, fp8=True), x, array(4096), *[array(14336, 4096)] * 2
+        ),
+        "fp8_mlp": gradients(
+            functools.partial(mlp, fp8=True), y, array(14336, 4096), array(4096), x
+        ),
         "short_k": (pk.matmul, array(16384, 768), array(768, 3072)),
         "few_rows": (pk.matmul, row, w),
         "one_row": (normed, row, array(4096), *[array(14336, 4096)] * 2),
@@ -142,6 +148,8 @@ def cases():
         "decode128": decode(128),
         "paged64": paged(64),
         "paged128": paged(128),
+        "wide_rms_norm": gradients(pk.rms_norm, array(8192, 16384), array(16384)),
+        "wide_layer_norm": gradients(pk.layer_norm, array(8192, 16384), *[array(16384)] * 2),
         "memory_bound": gradients(memory_bound, array(8, 32, 32, 2048), array(1024)),
     }
 

@@ -219,7 +219,7 @@ def test_training_on_packed_rows_with_each_tokens_loss(fp8):
         return model.loss(tokens, tokens, segment_ids=tokens, **options).max()
 
     text = lower_for_cuda(jax.grad(loss), model, abstract(8, 313, dtype=jnp.int32))
-    assert "dot_general" not in text and ("gemm_8bit" in text) == fp8
+    assert "dot_general" not in text and ("gemm_fp8" in text) == fp8
 
 
 @pytest.mark.sample(3)

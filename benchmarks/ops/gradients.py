@@ -28,6 +28,7 @@ def cases() -> Iterator[Case]:
     for norm in pk.rms_norm, pk.layer_norm:
         yield _norm(norm, 32768, 4096)
         yield _norm(norm, 65536, 768)
+        yield _norm(norm, 8192, 16384)
     yield _mlp(32768, 768, 3072)
     yield _swiglu(8192, 2048, 8192)
     yield _loss(*_LOSS_SHAPE)

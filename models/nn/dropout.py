@@ -20,16 +20,38 @@ class Dropout:
     def __call__(self, x: jax.Array) -> jax.Array:
         if not self.rate:
             return x
-        sharding = jax.typeof(x).sharding
-        explicit = sharding if sharding.mesh.explicit_axes else None
-        keeps = jax.random.bernoulli(self.key, 1 - self.rate, x.shape, out_sharding=explicit)
-        return jnp.where(keeps, x.astype(jnp.float32) / (1 - self.rate), 0).astype(x.dtype)
+        return jnp.where(self.keeps(x), x.astype(jnp.float32) / (1 - self.rate), 0).astype(x.dtype)
+
+    def keeps(self, x: jax.Array) -> jax.Array:
+        return jax.random.bernoulli(self.key, 1 - self.rate, x.shape, out_sharding=_sharding(x))
 
     def branch(
         self, last: Callable[..., jax.Array], x: jax.Array, residual: jax.Array
     ) -> jax.Array:
         """Ends a residual branch with the layer `last`, which adds the residual if it can."""
         return residual + self(last(x)) if self.rate else last(x, residual=residual)
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductDropout(Dropout):
+    """A mask that costs one multiplication for each value, as attention's does.
+
+    Each row and each column has a random odd word, and their wrapped product is the draw. Masks
+    with the same key are independent if their columns' words are.
+    """
+
+    column_words: Any = None  # uint32 [at least the width]
+
+    def keeps(self, x: jax.Array) -> jax.Array:
+        first = x[..., :1]
+        rows = jax.random.bits(self.key, first.shape, jnp.uint32, out_sharding=_sharding(first))
+        columns = jax.lax.expand_dims(self.column_words[: x.shape[-1]], range(x.ndim - 1))
+        return (rows | 1) * (columns | 1) >= jnp.uint32(self.rate * 2**32)
+
+
+def _sharding(x: jax.Array) -> Any:
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
 
 
 NO_DROPOUT = Dropout()

@@ -114,14 +114,9 @@ class Linear(nnx.Module):
         residual: jax.Array | None,
         norm: Any = None,
     ) -> jax.Array:
-        if self.fp8:
-            y = pk.fp8_matmul(x, self.matrix, transpose_w=self.transposed)
-            if self.bias is not None:
-                y += jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
-            return _finished(y, activation, residual)
         operands = self.matrix, self.bias_or_none, activation, residual
         if not self.is_quantized:
-            return pk.matmul(x, *operands, transpose_b=self.transposed, norm=norm)
+            return pk.matmul(x, *operands, transpose_b=self.transposed, norm=norm, fp8=self.fp8)
         return pk.quant_matmul(
             x if self.order is None else x[..., self.order[...]], *operands, norm=norm
         )
@@ -148,5 +143,5 @@ def fusable(*layers: Linear) -> bool:
     def scheme(w: Any) -> Any:
         return isinstance(w, pk.Quantized) and (w.bits, w.group_size, w.zero_points is None)
 
-    extras = [extra for y in layers for extra in (y.order, y.lora_A, y.observer, y.fp8 or None)]
+    extras = [extra for y in layers for extra in (y.order, y.lora_A, y.observer)]
     return all(extra is None for extra in extras) and len({scheme(x.matrix) for x in layers}) == 1

@@ -66,7 +66,8 @@ class Attention(nnx.Module):
         head_dim = width // self.heads
         if layer.splits_cheaply(x):
             weights, biases = layer.split(width, width, width)
-            return pk.qkv_projection(x, weights, head_dim, biases, transpose_w=layer.transposed)
+            options: Any = {"transpose_w": layer.transposed, "fp8": layer.fp8}
+            return pk.qkv_projection(x, weights, head_dim, biases, **options)
         return jnp.unstack(layer(x, norm=norm).reshape(batch, seq, 3, self.heads, head_dim), axis=2)
 
 

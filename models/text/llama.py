@@ -58,18 +58,19 @@ class Attention(nnx.Module):
         config, head_dim = self.config, self.config.head_dim
         widths = [heads * head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
 
-        def fused(weights: Any, biases: Any) -> tuple[jax.Array, ...]:
-            options = _fusion(weights[0], norm)
-            return pk.qkv_projection(x, weights, head_dim, biases, rope, **options)
+        def fused(layer: Linear, weights: Any, biases: Any) -> tuple[jax.Array, ...]:
+            return pk.qkv_projection(x, weights, head_dim, biases, rope, **_fusion(layer, norm))
 
         if not config.joins_projections:
             layers = self.q_proj, self.k_proj, self.v_proj
             if fusable(*layers):
-                return fused([y.matrix for y in layers], [y.bias_or_none for y in layers])
+                return fused(
+                    self.q_proj, [y.matrix for y in layers], [y.bias_or_none for y in layers]
+                )
             rows = norm(x) if norm else x
             results = [layer(rows) for layer in layers]
         elif self.qkv_proj.splits_cheaply(x):
-            return fused(*self.qkv_proj.split(*widths))
+            return fused(self.qkv_proj, *self.qkv_proj.split(*widths))
         else:
             results = jnp.split(self.qkv_proj(x, norm=norm), [widths[0], sum(widths[:2])], axis=2)
         q, k, v = (y.reshape(*y.shape[:2], y.shape[2] // head_dim, head_dim) for y in results)
@@ -90,16 +91,17 @@ class MLP(nnx.Module):
         """Returns the input of `down_proj`, and `x` for the skip connection."""
         config, activation = self.config, self.config.activation
 
-        def fused(gate: Any, up: Any) -> Any:
-            return pk.gated_matmul(x, gate, up, activation, **_fusion(gate, norm))
+        def fused(layer: Linear, gate: Any, up: Any) -> Any:
+            return pk.gated_matmul(x, gate, up, activation, **_fusion(layer, norm))
 
         if not config.joins_projections:
             if fusable(self.gate_proj, self.up_proj) and not config.mlp_bias:
-                return fused(self.gate_proj.matrix, self.up_proj.matrix)
+                return fused(self.gate_proj, self.gate_proj.matrix, self.up_proj.matrix)
             rows = norm(x) if norm else x
             return self.gate_proj(rows, activation) * self.up_proj(rows), x
         if self.gate_up_proj.splits_cheaply(x) and not config.mlp_bias:
-            return fused(*self.gate_up_proj.split(config.mlp_width, config.mlp_width)[0])
+            weights, _ = self.gate_up_proj.split(config.mlp_width, config.mlp_width)
+            return fused(self.gate_up_proj, *weights)
         both = self.gate_up_proj(x, norm=norm)
         if activation == "silu":
             return pk.swiglu(both), x
@@ -107,9 +109,9 @@ class MLP(nnx.Module):
         return ACTIVATE[activation](gate) * up, x
 
 
-def _fusion(weight: Any, norm: RMSNorm | None) -> dict[str, Any]:
-    dense = not isinstance(weight, pk.Quantized)
-    return {"transpose_w": dense, "norm": norm and norm.fused, "keep": True}
+def _fusion(layer: Linear, norm: RMSNorm | None) -> dict[str, Any]:
+    dense = not layer.is_quantized
+    return {"transpose_w": dense, "norm": norm and norm.fused, "keep": True, "fp8": layer.fp8}
 
 
 class Layer(nnx.Module):

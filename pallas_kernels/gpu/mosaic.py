@@ -228,6 +228,11 @@ def keep_order(target: Target) -> None:
         plgpu.inline_mgpu()(lambda _: ptx.keep_order())()
 
 
+def block_barrier() -> None:
+    """Waits for every thread of the thread block. The simulator has no such barrier."""
+    plgpu.inline_mgpu()(lambda _: ptx.block_barrier())()
+
+
 def commit_global(target: Target) -> None:
     """Lets this warpgroup's copies read what its threads have stored in global memory."""
 

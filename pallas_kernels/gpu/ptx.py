@@ -104,6 +104,10 @@ def vector_like(register: Value, values: Sequence[Value]) -> Value:
     return vector.from_elements(register.type, values)
 
 
+def vector_of(values: Sequence[Value]) -> Value:
+    return vector.from_elements(ir.VectorType.get((len(values),), values[0].type), values)
+
+
 def permuted(register: Value, order: Sequence[int]) -> Value:
     return vector.shuffle(register, register, order)
 

@@ -60,6 +60,11 @@ class Registers:
         """The tile that has one value for each vector of this one. Indices live in it."""
         return dataclasses.replace(self, vector=1)
 
+    @property
+    def transposed(self) -> "Registers":
+        """The tile of `transpose`."""
+        return dataclasses.replace(self, vector=self.stack, stack=self.vector)
+
     def iota(self, axis: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
 
@@ -80,6 +85,23 @@ class Registers:
         if self.target.interpret:
             return values.reshape(-1, 2)[:, ::-1].reshape(self.shape)
         return self._shuffled(values, self.layout, [i ^ 1 for i in range(self.vector)])
+
+    def transpose(self, values: jax.Array) -> jax.Array:
+        """Each thread transposes what it holds, which must be a stack of single vectors."""
+        layout, shape = self.transposed.layout, self.transposed.shape
+        if self.target.interpret:
+            by_thread = values.reshape(self.stack, -1, self.lanes, self.vector)
+            return by_thread.swapaxes(0, 3).reshape(shape)
+
+        @plgpu.inline_mgpu(
+            arg_types=(self.layout,),
+            return_type=plgpu.ShapeDtypeStruct(shape, values.dtype, layout=layout),
+        )
+        def swap(_: Any, tile: ptx.Array) -> Any:
+            columns = zip(*map(ptx.elements, ptx.registers(tile).flat), strict=True)
+            return ptx.array(list(map(ptx.vector_of, columns)), layout, shape, values.dtype)
+
+        return swap(values)
 
     def dot(self, a: jax.Array, b: jax.Array, start: jax.Array) -> jax.Array:
         """Adds the product of each two float32 vectors to `start`, a tile like `starts`.

@@ -50,17 +50,24 @@ def kernel(matmul: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = F
         cotangents = *cotangents[:-1], last
         again = with_norm(dataclasses.replace(problem, a=a), affine, target)
         [d] = pull_back((again, kept), cotangents[:count], target=target)
-        operands, options = _norm_operands(a, affine, eps, keeps)
-        d_a, *d_affine = backward.gradients(
-            (*operands, None), (d.a, *cotangents[count:]), options=options, target=target
-        )
-        return dataclasses.replace(d, a=d_a), *(each[0] for each in d_affine[: len(affine)])
+        d_a, *d_affine = through_norm(a, affine, (d.a, *cotangents[count:]), eps, target)
+        return dataclasses.replace(d, a=d_a), *d_affine
 
     design = f"{matmul.design}, with its norm"
     portable = matmul.portable_design and f"{matmul.portable_design}, with its norm"
     return dataclasses.replace(
         matmul, run=run, design=design, portable_design=portable, vjp=(save, gradients)
     )
+
+
+def through_norm(
+    a: jax.Array, affine: _Arrays, cotangents: _Arrays, eps: float, target: Target
+) -> _Arrays:
+    """The gradients of `a` and `affine`. A second cotangent is that of the kept rows."""
+    operands, options = _norm_operands(a, affine, eps, keeps=len(cotangents) > 1)
+    saved = *operands, None
+    d_a, *d_affine = backward.gradients(saved, cotangents, options=options, target=target)
+    return d_a, *(each[0] for each in d_affine[: len(affine)])
 
 
 def reference(

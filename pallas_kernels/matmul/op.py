@@ -37,6 +37,7 @@ def matmul(
     transpose_b: bool = False,
     out_dtype: DTypeLike | None = None,
     norm: Norm | None = None,
+    fp8: bool = False,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Returns `activation(a @ b + bias) + residual`, of shape `[..., M, N]`.
@@ -58,6 +59,8 @@ def matmul(
       norm: `(scale, eps)`, to multiply `rms_norm(a, scale, eps)` instead, or `(scale, bias, eps)`
         for `layer_norm`. A single row, as in decoding, is normalised by the same kernel if `b` is
         transposed.
+      fp8: rounds the operands of this matmul, and of its gradient's two, to float8_e4m3fn, which
+        leaves errors of about 4%. `b` must be one matrix. The kernel needs Hopper.
     """
     if isinstance(a, Quantized) or isinstance(b, Quantized):
         raise TypeError("matmul: an operand is quantized, so call quant_matmul")
@@ -69,6 +72,8 @@ def matmul(
         )
     if transpose_a and b.ndim < a.ndim:
         raise ValueError("matmul: with transpose_a, b must have the same leading axes as a")
+    if fp8 and (transpose_a or b.ndim > 2):
+        raise ValueError("matmul: with fp8, b must be one matrix, and a cannot be transposed")
     m, k = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
     n = _width("matmul", "b", b, k, transpose_b)
     shape, out_dtype = (*a.shape[:-2], m, n), jnp.dtype(out_dtype or a.dtype)
@@ -80,7 +85,7 @@ def matmul(
     def multiply(a: jax.Array, b: jax.Array, bias: Any, residual: Any, affine: Any) -> jax.Array:
         stack = _one_matrix if b.ndim == 2 else _stack
         output = Output((_stack(b),), bias, jax.tree.map(stack, residual), activation=activation)
-        problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b)
+        problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b, fp8=fp8)
         [result] = solve("matmul", implementation, problem, {"a": a, "b": b}, affine, eps)
         return result.reshape(*a.shape[:-2], a.shape[-1 if transpose_a else -2], n)
 
@@ -155,24 +160,25 @@ def gated_matmul(
     transpose_w: bool = False,
     norm: Norm | None = None,
     keep: bool = False,
+    fp8: bool = False,
     implementation: Implementation = "auto",
 ) -> Any:
     """Returns `activation(x @ w_gate) * (x @ w_up)`: SwiGLU with "silu", GeGLU with "gelu".
 
     `x` is `[..., K]`, and the weights `[K, N]`, or `[N, K]` with `transpose_w`. Dtypes,
-    precision, padding and `norm` are as in `matmul`. The weights may be quantized, both alike.
-    `keep` returns the pair `(result, x)`, for a skip connection around a `norm`: see `rms_norm`.
+    precision, padding, `norm` and `fp8` are as in `matmul`. The weights may be quantized, both
+    alike. `keep` returns `(result, x)`, for a skip connection around a `norm`: see `rms_norm`.
     """
     check_same_float_dtype("gated_matmul", x=x, w_gate=w_gate, w_up=w_up)
     n = _shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
     check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
-    _check_alike("gated_matmul", x, [w_gate, w_up])
+    _check_alike("gated_matmul", x, [w_gate, w_up], fp8)
     check_activation("gated_matmul", activation)
     affine, eps = _checked_norm("gated_matmul", norm, x.shape[-1])
 
     def multiply(x: jax.Array, w_gate: Any, w_up: Any, affine: Any) -> Any:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
-        problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w)
+        problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w, fp8=fp8)
         named = {"x": x, "w": w_gate}
         results = solve("gated_matmul", implementation, problem, named, affine, eps, keep)
         result = results[0].reshape(*x.shape[:-1], n)
@@ -192,14 +198,15 @@ def qkv_projection(
     transpose_w: bool = False,
     norm: Norm | None = None,
     keep: bool = False,
+    fp8: bool = False,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, ...]:
     """Returns q, k and v, each `[batch, seq, heads, head_dim]`, from one kernel.
 
     Whole heads of 32, 64 or 128 are rotated in the kernel's epilogue, so that RoPE costs no pass
     over memory; anything else is rotated afterwards by `rotate_qk`. Dtypes, precision,
-    padding and `norm` are as in `matmul`. The weights may be quantized, all alike; past 64 rows,
-    RoPE then takes a pass of its own.
+    padding, `norm` and `fp8` are as in `matmul`. The weights may be quantized, all alike; past 64
+    rows, RoPE then takes a pass of its own.
 
     Args:
       x: `[batch, seq, K]`.
@@ -213,7 +220,7 @@ def qkv_projection(
         raise ValueError(f"{op}: give three weights and three biases, for q, k and v")
     named = dict(zip(_QKV, weights, strict=True))
     check_same_float_dtype(op, x=x, **named)
-    _check_alike(op, x, weights)
+    _check_alike(op, x, weights, fp8)
     if rope is not None:
         rope = checked_rope(op, rope, x.shape[:-1], head_dim)
     for (name, w), bias in zip(named.items(), biases, strict=True):
@@ -234,7 +241,7 @@ def qkv_projection(
             Output((_stack(w),), bias, rope=None if name == "wv" else tables)
             for (name, w), bias in zip(named.items(), biases, strict=True)
         )
-        problem = Problem(_one_matrix(x), outputs, x.dtype, transpose_b=transpose_w)
+        problem = Problem(_one_matrix(x), outputs, x.dtype, transpose_b=transpose_w, fp8=fp8)
         results = solve(op, implementation, problem, {"x": x, **named}, affine, eps, keep)
         q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results[:3])
         if rope is not None and tables is None:
@@ -282,7 +289,7 @@ def _shared_width(op: str, name: str, w: Any, x: Any, transposed: bool) -> int:
     return _width(op, name, w, x.shape[-1], transposed)
 
 
-def _check_alike(op: str, x: Any, weights: Sequence[Any]) -> None:
+def _check_alike(op: str, x: Any, weights: Sequence[Any], fp8: bool) -> None:
     def scheme(w: Any) -> Any:
         return isinstance(w, Quantized) and (w.bits, w.group_size, w.zero_points is None)
 
@@ -290,6 +297,8 @@ def _check_alike(op: str, x: Any, weights: Sequence[Any]) -> None:
         raise TypeError(f"{op}: only quant_matmul takes a quantized x")
     if len(set(map(scheme, weights))) > 1:
         raise TypeError(f"{op}: the weights must all be dense, or all be quantized alike")
+    if fp8 and isinstance(weights[0], Quantized):
+        raise TypeError(f"{op}: fp8 needs weights that are not quantized")
 
 
 def _check_epilogue(

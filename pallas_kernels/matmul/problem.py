@@ -42,6 +42,7 @@ class Problem:
     transpose_b: bool = jax.tree.static(default=False)  # Weights are stored as [batch, N, K].
     # For the gradient of a single output: its matmuls, bias added, follow it as further results.
     keeps_products: bool = jax.tree.static(default=False)
+    fp8: bool = jax.tree.static(default=False)  # The operands are rounded first.
 
     @property
     def batch(self) -> int:

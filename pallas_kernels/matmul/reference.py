@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.activation.reference import ACTIVATIONS
+from pallas_kernels.matmul.fp8 import reference as fp8
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.rope import Rope, apply_rope
 
@@ -23,10 +24,13 @@ def _result(problem: Problem, output: Output) -> jax.Array:
     left = "bkm" if problem.transpose_a else "bmk"
     right = "bnk" if problem.transpose_b else "bkn"
     wider = jnp.promote_types(problem.a.dtype, problem.out_dtype)
-    y, *ups = (
-        jnp.einsum(f"{left},{right}->bmn", problem.a, w, preferred_element_type=wider)
-        for w in output.weights
-    )
+
+    def multiply(w: jax.Array) -> jax.Array:
+        if problem.fp8:
+            return fp8.product(problem.a[0], w[0].T if problem.transpose_b else w[0])[None]
+        return jnp.einsum(f"{left},{right}->bmn", problem.a, w, preferred_element_type=wider)
+
+    y, *ups = map(multiply, output.weights)
     y = y.astype(jnp.promote_types(wider, jnp.float32))
     if output.bias is not None:
         y += output.bias

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
 from pallas_kernels.matmul import fused_norm, reference, select
 from pallas_kernels.matmul import vjp as gradient
+from pallas_kernels.matmul.fp8 import passes as fp8
 from pallas_kernels.matmul.gemv import tiles as gemv_tiles
 from pallas_kernels.matmul.gemv.kernel import Dense
 from pallas_kernels.matmul.problem import Problem
@@ -39,10 +40,15 @@ def solve(
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
     kernel = quant_select.kernel(problem) if packed else _dense_kernel(problem)
     plain: Any = quant_reference.solve if packed else reference.solve
-    if gemv_tiles.suits(problem):
+    if problem.fp8:
+        kernel = fp8.kernel(problem, eps, keeps=False)
+    elif gemv_tiles.suits(problem):
         kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
     if affine and not kernel.obstacle and problem.k <= MAX_WIDTH:
-        kernel = fused_norm.kernel(kernel, Packed if packed else Dense, eps, keep)
+        if problem.fp8:
+            kernel = fp8.kernel(problem, eps, keep)
+        else:
+            kernel = fused_norm.kernel(kernel, Packed if packed else Dense, eps, keep)
         plain = functools.partial(fused_norm.reference, plain, eps, keeps=keep)
         return dispatch(op, implementation, kernel, plain, (problem, *affine), named)
     kept = [problem.a] * keep

@@ -84,7 +84,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
 
 def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Tiles]:
     weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
-    k = 32 if problem.a.dtype == jnp.float32 else 64
+    k = 128 // problem.a.dtype.itemsize
 
     def waves(n: int, splits: int) -> int:
         return cdiv(problem.batch * splits * row_tiles * column_tiles(problem, n), sms)
@@ -98,9 +98,8 @@ def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Ti
         summing = _SUM_STEPS + 4 * splits * problem.m * problem.widths[0] / _SUM_BYTES_PER_STEP
         return waves(n, splits) * steps * _TILE_TIME[n * weights] + (summing if splits > 1 else 0)
 
-    widths = [
-        n for n in _TILE_TIME if n * weights in _TILE_TIME and problem.head_dim <= n <= widest
-    ]
+    narrowest = 128 if problem.fp8 else problem.head_dim  # Whole blocks, or whole heads.
+    widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and narrowest <= n <= widest]
     most = min(problem.k // 512, max(sms, 32)) if may_split and problem.is_plain else 1
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
 

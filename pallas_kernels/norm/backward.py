@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu import mosaic, wide_row
 from pallas_kernels.gpu.mosaic import Index, Ref, div, grid_index, mod
 from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.gpu.rows import Rows
@@ -22,6 +22,8 @@ from pallas_kernels.norm.reference import Options
 from pallas_kernels.rope import Rope
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
+
+_COLUMNS = 4096  # For each warpgroup, whose registers hold several values for each.
 
 
 @functools.partial(jax.jit, static_argnames=("options", "target", "tile"))
@@ -37,19 +39,26 @@ def gradients(
     x, scale, bias, rope = saved
     samples, count, width = x.shape
     tile = tile or rotation.choose_tile(x, rope, options, target)
-    height, held = tile.shape[0], tile.vectors * tile.vector
+    (height, _), warpgroups = tile.shape, cdiv(width, _COLUMNS)
+    if is_wide := warpgroups > 1:
+        tile, height = wide_row.registers(width, tile.vector, warpgroups, target), 1
+        tile = dataclasses.replace(tile, ordered=warpgroups > 2)  # So the scale is not held.
+    held = tile.vectors * tile.vector
     # About as many thread blocks as their registers let it hold.
-    per_sm = min(max(56 // held, 2), 8)
+    per_sm = 1 if is_wide else min(max(56 // held, 2), 8)
     groups = cdiv(count, height)
     workers = min(groups, max(target.sms * per_sm // samples, 1))  # For each sample.
-    prefetch = held <= 32  # The next rows, if registers are left for them.
+    prefetch = warpgroups <= 2  # The next rows, if registers are left for them.
     eps = max(options.eps, 1e-30)  # The rows of zeros past the end must add no NaN to the sums.
 
-    def body(scale: Ref, rope: Any, inputs: list[Ref], d_x: Ref, partial_sums: list[Ref]) -> None:
+    def body(
+        scale: Ref, rope: Any, inputs: list[Ref], d_x: Ref, partial_sums: list[Ref], **scratch: Ref
+    ) -> None:
         sample, worker = div(grid_index("block"), workers), mod(grid_index("block"), workers)
 
         def place(turn: Index) -> Rows:
-            return Rows(tile, width, (sample,), (turn * workers + worker) * height)
+            kind = functools.partial(wide_row.WideRow, **scratch) if is_wide else Rows
+            return kind(tile, width, (sample,), (turn * workers + worker) * height)
 
         def load(turn: Index) -> list[jax.Array]:
             return [place(turn).load(ref) for ref in inputs]
@@ -64,16 +73,17 @@ def gradients(
                 d_y = rotation.rotated(d_y, rows, rope, options, back=True)
             if options.center:
                 x = rows.centered(x)
-            pulled = d_y * gain
             inverse = lax.rsqrt(rows.mean(x * x) + eps)
+            terms = d_y * x * tile.per_row(inverse), d_y
+            sums = [total + term for total, term in zip(sums, terms, strict=False)]
+            pulled = d_y * (gain if prefetch else rows.per_column(scale))
             along = rows.mean(pulled * x) * inverse * inverse
             if options.center:
                 pulled -= tile.per_row(rows.mean(pulled))
             rows.store(
                 d_x, sum(d_total, (pulled - x * tile.per_row(along)) * tile.per_row(inverse))
             )
-            terms = d_y * x * tile.per_row(inverse), d_y
-            return [total + term for total, term in zip(sums, terms, strict=False)], following
+            return sums, following
 
         start = [tile.full(0)] * len(partial_sums), load(0) if prefetch else None
         sums, _ = lax.fori_loop(0, div(groups - worker + workers - 1, workers), step, start)
@@ -87,6 +97,7 @@ def gradients(
         name="layer_norm_backward" if options.center else "rms_norm_backward",
         out_type=(jax.ShapeDtypeStruct(x.shape, x.dtype), [sums_type] * (1 if bias is None else 2)),
         grid={"block": samples * workers},
+        **(wide_row.launch_options(warpgroups, target) if is_wide else {}),
     )
     d_x, partial_sums = kernel(scale, rotation.widened(rope, options), [x, *cotangents])
     d_scale = partial_sums[0].sum(axis=1).astype(scale.dtype)

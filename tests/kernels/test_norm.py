@@ -49,7 +49,10 @@ def test_huge_activations_do_not_overflow(norm, dtype):
 
 GRADIENT_SHAPES = pytest.mark.parametrize(
     "shape",
-    [(1, 960), (2, 7, 576), (90, 77), (3, 5000), full((32768, 4096)), full((65535, 768))],
+    [
+        *((1, 960), (2, 7, 576), (90, 77), (3, 5000), (9, 9004)),
+        *map(full, ((32768, 4096), (65535, 768), (999, 8192), (999, 16384))),
+    ],
     ids=str,
 )
 

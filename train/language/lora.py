@@ -6,7 +6,7 @@ import math
 import jax
 import numpy as np
 
-from models.nn.dropout import Dropout
+from models.nn.dropout import ProductDropout
 from models.nn.linear import linears
 from models.text.base import LanguageModel
 from train.trainer.settings import check_range
@@ -57,5 +57,9 @@ class Lora:
                 layer.adapt(a.astype(np.float32), b, self.settled_alpha / self.rank)
 
     def drop_inputs(self, model: LanguageModel, key: jax.Array) -> None:
-        for place, layer in enumerate(linears(model).values()):
-            layer.lora_dropout = Dropout(self.dropout, key).at(place)
+        if not self.dropout:
+            return
+        layers, (row_key, column_key) = linears(model).values(), jax.random.split(key)
+        shape = len(layers), max(layer.inputs for layer in layers)
+        for layer, words in zip(layers, jax.random.bits(column_key, shape, "uint32"), strict=True):
+            layer.lora_dropout = ProductDropout(self.dropout, row_key, words)

@@ -18,19 +18,28 @@ from pallas_kernels.target import Target
 def solve(terms: Sequence[Problem], target: Target) -> jax.Array:
     """The terms are plain 16-bit matmuls that differ only in K, and `a` is not transposed."""
     first = terms[0]
-    whole = jax.ShapeDtypeStruct((1, first.m, sum(term.k for term in terms)), first.a.dtype)
-    tiles = choose_tiles(dataclasses.replace(first, a=whole), target.sms, may_split=False)
+    tiles = choose_tiles(like_one(terms), target.sms, may_split=False)
     others = [operands.aligned(term, MMA_ROWS, PANEL) for term in terms[1:]]
     out_type = operands.result_types(first)
-    results = sm90.launch(_Block, "gemm_sum", first, out_type, tiles, target, others)
+    results = sm90.launch(Block, "gemm_sum", first, out_type, tiles, target, others)
     return operands.trimmed(first, results)[0]
 
 
-class _Block(sm90.Block):
+def like_one(terms: Sequence[Problem]) -> Problem:
+    """For choosing tiles."""
+    shape = 1, terms[0].m, sum(term.k for term in terms)
+    return dataclasses.replace(terms[0], a=jax.ShapeDtypeStruct(shape, terms[0].a.dtype))
+
+
+class Block(sm90.Block):
+    @property
+    def others(self) -> Sequence[Problem]:
+        return self.extra
+
     @property
     def terms(self) -> list[sm90.Block]:
         plain = sm90.Block(**vars(self))
-        return [dataclasses.replace(plain, problem=p) for p in (self.problem, *self.extra)]
+        return [dataclasses.replace(plain, problem=p) for p in (self.problem, *self.others)]
 
     @property
     def k_steps(self) -> int:

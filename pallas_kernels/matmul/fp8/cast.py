@@ -1,0 +1,197 @@
+"""The kernel that rounds a matrix to fp8, and that can compute the matrix first.
+
+wgmma takes 8-bit operands only with K contiguous, and an operand's two matmuls sum over different
+axes. So the kernel writes codes in both layouts. A thread block holds 128 × 128 values, and each
+thread 16 rows by 8 columns of them, which it transposes in its own registers.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.activation.formulas import pulled_back, recovered
+from pallas_kernels.activation.reference import Activation
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import Ref, grid_index, unravel
+from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.matmul.fp8.reference import BLOCK, CODE, scale_and_inverse
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.target import Target
+
+_LANES, _VECTOR, _STACK = 16, 8, 16
+_GROUPS = BLOCK // _STACK  # Of threads that share rows.
+_PART = 4  # Of a thread's rows, so many are computed at a time.
+
+
+class Scaled(NamedTuple):
+    """An operand of the GEMM, with K padded by zeros to whole blocks."""
+
+    codes: Any  # [1, rows, K]
+    scales: Any  # Float32 [K / 128, rows], with the rows padded to whole blocks too.
+
+
+class Cast(NamedTuple):
+    """A matrix as an operand whose K is its columns, and as one whose K is its rows."""
+
+    plain: Any
+    transposed: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Window:
+    """Some of the rows that each thread has. What lies outside an array is zero."""
+
+    tile: Registers
+    row: jax.Array
+    column: jax.Array
+
+    def load(self, ref: Ref) -> jax.Array:
+        return self.tile.load(ref, self.row, self.column).astype(jnp.float32)
+
+    def per_row(self, ref: Ref) -> jax.Array:
+        return self.tile.per_vector(self.tile.starts.load(ref, self.row))
+
+    def per_column(self, ref: Ref) -> jax.Array:
+        return self.tile.load(ref, self.column).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("target", "layouts", "is_weight"))
+def cast(
+    x: jax.Array, target: Target, layouts: Cast = Cast(True, True), is_weight: bool = False
+) -> Cast:
+    def compute(window: _Window, x: Ref) -> list[jax.Array]:
+        return [window.load(x)]
+
+    return _launch("fp8_cast", compute, [_aligned(x)], x.shape, 1, target, layouts, is_weight)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "target", "layouts"))
+def normalized(
+    x: jax.Array, *affine: jax.Array, eps: float, target: Target, layouts: Cast = Cast(True, True)
+) -> Cast:
+    """Of the RMSNorm of `x`, or with a bias its LayerNorm. XLA finds the rows' statistics."""
+    wide = x.astype(jnp.float32)
+    means = [wide.mean(axis=1)] if len(affine) == 2 else []
+    centered = wide - means[0][:, None] if means else wide
+    inverse = jax.lax.rsqrt((centered * centered).mean(axis=1) + eps)
+
+    def compute(window: _Window, x: Ref, inverse: Ref, means: Any, affine: Any) -> list[jax.Array]:
+        y = window.load(x) - window.per_row(means[0]) if means else window.load(x)
+        y = y * window.per_row(inverse) * window.per_column(affine[0])
+        return [y + window.per_column(affine[1]) if means else y]
+
+    inputs = _aligned(x), inverse, means, _aligned(affine)
+    return _launch("fp8_norm", compute, inputs, x.shape, 1, target, layouts)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("activation", "divides", "target"))
+def through_activation(
+    cotangent: jax.Array, *kept: jax.Array, activation: Activation, divides: bool, target: Target
+) -> list[Cast]:
+    """Of the cotangents that `epilogue_gradient.pull_back` gives."""
+
+    def compute(window: _Window, *refs: Ref) -> list[jax.Array]:
+        values = [window.load(ref) for ref in refs]
+        if divides:
+            values[2] = recovered(activation, *values[1:])
+        return pulled_back(activation, *values)
+
+    inputs, shape = _aligned((cotangent, *kept)), cotangent.shape
+    return _launch("fp8_epilogue_gradient", compute, inputs, shape, len(kept), target)
+
+
+def _aligned(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: pad_to_multiple(x, _VECTOR), arrays)
+
+
+def _launch(
+    name: str,
+    compute: Callable[..., list[jax.Array]],
+    inputs: Sequence[Any],
+    shape: tuple[int, ...],
+    count: int,
+    target: Target,
+    layouts: Cast = Cast(True, True),
+    is_weight: bool = False,
+) -> list[Cast]:
+    """`compute(window, *inputs)` gives a part of each of `count` matrices."""
+    blocks = tuple(cdiv(size, BLOCK) for size in shape)
+    tile = Registers(_LANES, 1, _VECTOR, target, stack=_STACK)
+    together = bool(os.environ.get("TOGETHER"))
+
+    def body(inputs: Sequence[Ref], results: list[Cast]) -> None:
+        *place, which = unravel(grid_index("block"), (*blocks, 1 if together else count))
+
+        def make(*indices: int) -> None:
+            part = dataclasses.replace(tile, stack=int(os.environ.get("PART", _PART)))
+            windows = (_window(part, place, first) for first in range(0, _STACK, part.stack))
+            parts = [[y.astype(jnp.bfloat16) for y in compute(w, *inputs)] for w in windows]
+            for index in indices:
+                values = jnp.concatenate([each[index] for each in parts])
+                _store(values, tile, place, results[index], is_weight)
+
+        if together or count == 1:
+            return make(*range(count))
+        # Neighbours make the matrices from the same inputs, which the second finds in L2.
+        for index in range(count):
+            pl.when(which == index)(functools.partial(make, index))
+
+    def scaled(axis: int) -> Scaled | None:
+        codes = jax.ShapeDtypeStruct((1, shape[axis], blocks[1 - axis] * BLOCK), CODE)
+        scales = jax.ShapeDtypeStruct((blocks[1 - axis], blocks[axis] * BLOCK), jnp.float32)
+        return Scaled(codes, scales) if layouts[axis] else None
+
+    out_type, grid = (
+        [Cast(scaled(0), scaled(1))] * count,
+        {"block": blocks[0] * blocks[1] * (1 if together else count)},
+    )
+    return mosaic.launch(
+        lambda inputs, *results: body(inputs, list(results)),
+        target,
+        name=name,
+        out_type=out_type,
+        grid=grid,
+    )(list(inputs))
+
+
+def _window(tile: Registers, place: Sequence[jax.Array], first: int = 0) -> _Window:
+    """A thread's rows are neighbours, so that they make one vector when transposed."""
+    index = tile.starts.iota(0)
+    row = place[0] * BLOCK + (index & (_GROUPS - 1)) * _STACK + (index >> 3) + first
+    return _Window(tile, row, place[1] * BLOCK + tile.starts.iota(1) * _VECTOR)
+
+
+def _store(
+    values: jax.Array, tile: Registers, place: Sequence[jax.Array], result: Cast, is_weight: bool
+) -> None:
+    window, starts = _window(tile, place), tile.starts
+    maxima = jnp.abs(values).max(axis=1).astype(jnp.float32)
+    maximum = maxima.max()
+    of_rows, of_block = starts.per_row(maxima), starts.full(maximum)
+
+    def divided(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale, inverse = scale_and_inverse(largest)
+        return (values * tile.per_vector(inverse.astype(values.dtype))).astype(jnp.float32), scale
+
+    if result.plain:
+        codes, scale = divided(of_block if is_weight else of_rows)
+        tile.store(result.plain.codes, 0, window.row, window.column, value=codes)
+        once = jnp.where(starts.iota(1) == 0, window.row, starts.full(-1, jnp.int32))
+        starts.store(result.plain.scales, place[1], once, value=scale)
+    if result.transposed:
+        turned = tile.transposed
+        index = turned.starts.iota(0)
+        column = place[1] * BLOCK + turned.starts.iota(1) * _VECTOR + (index >> 3)
+        row = place[0] * BLOCK + (index & (_GROUPS - 1)) * _STACK
+        codes = tile.transpose(divided(of_block)[0])
+        turned.store(result.transposed.codes, 0, column, row, value=codes)
+        line = Registers(BLOCK, 1, 1, tile.target)
+        scale, _ = scale_and_inverse(line.full(maximum))
+        column = place[1] * BLOCK + line.iota(1)
+        line.store(result.transposed.scales, place[0], column, value=scale)

@@ -1,0 +1,167 @@
+"""The Hopper GEMM on fp8 codes whose scales change with each step of its main loop.
+
+The usual way adds each step's scaled result to a second accumulator, which halves the tile. Here
+there is only one: after each step it is converted to the units of the next, and at the end to 1.
+Meanwhile the other consumer has the tensor cores.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PER_ROW,
+    WGMMA,
+    Index,
+    Ref,
+    div,
+    filled,
+    load_global,
+    spread,
+)
+from pallas_kernels.matmul.common import operands
+from pallas_kernels.matmul.fp8.cast import Scaled
+from pallas_kernels.matmul.fp8.reference import BLOCK
+from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.sm90 import gemm as sm90
+from pallas_kernels.matmul.sm90 import summed
+from pallas_kernels.matmul.tiles import Tiles, choose_tiles
+from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
+from pallas_kernels.target import Target
+
+_RUN = 4096  # wgmma sums fp8 products in fewer bits than float32, so it sums no more than these.
+
+type _Arrays = list[jax.Array]
+
+
+@functools.partial(jax.jit, static_argnames=("target", "tiles", "run"))
+def solve(
+    problem: Problem, target: Target, tiles: Tiles | None = None, run: int = _RUN
+) -> tuple[jax.Array, ...]:
+    """Its `a` and weights are `Scaled`. A weight's scales must be those of whole blocks."""
+    codes = dataclasses.replace(problem.with_weights(lambda w: w.codes), a=problem.a.codes)
+    tiles = tiles or _tiles(codes, target, may_split=True)
+    # In the order of the column tiles, with one scale for each block.
+    weights = zip(*(output.weights for output in problem.outputs), strict=True)
+    of_weights = [
+        jnp.concatenate([_by_block(w.scales, tiles) for w in each], axis=1) for each in weights
+    ]
+    extra = _Scales(problem.a.scales, of_weights, run)
+    launch = functools.partial(sm90.launch, _Block, "gemm_fp8", tiles=tiles, target=target)
+    return operands.summed_over_shares(functools.partial(launch, extra=extra), codes, tiles.splits)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "target"))
+def sum_of_products(
+    pairs: Sequence[tuple[Scaled, Scaled]], dtype: Any, target: Target
+) -> jax.Array:
+    """`[1, M, N]`, the sum of each `left @ right.T`."""
+    first, *others = (
+        Problem(a.codes, (Output((b.codes,)),), dtype, transpose_b=True) for a, b in pairs
+    )
+    tiles = _tiles(summed.like_one([first, *others]), target, may_split=False)
+    left, right = (jnp.concatenate([x.scales for x in side]) for side in zip(*pairs, strict=True))
+    extra, out_type = (
+        _Scales(left, [_by_block(right, tiles)], _RUN, others),
+        operands.result_types(first),
+    )
+    results = sm90.launch(_SummedBlock, "gemm_fp8_sum", first, out_type, tiles, target, extra)
+    return operands.trimmed(first, results)[0]
+
+
+def _tiles(codes: Problem, target: Target, may_split: bool) -> Tiles:
+    return choose_tiles(dataclasses.replace(codes, fp8=True), target.sms, may_split)
+
+
+def _by_block(scales: jax.Array, tiles: Tiles) -> jax.Array:
+    blocks = scales[:, ::BLOCK]
+    return jnp.pad(blocks, ((0, 0), (0, -blocks.shape[1] % (tiles.n // BLOCK))), mode="edge")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Scales:
+    rows: Any  # [steps, M]
+    columns: Any  # For each of an output's weights, [steps, blocks of all outputs].
+    run: int = jax.tree.static()
+    terms: Any = ()  # The other matmuls of a sum.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block(sm90.Block):
+    @property
+    def runs(self) -> int:
+        return cdiv(cdiv(self.extra.rows.shape[0], self.tiles.splits) * BLOCK, self.extra.run)
+
+    def products(self, step: Index, consumer: Index, row: Index, column: Index) -> _Arrays:
+        share = self.locate(div(step, self.k_steps))[0]
+        first_k, length = share * self.k_steps, cdiv(self.k_steps, self.runs)
+
+        def run(index: Index) -> _Arrays:
+            start, end = index * length, jnp.minimum((index + 1) * length, self.k_steps)
+            return self.multiply_scaled(
+                step + start, end - start, first_k + start, consumer, row, column
+            )
+
+        if self.runs == 1:
+            return run(0)
+
+        def add(index: Index, totals: _Arrays) -> _Arrays:
+            """In bfloat16, which fits the registers and is far finer than the codes."""
+            return [(a + b).astype(b.dtype) for a, b in zip(run(index), totals, strict=True)]
+
+        zeros = [filled((MMA_ROWS, self.tiles.n), 0, WGMMA, jnp.bfloat16)] * len(self.extra.columns)
+        return [total.astype(jnp.float32) for total in lax.fori_loop(0, self.runs, add, zeros)]
+
+    def multiply_scaled(
+        self,
+        first_step: Index,
+        steps: Index,
+        first_k: Index,
+        consumer: Index,
+        row: Index,
+        column: Index,
+    ) -> _Arrays:
+        scales, starts = self.extra, range(0, self.tiles.n, BLOCK)
+
+        def load(k: Index) -> tuple[jax.Array, list[_Arrays]]:
+            k = jnp.minimum(first_k + k, scales.rows.shape[0] - 1)
+            blocks = [
+                [w[k, div(column + start, BLOCK)] for start in starts] for w in scales.columns
+            ]
+            return load_global(scales.rows.at[k, pl.ds(row, MMA_ROWS)], PER_ROW), blocks
+
+        def converted(tile: jax.Array, rows: jax.Array, blocks: _Arrays) -> jax.Array:
+            factors = (spread(rows * block, (MMA_ROWS, BLOCK), 0) for block in blocks)
+            parts = [tile[:, i : i + BLOCK] * f for i, f in zip(starts, factors, strict=True)]
+            return jnp.concatenate(parts, axis=1)
+
+        def take_step(k: Index, state: Any) -> Any:
+            tiles, own, following = state
+            step = functools.partial(self.step, first_step, consumer, k=k)
+            tiles = pl.run_state(step)([plgpu.ACC.init(tile) for tile in tiles])
+            ends = jnp.where(k + 1 < steps, 0.0, 1.0)
+            rows, blocks = jax.tree.map(lambda a, b: a / (b * (1 - ends) + ends), own, following)
+            later = load(k + 2)  # They take about a step to arrive.
+            tiles = [converted(tile, rows, b) for tile, b in zip(tiles, blocks, strict=True)]
+            return tiles, following, later
+
+        zeros = [filled((MMA_ROWS, self.tiles.n), 0, WGMMA)] * len(scales.columns)
+        tiles, *_ = lax.fori_loop(0, steps, take_step, (zeros, load(0), load(1)))
+        self.ring.release(first_step + steps - 1)
+        return tiles
+
+
+class _SummedBlock(_Block, summed.Block):
+    @property
+    def others(self) -> Sequence[Problem]:
+        return self.extra.terms

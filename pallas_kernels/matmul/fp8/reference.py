@@ -1,0 +1,52 @@
+"""How operands are rounded to float8_e4m3fn, and the three matmuls in plain XLA.
+
+A scale covers 128 values of the axis that a matmul sums over, so it depends neither on the rest of
+the array nor on an earlier step. Activations and gradients have one for each token, except in the
+weights' gradient, which sums over tokens. There, and for weights, 128 × 128 values share one.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.promotion import standard_promotion
+from pallas_kernels.shapes import pad_to_multiple
+
+BLOCK = 128
+CODE = jnp.float8_e4m3fn
+
+_ONE, _LEAST = 127, 127 - 50  # Biased exponents. A ratio of two scales' products fits float32.
+
+
+def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The least power of two that takes a float32 magnitude to at most 448, the largest code."""
+    bits = lax.bitcast_convert_type(largest, jnp.int32)
+    exponent = (((bits + 0x1FFFFF) >> 23) & 0xFF) - 8  # 448 is 1.75 * 2**8.
+    exponent = jnp.where(bits == 0, _ONE, jnp.maximum(exponent, _LEAST))
+    scale, inverse = exponent << 23, (2 * _ONE - exponent) << 23
+    return lax.bitcast_convert_type(scale, "float32"), lax.bitcast_convert_type(inverse, "float32")
+
+
+def rounded(x: jax.Array, rows: int) -> jax.Array:
+    """A matrix as float32, from its codes with a scale for each `rows` × 128 values."""
+    padded = pad_to_multiple(lax.reduce_precision(x.astype(jnp.float32), 8, 7), rows, BLOCK)
+    blocks = padded.reshape(len(padded) // rows, rows, padded.shape[1] // BLOCK, BLOCK)
+    scale, inverse = scale_and_inverse(jnp.abs(blocks).max(axis=(1, 3), keepdims=True))
+    codes = lax.optimization_barrier((blocks * inverse).astype(CODE))  # Or XLA may not round.
+    return (codes.astype(jnp.float32) * scale).reshape(padded.shape)[: len(x), : x.shape[1]]
+
+
+@jax.custom_vjp
+def product(x: jax.Array, w: jax.Array) -> jax.Array:
+    """`x[M, K] @ w[K, N]` in float32."""
+    return rounded(x, 1) @ rounded(w, BLOCK)
+
+
+@standard_promotion()
+def _gradients(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, w = saved
+    d_x, d_w = product(d_y, w.T), rounded(x, BLOCK).T @ rounded(d_y, BLOCK)
+    return d_x.astype(x.dtype), d_w.astype(w.dtype)
+
+
+product.defvjp(lambda x, w: (product(x, w), (x, w)), _gradients)
