@@ -3,7 +3,9 @@
 import os
 import shutil
 import signal
+import types
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -64,16 +66,45 @@ def resume(folder, *flags):
     nanogpt.main(["--out_dir", str(folder), "--resume", *flags])
 
 
-def at_step(monkeypatch, when, action):
-    original = step.Trainer.step
+def at_step(monkeypatch, when, action, steps_per_call=1):
+    original = step.Trainer.advance
 
-    def patched(trainer, state, index):
-        state, metrics = original(trainer, state, index)
-        if index + 1 == when:
+    def patched(trainer, state, index, count):
+        state, metrics = original(trainer, state, index, count)
+        if index < when <= index + count:
             action(metrics)
         return state, metrics
 
-    monkeypatch.setattr(step.Trainer, "step", patched)
+    monkeypatch.setattr(step.Trainer, "advance", patched)
+    monkeypatch.setattr(step, "steps_per_call", lambda *_: steps_per_call)
+
+
+@on_cpu
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("options", [{"fsdp": True, "accumulation": 2}, {}])
+def test_several_steps_in_a_call(options, tmp_path, monkeypatch):
+    options = OPTIONS | options | {"steps": 12, "validate_every": 4}
+    singly = run(tmp_path / "singly", options)
+    at_step(monkeypatch, 0, None, steps_per_call=3)
+    assert run(tmp_path / "whole", options) == pytest.approx(singly, 1e-5)
+    validated = [row["step"] for row in rows(tmp_path / "whole") if "validation_loss" in row]
+    assert validated == [4, 8, 12]
+
+    at_step(monkeypatch, 2, lambda _: os.kill(os.getpid(), signal.SIGINT), steps_per_call=3)
+    with pytest.raises(SystemExit, match="130"):
+        run(tmp_path / "run", options)
+    assert os.listdir(tmp_path / "run" / "checkpoints") == ["3"]
+    resume(tmp_path / "run", "--validate_every", "7")
+    assert losses(tmp_path / "run") == losses(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("flops", "period", "expected"), [(3e13, 250, 1), (1e12, 50, 25), (4e12, 50, 8), (1e9, 1, 2)]
+)
+def test_how_many_steps_a_gpu_gets_in_a_call(flops, period, expected, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    task = types.SimpleNamespace(flops_per_step=flops * jax.device_count())
+    assert step.steps_per_call(nanogpt.Command(validate_every=period), task) == expected
 
 
 @on_cpu

@@ -1,5 +1,6 @@
 """Places weights and batches on all the devices of all the hosts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -64,6 +65,13 @@ class Placement:
         shape = self._run.accumulation, -1
         return jax.tree.map(
             lambda x: self._put(x.reshape(*shape, *x.shape[1:]), jax.P(None, _AXIS)), batch
+        )
+
+    def batches(self, batches: Sequence[Any]) -> Any:
+        """As `batch`, after an axis for the steps."""
+        shape, spec = (len(batches), self._run.accumulation, -1), jax.P(None, None, _AXIS)
+        return jax.tree.map(
+            lambda *xs: self._put(np.stack(xs).reshape(*shape, *xs[0].shape[1:]), spec), *batches
         )
 
     def _put(self, array: Any, spec: jax.P) -> jax.Array:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from train.trainer import devices
 from train.trainer.checkpoints import Checkpoints, Progress
@@ -20,7 +21,7 @@ from train.trainer.settings import Run
 from train.trainer.step import State, Trainer
 from train.trainer.task import Task, Weights
 
-_STEPS_BETWEEN_POLLS = 10  # Of several hosts, which must all stop at the same step.
+_CALLS_BETWEEN_POLLS = 10  # Of several hosts, which must all stop at the same step.
 
 
 def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
@@ -42,13 +43,19 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
                 f"the {name} is {value} at step {step}; {kept}. Try a lower learning rate"
             )
 
-    def finish(step: int, metrics: dict[str, Any]) -> dict[str, Any]:
-        """Waits for a step, and returns its row of metrics."""
-        row = {name: float(value) for name, value in jax.device_get(metrics).items()}
-        require_finite("loss", row["loss"], step)
-        require_finite("gradient's norm", row["gradient_norm"], step)
-        epoch = round(step / task.steps_per_epoch, 4)
-        return {"step": step, "epoch": epoch, **row, **report.speed()}
+    def finish(steps: range, metrics: dict[str, Any]) -> list[dict[str, Any]]:
+        """Waits for a call's steps, and returns their rows of metrics."""
+        columns = {name: np.ravel(x).tolist() for name, x in jax.device_get(metrics).items()}
+        rows, speed = list[dict[str, Any]](), report.speed(len(steps))
+        for step, *values in zip(steps, *columns.values(), strict=False):
+            row = dict(zip(columns, values, strict=True))
+            if not all(math.isfinite(row[name]) for name in ("loss", "gradient_norm")):
+                report.record(rows)
+            require_finite("loss", row["loss"], step)
+            require_finite("gradient's norm", row["gradient_norm"], step)
+            epoch = round(step / task.steps_per_epoch, 4)
+            rows.append({"step": step, "epoch": epoch, **row, **speed})
+        return rows
 
     def export() -> None:
         weights = devices.gather(state.weights)
@@ -59,26 +66,27 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
     row: dict[str, Any] = {}
     state = trainer.packed(state)
     with report.shown(), _deferred_signals() as signalled:
-        for step in range(progress.step + 1, run.steps + 1):
-            # The next step is started before the last one is waited for, so the GPU never idles.
-            state, metrics = trainer.step(state, step - 1)
+        for call, steps in enumerate(_calls(run, progress.step, trainer.steps_per_call), 1):
+            # The next call is started before the last one is waited for, so the GPU never idles.
+            (state, metrics), step = trainer.advance(state, steps[0] - 1, len(steps)), steps[-1]
             if pending:
                 report.record(finish(*pending))
-            polls = jax.process_count() == 1 or step % _STEPS_BETWEEN_POLLS == 0
+            polls = jax.process_count() == 1 or call % _CALLS_BETWEEN_POLLS == 0
             stops = step < run.steps and polls and devices.on_any_host(signalled.is_set())
             validates = step % run.validate_every == 0 or step == run.steps
             saves = step % run.save_every == 0 or step == run.steps or stops
-            pending = None if validates or saves else (step, metrics)
+            pending = None if validates or saves else (steps, metrics)
             if pending:
                 continue
 
-            row, progress.step = finish(step, metrics), step
+            (*earlier, row), progress.step = finish(steps, metrics), step
+            report.record(earlier)
             state = trainer.unpacked(state)
             require_finite("largest weight", float(_largest(state.weights)), step)
             if validates:
                 row |= {f"validation_{k}": v for k, v in trainer.validate(state.weights).items()}
                 require_finite("validation loss", row["validation_loss"], step)
-            report.record(row)
+            report.record([row])
             improves = row.get("validation_loss", math.inf) < progress.best_loss
             if improves:
                 progress.best_loss = row["validation_loss"]
@@ -97,6 +105,14 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
             report.restart_clock()
     report.note(f"Best validation loss {progress.best_loss:.4f}. The model is {folder.model}")
     return row
+
+
+def _calls(run: Run, done: int, longest: int) -> Iterator[range]:
+    """The steps of each call, counted from 1. Validating or saving ends a call."""
+    while done < run.steps:
+        pauses = (done + every - done % every for every in (run.validate_every, run.save_every))
+        yield (steps := range(done + 1, min(done + longest, run.steps, *pauses) + 1))
+        done = steps[-1]
 
 
 def _open(

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ def rewind(path: Path, step: int) -> None:
         file.truncate(sum(map(len, whole)))
 
 
-def append(path: Path, row: Mapping[str, Any]) -> None:
+def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with path.open("a") as file:
-        file.write(json.dumps(row) + "\n")
+        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def plot(runs: Mapping[str, Path], path: Path) -> None:

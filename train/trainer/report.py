@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -49,7 +48,7 @@ class Report:
         self._bar = Progress(*columns, console=console, disable=not console.is_terminal)
         self._row = self._bar.add_task("compiling", total=run.steps, completed=step)
         self._since, self._compiled = time.perf_counter(), False
-        self._seconds = collections.deque[float](maxlen=20)
+        self._calls = collections.deque[tuple[float, int]](maxlen=20)
         if is_first_host():
             metrics.rewind(folder.metrics, step)
         size = sum(weight.size for weight in task.weights.values())
@@ -70,19 +69,23 @@ class Report:
     def restart_clock(self) -> None:
         self._since = time.perf_counter()
 
-    def speed(self) -> dict[str, Any]:
-        """Over the last few steps, since overlap makes a single step's time uncertain."""
+    def speed(self, steps: int) -> dict[str, Any]:
+        """Over the last few calls, since overlap makes a single call's time uncertain."""
         now = time.perf_counter()
-        self._seconds.append(now - self._since)
-        seconds, self._since = statistics.fmean(self._seconds), now
-        if not self._compiled:  # The first step says nothing about the others.
-            self._seconds.clear()
+        self._calls.append((now - self._since, steps))
+        total, count = map(sum, zip(*self._calls, strict=True))
+        seconds, self._since = total / count, now
+        if not self._compiled:  # The first call says nothing about the others.
+            self._calls.clear()
             self._compiled = True
         mfu = self._peak and round(self._task.flops_per_step / seconds / self._peak, 4)
         rate = round(self._task.units_per_step / seconds, 1)
         return {f"{self._task.unit}_per_second": rate, "mfu": mfu}
 
-    def record(self, row: dict[str, Any]) -> None:
+    def record(self, rows: Sequence[dict[str, Any]]) -> None:
+        if not rows:
+            return
+        row = rows[-1]
         mfu = "n/a" if row["mfu"] is None else f"{row['mfu']:.1%}"
         unit = self._task.unit
         text = f"loss {row['loss']:.4f}, {row[f'{unit}_per_second']:,.0f} {unit}/s, MFU {mfu}"
@@ -93,7 +96,7 @@ class Report:
                 text += f", accuracy {row['validation_accuracy']:.2%}"
             self.note(f"step {row['step']}: {text}")
         if is_first_host():
-            metrics.append(self._folder.metrics, row)
+            metrics.append(self._folder.metrics, rows)
 
     def plot(self) -> None:
         if is_first_host():

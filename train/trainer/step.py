@@ -1,5 +1,6 @@
-"""The jitted programs of training: one update, and one validation batch."""
+"""The jitted programs of training: updates, and one validation batch."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,19 @@ from train.trainer import optimizer, split_weights
 from train.trainer.devices import Placement
 from train.trainer.settings import Run
 from train.trainer.task import Task, Weights
+
+# Up to about 50 ms of an H100's work, in at most so many steps.
+_FLOPS_IN_A_CALL, _MOST_STEPS_IN_A_CALL = 3.2e13, 32
+
+
+def steps_per_call(run: Run, task: Task) -> int:
+    """Launching a small model's step takes the host longer than the step takes a GPU."""
+    most = int(_FLOPS_IN_A_CALL * jax.device_count() / max(task.flops_per_step, 1))
+    if most < 2 or jax.default_backend() == "cpu":
+        return 1
+    period = min(run.validate_every, run.save_every)
+    calls = math.ceil(period / min(most, _MOST_STEPS_IN_A_CALL))
+    return max(math.ceil(period / calls), 2)  # XLA would compile a loop of one step differently.
 
 
 class State(NamedTuple):
@@ -33,6 +47,8 @@ class Trainer:
         self._optimizer = optimizer.build(run, task.hidden_matrices)
         self._frozen = jax.tree.map(self._placement.weight, task.frozen)
         self._jitted_update = jax.jit(self._update, donate_argnums=0)
+        self._jitted_updates = jax.jit(self._updates, donate_argnums=0)
+        self.steps_per_call = steps_per_call(run, task)
         self._jitted_evaluate, self._jitted_pack = jax.jit(self._evaluate), jax.jit(self._pack)
 
     def first_state(self) -> State:
@@ -50,11 +66,16 @@ class Trainer:
 
     def check(self, state: State) -> None:
         """Traces a step, so that an op can refuse its operands. The first step reuses the trace."""
-        batch = self.batch(0)
+        function, operands = self._call(0, 1)
         with jax.set_mesh(self._placement.mesh):
             weights = jax.eval_shape(lambda w: jax.tree.map(self._pack, w), state.weights)
-            packed = State(weights, state.optimizer)
-            self._jitted_update.trace(packed, self._frozen, batch, np.int32(0))
+            function.trace(State(weights, state.optimizer), *operands)
+
+    def advance(self, state: State, step: int, count: int) -> tuple[State, dict[str, jax.Array]]:
+        """Starts up to `steps_per_call` steps. A metric's first `count` values are theirs."""
+        function, operands = self._call(step, count)
+        with jax.set_mesh(self._placement.mesh):
+            return function(state, *operands)
 
     def step(self, state: State, step: int) -> tuple[State, dict[str, jax.Array]]:
         """Starts the update that follows `step` earlier ones. `state` is given up."""
@@ -75,6 +96,29 @@ class Trainer:
             parts = [self._jitted_evaluate(weights, self._frozen, each) for each in placed]
         means, shares = zip(*jax.device_get(parts), strict=True)
         return jax.tree.map(lambda *each: float(np.average(each, weights=shares)), *means)
+
+    def _call(self, step: int, count: int) -> tuple[Any, tuple[Any, ...]]:
+        """The program for these steps, and its operands after the state."""
+        if self.steps_per_call == 1:
+            return self._jitted_update, (self._frozen, self.batch(step), np.int32(step))
+        batches = [self._task.training_batch(step + i) for i in range(count)]
+        stacked = self._placement.batches(batches + batches[:1] * (self.steps_per_call - count))
+        return self._jitted_updates, (self._frozen, stacked, np.int32([step, count]))
+
+    def _updates(
+        self, state: State, frozen: Weights, batches: Any, span: jax.Array
+    ) -> tuple[State, dict[str, jax.Array]]:
+        """Spare steps are run and discarded, so that every step is the same machine code.
+
+        A loop whose length is data would wait for the host on each turn.
+        """
+
+        def update(state: State, own: Any) -> tuple[State, dict[str, jax.Array]]:
+            index, batch = own
+            new, metrics = self._update(state, frozen, batch, span[0] + index)
+            return optax.tree.where(index < span[1], new, state), metrics
+
+        return lax.scan(update, state, (jnp.arange(self.steps_per_call, dtype=jnp.int32), batches))
 
     def _update(
         self, state: State, frozen: Weights, batch: Any, step: jax.Array
