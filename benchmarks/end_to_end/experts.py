@@ -1,7 +1,6 @@
 """Qwen3-30B-A3B's shapes with random weights: decoding at batch 1, and the mixed workload."""
 
 import functools
-import itertools
 import os
 from collections.abc import Callable
 
@@ -51,10 +50,12 @@ def build(layers: int, int4: bool) -> Llama:
 def measure(int4: bool) -> dict[str, float]:
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # The weights are 72% of an H100.
     generation.check(build(1, int4), _JOB)
-    tokenizer, shifts = random_llama.numbered_words(QWEN3_30B.vocabulary), itertools.count()
-    engine = Engine(build(len(QWEN3_30B.windows), int4), tokenizer)
-    runs = {"one": lambda: _JOB.tokens_per_second(engine)}
-    if not int4:
-        runs["mixed"] = lambda: serving.tokens_per_second(engine, next(shifts))
+    engine = Engine(
+        build(len(QWEN3_30B.windows), int4), random_llama.numbered_words(QWEN3_30B.vocabulary)
+    )
     with pk.use_implementation("pallas"):
-        return generation.medians(runs)
+        if int4:
+            return generation.medians({"one": lambda: _JOB.tokens_per_second(engine)})
+        engine.warm_up()
+        rates = generation.medians({"one": lambda: _JOB.tokens_per_second(engine)})
+        return rates | {"mixed": serving.tokens_per_second(engine, 0)}  # One run, as vLLM has.

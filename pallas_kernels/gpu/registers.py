@@ -174,6 +174,18 @@ class Registers:
 
         write(ref, value, *arrays)
 
+    def prefetch(self, ref: Ref, *indices: Index) -> None:
+        """Asks L2 for the lines at `ref[indices]`, which takes no registers."""
+        if self.target.interpret:
+            return
+
+        @plgpu.inline_mgpu(arg_types=(ptx.READ_ONLY, *[self.starts.layout] * len(indices)))
+        def ask(_: Any, memory: ptx.Value, *indices: ptx.Array) -> None:
+            for address, inside in _places(memory, indices):
+                ptx.asm("prefetch.global.L2 [$0];", address, predicate=inside)
+
+        ask(ref, *self._arrays(indices))
+
     def _shuffled(self, values: jax.Array, layout: Any, order: list[int]) -> jax.Array:
         @plgpu.inline_mgpu(
             arg_types=(layout,),

@@ -62,6 +62,7 @@ def test_the_cast_gives_the_references_codes_in_both_layouts(is_weight):
         (35, 72, 40, True, "float16"),
         (130, 200, 139, False, "bfloat16"),
         (8, 4300, 16, True, "bfloat16"),
+        full(2048, 16500, 2048, True, "bfloat16"),
         (1, 64, 64, True, "float32"),
         full(4099, 576, 1536, True, "bfloat16"),
         full(16384, 2048, 512, True, "bfloat16"),

@@ -7,18 +7,16 @@ thread 16 rows by 8 columns of them, which it transposes in its own registers.
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 
 from pallas_kernels.activation.formulas import pulled_back, recovered
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import Ref, grid_index, unravel
+from pallas_kernels.gpu.mosaic import Ref, div, grid_index, mod, unravel
 from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.matmul.fp8.reference import BLOCK, CODE, scale_and_inverse
 from pallas_kernels.shapes import cdiv, pad_to_multiple
@@ -26,6 +24,7 @@ from pallas_kernels.target import Target
 
 _LANES, _VECTOR, _STACK = 16, 8, 16
 _GROUPS = BLOCK // _STACK  # Of threads that share rows.
+_LINE_BYTES = 128
 _PART = 4  # Of a thread's rows, so many are computed at a time.
 
 
@@ -41,6 +40,9 @@ class Cast(NamedTuple):
 
     plain: Any
     transposed: Any
+
+
+_BOTH = Cast(True, True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +64,7 @@ class _Window:
 
 
 @functools.partial(jax.jit, static_argnames=("target", "layouts", "is_weight"))
-def cast(
-    x: jax.Array, target: Target, layouts: Cast = Cast(True, True), is_weight: bool = False
-) -> Cast:
+def cast(x: jax.Array, target: Target, layouts: Cast = _BOTH, is_weight: bool = False) -> Cast:
     def compute(window: _Window, x: Ref) -> list[jax.Array]:
         return [window.load(x)]
 
@@ -73,7 +73,7 @@ def cast(
 
 @functools.partial(jax.jit, static_argnames=("eps", "target", "layouts"))
 def normalized(
-    x: jax.Array, *affine: jax.Array, eps: float, target: Target, layouts: Cast = Cast(True, True)
+    x: jax.Array, *affine: jax.Array, eps: float, target: Target, layouts: Cast = _BOTH
 ) -> Cast:
     """Of the RMSNorm of `x`, or with a bias its LayerNorm. XLA finds the rows' statistics."""
     wide = x.astype(jnp.float32)
@@ -117,47 +117,41 @@ def _launch(
     shape: tuple[int, ...],
     count: int,
     target: Target,
-    layouts: Cast = Cast(True, True),
+    layouts: Cast = _BOTH,
     is_weight: bool = False,
 ) -> list[Cast]:
     """`compute(window, *inputs)` gives a part of each of `count` matrices."""
     blocks = tuple(cdiv(size, BLOCK) for size in shape)
     tile = Registers(_LANES, 1, _VECTOR, target, stack=_STACK)
-    together = bool(os.environ.get("TOGETHER"))
 
-    def body(inputs: Sequence[Ref], results: list[Cast]) -> None:
-        *place, which = unravel(grid_index("block"), (*blocks, 1 if together else count))
-
-        def make(*indices: int) -> None:
-            part = dataclasses.replace(tile, stack=int(os.environ.get("PART", _PART)))
-            windows = (_window(part, place, first) for first in range(0, _STACK, part.stack))
-            parts = [[y.astype(jnp.bfloat16) for y in compute(w, *inputs)] for w in windows]
-            for index in indices:
-                values = jnp.concatenate([each[index] for each in parts])
-                _store(values, tile, place, results[index], is_weight)
-
-        if together or count == 1:
-            return make(*range(count))
-        # Neighbours make the matrices from the same inputs, which the second finds in L2.
-        for index in range(count):
-            pl.when(which == index)(functools.partial(make, index))
+    def body(inputs: Sequence[Any], *results: Cast) -> None:
+        place = unravel(grid_index("block"), blocks)
+        # The registers limit the loads in flight. With one matrix to read, a thread block asks
+        # L2 for a later one's block. With several, that was slower than asking for its own.
+        matrices = [ref for ref in jax.tree.leaves(inputs) if len(ref.shape) == 2]
+        later = grid_index("block") + (target.sms if len(matrices) == 1 else 0)
+        for ref in matrices:
+            _prefetch(ref, (div(later, blocks[1]), mod(later, blocks[1])), target)
+        part = dataclasses.replace(tile, stack=_PART)
+        windows = (_window(part, place, first) for first in range(0, _STACK, part.stack))
+        parts = [[y.astype(jnp.bfloat16) for y in compute(w, *inputs)] for w in windows]
+        for result, *own in zip(results, *parts, strict=True):
+            _store(jnp.concatenate(own), tile, place, result, is_weight)
 
     def scaled(axis: int) -> Scaled | None:
         codes = jax.ShapeDtypeStruct((1, shape[axis], blocks[1 - axis] * BLOCK), CODE)
         scales = jax.ShapeDtypeStruct((blocks[1 - axis], blocks[axis] * BLOCK), jnp.float32)
         return Scaled(codes, scales) if layouts[axis] else None
 
-    out_type, grid = (
-        [Cast(scaled(0), scaled(1))] * count,
-        {"block": blocks[0] * blocks[1] * (1 if together else count)},
-    )
-    return mosaic.launch(
-        lambda inputs, *results: body(inputs, list(results)),
-        target,
-        name=name,
-        out_type=out_type,
-        grid=grid,
-    )(list(inputs))
+    out_type, grid = [Cast(scaled(0), scaled(1))] * count, {"block": blocks[0] * blocks[1]}
+    return mosaic.launch(body, target, name=name, out_type=out_type, grid=grid)(list(inputs))
+
+
+def _prefetch(ref: Ref, place: Sequence[jax.Array], target: Target) -> None:
+    """One thread for each row of a block."""
+    threads = Registers(BLOCK, 1, 1, target)
+    for column in range(0, BLOCK, _LINE_BYTES // ref.dtype.itemsize):
+        threads.prefetch(ref, place[0] * BLOCK + threads.iota(1), place[1] * BLOCK + column)
 
 
 def _window(tile: Registers, place: Sequence[jax.Array], first: int = 0) -> _Window:

@@ -7,7 +7,6 @@ Meanwhile the other consumer has the tensor cores.
 
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ from pallas_kernels.gpu.mosaic import (
     Ref,
     div,
     filled,
+    keep_order,
     load_global,
     spread,
 )
@@ -35,28 +35,27 @@ from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.sm90 import gemm as sm90
 from pallas_kernels.matmul.sm90 import summed
 from pallas_kernels.matmul.tiles import Tiles, choose_tiles
-from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
+from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
-_RUN = 4096  # wgmma sums fp8 products in fewer bits than float32, so it sums no more than these.
+# wgmma truncates its fp8 sums to about 14 bits. Over this many products, they shrink by 0.05%.
+_RUN = 16384
 
 type _Arrays = list[jax.Array]
 
 
-@functools.partial(jax.jit, static_argnames=("target", "tiles", "run"))
-def solve(
-    problem: Problem, target: Target, tiles: Tiles | None = None, run: int = _RUN
-) -> tuple[jax.Array, ...]:
+@functools.partial(jax.jit, static_argnames=("target", "tiles"))
+def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
     """Its `a` and weights are `Scaled`. A weight's scales must be those of whole blocks."""
     codes = dataclasses.replace(problem.with_weights(lambda w: w.codes), a=problem.a.codes)
     tiles = tiles or _tiles(codes, target, may_split=True)
-    # In the order of the column tiles, with one scale for each block.
     weights = zip(*(output.weights for output in problem.outputs), strict=True)
     of_weights = [
-        jnp.concatenate([_by_block(w.scales, tiles) for w in each], axis=1) for each in weights
+        jnp.concatenate([_padded(w.scales, tiles) for w in each], axis=1) for each in weights
     ]
-    extra = _Scales(problem.a.scales, of_weights, run)
-    launch = functools.partial(sm90.launch, _Block, "gemm_fp8", tiles=tiles, target=target)
+    extra = _Scales(problem.a.scales, of_weights)
+    block = functools.partial(_Block, target=target)
+    launch = functools.partial(sm90.launch, block, "gemm_fp8", tiles=tiles, target=target)
     return operands.summed_over_shares(functools.partial(launch, extra=extra), codes, tiles.splits)
 
 
@@ -70,11 +69,9 @@ def sum_of_products(
     )
     tiles = _tiles(summed.like_one([first, *others]), target, may_split=False)
     left, right = (jnp.concatenate([x.scales for x in side]) for side in zip(*pairs, strict=True))
-    extra, out_type = (
-        _Scales(left, [_by_block(right, tiles)], _RUN, others),
-        operands.result_types(first),
-    )
-    results = sm90.launch(_SummedBlock, "gemm_fp8_sum", first, out_type, tiles, target, extra)
+    extra, out_type = _Scales(left, [_padded(right, tiles)], others), operands.result_types(first)
+    block = functools.partial(_SummedBlock, target=target)
+    results = sm90.launch(block, "gemm_fp8_sum", first, out_type, tiles, target, extra)
     return operands.trimmed(first, results)[0]
 
 
@@ -82,25 +79,25 @@ def _tiles(codes: Problem, target: Target, may_split: bool) -> Tiles:
     return choose_tiles(dataclasses.replace(codes, fp8=True), target.sms, may_split)
 
 
-def _by_block(scales: jax.Array, tiles: Tiles) -> jax.Array:
-    blocks = scales[:, ::BLOCK]
-    return jnp.pad(blocks, ((0, 0), (0, -blocks.shape[1] % (tiles.n // BLOCK))), mode="edge")
+def _padded(scales: jax.Array, tiles: Tiles) -> jax.Array:
+    return jnp.pad(scales, ((0, 0), (0, -scales.shape[1] % tiles.n)), constant_values=1)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Scales:
     rows: Any  # [steps, M]
-    columns: Any  # For each of an output's weights, [steps, blocks of all outputs].
-    run: int = jax.tree.static()
+    columns: Any  # For each of an output's weights, [steps, all outputs' column tiles].
     terms: Any = ()  # The other matmuls of a sum.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Block(sm90.Block):
+    target: Target
+
     @property
     def runs(self) -> int:
-        return cdiv(cdiv(self.extra.rows.shape[0], self.tiles.splits) * BLOCK, self.extra.run)
+        return cdiv(cdiv(self.extra.rows.shape[0], self.tiles.splits) * BLOCK, _RUN)
 
     def products(self, step: Index, consumer: Index, row: Index, column: Index) -> _Arrays:
         share = self.locate(div(step, self.k_steps))[0]
@@ -135,9 +132,7 @@ class _Block(sm90.Block):
 
         def load(k: Index) -> tuple[jax.Array, list[_Arrays]]:
             k = jnp.minimum(first_k + k, scales.rows.shape[0] - 1)
-            blocks = [
-                [w[k, div(column + start, BLOCK)] for start in starts] for w in scales.columns
-            ]
+            blocks = [[w[k, column + start] for start in starts] for w in scales.columns]
             return load_global(scales.rows.at[k, pl.ds(row, MMA_ROWS)], PER_ROW), blocks
 
         def converted(tile: jax.Array, rows: jax.Array, blocks: _Arrays) -> jax.Array:
@@ -147,18 +142,21 @@ class _Block(sm90.Block):
 
         def take_step(k: Index, state: Any) -> Any:
             tiles, own, following = state
-            step = functools.partial(self.step, first_step, consumer, k=k)
-            tiles = pl.run_state(step)([plgpu.ACC.init(tile) for tile in tiles])
             ends = jnp.where(k + 1 < steps, 0.0, 1.0)
             rows, blocks = jax.tree.map(lambda a, b: a / (b * (1 - ends) + ends), own, following)
+
+            def multiply(accumulators: Sequence[Ref]) -> None:
+                self.start_step(first_step + k, consumer, accumulators)
+                keep_order(self.target)  # Or ptxas may wait for the scales between two wgmmas.
+
+            tiles = pl.run_state(multiply)([plgpu.ACC.init(tile) for tile in tiles])
+            self.ring.release(first_step + k)
             later = load(k + 2)  # They take about a step to arrive.
             tiles = [converted(tile, rows, b) for tile, b in zip(tiles, blocks, strict=True)]
             return tiles, following, later
 
         zeros = [filled((MMA_ROWS, self.tiles.n), 0, WGMMA)] * len(scales.columns)
-        tiles, *_ = lax.fori_loop(0, steps, take_step, (zeros, load(0), load(1)))
-        self.ring.release(first_step + steps - 1)
-        return tiles
+        return lax.fori_loop(0, steps, take_step, (zeros, load(0), load(1)))[0]
 
 
 class _SummedBlock(_Block, summed.Block):

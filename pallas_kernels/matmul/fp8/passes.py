@@ -92,7 +92,7 @@ def _solve(rounded: Problem, target: Target) -> _Arrays:
 def _through_epilogue(
     problem: Problem, output: Output, kept: _Arrays, cotangent: jax.Array, target: Target
 ) -> tuple[list[Cast], Output]:
-    """As `dense.through_epilogue`. A bias's gradient needs the cotangents before they are rounded."""
+    """As `dense.through_epilogue`. A bias's gradient needs cotangents that are not rounded."""
     d_products, d_output = dense.through_epilogue(problem, output, kept, cotangent, target)
     if not output.activation or output.bias is not None:
         return [cast.cast(d[0], target) for d in d_products], d_output
