@@ -49,6 +49,7 @@ class Command(Options):
       cache_tokens: The size of the KV cache; by default it follows the free memory.
       template_arguments: For the chat template, such as {"enable_thinking": false}.
       speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
+      tensor_parallel: How many of this host's GPUs share the model and the cache.
     """
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -67,6 +68,7 @@ class Command(Options):
     template_arguments: str = ""
     json_schema: str = ""
     speculate: str = ""
+    tensor_parallel: int = 1
 
     @property
     def options(self) -> dict[str, Any]:
@@ -110,6 +112,7 @@ def _run(command: Command) -> None:
         adapter=command.adapter,
         cache_tokens=command.cache_tokens,
         speculate=command.speculate,
+        tensor_parallel=command.tensor_parallel,
         progress=_progress,
     )
     if warning := engine._loop.runner.warning:

@@ -24,6 +24,7 @@ from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from models.files.json_config import Settings
 from models.loading import load_with_folders
+from models.parallel.split import mesh_of
 
 _KEY_VARIABLE = "PALLAS_KERNELS_API_KEY"
 
@@ -46,6 +47,7 @@ class Command:
       max_queue: The most choices that may run or wait. Requests beyond them get a 429.
       client_timeout: Seconds in which a client must send its body, and read some of its reply.
       speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
+      tensor_parallel: How many of this host's GPUs share the model and the cache.
     """
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -61,6 +63,7 @@ class Command:
     max_queue: int = 4096
     client_timeout: float = 30
     speculate: str = ""
+    tensor_parallel: int = 1
 
     @property
     def key(self) -> str | None:
@@ -110,7 +113,11 @@ def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     keep_compiled_programs()
     model, folders = load_with_folders(
-        command.model, command.dtype, command.quantize, command.adapter
+        command.model,
+        command.dtype,
+        command.quantize,
+        command.adapter,
+        mesh_of(command.tensor_parallel),
     )
     files = [folder / hub.GENERATION for folder in folders]
     file = next((file for file in files if file.exists()), files[-1])

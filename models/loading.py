@@ -1,8 +1,10 @@
 """Opens a model as a user names it: perhaps quantized on the way, perhaps with an adapter."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.typing import DTypeLike
 
 from models.checkpoint.lora import Adapter, has_adapter
@@ -10,6 +12,7 @@ from models.checkpoint.read import Checkpoint
 from models.files import hub
 from models.files.json_config import Settings
 from models.nn.linear import linears
+from models.parallel.split import Splitter, host
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel, Origin
 from models.vision.checkpoint import ImageCheckpoint, is_classifier
@@ -53,8 +56,12 @@ def load_with_folders(
     dtype: DTypeLike,
     quantize: str | None = None,
     adapter: hub.Source | None = None,
+    mesh: jax.sharding.Mesh | None = None,
 ) -> tuple[LanguageModel, tuple[Path, ...]]:
-    """Also returns the folders that have the tokenizer's files: any adapter's, then the model's."""
+    """Also returns the folders that have the tokenizer's files: any adapter's, then the model's.
+
+    With a `mesh` the model is split over it. Its layers pass through the host, one at a time.
+    """
     scheme, lora = Scheme.named(quantize), None
     if _classifies(source):
         raise ValueError(f"{source} classifies images, so it is for infer.classify")
@@ -69,13 +76,26 @@ def load_with_folders(
     if lora:
         lora = lora.named_for(checkpoint.family)
         lora.check(checkpoint.model)
-    model, folders = checkpoint.read(scheme), [checkpoint.folder.absolute()]
-    if lora:
-        lora.install(model, checkpoint.dtype)
-        folders.insert(0, lora.folder.absolute())
-    for layer in linears(model).values():
-        if not layer.transposed:
-            layer.transpose()
+    model = checkpoint.model
+
+    def read(only: str) -> None:
+        checkpoint.read(scheme, only)
+        if lora:
+            lora.install(model, checkpoint.dtype, only)
+        for name, layer in linears(model).items():
+            if not layer.transposed and re.match(only, name):
+                layer.transpose()
+
+    if mesh is None:
+        read("")
+    else:
+        splitter = Splitter(model, mesh)
+        for only in splitter.pieces():
+            with jax.default_device(host()):
+                read(only)
+            splitter.place(only)
+        splitter.finish()
+    folders = [each.folder.absolute() for each in (lora, checkpoint) if each]
     model.origin = Origin(checkpoint.settings.values, tuple(folders))
     return model, model.origin.folders
 

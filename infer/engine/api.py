@@ -21,6 +21,7 @@ from infer.text.messages import Messages
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from models.loading import load_with_folders
+from models.parallel.split import mesh_of, split
 from models.text.base import LanguageModel
 
 type Prompt = str | Sequence[int] | Request
@@ -84,7 +85,9 @@ class Engine:
         *,
         cache_tokens: int | None = None,
         speculate: setup.Speculate = None,
+        tensor_parallel: int = 1,
     ) -> None:
+        model = split(model, mesh_of(tensor_parallel))
         drawn = min(model.vocabulary, tokenizer.size)
         runner, speculator = setup.runner_and_speculator(
             model, drawn, cache_tokens, progress, speculate
@@ -103,6 +106,7 @@ class Engine:
         adapter: hub.Source | None = None,
         cache_tokens: int | None = None,
         speculate: hub.Source | None = None,
+        tensor_parallel: int = 1,
         progress: Progress = contextlib.nullcontext,
     ) -> "Engine":
         """Opens a checkpoint as `models.load` does, and turns on JAX's compilation cache.
@@ -112,11 +116,14 @@ class Engine:
             the GPU's free memory, and takes up to 1 GiB on a CPU.
           speculate: "ngram" to draft tokens from each request's own text, or a smaller model with
             the same vocabulary to draft them. The output stays the same.
+          tensor_parallel: how many of this host's devices share the model and the cache.
           progress: `with progress(label):` surrounds each compilation.
         """
         check_cache_tokens(cache_tokens)
         keep_compiled_programs()
-        model, folders = load_with_folders(source, dtype, quantize, adapter)
+        model, folders = load_with_folders(
+            source, dtype, quantize, adapter, mesh_of(tensor_parallel)
+        )
         drafter = setup.opened(speculate, dtype, tokenizer := Tokenizer.read(*folders))
         return cls(model, tokenizer, progress, cache_tokens=cache_tokens, speculate=drafter)
 
@@ -157,7 +164,8 @@ class Engine:
     def update_weights(self, model: LanguageModel) -> None:
         """Takes the weights of a model of the same shapes and dtypes, with no compilation.
 
-        The arrays are shared, not copied. Nothing that the old weights computed is reused.
+        On one device the arrays are shared, not copied. Nothing that the old weights computed is
+        reused.
         """
         self._loop.set_weights(self._loop.runner.checked_weights(model))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -98,10 +99,10 @@ class Adapter:
             expected |= pair if pair.keys() & self.stored.keys() else {}
         check_tensors(self.folder, "the base model", self.stored, expected)
 
-    def install(self, model: LanguageModel, dtype: DTypeLike) -> None:
+    def install(self, model: LanguageModel, dtype: DTypeLike, only: str = "") -> None:
         """Adds the adapter into dense weights, which is free; beside quantized ones it stays."""
         for name, layer in linears(model).items():
-            if f"{name}.lora_A.weight" not in self.stored:
+            if f"{name}.lora_A.weight" not in self.stored or not re.match(only, name):
                 continue
             a, b = (self.stored[f"{name}.lora_{part}.weight"].read() for part in "AB")
             if layer.is_quantized:

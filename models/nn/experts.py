@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
-from models.nn.layers import Init, RMSNorm, named
+from models.nn.layers import Init, RMSNorm, named, summed_over_devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Mixture(nnx.Module):
         self.router = Router(width, config, init)
         self.gate_up = Stack(config.count, width, 2 * config.width, init, config.bias)
         self.down = Stack(config.count, config.width, width, init, config.bias)
+        self.is_partial = False  # Other devices have the rest of each expert's width.
 
     def __call__(
         self, x: jax.Array, norm: RMSNorm, residual: jax.Array | None
@@ -94,9 +95,11 @@ class Mixture(nnx.Module):
             self.activation,
             biases=biases or None,
             swiglu_limit=config.swiglu_limit,
-            residual=residual,
+            residual=None if self.is_partial else residual,
             norm=fused,
         )
+        if self.is_partial:
+            result = summed_over_devices(result, residual)
         is_chosen = chosen[..., None] == jnp.arange(config.count)[None, None, None]
         load = is_chosen.mean(axis=(0, 1, 2), dtype=jnp.float32)
         return result, Routing(load, jax.nn.softmax(logits).mean(axis=(0, 1)))

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 import pallas_kernels as pk
 
 MAX_LAYERS = 1024
+TENSOR_AXIS = "tensor"  # Of the mesh over which `models.parallel` splits a model.
 
 # By their names in config.json.
 ACTIVATIONS: dict[str, pk.Activation] = {
@@ -30,6 +31,11 @@ def named[T](module: nnx.Module, kind: type[T]) -> dict[str, T]:
     return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, kind)}
 
 
+def summed_over_devices(partial: jax.Array, residual: jax.Array | None) -> jax.Array:
+    total = jax.lax.psum(partial, TENSOR_AXIS)
+    return total if residual is None else total + residual
+
+
 @dataclasses.dataclass(frozen=True)
 class Init:
     """Makes fresh parameters."""
@@ -47,13 +53,23 @@ class Init:
 class Embedding(nnx.Module):
     def __init__(self, count: int, width: int, init: Init) -> None:
         self.weight = init.normal(count, width)
+        self.shared_rows = 0  # Those of the whole table, if this is one device's share of it.
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return pk.embedding(self.weight[...], ids)
+        table = self.weight[...]
+        if not self.shared_rows:
+            return pk.embedding(table, ids)
+        own = ids - jax.lax.axis_index(TENSOR_AXIS) * len(table)
+        is_here = ((own >= 0) & (own < len(table)))[..., None]
+        return jax.lax.psum(jnp.where(is_here, pk.embedding(table, own), 0), TENSOR_AXIS)
 
     def logits(self, x: jax.Array, norm: "Norm") -> jax.Array:
         table = self.weight[...]
-        return pk.matmul(x, table, transpose_b=True, out_dtype=jnp.float32, norm=norm.fused)
+        logits = pk.matmul(x, table, transpose_b=True, out_dtype=jnp.float32, norm=norm.fused)
+        if not self.shared_rows:
+            return logits
+        whole = jax.lax.all_gather(logits, TENSOR_AXIS, axis=logits.ndim - 1, tiled=True)
+        return whole[..., : self.shared_rows]
 
     def loss(self, x: jax.Array, labels: jax.Array, **options: Any) -> jax.Array:
         return pk.linear_cross_entropy(x, self.weight[...], labels, transpose_w=True, **options)

@@ -11,7 +11,7 @@ from flax import nnx
 
 import pallas_kernels as pk
 from models.nn.dropout import NO_DROPOUT
-from models.nn.layers import Init, Norm, named
+from models.nn.layers import Init, Norm, named, summed_over_devices
 
 ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -40,6 +40,7 @@ class Linear(nnx.Module):
         self.lora_scale = 1.0
         self.lora_dropout = NO_DROPOUT  # Of the adapter's input. The trainer sets it in each step.
         self.fp8 = False  # Whether it multiplies in fp8. The trainer sets this too.
+        self.is_partial = False  # Other devices have the rest of its inputs.
         self.observer: Callable[[Any], None] | None = None  # Is shown each (input, residual).
 
     @property
@@ -96,6 +97,13 @@ class Linear(nnx.Module):
         norm: Norm | None = None,
     ) -> jax.Array:
         """A `norm` is applied to `x` first, by the same kernel if it can be."""
+        if self.is_partial:
+            return summed_over_devices(self._own(x, None, None, norm), residual)
+        return self._own(x, activation, residual, norm)
+
+    def _own(
+        self, x: jax.Array, activation: pk.Activation | None, residual: Any, norm: Norm | None
+    ) -> jax.Array:
         if norm and not fusable(self):
             x, norm = norm(x), None
         if self.observer:

@@ -44,6 +44,7 @@ class LanguageModel(nnx.Module):
     context: int  # The longest sequence.
     vocabulary: int
     origin: Origin | None = None
+    mesh: jax.sharding.Mesh | None = None  # If it is split: see `models.parallel.split`.
     ropes: tuple[RopeConfig, ...] = ()
     stream_scale: float = 1  # The residual stream is held divided by this.
     logit_scale: float = 1

@@ -26,14 +26,12 @@ class GPTConfig:
     tied: bool = True
     eps: float = 1e-5
     activation: pk.Activation = "gelu"
+    kv_heads: int = 0  # By default `heads`.
+    head_dim: int = 0  # By default `width // heads`.
 
-    @property
-    def kv_heads(self) -> int:
-        return self.heads
-
-    @property
-    def head_dim(self) -> int:
-        return self.width // self.heads
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
+        object.__setattr__(self, "head_dim", self.head_dim or self.width // self.heads)
 
 
 def _linear(inputs: int, outputs: int, init: Init) -> Linear:
@@ -50,7 +48,7 @@ def _branch(x: jax.Array, norm: LayerNorm) -> tuple[jax.Array, jax.Array, LayerN
 
 class Attention(nnx.Module):
     def __init__(self, config: GPTConfig, scale: float, init: Init) -> None:
-        self.heads, self.scale = config.heads, scale
+        self.config, self.scale = config, scale
         self.c_attn = _linear(config.width, 3 * config.width, init)
         self.c_proj = _linear(config.width, config.width, init)
 
@@ -62,13 +60,12 @@ class Attention(nnx.Module):
         return dropout.at(1).branch(self.c_proj, heads, skip), cache
 
     def _project(self, x: jax.Array, norm: LayerNorm | None) -> tuple[jax.Array, ...]:
-        layer, (batch, seq, width) = self.c_attn, x.shape
-        head_dim = width // self.heads
+        layer, heads, head_dim = self.c_attn, self.config.heads, self.config.head_dim
         if layer.splits_cheaply(x):
-            weights, biases = layer.split(width, width, width)
+            weights, biases = layer.split(*[heads * head_dim] * 3)
             options: Any = {"transpose_w": layer.transposed, "fp8": layer.fp8}
             return pk.qkv_projection(x, weights, head_dim, biases, **options)
-        return jnp.unstack(layer(x, norm=norm).reshape(batch, seq, 3, self.heads, head_dim), axis=2)
+        return jnp.unstack(layer(x, norm=norm).reshape(*x.shape[:2], 3, heads, head_dim), axis=2)
 
 
 class MLP(nnx.Module):

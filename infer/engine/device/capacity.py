@@ -61,7 +61,7 @@ def buckets(model: LanguageModel, device: Any) -> Buckets:
 
 
 def _bytes_read(model: LanguageModel, rows: int) -> int:
-    """Of the weights, in a step of decoding. Some experts are chosen by no row."""
+    """Of the weights, by one device in a step of decoding. Some experts are chosen by no row."""
 
     def size(tree: Any) -> int:
         return sum(x.nbytes for x in jax.tree.leaves(tree))
@@ -70,7 +70,7 @@ def _bytes_read(model: LanguageModel, rows: int) -> int:
     unread = (
         size(each) * (1 - each.config.chosen / each.config.count) ** rows for each in mixtures
     )
-    return size(model) - int(sum(unread))
+    return (size(model) - int(sum(unread))) // (model.mesh.size if model.mesh else 1)
 
 
 def limits(

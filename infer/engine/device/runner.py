@@ -11,11 +11,13 @@ import pallas_kernels as pk
 from infer.engine.device import capacity, programs
 from infer.engine.device.compiler import Compiler, Progress
 from infer.engine.device.packing import Packed, Packer
+from infer.engine.device.placement import Placement
 from infer.engine.device.programs import Batch, Penalties, Shape
 from infer.engine.device.sampling import Scores, mask_words
 from infer.engine.device.weights import check_interchangeable
 from infer.engine.transcript import Transcript
 from models.nn.linear import linears
+from models.parallel.split import split
 from models.text.base import LanguageModel
 from pallas_kernels import lowering_cache
 
@@ -48,13 +50,15 @@ class Runner:
         # Passing flat weights costs far less Python on each call than passing the model.
         leaves, self._structure = jax.tree.flatten(model)
         self._weights = jax.device_put(leaves)
-        self._device = min(self._weights[0].devices(), key=lambda device: device.id)
+        self._placement = Placement(self._weights[0].sharding, model.mesh)
+        self._device = self._placement.first_device
         self._vocabulary, self._buckets = vocabulary, resize(capacity.buckets(model, self._device))
         self.limits = capacity.limits([model, *beside], self._buckets, self._device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)
         self.compiler = Compiler(self._lower, progress)
         self._logits_width, self.ropes = model.vocabulary, model.ropes
-        self._cache_types = jax.eval_shape(lambda: model.new_cache(self.limits.pages))
+        share = jax.eval_shape(lambda: model.new_cache(self.limits.pages))
+        self._cache_types = jax.tree.map(self._placement.end_to_end, share)
         packed = any(layer.is_quantized for layer in linears(model).values())
         self.warning = _SLOW_ON_A_CPU if packed and self._device.platform == "cpu" else None
         self._open_masks: dict[int, jax.Array] = {}  # By rows.
@@ -87,7 +91,7 @@ class Runner:
     def allocate(self) -> None:
         """The cache takes its memory only when it is first needed."""
         if self._cache is None:
-            zeros = functools.partial(jax.numpy.zeros_like, device=self._weights[0].sharding)
+            zeros = functools.partial(jax.numpy.zeros_like, device=self._placement.shares)
             self._cache = jax.tree.map(zeros, self._cache_types)
 
     def launch(self, packed: Packed) -> tuple[jax.Array, jax.Array]:
@@ -105,7 +109,8 @@ class Runner:
         rows, compiled, scores = packed.shape.rows, self.compiler, None
         outputs = packed.words[: programs.outputs_size(rows)]
         if self._penalties is None and (packed.redraws or packed.new_penalties):
-            self._penalties = jax.device_put(self._no_penalties(self.limits.rows + 1), self._device)
+            none = self._no_penalties(self.limits.rows + 1)
+            self._penalties = jax.device_put(none, self._placement.whole)
         for slot, transcript in packed.new_penalties:
             row = self._penalties_of(transcript)
             self._penalties = compiled[_SET_PENALTIES](self._penalties, np.int32(slot), row)
@@ -122,6 +127,7 @@ class Runner:
         return tokens, scores
 
     def checked_weights(self, model: LanguageModel) -> list[jax.Array]:
+        model = split(model, self._placement.mesh)
         check_interchangeable(model, jax.tree.unflatten(self._structure, self._weights))
         return jax.device_put(jax.tree.leaves(model), [each.sharding for each in self._weights])
 
@@ -145,9 +151,13 @@ class Runner:
 
     def _program(self, key: Shape | _Extra) -> tuple[Callable[..., Any], tuple[int, ...], Any]:
         """The function, the operands that it overwrites, and all its operands."""
+        function, donated, operands = self._one_devices_program(key)
+        place = self._placement.step if isinstance(key, Shape) else self._placement.repeated
+        return place(function), donated, operands
 
+    def _one_devices_program(self, key: Shape | _Extra) -> tuple[Any, tuple[int, ...], Any]:
         def array(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=self._weights[0].sharding)
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.whole)
 
         def penalties(*rows: int) -> Penalties:
             return Penalties(
@@ -179,7 +189,7 @@ class Runner:
     def _open_mask(self, rows: int) -> jax.Array:
         if rows not in self._open_masks:
             ones = np.full((rows, mask_words(self._vocabulary)), -1, np.int32)
-            self._open_masks[rows] = jax.device_put(ones, self._device)
+            self._open_masks[rows] = jax.device_put(ones, self._placement.whole)
         return self._open_masks[rows]
 
     def _no_penalties(self, *rows: int) -> Penalties:

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one model, of which each device holds and computes a share."""
