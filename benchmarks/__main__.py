@@ -26,6 +26,7 @@ from benchmarks.end_to_end import (
     soak,
     speculation,
     startup,
+    steps,
     training,
 )
 from benchmarks.harness import report
@@ -41,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
     on_gpu: _Cases = dict(training.cases()) | generation.cases() | serving.cases()
     on_gpu |= http_serving.cases() | experts.cases() | {chat_lora.NAME: chat_lora.run}
+    on_gpu |= steps.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)

@@ -68,6 +68,11 @@ def resized(layers: int, **sizes: Any) -> LlamaConfig:
     return dataclasses.replace(shortened(LLAMA_1B, layers), **sizes)
 
 
+LLAMA_70B = dataclasses.replace(
+    LLAMA_8B, width=8192, mlp_width=28672, heads=64, windows=(None,) * 80
+)
+
+
 def build(config: LlamaConfig) -> Llama:
     model = Llama(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
     if config.post_norms:  # As a Gemma's norms are after loading.

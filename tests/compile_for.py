@@ -154,7 +154,7 @@ def cases():
     }
 
 
-def compile_for(sm, function, *operands):
+def absent_gpus(sm, count=1):
     major, minor = divmod(sm, 10)
     features = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
     description = f"""platform_name: "CUDA" gpu_device_info {{
@@ -166,8 +166,12 @@ def compile_for(sm, function, *operands):
         shared_memory_per_block: {48 * 1024} shared_memory_per_block_optin: {SHARED_KIB[sm] * 1024}
         shared_memory_per_core: {(SHARED_KIB[sm] + 1) * 1024} l2_cache_size: {2**25}
         device_memory_size: {2**36} memory_bandwidth: {10**12} }}"""
-    gpus = topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
-    sharding = jax.sharding.SingleDeviceSharding(gpus.devices[0])
+    layout = {"target_config": description, "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc("", "cuda", **layout).devices
+
+
+def compile_for(sm, function, *operands):
+    sharding = jax.sharding.SingleDeviceSharding(*absent_gpus(sm))
     jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding)
     limit = artificial_shared_memory_limit(SHARED_KIB[sm] * 1024)
     with as_gpu(sm / 10), limit, pk.use_implementation("pallas"):

@@ -7,7 +7,7 @@ import pytest
 import pallas_kernels as pk
 from benchmarks import random_llama
 from benchmarks.__main__ import main
-from benchmarks.end_to_end import chat_lora, generation, loading
+from benchmarks.end_to_end import chat_lora, generation, loading, steps
 from benchmarks.harness import roofline
 from benchmarks.harness.result import Result
 from benchmarks.ops.dense import timed
@@ -65,6 +65,13 @@ def test_a_generation_job_is_checked_and_timed_beside_xla(monkeypatch):
     rates = generation._measure(generation.Job(config, 2, 8, 40))
     assert list(rates) == ["ours", "XLA"]
     assert min(rates.values()) > 0
+
+
+@pytest.mark.slow
+def test_steps_are_timed():
+    config = random_llama.resized(1, width=64, mlp_width=64, heads=2, kv_heads=1, vocabulary=256)
+    times = steps.milliseconds(config, [steps.prepared(config, tokens) for tokens in (1, 5)])
+    assert len(times) == 2 and min(times) > 0
 
 
 @pytest.mark.slow

@@ -11,6 +11,10 @@ import pytest
 
 from tests.compile_for import SHARED_KIB
 
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin"),
+]
 # The most bytes, where these do spill.
 SPILLS = {
     90: {
@@ -20,19 +24,25 @@ SPILLS = {
         "attention256": 48,
         "biased128": 48,
         "paged128": 16,
+        "wide_layer_norm": 216,
     },
-    80: {"grouped": 4, "experts": 4},
-    100: {"paged128": 80},
-    120: {"smoothed_loss": 16, "attention128": 16, "paged128": 32},
+    80: {"grouped": 4, "experts": 4, "wide_rms_norm": 64, "wide_layer_norm": 368},
+    86: {"wide_rms_norm": 64, "wide_layer_norm": 368},
+    89: {"wide_rms_norm": 64, "wide_layer_norm": 368},
+    100: {"paged128": 80, "wide_layer_norm": 456},
+    120: {
+        "smoothed_loss": 16,
+        "attention128": 16,
+        "paged128": 32,
+        "wide_rms_norm": 56,
+        "wide_layer_norm": 528,
+    },
 }
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin")
-@pytest.mark.parametrize("sm", SHARED_KIB)
-def test_every_kernel_fits_shared_memory_and_registers(sm):
+def compiled(module, argument):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.compile_for", str(sm)],
+        [sys.executable, "-m", module, str(argument)],
         cwd=Path(__file__).parent.parent,
         env=os.environ | {"JAX_PLATFORMS": "cpu", "PALLAS_KERNELS_ARCH": "auto"},
         stdout=subprocess.PIPE,
@@ -40,10 +50,24 @@ def test_every_kernel_fits_shared_memory_and_registers(sm):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-3000:]
-    assert not re.search(r"^W\d+ .*", result.stdout, re.MULTILINE)  # XLA's warnings.
-    _, *cases = re.split("^case ", result.stdout, flags=re.MULTILINE)
+    return result.stdout
+
+
+@pytest.mark.parametrize("sm", SHARED_KIB)
+def test_every_kernel_fits_shared_memory_and_registers(sm):
+    output = compiled("tests.compile_for", sm)
+    assert not re.search(r"^W\d+ .*", output, re.MULTILINE)  # XLA's warnings.
+    _, *cases = re.split("^case ", output, flags=re.MULTILINE)
     assert cases
     for report in cases:
         assert set(re.findall(r"entry function .* for 'sm_(\d+)", report)) == {str(sm)}, report
         allowed = SPILLS.get(sm, {}).get(report.split()[0], 0)
         assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= allowed, report
+
+
+def test_a_model_that_is_split_over_eight_sm_90_gpus_gathers_only_logits():
+    report = compiled("tests.compile_split", 2)
+    assert re.findall(r"^  (.*)", report, re.MULTILINE) == [
+        *("5 all-reduce bf16[1,1,8192]", "1 all-gather f32[128256]"),
+        *("5 all-reduce bf16[1,2048,8192]", "1 all-gather f32[256,128256]"),
+    ]

@@ -109,7 +109,7 @@ class Splitter:
         share = dataclasses.replace(config, **sizes)
         for _, module in nnx.iter_modules(model):
             if getattr(module, "config", None) == config:
-                module.config = share
+                module.config = share  # type: ignore[attr-defined]
         model.mesh = self._mesh
         return model
 
@@ -135,7 +135,7 @@ class Splitter:
 
     def _cuts(self, only: str) -> dict[str, Cut]:
         """By the parameters' names. The others are copied to every device."""
-        model, count, cuts = self._model, self._mesh.size, {}
+        model, count, cuts = self._model, self._mesh.size, dict[str, Cut]()
         rows = Cut((Part(model.vocabulary, math.ceil(model.vocabulary / count)),))
         cuts |= {
             f"{n}.weight": rows for n, e in named(model, Embedding).items() if e in self._tables

@@ -2,6 +2,7 @@
 
 from models.files.json_config import Settings, one_of
 from models.quantization.formats import Awq, CompressedTensors, Gptq, Packing
+from models.quantization.fp8_blocks import Fp8Blocks
 from models.quantization.mxfp4 import Mxfp4
 from models.quantization.scheme import GROUP_SIZES
 
@@ -14,7 +15,7 @@ def parse_packing(config: Settings) -> Packing | None:
         return None
     settings = config.section(key)
     parsers = {"gptq": _parse_gptq, "awq": _parse_awq, "compressed-tensors": _parse_compressed}
-    parsers["mxfp4"] = _parse_mxfp4
+    parsers |= {"fp8": _parse_fp8, "mxfp4": _parse_mxfp4}
     method = settings.get("quant_method", str, "an unnamed method")
     if key == "compression_config":
         method = "compressed-tensors"
@@ -30,6 +31,20 @@ def _parse_gptq(settings: Settings) -> Packing:
     key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
     first = settings.choice(key, {"gptq": True, "gptq_v2": False}, "gptq")
     return Gptq(_bits(settings, "bits", 4, 8), _group_size(settings), first)
+
+
+def _parse_fp8(settings: Settings) -> Packing:
+    settings.choice("fmt", {"e4m3": None}, "e4m3")
+    if settings.values.get("weight_block_size"):
+        return _blocks(settings, "weight_block_size", "weight_scale_inv")
+    return CompressedTensors("fp8", None, symmetric=True, packed=False, one_scale=True)
+
+
+def _blocks(settings: Settings, key: str, scales: str) -> Packing:
+    match block := settings.values.get(key):
+        case [int(outputs), int(inputs)] if outputs > 0 and inputs in GROUP_SIZES:
+            return Fp8Blocks("fp8", inputs, block_outputs=outputs, marker=scales)
+    raise settings.error(f"{key} {block} is not supported; its inputs must be 32, 64 or 128")
 
 
 def _parse_mxfp4(settings: Settings) -> Packing:
@@ -53,11 +68,14 @@ def _parse_compressed(settings: Settings) -> Packing:
         raise groups.error(f"there must be one group, not {len(groups.values)}")
     weights = groups.section(*groups.values).section("weights")
     is_float = weights.choice("type", {"int": False, "float": True}, "int")
-    strategy = weights.choice("strategy", {name: name for name in ("group", "channel", "tensor")})
+    strategies = "group", "channel", "tensor", *["block"] * is_float
+    strategy = weights.choice("strategy", {name: name for name in strategies})
     bits, symmetric = _bits(weights, "num_bits", 4, 8), weights.get("symmetric", bool, True)
     if (is_float and packed) or not (packed or (symmetric and bits == 8)):
         kind = f"{'' if symmetric else 'asymmetric '}{'float' if is_float else 'int'}{bits}"
         raise weights.error(f"{kind} in the format {settings.values['format']} is not supported")
+    if strategy == "block":
+        return _blocks(weights, "block_structure", "weight_scale")
     group_size = _group_size(weights) if strategy == "group" else None
     return CompressedTensors(
         "fp8" if is_float else bits, group_size, symmetric, packed, strategy == "tensor"

@@ -25,7 +25,7 @@ _INTEGERS = "I32", "I64"
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # Where in a word each of 8 columns is.
 
 
-class _Decoded(NamedTuple):
+class Decoded(NamedTuple):
     """Signed, with inputs or groups first."""
 
     codes: jax.Array
@@ -45,7 +45,7 @@ class Packing:
         """What a layer with `k` inputs and `n` outputs has in place of its weight."""
         raise NotImplementedError
 
-    def decode(self, tensors: _Tensors, k: int, n: int) -> _Decoded:
+    def decode(self, tensors: _Tensors, k: int, n: int) -> Decoded:
         raise NotImplementedError
 
     def groups(self, k: int) -> int:
@@ -132,10 +132,10 @@ class Gptq(Packing):
             "g_idx": Expected((k,), _INTEGERS, optional=True),
         }
 
-    def decode(self, tensors: _Tensors, k: int, n: int) -> _Decoded:
+    def decode(self, tensors: _Tensors, k: int, n: int) -> Decoded:
         ones = 0xFFFFFFFF // (2**self.bits - 1) if self.first_format else 0
         zero_points = self.unpack(tensors["qzeros"] + ones, n)
-        return _Decoded(self.unpack(tensors["qweight"].T, k).T, tensors["scales"], zero_points)
+        return Decoded(self.unpack(tensors["qweight"].T, k).T, tensors["scales"], zero_points)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,12 +149,12 @@ class Awq(Packing):
             "scales": Expected((self.groups(k), n)),
         }
 
-    def decode(self, tensors: _Tensors, k: int, n: int) -> _Decoded:
+    def decode(self, tensors: _Tensors, k: int, n: int) -> Decoded:
         def columns(words: jax.Array) -> jax.Array:
             stored = self.unpack(words, 8 * self.words(n)).reshape(len(words), -1, 8)
             return stored[..., _AWQ_PLACES].reshape(len(words), -1)[:, :n]
 
-        return _Decoded(columns(tensors["qweight"]), tensors["scales"], columns(tensors["qzeros"]))
+        return Decoded(columns(tensors["qweight"]), tensors["scales"], columns(tensors["qzeros"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,11 +187,11 @@ class CompressedTensors(Packing):
         codes = Expected((n, self.words(k)), ("I32",))
         return expected | {"weight_packed": codes, "weight_shape": Expected((2,), _INTEGERS)}
 
-    def decode(self, tensors: _Tensors, k: int, n: int) -> _Decoded:
+    def decode(self, tensors: _Tensors, k: int, n: int) -> Decoded:
         codes = self.unpack(tensors["weight_packed"], k) if self.packed else tensors["weight"]
         scales = jnp.broadcast_to(tensors["weight_scale"], (n, self.groups(k)))
         zero_points = None if self.symmetric else self.unpack(tensors["weight_zero_point"].T, n)
-        return _Decoded(codes.T, scales.T, zero_points)
+        return Decoded(codes.T, scales.T, zero_points)
 
     def encode(self, codes: Any, scales: Any, zero_points: Any) -> dict[str, np.ndarray]:
         """From the parts of a `Quantized`."""

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.activation.reference import ACTIVATIONS
-from pallas_kernels.matmul.fp8 import reference as fp8
+from pallas_kernels.matmul import fp8_reference
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.rope import Rope, apply_rope
 
@@ -27,7 +27,9 @@ def _result(problem: Problem, output: Output) -> jax.Array:
 
     def multiply(w: jax.Array) -> jax.Array:
         if problem.fp8:
-            return fp8.product(problem.a[0], w[0].T if problem.transpose_b else w[0])[None]
+            return fp8_reference.product(problem.a[0], w[0].T if problem.transpose_b else w[0])[
+                None
+            ]
         return jnp.einsum(f"{left},{right}->bmn", problem.a, w, preferred_element_type=wider)
 
     y, *ups = map(multiply, output.weights)

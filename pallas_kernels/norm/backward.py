@@ -57,7 +57,7 @@ def gradients(
         sample, worker = div(grid_index("block"), workers), mod(grid_index("block"), workers)
 
         def place(turn: Index) -> Rows:
-            kind = functools.partial(wide_row.WideRow, **scratch) if is_wide else Rows
+            kind: Any = functools.partial(wide_row.WideRow, **scratch) if is_wide else Rows
             return kind(tile, width, (sample,), (turn * workers + worker) * height)
 
         def load(turn: Index) -> list[jax.Array]:

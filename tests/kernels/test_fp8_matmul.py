@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels.matmul.fp8 import cast, reference
+from pallas_kernels.matmul import fp8_reference as reference
+from pallas_kernels.matmul.fp8 import cast
 from pallas_kernels.testing import with_gradients
 from tests.support import KERNEL, TARGET, full, hopper_only, normals, unpacks_in_registers
 

@@ -54,6 +54,52 @@ def test_whole_models_on_the_kernels(name):
     assert_parity(prefill_then_decode, model, tokens)
 
 
+def in_fp8_blocks(name, within, parent, method, block):
+    """A checkpoint with such weights, and a dense one of the values that they stand for."""
+    packed, dense = (copy_checkpoint(name, parent / each, within) for each in ("packed", "dense"))
+    codes, values = {}, {}
+    for key, w in load_file(packed / "model.safetensors").items():
+        if key.endswith("_proj.weight"):
+            shape = np.ceil(np.divide(w.shape, block or w.shape)).astype(int)
+            scales = np.float32(np.random.default_rng(0).uniform(1, 9, shape) * abs(w).max() / 448)
+            spread = np.kron(scales, np.ones(block or w.shape, np.float32))[: len(w), : w.shape[1]]
+            codes[key] = (np.float32(w) / spread).astype("float8_e4m3fn")
+            values[key] = np.float32(codes[key]) * spread
+            suffix = "_scale_inv" if block and method == "fp8" else "_scale"
+            codes[key + suffix] = scales if block else scales[0]
+    weights = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": block}
+    settings = {"format": "float-quantized", "config_groups": {"all": {"weights": weights}}}
+    settings = {"weight_block_size": block} if method == "fp8" else settings
+    edit_tensors(packed, lambda tensors: tensors | codes)
+    edit_tensors(dense, lambda tensors: tensors | values)
+    edit_json(
+        packed / "config.json",
+        lambda config: config.update(quantization_config={"quant_method": method, **settings}),
+    )
+    return packed, dense
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("name", "within", "method", "block"),
+    [
+        ("base", QUANTIZED, "fp8", [128, 128]),
+        ("base", QUANTIZED, "fp8", None),
+        ("base", QUANTIZED, "fp8", [40, 64]),
+        ("base", QUANTIZED, "compressed-tensors", [32, 32]),
+        ("qwen3-moe", CHECKPOINTS, "fp8", [8, 32]),
+    ],
+)
+def test_fp8_blocks_open_and_save(name, within, method, block, tmp_path):
+    packed, dense = in_fp8_blocks(name, within, tmp_path, method, block)
+    model, tokens = models.load(packed, "float32"), np.arange(9)[None]
+    assert all(layer.is_quantized for layer in linears(model).values())
+    models.save(model, tmp_path / "saved")
+    exact = logits_of(models.load(dense, "float32"), tokens)
+    for each in model, models.load(tmp_path / "saved", "float32"):
+        np.testing.assert_allclose(logits_of(each, tokens), exact, atol=1e-4)
+
+
 def test_the_second_gptq_format_stores_zero_points_as_they_are(tmp_path):
     folder = copied("gptq", tmp_path)
     edit_tensors(

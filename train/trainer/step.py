@@ -103,7 +103,7 @@ class Trainer:
             return self._jitted_update, (self._frozen, self.batch(step), np.int32(step))
         batches = [self._task.training_batch(step + i) for i in range(count)]
         stacked = self._placement.batches(batches + batches[:1] * (self.steps_per_call - count))
-        return self._jitted_updates, (self._frozen, stacked, np.int32([step, count]))
+        return self._jitted_updates, (self._frozen, stacked, np.array([step, count], np.int32))
 
     def _updates(
         self, state: State, frozen: Weights, batches: Any, span: jax.Array

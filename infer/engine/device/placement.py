@@ -22,7 +22,8 @@ class Placement:
 
     @property
     def first_device(self) -> Any:
-        return min(self.shares.device_set, key=lambda device: device.id)
+        devices: set[Any] = self.shares.device_set
+        return min(devices, key=lambda device: device.id)
 
     def end_to_end(self, share: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         rows = share.shape[0] * (self.mesh.size if self.mesh else 1)

@@ -18,7 +18,7 @@ from pallas_kernels.activation.reference import Activation
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref, div, grid_index, mod, unravel
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.matmul.fp8.reference import BLOCK, CODE, scale_and_inverse
+from pallas_kernels.matmul.fp8_reference import BLOCK, CODE, scale_and_inverse
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 

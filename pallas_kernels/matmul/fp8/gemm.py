@@ -30,7 +30,7 @@ from pallas_kernels.gpu.mosaic import (
 )
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.fp8.cast import Scaled
-from pallas_kernels.matmul.fp8.reference import BLOCK
+from pallas_kernels.matmul.fp8_reference import BLOCK
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.sm90 import gemm as sm90
 from pallas_kernels.matmul.sm90 import summed

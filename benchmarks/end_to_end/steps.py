@@ -1,0 +1,86 @@
+"""Single steps of the engine for one request, with random weights and no scheduler."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import pallas_kernels as pk
+from benchmarks import random_llama
+from benchmarks.harness.isolation import in_fresh_process
+from benchmarks.harness.result import Result
+from benchmarks.random_llama import LLAMA_8B, LLAMA_70B
+from infer.engine.device import programs
+from infer.engine.device.programs import Batch, Shape
+from infer.engine.speculation.speculator import STEP_TOKENS
+from models.text.cache import pages_for
+from models.text.llama_config import LlamaConfig
+
+_KEYS, _CHECKED, _ROUNDS, _CALLS = 1024, 5, 5, 20
+_PAGES = pages_for(_KEYS)
+_SPLIT = "vocabulary", "mlp_width", "heads", "kv_heads"
+SHARE_OF_70B = dataclasses.replace(LLAMA_70B, **{k: getattr(LLAMA_70B, k) // 8 for k in _SPLIT})
+
+
+def cases() -> dict[str, Callable[[], Result]]:
+    def check(name: str) -> Result:
+        one, several = in_fresh_process(_measure, LLAMA_8B, 1, _CHECKED)
+        return Result(name, "ms", several, {"one token": one}, one / several)
+
+    def share(name: str) -> Result:
+        return Result(name, "ms", in_fresh_process(_measure, SHARE_OF_70B, 1)[0], {}, None)
+
+    runs = {
+        f"step Llama-3.1-8B, checking {_CHECKED} tokens": check,
+        "step Llama-3.1-70B, one share of eight, with no collectives": share,
+    }
+    return {name: functools.partial(run, name) for name, run in runs.items()}
+
+
+def _measure(config: LlamaConfig, *counts: int) -> list[float]:
+    with pk.use_implementation("pallas"):
+        return milliseconds(config, [prepared(config, count) for count in counts])
+
+
+def prepared(config: LlamaConfig, tokens: int) -> tuple[Any, np.ndarray]:
+    """The program and the inputs of a step that gives logits for a request's last `tokens`."""
+    shape = Shape(1) if tokens == 1 else Shape(STEP_TOKENS[0], STEP_TOKENS[0])
+    batch = Batch.view(words := np.zeros(Batch.size(shape, _PAGES), np.int32), shape)
+    batch.page_table[0], batch.kv_lengths[0], batch.q_lengths[0] = range(_PAGES), _KEYS, tokens
+    batch.tokens[:tokens] = batch.outputs.picks[:tokens] = range(tokens)
+    batch.positions[:tokens] = range(_KEYS - tokens, _KEYS)
+    outline = nnx.eval_shape(lambda: random_llama.build(config))
+    leaves, structure = jax.tree.flatten(outline)
+
+    def step(leaves: Any, cache: Any, words: jax.Array) -> Any:
+        model = jax.tree.unflatten(structure, leaves)
+        cache, _, tokens, _ = programs.step(
+            shape, config.vocabulary, model, cache, words[:1], words
+        )
+        return cache, tokens
+
+    cache = jax.eval_shape(lambda: outline.new_cache(_PAGES))
+    return jax.jit(step, donate_argnums=1).lower(leaves, cache, words).compile(), words
+
+
+def milliseconds(config: LlamaConfig, steps: list[tuple[Any, np.ndarray]]) -> list[float]:
+    """By the wall clock, in turns. The first round is dropped."""
+    model = random_llama.build(config)
+    leaves, cache = jax.tree.leaves(model), model.new_cache(_PAGES)
+
+    def timed(program: Any, words: np.ndarray) -> float:
+        nonlocal cache
+        start = time.perf_counter()
+        for _ in range(_CALLS):
+            cache, tokens = program(leaves, cache, words)
+        tokens.block_until_ready()
+        return (time.perf_counter() - start) / _CALLS * 1000
+
+    _, *rounds = [[timed(*step) for step in steps] for _ in range(1 + _ROUNDS)]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
