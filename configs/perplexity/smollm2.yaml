@@ -1,4 +1,4 @@
-# The setting of the quality table in docs/quantization.md. Add --text.
+# A quick check. Add --text, and raise --max_tokens to compare close models.
 version: 1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 window: 512

@@ -40,13 +40,13 @@ class ProductDropout(Dropout):
     with the same key are independent if their columns' words are.
     """
 
-    column_words: Any = None  # uint32 [at least the width]
+    column_words: Any = None  # Odd uint32 [at least the width]
 
     def keeps(self, x: jax.Array) -> jax.Array:
         first = x[..., :1]
         rows = jax.random.bits(self.key, first.shape, jnp.uint32, out_sharding=_sharding(first))
         columns = jax.lax.expand_dims(self.column_words[: x.shape[-1]], range(x.ndim - 1))
-        return (rows | 1) * (columns | 1) >= jnp.uint32(self.rate * 2**32)
+        return (rows | 1) * columns >= jnp.uint32(self.rate * 2**32)
 
 
 def _sharding(x: jax.Array) -> Any:

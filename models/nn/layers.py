@@ -83,6 +83,10 @@ class RMSNorm(nnx.Module):
         """A `residual` is added to the result."""
         return pk.rms_norm(x, *self.fused, skip=residual)
 
+    def keeping(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Also returns `x` for the skip connection, whose gradient the norm's kernel then adds."""
+        return pk.rms_norm(x, *self.fused, keep=True)
+
     @property
     def fused(self) -> tuple[jax.Array, float]:
         """For the `norm=` of the matmul that follows."""

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+import pallas_kernels as pk
 from models.nn.experts import Mixture, Stack, stacks
 from models.nn.layers import TENSOR_AXIS, Embedding, named
 from models.nn.linear import Linear, linears
@@ -51,12 +52,9 @@ class Splitter:
     def __init__(self, model: LanguageModel, mesh: jax.sharding.Mesh) -> None:
         self._model, self._mesh, config, count = model, mesh, model.config, mesh.size
         heads, kv_heads, size = config.heads, config.kv_heads, config.head_dim
-        if heads % count or (kv_heads % count and count % kv_heads):
-            fitting = (
-                n
-                for n in range(1, heads + 1)
-                if not heads % n and not min(kv_heads % n, n % kv_heads)
-            )
+        fitting = [n for n in range(1, heads + 1) if heads % n == 0]
+        fitting = [n for n in fitting if kv_heads % n == 0 or n % kv_heads == 0]
+        if count not in fitting:
             raise ValueError(
                 f"tensor_parallel {count} cannot share out {heads} heads over {kv_heads} KV heads; "
                 f"these can: {', '.join(map(str, fitting))}"
@@ -145,20 +143,19 @@ class Splitter:
         for name, layer in (linears(model) | stacks(model)).items():
             if not re.match(only, name):
                 continue
-            (parts, of_inputs), group = (
-                self._parts(name, layer),
-                getattr(layer.matrix, "group_size", None),
-            )
+            parts, of_inputs = self._parts(name, layer)
+            is_packed = isinstance(layer.matrix, pk.Quantized)
+            has_groups = is_packed and layer.matrix.group_size
             if of_inputs and getattr(layer, "order", None) is not None:
                 raise ValueError(
                     f"tensor_parallel cannot split {name}, whose inputs are reordered (desc_act)"
                 )
-            if of_inputs and group and parts[0].width % SMALLEST_GROUP:
+            if of_inputs and has_groups and parts[0].width % SMALLEST_GROUP:
                 raise ValueError(
                     f"tensor_parallel {count} leaves {name} with {parts[0].width} inputs, and "
                     f"quantized groups need a multiple of {SMALLEST_GROUP}"
                 )
-            inputs_last = layer.transposed and not hasattr(layer.matrix, "scales")
+            inputs_last = layer.transposed and not is_packed
             cuts[f"{name}.weight"] = Cut(parts, -1 if of_inputs == inputs_last else -2)
             cuts[f"{name}.bias"] = Cut(once=True) if of_inputs else Cut(parts, -1)
             cuts[f"{name}.lora_{'A' if of_inputs else 'B'}"] = Cut(parts, -1 if of_inputs else -2)

@@ -67,7 +67,7 @@ class Attention(nnx.Module):
                 return fused(
                     self.q_proj, [y.matrix for y in layers], [y.bias_or_none for y in layers]
                 )
-            rows = norm(x) if norm else x
+            rows, x = norm.keeping(x) if norm else (x, x)
             results = [layer(rows) for layer in layers]
         elif self.qkv_proj.splits_cheaply(x):
             return fused(self.qkv_proj, *self.qkv_proj.split(*widths))
@@ -97,7 +97,7 @@ class MLP(nnx.Module):
         if not config.joins_projections:
             if fusable(self.gate_proj, self.up_proj) and not config.mlp_bias:
                 return fused(self.gate_proj, self.gate_proj.matrix, self.up_proj.matrix)
-            rows = norm(x) if norm else x
+            rows, x = norm.keeping(x) if norm else (x, x)
             return self.gate_proj(rows, activation) * self.up_proj(rows), x
         if self.gate_up_proj.splits_cheaply(x) and not config.mlp_bias:
             weights, _ = self.gate_up_proj.split(config.mlp_width, config.mlp_width)

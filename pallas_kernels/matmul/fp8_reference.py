@@ -15,7 +15,7 @@ from pallas_kernels.shapes import pad_to_multiple
 BLOCK = 128
 CODE = jnp.float8_e4m3fn
 
-_ONE, _LEAST = 127, 127 - 50  # Biased exponents. A ratio of two scales' products fits float32.
+_ONE, _LEAST = 127, 127 - 50  # Biased exponents. In the least units, float32 holds sums to 2**27.
 
 
 def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:

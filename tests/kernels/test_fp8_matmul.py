@@ -76,6 +76,15 @@ def test_the_kernel_multiplies_the_references_codes(m, k, n, transposed, dtype):
     assert_near_the_reference(2**-7, function, x, w if transposed else w.T)
 
 
+@hopper_only
+@unpacks_in_registers
+@pytest.mark.slow
+def test_blocks_of_zeros_and_of_very_different_sizes():
+    gains = np.repeat([1e3, 0, 1e-20, 1, 0], 128)[None].astype(jnp.bfloat16)
+    x, w = uneven(8, 640) * gains, uneven(16, 640, seed=1) * gains
+    assert_near_the_reference(2**-7, functools.partial(matmul, transpose_b=True), x, w)
+
+
 def gated(x, w, scale):
     return pk.gated_matmul(
         x, w, -w[::-1], transpose_w=True, norm=(scale, 1e-5), keep=True, fp8=True

@@ -61,5 +61,6 @@ class Lora:
             return
         layers, (row_key, column_key) = linears(model).values(), jax.random.split(key)
         shape = len(layers), max(layer.inputs for layer in layers)
-        for layer, words in zip(layers, jax.random.bits(column_key, shape, "uint32"), strict=True):
+        odd = jax.random.bits(column_key, shape, "uint32") | 1
+        for layer, words in zip(layers, odd, strict=True):
             layer.lora_dropout = ProductDropout(self.dropout, row_key, words)

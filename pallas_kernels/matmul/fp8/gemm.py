@@ -21,10 +21,8 @@ from pallas_kernels.gpu.mosaic import (
     PER_ROW,
     WGMMA,
     Index,
-    Ref,
     div,
     filled,
-    keep_order,
     load_global,
     spread,
 )
@@ -44,18 +42,17 @@ _RUN = 16384
 type _Arrays = list[jax.Array]
 
 
-@functools.partial(jax.jit, static_argnames=("target", "tiles"))
-def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
+@functools.partial(jax.jit, static_argnames="target")
+def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
     """Its `a` and weights are `Scaled`. A weight's scales must be those of whole blocks."""
     codes = dataclasses.replace(problem.with_weights(lambda w: w.codes), a=problem.a.codes)
-    tiles = tiles or _tiles(codes, target, may_split=True)
+    tiles = _tiles(codes, target, may_split=True)
     weights = zip(*(output.weights for output in problem.outputs), strict=True)
     of_weights = [
-        jnp.concatenate([_padded(w.scales, tiles) for w in each], axis=1) for each in weights
+        jnp.concatenate([_by_block(w.scales, tiles) for w in each], axis=1) for each in weights
     ]
     extra = _Scales(problem.a.scales, of_weights)
-    block = functools.partial(_Block, target=target)
-    launch = functools.partial(sm90.launch, block, "gemm_fp8", tiles=tiles, target=target)
+    launch = functools.partial(sm90.launch, _Block, "gemm_fp8", tiles=tiles, target=target)
     return operands.summed_over_shares(functools.partial(launch, extra=extra), codes, tiles.splits)
 
 
@@ -69,9 +66,8 @@ def sum_of_products(
     )
     tiles = _tiles(summed.like_one([first, *others]), target, may_split=False)
     left, right = (jnp.concatenate([x.scales for x in side]) for side in zip(*pairs, strict=True))
-    extra, out_type = _Scales(left, [_padded(right, tiles)], others), operands.result_types(first)
-    block = functools.partial(_SummedBlock, target=target)
-    results = sm90.launch(block, "gemm_fp8_sum", first, out_type, tiles, target, extra)
+    extra, out_type = _Scales(left, [_by_block(right, tiles)], others), operands.result_types(first)
+    results = sm90.launch(_SummedBlock, "gemm_fp8_sum", first, out_type, tiles, target, extra)
     return operands.trimmed(first, results)[0]
 
 
@@ -79,22 +75,22 @@ def _tiles(codes: Problem, target: Target, may_split: bool) -> Tiles:
     return choose_tiles(dataclasses.replace(codes, fp8=True), target.sms, may_split)
 
 
-def _padded(scales: jax.Array, tiles: Tiles) -> jax.Array:
-    return jnp.pad(scales, ((0, 0), (0, -scales.shape[1] % tiles.n)), constant_values=1)
+def _by_block(scales: jax.Array, tiles: Tiles) -> jax.Array:
+    """A weight's scales, with one for each block, in whole tiles."""
+    blocks = scales[:, ::BLOCK]
+    return jnp.pad(blocks, ((0, 0), (0, -blocks.shape[1] % (tiles.n // BLOCK))), mode="edge")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Scales:
     rows: Any  # [steps, M]
-    columns: Any  # For each of an output's weights, [steps, all outputs' column tiles].
+    columns: Any  # For each of an output's weights, [steps, the blocks of all outputs].
     terms: Any = ()  # The other matmuls of a sum.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Block(sm90.Block):
-    target: Target
-
     @property
     def runs(self) -> int:
         return cdiv(cdiv(self.extra.rows.shape[0], self.tiles.splits) * BLOCK, _RUN)
@@ -132,7 +128,9 @@ class _Block(sm90.Block):
 
         def load(k: Index) -> tuple[jax.Array, list[_Arrays]]:
             k = jnp.minimum(first_k + k, scales.rows.shape[0] - 1)
-            blocks = [[w[k, column + start] for start in starts] for w in scales.columns]
+            blocks = [
+                [w[k, div(column + start, BLOCK)] for start in starts] for w in scales.columns
+            ]
             return load_global(scales.rows.at[k, pl.ds(row, MMA_ROWS)], PER_ROW), blocks
 
         def converted(tile: jax.Array, rows: jax.Array, blocks: _Arrays) -> jax.Array:
@@ -141,22 +139,20 @@ class _Block(sm90.Block):
             return jnp.concatenate(parts, axis=1)
 
         def take_step(k: Index, state: Any) -> Any:
+            """Time any change of order here: ptxas may then wait for scales between two wgmmas."""
             tiles, own, following = state
+            step = functools.partial(self.step, first_step, consumer, k=k)
+            tiles = pl.run_state(step)([plgpu.ACC.init(tile) for tile in tiles])
             ends = jnp.where(k + 1 < steps, 0.0, 1.0)
             rows, blocks = jax.tree.map(lambda a, b: a / (b * (1 - ends) + ends), own, following)
-
-            def multiply(accumulators: Sequence[Ref]) -> None:
-                self.start_step(first_step + k, consumer, accumulators)
-                keep_order(self.target)  # Or ptxas may wait for the scales between two wgmmas.
-
-            tiles = pl.run_state(multiply)([plgpu.ACC.init(tile) for tile in tiles])
-            self.ring.release(first_step + k)
             later = load(k + 2)  # They take about a step to arrive.
             tiles = [converted(tile, rows, b) for tile, b in zip(tiles, blocks, strict=True)]
             return tiles, following, later
 
         zeros = [filled((MMA_ROWS, self.tiles.n), 0, WGMMA)] * len(scales.columns)
-        return lax.fori_loop(0, steps, take_step, (zeros, load(0), load(1)))[0]
+        tiles, *_ = lax.fori_loop(0, steps, take_step, (zeros, load(0), load(1)))
+        self.ring.release(first_step + steps - 1)
+        return tiles
 
 
 class _SummedBlock(_Block, summed.Block):

@@ -209,13 +209,7 @@ class Block:
     def step(
         self, first_step: Index, consumer: Index, accumulators: Sequence[Ref], k: Index
     ) -> None:
-        self.start_step(first_step + k, consumer, accumulators)
-        # This step's wgmmas stay in flight; only the previous step's slot is free.
-        plgpu.wgmma_wait(len(accumulators))
-        pl.when(k > 0)(lambda: self.ring.release(first_step + k - 1))
-
-    def start_step(self, step: Index, consumer: Index, accumulators: Sequence[Ref]) -> None:
-        slot = self.ring.wait(step)
+        slot = self.ring.wait(first_step + k)
         a = self.a[slot, consumer].mma
         for i, accumulator in enumerate(accumulators):
             b = self.b[slot, i].mma
@@ -224,6 +218,9 @@ class Block:
                 a.T if self.problem.transpose_a else a,
                 b.T if self.problem.transpose_b else b,
             )
+        # This step's wgmmas stay in flight; only the previous step's slot is free.
+        plgpu.wgmma_wait(len(accumulators))
+        pl.when(k > 0)(lambda: self.ring.release(first_step + k - 1))
 
     def fetch_residual(self, consumer: Index, batch: Index, row: Index, column: Index) -> None:
         """Starts copying the residual into the staging panels, to land during the main loop."""

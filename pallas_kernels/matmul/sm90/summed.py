@@ -38,7 +38,7 @@ class Block(sm90.Block):
 
     @property
     def terms(self) -> list[sm90.Block]:
-        plain = sm90.Block(*(getattr(self, f.name) for f in dataclasses.fields(sm90.Block)))
+        plain = sm90.Block(**vars(self))
         return [dataclasses.replace(plain, problem=p) for p in (self.problem, *self.others)]
 
     @property
