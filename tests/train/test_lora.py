@@ -10,11 +10,13 @@ import models
 import pallas_kernels as pk
 from infer import Engine, perplexity
 from models.checkpoint.read import named_parameters
+from models.nn.linear import linears
 from tests.checkpoints import CHECKPOINTS, QUANTIZED, with_tokenizer
 from tests.models.test_checkpoints import edit_tensors, expected
 from tests.models.test_quantized import logits_of
 from tests.support import assert_parity, unpacks_in_registers
 from tests.train.runs import finish, losses, on_cpu, run, start
+from train.language.lora import Lora
 
 
 def options(tmp_path, name="base", within=QUANTIZED, **others):
@@ -117,3 +119,12 @@ def test_an_adapted_layers_gradients_on_the_kernels():
 def test_bad_settings(change, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         run(tmp_path / "run", options(tmp_path, "awq") | change)
+
+
+def test_the_adapters_drop_their_inputs_independently():
+    model, ones = models.load(QUANTIZED / "base", "float32"), np.ones((8, 512, 64), np.float32)
+    Lora(4, dropout=0.25).drop_inputs(model, jax.random.key(0))
+    first, second, *_ = (np.asarray(y.lora_dropout(ones)) for y in linears(model).values())
+    assert first.mean() == pytest.approx(1, abs=0.01)
+    for other in second, np.roll(first, 1, axis=1), np.roll(first, 1, axis=2):
+        assert ((first == 0) & (other == 0)).mean() == pytest.approx(0.25**2, abs=0.003)
