@@ -54,8 +54,8 @@ def measure(int4: bool) -> dict[str, float]:
         build(len(QWEN3_30B.windows), int4), random_llama.numbered_words(QWEN3_30B.vocabulary)
     )
     with pk.use_implementation("pallas"):
-        if int4:
-            return generation.medians({"one": lambda: _JOB.tokens_per_second(engine)})
-        engine.warm_up()
         rates = generation.medians({"one": lambda: _JOB.tokens_per_second(engine)})
-        return rates | {"mixed": serving.tokens_per_second(engine, 0)}  # One run, as vLLM has.
+        if not int4:
+            engine.warm_up()
+            rates["mixed"] = serving.tokens_per_second(engine, 0)  # One run, as vLLM has.
+    return rates

@@ -53,11 +53,11 @@ def _stacked(x: jax.Array, cut: Cut, count: int) -> jax.Array:
 def _quantized(w: pk.Quantized, cut: Cut, count: int) -> pk.Quantized:
     """A group that two devices would share is cut into smaller ones, each with its scale."""
     tables, of_tables, group = (w.scales, w.zero_points), cut, w.group_size
-    if cut.axis == -2 and group is None:
+    if cut.axis == -2 and not w.group_size:
         of_tables = Cut()
-    elif cut.axis == -2 and group and w.group_size:
+    elif cut.axis == -2 and w.group_size:
         [part] = cut.parts
-        group = math.gcd(group, part.width)
+        group = math.gcd(w.group_size, part.width)
         finer, groups = w.group_size // group, math.ceil(part.size / group)
         tables = jax.tree.map(lambda x: jnp.repeat(x, finer, axis=-2)[..., :groups, :], tables)
         of_tables = Cut((Part(groups, part.width // group),), -2)

@@ -37,7 +37,11 @@ def launch_options(warpgroups: int, target: Target) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class WideRow(Rows):
-    """Take two to four means of each row. One mean's barrier protects the slot of the last."""
+    """For `mean`, the warps exchange their partial sums through a slot of shared memory.
+
+    Call it two to four times for each row. Each call has its own slot, and the next call's barrier
+    keeps the following row from overwriting that slot while it is read.
+    """
 
     exchange: Ref = None
     slots: Iterator[int] = dataclasses.field(default_factory=itertools.count)

@@ -15,7 +15,9 @@ from pallas_kernels.shapes import pad_to_multiple
 BLOCK = 128
 CODE = jnp.float8_e4m3fn
 
-_ONE, _LEAST = 127, 127 - 50  # Biased exponents. In the least units, float32 holds sums to 2**27.
+# Biased exponents of scales. The GEMM's float32 accumulator holds a sum divided by both operands'
+# scales, so with both at the least it overflows above 2**27.
+_ONE, _LEAST = 127, 127 - 50
 
 
 def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:

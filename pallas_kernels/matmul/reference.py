@@ -27,9 +27,8 @@ def _result(problem: Problem, output: Output) -> jax.Array:
 
     def multiply(w: jax.Array) -> jax.Array:
         if problem.fp8:
-            return fp8_reference.product(problem.a[0], w[0].T if problem.transpose_b else w[0])[
-                None
-            ]
+            matrix = w[0].T if problem.transpose_b else w[0]
+            return fp8_reference.product(problem.a[0], matrix)[None]
         return jnp.einsum(f"{left},{right}->bmn", problem.a, w, preferred_element_type=wider)
 
     y, *ups = map(multiply, output.weights)

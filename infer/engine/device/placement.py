@@ -30,12 +30,12 @@ class Placement:
         return jax.ShapeDtypeStruct((rows, *share.shape[1:]), share.dtype, sharding=self.shares)
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For a function from the weights, the cache and two more to the cache and three more."""
+        """For `programs.step`, of whose arrays only the weights and the cache are split."""
         share, whole = jax.P(TENSOR_AXIS), jax.P()
         return self._on_each(function, (share, share, whole, whole), (share, whole, whole, whole))
 
     def repeated(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Every device computes the same, which costs no more than sending the result."""
+        """For a program of whole arrays, which every device then runs alike."""
         return self._on_each(function, jax.P(), jax.P())
 
     def _on_each(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:

@@ -22,10 +22,10 @@ from pallas_kernels.matmul.fp8_reference import BLOCK, CODE, scale_and_inverse
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
-_LANES, _VECTOR, _STACK = 16, 8, 16
+_LANES, _VECTOR, _STACK = 16, 8, 16  # Threads across a row; each one's columns, and its rows.
 _GROUPS = BLOCK // _STACK  # Of threads that share rows.
 _LINE_BYTES = 128
-_PART = 4  # Of a thread's rows, so many are computed at a time.
+_PART = 4  # A thread computes this many of its rows at a time, which bounds its registers.
 
 
 class Scaled(NamedTuple):

@@ -1,8 +1,8 @@
 """The Hopper GEMM on fp8 codes whose scales change with each step of its main loop.
 
 The usual way adds each step's scaled result to a second accumulator, which halves the tile. Here
-there is only one: after each step it is converted to the units of the next, and at the end to 1.
-Meanwhile the other consumer has the tensor cores.
+there is only one. After each step it is multiplied by that step's scales over the next step's, and
+after the last by its scales alone. Meanwhile the other consumer has the tensor cores.
 """
 
 import dataclasses

@@ -93,9 +93,10 @@ def _through_epilogue(
     problem: Problem, output: Output, kept: _Arrays, cotangent: jax.Array, target: Target
 ) -> tuple[list[Cast], Output]:
     """As `dense.through_epilogue`. A bias's gradient needs cotangents that are not rounded."""
-    d_products, d_output = dense.through_epilogue(problem, output, kept, cotangent, target)
     if not output.activation or output.bias is not None:
+        d_products, d_output = dense.through_epilogue(problem, output, kept, cotangent, target)
         return [cast.cast(d[0], target) for d in d_products], d_output
     options: dict[str, Any] = {"activation": output.activation, "divides": output.divisible}
-    matrices = (x[0] for x in (cotangent, *kept))
-    return cast.through_activation(*matrices, target=target, **options), d_output
+    casts = cast.through_activation(*(x[0] for x in (cotangent, *kept)), target=target, **options)
+    d_residual = None if output.residual is None else cotangent
+    return casts, Output((), residual=d_residual, activation=output.activation)
