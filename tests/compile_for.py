@@ -20,8 +20,11 @@ from pallas_kernels.testing import with_gradients
 
 # NVIDIA's limit for a thread block.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-# Unless named. Three have no portable kernel, and the others' take minutes to compile.
-HOPPER_ONLY = "fp8", "fp8_mlp", "one_pass", "attention256", "biased128"
+# Unless named. The last two take minutes to compile, and the others have no portable kernel.
+HOPPER_ONLY = {
+    *("fp8", "fp8_mlp", "fp8_layer", "int8_layer", "paged_fp8", "one_pass"),
+    *("attention256", "biased128"),
+}
 
 
 def array(*shape, dtype=jnp.bfloat16):
@@ -57,12 +60,18 @@ def decode(head_dim):
     return step, array(1, 32, head_dim), cache, lengths, array(1, 8, head_dim)
 
 
-def paged(head_dim):
+def paged(head_dim, dtype=jnp.bfloat16):
     def step(q, pages, table, new):
-        return pk.paged_attention(q, pages, -pages, table, table[:, 0], table[:, 1], new=(new, new))
+        return pk.paged_attention(q, *pages, table, table[:, 0], table[:, 1], new=(new, new))
 
     q, new = (array(512, heads, head_dim) for heads in (32, 8))
-    return step, q, array(999, 64, 8, head_dim), array(256, 64, dtype=jnp.int32), new
+    return (
+        step,
+        q,
+        [array(999, 64, 8, head_dim, dtype=dtype)] * 2,
+        array(256, 64, dtype=jnp.int32),
+        new,
+    )
 
 
 def normed(x, scale, gate, up, **options):
@@ -80,6 +89,18 @@ def qkv(x, *weights):
 
 def mlp(x, w, bias, residual, **options):
     return pk.matmul(x, w, bias, "gelu", residual, **options)
+
+
+def in_8_bits(tokens, bits):
+    def layer(x, scale, q, kv, up, down):
+        options = {"norm": (scale, 1e-5), "quantize_x": True}
+        rope = pk.rope_tables(jnp.arange(tokens), 128)
+        hidden = pk.gated_matmul(x, up, up, **options)
+        qkv = pk.qkv_projection(x, (q, kv, kv), 128, rope=rope, **options)
+        return qkv, pk.quant_matmul(hidden, down, residual=x, quantize_x=True)
+
+    shapes = (4096, 4096), (4096, 1024), (4096, 14336), (14336, 4096)
+    return layer, array(1, tokens, 4096), array(4096), *(packed(*s, bits, None) for s in shapes)
 
 
 def loss(x, w, **options):
@@ -133,6 +154,8 @@ def cases():
         "int8_one_row": (pk.quant_matmul, row, int8),
         "int8_few_rows": (pk.quant_matmul, array(2, 4096), int8),
         "fp8_few_rows": (pk.quant_matmul, array(2, 4096), packed(4096, 14336, "fp8", None)),
+        "fp8_layer": in_8_bits(2048, "fp8"),
+        "int8_layer": in_8_bits(128, 8),
         "grouped": gradients(grouped, x, array(8, 4096, 14336)),
         "experts": gradients(*experts(16384)),
         "experts_one_row": experts(1, 4, 128),
@@ -148,6 +171,8 @@ def cases():
         "decode128": decode(128),
         "paged64": paged(64),
         "paged128": paged(128),
+        "paged_fp8": paged(128, jnp.float8_e4m3fn),
+        "odd_softmax": gradients(pk.softmax, array(4096, 50257)),
         "wide_rms_norm": gradients(pk.rms_norm, array(8192, 16384), array(16384)),
         "wide_layer_norm": gradients(pk.layer_norm, array(8192, 16384), *[array(16384)] * 2),
         "memory_bound": gradients(memory_bound, array(8, 32, 32, 2048), array(1024)),

@@ -103,7 +103,9 @@ def paged_attention(
     Args:
       q: `[tokens, heads, head_dim]`: the rows' queries end to end, perhaps with padding after them.
       k_pages, v_pages: `[count, page_size, kv_heads, head_dim]`. Unused pages, and the rest of a
-        row's last page, may hold anything, even NaN.
+        row's last page, may hold anything, even NaN. Both may be float8_e4m3fn, with no scales:
+        `new` entries then saturate at ±448, and the kernel needs Hopper and heads of a multiple
+        of 16.
       page_table: integers `[rows, most_pages]`, each row's pages in the order of its positions.
         Entries past a row's length are ignored.
       kv_lengths: integers `[rows]`, the keys of each row, those of its queries included.
@@ -122,7 +124,8 @@ def paged_attention(
             f"{op}: q must be [tokens, heads, head_dim] and the pages [count, page_size, kv_heads, "
             f"head_dim], not {q.shape} and {k_pages.shape}"
         )
-    check_same_float_dtype(op, q=q, k_pages=k_pages, v_pages=v_pages)
+    in_fp8 = k_pages.dtype == v_pages.dtype == jnp.float8_e4m3fn != q.dtype
+    check_same_float_dtype(op, q=q, **{} if in_fp8 else {"k_pages": k_pages, "v_pages": v_pages})
     check_shape(op, "v", v_pages, k_pages.shape)
     arguments.check_groups(op, q, k_pages, v_pages)
     table = jnp.asarray(page_table)
@@ -143,11 +146,11 @@ def paged_attention(
         obstacle = _obstacle(q, pages[0], scoring.scale)
         if page_size % PAGE_MULTIPLE:
             obstacle = f"the kernel takes pages of a multiple of {PAGE_MULTIPLE}, not {page_size}"
-        if head_dim % 8:
-            obstacle = f"the kernel takes head sizes that are multiples of 8, not {head_dim}"
+        if head_dim % (whole := 16 if in_fp8 else 8):
+            obstacle = f"the kernel takes head sizes that are multiples of {whole}, not {head_dim}"
         run, plain = bind({"window": window}, select.paged, paged_reference.attend)
         design = "split-KV decoding" + " and flash attention for prompts" * (q_lengths is not None)
-        kernel = Kernel(run, design, obstacle, simulator_since=(0, 12))
+        kernel = Kernel(run, design, obstacle, hopper_only=in_fp8, simulator_since=(0, 12))
         main = {"q": q, "k_pages": pages[0], "page_table": table}
         results = dispatch(op, implementation, kernel, plain, (q, *pages, rows, scoring, new), main)
         return tuple(results) if new else results[0]

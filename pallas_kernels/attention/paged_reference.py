@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.paging import Rows
+from pallas_kernels.attention.paging import Rows, as_stored
 from pallas_kernels.attention.scoring import NO_SCORE, Scoring
 
 _QUERIES, _KEYS = 128, 256  # In each turn of the loops.
@@ -49,7 +49,9 @@ def attend(
 
 
 def _written(pages: jax.Array, places: tuple[jax.Array, jax.Array], new: jax.Array) -> jax.Array:
-    return pages.at[places].set(new, mode="drop", wrap_negative_indices=False)
+    return pages.at[places].set(
+        as_stored(new, pages.dtype), mode="drop", wrap_negative_indices=False
+    )
 
 
 def _attend_chunks(
@@ -86,7 +88,9 @@ def _attend_rows(
     def visit(turn: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         sums, row_max, total = state
         ids = page_table[:, turn * pages + jnp.arange(pages, dtype=jnp.int32)]
-        keys, values = (x[ids].reshape(len(q), size, kv_heads, head_dim) for x in (k, v))
+        keys, values = (
+            x[ids].astype(q.dtype).reshape(len(q), size, kv_heads, head_dim) for x in (k, v)
+        )
         key = (turn * size + jnp.arange(size, dtype=jnp.int32)).reshape(1, 1, 1, 1, size)
         visible = key <= last if window is None else (key <= last) & (key > last - window)
         # A weight of zero does not cancel a NaN, so what no query sees is cleared.
@@ -97,7 +101,7 @@ def _attend_rows(
         new_max = jnp.maximum(row_max, scores.max(axis=4, keepdims=True))
         weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         added = jnp.einsum(
-            "bhgqk,bkhd->bhgqd", weights.astype(v.dtype), values, preferred_element_type=wide
+            "bhgqk,bkhd->bhgqd", weights.astype(q.dtype), values, preferred_element_type=wide
         )
         return sums * rescale + added, new_max, total * rescale + weights.sum(4, keepdims=True)
 

@@ -7,6 +7,14 @@ import jax
 import jax.numpy as jnp
 
 
+def as_stored(entries: jax.Array, dtype: Any) -> jax.Array:
+    """Keys or values for pages of this dtype. fp8 has no scales, and saturates."""
+    if entries.dtype == dtype:
+        return entries
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(entries.astype(jnp.float32), -largest, largest).astype(dtype)
+
+
 class Chunks(NamedTuple):
     """Runs of one row's queries, each of which stands at the last positions of its `kv_len` keys.
 

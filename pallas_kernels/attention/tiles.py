@@ -52,6 +52,12 @@ def choose_forward_tiles(head_dim: int) -> ForwardTiles:
     return ForwardTiles(64, stages=2, q_stages=1)
 
 
+def choose_fp8_forward_tiles(head_dim: int) -> ForwardTiles:
+    """They leave room for a block of keys and one of values as they land."""
+    block_kv = choose_forward_tiles(head_dim).block_kv
+    return ForwardTiles(block_kv, stages=2 if head_dim <= 192 else 1, q_stages=1 + (head_dim <= 64))
+
+
 def backward_launches(head_dim: int) -> tuple[Wanted, ...]:
     """The registers hold 256 columns of gradients."""
     return ("q", "kv") if head_dim <= 128 else ("q", "k", "v")
@@ -72,6 +78,10 @@ def choose_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> De
     """`rows` counts the batch's K/V heads. Up to heads of 128, two thread blocks fit on an SM."""
     block_kv = 128 if head_dim <= 64 else 64
     return DecodeTiles(block_kv, 2, max(1, min(sms // rows, cdiv(capacity, 128), 32)))
+
+
+def choose_fp8_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:
+    return choose_decode_tiles(rows, capacity, head_dim, sms)
 
 
 def choose_portable_forward_tiles(

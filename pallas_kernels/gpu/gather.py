@@ -8,11 +8,9 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, take
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, SWIZZLED, Index, Ref, Tile, take
 from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.target import Target
-
-_SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, PANEL)), plgpu.SwizzleTransform(128)))
 
 
 def row_tile(target: Target) -> Registers:
@@ -24,7 +22,7 @@ def gather(source: Ref, rows: jax.Array, column: Index, tile: Tile, target: Targ
     """Starts copying `source[0, rows, column:]`, with zeros for what is out of bounds."""
     width = tile.mma.shape[1]
 
-    @plgpu.inline_mgpu(arg_types=(_SWIZZLED, ptx.READ_ONLY, row_tile(target).layout, ptx.SCALAR))
+    @plgpu.inline_mgpu(arg_types=(SWIZZLED, ptx.READ_ONLY, row_tile(target).layout, ptx.SCALAR))
     def copy(_: Any, smem: ptx.Value, gmem: ptx.Value, rows: ptx.Array, column: ptx.Int) -> None:
         # Blocks of 8 rows by 128 bytes lie side by side. The row permutes its 16-byte chunks.
         row, chunk, pitch = ptx.thread() >> 3 & 15, ptx.thread() & 7, 2 * width

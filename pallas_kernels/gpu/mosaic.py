@@ -33,6 +33,8 @@ MMA_ROWS = 64  # One wgmma instruction always computes this many rows.
 FOLDED = 8  # Every thread of a row holds two of each 8 columns.
 PANEL = 64  # 16-bit values in one 128-byte swizzled row.
 TMA_ALIGNMENT = 8  # TMA needs rows of 16-bit values to start every 16 bytes.
+# How inline code takes the `mma` view of a 16-bit `Tile`.
+SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, PANEL)), plgpu.SwizzleTransform(128)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -231,6 +233,11 @@ def keep_order(target: Target) -> None:
 def block_barrier() -> None:
     """Waits for every thread of the thread block. The simulator has no such barrier."""
     plgpu.inline_mgpu()(lambda _: ptx.block_barrier())()
+
+
+def warpgroup_barrier(target: Target) -> None:
+    if not target.interpret:
+        plgpu.inline_mgpu()(lambda _: ptx.warpgroup_barrier())()
 
 
 def commit_global(target: Target) -> None:

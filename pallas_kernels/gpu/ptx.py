@@ -128,6 +128,16 @@ def joined(registers: Sequence[Value]) -> Value:
     return mgpu.utils.vector_concat(registers)
 
 
+def parts(register: Value, count: int) -> list[Value]:
+    """The converse of `joined`."""
+    if count == 1:
+        return [register]
+    size = ir.VectorType(register.type).shape[0] // count
+    return [
+        mgpu.utils.vector_slice(register, slice(i * size, (i + 1) * size)) for i in range(count)
+    ]
+
+
 def elements(register: Value) -> list[Value]:
     return [vector.extract(register, [], [i]) for i in range(ir.VectorType(register.type).shape[0])]
 

@@ -20,6 +20,8 @@ from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, filled, spread, take
 from pallas_kernels.target import Target
 
+type _Place = tuple[ptx.Value, ptx.Value]
+
 
 def widest_vector(width: int, itemsize: int) -> int:
     """How many values of a row one aligned access of up to 16 bytes can hold."""
@@ -37,6 +39,7 @@ class Registers:
     streams: bool = False  # Its accesses are marked evict-first.
     ordered: bool = False  # Its loads stay where they are written, and may see the kernel's stores.
     stack: int = 1  # Rows that each thread has a part in.
+    aligned: bool = True  # Otherwise each value of a vector is accessed, and skipped, by itself.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -82,9 +85,14 @@ class Registers:
 
     def swap_neighbours(self, values: jax.Array) -> jax.Array:
         """Exchanges columns 0 and 1, 2 and 3, and so on. The vectors must be of an even size."""
+        return self.permuted(values, [i ^ 1 for i in range(self.vector)])
+
+    def permuted(self, values: jax.Array, order: list[int]) -> jax.Array:
+        """Gives each vector's values this order."""
         if self.target.interpret:
-            return values.reshape(-1, 2)[:, ::-1].reshape(self.shape)
-        return self._shuffled(values, self.layout, [i ^ 1 for i in range(self.vector)])
+            columns = jnp.unstack(values.reshape(-1, self.vector), axis=1)
+            return jnp.stack([columns[i] for i in order], axis=1).reshape(self.shape)
+        return self._shuffled(values, self.layout, order)
 
     def transpose(self, values: jax.Array) -> jax.Array:
         """Each thread transposes what it holds, which must be a stack of single vectors."""
@@ -146,11 +154,11 @@ class Registers:
             return_type=plgpu.ShapeDtypeStruct(self.shape, ref.dtype, layout=self.layout),
         )
         def read(_: Any, memory: ptx.Value, *indices: ptx.Array) -> Any:
-            filler = np.full(self.vector, fill, ref.dtype)
+            filler = np.full(self.vector if self.aligned else 1, fill, ref.dtype)
             caching = "cs" if self.streams else "weak" if self.ordered else "nc"
             loaded = [
-                ptx.read(*place, filler, caching, self.ordered)
-                for place in _places(memory, indices)
+                ptx.joined([ptx.read(*place, filler, caching, self.ordered) for place in vector])
+                for vector in self._accesses(memory, indices)
             ]
             return ptx.array(loaded, self.layout, self.shape, ref.dtype)
 
@@ -160,17 +168,21 @@ class Registers:
         """The converse of `load`. Vectors out of bounds are dropped."""
         arrays, value = self._arrays(indices), value.astype(ref.dtype)
         if self.target.interpret:
-            ref[...] = ref[...].at[self._every_index(arrays)].set(value, mode="drop")
+            ref[...] = (
+                ref[...]
+                .at[self._every_index(arrays)]
+                .set(value, mode="drop", wrap_negative_indices=False)
+            )
             return
 
         @plgpu.inline_mgpu(
             arg_types=(plgpu.RefType(), self.layout, *[self.starts.layout] * len(arrays))
         )
         def write(_: Any, memory: ptx.Value, value: Any, *indices: ptx.Array) -> None:
-            for place, register in zip(
-                _places(memory, indices), ptx.registers(value).flat, strict=True
-            ):
-                ptx.write(*place, register, "cs" if self.streams else "wb")
+            vectors = zip(self._accesses(memory, indices), ptx.registers(value).flat, strict=True)
+            for places, register in vectors:
+                for place, part in zip(places, ptx.parts(register, len(places)), strict=True):
+                    ptx.write(*place, part, "cs" if self.streams else "wb")
 
         write(ref, value, *arrays)
 
@@ -197,6 +209,12 @@ class Registers:
 
         return shuffle(values)
 
+    def _accesses(self, memory: ptx.Value, indices: Sequence[ptx.Array]) -> list[Sequence[_Place]]:
+        """For each of a thread's vectors, the places at which it is read or written."""
+        *leading, last = indices
+        columns = [last] if self.aligned else [last + i for i in range(self.vector)]
+        return list(zip(*(_places(memory, [*leading, each]) for each in columns), strict=True))
+
     def _arrays(self, indices: Sequence[Index]) -> list[jax.Array]:
         return [jnp.asarray(i) if jnp.ndim(i) else self.starts.full(i, jnp.int32) for i in indices]
 
@@ -205,9 +223,7 @@ class Registers:
         return *leading, last + self.iota(1) % self.vector
 
 
-def _places(
-    memory: ptx.Value, indices: Sequence[ptx.Array]
-) -> Iterator[tuple[ptx.Value, ptx.Value]]:
+def _places(memory: ptx.Value, indices: Sequence[ptx.Array]) -> Iterator[_Place]:
     """For each of a thread's vectors, its address and whether it is in bounds."""
     for registers in zip(*(ptx.registers(index).flat for index in indices), strict=True):
         place = list(map(ptx.word, registers))

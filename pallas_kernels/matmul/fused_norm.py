@@ -1,7 +1,8 @@
 """A norm and a matmul as one op.
 
-A single row takes one kernel. The backward pass recomputes the norm. Its arrays, `affine`, are a
-scale for RMSNorm, or a scale and a bias for LayerNorm.
+A single row takes one kernel, and rows that are quantized share that kernel with their norm. The
+backward pass recomputes the norm. Its arrays, `affine`, are a scale for RMSNorm, or a scale and a
+bias for LayerNorm.
 """
 
 import dataclasses
@@ -34,6 +35,8 @@ def kernel(matmul: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = F
     def run(problem: Problem, *affine: jax.Array, target: Target) -> _Arrays:
         if gemv_tiles.suits(problem):
             results = gemv.solve(problem, *affine, eps=eps, reader=reader, target=target)
+        elif problem.quantizes_a:
+            results = matmul.run(problem, affine=affine, eps=eps, target=target)
         else:
             results = matmul.run(with_norm(problem, affine, target), target=target)
         return *results, *[problem.a] * keeps

@@ -104,6 +104,7 @@ def quant_matmul(
     *,
     out_dtype: DTypeLike | None = None,
     norm: Norm | None = None,
+    quantize_x: bool = False,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """Returns `activation(x @ dequantize(w) + bias) + residual`, of shape `[..., N]`.
@@ -115,6 +116,8 @@ def quant_matmul(
       x: `[..., K]`, in `w.dtype`. If it is quantized too, with `axis=-1`, the tensor cores
         multiply the codes: fp8 by fp8, or any mix of 4-bit and symmetric 8-bit integers.
       w: `[K, N]`, from `quantize`.
+      quantize_x: rounds a dense `x`, after any `norm`, to the codes that `w` has, which must be fp8
+        or symmetric int8. Each row has its own scale. The gradient ignores that rounding.
     """
     op = "quant_matmul"
     if not isinstance(w, Quantized):
@@ -131,11 +134,14 @@ def quant_matmul(
     _check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual)
     if norm is not None and isinstance(x, Quantized):
         raise TypeError(f"{op}: norm needs an x that is not quantized")
+    if quantize_x:
+        _check_roundable(op, x, w)
     affine, eps = _checked_norm(op, norm, x.shape[-1])
 
     def multiply(x: Any, w: Quantized, bias: Any, residual: Any, affine: Any) -> jax.Array:
         rows, residual = jax.tree.map(_one_matrix, (x, residual))
-        problem = Problem(rows, (Output((w,), bias, residual, activation=activation),), out_dtype)
+        output = Output((w,), bias, residual, activation=activation)
+        problem = Problem(rows, (output,), out_dtype, quantizes_a=quantize_x)
         [result] = solve(op, implementation, problem, {"x": x, "w": w}, affine, eps)
         return result.reshape(*x.shape[:-1], n)
 
@@ -161,24 +167,33 @@ def gated_matmul(
     norm: Norm | None = None,
     keep: bool = False,
     fp8: bool = False,
+    quantize_x: bool = False,
     implementation: Implementation = "auto",
 ) -> Any:
     """Returns `activation(x @ w_gate) * (x @ w_up)`: SwiGLU with "silu", GeGLU with "gelu".
 
     `x` is `[..., K]`, and the weights `[K, N]`, or `[N, K]` with `transpose_w`. Dtypes,
     precision, padding, `norm` and `fp8` are as in `matmul`. The weights may be quantized, both
-    alike. `keep` returns `(result, x)`, for a skip connection around a `norm`: see `rms_norm`.
+    alike, and `quantize_x` is then as in `quant_matmul`. `keep` returns `(result, x)`, for a skip
+    connection around a `norm`: see `rms_norm`.
     """
     check_same_float_dtype("gated_matmul", x=x, w_gate=w_gate, w_up=w_up)
     n = _shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
     check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
-    _check_alike("gated_matmul", x, [w_gate, w_up], fp8)
+    _check_alike("gated_matmul", x, [w_gate, w_up], fp8, quantize_x)
     check_activation("gated_matmul", activation)
     affine, eps = _checked_norm("gated_matmul", norm, x.shape[-1])
 
     def multiply(x: jax.Array, w_gate: Any, w_up: Any, affine: Any) -> Any:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
-        problem = Problem(_one_matrix(x), (output,), x.dtype, transpose_b=transpose_w, fp8=fp8)
+        problem = Problem(
+            _one_matrix(x),
+            (output,),
+            x.dtype,
+            transpose_b=transpose_w,
+            fp8=fp8,
+            quantizes_a=quantize_x,
+        )
         named = {"x": x, "w": w_gate}
         results = solve("gated_matmul", implementation, problem, named, affine, eps, keep)
         result = results[0].reshape(*x.shape[:-1], n)
@@ -199,14 +214,16 @@ def qkv_projection(
     norm: Norm | None = None,
     keep: bool = False,
     fp8: bool = False,
+    quantize_x: bool = False,
     implementation: Implementation = "auto",
 ) -> tuple[jax.Array, ...]:
     """Returns q, k and v, each `[batch, seq, heads, head_dim]`, from one kernel.
 
     Whole heads of 32, 64 or 128 are rotated in the kernel's epilogue, so that RoPE costs no pass
     over memory; anything else is rotated afterwards by `rotate_qk`. Dtypes, precision,
-    padding, `norm` and `fp8` are as in `matmul`. The weights may be quantized, all alike; past 64
-    rows, RoPE then takes a pass of its own.
+    padding, `norm` and `fp8` are as in `matmul`. The weights may be quantized, all alike, and
+    `quantize_x` is then as in `quant_matmul`. Without it, past 64 rows, their RoPE takes a pass of
+    its own.
 
     Args:
       x: `[batch, seq, K]`.
@@ -220,7 +237,7 @@ def qkv_projection(
         raise ValueError(f"{op}: give three weights and three biases, for q, k and v")
     named = dict(zip(_QKV, weights, strict=True))
     check_same_float_dtype(op, x=x, **named)
-    _check_alike(op, x, weights, fp8)
+    _check_alike(op, x, weights, fp8, quantize_x)
     if rope is not None:
         rope = checked_rope(op, rope, x.shape[:-1], head_dim)
     for (name, w), bias in zip(named.items(), biases, strict=True):
@@ -241,7 +258,14 @@ def qkv_projection(
             Output((_stack(w),), bias, rope=None if name == "wv" else tables)
             for (name, w), bias in zip(named.items(), biases, strict=True)
         )
-        problem = Problem(_one_matrix(x), outputs, x.dtype, transpose_b=transpose_w, fp8=fp8)
+        problem = Problem(
+            _one_matrix(x),
+            outputs,
+            x.dtype,
+            transpose_b=transpose_w,
+            fp8=fp8,
+            quantizes_a=quantize_x,
+        )
         results = solve(op, implementation, problem, {"x": x, **named}, affine, eps, keep)
         q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results[:3])
         if rope is not None and tables is None:
@@ -289,7 +313,7 @@ def _shared_width(op: str, name: str, w: Any, x: Any, transposed: bool) -> int:
     return _width(op, name, w, x.shape[-1], transposed)
 
 
-def _check_alike(op: str, x: Any, weights: Sequence[Any], fp8: bool) -> None:
+def _check_alike(op: str, x: Any, weights: Sequence[Any], fp8: bool, quantize_x: bool) -> None:
     def scheme(w: Any) -> Any:
         return isinstance(w, Quantized) and (w.bits, w.group_size, w.zero_points is None)
 
@@ -299,6 +323,15 @@ def _check_alike(op: str, x: Any, weights: Sequence[Any], fp8: bool) -> None:
         raise TypeError(f"{op}: the weights must all be dense, or all be quantized alike")
     if fp8 and isinstance(weights[0], Quantized):
         raise TypeError(f"{op}: fp8 needs weights that are not quantized")
+    if quantize_x:
+        _check_roundable(op, x, weights[0])
+
+
+def _check_roundable(op: str, x: Any, w: Any) -> None:
+    if isinstance(x, Quantized):
+        raise TypeError(f"{op}: x is quantized already, so leave out quantize_x")
+    if not (isinstance(w, Quantized) and w.bits in (8, "fp8") and w.zero_points is None):
+        raise TypeError(f"{op}: quantize_x needs weights in fp8, or in int8 with no zero points")
 
 
 def _check_epilogue(

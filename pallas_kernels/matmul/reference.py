@@ -1,5 +1,7 @@
 """The dense matmuls in plain XLA."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -31,8 +33,12 @@ def _result(problem: Problem, output: Output) -> jax.Array:
             return fp8_reference.product(problem.a[0], matrix)[None]
         return jnp.einsum(f"{left},{right}->bmn", problem.a, w, preferred_element_type=wider)
 
-    y, *ups = map(multiply, output.weights)
-    y = y.astype(jnp.promote_types(wider, jnp.float32))
+    return finished(output, problem.out_dtype, *map(multiply, output.weights))
+
+
+def finished(output: Output, dtype: Any, y: jax.Array, *ups: jax.Array) -> jax.Array:
+    """The epilogue, from the output's matmuls."""
+    y = y.astype(jnp.promote_types(y.dtype, jnp.float32))
     if output.bias is not None:
         y += output.bias
     if output.activation:
@@ -43,4 +49,4 @@ def _result(problem: Problem, output: Output) -> jax.Array:
         y = rotate_heads(y, output.rope)
     if output.residual is not None:
         y += output.residual
-    return y.astype(problem.out_dtype)
+    return y.astype(dtype)

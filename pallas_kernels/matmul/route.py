@@ -38,16 +38,16 @@ def solve(
     With `keep`, `problem.a` is a last result.
     """
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
-    kernel = quant_select.kernel(problem) if packed else _dense_kernel(problem)
+    fits = bool(affine) and problem.k <= MAX_WIDTH  # The norm can join the matmul.
     plain: Any = quant_reference.solve if packed else reference.solve
     if problem.fp8:
-        kernel = fp8.kernel(problem, eps, keeps=False)
-    elif gemv_tiles.suits(problem):
-        kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
-    if affine and not kernel.obstacle and problem.k <= MAX_WIDTH:
-        if problem.fp8:
-            kernel = fp8.kernel(problem, eps, keep)
-        else:
+        kernel = fp8.kernel(problem, eps, keep and fits)
+    else:
+        kernel = quant_select.kernel(problem) if packed else _dense_kernel(problem)
+        if gemv_tiles.suits(problem):
+            kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
+    if fits and (problem.fp8 or not kernel.obstacle):
+        if not problem.fp8:
             kernel = fused_norm.kernel(kernel, Packed if packed else Dense, eps, keep)
         plain = functools.partial(fused_norm.reference, plain, eps, keeps=keep)
         return dispatch(op, implementation, kernel, plain, (problem, *affine), named)

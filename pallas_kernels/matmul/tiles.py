@@ -72,14 +72,14 @@ def choose_tiles(problem: Problem, sms: int, may_split: bool = True, widest: int
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     """For the tuner: the heuristic's choice, its runners-up, and other orders of work."""
     first, *others = _ranked(problem, target.sms, True, 256)
-    unsplit = [tiles for tiles in others if tiles.splits == 1][:2]
+    unsplit = [tiles for tiles in (first, *others) if tiles.splits == 1][:4]
     for tiles in first, *others[:3], *unsplit:
         yield tiles
         if problem.m > BLOCK_ROWS:
             yield dataclasses.replace(tiles, cluster=3 - tiles.cluster)
-    for band in 4, 8, 16, 32:
-        if problem.m > min(band, first.band) * BLOCK_ROWS:
-            yield dataclasses.replace(first, band=band)
+    for tiles, band in itertools.product((first, unsplit[0]), (4, 8, 16, 32)):
+        if problem.m > min(band, tiles.band) * BLOCK_ROWS:
+            yield dataclasses.replace(tiles, band=band)
 
 
 def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Tiles]:
@@ -94,13 +94,12 @@ def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Ti
         return min(free // (128 * (BLOCK_ROWS + n * weights)), 8)
 
     def time(n: int, splits: int) -> float:
-        steps = cdiv(problem.k, k * splits) + (_STORE_STEPS if splits == 1 else _WIDE_STORE_STEPS)
-        summing = _SUM_STEPS + 4 * splits * problem.m * problem.widths[0] / _SUM_BYTES_PER_STEP
-        return waves(n, splits) * steps * _TILE_TIME[n * weights] + (summing if splits > 1 else 0)
+        steps = cdiv(problem.k, k * splits)
+        return time_of(problem, waves(n, splits), steps, _TILE_TIME[n * weights], splits)
 
     narrowest = 128 if problem.fp8 else problem.head_dim  # Whole blocks, or whole heads.
     widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and narrowest <= n <= widest]
-    most = min(problem.k // 512, max(sms, 32)) if may_split and problem.is_plain else 1
+    most = min(problem.k // 512, max(sms, 32)) if may_split and problem.may_split else 1
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
 
     def tiles(n: int, splits: int) -> Tiles:
@@ -109,6 +108,14 @@ def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Ti
         return Tiles(n, stages(n), 2 if paired else 1, 4 if b_stays else 16, splits, k)
 
     return [tiles(*option) for option in sorted(options, key=lambda option: time(*option))]
+
+
+def time_of(problem: Problem, waves: int, steps: int, step_time: float, splits: int) -> float:
+    """In steps of the main loop at the widest tile."""
+    if splits == 1:
+        return waves * (steps + _STORE_STEPS) * step_time
+    summing = _SUM_STEPS + 4 * splits * problem.m * sum(problem.widths) / _SUM_BYTES_PER_STEP
+    return waves * (steps + _WIDE_STORE_STEPS) * step_time + summing
 
 
 def row_time(steps: int, n: int) -> float:

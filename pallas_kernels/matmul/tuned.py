@@ -63,7 +63,7 @@ def tiles_for[T](
     for path in users_path(target), SHIPPED / _file_name(target):
         if (entry := read(path).get(key)) is not None:
             for tiles in candidates(problem, target):
-                if as_entry(tiles) == entry:
+                if _is_entry(tiles, entry):
                     return tiles
             warnings.warn(f"ignoring {key!r} in {path}: it cannot take {entry}", stacklevel=1)
     return next(iter(candidates(problem, target)))
@@ -71,6 +71,12 @@ def tiles_for[T](
 
 def as_entry(tiles: Any) -> dict[str, int]:
     return {name: value for name, value in vars(tiles).items() if isinstance(value, int)}
+
+
+def _is_entry(tiles: Any, entry: Any) -> bool:
+    """An entry may be older than a field, and then has its default."""
+    defaults = {f.name: f.default for f in dataclasses.fields(tiles) if isinstance(f.default, int)}
+    return isinstance(entry, dict) and as_entry(tiles) == defaults | entry
 
 
 def users_path(target: Target) -> Path:

@@ -49,10 +49,7 @@ def normalize(
         for ref in sums:
             y += added
             rows.store(ref, y)
-        y = y.astype(jnp.float32)
-        if options.center:
-            y = rows.centered(y)
-        y *= tile.per_row(lax.rsqrt(rows.mean(y * y) + options.eps)) * gain
+        y = normalized(y.astype(jnp.float32), gain, rows, options.eps, options.center)
         if bias is not None:
             y += rows.per_column(bias)
         if options.adds_after:
@@ -69,6 +66,12 @@ def normalize(
     )
     results = tuple(kernel(x, scale, bias, residual, rotation.widened(rope, options)))
     return (*results, x) if options.keeps else results
+
+
+def normalized(y: jax.Array, gain: jax.Array, rows: Rows, eps: float, center: bool) -> jax.Array:
+    """Of float32 rows in registers, before any bias."""
+    y = rows.centered(y) if center else y
+    return y * (rows.tile.per_row(lax.rsqrt(rows.mean(y * y) + eps)) * gain)
 
 
 def normalize_and_save(

@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.quant.quantized import MANTISSA_BITS, Bits, code_dtype
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 
-_RANGE = {4: (-8, 7), 8: (-128, 127), "fp8": (-448, 448), "fp4": (-6, 6)}
+RANGE = {4: (-8, 7), 8: (-128, 127), "fp8": (-448, 448), "fp4": (-6, 6)}
+LEAST_SCALE = 1e-30
 
 
 class Grid(NamedTuple):
@@ -22,7 +23,7 @@ class Grid(NamedTuple):
         codes = values / self.scales
         if bits not in MANTISSA_BITS:
             codes = jnp.round(codes) + self.zero_points
-        return jnp.clip(codes, *_RANGE[bits]).astype(code_dtype(bits))
+        return jnp.clip(codes, *RANGE[bits]).astype(code_dtype(bits))
 
     def decode(self, codes: jax.Array) -> jax.Array:
         return (codes.astype(jnp.float32) - self.zero_points) * self.scales
@@ -39,7 +40,7 @@ def in_groups(rows: jax.Array, group_size: int | None) -> jax.Array:
 
 def covering(groups: jax.Array, bits: Bits, symmetric: bool, dtype: DTypeLike) -> Grid:
     """The finest grid that reaches every value to within half a step, with scales in `dtype`."""
-    first, last = _RANGE[bits]
+    first, last = RANGE[bits]
     low = groups.min(axis=-1, keepdims=True, initial=0)
     high = groups.max(axis=-1, keepdims=True, initial=0)
     larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
@@ -53,7 +54,7 @@ def covering(groups: jax.Array, bits: Bits, symmetric: bool, dtype: DTypeLike) -
     else:
         step = larger / last
     # A group of zeros, or one whose scale underflows, must not divide by zero.
-    least = max(float(jnp.finfo(dtype).smallest_subnormal), 1e-30)
+    least = max(float(jnp.finfo(dtype).smallest_subnormal), LEAST_SCALE)
     scales = _rounded_up(jnp.maximum(step, least), dtype)
     if not symmetric:
         return Grid(scales, jnp.clip(first - jnp.round(low / scales), first, last))

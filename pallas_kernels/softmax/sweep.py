@@ -3,6 +3,9 @@
 Rows that fit in registers are read once. Longer ones are read twice, in chunks. So that the L2
 cache serves much of the second reading, few rows are under way at a time, that reading runs
 backwards, and its accesses are the first to be evicted.
+
+If long rows start at no multiple of 16 bytes, the chunks cover the aligned middle of each, and its
+two ends are read value by value.
 """
 
 import dataclasses
@@ -15,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, div, grid_index, load_global
+from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, div, grid_index, load_global, mod
 from pallas_kernels.gpu.registers import Registers, widest_vector
 from pallas_kernels.gpu.rows import Rows, choose_registers
 from pallas_kernels.shapes import cdiv, pad_to_multiple
@@ -41,6 +44,18 @@ class Pass:
     write: Callable[..., jax.Array] | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Chunk(Rows):
+    """Its vectors from column `end` on are out of bounds."""
+
+    end: Index = 0
+
+    @property
+    def column(self) -> jax.Array:
+        column = super().column
+        return jnp.where(column < self.end, column, self.width)
+
+
 def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[Any, Arrays]:
     """Returns the result, or None, and the sums. Inputs are `[rows, width]`, `given` `[rows]`."""
     (count, width), dtype = inputs[0].shape, inputs[0].dtype
@@ -57,20 +72,32 @@ def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[An
             fills = zip(inputs, (-jnp.inf, 0), strict=False)
             return [rows.load(ref, fill).astype(jnp.float32) for ref, fill in fills]
 
-        whole = Rows(tile, width, (), first)
-        held = load(whole) if chunks == 1 else None
+        middle: tuple[Index, Index] = 0, width
+        held = [Rows(tile, width, (), first)] if chunks == 1 else []
+        if width % tile.vector:
+            start = -mod(first, tile.vector) * width & tile.vector - 1
+            middle = start, width - mod(width - start, tile.vector)
+            edge = dataclasses.replace(tile, vectors=1, aligned=False)
+            held = [Rows(edge, width, (), first, at) for at in (start - edge.shape[1], middle[1])]
+        loaded = list(map(load, held))
 
         def repeat(step: Callable[..., Any], carry: Any, again: bool) -> Any:
             def one(index: Index, carry: Any) -> Any:
-                start = (chunks - 1 - index if again else index) * tile.shape[1]
-                rows = Rows(dataclasses.replace(tile, streams=again), width, (), first, start)
+                start = middle[0] + (chunks - 1 - index if again else index) * tile.shape[1]
+                place = dataclasses.replace(tile, streams=again), width, (), first, start
+                rows = _Chunk(*place, middle[1]) if held else Rows(*place)
                 return step(rows, load(rows), carry)
 
-            return step(whole, held, carry) if held else lax.fori_loop(0, chunks, one, carry)
+            carry = lax.fori_loop(0, chunks, one, carry) if chunks > 1 else carry
+            for rows, own in zip(held, loaded, strict=True):
+                carry = step(rows, own, carry)
+            return carry
 
         sums = [mosaic.filled((height,), value, per_row) for value in work.start]
         if reduce := work.reduce:
-            sums = repeat(lambda _, x, sums: list(reduce(tile, sums, given, x)), sums, False)
+            sums = repeat(
+                lambda rows, x, sums: list(reduce(rows.tile, sums, given, x)), sums, False
+            )
         for ref, values in zip(kept, sums, strict=True):
             mosaic.store_global(ref.at[own], values)
         if write := work.write:
@@ -98,6 +125,8 @@ def _choose(work: Pass, inputs: Arrays, target: Target) -> tuple[Registers, int]
     vector = widest_vector(width, itemsize)
     if width * len(inputs) <= _MOST_HELD // (1 if vector > 1 else 2):
         return choose_registers(count, width, vector, target), count
+    # Under `vmap`, each array of a stack must still start at a multiple of a vector.
+    vector = widest_vector(count * width, itemsize)
     if not (work.reduce and work.write):
         return Registers(THREADS, (64 if work.write else 32) // vector, vector, target), count
     # Few thread blocks keep the memory busy only with long chunks and whole vectors.

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.support import assert_parity, full, normals, runs_attention
+from tests.support import KERNEL, assert_parity, full, hopper_only, normals, runs_attention
+
+FP8 = jnp.float8_e4m3fn
 
 
 def paged(rows, padding, heads, kv_heads, head_dim, page_size=64, dtype=jnp.bfloat16):
@@ -86,6 +88,51 @@ def test_one_query_for_each_row(lengths, sizes, window):
     (*operands, _, new), _, after = paged([(1, length) for length in lengths], 0, *sizes)
     _, pages = assert_parity(functools.partial(step, window=window), *operands, None, new)
     assert_written(pages, after)
+
+
+@pytest.mark.sample(1)
+@hopper_only
+@runs_attention
+@pytest.mark.parametrize(
+    ("case", "window"),
+    [
+        (([(70, 330), (1, 300)], 0, 2, 2, 96, 128, jnp.float16), 100),
+        (([(1, 200), (5, 133)], 3, 2, 1, 64), None),
+        (([(5, 66), (1, 3)], 0, 1, 1, 256), None),
+        full((MIXED, 0, 4, 2, 192), None),
+        full((SERVING, 77, 32, 8, 128), None),
+        full((SERVING, 0, 32, 8, 64), 500),
+        full(([(1, 3000), (1, 64)], 0, 32, 8, 128), None),
+    ],
+    ids=lambda case: str(case[1:5] if isinstance(case, tuple) else case),
+)
+def test_pages_in_fp8(case, window):
+    (q, *pages, table, kv_lengths, q_lengths, new), _, after = paged(*case)
+    codes = [np.asarray(each).astype(FP8).view(np.uint8) for each in pages]
+
+    def in_fp8(q, codes, new):  # As bytes, the pages stay fp8 for the float32 reference too.
+        k, v = (jax.lax.bitcast_convert_type(each, FP8) for each in codes)
+        lengths = kv_lengths, None if q_lengths.max() == 1 else q_lengths
+        out, pages = step(q, k, v, table, *lengths, new, window=window)
+        return out, [each.astype(q.dtype) for each in pages]
+
+    assert_written(assert_parity(in_fp8, q, codes, new)[1], after.astype(FP8))
+
+
+@pytest.mark.sample(1)
+@hopper_only
+@runs_attention
+@pytest.mark.parametrize("implementation", [KERNEL, "xla"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_fp8_pages_hold_every_code_exactly_and_saturate(dtype, implementation):
+    values = np.arange(256, dtype=np.uint8).view(FP8).astype(np.float32).reshape(4, 1, 64)
+    values[[1, 3], 0, 63] = 1000, -60_000  # In place of the NaNs.
+    pages, new = jnp.zeros((4, 64, 1, 64), FP8), jnp.asarray(values, dtype)
+    rows = np.arange(4)[:, None], np.ones(4, np.int32)
+    out, *_ = pk.paged_attention(
+        new * 0, pages, pages, *rows, new=(new, new), implementation=implementation
+    )
+    np.testing.assert_array_equal(np.float32(out), values.clip(-448, 448))
 
 
 @pytest.mark.slow

@@ -112,6 +112,20 @@ def test_epilogue(m, out_dtype):
 
 @pytest.mark.sample(1)
 @unpacks_in_registers
+@pytest.mark.parametrize("scheme", ["int4", "int8", None])
+def test_the_epilogue_after_shares_of_k(scheme):
+    k, n = (14336, 4096) if ON_GPU else (2200, 72)
+    x, dense, bias, residual = normals((1, 70, k), (k, n), (n,), (1, 70, n))
+    w, op = (quantized((k, n), scheme), pk.quant_matmul) if scheme else (dense, pk.matmul)
+
+    def product(x, w, bias, residual):
+        return op(x, w, bias, "gelu", residual)
+
+    assert_parity(product, x, w, bias, residual)
+
+
+@pytest.mark.sample(1)
+@unpacks_in_registers
 @pytest.mark.parametrize("m", [2, 70, full(32), full(64), full(2000)])
 def test_gated(m):
     shape = (4096, 14336) if ON_GPU else (256, 136)
@@ -140,6 +154,7 @@ def test_qkv_projection(seq, head_dim):
     ("kernel", "m", "tiles"),
     [
         (sm90_decode, 8, Tiles(8, 128, stages=2, x_stages=2, x_panels=4, splits=2, teams=2)),
+        (sm90_decode, 8, Tiles(8, 128, stages=2, x_stages=2, x_panels=4, splits=2, alone=True)),
         (sm90_prefill, 300, Tiles(256, 128, stages=2, x_stages=3, x_panels=1)),
     ],
 )

@@ -15,7 +15,10 @@ SHAPES = pytest.mark.parametrize(
         ((2, 1), jnp.bfloat16),
         ((4096,), jnp.float16),
         ((2, 50_257), jnp.bfloat16),
+        ((8, 8_201), jnp.bfloat16),
+        ((4, 8_203), jnp.float32),
         ((13, 20_000), jnp.bfloat16),
+        full((1024, 50_257), jnp.bfloat16),
         full((4099, 128_256), jnp.bfloat16),
     ],
     ids=str,
@@ -64,6 +67,12 @@ def test_vmap_and_empty():
     assert_gradient_parity(jax.vmap(pk.softmax), *normals((2, 3, 77)))
     assert pk.softmax(jnp.zeros((0, 5)), implementation=KERNEL).shape == (0, 5)
     assert pk.cross_entropy(jnp.zeros((0, 5)), jnp.zeros(0, int), implementation=KERNEL) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [3, 8])
+def test_vmap_of_long_rows_that_start_anywhere(rows):
+    assert_gradient_parity(jax.vmap(pk.softmax), *normals((2, rows, 8_201)))
 
 
 @full_size

@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.common.cache import Locate
+from pallas_kernels.attention.paging import as_stored
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT, Index, Ref
 from pallas_kernels.gpu.registers import Registers
@@ -34,7 +35,7 @@ def append(
     def _() -> None:
         place = locate(position)
         for cache, value in zip(caches, values, strict=True):
-            tile.store(cache, *place, head, column, value=value)
+            tile.store(cache, *place, head, column, value=as_stored(value, cache.dtype))
         mosaic.commit_global(target)
 
 
@@ -55,7 +56,7 @@ def write_prompts(
     place = [starts.load(ref, token, fill=caches[0].shape[0]) for ref in places]
     values = [tile.load(ref, token, head, column) for ref in new]
     for cache, value in zip(caches, values, strict=True):
-        tile.store(cache, *place, head, column, value=value)
+        tile.store(cache, *place, head, column, value=as_stored(value, cache.dtype))
 
 
 def _heads_tile(new: Any, target: Target) -> Registers:

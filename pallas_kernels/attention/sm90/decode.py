@@ -4,8 +4,9 @@ Only the cache's bandwidth matters here. A thread block takes one K/V head, with
 heads of its group as the rows of a tile, and one split of that row's valid keys. See `split_kv`.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,10 +19,15 @@ from pallas_kernels.attention.common import split_kv
 from pallas_kernels.attention.common.cache import DecodingRows
 from pallas_kernels.attention.common.online_softmax import scale_rows
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.attention.sm90 import blocks
-from pallas_kernels.attention.tiles import PAGE_MULTIPLE, DecodeTiles, choose_decode_tiles
+from pallas_kernels.attention.sm90 import blocks, fp8_blocks
+from pallas_kernels.attention.tiles import (
+    PAGE_MULTIPLE,
+    DecodeTiles,
+    choose_decode_tiles,
+    choose_fp8_decode_tiles,
+)
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Ref, Tile, TileType, mod
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, TileType, mod
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import Window
 from pallas_kernels.shapes import cdiv
@@ -43,7 +49,9 @@ def decode(
 ) -> tuple[jax.Array, ...]:
     """See `split_kv.launch`. With `new`, the head size must be a multiple of 8."""
     head_dim, reach = q.shape[2], split_kv.reach(rows, k, window)
-    tiles = tiles or choose_decode_tiles(rows.count * k.shape[2], reach, head_dim, target.sms)
+    in_fp8 = k.dtype != q.dtype
+    choose = choose_fp8_decode_tiles if in_fp8 else choose_decode_tiles
+    tiles = tiles or choose(rows.count * k.shape[2], reach, head_dim, target.sms)
     panels, block_kv = cdiv(head_dim, PANEL), tiles.block_kv
     pieces = 1 if rows.page_table is None else block_kv // PAGE_MULTIPLE
 
@@ -62,14 +70,30 @@ def decode(
         def places_of(i: jax.Array) -> Any:
             return blocks.places_of(split.locate, split.start + i * block_kv, block_kv, pieces)
 
-        def fetch(source: Ref, smem: Tile, landed: Ref, i: jax.Array, places: Any) -> None:
-            slot = mod(i, tiles.stages)
+        def fetch(source: Ref, smem: Any, landed: Ref, i: jax.Array, places: Any) -> None:
+            slot, copy = mod(i, tiles.stages), fp8_blocks.fetch if in_fp8 else blocks.fetch_pieces
+            block = smem.at[slot] if in_fp8 else smem[slot]
             pl.when(i < split.visits)(
-                lambda: blocks.fetch_pieces(source, places, split.head, smem[slot], landed.at[slot])
+                lambda: copy(source, places, split.head, block, landed.at[slot])
             )
 
         fetch_k = functools.partial(fetch, k, k_smem, scratch["k_landed"])
         fetch_v = functools.partial(fetch, v, v_smem, scratch["v_landed"])
+
+        @contextlib.contextmanager
+        def taken(
+            smem: Any, landed: Ref, slot: Index, refill: Callable[[], None]
+        ) -> Iterator[Tile]:
+            """A slot is refilled once it is read. Keys and values in fp8 share one wide block."""
+            plgpu.barrier_wait(landed.at[slot])
+            if in_fp8:
+                fp8_blocks.widen(smem.at[slot], scratch["wide"], target)
+                refill()
+                yield scratch["wide"]
+                mosaic.warpgroup_barrier(target)  # Every warp's wgmma has read it.
+            else:
+                yield smem[slot]
+                refill()
 
         @pl.loop(0, tiles.stages)
         def _(i: jax.Array) -> None:
@@ -79,17 +103,16 @@ def decode(
         def visit(i: jax.Array, carry: tuple) -> tuple:
             sums, softmax = carry
             slot, position = mod(i, tiles.stages), split.start + i * block_kv
-            ahead = places_of(i + tiles.stages)  # The page table is read while the keys land.
-            plgpu.barrier_wait(scratch["k_landed"].at[slot])
-            [scores] = blocks.products((q_smem, k_smem[slot]))
-            fetch_k(i + tiles.stages, ahead)
+            ahead = i + tiles.stages, places_of(i + tiles.stages)  # Read while the keys land.
+            with taken(k_smem, scratch["k_landed"], slot, lambda: fetch_k(*ahead)) as keys:
+                [scores] = blocks.products((q_smem, keys))
             softmax, weights, rescale = split.update(softmax, scores, position)
-            plgpu.barrier_wait(scratch["v_landed"].at[slot])
-            valid = split.end - position
-            pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, v_smem[slot]))
-            sums = scale_rows(sums, rescale)
-            [sums] = blocks.add_products([sums], [(weights.astype(q.dtype), v_smem[slot])])
-            fetch_v(i + tiles.stages, ahead)
+            with taken(v_smem, scratch["v_landed"], slot, lambda: fetch_v(*ahead)) as values:
+                if not in_fp8:
+                    valid = split.end - position
+                    pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, values))
+                sums = scale_rows(sums, rescale)
+                [sums] = blocks.add_products([sums], [(weights.astype(q.dtype), values)])
             return sums, softmax
 
         plgpu.barrier_wait(scratch["q_landed"])
@@ -106,12 +129,15 @@ def decode(
             else:
                 Window(out, (*split.result, 0, 0)).store(whole, TALL.sums, target)
 
-    kv_type = TileType((tiles.stages, panels, block_kv, PANEL), q.dtype)
-    landed = plgpu.Barrier(num_arrivals=panels * pieces, num_barriers=tiles.stages)
+    kv_type: Any = TileType((tiles.stages, panels, block_kv, PANEL), q.dtype)
+    if in_fp8:
+        kv_type = plgpu.SMEM((tiles.stages, block_kv, panels * PANEL), k.dtype)
+    landed = plgpu.Barrier(num_arrivals=pieces * (in_fp8 or panels), num_barriers=tiles.stages)
     scratch = {
         "q_smem": TileType((panels, MMA_ROWS, PANEL), q.dtype),
         "k_smem": kv_type,
         "v_smem": kv_type,
+        **({"wide": TileType((panels, block_kv, PANEL), q.dtype)} if in_fp8 else {}),
         "q_landed": plgpu.Barrier(num_arrivals=panels),
         "k_landed": landed,
         "v_landed": landed,

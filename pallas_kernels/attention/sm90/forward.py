@@ -71,7 +71,7 @@ def attend(
     result_type = jax.ShapeDtypeStruct((batch, q_len, heads, v.shape[3]), q.dtype)
     out_type = result_type, [totals_type] * with_totals
     block = functools.partial(Block, tiles, schedule)
-    kernel = launch(block, "flash_attention", (k, v), out_type, schedule.workers, tiles, target)
+    kernel = launch(block, "flash_attention", (q, k, v), out_type, schedule.workers, tiles, target)
     block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
     q_rope = jax.tree.map(lambda table: pad_to_multiple(table, BLOCK_Q, 1), q_rope)
     out, log_totals = kernel(q, k, v, block_mask, BlockScoring.of(scoring, q_len, target), q_rope)
@@ -81,16 +81,19 @@ def attend(
 def launch(
     make_block: Callable[..., "Block"],
     name: str,
-    kv: tuple[jax.Array, jax.Array],
+    qkv: tuple[jax.Array, jax.Array, jax.Array],
     out_type: Any,
     workers: int,
     tiles: ForwardTiles,
     target: Target,
     pieces: int = 1,
     in_place: int = 0,
+    **more_scratch: Any,
 ) -> Callable[..., Any]:
     """Makes the kernel. Each panel of a block of keys arrives in this many `pieces`."""
-    (panels, v_panels), dtype = (cdiv(x.shape[-1], PANEL) for x in kv), kv[0].dtype
+    (panels, v_panels), dtype = (cdiv(x.shape[-1], PANEL) for x in qkv[1:]), qkv[0].dtype
+    # A block in fp8 is not copied into its slot. The producer writes it there.
+    k_copies, v_copies = (n * pieces if qkv[1].dtype == dtype else 1 for n in (panels, v_panels))
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         for ring in "q_ring", "k_ring", "v_ring":
@@ -113,10 +116,11 @@ def launch(
             "v_smem": TileType((tiles.stages, v_panels, tiles.block_kv, PANEL), dtype),
             "staging": TileType((_CONSUMERS, min(v_panels, 2), MMA_ROWS, PANEL), dtype),
             "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
-            "k_ring": Ring.barriers(tiles.stages, panels * pieces, _CONSUMERS),
-            "v_ring": Ring.barriers(tiles.stages, v_panels * pieces, _CONSUMERS),
+            "k_ring": Ring.barriers(tiles.stages, k_copies, _CONSUMERS),
+            "v_ring": Ring.barriers(tiles.stages, v_copies, _CONSUMERS),
             "ragged_v_landed": plgpu.Barrier(num_arrivals=v_panels * pieces),
             "ping_pong": plgpu.Barrier(num_barriers=_CONSUMERS),
+            **more_scratch,
         },
     )
 
@@ -158,6 +162,8 @@ class Block:
     ragged_v_landed: Ref
     ping_pong: Ref
 
+    producer_registers = 40  # It leaves the rest to the consumers.
+
     @property
     def v_panels(self) -> int:
         return self.v_smem.mma.shape[1]
@@ -177,33 +183,32 @@ class Block:
         return Work(batch, head, q_block * BLOCK_Q, visits, self.mask, lambda key: (batch, key))
 
     def produce(self) -> None:
-        plgpu.set_max_registers(40, action="decrease")  # Leave the registers to the consumers.
-        group, block_kv = self.q.shape[2] // self.k.shape[2], self.tiles.block_kv
+        plgpu.set_max_registers(self.producer_registers, action="decrease")
 
         def fetch_turn(turn: jax.Array, work: Work, step: jax.Array) -> None:
             slot = self.q_ring.claim(turn)
             for i in range(_CONSUMERS):
                 row, landed = work.origin + work.row + i * MMA_ROWS, self.q_ring.full.at[slot]
                 blocks.fetch_head(self.q, work.batch, row, work.head, self.q_smem[slot, i], landed)
-
-            @pl.loop(0, work.visits.total)
-            def _(i: jax.Array) -> None:
-                start, head = work.visits.block(i)[0] * block_kv, div(work.head, group)
-                places = blocks.places_of(work.locate, start, block_kv, self.pieces)
-                slot = self.k_ring.claim(step + i)
-                blocks.fetch_pieces(
-                    self.k, places, head, self.k_smem[slot], self.k_ring.full.at[slot]
-                )
-                slot = self.v_ring.claim(step + i)
-                fetch = functools.partial(
-                    blocks.fetch_pieces, self.v, places, head, self.v_smem[slot]
-                )
-                self.fetch_values(fetch, work, start, slot)
+            self.fetch_blocks(work, div(work.head, self.q.shape[2] // self.k.shape[2]), step)
 
         turns, steps = self.each_turn(fetch_turn)
         self.q_ring.drain(turns)
         self.k_ring.drain(steps)
         self.v_ring.drain(steps)
+
+    def fetch_blocks(self, work: Work, head: jax.Array, step: jax.Array) -> None:
+        """Of one K/V head's keys and values, for a whole turn."""
+
+        @pl.loop(0, work.visits.total)
+        def _(i: jax.Array) -> None:
+            start = work.visits.block(i)[0] * self.tiles.block_kv
+            places = blocks.places_of(work.locate, start, self.tiles.block_kv, self.pieces)
+            slot = self.k_ring.claim(step + i)
+            blocks.fetch_pieces(self.k, places, head, self.k_smem[slot], self.k_ring.full.at[slot])
+            slot = self.v_ring.claim(step + i)
+            fetch = functools.partial(blocks.fetch_pieces, self.v, places, head, self.v_smem[slot])
+            self.fetch_values(fetch, work, start, slot)
 
     def fetch_values(
         self, fetch: Callable[[Ref], None], work: Work, start: jax.Array, slot: jax.Array
@@ -223,7 +228,7 @@ class Block:
         lax.cond(valid < self.tiles.block_kv, fetch_and_clear, lambda: fetch(landed))
 
     def consume(self, consumer: jax.Array) -> None:
-        plgpu.set_max_registers(232, action="increase")
+        plgpu.set_max_registers((504 - self.producer_registers) // _CONSUMERS, action="increase")
         pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(self.ping_pong.at[0]))
 
         def attend_turn(turn: jax.Array, work: Work, step: jax.Array) -> None:

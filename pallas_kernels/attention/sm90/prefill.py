@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.common.block_mask import BlockMask
 from pallas_kernels.attention.common.block_scoring import BlockScoring
@@ -20,11 +21,17 @@ from pallas_kernels.attention.common.cache import through_pages
 from pallas_kernels.attention.common.online_softmax import Softmax, finished
 from pallas_kernels.attention.paging import Rows
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.attention.sm90 import blocks, forward, schedule
-from pallas_kernels.attention.tiles import BLOCK_Q, PAGE_MULTIPLE, choose_forward_tiles
+from pallas_kernels.attention.sm90 import blocks, forward, fp8_blocks, schedule
+from pallas_kernels.attention.tiles import (
+    BLOCK_Q,
+    PAGE_MULTIPLE,
+    choose_forward_tiles,
+    choose_fp8_forward_tiles,
+)
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, div, mod
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.shapes import round_up
 from pallas_kernels.target import Target
 
 
@@ -41,14 +48,22 @@ def attend(
     target: Target,
 ) -> jax.Array:
     """Completes `out`, which has the results of the rows with one query."""
-    tiles, chunks = choose_forward_tiles(q.shape[2]), rows.chunks(len(q), BLOCK_Q, k.shape[1])
+    in_fp8, chunks = k.dtype != q.dtype, rows.chunks(len(q), BLOCK_Q, k.shape[1])
+    tiles = (choose_fp8_forward_tiles if in_fp8 else choose_forward_tiles)(q.shape[2])
     workers = min(target.sms, len(chunks.row) * q.shape[1])
     plan, pieces = _Plan(workers, window, target), tiles.block_kv // PAGE_MULTIPLE
+    kind, landing = _Fp8Block if in_fp8 else _Block, {}
+    if in_fp8:
+        codes = plgpu.SMEM((2, tiles.block_kv, round_up(q.shape[2], PANEL)), k.dtype)
+        landed = plgpu.Barrier(num_arrivals=pieces, num_barriers=2)
+        landing = {"codes": codes, "codes_landed": landed}
 
     def block(out: Ref, q: Ref, k: Ref, v: Ref, work: Any, scoring: Any, **scratch: Any) -> Any:
-        return _Block(tiles, plan, q, k, v, work, scoring, None, out, [], **scratch)
+        return kind(tiles, plan, q, k, v, work, scoring, None, out, [], **scratch)
 
-    kernel = forward.launch(block, "paged_prefill", (k, v), (), workers, tiles, target, pieces, 1)
+    kernel = forward.launch(
+        block, "paged_prefill", (q, k, v), (), workers, tiles, target, pieces, 1, **landing
+    )
     work_list, block_scoring = (chunks, rows.page_table), BlockScoring.of(scoring, len(q), target)
     return kernel(out[None], q[None], k, v, work_list, block_scoring)[0][0]
 
@@ -102,6 +117,39 @@ class _Block(forward.Block):
                     _store_row_by_row(panel, window, valid)
                 else:
                     window.store(panel, TALL.sums, self.schedule.target)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fp8Block(_Block):
+    """A block of keys and one of values land in `codes`. The producer widens them from there."""
+
+    codes: Ref
+    codes_landed: Ref
+
+    producer_registers = 56
+
+    def fetch_blocks(self, work: forward.Work, head: jax.Array, step: jax.Array) -> None:
+        sides = (self.k, self.k_ring, self.k_smem), (self.v, self.v_ring, self.v_smem)
+
+        def fetch(side: int, i: Index) -> None:
+            @pl.when(i < work.visits.total)
+            def _() -> None:
+                start = work.visits.block(i)[0] * self.tiles.block_kv
+                places = blocks.places_of(work.locate, start, self.tiles.block_kv, self.pieces)
+                codes, landed = self.codes.at[side], self.codes_landed.at[side]
+                fp8_blocks.fetch(sides[side][0], places, head, codes, landed)
+
+        fetch(0, 0)
+        fetch(1, 0)
+
+        @pl.loop(0, work.visits.total)
+        def _(i: jax.Array) -> None:
+            for side, (_, ring, smem) in enumerate(sides):
+                slot = ring.claim(step + i)
+                plgpu.barrier_wait(self.codes_landed.at[side])
+                fp8_blocks.widen(self.codes.at[side], smem[slot], self.schedule.target, batch=4)
+                plgpu.barrier_arrive(ring.full.at[slot])
+                fetch(side, i + 1)
 
 
 def _store_row_by_row(panel: jax.Array, window: Window, count: Index) -> None:

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.mosaic import PANEL, TMA_ALIGNMENT, Index, Ref, span
 from pallas_kernels.matmul.problem import Output, Problem
+from pallas_kernels.matmul.reference import finished
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 
@@ -60,13 +61,21 @@ def trimmed(problem: Problem, results: tuple[jax.Array, ...]) -> tuple[jax.Array
 def summed_over_shares(
     launch: Callable[..., tuple[jax.Array, ...]], problem: Problem, splits: int
 ) -> tuple[jax.Array, ...]:
-    """Calls `launch(problem, out_type)`. With several shares of K, these take the batch's place."""
+    """Calls `launch(problem, out_type)`. With several shares of K, these take the batch's place.
+
+    Then the kernel has no epilogue. XLA applies that as it adds the shares up.
+    """
     if splits == 1:
         return trimmed(problem, launch(problem, result_types(problem)))
-    wide = dataclasses.replace(problem, out_dtype=jnp.float32)
-    [result] = result_types(wide)
-    [sums] = trimmed(problem, launch(wide, (result.update(shape=(splits, *result.shape[1:])),)))
-    return (sums.sum(axis=0, keepdims=True).astype(problem.out_dtype),)
+    outputs = tuple(Output(output.weights) for output in problem.outputs)
+    bare = dataclasses.replace(problem, outputs=outputs, out_dtype=jnp.float32)
+    out_type = tuple(y.update(shape=(splits, *y.shape[1:])) for y in result_types(bare))
+    return tuple(
+        finished(output, problem.out_dtype, shares.sum(axis=0, keepdims=True))
+        for output, shares in zip(
+            problem.outputs, trimmed(bare, launch(bare, out_type)), strict=True
+        )
+    )
 
 
 def panel_shape(size: int, k_last: bool, k: int = PANEL) -> tuple[int, int]:

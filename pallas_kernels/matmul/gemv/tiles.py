@@ -23,7 +23,8 @@ class Tiles:
 def suits(problem: Problem) -> bool:
     """Whether it is one 16-bit row, and each column's weights lie together and aligned."""
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
-    if isinstance(problem.a, Quantized) or problem.transpose_a or problem.keeps_products:
+    has_codes = isinstance(problem.a, Quantized) or problem.quantizes_a
+    if has_codes or problem.transpose_a or problem.keeps_products:
         return False
     one_row = problem.batch == problem.m == 1 and problem.a.dtype.itemsize == 2
     return one_row and (packed or (problem.transpose_b and problem.k % VECTOR == 0))

@@ -7,6 +7,7 @@ import jax
 
 from pallas_kernels.matmul import reference as dense
 from pallas_kernels.matmul.problem import Problem
+from pallas_kernels.quant.op import quantize
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.quant.reference import dequantize
 
@@ -24,4 +25,9 @@ def dequantized(problem: Problem) -> Problem:
 
 @jax.jit
 def solve(problem: Problem) -> tuple[jax.Array, ...]:
+    if problem.quantizes_a:
+        a, bits = problem.a, problem.outputs[0].weights[0].bits
+        rounded = dequantize(quantize(a, bits, None, axis=-1, dtype="float32")).astype(a.dtype)
+        # The gradient passes as if nothing were rounded.
+        problem = dataclasses.replace(problem, a=rounded + (a - jax.lax.stop_gradient(a)))
     return dense.solve(dequantized(problem))

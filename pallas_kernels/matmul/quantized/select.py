@@ -11,7 +11,14 @@ from pallas_kernels.matmul import vjp as gradient
 from pallas_kernels.matmul.gemv import kernel as gemv
 from pallas_kernels.matmul.gemv import tiles as gemv_tiles
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.quantized import reference, sm80, sm90_8bit, sm90_decode, sm90_prefill
+from pallas_kernels.matmul.quantized import (
+    activations,
+    reference,
+    sm80,
+    sm90_8bit,
+    sm90_decode,
+    sm90_prefill,
+)
 from pallas_kernels.matmul.quantized.gemv import Packed
 from pallas_kernels.matmul.quantized.tiles import suits_decode
 from pallas_kernels.matmul.vjp import Factor
@@ -24,6 +31,9 @@ def kernel(problem: Problem) -> Kernel:
     if reference.is_quantized(problem.a):
         obstacle = obstacle or sm90_8bit.obstacle(problem.a, w)
         return Kernel(solve, "8-bit GEMM", obstacle, hopper_only=True, vjp=vjp)
+    if problem.quantizes_a:
+        obstacle = dtype_obstacle(problem.a.dtype) or obstacle
+        return Kernel(solve, "8-bit GEMM on rounded rows", obstacle, hopper_only=True, vjp=vjp)
     design = f"weight-only GEMM for {'few' if suits_decode(problem) else 'many'} rows"
     obstacle = dtype_obstacle(problem.a.dtype) or obstacle
     portable = "weight-only mma GEMM"
@@ -32,7 +42,14 @@ def kernel(problem: Problem) -> Kernel:
     )
 
 
-def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
+def solve(
+    problem: Problem, target: Target, affine: tuple[jax.Array, ...] = (), eps: float = 0.0
+) -> tuple[jax.Array, ...]:
+    """The kernel that quantizes the rows can take a norm, whose arrays are `affine`."""
+    if problem.quantizes_a:
+        bits = problem.outputs[0].weights[0].bits
+        rows = activations.quantize(problem.a, *affine, bits=bits, eps=eps, target=target)
+        problem = dataclasses.replace(problem, a=rows)
     if reference.is_quantized(problem.a):
         return sm90_8bit.solve(problem, target)
     if gemv_tiles.suits(problem):

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.mosaic import MMA_ROWS, div, mod
+from pallas_kernels.gpu.mosaic import MMA_ROWS, Index, div, mod
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.quantized import sm90_pipeline
@@ -27,8 +27,10 @@ from pallas_kernels.target import Target
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
     tiles = tiles or tiles_for("quant_decode", decode_candidates, target, problem)
-    team_size = strips(problem, tiles.n)
+    count = strips(problem, tiles.n)
+    team_size = 1 if tiles.alone else count
     consumers = tiles.teams * team_size
+    accumulator = plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32)
 
     def main_loop(
         refs: Problem,
@@ -38,19 +40,30 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
         **scratch: Any,
     ) -> None:
         pipeline = sm90_pipeline.Pipeline(refs, tiles, target, **scratch)
+        fetch = functools.partial(pipeline.fetch, 0, 0, column_tile, split)
+
+        def refill(step: Index) -> None:
+            following = step + tiles.stages
+            fetch((following, jnp.minimum(following + 1, pipeline.steps)))
+
+        if tiles.alone:
+            fetch((0, min(tiles.stages, pipeline.steps)))
+            multiply = functools.partial(pipeline.multiply, 0, 0, range(count), after_step=refill)
+            sums = pl.run_scoped(multiply, *[accumulator] * count)
+            pipeline.drain(1)
+            return deliver(jnp.concatenate(sums))
         warpgroup = lax.axis_index("warpgroup")
 
         @pl.when(warpgroup == consumers)
         def _() -> None:
-            pipeline.fetch(0, 0, column_tile, split)
+            fetch()
             pipeline.drain(1)
 
         @pl.when(warpgroup < consumers)
         def _() -> None:
             team, strip = div(warpgroup, team_size), mod(warpgroup, team_size)
             multiply = functools.partial(pipeline.multiply, 0, team, [strip])
-            [sums] = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32))
-            deliver(sums, warpgroup)
+            deliver(*pl.run_scoped(multiply, accumulator), warpgroup)
 
     results = split_k.launch(
         main_loop,
@@ -60,6 +73,6 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
         target,
         sm90_pipeline.scratch(problem, tiles, team_size),
         writers=consumers,
-        warpgroups=consumers + 1,
+        warpgroups=1 if tiles.alone else consumers + 1,
     )
     return operands.trimmed(problem, results)

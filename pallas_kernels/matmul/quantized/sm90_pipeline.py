@@ -6,7 +6,7 @@ scales, one with activations. Each *consumer* warpgroup unpacks its own strips o
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -123,11 +123,18 @@ class Pipeline:
     def x_steps_per_step(self) -> int:
         return step_size(self.scheme) // (PANEL * self.tiles.x_panels)
 
-    def fetch(self, turn: Index, row: Index, column_tile: jax.Array, split: Index = 0) -> None:
-        """Producer: copies the operands of one tile."""
+    def fetch(
+        self,
+        turn: Index,
+        row: Index,
+        column_tile: jax.Array,
+        split: Index = 0,
+        steps: tuple[Index, Index] | None = None,
+    ) -> None:
+        """Producer: copies the operands of one tile, or of this range of its `steps`."""
 
         def from_output(index: int, column: jax.Array) -> None:
-            @pl.loop(0, self.steps)
+            @pl.loop(*steps or (0, self.steps))
             def _(i: jax.Array) -> None:
                 step, k_step = turn * self.steps + i, split * self.steps + i
                 self._fetch_weights(step, self.problem.outputs[index].weights, column, k_step)
@@ -162,7 +169,12 @@ class Pipeline:
         self.x_ring.drain(turns * self.steps * self.x_steps_per_step)
 
     def multiply(
-        self, turn: Index, team: Index, own: Sequence[Index], *accumulators: Ref
+        self,
+        turn: Index,
+        team: Index,
+        own: Sequence[Index],
+        *accumulators: Ref,
+        after_step: Callable[[Index], None] = lambda step: None,
     ) -> list[jax.Array]:
         """Consumer: the sums `[64, m]` of its `own` strips of a tile, over its team's steps."""
         parts, panels = self.x_steps_per_step, self.tiles.x_panels
@@ -184,6 +196,7 @@ class Pipeline:
             self.x_ring.release(step * parts + parts - 1)
             mosaic.finish_reading(self.target)
             self.w_ring.release(step)
+            after_step(step)
 
         return [accumulator[...] for accumulator in accumulators]
 

@@ -7,6 +7,7 @@ as in the dense kernel. A head's halves lie in different warps here, so RoPE is 
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -42,19 +43,23 @@ _BAND_ROWS = 2048
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
-    outputs = tuple(dataclasses.replace(output, rope=None) for output in problem.outputs)
-    unrotated = dataclasses.replace(problem, outputs=outputs)
     tiles = tiles or tiles_for("quant_prefill", prefill_candidates, target, problem)
-    results = _launch(unrotated, target, tiles)
+    launch = functools.partial(_launch, target=target, tiles=tiles)
+    if tiles.splits > 1:
+        return operands.summed_over_shares(launch, problem, tiles.splits)
+    outputs = tuple(dataclasses.replace(output, rope=None) for output in problem.outputs)
+    results = operands.summed_over_shares(launch, dataclasses.replace(problem, outputs=outputs), 1)
     ropes = [output.rope for output in problem.outputs]
     return tuple(
         rotate_heads(y, rope) if rope else y for y, rope in itertools.zip_longest(results, ropes)
     )
 
 
-def _launch(problem: Problem, target: Target, tiles: Tiles) -> tuple[jax.Array, ...]:
+def _launch(
+    problem: Problem, out_type: Sequence[Any], target: Target, tiles: Tiles
+) -> tuple[jax.Array, ...]:
     rows, columns = cdiv(problem.m, tiles.m), column_tiles(problem, tiles.n)
-    schedule = Schedule.of(1, rows, columns, _BAND_ROWS // tiles.m, target.sms)
+    schedule = Schedule.of(tiles.splits, rows, columns, _BAND_ROWS // tiles.m, target.sms)
     staged = staging_tiles(problem, tiles.m)
 
     def body(refs: Problem, *results: Ref, staging: Tile, landed: Ref, **scratch: Any) -> None:
@@ -66,8 +71,8 @@ def _launch(problem: Problem, target: Target, tiles: Tiles) -> tuple[jax.Array, 
 
             @pl.loop(0, schedule.turns())
             def _(turn: jax.Array) -> None:
-                _, row_tile, column_tile = schedule.tile(turn)
-                pipeline.fetch(turn, row_tile * tiles.m, column_tile)
+                share, row_tile, column_tile = schedule.tile(turn)
+                pipeline.fetch(turn, row_tile * tiles.m, column_tile, share)
 
             pipeline.drain(schedule.turns())
 
@@ -75,12 +80,12 @@ def _launch(problem: Problem, target: Target, tiles: Tiles) -> tuple[jax.Array, 
         def _() -> None:
             plgpu.set_max_registers(232, action="increase")
             consumer = _Consumer(pipeline, warpgroup, results, staging[warpgroup], landed)
-            pl.loop(0, schedule.turns())(lambda turn: consumer.do(turn, *schedule.tile(turn)[1:]))
+            pl.loop(0, schedule.turns())(lambda turn: consumer.do(turn, *schedule.tile(turn)))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     # A float32 tile is two panels wide, so TMA needs whole blocks of it. See `Tile`.
     whole = (8, 32) if problem.out_dtype == jnp.float32 else (1, mosaic.TMA_ALIGNMENT)
-    shapes = ((1, *map(round_up, (problem.m, n), whole)) for n in problem.result_widths)
+    shapes = ((y.shape[0], *map(round_up, y.shape[1:], whole)) for y in out_type)
     kernel = mosaic.launch(
         body,
         target,
@@ -99,7 +104,7 @@ def _launch(problem: Problem, target: Target, tiles: Tiles) -> tuple[jax.Array, 
         [output] = padded.outputs
         output = dataclasses.replace(output, residual=pad_to_multiple(output.residual, *whole))
         padded = dataclasses.replace(padded, outputs=(output,))
-    return tuple(y[:, : problem.m] for y in operands.trimmed(problem, kernel(padded)))
+    return tuple(y[:, : problem.m] for y in kernel(padded))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +117,7 @@ class _Consumer:
     staging: Tile  # One for each part of the residual, and two more for any other result.
     residual_landed: Ref
 
-    def do(self, turn: jax.Array, row_tile: jax.Array, column_tile: jax.Array) -> None:
+    def do(self, turn: jax.Array, share: Index, row_tile: Index, column_tile: jax.Array) -> None:
         problem, tiles = self.pipeline.problem, self.pipeline.tiles
         row, weights = row_tile * tiles.m, problem.weights_per_output
         if problem.has_residual:
@@ -122,11 +127,11 @@ class _Consumer:
             functools.partial(self.pipeline.multiply, turn, 0, own),
             *[plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32)] * weights,
         )
-        store = functools.partial(self.store, products, row)
+        store = functools.partial(self.store, products, share, row)
         operands.with_output(problem, tiles.n, column_tile, store)
 
-    def window(self, ref: Ref, row: Index, column: Index) -> Ref:
-        return ref.at[0, span(row, MMA_ROWS), span(column + self.index * MMA_ROWS, MMA_ROWS)]
+    def window(self, ref: Ref, row: Index, column: Index, share: Index = 0) -> Ref:
+        return ref.at[share, span(row, MMA_ROWS), span(column + self.index * MMA_ROWS, MMA_ROWS)]
 
     def fetch_residual(self, row: Index, column: Index) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last tile has left the staging.
@@ -137,7 +142,9 @@ class _Consumer:
                 self.residual_landed.at[self.index],
             )
 
-    def store(self, products: list[jax.Array], row: Index, index: int, column: Index) -> None:
+    def store(
+        self, products: list[jax.Array], share: Index, row: Index, index: int, column: Index
+    ) -> None:
         problem, sent = self.pipeline.problem, itertools.count()
         kept = self.results[1:] if problem.keeps_products else ()
 
@@ -154,7 +161,7 @@ class _Consumer:
             rounded = plgpu.layout_cast(part.astype(result.dtype), WGMMA)
             staging.mma.T[...] = plgpu.layout_cast(rounded, _TRANSPOSED)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staging.tma, self.window(result, row + start, column))
+            plgpu.copy_smem_to_gmem(staging.tma, self.window(result, row + start, column, share))
 
         def keep(start: int, parts: Any) -> None:
             for result, part in zip(kept, parts, strict=False):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles, has_few_rows
+from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles, has_few_rows, time_of
 from pallas_kernels.quant.quantized import Quantized, width_of
 from pallas_kernels.shapes import cdiv, round_up
 from pallas_kernels.target import SMEM_BYTES, Target
@@ -30,6 +30,9 @@ class Tiles:
     x_panels: int  # Of 64 values of K, in each stage of the activations' ring.
     splits: int = 1  # Thread blocks of a cluster, each with a share of K.
     teams: int = 1  # Sets of consumers in a thread block, which take its steps in turns.
+    alone: bool = (
+        False  # One warpgroup copies, and takes every strip, so that several fit on an SM.
+    )
 
 
 def step_size(w: Quantized) -> int:
@@ -84,18 +87,25 @@ def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
 
 
 def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
-    """First is the height whose waves of tiles end soonest. Each has all the stages that fit."""
-    weights, n, sms = problem.weights_per_output, PREFILL_COLUMNS, target.sms
+    """First are the height and the splits whose waves of tiles end soonest."""
+    weights, n = problem.weights_per_output, PREFILL_COLUMNS
 
-    def x_stages(m: int) -> int:
-        staging = 2 * staging_tiles(problem, m) * 64 * 64 * jnp.dtype(problem.out_dtype).itemsize
-        return min((SMEM_BYTES - 2048 - staging - 2 * _stage_bytes(problem, n)) // (128 * m), 8)
+    def tiles(m: int, splits: int, stages: int) -> Tiles:
+        tiles, itemsize = staging_tiles(problem, m), jnp.dtype(problem.out_dtype).itemsize
+        staging = 2 * 64 * 64 * (tiles * itemsize if splits == 1 else 2 * 4)
+        free = SMEM_BYTES - 2048 - staging - stages * _stage_bytes(problem, n)
+        return Tiles(m, n, stages, min(free // (128 * m), 8), 1, splits)
 
-    def time(m: int) -> float:
-        return cdiv(cdiv(problem.m, m) * column_tiles(problem, n), sms) * _TILE_TIME[m * weights]
+    def time(tiles: Tiles) -> float:
+        waves = cdiv(tiles.splits * cdiv(problem.m, tiles.m) * column_tiles(problem, n), target.sms)
+        step = step_size(problem.outputs[0].weights[0])
+        steps = cdiv(problem.k, step * tiles.splits) * step // PANEL
+        return time_of(problem, waves, steps, _TILE_TIME[tiles.m * weights], tiles.splits)
 
-    heights = (m for m in _TILE_TIME if m * weights in _TILE_TIME and x_stages(m) >= 3)
-    return [Tiles(m, n, 2, x_stages(m), x_panels=1) for m in sorted(heights, key=time)]
+    heights = (m for m in _TILE_TIME if m * weights in _TILE_TIME)
+    shares = range(1, min(max(problem.k // 512, 1), 8) + 1) if problem.may_split else [1]
+    options = itertools.starmap(tiles, itertools.product(heights, shares, (2, 3, 4, 6)))
+    return sorted((each for each in options if each.x_stages >= 3), key=time)
 
 
 def staging_tiles(problem: Problem, tile_m: int) -> int:
