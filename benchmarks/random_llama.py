@@ -20,6 +20,8 @@ from infer.text.tokenizer import Tokenizer
 from models.checkpoint import read as checkpoint
 from models.files.json_config import Settings
 from models.nn.layers import Init
+from models.nn.linear import linears
+from models.quantization.plan import Plan
 from models.text.families import family_of
 from models.text.llama import Llama
 from models.text.llama_config import LlamaConfig
@@ -73,10 +75,18 @@ LLAMA_70B = dataclasses.replace(
 )
 
 
-def build(config: LlamaConfig) -> Llama:
+def build(config: LlamaConfig, quantize: str | None = None) -> Llama:
+    plan = Plan.parse(quantize)
+    config = dataclasses.replace(config, tied=config.tied and not plan.head)
     model = Llama(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
     if config.post_norms:  # As a Gemma's norms are after loading.
-        return jax.tree.map(lambda w: w if w.ndim > 1 else w.astype(jnp.float32), model)
+        model = jax.tree.map(lambda w: w if w.ndim > 1 else w.astype(jnp.float32), model)
+    if scheme := plan.scheme:
+        layers = [*linears(model).values(), *[model.head()[1]] * plan.head]
+        scheme = scheme.settled(layers)
+        for layer in layers:
+            scheme.apply("a random weight", layer, layer.matrix, jnp.bfloat16)
+    plan.set_up(model)
     return model
 
 

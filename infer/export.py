@@ -43,7 +43,8 @@ class Command:
       batch: How many prompts each call takes.
       context: The most tokens of a prompt and its continuation together. At most the model's.
       dtype: bfloat16, float16 or float32; auto suits the device.
-      quantize: int8, int4 or fp8, to round the weights as they load.
+      quantize: int8, int4 or fp8, to round the weights as they load. Join activations, cache or
+        head to it with +, or give those alone, to round them too.
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       implementation: auto, pallas (the kernels, or an error), or xla for any CPU or NVIDIA GPU.
     """

@@ -40,7 +40,8 @@ class Command(Options):
       interactive: Chat, reading one message from each line of standard input.
       system: A system message for chats.
       dtype: bfloat16, float16 or float32; auto suits the device.
-      quantize: int8, int4 or fp8, to round the weights as they load.
+      quantize: int8, int4 or fp8, to round the weights as they load. Join activations, cache or
+        head to it with +, or give those alone, to round them too.
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       explain: List each op with its shapes and implementation, instead of generating.

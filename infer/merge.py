@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             note(f"Merging {command.adapter or command.model}")
             adapter = command.adapter or None
             model = models.load(command.model, command.dtype, command.quantize, adapter=adapter)
-            for layer in (linears(model) | stacks(model)).values():
+            for layer in *(linears(model) | stacks(model)).values(), model.head()[1]:
                 layer.make_dense()
             models.save(model, folder)
 

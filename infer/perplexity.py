@@ -12,6 +12,7 @@ if __name__ == "__main__":
 
     exit_if_hidden()
 
+import pallas_kernels as pk
 from configs.command import implementation, note, plain_errors, track
 from configs.parse import parse
 from infer.engine.api import keep_compiled_programs
@@ -19,6 +20,7 @@ from infer.text.files import Reader, pieces
 from infer.text.tokenizer import Tokenizer
 from models.loading import load_with_folders
 from models.text.base import LanguageModel
+from models.text.cache import Rows, pages_for
 
 _IGNORED = -100  # A label that the loss leaves out.
 _TOKENS_AT_ONCE = 2048
@@ -33,7 +35,8 @@ class Command:
       model: A Hugging Face hub id, or a folder.
       window: Tokens that are scored together. By default 512, or the model's context if less.
       max_tokens: Read no more than these.
-      quantize: int8, int4 or fp8, to round the weights as they load.
+      quantize: int8, int4 or fp8, to round the weights as they load. Join activations, cache or
+        head to it with +, or give those alone, to round them too.
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       dtype: bfloat16, float16 or float32; auto suits the device.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
@@ -87,12 +90,21 @@ def _perplexity(model: LanguageModel, tokens: np.ndarray, window: int) -> float:
     """Windows do not overlap. Every token but a window's first is predicted, and counts alike."""
     rows = max(min(_TOKENS_AT_ONCE, len(tokens)) // window, 1)
     padded = np.pad(tokens, (0, -len(tokens) % (rows * window)), constant_values=_IGNORED)
-    loss, total, count = jax.jit(LanguageModel.loss), 0.0, 0
+    rounds_more = model.cache_dtype is not None or model.head()[1].is_quantized
+    loss, total, count = jax.jit(_loss_as_generated if rounds_more else LanguageModel.loss), 0.0, 0
     for batch in track(padded.reshape(-1, rows, window), "Scoring"):
         if predicted := int((batch[:, 1:] != _IGNORED).sum()):
             total += predicted * float(loss(model, batch[:, :-1].clip(0), batch[:, 1:]))
             count += predicted
     return float(np.exp(total / count))
+
+
+def _loss_as_generated(model: LanguageModel, tokens: jax.Array, labels: jax.Array) -> jax.Array:
+    """Through the cache and the head's own matmul, which the fused loss does without."""
+    batch, seq = tokens.shape
+    cache, rows = model.new_cache(batch * pages_for(seq)), Rows.of_batch(batch, seq, seq, seq)
+    hidden, _ = model.step(tokens, jax.numpy.arange(seq), cache, rows)
+    return pk.cross_entropy(model.logits(hidden), labels)
 
 
 if __name__ == "__main__":

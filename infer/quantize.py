@@ -23,6 +23,7 @@ from models.checkpoint.read import Checkpoint
 from models.checkpoint.write import copy_tokenizer, save_quantized
 from models.nn.experts import stacks
 from models.nn.linear import linears
+from models.quantization.plan import Plan
 from models.quantization.scheme import Scheme
 
 _WINDOW, _MOST_TOKENS = 512, 2**20
@@ -35,7 +36,7 @@ class Command:
     Args:
       model: A Hugging Face hub id, or a folder.
       out_dir: The folder to make. It must be new or empty.
-      quantize: int4, int8 or fp8.
+      quantize: int4, int8 or fp8. With +head after it, the head is quantized too.
       group_size: 32, 64 or 128 inputs share a scale. By default all do for int8 and fp8, and for
         int4 the most that divide the model's widths.
       zero_points: Give each group of integers a zero point too.
@@ -68,15 +69,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with plain_errors():
         command = parse(Command, "quantize", arguments)
         command.check()
-        scheme = Scheme(command.quantize.lower(), command.group_size, not command.zero_points)
+        plan = Plan.parse(command.quantize)
+        if plan.activations or plan.cache:
+            raise ValueError("activations and cache are not stored: give them when the model loads")
+        scheme = Scheme(
+            plan.weights or command.quantize, command.group_size, not command.zero_points
+        )
         with new_folder(command.out_dir) as folder, implementation(command.implementation):
-            _run(command, scheme, folder)
+            _run(command, scheme, plan.head, folder)
 
 
-def _run(command: Command, scheme: Scheme, folder: Path) -> None:
+def _run(command: Command, scheme: Scheme, head: bool, folder: Path) -> None:
     note(f"Quantizing {command.model} on {jax.devices()[0].device_kind}")
     keep_compiled_programs()
-    checkpoint = Checkpoint.open(command.model, command.dtype, quantizing=True)
+    checkpoint = Checkpoint.open(command.model, command.dtype, True, quantizes_head=head)
     scheme = scheme.settled((linears(checkpoint.model) | stacks(checkpoint.model)).values())
     if command.calibration:
         layers = calibrate(checkpoint, scheme, _windows(command, checkpoint))

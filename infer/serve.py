@@ -40,7 +40,8 @@ class Command:
       port: The port to listen on; 0 takes a free one.
       api_key: Guards every route but /health. By default it is that variable, if it is set.
       dtype: bfloat16, float16 or float32; auto suits the device.
-      quantize: int8, int4 or fp8, to round the weights as they load.
+      quantize: int8, int4 or fp8, to round the weights as they load. Join activations, cache or
+        head to it with +, or give those alone, to round them too.
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       cache_tokens: The size of the KV cache; by default it follows the free memory.

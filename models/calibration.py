@@ -4,7 +4,7 @@ The same text runs through the dense model and through the one that is quantized
 first moves, by least squares, towards giving the dense model's outputs from the inputs that it
 will really get. Then it is rounded for those inputs by GPTQ.
 
-Experts are rounded to their nearest codes, since each sees too little of the text.
+Experts are rounded to their nearest codes, since each sees too little of the text. So is a head.
 """
 
 import functools
@@ -39,7 +39,7 @@ def calibrate(checkpoint: Checkpoint, scheme: Scheme, windows: np.ndarray) -> It
 
     Only one block's dense weights are in memory at a time.
     """
-    model = checkpoint.read(only=r"(?!\w+\.\d+\.)")
+    model = checkpoint.read(scheme, only=r"(?!\w+\.\d+\.)")
     rows, positions = max(_TOKENS_AT_ONCE // windows.shape[1], 1), jnp.arange(windows.shape[1])
     batches = [jnp.asarray(windows[first : first + rows]) for first in range(0, len(windows), rows)]
     exact, (shared, *_) = zip(*(model.embed(batch, positions) for batch in batches), strict=True)

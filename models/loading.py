@@ -13,7 +13,7 @@ from models.files import hub
 from models.files.json_config import Settings
 from models.nn.linear import linears
 from models.parallel.split import Splitter, host
-from models.quantization.scheme import Scheme
+from models.quantization.plan import Plan
 from models.text.base import LanguageModel, Origin
 from models.vision.checkpoint import ImageCheckpoint, is_classifier
 
@@ -39,12 +39,13 @@ def load(
     Args:
       dtype: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU, float16 on a GPU
         before Ampere, and else bfloat16.
-      quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read.
+      quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read. Join
+        "activations", "cache" or "head" to it with "+", or give those alone, to round them too.
       adapter: a LoRA adapter in PEFT's format, to put on this model.
     """
     if not _classifies(source):
         return load_with_folders(source, dtype, quantize, adapter)[0]
-    if Scheme.named(quantize) or adapter:
+    if Plan.parse(quantize) not in (Plan(), Plan("none")) or adapter:
         raise ValueError(
             f"{source} classifies images; quantize and adapter are for language models"
         )
@@ -62,17 +63,18 @@ def load_with_folders(
 
     With a `mesh` the model is split over it. Its layers pass through the host, one at a time.
     """
-    scheme, lora = Scheme.named(quantize), None
+    plan, lora = Plan.parse(quantize), None
+    scheme = plan.scheme
     if _classifies(source):
         raise ValueError(f"{source} classifies images, so it is for infer.classify")
     if has_adapter(source):
         if adapter:
             raise ValueError(f"{source} holds an adapter itself, so it cannot take another")
         lora = Adapter.open(source)
-        source, scheme = lora.base, scheme if quantize else lora.scheme
+        source, scheme = lora.base, scheme if plan.weights else lora.scheme
     elif adapter:
         lora = Adapter.open(adapter)
-    checkpoint = Checkpoint.open(source, dtype, quantizing=scheme is not None)
+    checkpoint = Checkpoint.open(source, dtype, scheme is not None, quantizes_head=plan.head)
     if lora:
         lora = lora.named_for(checkpoint.family)
         lora.check(checkpoint.model)
@@ -95,6 +97,7 @@ def load_with_folders(
                 read(only)
             splitter.place(only)
         splitter.finish()
+    plan.set_up(model)
     folders = [each.folder.absolute() for each in (lora, checkpoint) if each]
     model.origin = Origin(checkpoint.settings.values, tuple(folders))
     return model, model.origin.folders

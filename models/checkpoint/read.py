@@ -18,7 +18,7 @@ from models.files import hub
 from models.files.json_config import Settings
 from models.files.tensors import Expected, StoredTensor, check_tensors, list_tensors
 from models.nn.experts import stacks
-from models.nn.layers import Init, named
+from models.nn.layers import Init, Matrix, named
 from models.nn.linear import linears
 from models.quantization.config import parse_packing
 from models.quantization.formats import Packing
@@ -31,6 +31,7 @@ FORMAT_KEY, FORMAT_VERSION = "pallas_kernels_format", 1  # In the config.json th
 _DTYPES = ("bfloat16", "float16", "float32")
 _READERS = 8
 _HEAD = "lm_head.weight"
+_CACHE_SCALE = re.compile(r"\.(k|v|kv|q|prob)_(scale|zero_point)$")  # Our fp8 cache has none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +46,21 @@ class Checkpoint:
     stored: dict[str, StoredTensor]  # By their names in the model.
     packing: Packing | None
     sources: dict[str, experts.Source]  # Of the parameters that are stored otherwise.
+    quantizes_head: bool = False
 
     @classmethod
     def open(
-        cls, source: hub.Source, dtype: DTypeLike, quantizing: bool = False, unties: bool = False
+        cls,
+        source: hub.Source,
+        dtype: DTypeLike,
+        quantizing: bool = False,
+        unties: bool = False,
+        quantizes_head: bool = False,
     ) -> "Checkpoint":
-        """With `unties`, a stored head is a weight of its own even if it equals the embedding."""
+        """With `unties`, a stored head is a weight of its own even if it equals the embedding.
+
+        A head that is to be quantized is always a weight of its own.
+        """
         dtype, whole = resolve_dtype(dtype), Settings.read(hub.config_file(source))
         family = family_of(whole)
         check_format(whole, int)
@@ -62,15 +72,22 @@ class Checkpoint:
         folder = hub.folder(source)
         tensors = list_tensors(folder, whole.get("transformers_weights", str, ""))
         stored = {name: t for t in tensors if (name := family.own_name(t.name))}
-        if config.tied and _HEAD in stored:
-            table = "wte.weight" if "wpe.weight" in stored else "embed_tokens.weight"
-            head, embedding = stored[_HEAD], stored.setdefault(table, stored[_HEAD])
+        table = "wte.weight" if "wpe.weight" in stored else "embed_tokens.weight"
+        if packing:
+            stored = {name: t for name, t in stored.items() if not _CACHE_SCALE.search(name)}
+        if packing and f"lm_head.{packing.marker}" in stored:
+            config = dataclasses.replace(config, tied=False)
+        elif config.tied and (_HEAD in stored or (quantizes_head and table in stored)):
+            head = stored[_HEAD] = stored.get(_HEAD) or stored[table]
+            embedding, unties = stored.setdefault(table, head), unties or quantizes_head
             if not unties and (head is embedding or np.array_equal(head.read(), embedding.read())):
                 del stored[_HEAD]
             config = dataclasses.replace(config, tied=_HEAD not in stored)
         model = nnx.eval_shape(lambda: family.model(config, Init(dtype, nnx.Rngs(0))))
         sources = experts.sources(model, family, stored, packing, dtype)
-        checkpoint = cls(folder, settings, family, model, dtype, stored, packing, sources)
+        checkpoint = cls(
+            folder, settings, family, model, dtype, stored, packing, sources, quantizes_head
+        )
         check_tensors(folder, "config.json", stored, checkpoint._expected())
         return checkpoint
 
@@ -83,7 +100,7 @@ class Checkpoint:
 
     def read(self, scheme: Scheme | None = None, only: str = "") -> LanguageModel:
         """Fills the parameters whose names match `only`, with few tensors on the host at a time."""
-        layers, mixed = linears(self.model), stacks(self.model)
+        layers, mixed = self._packable(), stacks(self.model)
         parameters = {n: p for n, p in named_parameters(self.model).items() if re.match(only, n)}
         scheme = scheme and scheme.settled([*layers.values(), *mixed.values()])
         dense = []
@@ -98,7 +115,14 @@ class Checkpoint:
                 packing.install(f"{self.folder}: {owner}", layer, tensors, self.dtype)
             elif name in self.sources and self.sources[name].is_packed:
                 parameters[name].set_value(self.sources[name].read())
-            elif scheme and kind == "weight" and (target := layer or mixed.get(owner)):
+            elif name == _HEAD and self.quantizes_head:
+                (scheme or Scheme("int8")).apply(name, layers[owner], self.tensor(name), self.dtype)
+            elif (
+                scheme
+                and name != _HEAD
+                and kind == "weight"
+                and (target := layer or mixed.get(owner))
+            ):
                 scheme.apply(name, target, self.tensor(name), self.dtype)
             else:
                 dense.append(name)
@@ -120,6 +144,11 @@ class Checkpoint:
         with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
             return list(pool.map(read, names))
 
+    def _packable(self) -> dict[str, Matrix]:
+        """The layers that a checkpoint may store quantized, apart from the experts."""
+        head = getattr(self.model, "lm_head", None)
+        return {**linears(self.model), **({"lm_head": head} if head else {})}
+
     def _packing_of(self, layer: str) -> Packing | None:
         packed = self.packing and f"{layer}.{self.packing.marker}" in self.stored
         return self.packing if packed else None
@@ -129,14 +158,14 @@ class Checkpoint:
         for name, source in self.sources.items():
             del expected[name]
             expected |= source.tensors
-        for name, layer in linears(self.model).items():
+        for name, layer in self._packable().items():
             if packing := self._packing_of(name):
                 del expected[f"{name}.weight"]
                 parts = packing.tensors(layer.inputs, layer.outputs)
                 expected |= {f"{name}.{part}": each for part, each in parts.items()}
                 # AutoGPTQ saves a bias of zeros for layers that have none.
                 bias = self.stored.get(f"{name}.bias")
-                if bias and layer.bias is None and not bias.read().any():
+                if bias and f"{name}.bias" not in expected and not bias.read().any():
                     expected[f"{name}.bias"] = Expected((layer.outputs,))
         return expected
 

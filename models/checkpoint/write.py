@@ -64,6 +64,8 @@ def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, 
     mixed = [each.matrix for each in stacks(model).values()]
     is_mxfp4 = bool(mixed) and all(getattr(w, "bits", None) == "fp4" for w in mixed)
     matrices = [each.matrix for each in linears(model).values()] + ([] if is_mxfp4 else mixed)
+    head = model.head()[1]
+    matrices += [head.matrix] * head.is_quantized
     formats = {isinstance(w, pk.Quantized) and CompressedTensors.holding(w) for w in matrices}
     if len(formats) > 1 or (is_mxfp4 and any(formats)):
         raise ValueError("cannot save a model whose linear layers are not all quantized alike")
@@ -71,7 +73,9 @@ def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, 
         return dict(config)
     plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
     packing = formats.pop()
-    return plain | {"quantization_config": packing.config(bool(mixed))} if packing else plain
+    if not packing:
+        return plain
+    return plain | {"quantization_config": packing.config(bool(mixed), head.is_quantized)}
 
 
 def write(config: Mapping[str, Any], weights: Mapping[str, Any], folder: Path) -> None:

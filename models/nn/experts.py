@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
-from models.nn.layers import Init, RMSNorm, named, summed_over_devices
+from models.nn.layers import Init, Matrix, RMSNorm, named, summed_over_devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,22 +34,16 @@ class Routing(NamedTuple):
         return len(self.load) * (self.load * self.preference).sum()
 
 
-class Stack(nnx.Module):
+class Stack(Matrix):
     """One matmul's weights for all experts, laid out as a `Linear`'s, after a first axis."""
-
-    transposed = True
 
     def __init__(self, count: int, inputs: int, outputs: int, init: Init, bias: bool) -> None:
         self.count, self.inputs, self.outputs = count, inputs, outputs
         self.weight = init.normal(count, outputs, inputs)
         self.bias = nnx.Param(jnp.zeros((count, outputs), init.dtype)) if bias else None
 
-    @property
-    def matrix(self) -> Any:
-        return self.weight.get_value()
-
     def make_dense(self) -> None:
-        if isinstance(self.matrix, pk.Quantized):
+        if self.is_quantized:
             self.weight.set_value(pk.dequantize(self.matrix).mT)
 
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 import pallas_kernels as pk
 
 MAX_LAYERS = 1024
+_FEW_ROWS = 64
 TENSOR_AXIS = "tensor"  # Of the mesh over which `models.parallel` splits a model.
 
 # By their names in config.json.
@@ -50,9 +51,38 @@ class Init:
         return nnx.Param(jnp.full(size, value, self.dtype))
 
 
-class Embedding(nnx.Module):
+class Matrix(nnx.Module):
+    """A layer whose weight may be quantized. It is then `[inputs, outputs]`."""
+
+    weight: nnx.Param
+    inputs: int
+    outputs: int
+    transposed = True  # Whether a dense weight is `[outputs, inputs]`.
+    quantizes_inputs = False
+
+    @property
+    def matrix(self) -> Any:
+        return self.weight.get_value()
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.matrix, pk.Quantized)
+
+    @property
+    def has_8_bit_codes(self) -> bool:
+        w = self.matrix
+        return self.is_quantized and w.bits in (8, "fp8") and w.zero_points is None
+
+    def quantizes(self, x: jax.Array) -> bool:
+        """With few rows, reading the weights takes all the time, and rounding would only cost."""
+        return self.quantizes_inputs and x.size > _FEW_ROWS * x.shape[-1]
+
+
+class Embedding(Matrix):
+    """Only a head that is no embedding too may be quantized."""
+
     def __init__(self, count: int, width: int, init: Init) -> None:
-        self.weight = init.normal(count, width)
+        self.weight, self.inputs, self.outputs = init.normal(count, width), width, count
         self.shared_rows = 0  # Those of the whole table, if this is one device's share of it.
 
     def __call__(self, ids: jax.Array) -> jax.Array:
@@ -64,15 +94,25 @@ class Embedding(nnx.Module):
         return jax.lax.psum(jnp.where(is_here, pk.embedding(table, own), 0), TENSOR_AXIS)
 
     def logits(self, x: jax.Array, norm: "Norm") -> jax.Array:
-        table = self.weight[...]
-        logits = pk.matmul(x, table, transpose_b=True, out_dtype=jnp.float32, norm=norm.fused)
+        options: dict[str, Any] = {"out_dtype": jnp.float32, "norm": norm.fused}
+        if self.is_quantized:
+            logits = pk.quant_matmul(x, self.matrix, quantize_x=self.quantizes(x), **options)
+        else:
+            logits = pk.matmul(x, self.matrix, transpose_b=True, **options)
         if not self.shared_rows:
             return logits
         whole = jax.lax.all_gather(logits, TENSOR_AXIS, axis=logits.ndim - 1, tiled=True)
         return whole[..., : self.shared_rows]
 
     def loss(self, x: jax.Array, labels: jax.Array, **options: Any) -> jax.Array:
-        return pk.linear_cross_entropy(x, self.weight[...], labels, transpose_w=True, **options)
+        return pk.linear_cross_entropy(x, self.table, labels, transpose_w=True, **options)
+
+    @property
+    def table(self) -> jax.Array:
+        return pk.dequantize(self.matrix).T if self.is_quantized else self.matrix
+
+    def make_dense(self) -> None:
+        self.weight.set_value(self.table)
 
 
 class RMSNorm(nnx.Module):

@@ -11,7 +11,7 @@ from flax import nnx
 
 import pallas_kernels as pk
 from models.nn.dropout import NO_DROPOUT
-from models.nn.layers import Init, Norm, named, summed_over_devices
+from models.nn.layers import Init, Matrix, Norm, named, summed_over_devices
 
 ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -21,11 +21,9 @@ ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-class Linear(nnx.Module):
+class Linear(Matrix):
     """A dense weight is `[outputs, inputs]` if `transposed`, as in PyTorch, and as the kernel for
     one row needs. GPT-2's are stored the other way round.
-
-    A quantized one is always `[inputs, outputs]`.
     """
 
     def __init__(
@@ -42,14 +40,6 @@ class Linear(nnx.Module):
         self.fp8 = False  # Whether it multiplies in fp8. The trainer sets this too.
         self.is_partial = False  # Other devices have the rest of its inputs.
         self.observer: Callable[[Any], None] | None = None  # Is shown each (input, residual).
-
-    @property
-    def matrix(self) -> Any:
-        return self.weight.get_value()
-
-    @property
-    def is_quantized(self) -> bool:
-        return isinstance(self.matrix, pk.Quantized)
 
     @property
     def bias_or_none(self) -> jax.Array | None:
@@ -125,9 +115,8 @@ class Linear(nnx.Module):
         operands = self.matrix, self.bias_or_none, activation, residual
         if not self.is_quantized:
             return pk.matmul(x, *operands, transpose_b=self.transposed, norm=norm, fp8=self.fp8)
-        return pk.quant_matmul(
-            x if self.order is None else x[..., self.order[...]], *operands, norm=norm
-        )
+        x = x if self.order is None else x[..., self.order[...]]
+        return pk.quant_matmul(x, *operands, norm=norm, quantize_x=self.quantizes(x))
 
 
 def _finished(y: jax.Array, activation: pk.Activation | None, residual: Any) -> jax.Array:

@@ -15,7 +15,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-import pallas_kernels as pk
 from models.nn.experts import Mixture, Stack, stacks
 from models.nn.layers import TENSOR_AXIS, Embedding, named
 from models.nn.linear import Linear, linears
@@ -134,17 +133,17 @@ class Splitter:
     def _cuts(self, only: str) -> dict[str, Cut]:
         """By the parameters' names. The others are copied to every device."""
         model, count, cuts = self._model, self._mesh.size, dict[str, Cut]()
-        rows = Cut((Part(model.vocabulary, math.ceil(model.vocabulary / count)),))
-        cuts |= {
-            f"{n}.weight": rows for n, e in named(model, Embedding).items() if e in self._tables
-        }
+        words = Part(model.vocabulary, math.ceil(model.vocabulary / count))
+        for name, table in named(model, Embedding).items():
+            if table in self._tables:
+                cuts[f"{name}.weight"] = Cut((words,), -1 if table.is_quantized else 0)
         heads = Cut((Part(model.config.heads, model.config.heads // count),))
         cuts |= {name: heads for name in named(model, nnx.Param) if name.endswith(".sinks")}
         for name, layer in (linears(model) | stacks(model)).items():
             if not re.match(only, name):
                 continue
             parts, of_inputs = self._parts(name, layer)
-            is_packed = isinstance(layer.matrix, pk.Quantized)
+            is_packed = layer.is_quantized
             has_groups = is_packed and layer.matrix.group_size
             if of_inputs and getattr(layer, "order", None) is not None:
                 raise ValueError(

@@ -27,7 +27,7 @@ def parse_packing(config: Settings) -> Packing | None:
 
 
 def _parse_gptq(settings: Settings) -> Packing:
-    settings.refuse("is_marlin_format", "lm_head", "dynamic", "rotation", "adapter")
+    settings.refuse("is_marlin_format", "dynamic", "rotation", "adapter")
     key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
     first = settings.choice(key, {"gptq": True, "gptq_v2": False}, "gptq")
     return Gptq(_bits(settings, "bits", 4, 8), _group_size(settings), first)
@@ -60,7 +60,7 @@ def _parse_awq(settings: Settings) -> Packing:
 
 
 def _parse_compressed(settings: Settings) -> Packing:
-    settings.refuse("kv_cache_scheme", "transform_config")
+    settings.refuse("transform_config")
     settings.section("sparsity_config").choice("format", {"dense": None}, "dense")
     forms = {f"{kind}-quantized": kind == "pack" for kind in ("pack", "float", "int", "naive")}
     packed, groups = settings.choice("format", forms), settings.section("config_groups")

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from models.files.tensors import FLOATS, Expected
+from models.nn.layers import Matrix
 from models.nn.linear import Linear
 
 type _Tensors = Mapping[str, Any]
@@ -60,7 +61,7 @@ class Packing:
         codes = (words[..., None] >> shifts & 2**self.bits - 1) - 2 ** (self.bits - 1)
         return codes.reshape(len(words), -1)[:, :count].astype(jnp.int8)
 
-    def install(self, where: str, layer: Linear, tensors: _Tensors, dtype: DTypeLike) -> None:
+    def install(self, where: str, layer: Matrix, tensors: _Tensors, dtype: DTypeLike) -> None:
         """Repacks a layer for the kernels. Shuffled inputs are sorted back into their groups."""
         usual = np.arange(layer.inputs) // (self.group_size or layer.inputs)
         groups, order = tensors.get(self.group_index, usual), None
@@ -68,6 +69,8 @@ class Packing:
             order = np.argsort(groups, kind="stable").astype(np.int32)
             if not np.array_equal(groups[order], usual):
                 raise ValueError(f"{where}.{self.group_index} does not give groups of equal size")
+            if not isinstance(layer, Linear):
+                raise ValueError(f"{where}: a head with reordered inputs is not supported")
             layer.reorder(jnp.asarray(order))
         weight = _repack(self, dict(tensors), order, layer.inputs, layer.outputs, jnp.dtype(dtype))
         layer.weight.set_value(checked(where, weight))
@@ -176,7 +179,7 @@ class CompressedTensors(Packing):
         expected = {
             "weight_scale": Expected((1,) if self.one_scale else (n, self.groups(k))),
             "weight_g_idx": Expected((k,), _INTEGERS, optional=True),
-            # Activations are never quantized here, which only makes the model more exact.
+            # If activations are quantized here, each row finds its own scale.
             **dict.fromkeys(("input_scale", "input_zero_point"), unused),
         }
         if not self.packed:
@@ -209,7 +212,7 @@ class CompressedTensors(Packing):
             tensors["weight_zero_point"] = pack(np.asarray(zero_points)).T
         return tensors | {"weight_packed": pack(codes), "weight_shape": np.array(codes.shape)}
 
-    def config(self, has_experts: bool) -> dict[str, Any]:
+    def config(self, has_experts: bool, has_head: bool) -> dict[str, Any]:
         """For `quantization_config` in config.json."""
         form = "pack-quantized" if self.packed else "float-quantized"
         weights = {
@@ -219,6 +222,7 @@ class CompressedTensors(Packing):
             "strategy": "group" if self.group_size else "channel",
             "group_size": self.group_size,
         }
+        routers = [r"re:.*\.(gate|router|router\.layer)$"] * has_experts
         return {
             "quant_method": "compressed-tensors",
             "format": form,
@@ -226,5 +230,5 @@ class CompressedTensors(Packing):
             "config_groups": {
                 "group_0": {"targets": ["Linear"], "weights": weights, "format": form}
             },
-            "ignore": ["lm_head", *[r"re:.*\.(gate|router|router\.layer)$"] * has_experts],
+            "ignore": routers if has_head else ["lm_head", *routers],
         }

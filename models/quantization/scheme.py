@@ -1,4 +1,4 @@
-"""How a model's linear layers and experts are quantized. Its other weights never are."""
+"""How a model's linear layers, experts and head are quantized. Its other weights never are."""
 
 import dataclasses
 import functools
@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
-from models.nn.experts import Stack
-from models.nn.linear import Linear
+from models.nn.layers import Matrix
 from pallas_kernels.presets import SCHEMES
 
 GROUP_SIZES = 128, 64, 32
@@ -40,7 +39,7 @@ class Scheme:
     def bits(self) -> Any:
         return SCHEMES[self.name].bits
 
-    def settled(self, layers: Iterable[Linear | Stack]) -> "Scheme":
+    def settled(self, layers: Iterable[Matrix]) -> "Scheme":
         """Gives int4 the largest groups that divide every layer's inputs, as other tools need."""
         if self.group_size or not (largest := SCHEMES[self.name].group_size):
             return self
@@ -51,7 +50,7 @@ class Scheme:
     def apply(
         self,
         name: str,
-        layer: Linear | Stack,
+        layer: Matrix,
         w: Any,
         dtype: DTypeLike,
         moments: jax.Array | None = None,

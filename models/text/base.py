@@ -49,6 +49,7 @@ class LanguageModel(nnx.Module):
     stream_scale: float = 1  # The residual stream is held divided by this.
     logit_scale: float = 1
     logit_softcap: float | None = None
+    cache_dtype: Any = None  # By default that of the weights.
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
         """Returns float32 logits `[batch, seq, vocabulary]` for integer `tokens[batch, seq]`."""
@@ -134,8 +135,8 @@ class LanguageModel(nnx.Module):
         return head.loss(rows, jnp.asarray(labels), softcap=self.logit_softcap, **terms), routings
 
     def new_cache(self, pages: int) -> Cache:
-        sizes, dtype = (self.config.kv_heads, self.config.head_dim), self.head()[1].weight.dtype
-        return [LayerCache.empty(pages, *sizes, dtype) for _ in self.blocks()]
+        sizes, dtype = (self.config.kv_heads, self.config.head_dim), self.head()[1].matrix.dtype
+        return [LayerCache.empty(pages, *sizes, self.cache_dtype or dtype) for _ in self.blocks()]
 
     def step(
         self,

@@ -35,7 +35,8 @@ class LayerCache(NamedTuple):
 
     @classmethod
     def empty(cls, pages: int, kv_heads: int, head_dim: int, dtype: DTypeLike) -> "LayerCache":
-        shape = pages, PAGE_SIZE, kv_heads, head_dim + -head_dim % 8  # As the kernel needs.
+        whole = max(16 // jnp.dtype(dtype).itemsize, 8)  # As the kernel needs.
+        shape = pages, PAGE_SIZE, kv_heads, head_dim + -head_dim % whole
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def attend(self, qkv: tuple[jax.Array, ...], **options: Any) -> tuple[jax.Array, "LayerCache"]:

@@ -38,9 +38,11 @@ def _linear(inputs: int, outputs: int, init: Init) -> Linear:
     return Linear(inputs, outputs, init, bias=True, transposed=False)
 
 
-def _branch(x: jax.Array, norm: LayerNorm) -> tuple[jax.Array, jax.Array, LayerNorm | None]:
+def _branch(
+    x: jax.Array, norm: LayerNorm, first: Linear
+) -> tuple[jax.Array, jax.Array, LayerNorm | None]:
     """A branch's input, its skip connection, and the norm if that is left to the matmul."""
-    if x.size == x.shape[-1]:
+    if x.size == x.shape[-1] or first.quantizes(x):
         return x, x, norm
     normalized, skip = pk.layer_norm(x, *norm.fused, keep=True)
     return normalized, skip, None
@@ -55,7 +57,7 @@ class Attention(nnx.Module):
     def __call__(
         self, x: jax.Array, norm: LayerNorm, cache: Past, dropout: Dropout
     ) -> tuple[jax.Array, Past]:
-        x, skip, left = _branch(x, norm)
+        x, skip, left = _branch(x, norm, self.c_attn)
         heads, cache = attend(self._project(x, left), cache, dropout.at(0), scale=self.scale)
         return dropout.at(1).branch(self.c_proj, heads, skip), cache
 
@@ -75,7 +77,7 @@ class MLP(nnx.Module):
         self.c_proj = _linear(config.mlp_width, config.width, init)
 
     def __call__(self, x: jax.Array, norm: LayerNorm, dropout: Dropout) -> jax.Array:
-        x, skip, left = _branch(x, norm)
+        x, skip, left = _branch(x, norm, self.c_fc)
         return dropout.branch(self.c_proj, self.c_fc(x, self.activation, norm=left), skip)
 
 

@@ -59,7 +59,7 @@ class Attention(nnx.Module):
         widths = [heads * head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
 
         def fused(layer: Linear, weights: Any, biases: Any) -> tuple[jax.Array, ...]:
-            return pk.qkv_projection(x, weights, head_dim, biases, rope, **_fusion(layer, norm))
+            return pk.qkv_projection(x, weights, head_dim, biases, rope, **_fusion(layer, x, norm))
 
         if not config.joins_projections:
             layers = self.q_proj, self.k_proj, self.v_proj
@@ -92,7 +92,7 @@ class MLP(nnx.Module):
         config, activation = self.config, self.config.activation
 
         def fused(layer: Linear, gate: Any, up: Any) -> Any:
-            return pk.gated_matmul(x, gate, up, activation, **_fusion(layer, norm))
+            return pk.gated_matmul(x, gate, up, activation, **_fusion(layer, x, norm))
 
         if not config.joins_projections:
             if fusable(self.gate_proj, self.up_proj) and not config.mlp_bias:
@@ -109,9 +109,10 @@ class MLP(nnx.Module):
         return ACTIVATE[activation](gate) * up, x
 
 
-def _fusion(layer: Linear, norm: RMSNorm | None) -> dict[str, Any]:
-    dense = not layer.is_quantized
-    return {"transpose_w": dense, "norm": norm and norm.fused, "keep": True, "fp8": layer.fp8}
+def _fusion(layer: Linear, x: jax.Array, norm: RMSNorm | None) -> dict[str, Any]:
+    rounding = {"fp8": layer.fp8, "quantize_x": layer.quantizes(x)}
+    layout = {"transpose_w": not layer.is_quantized}
+    return {"norm": norm and norm.fused, "keep": True, **layout, **rounding}
 
 
 class Layer(nnx.Module):

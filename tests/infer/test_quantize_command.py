@@ -38,7 +38,7 @@ def ids(text):
 
 
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("scheme", ["int4", "int8", "fp8"])
+@pytest.mark.parametrize("scheme", ["int4", "int8", "fp8", "int4+head"])
 @pytest.mark.parametrize("name", ["llama3", "gpt2"])
 def test_a_saved_model_has_the_weights_of_one_quantized_on_load(name, scheme, tmp_path):
     """It is saved in float32, as on a CPU, and opened in bfloat16, as on a GPU."""
@@ -100,9 +100,18 @@ def test_perplexity_counts_every_token_but_each_windows_first(base, text, count,
     assert float(capsys.readouterr().out) == pytest.approx(np.exp(np.mean(losses)), 5e-3)
 
 
+@pytest.mark.slow
+def test_perplexity_sees_the_rounding_of_the_cache(base, text, capsys):
+    for quantize_as in "none", "cache":
+        perplexity.main([f"--model={base}", f"--text={text}", f"--quantize={quantize_as}", *EXACT])
+    exact, rounded = map(float, capsys.readouterr().out.split())
+    assert exact != rounded == pytest.approx(exact, 0.05)
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
+        ("--quantize=fp8+cache", "not stored"),
         ("--quantize=int3", "one of int8, int4, fp8"),
         ("--group_size=100", "32, 64 or 128"),
         ("--calibration=missing.txt", "missing.txt"),

@@ -94,6 +94,7 @@ def test_each_family_gives_what_one_device_does(family, kv_heads, count, scheme)
         ("awq", QUANTIZED, {"adapter": QUANTIZED / "lora"}),
         ("base", QUANTIZED, {"adapter": QUANTIZED / "lora"}),
         ("base", QUANTIZED, {"quantize": "int4"}),
+        ("gpt2", CHECKPOINTS, {"quantize": "int8+cache+head"}),
     ],
 )
 def test_loading_puts_only_shares_on_the_devices(name, within, options, tmp_path):

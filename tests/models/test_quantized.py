@@ -188,7 +188,7 @@ def test_compressed_tensors_under_its_older_key_and_with_dense_sparsity(tmp_path
         ("gptq", {"dynamic": {"-:.*": {}}}, "dynamic is not supported"),
         ("awq", {"version": "GEMV"}, "'GEMV' is not supported"),
         ("compressed-int4", {"format": "nvfp4-pack-quantized"}, "nvfp4.* is not supported"),
-        ("compressed-int4", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme is not"),
+        ("compressed-int4", {"transform_config": {"kind": 1}}, "transform_config is not"),
         ("compressed-int4", {"config_groups": {}}, "one group, not 0"),
     ],
 )

@@ -115,7 +115,7 @@ def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
     A frozen weight counts four, since it has no gradient.
     """
     layers, parameters = linears(model), named_parameters(model)
-    own = model.head()[1].weight.size + sum(y.inputs * y.outputs for y in layers.values())
+    own = model.head()[1].matrix.size + sum(y.inputs * y.outputs for y in layers.values())
     for each in named(model, Mixture).values():
         own += (
             each.router.weight.size + each.config.chosen * 3 * each.down.inputs * each.down.outputs
