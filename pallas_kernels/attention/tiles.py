@@ -74,14 +74,14 @@ def choose_backward_tiles(qk_dim: int, v_dim: int, wanted: Wanted, crowded: bool
     return BackwardTiles(64, stages=2, held_stages=1, is_tight=is_tight)
 
 
-def choose_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:
-    """`rows` counts the batch's K/V heads. Up to heads of 128, two thread blocks fit on an SM."""
-    block_kv = 128 if head_dim <= 64 else 64
+def choose_decode_tiles(
+    rows: int, capacity: int, head_dim: int, sms: int, in_fp8: bool = False
+) -> DecodeTiles:
+    """`rows` counts the batch's K/V heads. Up to heads of 128, two thread blocks fit on an SM, or
+    three for a cache in fp8.
+    """
+    block_kv = 128 if head_dim <= 64 and not in_fp8 else 64
     return DecodeTiles(block_kv, 2, max(1, min(sms // rows, cdiv(capacity, 128), 32)))
-
-
-def choose_fp8_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:
-    return choose_decode_tiles(rows, capacity, head_dim, sms)
 
 
 def choose_portable_forward_tiles(

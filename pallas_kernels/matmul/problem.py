@@ -9,8 +9,6 @@ import jax
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.rope import Rope
 
-_MOST_SPLIT_ROWS = 512  # More rows have enough tiles for every SM.
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +76,6 @@ class Problem:
         return (
             len(jax.tree.leaves(self)) == 2 and self.batch == 1 and not self.outputs[0].activation
         )
-
-    @property
-    def may_split(self) -> bool:
-        """Whether shares of K can give float32 results, which one more launch sums and finishes."""
-        single = self.batch == self.weights_per_output == 1 and not self.keeps_products
-        return self.is_plain or (single and self.m <= _MOST_SPLIT_ROWS and not self.fp8)
 
     @property
     def result_widths(self) -> tuple[int, ...]:

@@ -72,14 +72,14 @@ def choose_tiles(problem: Problem, sms: int, may_split: bool = True, widest: int
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     """For the tuner: the heuristic's choice, its runners-up, and other orders of work."""
     first, *others = _ranked(problem, target.sms, True, 256)
-    unsplit = [tiles for tiles in (first, *others) if tiles.splits == 1][:4]
+    unsplit = [tiles for tiles in others if tiles.splits == 1][:2]
     for tiles in first, *others[:3], *unsplit:
         yield tiles
         if problem.m > BLOCK_ROWS:
             yield dataclasses.replace(tiles, cluster=3 - tiles.cluster)
-    for tiles, band in itertools.product((first, unsplit[0]), (4, 8, 16, 32)):
-        if problem.m > min(band, tiles.band) * BLOCK_ROWS:
-            yield dataclasses.replace(tiles, band=band)
+    for band in 4, 8, 16, 32:
+        if problem.m > min(band, first.band) * BLOCK_ROWS:
+            yield dataclasses.replace(first, band=band)
 
 
 def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Tiles]:
@@ -99,7 +99,7 @@ def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Ti
 
     narrowest = 128 if problem.fp8 else problem.head_dim  # Whole blocks, or whole heads.
     widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and narrowest <= n <= widest]
-    most = min(problem.k // 512, max(sms, 32)) if may_split and problem.may_split else 1
+    most = min(problem.k // 512, max(sms, 32)) if may_split and problem.is_plain else 1
     options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
 
     def tiles(n: int, splits: int) -> Tiles:

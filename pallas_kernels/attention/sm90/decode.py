@@ -24,7 +24,6 @@ from pallas_kernels.attention.tiles import (
     PAGE_MULTIPLE,
     DecodeTiles,
     choose_decode_tiles,
-    choose_fp8_decode_tiles,
 )
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, TileType, mod
@@ -50,8 +49,9 @@ def decode(
     """See `split_kv.launch`. With `new`, the head size must be a multiple of 8."""
     head_dim, reach = q.shape[2], split_kv.reach(rows, k, window)
     in_fp8 = k.dtype != q.dtype
-    choose = choose_fp8_decode_tiles if in_fp8 else choose_decode_tiles
-    tiles = tiles or choose(rows.count * k.shape[2], reach, head_dim, target.sms)
+    tiles = tiles or choose_decode_tiles(
+        rows.count * k.shape[2], reach, head_dim, target.sms, in_fp8
+    )
     panels, block_kv = cdiv(head_dim, PANEL), tiles.block_kv
     pieces = 1 if rows.page_table is None else block_kv // PAGE_MULTIPLE
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.gpu.mosaic import div, grid_index, mod
+from pallas_kernels.shapes import cdiv
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,11 @@ class Schedule:
 
     @classmethod
     def of(cls, batch: int, rows: int, columns: int, band: int, most_workers: int) -> "Schedule":
-        return cls(batch, rows, columns, min(band, rows), min(batch * rows * columns, most_workers))
+        """If a few workers less take no more turns, they are left out. Then all end together."""
+        tiles = batch * rows * columns
+        fewest = cdiv(tiles, cdiv(tiles, most_workers))
+        workers = fewest if fewest >= 0.96 * most_workers else min(tiles, most_workers)
+        return cls(batch, rows, columns, min(band, rows), workers)
 
     def turns(self) -> jax.Array:
         """How many tiles this worker gets."""

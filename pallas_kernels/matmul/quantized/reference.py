@@ -27,7 +27,9 @@ def dequantized(problem: Problem) -> Problem:
 def solve(problem: Problem) -> tuple[jax.Array, ...]:
     if problem.quantizes_a:
         a, bits = problem.a, problem.outputs[0].weights[0].bits
-        rounded = dequantize(quantize(a, bits, None, axis=-1, dtype="float32")).astype(a.dtype)
+        # Without the barrier, XLA on a GPU skips a rounding to fp8 that is widened at once.
+        codes = jax.lax.optimization_barrier(quantize(a, bits, None, axis=-1, dtype="float32"))
+        rounded = dequantize(codes).astype(a.dtype)
         # The gradient passes as if nothing were rounded.
         problem = dataclasses.replace(problem, a=rounded + (a - jax.lax.stop_gradient(a)))
     return dense.solve(dequantized(problem))

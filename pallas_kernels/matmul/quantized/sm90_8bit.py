@@ -34,8 +34,7 @@ from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
 
 # wgmma sums fp8 products in fewer bits than float32, and truncates. So it sums no more than these.
-# Over the longer run sums shrink by 0.05%, which is far less than rounding the activations costs.
-_FP8_RUN, _LONGER_FP8_RUN = 4096, 16384
+_FP8_RUN = 4096
 
 
 def obstacle(x: Quantized, w: Quantized) -> str | None:
@@ -49,12 +48,11 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     x, w = problem.a, problem.outputs[0].weights[0]
     group = min((q.group_size for q in (x, w) if q.group_size), default=None)
     codes = dataclasses.replace(problem.with_weights(_codes), a=_codes(x), transpose_b=True)
-    fp8_run = _LONGER_FP8_RUN if problem.quantizes_a else _FP8_RUN
-    longest = group or (fp8_run if w.bits == "fp8" else problem.k)
+    longest = group or (_FP8_RUN if w.bits == "fp8" else problem.k)
     parts = cdiv(problem.k, longest)
     # A tile that is summed in parts is held twice, as the part and as the sum.
     widest = max((128 if parts > 1 else 256) // problem.weights_per_output, problem.head_dim)
-    tiles = tiles or choose_tiles(codes, target.sms, may_split=parts == 1, widest=widest)
+    tiles = tiles or choose_tiles(codes, target.sms, may_split=False, widest=widest)
     tiles = dataclasses.replace(tiles, k=group or 128)
 
     def by_part(q: Quantized, scales: jax.Array, tile: int) -> jax.Array:
@@ -63,8 +61,9 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
     columns = [[by_part(w, w.scales, tiles.n) for w in each.weights] for each in problem.outputs]
     scales = by_part(x, x.scales[0].T, BLOCK_ROWS), columns
-    launch = functools.partial(sm90.launch, _Block, "gemm_8bit", tiles=tiles, target=target)
-    return operands.summed_over_shares(functools.partial(launch, extra=scales), codes, tiles.splits)
+    out_type = operands.result_types(codes)
+    results = sm90.launch(_Block, "gemm_8bit", codes, out_type, tiles, target, scales)
+    return operands.trimmed(problem, results)
 
 
 def _codes(q: Quantized) -> jax.Array:
@@ -85,7 +84,7 @@ class _Block(sm90.Block):
 
     @property
     def k_steps(self) -> int:
-        return round_up(super().k_steps, self.parts)
+        return round_up(cdiv(self.problem.k, self.tiles.k), self.parts)
 
     def column_scales(self, weight: int, part: Index, column: Index) -> jax.Array:
         """`column` counts through all outputs, each of which is padded to whole tiles."""

@@ -68,7 +68,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     results = split_k.launch(
         main_loop,
         "quant_decode",
-        operands.aligned(problem, tiles.m, tiles.n),
+        sm90_pipeline.in_panels(operands.aligned(problem, tiles.m, tiles.n)),
         (tiles.m, tiles.n, tiles.splits, tiles.teams),
         target,
         sm90_pipeline.scratch(problem, tiles, team_size),

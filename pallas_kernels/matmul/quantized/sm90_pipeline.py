@@ -3,6 +3,8 @@
 Only wgmma's left operand can come from registers, so the weights go there and the matmul is
 transposed. A *producer* warpgroup fills two rings by TMA: one with packed weights and their
 scales, one with activations. Each *consumer* warpgroup unpacks its own strips of the weights.
+
+Issuing a copy takes the producer about 70 ns whatever its size, so there are as few as can be.
 """
 
 import dataclasses
@@ -24,31 +26,39 @@ from pallas_kernels.gpu.mosaic import (
     Ref,
     Tile,
     TileType,
+    div,
+    mod,
     span,
     spread,
 )
 from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.quantized.tiles import Tiles, groups_per_step, step_size, strips
+from pallas_kernels.matmul.quantized.tiles import Tiles, groups_per_step, step_size
 from pallas_kernels.matmul.quantized.unpack import codes_per_word, dequantize, tables
 from pallas_kernels.quant.quantized import Quantized, width_of
-from pallas_kernels.shapes import cdiv
+from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
 
 def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
     """What a `Pipeline` is made from, if this many consumers read each step."""
-    w, count = problem.outputs[0].weights[0], strips(problem, tiles.n)
+    w, count = problem.outputs[0].weights[0], problem.weights_per_output
     slots, dtype = (tiles.stages, count), w._words.dtype
-    buffers = [plgpu.SMEM((*slots, groups_per_step(w), MMA_ROWS), w.dtype)] * len(tables(w))
+    buffers = [plgpu.SMEM((*slots, groups_per_step(w), tiles.n), w.dtype)] * len(tables(w))
     return {
         "x": TileType((tiles.x_stages, tiles.x_panels, tiles.m, PANEL), problem.a.dtype),
-        "words": TileType((*slots, MMA_ROWS, mosaic.panel_width(dtype)), dtype),
+        "words": TileType((*slots, tiles.n, mosaic.panel_width(dtype)), dtype),
         "tables": buffers,
-        "x_barriers": Ring.barriers(tiles.x_stages, tiles.x_panels, readers),
+        "x_barriers": Ring.barriers(tiles.x_stages, 1, readers),
         "w_barriers": Ring.barriers(tiles.stages, count * (1 + len(buffers)), readers),
     }
+
+
+def in_panels(problem: Problem) -> Problem:
+    """With activations `[1, M, K / 64, 64]`, from which one copy can fill several panels."""
+    a = pad_to_multiple(problem.a, PANEL)
+    return dataclasses.replace(problem, a=a.reshape(1, problem.m, -1, PANEL))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +127,7 @@ class Pipeline:
     def steps(self) -> int:
         """In this thread block's share of K. Past the end of K, TMA supplies zeros."""
         teams = self.tiles.teams
-        return teams * cdiv(self.problem.k, step_size(self.scheme) * self.tiles.splits * teams)
+        return teams * cdiv(self.scheme._k, step_size(self.scheme) * self.tiles.splits * teams)
 
     @property
     def x_steps_per_step(self) -> int:
@@ -149,20 +159,18 @@ class Pipeline:
         slot, width = self.w_ring.claim(step), self.words.mma.shape[-1]
         landed, groups = self.w_ring.full.at[slot], groups_per_step(self.scheme)
         along = span(k_step * groups if self.scheme.group_size else 0, groups)
-        starts = range(0, self.tiles.n, MMA_ROWS)
-        for strip, (w, start) in enumerate((w, start) for w in weights for start in starts):
-            across = span(column + start, MMA_ROWS)
+        across = span(column, self.tiles.n)
+        for i, w in enumerate(weights):
             source = w._words.at[across, span(k_step * width, width)]
-            plgpu.copy_gmem_to_smem(source, self.words[slot, strip].tma, landed)
+            plgpu.copy_gmem_to_smem(source, self.words[slot, i].tma, landed)
             for table, buffer in zip(tables(w), self.tables, strict=True):
-                plgpu.copy_gmem_to_smem(table.at[along, across], buffer.at[slot, strip], landed)
+                plgpu.copy_gmem_to_smem(table.at[along, across], buffer.at[slot, i], landed)
 
     def _fetch_x(self, x_step: Index, row: Index, k_step: Index) -> None:
-        slot, tiles = self.x_ring.claim(x_step), self.tiles
-        for panel in range(tiles.x_panels):
-            k = k_step * tiles.x_panels + panel
-            source = operands.panel_of(self.problem.a, 0, row, tiles.m, k, k_last=True)
-            plgpu.copy_gmem_to_smem(source, self.x[slot, panel].tma, self.x_ring.full.at[slot])
+        slot, panels = self.x_ring.claim(x_step), self.tiles.x_panels
+        source = self.problem.a.at[0, span(row, self.tiles.m), span(k_step * panels, panels)]
+        stage = self.x[slot].tma.transpose((1, 0, 2))
+        plgpu.copy_gmem_to_smem(source, stage, self.x_ring.full.at[slot])
 
     def drain(self, turns: Index) -> None:
         self.w_ring.drain(turns * self.steps)
@@ -201,5 +209,11 @@ class Pipeline:
         return [accumulator[...] for accumulator in accumulators]
 
     def _take_strips(self, step: Index, own: Sequence[Index]) -> list[Strip]:
-        slot, buffers = self.w_ring.wait(step), (self.words.mma, *self.tables)
-        return [Strip.load(self.scheme, *(b.at[slot, strip] for b in buffers)) for strip in own]
+        slot, each = self.w_ring.wait(step), self.tiles.n // MMA_ROWS
+
+        def load(strip: Index) -> Strip:
+            place, columns = (slot, div(strip, each)), pl.ds(mod(strip, each) * MMA_ROWS, MMA_ROWS)
+            tables = (buffer.at[*place, :, columns] for buffer in self.tables)
+            return Strip.load(self.scheme, self.words.mma.at[*place, columns], *tables)
+
+        return list(map(load, own))

@@ -99,7 +99,7 @@ def _launch(
             "landed": plgpu.Barrier(num_arrivals=tiles.m // MMA_ROWS, num_barriers=_CONSUMERS),
         },
     )
-    padded = operands.aligned(problem, MMA_ROWS, MMA_ROWS)
+    padded = sm90_pipeline.in_panels(operands.aligned(problem, MMA_ROWS, MMA_ROWS))
     if problem.has_residual:
         [output] = padded.outputs
         output = dataclasses.replace(output, residual=pad_to_multiple(output.residual, *whole))

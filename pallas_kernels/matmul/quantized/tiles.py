@@ -89,22 +89,24 @@ def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
 def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
     """First are the height and the splits whose waves of tiles end soonest."""
     weights, n = problem.weights_per_output, PREFILL_COLUMNS
+    step = step_size(problem.outputs[0].weights[0])
 
-    def tiles(m: int, splits: int, stages: int) -> Tiles:
+    def tiles(m: int, splits: int, stages: int, panels: int) -> Tiles:
         tiles, itemsize = staging_tiles(problem, m), jnp.dtype(problem.out_dtype).itemsize
         staging = 2 * 64 * 64 * (tiles * itemsize if splits == 1 else 2 * 4)
         free = SMEM_BYTES - 2048 - staging - stages * _stage_bytes(problem, n)
-        return Tiles(m, n, stages, min(free // (128 * m), 8), 1, splits)
+        return Tiles(m, n, stages, min(free // (128 * m * panels), 8), panels, splits)
 
     def time(tiles: Tiles) -> float:
         waves = cdiv(tiles.splits * cdiv(problem.m, tiles.m) * column_tiles(problem, n), target.sms)
-        step = step_size(problem.outputs[0].weights[0])
         steps = cdiv(problem.k, step * tiles.splits) * step // PANEL
         return time_of(problem, waves, steps, _TILE_TIME[tiles.m * weights], tiles.splits)
 
     heights = (m for m in _TILE_TIME if m * weights in _TILE_TIME)
-    shares = range(1, min(max(problem.k // 512, 1), 8) + 1) if problem.may_split else [1]
-    options = itertools.starmap(tiles, itertools.product(heights, shares, (2, 3, 4, 6)))
+    may_split = weights == 1 and not problem.keeps_products
+    shares = range(1, min(max(problem.k // 512, 1), 8) + 1) if may_split else [1]
+    rings = (3, 2) if step == 256 else (4, 3, 2)
+    options = itertools.starmap(tiles, itertools.product(heights, shares, rings, (1, 2)))
     return sorted((each for each in options if each.x_stages >= 3), key=time)
 
 
