@@ -150,6 +150,7 @@ def cases():
         "sample": (sample, array(1, 128256, dtype=jnp.float32)),
         "int4": (pk.quant_matmul, x, int4),
         "int4_few_rows": (pk.gated_matmul, array(16, 4096), int4, int4),
+        "int4_uneven": (pk.gated_matmul, array(16, 3584), *[packed(3584, 18944, 4, 128)] * 2),
         "int8": (pk.quant_matmul, x, int8),
         "int8_one_row": (pk.quant_matmul, row, int8),
         "int8_few_rows": (pk.quant_matmul, array(2, 4096), int8),

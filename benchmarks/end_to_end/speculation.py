@@ -20,8 +20,19 @@ def running_totals(values: list[float], start: float = 0) -> list[float]:
         totals.append(total)
     return totals
 '''
+_PROSE = (
+    "The harbour town wakes before dawn, when the first boats leave the quay and the gulls follow "
+    "them out past the lighthouse. By seven the bakery has sold its first hundred loaves, and the "
+    "school bus waits at the corner of the market square. Visitors usually arrive on the noon "
+    "ferry. They walk along the sea wall, buy smoked fish, and climb the hill to the old "
+    "chapel, whose bell was cast from the cannons of a wrecked ship. In winter the ferry runs only "
+    "twice a week, and the town belongs to its own people again. They mend nets, paint hulls and "
+    "meet in the library on Thursdays to argue about the new bridge, which has been promised for "
+    "thirty years and which nobody expects to see."
+)
 _PROMPTS = {
     "speculate editing": f"Rename `start` to `first` in this function:\n\n```python\n{_CODE}```",
+    "speculate editing a longer text": f"Fix any spelling mistakes in this text:\n\n{_PROSE}",
     "speculate free writing": "Write a story about a lighthouse keeper who finds a map.",
 }
 

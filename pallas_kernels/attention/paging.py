@@ -57,6 +57,14 @@ class Rows:
         stored &= (column >= 0) & (column < self.page_table.shape[1])
         return jnp.where(stored, self.page_table[row, column], count), position % page_size
 
+    def by_token(self, tokens: int) -> "Rows":
+        """A row for each token, which ends with its key. Those of padding have no keys."""
+        assert self.q_lengths is not None
+        ends, token = self.first_tokens + self.q_lengths, jnp.arange(tokens, dtype=jnp.int32)
+        row = _owners(ends, tokens)
+        lengths = jnp.where(token < ends[-1], self.kv_lengths[row] - (ends[row] - 1 - token), 0)
+        return Rows(self.page_table[row], lengths, None)
+
     def chunks(self, tokens: int, size: int, page_size: int) -> Chunks:
         """Cuts the rows with several queries at the positions that are multiples of `size`.
 

@@ -21,6 +21,8 @@ from pallas_kernels.attention.tiles import backward_launches
 from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT
 from pallas_kernels.target import Target
 
+_FEW_TOKENS = 8
+
 
 def attend(*operands: Any, target: Target, **options: Any) -> Any:
     kernel = sm80_forward.attend if target.portable else sm90_forward.attend
@@ -67,12 +69,24 @@ def paged(
     target: Target,
     **options: Any,
 ) -> Any:
-    """One launch serves the decoding rows and writes the cache, and a second serves prompts."""
+    """One launch serves the decoding rows and writes the cache, and a second serves prompts.
+
+    A few tokens, as in a draft, would leave most SMs idle there. So they are written first, and
+    then each decodes as a row of its own, whose keys can be split.
+    """
     decode = sm80_decode.decode if target.portable else sm90_decode.decode
     prefill = sm80_prefill.attend if target.portable else sm90_prefill.attend
     if rows.q_lengths is None:
         decoding = DecodingRows(rows.kv_lengths, rows.page_table)
         return decode(q, k, v, decoding, scoring, new, target=target, **options)
+    if len(q) <= _FEW_TOKENS:
+        if new:
+            nobody = jnp.full_like(rows.kv_lengths[:1], -1)
+            writing = DecodingRows(nobody, rows.page_table[:1], nobody, rows.places(len(q), k))
+            _, k, v = decode(q, k, v, writing, scoring, new, target=target, **options)
+        each = rows.by_token(len(q))
+        decoding = DecodingRows(each.kv_lengths, each.page_table)
+        return *decode(q, k, v, decoding, scoring, target=target, **options), *(k, v)[: len(new)]
     places = rows.places(len(q), k, least=2) if new else None
     tokens = jnp.where((rows.q_lengths == 1) & (rows.first_tokens < len(q)), rows.first_tokens, -1)
     decoding = DecodingRows(rows.kv_lengths, rows.page_table, tokens, places)

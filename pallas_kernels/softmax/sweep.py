@@ -29,6 +29,7 @@ from pallas_kernels.target import Target
 type Arrays = Sequence[jax.Array]
 
 _MOST_HELD = 16_384  # Values of all the inputs' rows, in one warpgroup's registers.
+_LINE = 64  # Values. A warp's access that starts at a multiple of this fills whole cache lines.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +83,7 @@ def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[An
         middle: tuple[Index, Index] = 0, width
         held = [Rows(tile, width, (), first)] if chunks == 1 else []
         if width % tile.vector:
-            start = -mod(first, tile.vector) * width & tile.vector - 1
+            start = -mod(first, _LINE) * width & _LINE - 1
             middle = start, width - mod(width - start, tile.vector)
             edge = dataclasses.replace(tile, vectors=1, aligned=False)
             held = [Rows(edge, width, (), first, at) for at in (start - edge.shape[1], middle[1])]

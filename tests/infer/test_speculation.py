@@ -78,7 +78,7 @@ def test_the_same_tokens(engine, plain, options):
     for some in prompts[:1], prompts:
         assert engine.generate(some, **options) == plain.generate(some, **options)
     accepted, drafted = counts(engine) - before
-    assert 0 < accepted < drafted
+    assert 0 < accepted <= drafted
     assert engine._loop.scheduler.allocator.free == engine._loop.scheduler.limits.pages
 
 
@@ -157,7 +157,7 @@ def test_it_backs_off_from_wrong_drafts_and_large_batches(guided):
     before = counts(engine)
     assert engine.generate(request) == [whole]
     accepted, drafted = counts(engine) - before
-    assert accepted == 0 < drafted <= 7 * Ngrams.longest
+    assert accepted == 0 < drafted <= 7 * 7
 
     scheduler = Scheduler(Limits(99, 4, 99, 16, (64,)))
     for rows in range(1, 10):
@@ -208,6 +208,16 @@ def test_sampled_tokens_keep_their_distribution(folder, similar):
 def test_ngram_drafts(tokens, draft):
     sequence = Sequence(list(tokens), 99, 99)
     assert Ngrams().draft({sequence: None}, 4, None).get(sequence) == (draft and tuple(draft))
+
+
+@pytest.mark.parametrize(("matched", "length"), [(3, 7), (8, 31), (30, 63)])
+def test_a_longer_match_earns_a_longer_draft_and_the_wait_for_a_burst(matched, length):
+    sequence = Sequence([*range(100), *range(matched)], 999, 999)
+    assert Ngrams().draft({sequence: None}, 63, None)[sequence] == (
+        *range(matched, matched + length),
+    )
+    sequence.length += 8
+    assert Ngrams().can_draft(sequence) == (matched >= 8)
 
 
 @pytest.mark.slow

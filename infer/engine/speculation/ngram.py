@@ -8,6 +8,7 @@ from infer.engine.scheduler import Drafts, Sequence
 from infer.engine.transcript import Transcript
 
 _SIZES = 8, 3  # Of the endings that are looked up, in this order.
+_LENGTHS = (24, 63), (8, 31), (0, 7)  # After a match of this many tokens, a draft has that many.
 
 
 class _Index:
@@ -25,7 +26,7 @@ class _Index:
 
 
 class Ngrams:
-    longest = 7
+    longest = _LENGTHS[0][1]
     runners: tuple[Runner, ...] = ()
 
     def __init__(self) -> None:
@@ -38,21 +39,30 @@ class Ngrams:
         self._indices.pop(sequence, None)
 
     def can_draft(self, sequence: Sequence) -> bool:
-        return self._start(sequence) is not None
+        """Waiting for an unread burst leaves the device idle, which only a long match is worth."""
+        start, unread = self._start(sequence), sequence.length - len(sequence.tokens)
+        return start is not None and (unread <= 1 or _matched(sequence.tokens, start) >= _SIZES[0])
 
     def draft(
         self, transcripts: Mapping[Sequence, Transcript], count: int, _: Callable[..., None]
     ) -> Drafts:
         """A copy that reaches the sequence's end is taken to repeat."""
-        return {
-            each: tuple(
-                itertools.islice(itertools.cycle(each.tokens[start : start + count]), count)
-            )
-            for each in transcripts
-            if (start := self._start(each)) is not None
-        }
+        drafts = {}
+        for each in transcripts:
+            if (start := self._start(each)) is not None:
+                matched = _matched(each.tokens, start)
+                length = min(count, next(n for least, n in _LENGTHS if matched >= least))
+                copy = itertools.cycle(each.tokens[start : start + length])
+                drafts[each] = tuple(itertools.islice(copy, length))
+        return drafts
 
     def _start(self, sequence: Sequence) -> int | None:
         if sequence not in self._indices:
             self._indices[sequence] = _Index()
         return self._indices[sequence].continuation(sequence.tokens)
+
+
+def _matched(tokens: list[int], start: int) -> int:
+    """How many tokens before `start` equal the last ones, as far as that matters."""
+    most = min(start, _LENGTHS[0][0])
+    return next((i for i in range(most) if tokens[start - 1 - i] != tokens[-1 - i]), most)

@@ -47,7 +47,7 @@ def runner_and_speculator(
         return Runner(model, vocabulary, cache_tokens, progress), None
     if speculate == "ngram":
         runner = Runner(model, vocabulary, cache_tokens, progress, with_small_steps)
-        return runner, Speculator(Ngrams())
+        return runner, Speculator(Ngrams(), runner.limits.burst)
     if not isinstance(speculate, LanguageModel):
         raise TypeError(f'speculate must be "ngram" or a language model, not {speculate!r:.60}')
     if speculate.vocabulary < vocabulary:
@@ -60,4 +60,4 @@ def runner_and_speculator(
         progress,
         lambda buckets: DraftModel.resized(with_small_steps(buckets)),
     )
-    return runner, Speculator(DraftModel(second))
+    return runner, Speculator(DraftModel(second), runner.limits.burst)

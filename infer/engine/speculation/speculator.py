@@ -9,9 +9,9 @@ from infer.engine.speculation.ngram import Ngrams
 from infer.engine.transcript import Transcript
 
 # The sizes of the steps that check drafts. Larger ones are no longer bound by reading the weights.
-STEP_TOKENS = 8, 32
+STEP_TOKENS = 8, 32, 64
 _MOST_ROWS = 8
-_BREAK_EVEN = 1.0  # Accepted tokens that repay a check.
+_MOST_GAIN = 7  # So that one long draft excuses few bad ones.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 512  # Tokens.
 
 
@@ -19,21 +19,23 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 512  # Tokens.
 class _Record:
     """How a sequence's drafts have fared."""
 
-    accepted: float = 1.5 * _BREAK_EVEN  # A moving average.
+    gain: float = 1.5  # A moving average of the accepted tokens, over those that repay a check.
     pause: int = _SHORTEST_PAUSE
     resumes_at: int = 0
 
-    def note(self, accepted: int, length: int) -> None:
-        self.accepted += (accepted - self.accepted) / 4
-        if self.accepted < _BREAK_EVEN:
-            self.accepted, self.resumes_at = _BREAK_EVEN, length + self.pause
+    def note(self, gain: float, length: int) -> None:
+        self.gain += (min(gain, _MOST_GAIN) - self.gain) / 4
+        if self.gain < 1:
+            self.gain, self.resumes_at = 1, length + self.pause
             self.pause = min(2 * self.pause, _LONGEST_PAUSE)
-        elif self.accepted > 2 * _BREAK_EVEN:
+        elif self.gain > 2:
             self.pause = _SHORTEST_PAUSE
 
 
 class Speculator:
-    def __init__(self, drafter: Ngrams | DraftModel) -> None:
+    def __init__(self, drafter: Ngrams | DraftModel, burst: int) -> None:
+        """A check takes a whole call, so it costs more where a call can run a `burst` of steps."""
+        self._break_even = max(burst / 2, 1)  # Accepted tokens that repay a check.
         self.drafter, self._records = drafter, dict[Sequence, _Record]()
         self.drafted = self.accepted = 0  # Tokens, since it was made.
 
@@ -78,4 +80,6 @@ class Speculator:
             self.drafted, self.accepted = self.drafted + 1, self.accepted + is_accepted
         for sequence, count in counts.items():
             if sequence.slot is not None:  # It is still running.
-                self._records.setdefault(sequence, _Record()).note(count, sequence.length)
+                self._records.setdefault(sequence, _Record()).note(
+                    count / self._break_even, sequence.length
+                )

@@ -67,10 +67,17 @@ class Split(NamedTuple):
             slopes = mosaic.load_global(self.scoring.slopes.at[self.head], PER_ROW) / unit
             distances = (self.end - 1 - position - column).astype(jnp.float32)
             scores -= mosaic.spread(slopes, scores.shape, 0) * distances
-        visible = column < self.end - position
+
+        def masked() -> jax.Array:
+            visible = column < self.end - position
+            if self.first is not None:
+                visible &= column >= self.first - position
+            return jnp.where(visible, scores, -jnp.inf)
+
+        crossed = position + scores.shape[1] > self.end
         if self.first is not None:
-            visible &= column >= self.first - position
-        return softmax.update(jnp.where(visible, scores, -jnp.inf), unit * LOG2_E)
+            crossed |= position < self.first
+        return softmax.update(jax.lax.cond(crossed, masked, lambda: scores), unit * LOG2_E)
 
 
 def reach(rows: DecodingRows, cache: jax.Array, window: int | None) -> int:
@@ -91,6 +98,7 @@ def launch(
     tiles: DecodeTiles,
     target: Target,
     scratch: Mapping[str, Any],
+    out_dtype: Any = None,
 ) -> tuple[jax.Array, ...]:
     """Runs `attend(split, q, k, v, results, **scratch)` for each split of each row and K/V head.
 
@@ -98,6 +106,7 @@ def launch(
     caches if there are new entries. Further thread blocks write the prompts' entries.
     """
     q, k, v, rows, scoring, new = operands
+    out_dtype = out_dtype or q.dtype
     (tokens, heads, head_dim), kv_heads = q.shape, k.shape[2]
     grouped = q.reshape(tokens * kv_heads, heads // kv_heads, 1, head_dim)
     grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
@@ -135,7 +144,7 @@ def launch(
             )
 
     shape = tiles.splits, tokens * kv_heads, heads // kv_heads, grouped.shape[3]
-    dtypes = [q.dtype] if tiles.splits == 1 else [jnp.float32] * 2
+    dtypes = [out_dtype] if tiles.splits == 1 else [jnp.float32] * 2
     results = mosaic.launch(
         body,
         target,
@@ -146,7 +155,7 @@ def launch(
         detect_races=not new,
         in_place=len(new),
     )(k, v, grouped, rows, scoring, new)
-    out = _merged(results[: len(dtypes)], q.dtype, target).reshape(tokens, heads, -1)
+    out = _merged(results[: len(dtypes)], out_dtype, target).reshape(tokens, heads, -1)
     return out[..., :head_dim], *results[len(dtypes) :]
 
 

@@ -48,7 +48,8 @@ def decode(
 ) -> tuple[jax.Array, ...]:
     """See `split_kv.launch`. With `new`, the head size must be a multiple of 8."""
     head_dim, reach = q.shape[2], split_kv.reach(rows, k, window)
-    in_fp8 = k.dtype != q.dtype
+    in_fp8, q_dtype = k.dtype != q.dtype, q.dtype
+    dtype = jnp.float16 if in_fp8 else q_dtype  # Of the matmuls. The chip converts fp8 to this one.
     tiles = tiles or choose_decode_tiles(
         rows.count * k.shape[2], reach, head_dim, target.sms, in_fp8
     )
@@ -82,16 +83,18 @@ def decode(
 
         @contextlib.contextmanager
         def taken(
-            smem: Any, landed: Ref, slot: Index, refill: Callable[[], None]
+            smem: Any, landed: Ref, slot: Index, refill: Callable[[], None], valid: Any = None
         ) -> Iterator[Tile]:
             """A slot is refilled once it is read. Keys and values in fp8 share one wide block."""
             plgpu.barrier_wait(landed.at[slot])
             if in_fp8:
-                fp8_blocks.widen(smem.at[slot], scratch["wide"], target)
+                fp8_blocks.widen(smem.at[slot], scratch["wide"], valid, target)
                 refill()
                 yield scratch["wide"]
                 mosaic.warpgroup_barrier(target)  # Every warp's wgmma has read it.
             else:
+                if valid is not None:
+                    pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, smem[slot]))
                 yield smem[slot]
                 refill()
 
@@ -107,15 +110,15 @@ def decode(
             with taken(k_smem, scratch["k_landed"], slot, lambda: fetch_k(*ahead)) as keys:
                 [scores] = blocks.products((q_smem, keys))
             softmax, weights, rescale = split.update(softmax, scores, position)
-            with taken(v_smem, scratch["v_landed"], slot, lambda: fetch_v(*ahead)) as values:
-                if not in_fp8:
-                    valid = split.end - position
-                    pl.when(valid < block_kv)(lambda: blocks.clear_rows_from(valid, values))
+            valid = split.end - position
+            with taken(v_smem, scratch["v_landed"], slot, lambda: fetch_v(*ahead), valid) as values:
                 sums = scale_rows(sums, rescale)
-                [sums] = blocks.add_products([sums], [(weights.astype(q.dtype), values)])
+                [sums] = blocks.add_products([sums], [(weights.astype(dtype), values)])
             return sums, softmax
 
         plgpu.barrier_wait(scratch["q_landed"])
+        if dtype != q_dtype:
+            fp8_blocks.convert_queries(q_smem, q_dtype)
         empty = blocks.zero_sums(panels), split.empty_softmax()
         sums, softmax = lax.fori_loop(0, split.visits, visit, empty)
 
@@ -129,18 +132,20 @@ def decode(
             else:
                 Window(out, (*split.result, 0, 0)).store(whole, TALL.sums, target)
 
-    kv_type: Any = TileType((tiles.stages, panels, block_kv, PANEL), q.dtype)
+    kv_type: Any = TileType((tiles.stages, panels, block_kv, PANEL), dtype)
     if in_fp8:
         kv_type = plgpu.SMEM((tiles.stages, block_kv, panels * PANEL), k.dtype)
     landed = plgpu.Barrier(num_arrivals=pieces * (in_fp8 or panels), num_barriers=tiles.stages)
     scratch = {
-        "q_smem": TileType((panels, MMA_ROWS, PANEL), q.dtype),
+        "q_smem": TileType((panels, MMA_ROWS, PANEL), dtype),
         "k_smem": kv_type,
         "v_smem": kv_type,
-        **({"wide": TileType((panels, block_kv, PANEL), q.dtype)} if in_fp8 else {}),
+        **({"wide": TileType((panels, block_kv, PANEL), dtype)} if in_fp8 else {}),
         "q_landed": plgpu.Barrier(num_arrivals=panels),
         "k_landed": landed,
         "v_landed": landed,
     }
-    operands = q, k, v, rows, scoring, new
-    return split_kv.launch(attend, "decode_attention", operands, window, tiles, target, scratch)
+    operands = lax.bitcast_convert_type(q, dtype), k, v, rows, scoring, new
+    return split_kv.launch(
+        attend, "decode_attention", operands, window, tiles, target, scratch, q_dtype
+    )

@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.mosaic import PANEL, SWIZZLED, THREADS, Index, Ref, Tile, span
+from pallas_kernels.gpu.mosaic import PANEL, SWIZZLED, THREADS, WGMMA, Index, Ref, Tile, span
 from pallas_kernels.target import Target
 
 _CHUNK = 8  # Values that a thread widens together.
-_LARGEST = 448
 
 
 def fetch(
@@ -31,11 +30,10 @@ def fetch(
         plgpu.copy_gmem_to_smem(window, codes.at[pl.ds(i * rows, rows)], landed)
 
 
-def widen(codes: Ref, tile: Tile, target: Target, batch: int = 8) -> None:
+def widen(codes: Ref, tile: Tile, valid: Index | None, target: Target, batch: int = 8) -> None:
     """Fills `tile[panels, keys, 64]` for wgmma, and leaves `codes` free to be overwritten.
 
-    The code for NaN gives a finite number, so that what lies past a row's end needs no clearing.
-    A thread has a `batch` of loads in flight.
+    Rows past the `valid` ones become zeros. A thread has a `batch` of loads in flight.
     """
     (panels, keys, _), dtype = tile.mma.shape, tile.mma.dtype
     # Neighbouring threads read neighbouring bytes: those of two panels, if they come in pairs.
@@ -43,39 +41,59 @@ def widen(codes: Ref, tile: Tile, target: Target, batch: int = 8) -> None:
     lanes, pitch = together * PANEL // _CHUNK, panels * PANEL
     places = list(itertools.product(range(0, keys, THREADS // lanes), range(0, panels, together)))
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SWIZZLED))
-    def convert(_: Any, narrow: ptx.Value, wide: ptx.Value) -> None:
+    convert_word = _as_float16 if dtype == jnp.float16 else _as_bfloat16
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SWIZZLED, ptx.SCALAR))
+    def convert(_: Any, narrow: ptx.Value, wide: ptx.Value, count: ptx.Int) -> None:
         thread = ptx.thread() & THREADS - 1
         row, lane = thread >> lanes.bit_length() - 1, thread & lanes - 1
         source = ptx.value(ptx.shared_address(narrow) + row * pitch + lane * _CHUNK)
         # A panel's row is 128 bytes, whose chunks of 16 it permutes.
         own = ((lane >> 3) * keys + row) * 128 + ((lane ^ row) & 7) * 16
         destination = ptx.value(ptx.shared_address(wide) + own)
+
+        def load(top: int, panel: int) -> Any:
+            code = f"ld.shared.v2.b32 {{$0, $1}}, [$2+{top * pitch + panel * PANEL}];"
+            checks = [] if valid is None else [ptx.value(count - row > top)]
+            code = f"mov.b32 $0, 0; mov.b32 $1, 0; @$3 {code}" if checks else code
+            return ptx.asm(code, source, *checks, words=2, has_side_effects=True)
+
         for some in itertools.batched(places, batch):
-            loads = (f"ld.shared.v2.b32 {{$0, $1}}, [$2+{r * pitch + p * PANEL}];" for r, p in some)
-            loaded = [ptx.asm(code, source, words=2, has_side_effects=True) for code in loads]
-            for (r, p), words in zip(some, loaded, strict=True):
-                pairs = [_pair(word, half, dtype) for word in words for half in (0, 1)]
+            for (r, p), words in zip(some, list(itertools.starmap(load, some)), strict=True):
+                pairs = [pair for word in words for pair in convert_word(word)]
                 code = f"st.shared.v4.b32 [$0+{(p * keys + r) * 128}], {{$1, $2, $3, $4}};"
                 ptx.asm(code, destination, *pairs, has_side_effects=True)
 
+    count = jnp.int32(keys if valid is None else valid)
     if target.interpret:
-        values = jnp.nan_to_num(codes[...].astype(dtype), nan=_LARGEST)
+        is_valid = lax.broadcasted_iota(jnp.int32, codes.shape, 0) < count
+        values = jnp.where(is_valid, codes[...].astype(dtype), 0)
         tile.mma[...] = values.reshape(keys, panels, PANEL).swapaxes(0, 1)
     else:
-        convert(codes, tile.mma)
+        convert(codes, tile.mma, count)
     plgpu.commit_smem()
 
 
-def _pair(word: ptx.Value, half: int, dtype: Any) -> ptx.Value:
-    """Two codes of four. Each is sign-extended to 16 bits, and moved under the mantissa's top.
+def convert_queries(queries: Tile, dtype: Any) -> None:
+    """Converts a float16 tile that holds the bits of another dtype."""
+    for panel in range(queries.mma.shape[0]):
+        bits = plgpu.load(queries[panel].mma, layout=WGMMA)
+        values = lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
+        queries[panel].mma[...] = values.astype(jnp.float16)
+    plgpu.commit_smem()
 
-    Then a product corrects the exponent's bias, which is right for subnormal codes too.
+
+def _as_float16(word: ptx.Value) -> list[ptx.Value]:
+    code = """{ .reg .b16 a, b; mov.b32 {a, b}, $2;
+        cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"""
+    return list(ptx.asm(code, word, words=2))
+
+
+def _as_bfloat16(word: ptx.Value) -> list[ptx.Value]:
+    """No instruction does this. Each code is sign-extended, and moved under the mantissa's top.
+
+    Then a product with 2 ** 120 corrects the exponent's bias, for subnormal codes too.
     """
-    info, kind = jnp.finfo(dtype), "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
-    mask = (0x8000 | 0x7F << (shift := info.nmant - 3)) * 0x10001
-    factor = int(np.array(2.0 ** (info.maxexp - 8), dtype).view(np.uint16)) * 0x10001
-    code = f"""{{ .reg .b32 t, u; prmt.b32 t, $1, 0, {0xB3A2 if half else 0x9180};
-        shl.b32 t, t, {shift}; and.b32 t, t, {mask};
-        mov.b32 u, {factor}; mul.rn.{kind} $0, t, u; }}"""
-    return ptx.asm(code, word, words=1)[0]
+    code = """{ .reg .b32 t, u; prmt.b32 t, $1, 0, %d; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0;
+        mov.b32 u, 0x7B807B80; mul.rn.bf16x2 $0, t, u; }"""
+    return [ptx.asm(code % selector, word, words=1)[0] for selector in (0x9180, 0xB3A2)]

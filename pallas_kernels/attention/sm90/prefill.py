@@ -144,10 +144,12 @@ class _Fp8Block(_Block):
 
         @pl.loop(0, work.visits.total)
         def _(i: jax.Array) -> None:
+            keys = work.mask.valid_keys(0) - work.visits.block(i)[0] * self.tiles.block_kv
             for side, (_, ring, smem) in enumerate(sides):
                 slot = ring.claim(step + i)
                 plgpu.barrier_wait(self.codes_landed.at[side])
-                fp8_blocks.widen(self.codes.at[side], smem[slot], self.schedule.target, batch=4)
+                valid = keys if side else None  # The mask hides other keys, but not NaN values.
+                fp8_blocks.widen(self.codes.at[side], smem[slot], valid, self.schedule.target, 4)
                 plgpu.barrier_arrive(ring.full.at[slot])
                 fetch(side, i + 1)
 

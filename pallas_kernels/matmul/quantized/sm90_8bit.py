@@ -20,6 +20,7 @@ from pallas_kernels.gpu.mosaic import (
     PER_ROW,
     WGMMA,
     Index,
+    Ref,
     filled,
     load_global,
     spread,
@@ -56,13 +57,14 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     tiles = dataclasses.replace(tiles, k=group or 128)
 
     def by_part(q: Quantized, scales: jax.Array, tile: int) -> jax.Array:
-        shared = q.group_size // longest if q.group_size else None
-        return pad_to_multiple(reference.spread_groups(scales, shared, parts, 0), tile)
+        if q.group_size:
+            scales = reference.spread_groups(scales, q.group_size // longest, parts, 0)
+        return pad_to_multiple(scales, tile)
 
     columns = [[by_part(w, w.scales, tiles.n) for w in each.weights] for each in problem.outputs]
     scales = by_part(x, x.scales[0].T, BLOCK_ROWS), columns
-    out_type = operands.result_types(codes)
-    results = sm90.launch(_Block, "gemm_8bit", codes, out_type, tiles, target, scales)
+    block, out_type = functools.partial(_Block, parts=parts), operands.result_types(codes)
+    results = sm90.launch(block, "gemm_8bit", codes, out_type, tiles, target, scales)
     return operands.trimmed(problem, results)
 
 
@@ -76,11 +78,9 @@ def _codes(q: Quantized) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Block(sm90.Block):
-    """`extra` is the scales of the rows, and of each output's weights, for each part of K."""
+    """`extra` is the scales of the rows, and of each output's weights: for all K, or each part."""
 
-    @property
-    def parts(self) -> int:
-        return self.extra[0].shape[0]
+    parts: int
 
     @property
     def k_steps(self) -> int:
@@ -92,7 +92,7 @@ class _Block(sm90.Block):
         for output in self.extra[1]:
             table = output[weight]
             start = jnp.clip(column, 0, table.shape[1] - self.tiles.n)
-            own = load_global(table.at[part, pl.ds(start, self.tiles.n)], PER_COLUMN)
+            own = _load(table, part, pl.ds(start, self.tiles.n), PER_COLUMN)
             is_before = filled(own.shape, column, PER_COLUMN, jnp.int32) < 0
             scales = own if scales is None else jnp.where(is_before, scales, own)
             column -= table.shape[1]
@@ -105,7 +105,7 @@ class _Block(sm90.Block):
 
         def scaled(part: Index) -> list[jax.Array]:
             # The scales arrive while the tensor cores work.
-            rows = load_global(self.extra[0].at[part, pl.ds(row, MMA_ROWS)], PER_ROW)
+            rows = _load(self.extra[0], part, pl.ds(row, MMA_ROWS), PER_ROW)
             columns = [self.column_scales(weight, part, column) for weight in weights]
             multiply = functools.partial(self.multiply, step + part * steps, steps, consumer)
             products = pl.run_scoped(multiply, *[plgpu.ACC(shape, dtype) for _ in weights])
@@ -121,3 +121,7 @@ class _Block(sm90.Block):
         if self.parts == 1:
             return scaled(0)
         return jax.lax.fori_loop(0, self.parts, add, [filled(shape, 0, WGMMA) for _ in weights])
+
+
+def _load(scales: Ref, part: Index, span: Any, layout: Any) -> jax.Array:
+    return load_global(scales.at[part if scales.shape[0] > 1 else 0, span], layout)

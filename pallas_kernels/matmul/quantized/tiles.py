@@ -63,7 +63,28 @@ def choose_decode_tiles(problem: Problem, sms: int) -> Tiles:
     splits = max((s for s in fitting if 2 * s <= steps and s * m <= 128), default=1)
     few_strips = strips(problem, n) <= (2 if width_of(w.bits) == 4 else 1)
     teams = 2 if few_strips and m <= 16 and steps >= 4 * splits else 1
-    return _decode_tiles(problem, n, splits, teams)
+    tiles, blocks = _decode_tiles(problem, n, splits, teams), splits * column_tiles(problem, n)
+    # With 4 bits an SM unpacks no faster than its share of the memory reads, so none may idle.
+    is_uneven = blocks < 0.8 * round_up(blocks, sms) and width_of(w.bits) == 4 and m <= 16
+    return next(_evener_tiles(problem, sms), tiles) if is_uneven else tiles
+
+
+def _evener_tiles(problem: Problem, sms: int) -> Iterator[Tiles]:
+    """Several small thread blocks on each SM, as many as the registers allow, or one large one."""
+    w, m, weights = (
+        problem.outputs[0].weights[0],
+        round_up(problem.m, 8),
+        problem.weights_per_output,
+    )
+    if problem.head_dim > 64:
+        return
+    steps, resident = cdiv(problem.k, step_size(w)), 3 if m * weights <= 16 else 2
+    for splits in 8, 4, 2, 1:
+        if sms < splits * column_tiles(problem, 64) <= resident * sms and 4 * splits <= steps:
+            yield Tiles(m, 64, 2, 2, step_size(w) // PANEL, splits, alone=True)
+    is_lean = w.group_size == 128 and w.zero_points is None
+    if is_lean and not problem.head_dim and 0.7 * sms < column_tiles(problem, 192) <= sms:
+        yield _decode_tiles(problem, 192, 1, 1)
 
 
 def decode_candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
@@ -74,6 +95,7 @@ def decode_candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
         fills = splits == 1 or splits * column_tiles(problem, n) <= 2 * target.sms
         if fits and fills and (tiles := _decode_tiles(problem, n, splits, teams)).stages >= 2:
             yield tiles
+    yield from _evener_tiles(problem, target.sms)
 
 
 def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
@@ -91,11 +113,11 @@ def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
     weights, n = problem.weights_per_output, PREFILL_COLUMNS
     step = step_size(problem.outputs[0].weights[0])
 
-    def tiles(m: int, splits: int, stages: int, panels: int) -> Tiles:
+    def tiles(m: int, splits: int, stages: int) -> Tiles:
         tiles, itemsize = staging_tiles(problem, m), jnp.dtype(problem.out_dtype).itemsize
         staging = 2 * 64 * 64 * (tiles * itemsize if splits == 1 else 2 * 4)
         free = SMEM_BYTES - 2048 - staging - stages * _stage_bytes(problem, n)
-        return Tiles(m, n, stages, min(free // (128 * m * panels), 8), panels, splits)
+        return Tiles(m, n, stages, min(free // (128 * m), 8), 1, splits)
 
     def time(tiles: Tiles) -> float:
         waves = cdiv(tiles.splits * cdiv(problem.m, tiles.m) * column_tiles(problem, n), target.sms)
@@ -106,7 +128,7 @@ def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
     may_split = weights == 1 and not problem.keeps_products
     shares = range(1, min(max(problem.k // 512, 1), 8) + 1) if may_split else [1]
     rings = (3, 2) if step == 256 else (4, 3, 2)
-    options = itertools.starmap(tiles, itertools.product(heights, shares, rings, (1, 2)))
+    options = itertools.starmap(tiles, itertools.product(heights, shares, rings))
     return sorted((each for each in options if each.x_stages >= 3), key=time)
 
 
