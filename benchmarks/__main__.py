@@ -88,6 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if current_target().portable:
         leave_out(in_groups("conv", "tf32", "cnn"), "`conv`, `tf32` and `cnn` need a Hopper GPU")
         both = [case.name for case in quantized.cases() if case.both] + [training.FP8]
+        both += [name for name in chosen if name.endswith((", fp8", ", fp8 pages"))]
         chosen[:] = [name for name in chosen if name not in both]
     if not importlib.util.find_spec("torch"):
         message = "`train`, `quant`, `scores`, `grouped` and `portable` need the bench extra"

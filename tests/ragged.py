@@ -50,12 +50,30 @@ def one_row():
 
 
 def quantized():
-    for m in 5, 131:
-        yield pk.quant_matmul(normals((m, 328))[0], packed(328, 72, 4, 128))
+    for m, k, n in (5, 328, 72), (131, 328, 72), (131, 2200, 72), (5, 8200, 2520):
+        yield pk.quant_matmul(normals((m, k))[0], packed(k, n, 4, 128))
     if not TARGET.portable:
         yield pk.quant_matmul(
             pk.quantize(normals((131, 328))[0], 8, None, axis=-1), packed(328, 72, 8, None)
         )
+
+
+def eight_bits():
+    if TARGET.portable:
+        return
+    x, scale, long = normals((1, 131, 328), (328,), (3, 16_400))
+    options, w = {"norm": (scale, 1e-6), "quantize_x": True}, packed(328, 192, "fp8", None)
+    yield pk.gated_matmul(x, w, w, **options)
+    yield pk.qkv_projection(x, [w] * 3, 64, rope=pk.rope_tables(np.arange(131), 64), **options)
+    yield pk.quant_matmul(long, packed(16_400, 72, 8, None), quantize_x=True)
+
+
+def fp8_training():
+    def mlp(x, scale, gate, up):
+        return pk.gated_matmul(x, gate, up, norm=(scale, 1e-6), fp8=True)
+
+    if not TARGET.portable:
+        yield both_ways(mlp, (131, 136), (136,), (136, 200), (136, 200))
 
 
 def experts():
@@ -91,7 +109,18 @@ def attention():
     yield pk.paged_attention(q[:3], pages, -pages, table, lengths[0], new=(new[:3], new[:3]))
 
 
+def few_tokens_and_fp8_pages():
+    table, lengths = np.int32([[6, 0, 3], [1, 5, 9]]), np.int32([190, 65])
+    for tokens, dtype in (7, jnp.bfloat16), (140, jnp.float8_e4m3fn):
+        q, pages, new = normals((tokens, 3, 80), (7, 64, 1, 80), (tokens, 1, 80))
+        if dtype == jnp.bfloat16 or not TARGET.portable:
+            k, v, queries = pages.astype(dtype), (-pages).astype(dtype), np.int32([tokens - 3, 1])
+            yield pk.paged_attention(q, k, v, table, lengths, queries, new=(new, new))
+
+
 def memory_bound():
+    yield both_ways(pk.softmax, (8, 8201))
+    yield both_ways(lambda x, scale: pk.layer_norm(x, scale, scale), (5, 9000), (9000,))
     yield both_ways(lambda x, scale: pk.layer_norm(x, scale, scale), (37, 1001), (1001,))
     yield pk.rotate_qk(*normals((3, 7, 3, 72), (3, 7, 1, 72)), pk.rope_tables(np.arange(7), 24))
     yield both_ways(lambda x: pk.softmax(pk.swiglu(x)), (37, 1002))
@@ -106,7 +135,10 @@ def convolution():
         yield both_ways(functools.partial(pk.conv2d, stride=2), (3, 13, 11, 72), (3, 3, 72, 40))
 
 
-CASES = matmuls, one_row, quantized, experts, attention, memory_bound, convolution
+CASES = (
+    *(matmuls, one_row, quantized, eight_bits, fp8_training, experts),
+    *(attention, few_tokens_and_fp8_pages, memory_bound, convolution),
+)
 
 if __name__ == "__main__":
     for case in CASES:

@@ -15,7 +15,8 @@ from benchmarks.harness.result import Result
 from benchmarks.random_llama import LLAMA_8B
 from infer import Engine
 
-CASES = {f"generate_quant Llama-3.1-8B {scheme}": scheme for scheme in ("int4", "int8", "fp8")}
+_SCHEMES = "int4", "int4+head", "int8", "fp8"
+CASES = {f"generate_quant Llama-3.1-8B {scheme}": scheme for scheme in _SCHEMES}
 _JOB = generation.Job(LLAMA_8B)
 
 

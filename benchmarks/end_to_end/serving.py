@@ -25,6 +25,7 @@ def cases() -> dict[str, Callable[[], Result]]:
     runs: dict[str, Callable[[str], Result]] = {
         "serve Llama-3.2-1B": functools.partial(_throughput, LLAMA_1B),
         "serve Llama-3.1-8B": functools.partial(_throughput, LLAMA_8B),
+        "serve Llama-3.1-8B, fp8": functools.partial(_throughput, LLAMA_8B, in_fp8=True),
         "warm_up Llama-3.1-8B, compilation cached": _warm_up,
     }
     return {name: functools.partial(run, name) for name, run in runs.items()}
@@ -51,14 +52,14 @@ def tokens_per_second(engine: Engine, shift: int) -> float:
     return sum(counts) / seconds
 
 
-def _throughput(config: LlamaConfig, name: str) -> Result:
-    return beside_vllm(name, config, in_fresh_process(_ours, config))
+def _throughput(config: LlamaConfig, name: str, in_fp8: bool = False) -> Result:
+    return beside_vllm(name, config, in_fresh_process(_ours, config, in_fp8), in_fp8)
 
 
-def beside_vllm(name: str, config: LlamaConfig, ours: float) -> Result:
+def beside_vllm(name: str, config: LlamaConfig, ours: float, in_fp8: bool = False) -> Result:
     if not importlib.util.find_spec("vllm"):
         return Result(name, "tokens/s", ours, {}, None)
-    peer = in_fresh_process(_vllm, config)
+    peer = in_fresh_process(_vllm, config, in_fp8)
     return Result(name, "tokens/s", ours, {"vLLM": peer}, ours / peer)
 
 
@@ -68,21 +69,22 @@ def _warm_up(name: str) -> Result:
     return Result(name, "s", cached, {"cold": cold}, cold / cached)
 
 
-def _engine(config: LlamaConfig) -> Engine:
-    return Engine(random_llama.build(config), random_llama.numbered_words(config.vocabulary))
+def _engine(config: LlamaConfig, in_fp8: bool = False) -> Engine:
+    model = random_llama.build(config, "fp8+activations+cache" if in_fp8 else None)
+    return Engine(model, random_llama.numbered_words(config.vocabulary))
 
 
-def _ours(config: LlamaConfig) -> float:
+def _ours(config: LlamaConfig, in_fp8: bool) -> float:
     with pk.use_implementation("pallas"):
-        engine = _engine(config)
+        engine = _engine(config, in_fp8)
         _, *rates = (tokens_per_second(engine, shift) for shift in range(1 + _RUNS))
     return statistics.median(rates)
 
 
-def _vllm(config: LlamaConfig) -> float:
+def _vllm(config: LlamaConfig, in_fp8: bool) -> float:
     from benchmarks.peers import vllm_llama  # It is not among the extras.
 
-    return vllm_llama.tokens_per_second(config, *workload(), TEMPERATURE)
+    return vllm_llama.tokens_per_second(config, *workload(), TEMPERATURE, in_fp8)
 
 
 def _seconds_to_warm_up(cache: str) -> float:

@@ -19,6 +19,24 @@ def cases() -> Iterator[Case]:
     yield _decoding(256, 1024, 64)
     yield _prompts(4, 4096, 128)
     yield _prompts(16, 1024, 64)
+    yield from map(_in_fp8, (_decoding(256, 1024, 128), _prompts(4, 4096, 128)))
+
+
+class _Fp8Case(Case):
+    """Its operands are the queries, and the pages in bfloat16 and as the bytes of fp8."""
+
+    def operands(self) -> list[jax.Array]:
+        q, *pages = super().operands()
+        return [q, *pages, *(x.astype(jnp.float8_e4m3fn).view(jnp.uint8) for x in pages)]
+
+
+def _in_fp8(case: Case) -> Case:
+    def ours(q: jax.Array, *pages: jax.Array) -> Any:
+        return case.ours(q, *(x.view(jnp.float8_e4m3fn) for x in pages[2:]))
+
+    peers: Any = {"bfloat16 pages": lambda *operands: case.ours(*operands[:3])}
+    name = f"{case.name}, fp8 pages"
+    return _Fp8Case(name, case.shapes, ours, peers, case.flops, case.bytes_moved // 2)
 
 
 def _shuffled_table(rows: int, length: int) -> np.ndarray:

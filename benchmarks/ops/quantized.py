@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,10 @@ from pallas_kernels.testing import check_parity
 from pallas_kernels.timing import kernel_microseconds
 
 K, N = 4096, 14336
+_OF_LLAMA = (K, N), (N, K), (K, K)
+# The widths and MLPs of Qwen2.5-7B, Gemma-3-4B, Phi-4-mini and Qwen3-32B.
+_MLPS = (3584, 18944), (2560, 10240), (3072, 8192), (5120, 25600)
+_OF_REAL_MODELS = *_OF_LLAMA[1:], *(shape for up in _MLPS for shape in (up, up[::-1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +30,17 @@ class Case:
     bits: Any
     group_size: int | None
     both: bool = False  # The activations are quantized too, beforehand.
+    k: int = K
+    n: int = N
 
     @property
     def name(self) -> str:
         kind = self.bits if self.bits == "fp8" else f"int{self.bits}"
-        return f"quant {kind if self.both else 'bf16'}×{kind} {self.m}×{K}×{N}"
+        return f"quant {kind if self.both else 'bf16'}×{kind} {self.m}×{self.k}×{self.n}"
 
     @property
     def has_tinygemm(self) -> bool:
-        return self.bits == 4 and self.m <= 64
+        return self.bits == 4 and self.m <= 64 and (self.k, self.n) == (K, N)
 
     def quantized(self, x: jax.Array, w: jax.Array) -> tuple[Any, pk.Quantized]:
         quantize = functools.partial(pk.quantize, bits=self.bits, group_size=self.group_size)
@@ -41,7 +48,9 @@ class Case:
 
     def run(self) -> Result:
         keys = jax.random.split(jax.random.key(0, impl="rbg"))
-        x, w = map(jax.random.normal, keys, [(self.m, K), (K, N)], [jnp.bfloat16] * 2)
+        x, w = map(
+            jax.random.normal, keys, [(self.m, self.k), (self.k, self.n)], [jnp.bfloat16] * 2
+        )
         operands = self.quantized(x, w)
         check_parity(pk.quant_matmul, *operands)
         with pk.use_implementation("pallas"):
@@ -49,14 +58,18 @@ class Case:
         peers = {"XLA": xla}
         if self.has_tinygemm:
             peers["tinygemm"] = _tinygemm()[self.m]
-        moved = total_bytes(operands) + 2 * self.m * N
-        return timed(self.name, ours, peers, 2 * self.m * K * N, moved, self.m <= 64)
+        moved = total_bytes(operands) + 2 * self.m * self.n
+        return timed(self.name, ours, peers, 2 * self.m * self.k * self.n, moved, self.m <= 64)
 
 
 def cases() -> Iterator[Case]:
     yield from (Case(m, *SCHEMES["int4"]) for m in (1, 16, 64, 4096))
     yield from (Case(m, *SCHEMES[name]) for name in ("int8", "fp8") for m in (1, 16, 4096))
     yield from (Case(4096, *SCHEMES[name], both=True) for name in ("int8", "fp8", "int4"))
+    for (k, n), m in itertools.product(_OF_REAL_MODELS, (5, 16)):
+        yield Case(m, *SCHEMES["int4"], k=k, n=n)
+    for name, m, (k, n) in itertools.product(("int4", "int8"), (128, 256, 512), _OF_LLAMA):
+        yield Case(m, *SCHEMES[name], k=k, n=n)
 
 
 @functools.cache

@@ -11,7 +11,11 @@ from models.text.llama_config import LlamaConfig
 
 
 def tokens_per_second(
-    config: LlamaConfig, prompts: list[list[int]], counts: list[int], temperature: float
+    config: LlamaConfig,
+    prompts: list[list[int]],
+    counts: list[int],
+    temperature: float,
+    in_fp8: bool,
 ) -> float:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     import vllm
@@ -31,6 +35,8 @@ def tokens_per_second(
             load_format="dummy",
             skip_tokenizer_init=True,
             dtype="bfloat16",
+            quantization="fp8" if in_fp8 else None,
+            kv_cache_dtype="fp8" if in_fp8 else "auto",
             max_model_len=4096,
             enable_prefix_caching=False,
             # The parent process holds a CUDA context.

@@ -141,10 +141,15 @@ class Loop:
             self._read()
 
     def _drafts(self) -> Drafts:
-        """A draft follows the last token, so only if one is likely is that token waited for."""
+        """A draft follows the last token, so only if one is likely is that token waited for.
+
+        A whole burst is not, if that can be avoided, since the device would then idle.
+        """
         if not (self.speculator and self.speculator.candidates(self.scheduler)):
             return {}
-        self._read()
+        in_burst = self._unread is not None and self._unread[0].shape.steps > 1
+        if not (in_burst and self.speculator.drafter.guesses_unread_tokens):
+            self._read()
         return self.speculator.drafts(self.scheduler, self._transcripts, self._compile)
 
     def _schedule(self, drafts: Drafts) -> None:

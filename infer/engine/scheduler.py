@@ -67,7 +67,7 @@ class Step(NamedTuple):
     is_burst: bool  # Each span is then `count` decoding steps, which each draw a token.
 
 
-type Drafts = Mapping[Sequence, tuple[int, ...]]  # For decoding sequences with no unread token.
+type Drafts = Mapping[Sequence, tuple[int, ...]]  # For decoding sequences.
 
 _NO_DRAFTS: Drafts = {}
 _NO_SCORES = range(0)

@@ -9,7 +9,6 @@ two ends are read value by value.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,10 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, div, grid_index, load_global, mod
+from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, grid_index, load_global, mod
 from pallas_kernels.gpu.registers import Registers, widest_vector
 from pallas_kernels.gpu.rows import Rows, choose_registers
 from pallas_kernels.shapes import cdiv, pad_to_multiple
@@ -29,7 +27,6 @@ from pallas_kernels.target import Target
 type Arrays = Sequence[jax.Array]
 
 _MOST_HELD = 16_384  # Values of all the inputs' rows, in one warpgroup's registers.
-_LINE = 64  # Values. A warp's access that starts at a multiple of this fills whole cache lines.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,109 +59,68 @@ class _Chunk(Rows):
 def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[Any, Arrays]:
     """Returns the result, or None, and the sums. Inputs are `[rows, width]`, `given` `[rows]`."""
     (count, width), dtype = inputs[0].shape, inputs[0].dtype
-    tile, most_workers, saved = _choose(work, inputs, target)
+    tile = _choose(work, inputs, target)
     height, chunks = tile.shape[0], cdiv(width, tile.shape[1])
-    groups = cdiv(count, height)
-    workers = min(groups, most_workers)
+    blocks = cdiv(count, height)
 
-    def process(
-        first: Index, inputs: list[Ref], given: Any, results: Any, kept: Any, copy: Ref = None
-    ) -> None:
+    def body(inputs: list[Ref], given: Any, results: Any, kept: Any) -> None:
+        first = grid_index("block") * height
         own, per_row = pl.ds(first, height), tile.layout.reduce(1)
         given = [load_global(ref.at[own], per_row) for ref in given]
 
         def load(rows: Rows) -> list[jax.Array]:
             fills = zip(inputs, (-jnp.inf, 0), strict=False)
-            return [rows.load(ref, fill) for ref, fill in fills]
+            return [rows.load(ref, fill).astype(jnp.float32) for ref, fill in fills]
 
-        def widened(values: Arrays) -> Arrays:
-            return [each.astype(jnp.float32) for each in values]
-
-        middle: tuple[Index, Index] = 0, width
+        # What is read only once: the whole rows, or the ends that lie outside the chunks.
         held = [Rows(tile, width, (), first)] if chunks == 1 else []
+        middle: tuple[Index, Index] = 0, width
         if width % tile.vector:
-            start = -mod(first, _LINE) * width & _LINE - 1
+            start = -mod(first, tile.vector) * width & tile.vector - 1
             middle = start, width - mod(width - start, tile.vector)
             edge = dataclasses.replace(tile, vectors=1, aligned=False)
             held = [Rows(edge, width, (), first, at) for at in (start - edge.shape[1], middle[1])]
         loaded = list(map(load, held))
 
         def repeat(step: Callable[..., Any], carry: Any, again: bool) -> Any:
-            def one(is_saved: bool, index: Index, carry: Any) -> Any:
-                index = chunks - 1 - index if again else index
-                start = middle[0] + index * tile.shape[1]
-                place = (
-                    dataclasses.replace(tile, streams=again or is_saved),
-                    width,
-                    (),
-                    first,
-                    start,
-                )
+            def one(index: Index, carry: Any) -> Any:
+                start = middle[0] + (chunks - 1 - index if again else index) * tile.shape[1]
+                place = dataclasses.replace(tile, streams=again), width, (), first, start
                 rows = _Chunk(*place, middle[1]) if held else Rows(*place)
-                if is_saved and again:
-                    values = [plgpu.load(copy.at[index], layout=tile.layout, optimized=False)]
-                else:
-                    values = load(rows)
-                if is_saved and not again:
-                    mosaic.store_global(copy.at[index], values[0])
-                return step(rows, widened(values), carry)
+                return step(rows, load(rows), carry)
 
-            border = chunks - saved if again else saved
-            for start, end, is_saved in (0, border, not again), (border, chunks, again):
-                if chunks > 1 and start < end:
-                    carry = lax.fori_loop(start, end, functools.partial(one, is_saved), carry)
-            for rows, own in zip(held, loaded, strict=True):
-                carry = step(rows, widened(own), carry)
+            carry = lax.fori_loop(0, chunks, one, carry) if chunks > 1 else carry
+            for rows, values in zip(held, loaded, strict=True):
+                carry = step(rows, values, carry)
             return carry
 
         sums = [mosaic.filled((height,), value, per_row) for value in work.start]
         if reduce := work.reduce:
-            sums = repeat(
-                lambda rows, x, sums: list(reduce(rows.tile, sums, given, x)), sums, False
-            )
+            sums = repeat(lambda at, x, sums: list(reduce(at.tile, sums, given, x)), sums, False)
         for ref, values in zip(kept, sums, strict=True):
             mosaic.store_global(ref.at[own], values)
         if write := work.write:
             [out], again = results, work.reduce is not None
             repeat(lambda rows, x, _: rows.store(out, write(rows, sums, given, x)), None, again)
 
-    def body(*refs: Any, **scratch: Ref) -> None:
-        block, run = grid_index("block"), lambda group: process(group * height, *refs, **scratch)
-        if workers == groups:
-            return run(block)
-        turns = div(groups - block + workers - 1, workers)
-        pl.loop(0, turns)(lambda turn: run(turn * workers + block))
-
     result = [jax.ShapeDtypeStruct((count, width), dtype)] if work.write else []
-    kept = [jax.ShapeDtypeStruct((groups * height,), jnp.float32)] * len(work.start)
-    grid, scratch = (
-        {"block": workers},
-        {"copy": plgpu.SMEM((saved, *tile.shape), dtype)} if saved else {},
-    )
-    kernel = mosaic.launch(
-        body,
-        target,
-        name=work.name,
-        out_type=(result, kept),
-        grid=grid,
-        scratch=scratch,
-        detect_races=False,
-    )
+    kept = [jax.ShapeDtypeStruct((blocks * height,), jnp.float32)] * len(work.start)
+    grid = {"block": blocks}
+    kernel = mosaic.launch(body, target, name=work.name, out_type=(result, kept), grid=grid)
     result, kept = kernel(list(inputs), [pad_to_multiple(values, height) for values in given])
     return result[0] if result else None, [values[:count] for values in kept]
 
 
-def _choose(work: Pass, inputs: Arrays, target: Target) -> tuple[Registers, int, int]:
-    """The tile, the most thread blocks, and the chunks that shared memory saves."""
+def _choose(work: Pass, inputs: Arrays, target: Target) -> Registers:
     (count, width), itemsize = inputs[0].shape, inputs[0].dtype.itemsize
     vector = widest_vector(width, itemsize)
     if width * len(inputs) <= _MOST_HELD // (1 if vector > 1 else 2):
-        return choose_registers(count, width, vector, target), count, 0
+        return choose_registers(count, width, vector, target)
     # Under `vmap`, each array of a stack must still start at a multiple of a vector.
     vector = widest_vector(count * width, itemsize)
     if not (work.reduce and work.write):
-        return Registers(THREADS, (64 if work.write else 32) // vector, vector, target), count, 0
-    # Few thread blocks keep the memory busy only with long chunks and whole vectors.
-    few = vector * itemsize == 16
-    values = (128 if few and width > 1.5 * _MOST_HELD else 64) // len(inputs)
-    return Registers(THREADS, values // vector, vector, target), 3 * target.sms if few else count, 0
+        return Registers(THREADS, (64 if work.write else 32) // vector, vector, target)
+    # Long chunks of whole vectors take so many registers that few rows are under way.
+    is_long = vector * itemsize == 16 and width > 1.5 * _MOST_HELD
+    chunks = cdiv(width, THREADS * (128 if is_long else 64) // len(inputs))
+    return Registers(THREADS, cdiv(width, chunks * THREADS * vector), vector, target)

@@ -211,13 +211,14 @@ def test_ngram_drafts(tokens, draft):
 
 
 @pytest.mark.parametrize(("matched", "length"), [(3, 7), (8, 31), (30, 63)])
-def test_a_longer_match_earns_a_longer_draft_and_the_wait_for_a_burst(matched, length):
+def test_a_longer_match_earns_a_longer_draft_even_past_an_unread_burst(matched, length):
     sequence = Sequence([*range(100), *range(matched)], 999, 999)
     assert Ngrams().draft({sequence: None}, 63, None)[sequence] == (
         *range(matched, matched + length),
     )
     sequence.length += 8
-    assert Ngrams().can_draft(sequence) == (matched >= 8)
+    assert Ngrams().can_draft(sequence) == (matched >= 12)
+    assert Ngrams().draft({sequence: None}, 2, None)[sequence] == (matched + 8, matched + 9)
 
 
 @pytest.mark.slow

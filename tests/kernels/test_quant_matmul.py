@@ -74,6 +74,9 @@ def test_float16(scheme):
         (65, 33, 129),
         full(1, 4096, 14336),
         full(16, 14336, 4096),
+        full(5, 3584, 18944),
+        full(16, 25600, 5120),
+        full(256, 14336, 4096),
         full(1, 4096, 1024),
         full(32, 2560, 960),
         full(64, 4096, 4096),
@@ -131,6 +134,12 @@ def test_gated(m):
     shape = (4096, 14336) if ON_GPU else (256, 136)
     weights = quantized(shape), quantized(shape, seed=2)
     assert_parity(pk.gated_matmul, *normals((m, shape[0])), *weights)
+
+
+@pytest.mark.parametrize("m", [full(5), full(16)])
+def test_gated_with_columns_that_fill_the_sms_unevenly(m):
+    weights = (quantized((3584, 18944), seed=seed) for seed in (1, 2))
+    assert_parity(pk.gated_matmul, *normals((m, 3584)), *weights)
 
 
 @pytest.mark.slow

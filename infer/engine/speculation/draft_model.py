@@ -18,6 +18,7 @@ from infer.engine.transcript import Transcript
 
 class DraftModel:
     longest = 4
+    guesses_unread_tokens = False
 
     def __init__(self, runner: Runner) -> None:
         self.runners, self._runner = (runner,), runner

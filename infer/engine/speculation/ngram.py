@@ -9,6 +9,7 @@ from infer.engine.transcript import Transcript
 
 _SIZES = 8, 3  # Of the endings that are looked up, in this order.
 _LENGTHS = (24, 63), (8, 31), (0, 7)  # After a match of this many tokens, a draft has that many.
+_AFTER_A_BURST = 12  # The shortest match that is checked while a burst is unread.
 
 
 class _Index:
@@ -27,6 +28,7 @@ class _Index:
 
 class Ngrams:
     longest = _LENGTHS[0][1]
+    guesses_unread_tokens = True
     runners: tuple[Runner, ...] = ()
 
     def __init__(self) -> None:
@@ -39,21 +41,24 @@ class Ngrams:
         self._indices.pop(sequence, None)
 
     def can_draft(self, sequence: Sequence) -> bool:
-        """Waiting for an unread burst leaves the device idle, which only a long match is worth."""
+        """A draft must guess an unread burst too, and a check stops the bursts for a while."""
         start, unread = self._start(sequence), sequence.length - len(sequence.tokens)
-        return start is not None and (unread <= 1 or _matched(sequence.tokens, start) >= _SIZES[0])
+        return start is not None and (
+            unread <= 1 or _matched(sequence.tokens, start) >= _AFTER_A_BURST
+        )
 
     def draft(
         self, transcripts: Mapping[Sequence, Transcript], count: int, _: Callable[..., None]
     ) -> Drafts:
-        """A copy that reaches the sequence's end is taken to repeat."""
+        """Unread tokens are taken to follow the copy, and a copy that reaches the end to repeat."""
         drafts = {}
         for each in transcripts:
             if (start := self._start(each)) is not None:
-                matched = _matched(each.tokens, start)
+                unread = each.length - len(each.tokens)
+                matched = _matched(each.tokens, start) + unread
                 length = min(count, next(n for least, n in _LENGTHS if matched >= least))
-                copy = itertools.cycle(each.tokens[start : start + length])
-                drafts[each] = tuple(itertools.islice(copy, length))
+                copy = itertools.cycle(each.tokens[start : start + unread + length])
+                drafts[each] = tuple(itertools.islice(copy, unread, unread + length))
         return drafts
 
     def _start(self, sequence: Sequence) -> int | None:

@@ -66,7 +66,7 @@ class Speculator:
         transcripts: Mapping[Sequence, Transcript],
         compile_for: Callable[..., None],
     ) -> Drafts:
-        """All tokens must have been read."""
+        """All tokens must have been read, unless the drafter `guesses_unread_tokens`."""
         if not (chosen := {each: transcripts[each] for each in self.candidates(scheduler)}):
             return {}
         room = (STEP_TOKENS[-1] - len(scheduler.running)) // len(chosen)
