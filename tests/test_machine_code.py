@@ -20,6 +20,7 @@ SPILLS = {
     90: {
         "loss": 32,
         "short_k": 96,
+        "fp8_layer": 288,
         "attention128": 160,
         "attention256": 48,
         "biased128": 48,
