@@ -16,6 +16,7 @@ from pallas_kernels.dispatch import (
 )
 from pallas_kernels.embedding import embedding
 from pallas_kernels.experts.op import choose_experts, expert_mlp
+from pallas_kernels.group_norm.op import group_norm
 from pallas_kernels.grouped.op import grouped_matmul
 from pallas_kernels.loss.op import linear_cross_entropy
 from pallas_kernels.matmul.op import gated_matmul, matmul, qkv_projection, quant_matmul
@@ -53,6 +54,7 @@ __all__ = [
     "gated_matmul",
     "geglu",
     "gelu",
+    "group_norm",
     "grouped_matmul",
     "layer_norm",
     "linear_cross_entropy",

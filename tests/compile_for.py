@@ -103,6 +103,16 @@ def in_8_bits(tokens, bits):
     return layer, array(1, tokens, 4096), array(4096), *(packed(*s, bits, None) for s in shapes)
 
 
+def diffusion(x, w, scale, gate):
+    rope = pk.rope_tables(jnp.arange(x.shape[1]), 128)
+    qkv = pk.qkv_projection(x, [w] * 3, 128, rope=rope, qk_norm=(scale, scale, 1e-6))
+    return qkv, pk.matmul(x, w, gate=gate, residual=x)
+
+
+def group_norm(x, scale):
+    return pk.group_norm(x, 32, scale, scale, activation="silu")
+
+
 def loss(x, w, **options):
     return pk.linear_cross_entropy(x, w, jnp.arange(len(x)), transpose_w=True, **options)
 
@@ -174,6 +184,8 @@ def cases():
         "paged128": paged(128),
         "paged_fp8": paged(128, jnp.float8_e4m3fn),
         "odd_softmax": gradients(pk.softmax, array(4096, 50257)),
+        "diffusion": (diffusion, array(1, 4608, 3072), array(3072, 3072), array(128), array(3072)),
+        "group_norm": gradients(group_norm, array(1, 512, 512, 256), array(256)),
         "wide_rms_norm": gradients(pk.rms_norm, array(8192, 16384), array(16384)),
         "wide_layer_norm": gradients(pk.layer_norm, array(8192, 16384), *[array(16384)] * 2),
         "memory_bound": gradients(memory_bound, array(8, 32, 32, 2048), array(1024)),

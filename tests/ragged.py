@@ -130,6 +130,14 @@ def memory_bound():
     yield pk.sample(normals((3, 5001))[0], keys, top_k=9, top_p=0.5)
 
 
+def diffusion():
+    yield both_ways(lambda x, s: pk.group_norm(x, 5, s, s, 1e-6, "silu"), (3, 13, 11, 300), (300,))
+    x, w, scale, gate = normals((1, 131, 72), (72, 96), (32,), (96,))
+    rope = pk.rope_tables(np.arange(131), 32)
+    yield pk.qkv_projection(x, [w] * 3, 32, rope=rope, qk_norm=(scale, scale, 1e-6))
+    yield pk.matmul(x, w, gate=gate)
+
+
 def convolution():
     if not TARGET.portable:
         yield both_ways(functools.partial(pk.conv2d, stride=2), (3, 13, 11, 72), (3, 3, 72, 40))
@@ -137,7 +145,7 @@ def convolution():
 
 CASES = (
     *(matmuls, one_row, quantized, eight_bits, fp8_training, experts),
-    *(attention, few_tokens_and_fp8_pages, memory_bound, convolution),
+    *(attention, few_tokens_and_fp8_pages, memory_bound, diffusion, convolution),
 )
 
 if __name__ == "__main__":

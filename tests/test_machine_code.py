@@ -20,7 +20,8 @@ SPILLS = {
     90: {
         "loss": 32,
         "short_k": 96,
-        "fp8_layer": 288,
+        "diffusion": 104,
+        "fp8_layer": 352,
         "attention128": 160,
         "attention256": 48,
         "biased128": 48,

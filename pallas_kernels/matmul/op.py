@@ -1,5 +1,7 @@
 """The public matmuls: contracts and argument checks."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +12,17 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.dispatch import Implementation
+from pallas_kernels.matmul import fused_forward
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.route import solve
+from pallas_kernels.matmul.tiles import FEW_ROWS
 from pallas_kernels.norm.qk import rotate_qk
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import over_batch
+from pallas_kernels.target import current_target
 
 type Norm = tuple[jax.Array, float] | tuple[jax.Array, jax.Array, float]
 
@@ -36,11 +41,12 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     out_dtype: DTypeLike | None = None,
+    gate: jax.Array | None = None,
     norm: Norm | None = None,
     fp8: bool = False,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Returns `activation(a @ b + bias) + residual`, of shape `[..., M, N]`.
+    """Returns `activation(a @ b + bias) * gate + residual`, of shape `[..., M, N]`.
 
     The kernel takes bfloat16 or float16, and works in float32 until the final rounding. Any
     M, N and K run, but an operand is first copied with padding if K is no multiple of 8, or
@@ -56,6 +62,7 @@ def matmul(
       activation: "relu", "silu", "gelu" (the tanh form, as `jax.nn.gelu`) or "gelu_exact".
       residual: `[..., M, N]`, in the result's dtype.
       out_dtype: `a`'s dtype by default. Ask for float32 to skip the final rounding.
+      gate: `[N]`, as a diffusion transformer has at the end of each branch.
       norm: `(scale, eps)`, to multiply `rms_norm(a, scale, eps)` instead, or `(scale, bias, eps)`
         for `layer_norm`. A single row, as in decoding, is normalised by the same kernel if `b` is
         transposed.
@@ -77,21 +84,24 @@ def matmul(
     m, k = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
     n = _width("matmul", "b", b, k, transpose_b)
     shape, out_dtype = (*a.shape[:-2], m, n), jnp.dtype(out_dtype or a.dtype)
-    _check_epilogue("matmul", shape, out_dtype, bias, activation, residual)
+    _check_epilogue("matmul", shape, out_dtype, bias, activation, residual, gate)
     if transpose_a and norm is not None:
         raise ValueError("matmul: norm needs the rows of a, so it cannot go with transpose_a")
     affine, eps = _checked_norm("matmul", norm, k)
 
-    def multiply(a: jax.Array, b: jax.Array, bias: Any, residual: Any, affine: Any) -> jax.Array:
+    def multiply(gate: Any, residual: Any, a: Any, b: Any, bias: Any, affine: Any) -> jax.Array:
         stack = _one_matrix if b.ndim == 2 else _stack
-        output = Output((_stack(b),), bias, jax.tree.map(stack, residual), activation=activation)
+        output = Output(
+            (_stack(b),), bias, jax.tree.map(stack, residual), activation=activation, gate=gate
+        )
         problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b, fp8=fp8)
         [result] = solve("matmul", implementation, problem, {"a": a, "b": b}, affine, eps)
         return result.reshape(*a.shape[:-2], a.shape[-1 if transpose_a else -2], n)
 
     batched = a.ndim > 2 or not transpose_a
-    marks = batched, b.ndim > 2, False, batched, False
-    return over_batch(multiply, a, b, bias, residual, affine, batched=marks)
+    marks = False, batched, batched, b.ndim > 2, False, False
+    gated = functools.partial(fused_forward.gated, multiply)
+    return over_batch(gated, gate, residual, a, b, bias, affine, batched=marks)
 
 
 @standard_promotion()
@@ -103,11 +113,12 @@ def quant_matmul(
     residual: jax.Array | None = None,
     *,
     out_dtype: DTypeLike | None = None,
+    gate: jax.Array | None = None,
     norm: Norm | None = None,
     quantize_x: bool = False,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Returns `activation(x @ dequantize(w) + bias) + residual`, of shape `[..., N]`.
+    """Returns `activation(x @ dequantize(w) + bias) * gate + residual`, of shape `[..., N]`.
 
     The weights stay packed until they are in registers. Dtypes, precision and the other
     arguments are as in `matmul`. Quantized operands are constants and get no gradient.
@@ -131,29 +142,23 @@ def quant_matmul(
             raise TypeError(f"{op}: x and w must both be fp8 or both be integers")
     check_same_float_dtype(op, x=x, w=w)
     n, out_dtype = _shared_width(op, "w", w, x, False), jnp.dtype(out_dtype or x.dtype)
-    _check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual)
+    _check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual, gate)
     if norm is not None and isinstance(x, Quantized):
         raise TypeError(f"{op}: norm needs an x that is not quantized")
     if quantize_x:
         _check_roundable(op, x, w)
     affine, eps = _checked_norm(op, norm, x.shape[-1])
 
-    def multiply(x: Any, w: Quantized, bias: Any, residual: Any, affine: Any) -> jax.Array:
+    def multiply(gate: Any, residual: Any, x: Any, w: Any, bias: Any, affine: Any) -> jax.Array:
         rows, residual = jax.tree.map(_one_matrix, (x, residual))
-        output = Output((w,), bias, residual, activation=activation)
+        output = Output((w,), bias, residual, activation=activation, gate=gate)
         problem = Problem(rows, (output,), out_dtype, quantizes_a=quantize_x)
         [result] = solve(op, implementation, problem, {"x": x, "w": w}, affine, eps)
         return result.reshape(*x.shape[:-1], n)
 
-    return over_batch(
-        multiply,
-        x,
-        w,
-        bias,
-        residual,
-        affine,
-        batched=(x.ndim > 1, False, False, x.ndim > 1, False),
-    )
+    marks = False, x.ndim > 1, x.ndim > 1, False, False, False
+    gated = functools.partial(fused_forward.gated, multiply)
+    return over_batch(gated, gate, residual, x, w, bias, affine, batched=marks)
 
 
 @standard_promotion()
@@ -212,6 +217,7 @@ def qkv_projection(
     *,
     transpose_w: bool = False,
     norm: Norm | None = None,
+    qk_norm: tuple[jax.Array, jax.Array, float] | None = None,
     keep: bool = False,
     fp8: bool = False,
     quantize_x: bool = False,
@@ -230,6 +236,8 @@ def qkv_projection(
       weights: for q, k and v, each `[K, heads * head_dim]`, or transposed with `transpose_w`.
       biases: for q, k and v, each `[heads * head_dim]` or None.
       rope: from `rope_tables`, for positions `[seq]` or `[batch, seq]`. Rotates q and k.
+      qk_norm: `(q_scale, k_scale, eps)`, with scales `[head_dim]`, for an RMSNorm of each head
+        before `rope`. It joins the epilogue on Hopper, past 64 rows and without a gradient.
       keep: returns `x` after them, for a skip connection around a `norm`: see `rms_norm`.
     """
     op = "qkv_projection"
@@ -247,33 +255,52 @@ def qkv_projection(
         check_shape(op, f"{name}'s bias", bias, (n,))
     affine, eps = _checked_norm(op, norm, x.shape[-1])
 
+    qk_scales, qk_eps = _checked_qk_norm(qk_norm, rope, head_dim)
+    turns_whole_heads = (
+        rope is not None and 2 * rope[0].shape[-1] == head_dim in _FUSED_ROPE_HEAD_DIMS
+    )
+
     def project(
-        x: jax.Array, weights: Sequence[Any], biases: Sequence[Any], rope: Rope | None, affine: Any
+        fuses: bool, x: jax.Array, weights: Any, biases: Any, rope: Any, affine: Any, scales: Any
     ) -> tuple[jax.Array, ...]:
-        tokens, tables, named = x.shape[:-1], None, dict(zip(_QKV, weights, strict=True))
-        if rope is not None and 2 * rope[0].shape[-1] == head_dim in _FUSED_ROPE_HEAD_DIMS:
+        tokens, named = x.shape[:-1], dict(zip(_QKV, weights, strict=True))
+        outputs = [Output((_stack(w),), bias) for w, bias in zip(weights, biases, strict=True)]
+        if fuses:
             cos, sin = (_one_matrix(jnp.broadcast_to(t, (*tokens, t.shape[-1])))[0] for t in rope)
-            tables = cos, sin
-        outputs = tuple(
-            Output((_stack(w),), bias, rope=None if name == "wv" else tables)
-            for (name, w), bias in zip(named.items(), biases, strict=True)
-        )
-        problem = Problem(
-            _one_matrix(x),
-            outputs,
-            x.dtype,
-            transpose_b=transpose_w,
-            fp8=fp8,
-            quantizes_a=quantize_x,
-        )
+            for i, scale in enumerate(scales or (None, None)):
+                turning: Any = {"rope": (cos, sin), "head_scale": scale, "head_eps": qk_eps}
+                outputs[i] = dataclasses.replace(outputs[i], **turning)
+        options = {"transpose_b": transpose_w, "fp8": fp8, "quantizes_a": quantize_x}
+        problem = Problem(_one_matrix(x), tuple(outputs), x.dtype, **options)
         results = solve(op, implementation, problem, {"x": x, **named}, affine, eps, keep)
         q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results[:3])
-        if rope is not None and tables is None:
-            q, k = rotate_qk(q, k, rope, implementation=implementation)
+        if rope is not None and not fuses:
+            qk_norm: Any = (*scales, qk_eps) if scales else None
+            q, k = rotate_qk(q, k, rope, norm=qk_norm, implementation=implementation)
         return q, k, v, *(kept.reshape(x.shape) for kept in results[3:])
 
-    batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim, False
-    return over_batch(project, x, list(weights), biases, rope, affine, batched=batched)
+    def choose(x: jax.Array, *others: Any) -> tuple[jax.Array, ...]:
+        fused, apart = (functools.partial(project, fuses) for fuses in (True, False))
+        if not (qk_scales and turns_whole_heads):
+            return project(turns_whole_heads, x, *others)
+        # Only the dense and the 8-bit GEMM for many rows hold a head's row in one warp.
+        holds_heads = quantize_x or not isinstance(weights[0], Quantized)
+        if holds_heads and math.prod(x.shape[:-1]) > FEW_ROWS and not current_target().portable:
+            return fused_forward.either(fused, apart, x, *others)
+        return apart(x, *others)
+
+    batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim, False, False
+    return over_batch(choose, x, list(weights), biases, rope, affine, qk_scales, batched=batched)
+
+
+def _checked_qk_norm(qk_norm: Any, rope: Any, head_dim: int) -> tuple[tuple[Any, ...], float]:
+    if qk_norm is None:
+        return (), 0.0
+    if not isinstance(qk_norm, tuple | list) or len(qk_norm) != 3 or rope is None:
+        raise TypeError("qkv_projection: qk_norm must be (q_scale, k_scale, eps), and needs rope")
+    for scale in qk_norm[:2]:
+        check_shape("qkv_projection", "each scale of qk_norm", scale, (head_dim,))
+    return tuple(qk_norm[:2]), float(qk_norm[2])
 
 
 def _checked_norm(op: str, norm: Norm | None, k: int) -> tuple[tuple[Any, ...], float]:
@@ -341,7 +368,9 @@ def _check_epilogue(
     bias: jax.Array | None,
     activation: Activation | None,
     residual: jax.Array | None,
+    gate: jax.Array | None,
 ) -> None:
+    check_shape(op, "gate", gate, shape[-1:])
     check_shape(op, "bias", bias, shape[-1:])
     check_shape(op, "residual", residual, shape)
     if residual is not None and residual.dtype != out_dtype:

@@ -13,7 +13,7 @@ from pallas_kernels.rope import Rope
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """`rotate(activation(a @ weights[0] + bias) * (a @ weights[1])) + residual`.
+    """`rotate(norm(activation(a @ weights[0] + bias) * (a @ weights[1]) * gate)) + residual`.
 
     Every part but the first matmul is optional. Inside a kernel the arrays are refs.
     """
@@ -28,6 +28,10 @@ class Output:
     # For a gradient: the gate is kept off zero, so that dividing the result by it gives the second
     # matmul, which is then not stored.
     divisible: bool = jax.tree.static(default=False)
+    # These have no gradient: see `fused_forward`.
+    gate: Any = None  # [N]
+    head_scale: Any = None  # [head_dim], of an RMSNorm of each head that RoPE then rotates.
+    head_eps: float = jax.tree.static(default=0.0)
 
 
 @jax.tree_util.register_dataclass

@@ -45,6 +45,13 @@ def finished(output: Output, dtype: Any, y: jax.Array, *ups: jax.Array) -> jax.A
         y = ACTIVATIONS[output.activation](y)
     for up in ups:
         y *= up
+    if output.gate is not None:
+        y *= output.gate
+    if output.head_scale is not None:
+        heads = y.reshape(*y.shape[:2], -1, len(output.head_scale))
+        inverse = jax.lax.rsqrt(jnp.square(heads).mean(axis=3, keepdims=True) + output.head_eps)
+        # Fusing the norm with the rotation, XLA 0.11.2 gives wrong values on a GPU for some shapes.
+        y = jax.lax.optimization_barrier(heads * inverse * output.head_scale).reshape(y.shape)
     if output.rope:
         y = rotate_heads(y, output.rope)
     if output.residual is not None:

@@ -15,6 +15,7 @@ BLOCK_ROWS = 128  # Of the persistent kernel: 64 for each of two consumer warpgr
 
 # A tile's time on an H100 by its accumulators' width, relative to the widest that fits.
 _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.45}
+_TIME_AT_192 = 0.76
 # In steps of the main loop at the widest tile: storing a tile, storing it in float32, and
 # launching the sum of the shares of K, which then reads this many bytes a step.
 _STORE_STEPS, _WIDE_STORE_STEPS, _SUM_STEPS, _SUM_BYTES_PER_STEP = 2, 6, 5, 1.5e6
@@ -72,6 +73,7 @@ def choose_tiles(problem: Problem, sms: int, may_split: bool = True, widest: int
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     """For the tuner: the heuristic's choice, its runners-up, and other orders of work."""
     first, *others = _ranked(problem, target.sms, True, 256)
+    yield from _between_widths(problem, first, target.sms)
     unsplit = [tiles for tiles in others if tiles.splits == 1][:2]
     for tiles in first, *others[:3], *unsplit:
         yield tiles
@@ -82,16 +84,28 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
             yield dataclasses.replace(first, band=band)
 
 
+def _between_widths(problem: Problem, best: Tiles, sms: int) -> Iterator[Tiles]:
+    """Tiles that are 192 wide, if several waves of them end clearly sooner than the `best` do."""
+    is_simple = len(problem.outputs) == problem.weights_per_output == best.splits == 1
+    if not is_simple or problem.a.dtype.itemsize + problem.out_dtype.itemsize > 4:
+        return
+    rows = problem.batch * cdiv(problem.m, BLOCK_ROWS)
+    own, theirs = (cdiv(rows * column_tiles(problem, n), sms) for n in (192, best.n))
+    if own > 2 and own * _TIME_AT_192 < 0.96 * theirs * _TILE_TIME[best.n]:
+        yield Tiles(192, _stages(problem, 192), cluster=1, band=best.band)
+
+
+def _stages(problem: Problem, n: int) -> int:
+    free = SMEM_BYTES - 2048 - 2 * 8192 * staging_panels(problem, n)
+    return min(free // (128 * (BLOCK_ROWS + n * problem.weights_per_output)), 8)
+
+
 def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Tiles]:
     weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
     k = 128 // problem.a.dtype.itemsize
 
     def waves(n: int, splits: int) -> int:
         return cdiv(problem.batch * splits * row_tiles * column_tiles(problem, n), sms)
-
-    def stages(n: int) -> int:
-        free = SMEM_BYTES - 2048 - 2 * 8192 * staging_panels(problem, n)
-        return min(free // (128 * (BLOCK_ROWS + n * weights)), 8)
 
     def time(n: int, splits: int) -> float:
         steps = cdiv(problem.k, k * splits)
@@ -100,12 +114,14 @@ def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Ti
     narrowest = 128 if problem.fp8 else problem.head_dim  # Whole blocks, or whole heads.
     widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and narrowest <= n <= widest]
     most = min(problem.k // 512, max(sms, 32)) if may_split and problem.is_plain else 1
-    options = itertools.product((n for n in widths if stages(n) >= 3), range(1, max(most, 1) + 1))
+    options = itertools.product(
+        (n for n in widths if _stages(problem, n) >= 3), range(1, max(most, 1) + 1)
+    )
 
     def tiles(n: int, splits: int) -> Tiles:
         paired = row_tiles % 2 == 0 and waves(n, splits) > 1
         b_stays = problem.k * sum(problem.widths) * weights <= 2**22  # In L2, whatever the order.
-        return Tiles(n, stages(n), 2 if paired else 1, 4 if b_stays else 16, splits, k)
+        return Tiles(n, _stages(problem, n), 2 if paired else 1, 4 if b_stays else 16, splits, k)
 
     return [tiles(*option) for option in sorted(options, key=lambda option: time(*option))]
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.activation.formulas import activate, off_zero
-from pallas_kernels.gpu.mosaic import Index, load_global, spread
+from pallas_kernels.gpu.mosaic import Index, Ref, load_global, spread
 from pallas_kernels.matmul.problem import Output
 from pallas_kernels.rope import rotate
 
@@ -22,7 +23,7 @@ def finish(
     keep: Callable[[Sequence[jax.Array]], None] = lambda products: None,
     column_axis: int = 1,
 ) -> jax.Array:
-    """Applies bias, activation, gate and RoPE to float32 tiles that start at (row, column).
+    """Applies all of an `Output` but its residual to float32 tiles that start at (row, column).
 
     With RoPE a tile is whole heads. Bias and tables are padded to whole tiles' parts, and a
     part wholly outside the result reads the last one inside instead: it is never stored.
@@ -31,10 +32,19 @@ def finish(
     """
     y, *ups = products
     rows, columns = y.shape[1 - column_axis], y.shape[column_axis]
+
+    def by_column(vector: Ref, like: jax.Array) -> jax.Array:
+        values = load_global(vector, layout.reduce(1 - column_axis)).astype(jnp.float32)
+        return spread(values, like.shape, column_axis, layout)
+
+    def normalized(head: jax.Array) -> jax.Array:
+        if output.head_scale is None:
+            return head
+        inverse = lax.rsqrt((head * head).sum(axis=1) * (1 / head.shape[1]) + output.head_eps)
+        return head * spread(inverse, head.shape, 0, layout) * by_column(output.head_scale, head)
+
     if output.bias is not None:
-        bias = output.bias.at[_inside(column, columns, output.bias.shape[0])]
-        bias = load_global(bias, layout.reduce(1 - column_axis)).astype(jnp.float32)
-        y += spread(bias, y.shape, column_axis, layout)
+        y += by_column(output.bias.at[_inside(column, columns, output.bias.shape[0])], y)
     if output.divisible:
         y = off_zero(y)
     if output.activation:
@@ -42,11 +52,13 @@ def finish(
         y = activate(output.activation, y)
     for up in ups:
         y *= up
+    if output.gate is not None:
+        y *= by_column(output.gate.at[_inside(column, columns, output.gate.shape[0])], y)
     if output.rope:
         cos, sin = (load_global(t.at[_inside(row, rows, t.shape[0])], layout) for t in output.rope)
         head_dim = 2 * cos.shape[1]
-        heads = [rotate(y[:, i : i + head_dim], cos, sin) for i in range(0, columns, head_dim)]
-        y = jnp.concatenate(heads, axis=1)
+        heads = (normalized(y[:, i : i + head_dim]) for i in range(0, columns, head_dim))
+        y = jnp.concatenate([rotate(head, cos, sin) for head in heads], axis=1)
     return y
 
 

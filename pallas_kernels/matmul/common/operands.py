@@ -39,6 +39,7 @@ def aligned(problem: Problem, rows: int, columns: int, multiple: int = PANEL) ->
             output,
             weights=tuple(map(align_weight, output.weights)),
             bias=pad(output.bias, columns),
+            gate=pad(output.gate, columns),
             residual=pad(output.residual, TMA_ALIGNMENT),
             rope=pad(output.rope, rows, 1),
         )

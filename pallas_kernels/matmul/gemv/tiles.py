@@ -26,6 +26,8 @@ def suits(problem: Problem) -> bool:
     has_codes = isinstance(problem.a, Quantized) or problem.quantizes_a
     if has_codes or problem.transpose_a or problem.keeps_products:
         return False
+    if problem.outputs[0].gate is not None:
+        return False
     one_row = problem.batch == problem.m == 1 and problem.a.dtype.itemsize == 2
     return one_row and (packed or (problem.transpose_b and problem.k % VECTOR == 0))
 

@@ -1,0 +1,1 @@
+"""GroupNorm, with an activation after it."""
