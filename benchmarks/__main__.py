@@ -21,6 +21,7 @@ from benchmarks.end_to_end import (
     generation,
     http_serving,
     loading,
+    pictures,
     quantized_generation,
     serving,
     soak,
@@ -41,7 +42,9 @@ type _Cases = dict[str, Callable[[], Result]]
 def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
     on_gpu: _Cases = dict(training.cases()) | generation.cases() | serving.cases()
-    on_gpu |= http_serving.cases() | experts.cases() | {chat_lora.NAME: chat_lora.run}
+    on_gpu |= (
+        http_serving.cases() | pictures.cases() | experts.cases() | {chat_lora.NAME: chat_lora.run}
+    )
     on_gpu |= steps.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
@@ -86,7 +89,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         others = "`load`, `soak` and `speculate`"
         leave_out(on_gpu, f"all but {others} need a GPU from Ampere on; this is a {kind}")
     if current_target().portable:
-        leave_out(in_groups("conv", "tf32", "cnn"), "`conv`, `tf32` and `cnn` need a Hopper GPU")
+        reason = "`conv`, `tf32`, `cnn` and `imagine` need a Hopper GPU"
+        leave_out(in_groups("conv", "tf32", "cnn", "imagine"), reason)
         both = [case.name for case in quantized.cases() if case.both] + [training.FP8]
         both += [name for name in chosen if name.endswith((", fp8", ", fp8 pages"))]
         chosen[:] = [name for name in chosen if name not in both]

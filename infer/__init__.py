@@ -1,14 +1,15 @@
-"""Text generation. The names below are the whole public interface."""
+"""Generating text and pictures. The names below are the whole public interface."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from infer.engine.api import Completion, Engine, Request, Stream
+    from infer.images.engine import ImageEngine
 
 # A user's own folder of this name, with no `__init__.py`, stays importable, and imports no JAX.
 __path__ = pkgutil.extend_path(__path__, __name__)
-__all__ = ["Completion", "Engine", "Request", "Stream"]
+__all__ = ["Completion", "Engine", "ImageEngine", "Request", "Stream"]
 
 
 def __getattr__(name: str) -> Any:
@@ -17,4 +18,5 @@ def __getattr__(name: str) -> Any:
     from pallas_kernels import shadowing
 
     shadowing.raise_if_hidden("models")
-    return pkgutil.resolve_name(f"infer.engine.api:{name}")
+    module = "images.engine" if name == "ImageEngine" else "engine.api"
+    return pkgutil.resolve_name(f"infer.{module}:{name}")

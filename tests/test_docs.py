@@ -9,6 +9,7 @@ from tests.hub import on_a_served_model
 from train import nanogpt
 
 ROOT = Path(__file__).parent.parent
+TINY_FLUX = ROOT / "tests" / "fixtures" / "flux" / "tiny"
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 
 
@@ -21,6 +22,7 @@ def examples(page, language):
 def test_python_examples_run(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for example in examples(page, "python"):
+        example = example.replace("black-forest-labs/FLUX.2-klein-4B", str(TINY_FLUX))
         exec(on_a_served_model(example), {})
     assert capsys.readouterr().out.strip()
 

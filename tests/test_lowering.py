@@ -13,7 +13,6 @@ import pallas_kernels as pk
 from benchmarks.ops import dense as kernels
 from benchmarks.ops import gradients, paged, quantized, vision
 from benchmarks.random_llama import QWEN3_30B, config_of, shortened
-from models.diffusion.flux_block import SingleStreamBlock
 from models.files.json_config import Settings
 from models.nn.dropout import Dropout
 from models.nn.experts import ExpertsConfig
@@ -30,6 +29,7 @@ from pallas_kernels.matmul.quantized.tiles import choose_decode_tiles, suits_dec
 from pallas_kernels.matmul.sm80 import tiles as sm80_tiles
 from pallas_kernels.target import Target, current_target
 from pallas_kernels.testing import with_gradients
+from tests.models.test_flux import full_size, velocity
 from tests.support import lower_for_cuda
 from train.vision.task import Model
 
@@ -298,11 +298,12 @@ def test_classifiers(family, size, batch):
 
 
 @pytest.mark.slow
-def test_the_flux_block():
-    block = nnx.eval_shape(lambda: SingleStreamBlock(6144, 128, Init(jnp.bfloat16, nnx.Rngs(0))))
-    x, table = abstract(2, 4608, 6144), abstract(4608, 64, dtype=jnp.float32)
-    both = with_gradients(SingleStreamBlock.__call__)
-    assert_only_kernels(both, x, block, x, abstract(2, 3 * 6144), (table, table))
+def test_flux_at_full_size():
+    denoiser, autoencoder = (full_size(part)[0] for part in ("transformer", "vae"))
+    tokens, text = abstract(45, 64, 128, dtype=jnp.float32), abstract(512, 7680)
+    text = assert_only_kernels(velocity, denoiser, tokens, text)
+    assert "rotate_qk" not in text
+    assert_only_kernels(lambda vae, x: vae.encode(vae.decode(x)), autoencoder, tokens)
 
 
 @pytest.mark.slow

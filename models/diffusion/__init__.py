@@ -1,1 +1,1 @@
-"""Parts of diffusion transformers."""
+"""FLUX.2-klein: its text encoder, denoiser, schedule and autoencoder."""

@@ -45,15 +45,20 @@ class Revision(os.PathLike[str]):
         return self.source
 
 
-def config_file(source: Source) -> Path:
-    """Fetches config.json alone, so that an unusable model costs no long download."""
-    download = functools.partial(huggingface_hub.hf_hub_download, filename="config.json")
-    return _find(source, "config.json", download)
+def config_file(source: Source, name: str = "config.json") -> Path:
+    """Fetches this file alone, so that an unusable model costs no long download."""
+    return _find(source, name, functools.partial(huggingface_hub.hf_hub_download, filename=name))
 
 
 def folder(source: Source, weights: bool = True) -> Path:
     files = ["config.json", PREPROCESSOR, GENERATION, *TOKENIZER]
     return _snapshot(source, files + _WEIGHTS if weights else files)
+
+
+def pipeline_folder(source: Source) -> Path:
+    """In diffusers' layout. A repository may hold the weights a second time, in a single file."""
+    weights = [f"*/{prefix}{name}" for prefix in ("", "diffusion_pytorch_") for name in _WEIGHTS]
+    return _snapshot(source, ["*.json", *(f"tokenizer/{name}" for name in TOKENIZER), *weights])
 
 
 def adapter_folder(source: Source) -> Path:

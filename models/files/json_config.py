@@ -57,6 +57,18 @@ class Settings:
             raise self.error(f"{key} must be at most {most}, not {value}")
         return value
 
+    def sizes(self, key: str, default: list[int], most: int = 64) -> tuple[int, ...]:
+        values = self.get(key, list, default)
+        if not 0 < len(values) <= most or not all(type(n) is int and n > 0 for n in values):
+            raise self.error(f"{key} must list 1 to {most} positive integers, not {values!r:.80}")
+        return tuple(values)
+
+    def require(self, **values: Any) -> None:
+        """For options of which only one value is supported, which is their default."""
+        for key, value in values.items():
+            if (given := self.get(key, type(value), value)) != value:
+                raise self.error(f"{key} {given!r} is not supported; it must be {value!r}")
+
     def choice[T](self, key: str, options: Mapping[str, T], default: str = _REQUIRED) -> T:
         name = self.get(key, str, default)
         if name.lower() not in options:

@@ -73,9 +73,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> No
     path.chmod(mode)
 
 
-def list_tensors(folder: Path, name: str = "") -> list[StoredTensor]:
+def list_tensors(folder: Path, name: str = "", stem: str = "model") -> list[StoredTensor]:
     """`name` is that of the one file or of the index, if config.json gives it."""
-    return [tensor for path in _files(folder, name) for tensor in list_file(path)]
+    return [tensor for path in _files(folder, name, stem) for tensor in list_file(path)]
 
 
 def list_file(path: Path) -> list[StoredTensor]:
@@ -114,8 +114,8 @@ def check_tensors(
             raise ValueError(f"{where} is stored as {tensor.dtype}, which is not supported")
 
 
-def _files(folder: Path, name: str) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+def _files(folder: Path, name: str, stem: str) -> list[Path]:
+    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
     if name:
         if Path(name).name != name or not name.endswith(
             (".safetensors", ".safetensors.index.json")

@@ -91,6 +91,10 @@ class Linear(Matrix):
             return summed_over_devices(self._own(x, None, None, norm), residual)
         return self._own(x, activation, residual, norm)
 
+    def gated(self, x: jax.Array, gate: jax.Array, residual: jax.Array) -> jax.Array:
+        """`residual + gate * self(x)`, for a layer with no adapter."""
+        return self._base(x, None, residual, gate=gate)
+
     def _own(
         self, x: jax.Array, activation: pk.Activation | None, residual: Any, norm: Norm | None
     ) -> jax.Array:
@@ -99,7 +103,7 @@ class Linear(Matrix):
         if self.observer:
             self.observer((x, residual))
         if self.lora_A is None:
-            return self._base(x, activation, residual, norm and norm.fused)
+            return self._base(x, activation, residual, norm=norm and norm.fused)
         low = pk.matmul(self.lora_dropout(x), self.lora_A[...], transpose_b=True) * self.lora_scale
         base = self._base(x, None, None if activation else residual)
         y = pk.matmul(low, self.lora_B[...], residual=base, transpose_b=True)
@@ -110,13 +114,13 @@ class Linear(Matrix):
         x: jax.Array,
         activation: pk.Activation | None,
         residual: jax.Array | None,
-        norm: Any = None,
+        **options: Any,
     ) -> jax.Array:
         operands = self.matrix, self.bias_or_none, activation, residual
         if not self.is_quantized:
-            return pk.matmul(x, *operands, transpose_b=self.transposed, norm=norm, fp8=self.fp8)
+            return pk.matmul(x, *operands, transpose_b=self.transposed, fp8=self.fp8, **options)
         x = x if self.order is None else x[..., self.order[...]]
-        return pk.quant_matmul(x, *operands, norm=norm, quantize_x=self.quantizes(x))
+        return pk.quant_matmul(x, *operands, quantize_x=self.quantizes(x), **options)
 
 
 def _finished(y: jax.Array, activation: pk.Activation | None, residual: Any) -> jax.Array:

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+from flax import nnx
 
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
@@ -38,13 +39,20 @@ class Plan:
         """Turns on the parts that are rounded while the model runs. It has its weights already."""
         if self.cache:
             model.cache_dtype = jnp.dtype(jnp.float8_e4m3fn)
+        self.set_up_layers(model)
         if self.activations:
-            layers = linears(model).values()
-            suited = [y for y in layers if y.has_8_bit_codes]
-            if not suited or len(suited) < sum(y.is_quantized for y in layers):
-                raise ValueError(
-                    "quantizing the activations needs linear layers in fp8, or in int8 with no "
-                    "zero points, as in fp8+activations"
-                )
-            for layer in *suited, model.head()[1]:
-                layer.quantizes_inputs = layer.has_8_bit_codes
+            head = model.head()[1]
+            head.quantizes_inputs = head.has_8_bit_codes
+
+    def set_up_layers(self, model: nnx.Module) -> None:
+        if not self.activations:
+            return
+        layers = linears(model).values()
+        suited = [layer for layer in layers if layer.has_8_bit_codes]
+        if not suited or len(suited) < sum(layer.is_quantized for layer in layers):
+            raise ValueError(
+                "quantizing the activations needs linear layers in fp8, or in int8 with no zero "
+                "points, as in fp8+activations"
+            )
+        for layer in suited:
+            layer.quantizes_inputs = True

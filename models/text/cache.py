@@ -66,7 +66,14 @@ class Segments(NamedTuple):
         return places - starts, ends - starts
 
 
-type Past = LayerCache | Segments | None  # With None, each row of a batch is a whole sequence.
+class Padded(NamedTuple):
+    """Stands in for a cache where padding follows each row's tokens, and sees only those."""
+
+    lengths: jax.Array  # [batch]
+
+
+# With None, each row of a batch is a whole sequence.
+type Past = LayerCache | Segments | Padded | None
 
 # Arrays for each layer, not one stack: a donated pytree is updated in place.
 type Cache = list[LayerCache]
@@ -80,11 +87,11 @@ def attend(
     qkv: tuple[jax.Array, ...], cache: Past, dropout: Dropout, **options: Any
 ) -> tuple[jax.Array, Past]:
     """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new cache."""
-    if cache is None or isinstance(cache, Segments):
+    if isinstance(cache, LayerCache):
+        out, cache = cache.attend(qkv, **options)
+    else:
         options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.key}
-        options["segment_ids"] = cache and cache.ids
+        options["kv_lengths" if isinstance(cache, Padded) else "segment_ids"] = cache and cache[0]
         q, k, v = qkv
         out = pk.flash_attention(q, k, v, causal=True, deterministic=False, **options)
-    else:
-        out, cache = cache.attend(qkv, **options)
     return out.reshape(*out.shape[:2], out.shape[2] * out.shape[3]), cache

@@ -62,7 +62,7 @@ class Conv(nnx.Module):
         window: int,
         init: Init,
         stride: int = 1,
-        padding: int | None = None,
+        padding: Any = None,
         normalized: bool = False,
     ) -> None:
         self.stride, self.padding = stride, window // 2 if padding is None else padding

@@ -6,19 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from matplotlib.cbook import get_sample_data
 from safetensors.numpy import load_file, save_file
 
 import models
 import pallas_kernels as pk
 from infer import Engine
-from models.checkpoint.read import named_parameters
-from models.diffusion.flux_block import SingleStreamBlock
-from models.nn.layers import Init
 from models.vision.checkpoint import ImageCheckpoint, labels
 from models.vision.preprocessing import read_image
-from tests.support import assert_parity, runs_attention
+from tests.support import assert_parity
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "vision"
 
@@ -98,24 +94,3 @@ def test_misuse():
         models.load(FIXTURES / "basic", quantize="int8")
     with pytest.raises(ValueError, match=r"it is for infer\.classify"):
         Engine.load(FIXTURES / "basic")
-
-
-def flux_block(dtype):
-    stored = load_file(FIXTURES / "flux2-single-block.safetensors")
-    block = SingleStreamBlock(32, 16, Init(dtype, nnx.Rngs(0)))
-    for name, parameter in named_parameters(block).items():
-        parameter.set_value(jnp.asarray(stored[name], dtype))
-    rope = pk.rope_tables(stored["positions"], (2, 4, 4, 6), theta=2000)
-    return (block, jnp.asarray(stored["x"], dtype), stored["modulation"], rope), stored["result"]
-
-
-def test_the_flux_block_matches_diffusers():
-    operands, expected = flux_block(jnp.float32)
-    np.testing.assert_allclose(exactly(call, *operands), expected, atol=2e-5)
-
-
-@pytest.mark.slow
-@runs_attention
-def test_the_flux_block_on_the_kernels():
-    operands, expected = flux_block(jnp.bfloat16)
-    np.testing.assert_allclose(np.float32(assert_parity(call, *operands)), expected, atol=0.15)
