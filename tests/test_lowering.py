@@ -373,3 +373,9 @@ def test_with_64_bit_types_enabled():
     with jax.enable_x64(True):
         assert_only_kernels(ops, abstract(99, 128), abstract(128, 128))
         assert_only_kernels(jax.grad(classify, (0, 1)), abstract(2, 8, 8, 3), abstract(3, 3, 3, 8))
+
+
+def test_the_activations_of_a_short_k_keep_an_axis_of_panels():
+    """Without it, a GPU multiplies int4's padding by the first panel. The simulator does not."""
+    w = jax.eval_shape(lambda w: pk.quantize(w, 4, 128), abstract(33, 129))
+    assert "tensor<1x65x2x64xbf16>" in assert_only_kernels(pk.quant_matmul, abstract(65, 33), w)

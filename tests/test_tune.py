@@ -13,7 +13,15 @@ from pallas_kernels.target import as_gpu
 from pallas_kernels.tune import sweep
 from pallas_kernels.tune.__main__ import main
 from pallas_kernels.tune.workloads import Workload
-from tests.support import KERNEL, ON_GPU, TARGET, assert_parity, normals, unpacks_in_registers
+from tests.support import (
+    KERNEL,
+    ON_GPU,
+    TARGET,
+    assert_parity,
+    hopper_only,
+    normals,
+    unpacks_in_registers,
+)
 
 KEY = "gemv 1x1024x32 bt"
 SHIPPED = [  # What the H100's table was made for.
@@ -172,3 +180,16 @@ def test_the_command(path, capsys, monkeypatch):
     main(["1X1024X32", "--transpose_b", "--jobs", "1"])
     assert f"| {KEY} |" in capsys.readouterr().out
     assert list(tuned.read(path)) == [KEY]
+
+
+@hopper_only
+def test_an_entry_that_is_older_than_a_field_still_selects_its_tiles(path):
+    [(key, request)] = requests(shapes=[(9, 520, 136)], quantize="int4").items()
+    entry = tuned.as_entry(wanted := request.candidates[2])
+    del entry["alone"]
+    path.write_text(json.dumps({"version": 1, "tiles": {key: entry}}))
+    tuned.read.cache_clear()
+    tiles = tuned.tiles_for(
+        request.kernel, lambda *_: request.candidates, TARGET, *request.operands
+    )
+    assert tiles == wanted != request.candidates[0]

@@ -56,8 +56,12 @@ def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
 
 
 def in_panels(problem: Problem) -> Problem:
-    """With activations `[1, M, K / 64, 64]`, from which one copy can fill several panels."""
-    a = pad_to_multiple(problem.a, PANEL)
+    """With activations `[1, M, K / 64, 64]`, from which one copy can fill several panels.
+
+    There are two at least. Mosaic GPU drops an axis of size 1 from a copy, which then gives the
+    first panel again in place of the zeros past the end.
+    """
+    a = pad_to_multiple(problem.a, PANEL if problem.k > PANEL else 2 * PANEL)
     return dataclasses.replace(problem, a=a.reshape(1, problem.m, -1, PANEL))
 
 

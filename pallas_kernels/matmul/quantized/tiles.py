@@ -129,7 +129,8 @@ def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
     shares = range(1, min(max(problem.k // 512, 1), 8) + 1) if may_split else [1]
     rings = (3, 2) if step == 256 else (4, 3, 2)
     options = itertools.starmap(tiles, itertools.product(heights, shares, rings))
-    return sorted((each for each in options if each.x_stages >= 3), key=time)
+    ranked = sorted((each for each in options if each.x_stages >= 3), key=time)
+    return [each for i, each in enumerate(ranked) if i < 9 or each.splits == 1]
 
 
 def staging_tiles(problem: Problem, tile_m: int) -> int:
