@@ -5,11 +5,13 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 
 import pallas_kernels as pk
 from infer import ImageEngine, imagine
 from infer.images.job import reference_pixels
+from models.diffusion import pipeline
 from models.nn.linear import linears
 from tests.checkpoints import edit_json
 from tests.models.test_flux import EXPECTED, PROMPTS, TINY
@@ -123,6 +125,20 @@ def test_bad_checkpoints(copy, file, change, message):
         (copy / file).unlink()
     with pytest.raises((OSError, ValueError), match=message):
         ImageEngine.load(copy)
+
+
+def test_a_hub_id_downloads_the_parts_and_no_second_copy_of_the_weights(monkeypatch):
+    def download(_, allow_patterns, **options):
+        names = [str(file.relative_to(TINY)) for file in TINY.rglob("*") if file.is_file()]
+        offered = [*names, "flux-2-klein-4b.safetensors", "editing.jpg"]
+        assert list(filter_repo_objects(offered, allow_patterns=allow_patterns)) == names
+        return TINY
+
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda _, filename, **__: TINY / filename
+    )
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert pipeline.find("someone/flux") == TINY
 
 
 @pytest.mark.slow
