@@ -24,7 +24,7 @@ from models.diffusion.autoencoder import Autoencoder, AutoencoderConfig
 from models.diffusion.denoiser import Denoiser, DenoiserConfig
 from models.diffusion.pipeline import Pipeline
 from models.diffusion.schedule import Schedule
-from models.diffusion.text_encoder import TextEncoder
+from models.diffusion.text_encoder import TOKENS, TextEncoder
 from models.files.json_config import Settings
 from models.nn.layers import Init
 
@@ -80,11 +80,12 @@ def calls(pipeline: Pipeline) -> list[Callable[[], Any]]:
     """The whole picture, and its four steps."""
     chat: Any = {"template": "{{ messages[0].content }}", "template_tokens": {"pad_token": "0"}}
     engine = ImageEngine(pipeline, dataclasses.replace(random_llama.numbered_words(9), **chat))
-    texts = [engine._programs.describe(*engine._padded(PROMPT))]
+    own = programs.Programs(pipeline)
+    texts = [own.describe(jnp.arange(TOKENS) % 9, len(PROMPT.split()))]
     noise, job = programs.noise(0, (SIDE // 16, SIDE // 16, 128)), Job(SIDE, SIDE, STEPS, 0, 1)
     return [
         lambda: engine.generate(PROMPT, height=SIDE, width=SIDE, steps=STEPS),
-        lambda: engine._denoised(noise, [], texts, job, iter).block_until_ready(),
+        lambda: own.denoised(noise, [], texts, job, iter).block_until_ready(),
     ]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,12 +13,11 @@ from PIL import Image
 from infer.engine.api import keep_compiled_programs
 from infer.images import programs
 from infer.images.job import MOST_REFERENCES, Job, reference_pixels
+from infer.images.programs import Progress
 from infer.text.tokenizer import Tokenizer
 from models.diffusion import pipeline as parts
 from models.diffusion.text_encoder import TOKENS
 from models.files import hub
-
-type Progress = Callable[[range], Iterable[int]]
 
 _SIDE, _DISTILLED_STEPS, _STEPS, _GUIDANCE = 1024, 4, 50, 4.0
 
@@ -101,7 +100,8 @@ class ImageEngine:
             own = dataclasses.replace(settled, seed=(settled.seed + i) % 2**32)
             texts = [self._programs.describe(*ids), *unguided]
             tokens = programs.noise(np.uint32(own.seed), shape) if given is None else given[i]
-            picture = self._decoded(self._denoised(tokens, references, texts, own, progress))
+            tokens = self._programs.denoised(tokens, references, texts, own, progress)
+            picture = self._decoded(tokens)
             picture.info.update(prompt=prompt, **dataclasses.asdict(own))
             if given is not None:
                 del picture.info["seed"]
@@ -129,20 +129,6 @@ class ImageEngine:
                 f"a prompt takes {len(ids)} tokens with its template, and {TOKENS} fit"
             )
         return np.array(ids + [self._padding] * (TOKENS - len(ids)), np.int32), np.int32(len(ids))
-
-    def _denoised(
-        self, tokens: Any, references: Any, texts: Any, job: Any, progress: Progress
-    ) -> jax.Array:
-        schedule, guidance = self._pipeline.schedule, np.float32(job.guidance)
-        levels = schedule.levels(job.steps, tokens.shape[0] * tokens.shape[1])
-        times, changes = levels * np.float32(schedule.full_time), np.diff(levels)
-        for i in progress(range(job.steps)):
-            following = self._programs.step(
-                tokens, references, texts, times[i], changes[i], guidance
-            )
-            jax.block_until_ready(tokens)  # So the progress is true, and the device never idles.
-            tokens = following
-        return tokens
 
     def _decoded(self, tokens: jax.Array) -> Image.Image:
         pixels, is_finite = jax.device_get(self._programs.decode(tokens))

@@ -1,24 +1,40 @@
 """The programs that run on the device. Each size of picture compiles its own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from models.diffusion.autoencoder import Autoencoder
 from models.diffusion.denoiser import Denoiser
 from models.diffusion.pipeline import Pipeline
 from models.diffusion.text_encoder import TextEncoder
 
+type Progress = Callable[[range], Iterable[int]]
+
 
 class Programs:
     def __init__(self, pipeline: Pipeline) -> None:
         self.describe = _bound(TextEncoder.__call__, pipeline.text_encoder)
-        self.step = _bound(_step, pipeline.denoiser)
+        self._step, self._schedule = _bound(_step, pipeline.denoiser), pipeline.schedule
         self.encode = _bound(_encode, pipeline.autoencoder)
         self.decode = _bound(_decode, pipeline.autoencoder)
+
+    def denoised(
+        self, tokens: Any, references: Any, texts: Any, job: Any, progress: Progress
+    ) -> jax.Array:
+        """Takes a settled `Job`'s steps. The last is still running when it returns."""
+        levels = self._schedule.levels(job.steps, tokens.shape[0] * tokens.shape[1])
+        times, changes = levels * np.float32(self._schedule.full_time), np.diff(levels)
+        for i in progress(range(job.steps)):
+            numbers = times[i], changes[i], np.float32(job.guidance)
+            following = self._step(tokens, references, texts, *numbers)
+            jax.block_until_ready(tokens)  # So the progress is true, and the device never idles.
+            tokens = following
+        return tokens
 
 
 def _bound(function: Callable[..., Any], model: Any) -> Callable[..., Any]:
