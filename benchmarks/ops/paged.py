@@ -11,6 +11,7 @@ import pallas_kernels as pk
 from benchmarks.ops.dense import Case
 
 _PAGE, _HEADS, _KV_HEADS = 64, 32, 8
+_FP8 = jnp.float8_e4m3fn
 
 
 def cases() -> Iterator[Case]:
@@ -23,20 +24,20 @@ def cases() -> Iterator[Case]:
 
 
 class _Fp8Case(Case):
-    """Its operands are the queries, and the pages in bfloat16 and as the bytes of fp8."""
+    """Its operands are the queries, and the pages in bfloat16 and then in fp8."""
 
     def operands(self) -> list[jax.Array]:
-        q, *pages = super().operands()
-        return [q, *pages, *(x.astype(jnp.float8_e4m3fn).view(jnp.uint8) for x in pages)]
+        *others, k, v = super().operands()
+        return [*others, k.astype(_FP8), v.astype(_FP8)]
 
 
 def _in_fp8(case: Case) -> Case:
     def ours(q: jax.Array, *pages: jax.Array) -> Any:
-        return case.ours(q, *(x.view(jnp.float8_e4m3fn) for x in pages[2:]))
+        return case.ours(q, *(x.astype(_FP8) for x in pages[2:]))
 
     peers: Any = {"bfloat16 pages": lambda *operands: case.ours(*operands[:3])}
-    name = f"{case.name}, fp8 pages"
-    return _Fp8Case(name, case.shapes, ours, peers, case.flops, case.bytes_moved // 2)
+    name, shapes = f"{case.name}, fp8 pages", case.shapes + case.shapes[1:]
+    return _Fp8Case(name, shapes, ours, peers, case.flops, case.bytes_moved // 2)
 
 
 def _shuffled_table(rows: int, length: int) -> np.ndarray:

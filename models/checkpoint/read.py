@@ -103,11 +103,12 @@ class Checkpoint:
         layers, mixed = self._packable(), stacks(self.model)
         parameters = {n: p for n, p in named_parameters(self.model).items() if re.match(only, n)}
         scheme = scheme and scheme.settled([*layers.values(), *mixed.values()])
-        dense = []
+        of_head, dense = (scheme or Scheme("int8")) if self.quantizes_head else None, []
         # The largest go first, so that their passing copies come while memory is still empty.
         for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
             owner, _, kind = name.rpartition(".")
             layer = layers.get(owner) if kind == "weight" else None
+            own = of_head if name == _HEAD else scheme
             if layer and (packing := self._packing_of(owner)):
                 parts = packing.tensors(layer.inputs, layer.outputs)
                 found = {part: self.stored.get(f"{owner}.{part}") for part in parts}
@@ -115,15 +116,8 @@ class Checkpoint:
                 packing.install(f"{self.folder}: {owner}", layer, tensors, self.dtype)
             elif name in self.sources and self.sources[name].is_packed:
                 parameters[name].set_value(self.sources[name].read())
-            elif name == _HEAD and self.quantizes_head:
-                (scheme or Scheme("int8")).apply(name, layers[owner], self.tensor(name), self.dtype)
-            elif (
-                scheme
-                and name != _HEAD
-                and kind == "weight"
-                and (target := layer or mixed.get(owner))
-            ):
-                scheme.apply(name, target, self.tensor(name), self.dtype)
+            elif own and kind == "weight" and (target := layer or mixed.get(owner)):
+                own.apply(name, target, self.tensor(name), self.dtype)
             else:
                 dense.append(name)
         for name, array in zip(dense, self._read_dense(dense), strict=True):

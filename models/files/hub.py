@@ -79,7 +79,8 @@ def _find(source: Source, name: str, download: Callable[..., Any]) -> Path:
         return Path(download(source, revision=revision))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
+        what = "it" if name in ("", "config.json") else f"a {name} for it"
         raise OSError(
-            f"{source!r} is not a folder, and the Hugging Face hub did not serve it "
+            f"{source!r} is not a folder, and the Hugging Face hub did not serve {what} "
             f"(a gated model needs `hf auth login`): {cause}"
         ) from error

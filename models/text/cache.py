@@ -87,11 +87,11 @@ def attend(
     qkv: tuple[jax.Array, ...], cache: Past, dropout: Dropout, **options: Any
 ) -> tuple[jax.Array, Past]:
     """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new cache."""
-    if isinstance(cache, LayerCache):
-        out, cache = cache.attend(qkv, **options)
-    else:
+    if cache is None or isinstance(cache, Segments | Padded):
         options |= {"dropout_rate": dropout.rate, "dropout_key": dropout.key}
         options["kv_lengths" if isinstance(cache, Padded) else "segment_ids"] = cache and cache[0]
         q, k, v = qkv
         out = pk.flash_attention(q, k, v, causal=True, deterministic=False, **options)
+    else:
+        out, cache = cache.attend(qkv, **options)
     return out.reshape(*out.shape[:2], out.shape[2] * out.shape[3]), cache

@@ -191,14 +191,8 @@ def gated_matmul(
 
     def multiply(x: jax.Array, w_gate: Any, w_up: Any, affine: Any) -> Any:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
-        problem = Problem(
-            _one_matrix(x),
-            (output,),
-            x.dtype,
-            transpose_b=transpose_w,
-            fp8=fp8,
-            quantizes_a=quantize_x,
-        )
+        options = {"transpose_b": transpose_w, "fp8": fp8, "quantizes_a": quantize_x}
+        problem = Problem(_one_matrix(x), (output,), x.dtype, **options)
         named = {"x": x, "w": w_gate}
         results = solve("gated_matmul", implementation, problem, named, affine, eps, keep)
         result = results[0].reshape(*x.shape[:-1], n)

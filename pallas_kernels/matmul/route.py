@@ -40,15 +40,15 @@ def solve(
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
     fits = bool(affine) and problem.k <= MAX_WIDTH  # The norm can join the matmul.
     plain: Any = quant_reference.solve if packed else reference.solve
-    if problem.fp8:
+    if problem.fp8:  # This kernel takes the norm's arrays as it is.
         kernel = fp8.kernel(problem, eps, keep and fits)
     else:
         kernel = quant_select.kernel(problem) if packed else _dense_kernel(problem)
         if gemv_tiles.suits(problem):
             kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
-    if fits and (problem.fp8 or not kernel.obstacle):
-        if not problem.fp8:
+        if fits := fits and not kernel.obstacle:
             kernel = fused_norm.kernel(kernel, Packed if packed else Dense, eps, keep)
+    if fits:
         plain = functools.partial(fused_norm.reference, plain, eps, keeps=keep)
         return dispatch(op, implementation, kernel, plain, (problem, *affine), named)
     kept = [problem.a] * keep

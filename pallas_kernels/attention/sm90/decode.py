@@ -20,11 +20,7 @@ from pallas_kernels.attention.common.cache import DecodingRows
 from pallas_kernels.attention.common.online_softmax import scale_rows
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks, fp8_blocks
-from pallas_kernels.attention.tiles import (
-    PAGE_MULTIPLE,
-    DecodeTiles,
-    choose_decode_tiles,
-)
+from pallas_kernels.attention.tiles import PAGE_MULTIPLE, DecodeTiles, choose_decode_tiles
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, TileType, mod
 from pallas_kernels.gpu.sm80.fragments import TALL

@@ -1,7 +1,8 @@
 """The weight-only kernel for few rows, where reading and unpacking the weights is all the work.
 
-Every strip has a warpgroup of its own, so that one's unpacking hides another's latencies. The
-split of K and the epilogue are the dense kernel's.
+Every strip has a warpgroup of its own, so that one's unpacking hides another's latencies; or a
+warpgroup is `alone`, and shares its SM with others. The split of K and the epilogue are the dense
+kernel's.
 """
 
 import functools

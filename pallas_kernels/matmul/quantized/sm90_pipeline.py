@@ -3,8 +3,6 @@
 Only wgmma's left operand can come from registers, so the weights go there and the matmul is
 transposed. A *producer* warpgroup fills two rings by TMA: one with packed weights and their
 scales, one with activations. Each *consumer* warpgroup unpacks its own strips of the weights.
-
-Issuing a copy takes the producer about 70 ns whatever its size, so there are as few as can be.
 """
 
 import dataclasses

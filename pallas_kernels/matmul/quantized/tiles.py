@@ -30,9 +30,8 @@ class Tiles:
     x_panels: int  # Of 64 values of K, in each stage of the activations' ring.
     splits: int = 1  # Thread blocks of a cluster, each with a share of K.
     teams: int = 1  # Sets of consumers in a thread block, which take its steps in turns.
-    alone: bool = (
-        False  # One warpgroup copies, and takes every strip, so that several fit on an SM.
-    )
+    # One warpgroup copies and takes every strip, so that several thread blocks fit on an SM.
+    alone: bool = False
 
 
 def step_size(w: Quantized) -> int:
@@ -64,19 +63,17 @@ def choose_decode_tiles(problem: Problem, sms: int) -> Tiles:
     few_strips = strips(problem, n) <= (2 if width_of(w.bits) == 4 else 1)
     teams = 2 if few_strips and m <= 16 and steps >= 4 * splits else 1
     tiles, blocks = _decode_tiles(problem, n, splits, teams), splits * column_tiles(problem, n)
-    # With 4 bits an SM unpacks no faster than its share of the memory reads, so none may idle.
-    is_uneven = blocks < 0.8 * round_up(blocks, sms) and width_of(w.bits) == 4 and m <= 16
+    is_uneven = blocks < 0.8 * round_up(blocks, sms)
     return next(_evener_tiles(problem, sms), tiles) if is_uneven else tiles
 
 
 def _evener_tiles(problem: Problem, sms: int) -> Iterator[Tiles]:
-    """Several small thread blocks on each SM, as many as the registers allow, or one large one."""
-    w, m, weights = (
-        problem.outputs[0].weights[0],
-        round_up(problem.m, 8),
-        problem.weights_per_output,
-    )
-    if problem.head_dim > 64:
+    """Several small thread blocks on each SM, as many as the registers allow, or one large one.
+
+    With 4 bits an SM unpacks no faster than its share of the memory reads, so none may idle.
+    """
+    w, weights = problem.outputs[0].weights[0], problem.weights_per_output
+    if (m := round_up(problem.m, 8)) > 16 or width_of(w.bits) != 4 or problem.head_dim > 64:
         return
     steps, resident = cdiv(problem.k, step_size(w)), 3 if m * weights <= 16 else 2
     for splits in 8, 4, 2, 1:
@@ -114,8 +111,8 @@ def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
     step = step_size(problem.outputs[0].weights[0])
 
     def tiles(m: int, splits: int, stages: int) -> Tiles:
-        tiles, itemsize = staging_tiles(problem, m), jnp.dtype(problem.out_dtype).itemsize
-        staging = 2 * 64 * 64 * (tiles * itemsize if splits == 1 else 2 * 4)
+        count, itemsize = staging_tiles(problem, m), jnp.dtype(problem.out_dtype).itemsize
+        staging = 2 * 64 * 64 * (count * itemsize if splits == 1 else 2 * 4)  # Shares are float32.
         free = SMEM_BYTES - 2048 - staging - stages * _stage_bytes(problem, n)
         return Tiles(m, n, stages, min(free // (128 * m), 8), 1, splits)
 
