@@ -143,7 +143,7 @@ class Loop:
     def _drafts(self) -> Drafts:
         """A draft follows the last token, so only if one is likely is that token waited for.
 
-        A whole burst is not, if that can be avoided, since the device would then idle.
+        Waiting for a whole burst would leave the device idle, so n-grams guess its tokens too.
         """
         if not (self.speculator and self.speculator.candidates(self.scheduler)):
             return {}
