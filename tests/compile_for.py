@@ -185,6 +185,7 @@ def cases():
         "paged_fp8": paged(128, jnp.float8_e4m3fn),
         "odd_softmax": gradients(pk.softmax, array(4096, 50257)),
         "diffusion": (diffusion, array(1, 4608, 3072), array(3072, 3072), array(128), array(3072)),
+        "unmasked128": (pk.flash_attention, *[array(1, 4608, 24, 128)] * 3),
         "group_norm": gradients(group_norm, array(1, 512, 512, 256), array(256)),
         "wide_rms_norm": gradients(pk.rms_norm, array(8192, 16384), array(16384)),
         "wide_layer_norm": gradients(pk.layer_norm, array(8192, 16384), *[array(16384)] * 2),

@@ -31,7 +31,7 @@ SPILLS = {
     80: {"grouped": 4, "experts": 4, "wide_rms_norm": 64, "wide_layer_norm": 368},
     86: {"wide_rms_norm": 64, "wide_layer_norm": 368},
     89: {"wide_rms_norm": 64, "wide_layer_norm": 368},
-    100: {"paged128": 80, "wide_layer_norm": 456},
+    100: {"paged128": 80, "unmasked128": 192, "wide_layer_norm": 456},
     120: {
         "smoothed_loss": 16,
         "attention128": 16,

@@ -32,6 +32,10 @@ class Mask:
         )
 
     @property
+    def hides_nothing(self) -> bool:
+        return not jax.tree.leaves(self) and self.reach_ahead is None and self.reach_back is None
+
+    @property
     def reach_back(self) -> Any:
         """How many keys before its own position a query sees; None for all."""
         return 0 if self.causal and self.mirrored else self._reach

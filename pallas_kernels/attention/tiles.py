@@ -18,6 +18,7 @@ class ForwardTiles:
     block_kv: int
     stages: int
     q_stages: int
+    cluster: int = 1  # Thread blocks, with neighbouring queries, that share keys and values.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,16 @@ def choose_forward_tiles(head_dim: int) -> ForwardTiles:
     if head_dim <= 128:
         return ForwardTiles(128, stages=2, q_stages=2)
     return ForwardTiles(64, stages=2, q_stages=1)
+
+
+def pairs_up(heads: int, q_len: int, sms: int) -> bool:
+    """Whether clusters of two thread blocks should share keys and values.
+
+    A head's blocks of queries must be even in number, and all of them together more than one
+    wave. `heads` counts those of the whole batch.
+    """
+    q_blocks = cdiv(q_len, BLOCK_Q)
+    return q_blocks % 2 == 0 and heads * q_blocks > sms
 
 
 def choose_fp8_forward_tiles(head_dim: int) -> ForwardTiles:

@@ -1,6 +1,8 @@
 """A ring of shared-memory slots that one warpgroup fills by TMA while others read."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +20,16 @@ class Ring:
     empty: Ref  # Completes when every reader has finished with a slot.
 
     @staticmethod
-    def barriers(slots: int, copies: int, readers: int) -> tuple[plgpu.Barrier, ...]:
-        """The scratch that a ring is made from, with this many copies and readers for each slot."""
-        return tuple(plgpu.Barrier(num_arrivals=n, num_barriers=slots) for n in (copies, readers))
+    def barriers(slots: int, copies: int, readers: int, cluster: int = 1) -> tuple[Ref, Ref]:
+        """The scratch that a ring is made from, with this many copies and readers for each slot.
+
+        A multicast overwrites the slot in every thread block of a `cluster`, so it waits for all.
+        """
+        empty: Callable[..., Ref] = plgpu.Barrier
+        if cluster > 1:
+            empty = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
+        full = plgpu.Barrier(num_arrivals=copies, num_barriers=slots)
+        return full, empty(num_arrivals=readers, num_barriers=slots)
 
     @property
     def slots(self) -> int:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.support import KERNEL, assert_parity, full, normals, runs_attention
+from pallas_kernels.attention.tiles import pairs_up
+from tests.support import KERNEL, TARGET, assert_parity, full, hopper_only, normals, runs_attention
 
 BOTH = pytest.mark.parametrize(
     "implementation", ["xla", pytest.param(KERNEL, marks=runs_attention)]
@@ -43,6 +44,24 @@ def attention(**options):
 )
 def test_shapes(shape, causal):
     assert_parity(attention(causal=causal), *qkv(*shape))
+
+
+@hopper_only
+@pytest.mark.sample(1)
+@runs_attention
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 200, 300, TARGET.sms // 2 + 1, 1, 64),
+        full((1, 4608, 4608, 24, 24, 128)),
+        full((3, 1000, 77, 9, 3, 20)),
+        full((5, 250, 1100, 16, 4, 256)),
+    ],
+    ids=str,
+)
+def test_pairs_of_thread_blocks_share_their_keys(shape):
+    assert pairs_up(shape[0] * shape[3], shape[1], TARGET.sms)
+    assert_parity(attention(return_lse=True), *qkv(*shape))
 
 
 @pytest.mark.sample(1)

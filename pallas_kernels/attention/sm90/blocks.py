@@ -30,13 +30,22 @@ def zero_sums(panels: int) -> list[jax.Array]:
 
 
 def fetch_head(
-    source: Ref, batch: Index, start: Index, head: Index, tile: Tile, landed: Ref
+    source: Ref,
+    batch: Index,
+    start: Index,
+    head: Index,
+    tile: Tile,
+    landed: Ref,
+    multicast: bool = False,
 ) -> None:
-    """Starts copying rows of `source[batch, seq, head, :]`; each panel arrives on `landed`."""
-    panels, rows, _ = tile.tma.shape
+    """Starts copying rows of `source[batch, seq, head, :]`; each panel arrives on `landed`.
+
+    With `multicast`, each thread block of the cluster reads a share for all.
+    """
+    (panels, rows, _), axes = tile.tma.shape, "cluster" if multicast else None
     for i in range(panels):
         window = source.at[batch, span(start, rows), head, span(i * PANEL, PANEL)]
-        plgpu.copy_gmem_to_smem(window, tile[i].tma, landed)
+        plgpu.copy_gmem_to_smem(window, tile[i].tma, landed, collective_axes=axes)
 
 
 def places_of(locate: Locate, start: Index, rows: int, pieces: int) -> list[tuple[Index, Index]]:
@@ -45,13 +54,18 @@ def places_of(locate: Locate, start: Index, rows: int, pieces: int) -> list[tupl
 
 
 def fetch_pieces(
-    cache: Ref, places: Sequence[tuple[Index, Index]], head: Index, tile: Tile, landed: Ref
+    cache: Ref,
+    places: Sequence[tuple[Index, Index]],
+    head: Index,
+    tile: Tile,
+    landed: Ref,
+    multicast: bool = False,
 ) -> None:
     """As `fetch_head`. Each panel of each piece arrives on `landed`."""
     rows = tile.tma.shape[1] // len(places)
     for i, place in enumerate(places):
         piece = tile if len(places) == 1 else tile[:, pl.ds(i * rows, rows)]
-        fetch_head(cache, *place, head, piece, landed)
+        fetch_head(cache, *place, head, piece, landed, multicast)
 
 
 def store_head(

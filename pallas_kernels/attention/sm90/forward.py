@@ -3,7 +3,8 @@
 There is one persistent thread block per SM, which loops over blocks of queries. A producer
 warpgroup streams keys and values through shared memory. Each consumer warpgroup owns 64 queries,
 and visits their keys from last to first, so that the block on the causal diagonal is outside the
-loop. The two consumers alternate, as in FlashAttention-3's ping-pong.
+loop. The two consumers alternate, as in FlashAttention-3's ping-pong. Without a mask, pairs of
+thread blocks visit the same keys, and share them by multicast.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks
 from pallas_kernels.attention.sm90.schedule import Schedule
-from pallas_kernels.attention.tiles import BLOCK_Q, ForwardTiles, choose_forward_tiles
+from pallas_kernels.attention.tiles import BLOCK_Q, ForwardTiles, choose_forward_tiles, pairs_up
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import (
     MMA_ROWS,
@@ -40,7 +41,7 @@ from pallas_kernels.gpu.mosaic import (
 )
 from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.rope import Rope, rotate
-from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
 
 _CONSUMERS = BLOCK_Q // MMA_ROWS
@@ -64,10 +65,13 @@ def attend(
     """As `reference.attend`; and if asked, `Softmax.log_total` as `[batch, heads, rows]`."""
     (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
     tiles = tiles or choose_forward_tiles(max(head_dim, v_dim))
+    if mask.hides_nothing and pairs_up(batch * heads, q_len, target.sms):
+        tiles = dataclasses.replace(tiles, cluster=2)
     bytes_per_head = 2 * kv_len * (head_dim + v_dim) * kv_heads / heads
-    schedule = Schedule.of(batch, heads, q_len, bytes_per_head, target.sms, scoring.bias)
+    clusters, rows = target.sms // tiles.cluster, cdiv(q_len, tiles.cluster)
+    schedule = Schedule.of(batch, heads, rows, bytes_per_head, clusters, scoring.bias)
     q, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v))
-    totals_type = jax.ShapeDtypeStruct((batch, heads, schedule.q_blocks * BLOCK_Q), jnp.float32)
+    totals_type = jax.ShapeDtypeStruct((batch, heads, round_up(q_len, BLOCK_Q)), jnp.float32)
     result_type = jax.ShapeDtypeStruct((batch, q_len, heads, v.shape[3]), q.dtype)
     out_type = result_type, [totals_type] * with_totals
     block = functools.partial(Block, tiles, schedule)
@@ -108,6 +112,7 @@ def launch(
         name=name,
         out_type=out_type,
         grid={"worker": workers},
+        cluster=tiles.cluster,
         warpgroups=_CONSUMERS + 1,
         in_place=in_place,
         scratch={
@@ -116,8 +121,8 @@ def launch(
             "v_smem": TileType((tiles.stages, v_panels, tiles.block_kv, PANEL), dtype),
             "staging": TileType((_CONSUMERS, min(v_panels, 2), MMA_ROWS, PANEL), dtype),
             "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
-            "k_ring": Ring.barriers(tiles.stages, k_copies, _CONSUMERS),
-            "v_ring": Ring.barriers(tiles.stages, v_copies, _CONSUMERS),
+            "k_ring": Ring.barriers(tiles.stages, k_copies, _CONSUMERS, tiles.cluster),
+            "v_ring": Ring.barriers(tiles.stages, v_copies, _CONSUMERS, tiles.cluster),
             "ragged_v_landed": plgpu.Barrier(num_arrivals=v_panels * pieces),
             "ping_pong": plgpu.Barrier(num_barriers=_CONSUMERS),
             **more_scratch,
@@ -179,6 +184,8 @@ class Block:
 
     def work(self, turn: jax.Array) -> Work:
         batch, head, q_block = self.schedule.block(turn)
+        if self.tiles.cluster > 1:
+            q_block = q_block * self.tiles.cluster + lax.axis_index("cluster")
         visits = self.mask.visits(batch, head, q_block)
         return Work(batch, head, q_block * BLOCK_Q, visits, self.mask, lambda key: (batch, key))
 
@@ -204,10 +211,11 @@ class Block:
         def _(i: jax.Array) -> None:
             start = work.visits.block(i)[0] * self.tiles.block_kv
             places = blocks.places_of(work.locate, start, self.tiles.block_kv, self.pieces)
+            copy = functools.partial(blocks.fetch_pieces, multicast=self.tiles.cluster > 1)
             slot = self.k_ring.claim(step + i)
-            blocks.fetch_pieces(self.k, places, head, self.k_smem[slot], self.k_ring.full.at[slot])
+            copy(self.k, places, head, self.k_smem[slot], self.k_ring.full.at[slot])
             slot = self.v_ring.claim(step + i)
-            fetch = functools.partial(blocks.fetch_pieces, self.v, places, head, self.v_smem[slot])
+            fetch = functools.partial(copy, self.v, places, head, self.v_smem[slot])
             self.fetch_values(fetch, work, start, slot)
 
     def fetch_values(
