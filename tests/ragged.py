@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels as pk
-from tests.support import KERNEL, TARGET, normals
+from tests.support import KERNEL, ON_GPU, TARGET, normals
 
 
 def both_ways(function, *shapes):
@@ -136,6 +136,9 @@ def diffusion():
     rope = pk.rope_tables(np.arange(131), 32)
     yield pk.qkv_projection(x, [w] * 3, 32, rope=rope, qk_norm=(scale, scale, 1e-6))
     yield pk.matmul(x, w, gate=gate)
+    if ON_GPU:  # A tail of rows, and attention in pairs.
+        yield pk.matmul(*normals((4400, 4104), (4104, 3000)))
+        yield pk.flash_attention(*normals((1, 200, 70, 72), *[(1, 300, 7, 72)] * 2))
 
 
 def convolution():

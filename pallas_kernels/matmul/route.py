@@ -40,7 +40,7 @@ def solve(
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
     fits = bool(affine) and problem.k <= MAX_WIDTH  # The norm can join the matmul.
     plain: Any = quant_reference.solve if packed else reference.solve
-    if problem.fp8:  # This kernel takes the norm's arrays as it is.
+    if problem.fp8:  # Its kernel fuses the norm by itself.
         kernel = fp8.kernel(problem, eps, keep and fits)
     else:
         kernel = quant_select.kernel(problem) if packed else _dense_kernel(problem)

@@ -10,7 +10,7 @@ from pallas_kernels.matmul.gemv import tiles as gemv_tiles
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.sm80 import gemm as sm80
 from pallas_kernels.matmul.sm90 import gemm as sm90
-from pallas_kernels.matmul.sm90 import short_k, split_k, tf32
+from pallas_kernels.matmul.sm90 import short_k, split_k, tail, tf32
 from pallas_kernels.matmul.tiles import Tiles, candidates, has_few_rows
 from pallas_kernels.matmul.tuned import tiles_for
 from pallas_kernels.target import Target
@@ -36,4 +36,5 @@ def persistent(
 ) -> tuple[jax.Array, ...]:
     tiles = tiles or tiles_for("gemm", candidates, target, problem)
     block = short_k.Block if short_k.suits(problem, tiles) else sm90.Block
-    return sm90.solve_with(block, "gemm", problem, tiles, target)
+    results = sm90.solve_with(block, "gemm", problem, tiles, target)
+    return (tail.completed(results[0], problem, tiles, target),) if tiles.tail else results

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 
 from pallas_kernels.matmul.problem import Problem
@@ -15,10 +16,10 @@ BLOCK_ROWS = 128  # Of the persistent kernel: 64 for each of two consumer warpgr
 
 # A tile's time on an H100 by its accumulators' width, relative to the widest that fits.
 _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.45}
-_TIME_AT_192 = 0.76
 # In steps of the main loop at the widest tile: storing a tile, storing it in float32, and
 # launching the sum of the shares of K, which then reads this many bytes a step.
 _STORE_STEPS, _WIDE_STORE_STEPS, _SUM_STEPS, _SUM_BYTES_PER_STEP = 2, 6, 5, 1.5e6
+_TAIL_STEPS = 6  # Launching a tail, and copying its rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Tiles:
     splits: int = 1  # Shares of K, each of which gives a float32 result for XLA to add up.
     k: int = 64  # Values of K in a stage.
     pieces: int = 1  # Copies that each operand of a stage takes.
+    tail: int = 0  # The last row tiles, which take a launch of their own: see `sm90.tail`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +75,7 @@ def choose_tiles(problem: Problem, sms: int, may_split: bool = True, widest: int
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     """For the tuner: the heuristic's choice, its runners-up, and other orders of work."""
     first, *others = _ranked(problem, target.sms, True, 256)
-    yield from _between_widths(problem, first, target.sms)
+    yield from _with_tail(problem, first, target.sms)
     unsplit = [tiles for tiles in others if tiles.splits == 1][:2]
     for tiles in first, *others[:3], *unsplit:
         yield tiles
@@ -84,15 +86,25 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
             yield dataclasses.replace(first, band=band)
 
 
-def _between_widths(problem: Problem, best: Tiles, sms: int) -> Iterator[Tiles]:
-    """Tiles that are 192 wide, if several waves of them end clearly sooner than the `best` do."""
-    is_simple = len(problem.outputs) == problem.weights_per_output == best.splits == 1
-    if not is_simple or problem.a.dtype.itemsize + problem.out_dtype.itemsize > 4:
+def _with_tail(problem: Problem, best: Tiles, sms: int) -> Iterator[Tiles]:
+    """Whole waves of the widest tiles and then a tail, if these end clearly before the `best`."""
+    is_simple = len(problem.outputs) == problem.weights_per_output == problem.batch == 1
+    is_narrow = problem.a.dtype.itemsize == problem.out_dtype.itemsize == 2
+    if not (is_simple and is_narrow) or problem.transpose_a or problem.keeps_products:
         return
-    rows = problem.batch * cdiv(problem.m, BLOCK_ROWS)
-    own, theirs = (cdiv(rows * column_tiles(problem, n), sms) for n in (192, best.n))
-    if own > 2 and own * _TIME_AT_192 < 0.96 * theirs * _TILE_TIME[best.n]:
-        yield Tiles(192, _stages(problem, 192), cluster=1, band=best.band)
+    row_tiles, columns = cdiv(problem.m, BLOCK_ROWS), column_tiles(problem, 256)
+    whole_waves = row_tiles * columns // sms
+    top = whole_waves * sms // (2 * columns) * 2  # Even, for pairs of thread blocks.
+    if top in (0, row_tiles):
+        return
+    head, tail = (
+        dataclasses.replace(problem, a=jax.ShapeDtypeStruct((1, m, problem.k), problem.a.dtype))
+        for m in (top * BLOCK_ROWS, problem.m - top * BLOCK_ROWS)
+    )
+    tiles = dataclasses.replace(_tiles(head, sms, 256, 1), tail=row_tiles - top)
+    own = _time(head, sms, tiles) + _time(tail, sms, choose_tiles(tail, sms, False)) + _TAIL_STEPS
+    if own < 0.94 * _time(problem, sms, best):
+        yield tiles
 
 
 def _stages(problem: Problem, n: int) -> int:
@@ -101,29 +113,35 @@ def _stages(problem: Problem, n: int) -> int:
 
 
 def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Tiles]:
-    weights, row_tiles = problem.weights_per_output, cdiv(problem.m, BLOCK_ROWS)
-    k = 128 // problem.a.dtype.itemsize
-
-    def waves(n: int, splits: int) -> int:
-        return cdiv(problem.batch * splits * row_tiles * column_tiles(problem, n), sms)
-
-    def time(n: int, splits: int) -> float:
-        steps = cdiv(problem.k, k * splits)
-        return time_of(problem, waves(n, splits), steps, _TILE_TIME[n * weights], splits)
-
+    weights = problem.weights_per_output
     narrowest = 128 if problem.fp8 else problem.head_dim  # Whole blocks, or whole heads.
     widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and narrowest <= n <= widest]
     most = min(problem.k // 512, max(sms, 32)) if may_split and problem.is_plain else 1
     options = itertools.product(
         (n for n in widths if _stages(problem, n) >= 3), range(1, max(most, 1) + 1)
     )
+    tilings = (_tiles(problem, sms, *option) for option in options)
+    return sorted(tilings, key=lambda tiles: _time(problem, sms, tiles))
 
-    def tiles(n: int, splits: int) -> Tiles:
-        paired = row_tiles % 2 == 0 and waves(n, splits) > 1
-        b_stays = problem.k * sum(problem.widths) * weights <= 2**22  # In L2, whatever the order.
-        return Tiles(n, _stages(problem, n), 2 if paired else 1, 4 if b_stays else 16, splits, k)
 
-    return [tiles(*option) for option in sorted(options, key=lambda option: time(*option))]
+def _tiles(problem: Problem, sms: int, n: int, splits: int) -> Tiles:
+    paired = cdiv(problem.m, BLOCK_ROWS) % 2 == 0 and _waves(problem, sms, n, splits) > 1
+    b_size = problem.k * sum(problem.widths) * problem.weights_per_output
+    band = 4 if b_size <= 2**22 else 16  # A small B stays in L2, whatever the order.
+    k = 128 // problem.a.dtype.itemsize
+    return Tiles(n, _stages(problem, n), 2 if paired else 1, band, splits, k)
+
+
+def _waves(problem: Problem, sms: int, n: int, splits: int) -> int:
+    rows = problem.batch * splits * cdiv(problem.m, BLOCK_ROWS)
+    return cdiv(rows * column_tiles(problem, n), sms)
+
+
+def _time(problem: Problem, sms: int, tiles: Tiles) -> float:
+    waves = _waves(problem, sms, tiles.n, tiles.splits)
+    steps = cdiv(problem.k, tiles.k * tiles.splits)
+    step_time = _TILE_TIME[tiles.n * problem.weights_per_output]
+    return time_of(problem, waves, steps, step_time, tiles.splits)
 
 
 def time_of(problem: Problem, waves: int, steps: int, step_time: float, splits: int) -> float:

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -11,7 +12,7 @@ import pallas_kernels as pk
 from pallas_kernels.matmul import select
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.sm90 import short_k
-from pallas_kernels.matmul.tiles import Tiles
+from pallas_kernels.matmul.tiles import Tiles, candidates
 from tests.support import KERNEL, TARGET, assert_parity, full, full_size, hopper_only, normals
 
 BOTH_DESIGNS = pytest.mark.parametrize("m", [5, 129], ids=["few_rows", "persistent"])
@@ -187,3 +188,32 @@ def test_a_short_k_writes_each_tile_during_the_next(m, k, n):
     a, b = normals((m, k), (k, n))
     expected = np.float32(a) @ np.float32(b)
     np.testing.assert_allclose(np.float32(multiply(a, b)), expected, rtol=2**-8, atol=1e-3)
+
+
+@hopper_only
+def test_the_last_rows_in_a_launch_of_their_own():
+    a, b, bias, gate, residual = normals((1, 300, 72), (1, 72, 203), (203,), (203,), (1, 300, 203))
+    problem = Problem(a, (Output((b,), bias, residual, activation="silu", gate=gate),), a.dtype)
+    [whole], [in_two] = (
+        select.persistent(problem, TARGET, Tiles(256, stages=3, cluster=2, tail=tail))
+        for tail in (0, 1)
+    )
+    np.testing.assert_array_equal(in_two, whole)
+
+
+@pytest.mark.parametrize(("m", "tail"), [(4096, 0), (4224, 0), (4608, 4), (4500, 4), (5632, 0)])
+def test_only_a_thin_last_wave_is_a_tail(m, tail):
+    a, b = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(1, m, 9216), (1, 9216, 3072)])
+    h100 = dataclasses.replace(TARGET, sms=132)
+    assert next(candidates(Problem(a, (Output((b,)),), a.dtype), h100)).tail == tail
+
+
+@full_size
+@pytest.mark.parametrize(("m", "k"), [(4608, 3072), (4500, 9216)])
+def test_a_thin_last_wave(m, k):
+    def branch(a, b, gate, residual):
+        return pk.matmul(a, b, residual=residual, gate=gate, transpose_b=True)
+
+    a, b, gate, residual = normals((2, m, k), (3072, k), (3072,), (2, m, 3072))
+    assert_parity(branch, a[0] * k**-0.5, b, gate, residual[0])
+    assert_parity(jax.vmap(branch, (0, None, None, 0)), a * k**-0.5, b, gate, residual)

@@ -63,9 +63,7 @@ def launch(
     b_shape = operands.panel_shape(tiles.n, problem.transpose_b, tiles.k)
     out_shape = (MMA_ROWS, mosaic.panel_width(problem.out_dtype))
     panels = staging_panels(problem, tiles.n)
-    empty: Callable[..., Ref] = plgpu.Barrier
-    if tiles.cluster > 1:  # A multicast overwrites the slot in every thread block of the cluster.
-        empty = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
+    copies = tiles.pieces * (CONSUMERS + weights)
 
     def body(
         refs: Problem, extra: Any, *results: Ref, ring: tuple[Ref, Ref], **scratch: Ref
@@ -87,12 +85,7 @@ def launch(
             "a": TileType((stages, CONSUMERS, *a_shape), dtype),
             "b": TileType((stages, weights, *b_shape), dtype),
             "staging": TileType((CONSUMERS, panels, *out_shape), problem.out_dtype),
-            "ring": (
-                plgpu.Barrier(
-                    num_arrivals=tiles.pieces * (CONSUMERS + weights), num_barriers=stages
-                ),
-                empty(num_arrivals=CONSUMERS, num_barriers=stages),
-            ),
+            "ring": Ring.barriers(stages, copies, CONSUMERS, tiles.cluster),
             "residual_landed": plgpu.Barrier(
                 num_arrivals=max(residual_panels(problem, tiles.n), 1), num_barriers=CONSUMERS
             ),
@@ -107,7 +100,8 @@ def _part_width(problem: Problem) -> int:
 
 
 def _schedule(problem: Problem, tiles: Tiles, sms: int) -> Schedule:
-    rows, columns = cdiv(problem.m, BLOCK_ROWS * tiles.cluster), column_tiles(problem, tiles.n)
+    rows = cdiv(problem.m - tiles.tail * BLOCK_ROWS, BLOCK_ROWS * tiles.cluster)
+    columns = column_tiles(problem, tiles.n)
     band, workers = tiles.band // tiles.cluster, sms // tiles.cluster
     return Schedule.of(problem.batch * tiles.splits, rows, columns, band, workers)
 
