@@ -116,11 +116,30 @@ class Downsample(nnx.Module):
 
 
 class Upsample(nnx.Module):
+    """Nearest-neighbour upsampling by 2, and then a 3 × 3 convolution.
+
+    A 3 × 3 window of the upsampled picture covers just 2 × 2 of the input's pixels, in one of four
+    ways. So the input itself is convolved with four 2 × 2 filters, each a sum of the taps that
+    fall on the same pixel, and their results are interleaved. That is 4/9 of the work.
+    """
+
     def __init__(self, width: int, init: Init) -> None:
         self.conv = Conv(width, width, 3, init)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.conv(x.repeat(2, axis=1).repeat(2, axis=2), relu=False)
+        (count, height, width, channels), w = x.shape, self.conv.weight[...].astype(jnp.float32)
+        ways = [each for rows in _joined_taps(w, 0) for each in _joined_taps(rows, 1)]
+        weights = jnp.concatenate(ways, axis=3).astype(x.dtype)
+        y = pk.conv2d(x, weights, padding=1, bias=jnp.tile(self.conv.bias[...], 4))
+        # The window between two pixels gives the first's second copy, and the second's first.
+        y = y.reshape(count, height + 1, width + 1, 2, 2, channels).swapaxes(2, 3)
+        return y.reshape(count, 2 * height + 2, 2 * width + 2, channels)[:, 1:-1, 1:-1]
+
+
+def _joined_taps(w: jax.Array, axis: int) -> list[jax.Array]:
+    """The middle of three taps falls on the first one's pixel, or on the last one's."""
+    first, middle, last = jnp.split(w, 3, axis)
+    return [jnp.concatenate(x, axis) for x in ((first + middle, last), (first, middle + last))]
 
 
 class Level(nnx.Module):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 import pallas_kernels as pk
@@ -44,9 +45,9 @@ class Attention(nnx.Module):
         self.q_scale, self.k_scale = (init.full(sizes.head_dim, 1) for _ in "qk")
 
     def project(self, x: jax.Array, rope: pk.Rope, norm: Any = None) -> tuple[jax.Array, ...]:
-        weights, options = [y.matrix for y in (self.q, self.k, self.v)], _fusion(self.q, x, norm)
+        weights, options = [y.matrix for y in (self.q, self.k, self.v)], self.q.fusion(x)
         options["qk_norm"] = self.q_scale[...], self.k_scale[...], self.sizes.eps
-        return pk.qkv_projection(x, weights, self.sizes.head_dim, rope=rope, **options)
+        return pk.qkv_projection(x, weights, self.sizes.head_dim, rope=rope, norm=norm, **options)
 
 
 class MLP(nnx.Module):
@@ -55,14 +56,12 @@ class MLP(nnx.Module):
         self.down = Linear(sizes.mlp_width, sizes.width, init)
 
     def __call__(self, x: jax.Array, gate: jax.Array, skip: jax.Array, norm: Any = None) -> Any:
-        hidden = pk.gated_matmul(x, self.gate.matrix, self.up.matrix, **_fusion(self.up, x, norm))
+        hidden = pk.gated_matmul(
+            x, self.gate.matrix, self.up.matrix, norm=norm, **self.up.fusion(x)
+        )
         y = self.down.gated(hidden, gate, skip)
         largest = float(jnp.finfo(jnp.float16).max)  # The stream can pass it.
         return y.clip(-largest, largest) if y.dtype == jnp.float16 else y
-
-
-def _fusion(layer: Linear, x: jax.Array, norm: Any) -> dict[str, Any]:
-    return {"transpose_w": not layer.is_quantized, "norm": norm, "quantize_x": layer.quantizes(x)}
 
 
 class Stream(nnx.Module):
@@ -73,9 +72,13 @@ class Stream(nnx.Module):
 class SingleStreamBlock(Stream):
     """Attention and the MLP side by side, on the text's tokens and then the image's."""
 
-    def __call__(self, x: jax.Array, modulation: Modulation, rope: pk.Rope) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, modulation: Modulation, rope: pk.Rope, wanted: slice = np.s_[:]
+    ) -> jax.Array:
+        """Only the `wanted` tokens have results. The others are just attended to."""
         rows = pk.layer_norm(x, *modulation.norm(self.eps))
         q, k, v = self.attention.project(rows, rope)
+        x, rows, q = (each[:, wanted] for each in (x, rows, q))
         attended = pk.flash_attention(q, k, v).reshape(x.shape)
         x = self.attention.out.gated(attended, modulation.gate, x)
         return self.mlp(rows, modulation.gate, x)

@@ -100,15 +100,15 @@ class Denoiser(nnx.Module):
         for double in self.double:
             xs = run(double, xs, both, ropes)
         x, [modulation] = jnp.concatenate(xs, axis=1), modulations(self.single_modulation)
-        for single in self.single:
+        *earlier, last = self.single
+        for single in earlier:
             x = run(single, x, modulation, rope)
+        x = last(x, modulation, rope, wanted=slice(count, count + pictures[0][..., 0].size))
 
-        (scale, shift), (rows, columns, _) = vectors(self.last_modulation), pictures[0].shape
+        scale, shift = vectors(self.last_modulation)
         options: Any = {"out_dtype": jnp.float32, "norm": (1 + scale, shift, config.sizes.eps)}
-        own = x[0, count : count + rows * columns]
-        return pk.matmul(own, self.proj_out.matrix, transpose_b=True, **options).reshape(
-            pictures[0].shape
-        )
+        velocity = pk.matmul(x, self.proj_out.matrix, transpose_b=True, **options)
+        return velocity.reshape(pictures[0].shape)
 
     def _condition(self, time: Any, dtype: Any) -> jax.Array:
         """What each modulation is a linear function of, `[1, width]`."""

@@ -54,6 +54,11 @@ class Linear(Matrix):
         if not self.is_quantized:
             self.weight.set_value(self.matrix.T)
 
+    def fusion(self, x: jax.Array) -> dict[str, Any]:
+        """The options of an op that multiplies `x` by this `matrix`, and by others like it."""
+        transposed = self.transposed and not self.is_quantized
+        return {"transpose_w": transposed, "fp8": self.fp8, "quantize_x": self.quantizes(x)}
+
     def splits_cheaply(self, x: jax.Array) -> bool:
         """Of a layer that holds several: whether copying its weight beats copying its result."""
         return fusable(self) and not self.is_quantized and x.size > self.inputs**2
