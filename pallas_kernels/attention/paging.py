@@ -47,23 +47,25 @@ class Rows:
 
         The page is out of bounds for padding, and in a row with fewer than `least` queries.
         """
-        (count, page_size), token = pages.shape[:2], jnp.arange(tokens, dtype=jnp.int32)
-        q_lengths = jnp.ones_like(self.kv_lengths) if self.q_lengths is None else self.q_lengths
-        ends = self.first_tokens + q_lengths
-        row = _owners(ends, tokens)
-        position = self.kv_lengths[row] - (ends[row] - token)
-        column = position // page_size
-        stored = (token < ends[-1]) & (q_lengths[row] >= least)
+        (count, page_size), (row, position, is_used) = pages.shape[:2], self._locate(tokens)
+        column, stored = position // page_size, is_used & (self._query_counts[row] >= least)
         stored &= (column >= 0) & (column < self.page_table.shape[1])
         return jnp.where(stored, self.page_table[row, column], count), position % page_size
 
     def by_token(self, tokens: int) -> "Rows":
         """A row for each token, which ends with its key. Those of padding have no keys."""
-        assert self.q_lengths is not None
-        ends, token = self.first_tokens + self.q_lengths, jnp.arange(tokens, dtype=jnp.int32)
+        row, position, is_used = self._locate(tokens)
+        return Rows(self.page_table[row], jnp.where(is_used, position + 1, 0), None)
+
+    @property
+    def _query_counts(self) -> jax.Array:
+        return jnp.ones_like(self.kv_lengths) if self.q_lengths is None else self.q_lengths
+
+    def _locate(self, tokens: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each token's row, its position there, and False if it is padding."""
+        ends, token = self.first_tokens + self._query_counts, jnp.arange(tokens, dtype=jnp.int32)
         row = _owners(ends, tokens)
-        lengths = jnp.where(token < ends[-1], self.kv_lengths[row] - (ends[row] - 1 - token), 0)
-        return Rows(self.page_table[row], lengths, None)
+        return row, self.kv_lengths[row] - (ends[row] - token), token < ends[-1]
 
     def chunks(self, tokens: int, size: int, page_size: int) -> Chunks:
         """Cuts the rows with several queries at the positions that are multiples of `size`.
