@@ -65,8 +65,7 @@ class Attention(nnx.Module):
         layer, heads, head_dim = self.c_attn, self.config.heads, self.config.head_dim
         if layer.splits_cheaply(x):
             weights, biases = layer.split(*[heads * head_dim] * 3)
-            options: Any = {"transpose_w": layer.transposed, "fp8": layer.fp8}
-            return pk.qkv_projection(x, weights, head_dim, biases, **options)
+            return pk.qkv_projection(x, weights, head_dim, biases, **layer.fusion(x))
         return jnp.unstack(layer(x, norm=norm).reshape(*x.shape[:2], 3, heads, head_dim), axis=2)
 
 

@@ -110,9 +110,7 @@ class MLP(nnx.Module):
 
 
 def _fusion(layer: Linear, x: jax.Array, norm: RMSNorm | None) -> dict[str, Any]:
-    rounding = {"fp8": layer.fp8, "quantize_x": layer.quantizes(x)}
-    layout = {"transpose_w": not layer.is_quantized}
-    return {"norm": norm and norm.fused, "keep": True, **layout, **rounding}
+    return {"norm": norm and norm.fused, "keep": True, **layer.fusion(x)}
 
 
 class Layer(nnx.Module):
