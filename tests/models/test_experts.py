@@ -86,7 +86,7 @@ def test_calibrated_with_zero_points(tmp_path):
     (tmp_path / "text.txt").write_text(f"{string.ascii_lowercase} " * 20)
     flags = [f"--model={with_tokenizer('granitemoe', tmp_path)}", f"--out_dir={tmp_path / 'out'}"]
     flags += [f"--calibration={tmp_path / 'text.txt'}", "--zero_points=true", "--dtype=float32"]
-    quantize.main([*flags, "--quantize=int8"])
+    quantize.main([*flags, "--quantize=int8", "--implementation=xla"])
     tokens, logits = expected(CHECKPOINTS / "granitemoe")
     errors = logits_of(models.load(tmp_path / "out", "float32"), tokens) - logits
     assert 0 < np.abs(errors).mean() < 0.03 * np.abs(logits).mean()

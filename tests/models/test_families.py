@@ -54,7 +54,8 @@ def test_the_saved_model_is_the_trained_one(name, rank, tmp_path):
 def test_calibrated_quantization(name, tmp_path):
     (tmp_path / "text.txt").write_text(f"{string.ascii_lowercase} " * 20)
     flags = f"--model={with_tokenizer(name, tmp_path)}", f"--calibration={tmp_path / 'text.txt'}"
-    quantize.main([*flags, f"--out_dir={tmp_path / 'out'}", "--quantize=int8", "--dtype=float32"])
+    flags += "--quantize=int8", "--dtype=float32", "--implementation=xla"
+    quantize.main([*flags, f"--out_dir={tmp_path / 'out'}"])
     tokens, logits = expected(CHECKPOINTS / name)
     errors = logits_of(models.load(tmp_path / "out", "float32"), tokens) - logits
     assert 0 < np.abs(errors).mean() < 0.03 * np.abs(logits).mean()

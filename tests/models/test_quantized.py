@@ -54,6 +54,28 @@ def test_whole_models_on_the_kernels(name):
     assert_parity(prefill_then_decode, model, tokens)
 
 
+def with_a_packed_head(name, tmp_path):
+    """The head becomes the first 48 outputs of a layer that AutoGPTQ packed."""
+    folder, kept = copied(name, tmp_path), {"qweight": 48, "qzeros": 6, "scales": 48, "g_idx": 64}
+
+    def repack(tensors):
+        del tensors["lm_head.weight"]
+        parts = {f"lm_head.{part}": tensors[f"{UP}.{part}"][..., :n] for part, n in kept.items()}
+        return tensors | {key: np.ascontiguousarray(part) for key, part in parts.items()}
+
+    edit_tensors(folder, repack)
+    edit_json(folder / "config.json", lambda c: c["quantization_config"].update(lm_head=True))
+    return folder
+
+
+def test_a_gptq_head(tmp_path):
+    model = models.load(with_a_packed_head("gptq", tmp_path), "float32")
+    up = pk.dequantize(model.layers[0].mlp.up_proj.matrix)
+    np.testing.assert_array_equal(pk.dequantize(model.lm_head.matrix), up[:, :48])
+    with pytest.raises(ValueError, match="a head with reordered inputs"):
+        models.load(with_a_packed_head("gptq-desc-act", tmp_path / "other"), "float32")
+
+
 def in_fp8_blocks(name, within, parent, method, block):
     """A checkpoint with such weights, and a dense one of the values that they stand for."""
     packed, dense = (copy_checkpoint(name, parent / each, within) for each in ("packed", "dense"))

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import models
+import pallas_kernels as pk
 from infer import Engine, merge
 from infer.text.tokenizer import Tokenizer
 from tests.checkpoints import CHECKPOINTS, FIXTURES, QUANTIZED, with_chat, with_tokenizer
@@ -159,7 +160,7 @@ def test_packed_sequences_are_as_if_alone(name):
     model = models.load(CHECKPOINTS / name, "float32")
     tokens, ids = np.arange(20)[None] * 7 % 40, np.repeat([[5, 2, 5]], [3, 11, 6], axis=1)
     loss = jax.jit(lambda t, ids=None: model.loss(t, t + 1, segment_ids=ids, reduction="none"))
-    with jax.default_matmul_precision("highest"):
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
         alone = [loss(part) for part in np.split(tokens, [3, 14], axis=1)]
         np.testing.assert_allclose(loss(tokens, ids), np.hstack(alone), atol=1e-4)
 
