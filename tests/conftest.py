@@ -1,5 +1,8 @@
 import collections
+import ctypes
+import gc
 import os
+import platform
 
 import hypothesis
 import jax
@@ -26,6 +29,16 @@ hypothesis.settings.load_profile("seeded")
 def private_compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     os.environ["PALLAS_KERNELS_TILES"] = str(tmp_path_factory.mktemp("tiles"))
+
+
+@pytest.fixture(autouse=True)
+def release_real_models(request):
+    """Or each worker keeps up to 10 GB of dead weights and freed heap until the run ends."""
+    yield
+    if request.node.get_closest_marker("hub"):
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.hookimpl(tryfirst=True)
