@@ -16,7 +16,7 @@ from tests.models.test_quantized import logits_of
 from tests.train.runs import rows, run
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["granite", "phi3"])
 def test_generating_with_frequencies_that_depend_on_the_length(name, monkeypatch):
     """One sequence grows past the threshold of 16, beside one that starts past it."""

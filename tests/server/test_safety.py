@@ -147,6 +147,7 @@ def test_a_client_that_stops_reading_is_dropped(server):
         server.until("cache_pages_used", 0)
 
 
+@pytest.mark.slow
 def test_health_waits_for_the_warm_up_and_sigterm_for_the_requests(folder):
     patch = "own = serve.Engine.warm_up; serve.Engine.warm_up = lambda e: (own(e), input())"
     with serving(folder, "--cache_tokens", "8192", patch=patch) as server:

@@ -253,6 +253,7 @@ def test_a_bad_line_is_named_before_training(line, message, tmp_path):
     assert not list((tmp_path / "run").iterdir())
 
 
+@pytest.mark.slow
 def test_it_learns_to_answer(tmp_path, capsys):
     settings = options(tmp_path, sample_tokens=9, epochs=12)
     arguments = flags(tmp_path / "run", settings)

@@ -79,8 +79,8 @@ def at_step(monkeypatch, when, action, steps_per_call=1):
     monkeypatch.setattr(step, "steps_per_call", lambda *_: steps_per_call)
 
 
+@pytest.mark.slow
 @on_cpu
-@pytest.mark.sample(1)
 @pytest.mark.parametrize("options", [{"fsdp": True, "accumulation": 2}, {}])
 def test_several_steps_in_a_call(options, tmp_path, monkeypatch):
     options = OPTIONS | options | {"steps": 12, "validate_every": 4}
