@@ -14,26 +14,23 @@ if __name__ == "__main__":
 
     exit_if_hidden()
 
-from benchmarks.end_to_end import (
-    chat_lora,
-    classifiers,
+from benchmarks.harness import report
+from benchmarks.harness.result import Result
+from benchmarks.inference import (
+    cache,
     experts,
     generation,
-    http_serving,
     loading,
-    pictures,
     quantized_generation,
-    serving,
-    soak,
     speculation,
     startup,
     steps,
-    training,
 )
-from benchmarks.harness import report
-from benchmarks.harness.result import Result
 from benchmarks.ops import dense as kernels
 from benchmarks.ops import gradients, grouped, paged, portable, quantized, scores, triton, vision
+from benchmarks.serving import offline, over_http, soak
+from benchmarks.training import chat_lora, pretraining
+from benchmarks.vision import classifiers, pictures
 from pallas_kernels.target import capability, current_target
 
 type _Cases = dict[str, Callable[[], Result]]
@@ -41,11 +38,9 @@ type _Cases = dict[str, Callable[[], Result]]
 
 def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
-    on_gpu: _Cases = dict(training.cases()) | generation.cases() | serving.cases()
-    on_gpu |= (
-        http_serving.cases() | pictures.cases() | experts.cases() | {chat_lora.NAME: chat_lora.run}
-    )
-    on_gpu |= steps.cases()
+    on_gpu: _Cases = dict(pretraining.cases()) | generation.cases() | offline.cases()
+    on_gpu |= over_http.cases() | pictures.cases() | experts.cases()
+    on_gpu |= {chat_lora.NAME: chat_lora.run, cache.NAME: cache.run} | steps.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)
@@ -91,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if current_target().portable:
         reason = "`conv`, `tf32`, `cnn` and `imagine` need a Hopper GPU"
         leave_out(in_groups("conv", "tf32", "cnn", "imagine"), reason)
-        both = [case.name for case in quantized.cases() if case.both] + [training.FP8]
+        both = [case.name for case in quantized.cases() if case.both] + [pretraining.FP8]
         both += [name for name in chosen if name.endswith((", fp8", ", fp8 pages"))]
         chosen[:] = [name for name in chosen if name not in both]
     if not importlib.util.find_spec("torch"):

@@ -22,64 +22,56 @@ from models.files.json_config import Settings
 from models.nn.layers import Init
 from models.nn.linear import linears
 from models.quantization.plan import Plan
+from models.text.base import LanguageModel
 from models.text.families import family_of
-from models.text.llama import Llama
-from models.text.llama_config import LlamaConfig
 from pallas_kernels.presets import MODELS, Sizes
 
+ROPE_THETA = 500_000.0
+LLAMA_1B = MODELS["llama-3.2-1b"]
+LLAMA_8B = MODELS["llama-3.1-8b"]
+LLAMA_70B = dataclasses.replace(LLAMA_8B, layers=80, width=8192, mlp_width=28672, heads=64)
+QWEN3_30B = Sizes(48, 2048, 6144, 32, 4, 128, 151_936, 40_960, tied=False, family="qwen3_moe")
 
-def _settings(sizes: Sizes | LlamaConfig, layers: int) -> dict[str, object]:
-    """What a Llama's config.json holds."""
+_FAMILY_SETTINGS: dict[str, dict[str, object]] = {
+    "gemma3_text": {"sliding_window": 1024},
+    "qwen3_moe": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}
+
+
+def settings(sizes: Sizes) -> dict[str, object]:
+    """Returns what the model's config.json holds."""
     return {
-        "model_type": "llama",
+        "model_type": sizes.family,
         "vocab_size": sizes.vocabulary,
         "max_position_embeddings": sizes.context,
         "hidden_size": sizes.width,
         "intermediate_size": sizes.mlp_width,
-        "num_hidden_layers": layers,
+        "num_hidden_layers": sizes.layers,
         "num_attention_heads": sizes.heads,
         "num_key_value_heads": sizes.kv_heads,
         "head_dim": sizes.head_dim,
-        "rope_theta": 500_000.0,
+        "rope_theta": ROPE_THETA,
         "tie_word_embeddings": sizes.tied,
+        **_FAMILY_SETTINGS.get(sizes.family, {}),
     }
 
 
-def config_of(name: str) -> LlamaConfig:
-    sizes = MODELS[name]
-    values = _settings(sizes, sizes.layers) | {"model_type": sizes.family, "sliding_window": 1024}
-    return family_of(given := Settings(values, name)).config(given)
+def resized(layers: int, **sizes: Any) -> Sizes:
+    return dataclasses.replace(LLAMA_1B, layers=layers, **sizes)
 
 
-LLAMA_1B, LLAMA_8B = config_of("llama-3.2-1b"), config_of("llama-3.1-8b")
-
-
-QWEN3_30B_SETTINGS = {
-    **_settings(Sizes(48, 2048, 6144, 32, 4, 128, 151_936, 40_960, tied=False), 48),
-    **{"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": True},
-    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
-}
-QWEN3_30B = family_of(_given := Settings(QWEN3_30B_SETTINGS, "Qwen3-30B-A3B")).config(_given)
-
-
-def shortened(config: LlamaConfig, layers: int) -> LlamaConfig:
-    return dataclasses.replace(config, windows=config.windows[:layers])
-
-
-def resized(layers: int, **sizes: Any) -> LlamaConfig:
-    return dataclasses.replace(shortened(LLAMA_1B, layers), **sizes)
-
-
-LLAMA_70B = dataclasses.replace(
-    LLAMA_8B, width=8192, mlp_width=28672, heads=64, windows=(None,) * 80
-)
-
-
-def build(config: LlamaConfig, quantize: str | None = None) -> Llama:
+def build(sizes: Sizes, quantize: str | None = None) -> LanguageModel:
     plan = Plan.parse(quantize)
-    config = dataclasses.replace(config, tied=config.tied and not plan.head)
-    model = Llama(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
-    if config.post_norms:  # As a Gemma's norms are after loading.
+    sizes = dataclasses.replace(sizes, tied=sizes.tied and not plan.head)
+    config = Settings(settings(sizes), "a random model")
+    model = checkpoint.fresh(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
+    if family_of(config).norm_offset:  # Loading leaves such norms in float32.
         model = jax.tree.map(lambda w: w if w.ndim > 1 else w.astype(jnp.float32), model)
     if scheme := plan.scheme:
         layers = [*linears(model).values(), *[model.head()[1]] * plan.head]
@@ -90,15 +82,9 @@ def build(config: LlamaConfig, quantize: str | None = None) -> Llama:
     return model
 
 
-def settings(config: LlamaConfig) -> dict[str, object]:
-    if config == QWEN3_30B:
-        return QWEN3_30B_SETTINGS
-    return _settings(config, len(config.windows))
-
-
-def write(config: LlamaConfig, folder: Path) -> Path:
-    """Every tensor repeats the same million random numbers, which changes no timing."""
-    parameters = checkpoint.named_parameters(nnx.eval_shape(lambda: build(config)))
+def write(sizes: Sizes, folder: Path) -> Path:
+    """Writes a checkpoint. Its tensors repeat the same numbers, which changes no timing."""
+    parameters = checkpoint.named_parameters(nnx.eval_shape(lambda: build(sizes)))
     numbers = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(jnp.bfloat16)
 
     @functools.cache
@@ -108,8 +94,8 @@ def write(config: LlamaConfig, folder: Path) -> Path:
     folder.mkdir()
     tensors = {name: tensor(p.shape) for name, p in parameters.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(settings(config)))
-    numbered_words(config.vocabulary).write(folder)
+    (folder / "config.json").write_text(json.dumps(settings(sizes)))
+    numbered_words(sizes.vocabulary).write(folder)
     return folder
 
 

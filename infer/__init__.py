@@ -4,12 +4,12 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from infer.engine.api import Completion, Engine, Request, Stream
+    from infer.engine.api import Completion, Engine, Request, RequestState, Statistics, Stream
     from infer.images.engine import ImageEngine
 
 # A user's own folder of this name, with no `__init__.py`, stays importable, and imports no JAX.
 __path__ = pkgutil.extend_path(__path__, __name__)
-__all__ = ["Completion", "Engine", "ImageEngine", "Request", "Stream"]
+__all__ = ["Completion", "Engine", "ImageEngine", "Request", "RequestState", "Statistics", "Stream"]
 
 
 def __getattr__(name: str) -> Any:

@@ -24,13 +24,14 @@ from infer.engine.options import COLDEST
 from infer.text.tokenizer import Tokenizer
 from models.loading import load_with_folders
 from models.text.base import LanguageModel
-from models.text.cache import Cache, Rows, pages_for
+from models.text.layouts import PagedLayout
+from models.text.state import States, pages_for
 
 FORMAT_VERSION = 1
 _MOST_ROWS = 1024
 _SHORTEST_PROMPT = 64
 
-type _State = tuple[jax.Array, jax.Array, Cache]  # Each row's next token, and its position.
+type _State = tuple[jax.Array, jax.Array, States]  # Each row's next token, and its position.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +84,8 @@ def _run(command: Command, folder: Path) -> None:
         command.model, command.dtype, command.quantize, command.adapter
     )
     tokenizer, context = Tokenizer.read(*sources), min(command.context, model.context)
-    if context > (
-        most := min((rope.threshold or context for rope in model.ropes), default=context)
-    ):
+    most = min((rope.threshold or context for rope in model.config.ropes), default=context)
+    if context > most:
         raise ValueError(
             f"this model's RoPE changes past {most} tokens: give at most that --context"
         )
@@ -127,9 +127,9 @@ def _programs(
     def start(weights: Any, tokens: Any, lengths: Any, sampling: Any) -> _State:
         """The padding after each prompt is cached too, and decoding overwrites it."""
         model, width = jax.tree.unflatten(structure, weights), tokens.shape[1]
-        cache = model.new_cache(batch * pages_for(context))
-        rows = Rows.of_batch(batch, context, width, width)
-        hidden, cache = model.step(tokens, jnp.arange(width), cache, rows)
+        cache = model.new_states(batch * pages_for(context))
+        layout = PagedLayout.of_batch(model.config.state_specs, batch, context, width, width)
+        hidden, cache = model.extend(tokens, jnp.arange(width), cache, layout)
         logits = model.logits(hidden[jnp.arange(batch), lengths - 1])
         return _draw(logits[:, :vocabulary], lengths, sampling), lengths, cache
 
@@ -142,19 +142,20 @@ def _programs(
 
         def step(state: _State, _: None) -> tuple[_State, jax.Array]:
             tokens, positions, cache = state
-            rows = Rows.of_batch(batch, context, positions + 1)
-            [hidden], cache = model.step(tokens[None], positions, cache, rows)
+            layout = PagedLayout.of_batch(model.config.state_specs, batch, context, positions + 1)
+            [hidden], cache = model.extend(tokens[None], positions, cache, layout)
             tokens = _draw(model.logits(hidden)[:, :vocabulary], positions + 1, sampling)
             return (tokens, positions + 1, cache), tokens
 
-        state = jax.tree.unflatten(layout, state)
+        state = jax.tree.unflatten(state_structure, state)
         state, tokens = jax.lax.scan(step, state, length=steps, unroll=steps == 1)
         return jax.tree.leaves(state), tokens
 
     lengths, keys, one = np.ones(batch, np.int32), np.zeros((batch, 2), np.uint32), np.float32(1)
     sampling = {"keys": keys, "temperature": one, "top_k": np.int32(1), "top_p": one}
     prompts = [jax.ShapeDtypeStruct((batch, width), np.int32) for width in widths]
-    state, layout = jax.tree.flatten(jax.eval_shape(start, weights, prompts[0], lengths, sampling))
+    first_state = jax.eval_shape(start, weights, prompts[0], lengths, sampling)
+    state, state_structure = jax.tree.flatten(first_state)
     return {
         **{f"prefill-{p.shape[1]}": (prefill, (weights, p, lengths, sampling)) for p in prompts},
         "decode": (decode, (weights, state, sampling)),

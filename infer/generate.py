@@ -6,7 +6,7 @@ import dataclasses
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +104,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(command: Command) -> None:
-    lines, chat_options = jsonl.read(command.input) if command.input else [], command.chat_options
+    lines = jsonl.read(command.input) if command.input else []
+    chat_options = command.chat_options  # A bad value should cost no loading.
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     engine = Engine.load(
         command.model,
@@ -116,17 +117,19 @@ def _run(command: Command) -> None:
         tensor_parallel=command.tensor_parallel,
         progress=_progress,
     )
-    if warning := engine._loop.runner.warning:
-        note(warning)
+    if engine.warning:
+        note(engine.warning)
     _answer(engine, command, lines, chat_options)
-    if (speculator := engine._loop.speculator) and not command.explain:
-        note(f"{speculator.accepted:,} of {speculator.drafted:,} drafted tokens were accepted")
+    if command.speculate and not command.explain:
+        counts = engine.statistics()
+        accepted = f"{counts.accepted_tokens:,} of {counts.drafted_tokens:,}"
+        note(f"{accepted} drafted tokens were accepted")
 
 
 def _answer(
     engine: Engine, command: Command, lines: list[jsonl.Line], chat_options: dict[str, Any]
 ) -> None:
-    has_template = engine._tokenizer.template is not None
+    has_template = engine.tokenizer.template is not None
     if command.interactive and not command.explain:
         if not has_template:
             raise ValueError(f"--interactive needs a chat template, and {command.model} has none")
@@ -134,43 +137,43 @@ def _answer(
     if command.chat and not has_template:
         note("This model has no chat template, so it continues the prompt as it is.")
 
-    def prepared(request: Request) -> tuple[Request, bool]:
-        """The request with the command's chat settings, and whether it is a chat."""
-        prompt = request.prompt
+    def with_chat_settings(request: Request) -> Request:
+        prompt: Any = request.prompt
         if command.chat and has_template and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat(prompt):
-            return request, False
+            return request
         opening = [] if prompt[0].get("role") == "system" else command.opening
-        return Request([*opening, *prompt], **chat_options | request.options), True
+        return Request([*opening, *prompt], **chat_options | request.options)
 
-    if command.input and not command.explain:
-        return _answer_file(engine, command, lines, prepared)
-    stream = engine._stream(*prepared(Request(command.prompt)), command.options)
+    request = with_chat_settings(Request(command.prompt))
     if command.explain:
-        _explain(engine, len(stream._transcript.prompt))
+        [[state, *_]] = engine.prepare([request], **command.options)
+        _explain(engine, len(state.prompt))
+    elif command.input:
+        _answer_file(engine, command, lines, [with_chat_settings(each.request) for each in lines])
     else:
-        _show(stream)
+        stream = engine.stream_chat if is_chat(request.prompt) else engine.stream
+        _show(stream(request, **command.options))
 
 
 def _answer_file(
-    engine: Engine,
-    command: Command,
-    lines: list[jsonl.Line],
-    prepared: Callable[[Request], tuple[Request, bool]],
+    engine: Engine, command: Command, lines: list[jsonl.Line], requests: list[Request]
 ) -> None:
-    """Every line is checked first. Each result is written as soon as those before it are."""
-    call, rows = engine._intake.call(command.options), []
+    """Checks every line, and then writes each result as soon as those before it are written."""
+    prepared = engine.prepare(requests, **command.options)
+    rows = []
     for line in lines:
         with jsonl.blaming(line.place):
-            rows += [(line, each) for each in call.transcripts(*prepared(line.request))]
-    start, tokens = time.perf_counter(), 0
+            rows += [(line, state) for state in next(prepared)]
+    start = time.perf_counter()
+    tokens = 0
     with (
         Path(command.output).expanduser().open("x", encoding="utf-8")
         if command.output
         else contextlib.nullcontext(sys.stdout)
     ) as out:
-        results = track(engine._run([each for _, each in rows]), "Generating", len(rows))
+        results = track(engine.completions([state for _, state in rows]), "Generating", len(rows))
         for result, (line, _) in zip(results, rows, strict=True):
             print(jsonl.formatted(line, result), file=out, flush=True)
             tokens += len(result.token_ids)
@@ -205,15 +208,15 @@ def _show(stream: Stream) -> None:
     _TEXT_ON_TERMINAL.clear()
     print(flush=True)
     result = stream.completion
-    wait, rate = result.seconds_to_first_token, result.tokens_per_second
     note(
         f"{len(result.token_ids)} tokens, ended by {result.finish_reason}; "
-        f"first token in {wait * 1000:.0f} ms, then {rate:.1f} tokens/s"
+        f"first token in {result.seconds_to_first_token * 1000:.0f} ms, "
+        f"then {result.tokens_per_second:.1f} tokens/s"
     )
 
 
 def _explain(engine: Engine, prompt_length: int) -> None:
-    for program, choices in engine._loop.runner.explain(prompt_length).items():
+    for program, choices in engine.explain(prompt_length).items():
         print(program)
         for choice, count in collections.Counter(choices).items():
             print(f"{count:5} × {choice.op}({choice.operands})")
@@ -222,7 +225,7 @@ def _explain(engine: Engine, prompt_length: int) -> None:
 
 @contextlib.contextmanager
 def _progress(label: str) -> Iterator[None]:
-    """Shows nothing in the middle of a text, whose line a spinner would erase."""
+    """Shows a spinner, except in the middle of a text, whose line it would erase."""
     start = time.perf_counter()
     if _TEXT_ON_TERMINAL.is_set():
         yield

@@ -12,6 +12,7 @@ import models
 from configs.command import new_folder, note, plain_errors
 from configs.parse import parse
 from models.checkpoint.lora import has_adapter
+from models.loading import load_with_folders
 from models.nn.experts import stacks
 from models.nn.linear import linears
 
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with new_folder(command.out_dir) as folder:
             note(f"Merging {command.adapter or command.model}")
             adapter = command.adapter or None
-            model = models.load(command.model, command.dtype, command.quantize, adapter=adapter)
+            model, _ = load_with_folders(command.model, command.dtype, command.quantize, adapter)
             for layer in *(linears(model) | stacks(model)).values(), model.head()[1]:
                 layer.make_dense()
             models.save(model, folder)

@@ -20,7 +20,8 @@ from infer.text.files import Reader, pieces
 from infer.text.tokenizer import Tokenizer
 from models.loading import load_with_folders
 from models.text.base import LanguageModel
-from models.text.cache import Rows, pages_for
+from models.text.layouts import PagedLayout
+from models.text.state import pages_for
 
 _IGNORED = -100  # A label that the loss leaves out.
 _TOKENS_AT_ONCE = 2048
@@ -102,8 +103,9 @@ def _perplexity(model: LanguageModel, tokens: np.ndarray, window: int) -> float:
 def _loss_as_generated(model: LanguageModel, tokens: jax.Array, labels: jax.Array) -> jax.Array:
     """Through the cache and the head's own matmul, which the fused loss does without."""
     batch, seq = tokens.shape
-    cache, rows = model.new_cache(batch * pages_for(seq)), Rows.of_batch(batch, seq, seq, seq)
-    hidden, _ = model.step(tokens, jax.numpy.arange(seq), cache, rows)
+    cache = model.new_states(batch * pages_for(seq))
+    layout = PagedLayout.of_batch(model.config.state_specs, batch, seq, seq, seq)
+    hidden, _ = model.extend(tokens, jax.numpy.arange(seq), cache, layout)
     return pk.cross_entropy(model.logits(hidden), labels)
 
 

@@ -86,7 +86,7 @@ def _run(command: Command, scheme: Scheme, head: bool, folder: Path) -> None:
     scheme = scheme.settled((linears(checkpoint.model) | stacks(checkpoint.model)).values())
     if command.calibration:
         layers = calibrate(checkpoint, scheme, _windows(command, checkpoint))
-        for _ in track(layers, "Calibrating", len(checkpoint.model.blocks())):
+        for _ in track(layers, "Calibrating", len(checkpoint.model.config.layers)):
             pass
     else:
         checkpoint.read(scheme)

@@ -15,16 +15,10 @@ if __name__ == "__main__":
 
 from configs.command import implementation, note, plain_errors
 from configs.parse import parse
-from infer.engine.api import Engine, keep_compiled_programs
+from infer.engine.api import Engine
 from infer.engine.device.capacity import check_cache_tokens
-from infer.engine.speculation import setup
 from infer.server import markup, process
 from infer.server.served import defaults_of
-from infer.text.tokenizer import Tokenizer
-from models.files import hub
-from models.files.json_config import Settings
-from models.loading import load_with_folders
-from models.parallel.split import mesh_of
 
 _KEY_VARIABLE = "PALLAS_KERNELS_API_KEY"
 
@@ -93,7 +87,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(command: Command) -> None:
-    listener, name = process.listen(command.host, command.port), command.name or command.model
+    listener = process.listen(command.host, command.port)
+    name = command.name or command.model
     host, port, *_ = listener.getsockname()
     if command.key is None and not ipaddress.ip_address(host).is_loopback:
         note(f"warning: anyone who reaches {host} can use this server; set --api_key")
@@ -112,23 +107,19 @@ def _run(command: Command) -> None:
 
 def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
-    keep_compiled_programs()
-    model, folders = load_with_folders(
+    engine = Engine.load(
         command.model,
         command.dtype,
         command.quantize,
-        command.adapter,
-        mesh_of(command.tensor_parallel),
+        adapter=command.adapter,
+        cache_tokens=command.cache_tokens,
+        speculate=command.speculate,
+        tensor_parallel=command.tensor_parallel,
     )
-    files = [folder / hub.GENERATION for folder in folders]
-    file = next((file for file in files if file.exists()), files[-1])
-    defaults = defaults_of(Settings.read(file, optional=True))
-    tokenizer = Tokenizer.read(*folders)
-    tokenizer = tokenizer.showing(markup.tags(tokenizer.template))
-    drafter = setup.opened(command.speculate, command.dtype, tokenizer)
-    engine = Engine(model, tokenizer, cache_tokens=command.cache_tokens, speculate=drafter)
-    if warning := engine._loop.runner.warning:
-        note(warning)
+    defaults = defaults_of(engine.tokenizer.generation)
+    engine.keep_special_tokens(markup.tags(engine.tokenizer.template))
+    if engine.warning:
+        note(engine.warning)
     note("Compiling")
     return engine, defaults
 

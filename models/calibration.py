@@ -10,89 +10,102 @@ Experts are rounded to their nearest codes, since each sees too little of the te
 import functools
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from models.checkpoint.read import Checkpoint
-from models.nn.dropout import NO_DROPOUT
 from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
+from models.text.base import DecoderLayer
+from models.text.layouts import WholeLayout
+from models.text.step import Step
 
 _TOKENS_AT_ONCE = 1024
-_RIDGE = 0.1  # Of the inputs' mean energy. It keeps a weight from fitting the sample's accidents.
+# The ridge keeps a weight from fitting the sample's accidents. It is a share of the inputs' mean
+# energy.
+_RIDGE = 0.1
+
+type _Observed = tuple[jax.Array, jax.Array | None]  # A linear layer's input and residual.
 
 
 class _Moments(NamedTuple):
-    """The inputs' transpose, times each of these."""
+    """The products of the inputs' transpose with each of these."""
 
     inputs: jax.Array
-    input_errors: jax.Array  # The dense model's less ours.
-    residual_errors: jax.Array | None  # For a layer that ends a branch.
+    input_errors: jax.Array  # The dense model's inputs less ours.
+    residual_errors: jax.Array | None  # Only a linear layer that ends a branch has them.
 
 
 def calibrate(checkpoint: Checkpoint, scheme: Scheme, windows: np.ndarray) -> Iterator[None]:
-    """Fills `checkpoint.model`, given tokens `[count, seq]`, and yields after each of its blocks.
+    """Fills `checkpoint.model`, given tokens `[count, seq]`, and yields after each of its layers.
 
-    Only one block's dense weights are in memory at a time.
+    Only one layer's dense weights are in memory at a time.
     """
     model = checkpoint.read(scheme, only=r"(?!\w+\.\d+\.)")
-    rows, positions = max(_TOKENS_AT_ONCE // windows.shape[1], 1), jnp.arange(windows.shape[1])
+    rows = max(_TOKENS_AT_ONCE // windows.shape[1], 1)
+    positions = jnp.arange(windows.shape[1])
+    step = model.make_step(positions, WholeLayout())
     batches = [jnp.asarray(windows[first : first + rows]) for first in range(0, len(windows), rows)]
-    exact, (shared, *_) = zip(*(model.embed(batch, positions) for batch in batches), strict=True)
-    ours = exact
-    for index, block in enumerate(model.blocks()):
+    exact = ours = [model.embed(batch, positions) for batch in batches]
+    for index, layer in enumerate(model.decoder_layers()):
         checkpoint.read(only=r"\w+" + re.escape(f".{index}."))
-        dense, layers = jax.tree.map(lambda leaf: leaf, block), linears(block)
-        for names in _by_input(block, exact[0], shared):
+        dense = jax.tree.map(lambda leaf: leaf, layer)
+        matmuls = linears(layer)
+        for names in _by_input(layer, exact[0], step):
             pairs = zip(exact, ours, strict=True)
-            each = (_moments(names[0], dense, block, *pair, shared) for pair in pairs)
+            each = (_moments(names[0], dense, layer, *pair, step) for pair in pairs)
             moments = functools.reduce(functools.partial(jax.tree.map, jnp.add), each)
             for name in names:
-                w = _corrected(layers[name].matrix, moments, layers[name].transposed)
+                w = _corrected(matmuls[name].matrix, moments, matmuls[name].transposed)
                 where = f"{name} of block {index}, calibrated in {checkpoint.dtype},"
-                scheme.apply(where, layers[name], w, checkpoint.dtype, moments.inputs)
-        for name, stack in stacks(block).items():
+                scheme.apply(where, matmuls[name], w, checkpoint.dtype, moments.inputs)
+        for name, stack in stacks(layer).items():
             scheme.apply(f"{name} of block {index}", stack, stack.matrix, checkpoint.dtype)
-        exact = tuple(_run(dense, x, shared) for x in exact)
-        ours = tuple(_run(block, x, shared) for x in ours)
+        exact = [_run(dense, x, step) for x in exact]
+        ours = [_run(layer, x, step) for x in ours]
         yield
 
 
 @jax.jit
-def _run(block: Any, x: jax.Array, shared: Any) -> jax.Array:
-    return block(x, *shared, cache=None, dropout=NO_DROPOUT)[0]
+def _run(layer: DecoderLayer, x: jax.Array, step: Step) -> jax.Array:
+    return layer(x, step, ()).x
 
 
-def _observe(block: Any, x: jax.Array, shared: Any) -> dict[str, Any]:
-    """Each linear layer's input and residual, in the order of the calls. Only for traced blocks."""
-    seen: dict[str, Any] = {}
-    for name, layer in linears(block).items():
-        layer.observer = functools.partial(seen.__setitem__, name)
-    block(x, *shared, cache=None, dropout=NO_DROPOUT)
+def _observe(layer: DecoderLayer, x: jax.Array, step: Step) -> dict[str, _Observed]:
+    """Returns what each linear layer gets, in the order of the calls. `layer` must be traced."""
+    seen: dict[str, _Observed] = {}
+    for name, matmul in linears(layer).items():
+        matmul.observer = functools.partial(seen.__setitem__, name)
+    layer(x, step, ())
     return seen
 
 
-def _by_input(block: Any, x: jax.Array, shared: Any) -> list[list[str]]:
-    """The linear layers' names in order, together where they share an input."""
+def _by_input(layer: DecoderLayer, x: jax.Array, step: Step) -> list[list[str]]:
+    """Returns the linear layers' names in order, grouped where they share an input."""
     groups: dict[int, list[str]] = {}
 
-    def trace(*arguments: Any) -> None:
-        for name, (inputs, _) in _observe(*arguments).items():
+    def trace(layer: DecoderLayer, x: jax.Array, step: Step) -> None:
+        for name, (inputs, _) in _observe(layer, x, step).items():
             groups.setdefault(id(inputs), []).append(name)
 
-    jax.eval_shape(trace, block, x, shared)
+    jax.eval_shape(trace, layer, x, step)
     return list(groups.values())
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _moments(
-    name: str, dense: Any, block: Any, exact: jax.Array, ours: jax.Array, shared: Any
+    name: str,
+    dense: DecoderLayer,
+    layer: DecoderLayer,
+    exact: jax.Array,
+    ours: jax.Array,
+    step: Step,
 ) -> _Moments:
-    seen = _observe(dense, exact, shared)[name], _observe(block, ours, shared)[name]
+    seen = _observe(dense, exact, step)[name], _observe(layer, ours, step)[name]
     right, got = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]).astype(jnp.float32), seen)
     factors = _Moments(got[0], *jax.tree.map(jnp.subtract, right, got))
     return jax.tree.map(lambda x: jnp.matmul(got[0].T, x, precision="highest"), factors)

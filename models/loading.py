@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.typing import DTypeLike
@@ -16,6 +15,7 @@ from models.parallel.split import Splitter, host
 from models.quantization.plan import Plan
 from models.text.base import LanguageModel, Origin
 from models.vision.checkpoint import ImageCheckpoint, is_classifier
+from models.vision.layers import Classifier
 
 
 def load(
@@ -24,7 +24,7 @@ def load(
     quantize: str | None = None,
     *,
     adapter: hub.Source | None = None,
-) -> Any:
+) -> LanguageModel | Classifier:
     """Opens a checkpoint, from a hub id or a folder. Calling the model gives float32 logits.
 
     A language model, of any family in `docs/models.md`, takes `tokens[batch, seq]`. Its weights are
@@ -59,8 +59,9 @@ def load_with_folders(
     adapter: hub.Source | None = None,
     mesh: jax.sharding.Mesh | None = None,
 ) -> tuple[LanguageModel, tuple[Path, ...]]:
-    """Also returns the folders that have the tokenizer's files: any adapter's, then the model's.
+    """Returns a language model, and the folders that have its tokenizer's files.
 
+    Any adapter's folder comes before the model's.
     With a `mesh` the model is split over it. Its layers pass through the host, one at a time.
     """
     plan, lora = Plan.parse(quantize), None

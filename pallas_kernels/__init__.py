@@ -9,6 +9,7 @@ from pallas_kernels.attention.drop_in import dot_product_attention
 from pallas_kernels.attention.op import flash_attention
 from pallas_kernels.conv.op import conv2d
 from pallas_kernels.dispatch import (
+    Choice,
     FallbackWarning,
     Implementation,
     explain,
@@ -35,6 +36,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "Activation",
+    "Choice",
     "FallbackWarning",
     "Implementation",
     "Quantized",

@@ -6,6 +6,7 @@ It prints one device's memory and the collectives, and needs JAX's CUDA plugin.
 """
 
 import collections
+import dataclasses
 import functools
 import re
 import sys
@@ -20,7 +21,7 @@ from infer.engine.device import programs
 from infer.engine.device.placement import Placement
 from models.nn.layers import TENSOR_AXIS
 from models.parallel.split import split
-from models.text.cache import pages_for
+from models.text.state import pages_for
 from pallas_kernels.target import as_gpu
 from tests.compile_for import absent_gpus
 
@@ -35,19 +36,20 @@ def report(layers):
     with as_gpu(9.0):  # Inside the mesh's `shard_map`, the ops must see which chip they are for.
         chip = jax.sharding.get_abstract_mesh().abstract_device
     vars(mesh)["abstract_mesh"] = mesh.abstract_mesh.update(abstract_device=chip)
-    config = random_llama.shortened(random_llama.LLAMA_70B, layers)
+    config = dataclasses.replace(random_llama.LLAMA_70B, layers=layers)
     model = split(nnx.eval_shape(lambda: random_llama.build(config)), mesh)
     place = Placement(jax.NamedSharding(mesh, jax.P(TENSOR_AXIS)), mesh)
-    cache = jax.eval_shape(lambda: model.new_cache(pages_for(CACHE_TOKENS)))
+    cache = jax.eval_shape(lambda: model.new_states(pages_for(CACHE_TOKENS)))
     cache = jax.tree.map(place.end_to_end, cache)
     weights, kept = (
         sum(x.size * 2 for x in jax.tree.leaves(t)) / 8 / 2**30 for t in (model, cache)
     )
     print(f"weights {weights:.2f} GiB, cache {kept:.2f} GiB")
     for shape in programs.Shape(1), programs.Shape(256, 2048):
-        sizes = 256, programs.Batch.size(shape, pages_for(config.context))
+        widths = [pages_for(config.context)]
+        sizes = 256, programs.Batch.size(shape, widths)
         last, words = (jax.ShapeDtypeStruct((n,), np.int32, sharding=place.whole) for n in sizes)
-        step = place.step(functools.partial(programs.step, shape, config.vocabulary))
+        step = place.step(functools.partial(programs.step, shape, widths, config.vocabulary))
         with pk.use_implementation("pallas"):
             compiled = jax.jit(step, donate_argnums=1).lower(model, cache, last, words).compile()
         temporaries = compiled.memory_analysis().temp_size_in_bytes / 2**20

@@ -2,15 +2,17 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import pallas_kernels as pk
 from benchmarks import random_llama
 from benchmarks.__main__ import main
-from benchmarks.end_to_end import chat_lora, generation, loading, steps
 from benchmarks.harness import roofline
 from benchmarks.harness.result import Result
+from benchmarks.inference import cache, generation, loading, steps
 from benchmarks.ops.dense import timed
+from benchmarks.training import chat_lora
 from pallas_kernels import timing
 from pallas_kernels.norm import forward
 from tests.support import ON_GPU, assert_parity, normals
@@ -65,6 +67,15 @@ def test_a_generation_job_is_checked_and_timed_beside_xla(monkeypatch):
     rates = generation._measure(generation.Job(config, 2, 8, 40))
     assert list(rates) == ["ours", "XLA"]
     assert min(rates.values()) > 0
+
+
+@pytest.mark.slow
+def test_a_chat_holds_less_than_all_of_its_pages():
+    sizes = {"width": 16, "mlp_width": 16, "heads": 1, "kv_heads": 1, "head_dim": 8}
+    tiny = random_llama.resized(6, family="gemma3_text", vocabulary=64, **sizes)
+    peak, decoding, whole = cache.mebibytes(tiny, 4096)
+    pages = np.array([peak, decoding]) / whole * 6 * 64
+    assert pages.round().tolist() == [64 + 5 * 21, 64 + 5 * 17]  # Five layers have a window.
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Lowers the kernels for an absent GPU, which checks layouts, alignment and shared memory."""
 
 import dataclasses
+import functools
 import itertools
 import re
 
@@ -12,16 +13,13 @@ from flax import nnx
 import pallas_kernels as pk
 from benchmarks.ops import dense as kernels
 from benchmarks.ops import gradients, paged, quantized, vision
-from benchmarks.random_llama import QWEN3_30B, config_of, shortened
+from benchmarks.random_llama import QWEN3_30B, settings
+from models.checkpoint.read import fresh
 from models.files.json_config import Settings
 from models.nn.dropout import Dropout
-from models.nn.experts import ExpertsConfig
 from models.nn.layers import Init
 from models.nn.linear import linears
-from models.text.cache import Rows
-from models.text.gpt2 import GPT, GPTConfig
-from models.text.llama import Llama
-from models.text.rope import RopeConfig
+from models.text.layouts import PagedLayout
 from models.vision.checkpoint import build
 from pallas_kernels import presets
 from pallas_kernels.matmul.problem import Output, Problem
@@ -34,41 +32,39 @@ from tests.support import lower_for_cuda
 from train.vision.task import Model
 
 
-def llama(name, **changes):
-    return Llama, dataclasses.replace(config_of(name), **{"windows": (None,)} | changes)
+def one_layer(name, keys=(), **sizes):
+    """Returns the config.json of a preset's first layer, with other sizes and further keys."""
+    preset = QWEN3_30B if name == "qwen3-30b" else presets.MODELS[name]
+    return settings(dataclasses.replace(preset, layers=1, **sizes)) | dict(keys)
 
 
-def gpt2():
-    sizes = presets.MODELS["gpt2"]
-    names = "vocabulary", "context", "width", "mlp_width", "heads"
-    return GPT, GPTConfig(*(getattr(sizes, name) for name in names), (sizes.head_dim**-0.5,))
+def like_8b(family, keys=(), **sizes):
+    return one_layer("llama-3.1-8b", keys, family=family, **sizes)
 
 
-QWEN2 = {"width": 3584, "mlp_width": 18944, "heads": 28, "kv_heads": 4, "qkv_bias": True}
-QWEN3 = {"width": 1024, "mlp_width": 3072, "heads": 16, "vocabulary": 151936, "qk_norm": "head"}
-PHI = {
-    "width": 3072,
-    "mlp_width": 8192,
-    "heads": 24,
-    "rope": RopeConfig(96),
-    "joins_projections": True,
-}
-OLMO = {"pre_norms": False, "post_norms": True, "qk_norm": "token"}
-GPT_OSS = {"width": 2880, "heads": 64, "head_dim": 64, "rope": RopeConfig(64)}
-GPT_OSS["experts"] = ExpertsConfig(32, 4, 2880, bias=True, swiglu_limit=7)
+WINDOW = {"use_sliding_window": True, "sliding_window": 200, "max_window_layers": 0}
+CAPS = {"layer_types": ["full_attention"], "final_logit_softcapping": 30}
+GPT_OSS = {"num_local_experts": 32, "layer_types": ["full_attention"]}
 MODELS = {
-    "SmolLM2-135M": llama("smollm2-135m"),
-    "SmolLM2-360M": llama("smollm2-360m"),
-    "Llama-3.2-1B": llama("llama-3.2-1b"),
-    "Llama-3.1-8B": llama("llama-3.1-8b"),
-    "Qwen2.5-7B with a window": llama("llama-3.1-8b", **QWEN2, windows=(200,)),
-    "Qwen3-0.6B": llama("llama-3.1-8b", **QWEN3, tied=True),
-    "Gemma-3-4B with soft caps": llama("gemma-3-4b", attention_softcap=50, logit_softcap=30),
-    "Phi-4-mini": llama("llama-3.1-8b", **PHI),
-    "OLMo-2": llama("llama-3.1-8b", **OLMO),
-    "Qwen3-30B-A3B": (Llama, shortened(QWEN3_30B, 1)),
-    "gpt-oss-20b": llama("llama-3.1-8b", **GPT_OSS, attention_sinks=True),
-    "GPT-2": gpt2(),
+    "SmolLM2-135M": one_layer("smollm2-135m"),
+    "SmolLM2-360M": one_layer("smollm2-360m"),
+    "Llama-3.2-1B": one_layer("llama-3.2-1b"),
+    "Llama-3.1-8B": one_layer("llama-3.1-8b"),
+    "Qwen2.5-7B with a window": like_8b(
+        "qwen2", WINDOW, width=3584, mlp_width=18944, heads=28, kv_heads=4
+    ),
+    "Qwen3-0.6B": like_8b(
+        "qwen3", width=1024, mlp_width=3072, heads=16, vocabulary=151936, tied=True
+    ),
+    "Gemma-3-4B": one_layer("gemma-3-4b"),
+    "Gemma 2 with soft caps": one_layer("gemma-3-4b", CAPS, family="gemma2"),
+    "Phi-4-mini": like_8b(
+        "phi3", {"partial_rotary_factor": 0.75}, width=3072, mlp_width=8192, heads=24
+    ),
+    "OLMo-2": like_8b("olmo2"),
+    "Qwen3-30B-A3B": one_layer("qwen3-30b"),
+    "gpt-oss-20b": like_8b("gpt_oss", GPT_OSS, width=2880, mlp_width=2880, heads=64, head_dim=64),
+    "GPT-2": one_layer("gpt2", {"n_inner": 3072}),
 }
 
 
@@ -85,12 +81,18 @@ def assert_only_kernels(function, *operands):
     return text
 
 
+def outline(name):
+    config = Settings(MODELS[name], name)
+    return nnx.eval_shape(lambda: fresh(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+
+
 def prefill_and_decode(model, tokens):
     batch, seq = tokens.shape
-    cache, rows = model.new_cache(batch * 16), Rows.of_batch(batch, 1024, seq, seq)
-    hidden, cache = model.step(tokens, jnp.arange(seq), cache, rows)
-    rows = Rows.of_batch(batch, 1024, seq + 1)
-    step, _ = model.step(tokens[:, :1], jnp.full(1, seq), cache, rows)
+    layout = functools.partial(PagedLayout.of_batch, model.config.state_specs, batch, 1024)
+    hidden, cache = model.extend(
+        tokens, jnp.arange(seq), model.new_states(batch * 16), layout(seq, seq)
+    )
+    step, _ = model.extend(tokens[:, :1], jnp.full(1, seq), cache, layout(seq + 1))
     return model.logits(hidden), model.logits(step)
 
 
@@ -102,11 +104,10 @@ def padded_weights(text):
 @pytest.mark.parametrize(
     ("name", "batch", "seq"),
     [(name, 1, 313) for name in MODELS]
-    + [(name, 64, 512) for name in MODELS if name not in ("Gemma-3-4B with soft caps", "OLMo-2")],
+    + [(name, 64, 512) for name in MODELS if name not in ("Gemma 2 with soft caps", "OLMo-2")],
 )
 def test_real_models(name, batch, seq):
-    model_class, config = MODELS[name]
-    model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+    model = outline(name)
     text = assert_only_kernels(prefill_and_decode, model, abstract(batch, seq, dtype=jnp.int32))
     assert not padded_weights(text)
 
@@ -129,8 +130,7 @@ def test_a_padded_weight_would_be_noticed():
     ],
 )
 def test_quantized_models(name, batch, scheme):
-    model_class, config = MODELS[name]
-    model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+    model = outline(name)
     for layer in linears(model).values():
         w = abstract(layer.inputs, layer.outputs)
         layer.weight.set_value(jax.eval_shape(lambda w: pk.quantize(w, **scheme), w))
@@ -195,8 +195,7 @@ def test_quant_matmul_with_every_option(m, dtype):
     ("name", "rate"), [("SmolLM2-135M", 0), ("GPT-2", 0.1), ("gpt-oss-20b", 0)]
 )
 def test_training(name, rate):
-    model_class, config = MODELS[name]
-    model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+    model = outline(name)
     model = jax.tree.map(lambda w: w if w.ndim > 1 else w.update(dtype=jnp.float32), model)
 
     def loss(model, tokens):
@@ -209,8 +208,7 @@ def test_training(name, rate):
 @pytest.mark.slow
 @pytest.mark.parametrize("fp8", [False, True])
 def test_training_on_packed_rows_with_each_tokens_loss(fp8):
-    model_class, config = MODELS["SmolLM2-135M"]
-    model = nnx.eval_shape(lambda: model_class(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+    model = outline("SmolLM2-135M")
     for layer in linears(model).values():
         layer.fp8 = fp8
 

@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +6,10 @@ from flax import nnx
 
 import pallas_kernels as pk
 from models.nn.layers import Init
+from models.nn.mlp import MLPSpec
+from models.text.config import DecoderConfig, LayerSpec
 from models.text.llama import Llama
-from models.text.llama_config import LlamaConfig
+from models.text.mixers.attention import AttentionSpec
 from models.text.rope import RopeConfig
 from pallas_kernels import lowering_cache
 from pallas_kernels.lowering_cache import kept
@@ -42,10 +42,10 @@ def test_other_code_or_shapes_are_other_programs(folder):
 
 
 def test_models_that_differ_only_in_a_constant_array(folder):
-    plain = LlamaConfig(32, 64, 32, 32, 2, 2, 16, (None,), True, RopeConfig(16))
     results = []
     for scaling in (1.0,) * 8, (1.0,) * 7 + (99.0,), (99.0,) + (1.0,) * 7:
-        config = dataclasses.replace(plain, rope=dataclasses.replace(plain.rope, scaling=scaling))
+        mixer = AttentionSpec(2, 2, 16, RopeConfig(16, scaling=scaling))
+        config = DecoderConfig(32, 64, 32, (LayerSpec(mixer, MLPSpec(32)),))
         weights, structure = jax.tree.flatten(Llama(config, Init(jnp.float32, nnx.Rngs(0))))
 
         def logits(weights, structure=structure):

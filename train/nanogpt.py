@@ -126,8 +126,9 @@ def _sample(command: Command, corpus: Corpus, folder: RunFolder) -> str:
     ids = corpus.validation[: min(_PROMPT_TOKENS, recalled)].tolist()
     end = len(ids) + command.sample_tokens
     while len(ids) < end:  # Each time that the context is full, it goes on from the last half.
-        options = {"max_new_tokens": end - len(ids), "temperature": 0.8, "seed": len(ids)}
-        [result] = engine.generate(tokenizer.decode(ids[-recalled:]), **options)
+        prompt = tokenizer.decode(ids[-recalled:])
+        count = end - len(ids)
+        [result] = engine.generate(prompt, max_new_tokens=count, temperature=0.8, seed=len(ids))
         ids += result.token_ids
         if result.finish_reason != "context":
             break

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from models.text.llama_config import LlamaConfig
+from benchmarks.random_llama import ROPE_THETA
+from pallas_kernels.presets import Sizes
+
+_EPS = 1e-6
 
 type _Cache = tuple[Tensor, Tensor, Tensor]  # Keys, values, and the position to write.
 
@@ -30,14 +33,14 @@ class _Int4(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(self, config: LlamaConfig, linear: type[nn.Module]) -> None:
+    def __init__(self, sizes: Sizes, linear: type[nn.Module]) -> None:
         super().__init__()
-        width, self.heads = config.width, [config.heads, config.kv_heads, config.kv_heads]
-        self.first_norm, self.second_norm = (nn.RMSNorm(width, config.eps) for _ in range(2))
-        self.qkv = linear(width, sum(self.heads) * config.head_dim, bias=False)
-        self.mix = linear(config.heads * config.head_dim, width, bias=False)
-        self.gate, self.up = (linear(width, config.mlp_width, bias=False) for _ in range(2))
-        self.down = linear(config.mlp_width, width, bias=False)
+        width, self.heads = sizes.width, [sizes.heads, sizes.kv_heads, sizes.kv_heads]
+        self.first_norm, self.second_norm = (nn.RMSNorm(width, _EPS) for _ in range(2))
+        self.qkv = linear(width, sum(self.heads) * sizes.head_dim, bias=False)
+        self.mix = linear(sizes.heads * sizes.head_dim, width, bias=False)
+        self.gate, self.up = (linear(width, sizes.mlp_width, bias=False) for _ in range(2))
+        self.down = linear(sizes.mlp_width, width, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: _Cache | None = None) -> Tensor:
         def rotated(heads: Tensor) -> Tensor:
@@ -62,17 +65,17 @@ class _Layer(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, config: LlamaConfig, context: int, int4: bool = False) -> None:
+    def __init__(self, sizes: Sizes, context: int, int4: bool = False) -> None:
         super().__init__()
-        shape = config.vocabulary, config.width
+        shape = sizes.vocabulary, sizes.width
         self.tokens = nn.Parameter(0.02 * torch.randn(shape))
-        self.head = self.tokens if config.tied else nn.Parameter(0.02 * torch.randn(shape))
+        self.head = self.tokens if sizes.tied else nn.Parameter(0.02 * torch.randn(shape))
         self.layers = nn.ModuleList(
-            _Layer(config, _Int4 if int4 else nn.Linear) for _ in config.windows
+            _Layer(sizes, _Int4 if int4 else nn.Linear) for _ in range(sizes.layers)
         )
-        self.norm = nn.RMSNorm(config.width, config.eps)
-        pairs = torch.arange(0, config.head_dim, 2).float() / config.head_dim
-        angles = torch.arange(context)[:, None, None] * config.rope.theta**-pairs
+        self.norm = nn.RMSNorm(sizes.width, _EPS)
+        pairs = torch.arange(0, sizes.head_dim, 2).float() / sizes.head_dim
+        angles = torch.arange(context)[:, None, None] * ROPE_THETA**-pairs
         self.cos, self.sin = angles.cos(), angles.sin()
         for layer in self.layers:
             layer.compile(fullgraph=True, dynamic=False)
@@ -106,18 +109,18 @@ class Llama(nn.Module):
 
 @torch.no_grad()
 def decoding_seconds(
-    config: LlamaConfig, batch: int, prompt: int, capacity: int, int4: bool, runs: int
+    sizes: Sizes, batch: int, prompt: int, capacity: int, int4: bool, runs: int
 ) -> list[float]:
     """Each run fills a static cache, by replaying one CUDA graph. The host reads no token."""
     torch._inductor.config.coordinate_descent_tuning = True  # Its own kernels for a lone row.
     torch.set_default_device("cuda")
     torch.set_default_dtype(torch.bfloat16)
     model, shape = (
-        Llama(config, capacity, int4),
-        (batch, config.kv_heads, capacity, config.head_dim),
+        Llama(sizes, capacity, int4),
+        (batch, sizes.kv_heads, capacity, sizes.head_dim),
     )
-    caches = [[torch.randn(shape), torch.randn(shape)] for _ in config.windows]
-    tokens, position = torch.randint(config.vocabulary, (batch, 1)), torch.tensor([prompt])
+    caches = [[torch.randn(shape), torch.randn(shape)] for _ in range(sizes.layers)]
+    tokens, position = torch.randint(sizes.vocabulary, (batch, 1)), torch.tensor([prompt])
     torch.set_default_device(None)
 
     graph = torch.cuda.CUDAGraph()

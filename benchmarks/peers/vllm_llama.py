@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 
 from benchmarks import random_llama
-from models.text.llama_config import LlamaConfig
+from pallas_kernels.presets import Sizes
 
 
 def tokens_per_second(
-    config: LlamaConfig,
+    sizes: Sizes,
     prompts: list[list[int]],
     counts: list[int],
     temperature: float,
@@ -28,7 +28,7 @@ def tokens_per_second(
         return sum(counts) / (time.perf_counter() - start)
 
     with tempfile.TemporaryDirectory() as folder:
-        values = {"architectures": ["LlamaForCausalLM"], **random_llama.settings(config)}
+        values = {"architectures": ["LlamaForCausalLM"], **random_llama.settings(sizes)}
         (Path(folder) / "config.json").write_text(json.dumps(values))
         llm = vllm.LLM(
             folder,
@@ -40,7 +40,7 @@ def tokens_per_second(
             max_model_len=4096,
             enable_prefix_caching=False,
             # The parent process holds a CUDA context.
-            gpu_memory_utilization=0.95 if config.experts else 0.85,
+            gpu_memory_utilization=0.95 if sizes == random_llama.QWEN3_30B else 0.85,
         )
         run([8] * len(counts))
         return run(counts)

@@ -9,6 +9,10 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
+from models.nn.dropout import Dropout
+from models.text.base import LanguageModel
+from models.text.layouts import QKV
+from models.text.state import State, StateSpec
 from pallas_kernels.attention.reference import appended
 
 _STEPS = 16  # In each call, so that the host keeps up.
@@ -16,54 +20,56 @@ _STEPS = 16  # In each call, so that the host keeps up.
 cudnn_attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
-class _Cache(NamedTuple):
-    k: jax.Array  # [batch, capacity, kv_heads, head_dim]
-    v: jax.Array
-    rows: Any = None  # Each row's length, or None for a prompt.
+class _Contiguous(NamedTuple):
+    """An attention layout whose keys and values are `[batch, capacity, kv_heads, head_dim]`."""
 
-    def attend(self, qkv: tuple[jax.Array, ...], **_: Any) -> tuple[jax.Array, "_Cache"]:
+    lengths: Any = None  # Each row's length, or None for a prompt.
+
+    def attend(
+        self, qkv: QKV, spec: StateSpec, state: State, dropout: Dropout, **options: Any
+    ) -> tuple[jax.Array, State]:
         q, *new = qkv
-        if self.rows is None:
-            stored = (old.at[:, : q.shape[1]].set(x) for old, x in zip(self[:2], new, strict=True))
-            return self._prefill(*qkv), type(self)(*stored)
-        k, v = appended((self.k, self.v), tuple(x[:, 0] for x in new), self.rows)
-        return self._decode(q, k, v), type(self)(k, v)
+        if self.lengths is None:
+            stored = (old.at[:, : q.shape[1]].set(x) for old, x in zip(state, new, strict=True))
+            return self._prefill(*qkv), tuple(stored)
+        k, v = appended(state, tuple(x[:, 0] for x in new), self.lengths)
+        return self._decode(q, k, v), (k, v)
 
     def _prefill(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return pk.flash_attention(q, k, v, causal=True)
 
     def _decode(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        return pk.decode_attention(q, k, v, self.rows)
+        return pk.decode_attention(q, k, v, self.lengths)
 
 
-class _CudnnCache(_Cache):
+class _Cudnn(_Contiguous):
     def _prefill(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return cudnn_attention(q, k, v, is_causal=True)
 
     def _decode(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        ones = jnp.ones_like(self.rows)
-        return cudnn_attention(q, k, v, query_seq_lengths=ones, key_value_seq_lengths=self.rows)
+        ones = jnp.ones_like(self.lengths)
+        return cudnn_attention(q, k, v, query_seq_lengths=ones, key_value_seq_lengths=self.lengths)
 
 
 def timer(
-    model: Any, batch: int, prompt: int, capacity: int, cudnn: bool
+    model: LanguageModel, batch: int, prompt: int, capacity: int, cudnn: bool
 ) -> Callable[[], tuple[float, float]]:
     """Gives a function that returns the seconds for the prompts, and for each greedy step."""
-    (weights, structure), config = jax.tree.flatten(model), model.config
-    shape = batch, capacity, config.kv_heads, config.head_dim
+    weights, structure = jax.tree.flatten(model)
+    layout = _Cudnn if cudnn else _Contiguous
+    empty_shapes = [(batch, capacity, *shape) for shape in model.config.state_specs[0].shapes]
+    layers = len(model.config.layers)
 
     def forward(weights: Any, tokens: Any, positions: Any, cache: Any, lengths: Any) -> Any:
         model = jax.tree.unflatten(structure, weights)
         with pk.use_implementation("xla"):
-            hidden, cache = model.step(tokens, positions, cache, lengths)
+            hidden, cache = model.extend(tokens, positions, cache, layout(lengths))
             return model.logits(hidden[:, -1]).argmax(axis=1), cache
 
     @jax.jit
     def prefill(weights: Any, tokens: jax.Array) -> Any:
-        empty = (_CudnnCache if cudnn else _Cache)(*[jnp.zeros(shape, jnp.bfloat16)] * 2)
-        chosen, cache = forward(
-            weights, tokens, jnp.arange(prompt), [empty] * len(config.windows), None
-        )
+        empty = tuple(jnp.zeros(shape, jnp.bfloat16) for shape in empty_shapes)
+        chosen, cache = forward(weights, tokens, jnp.arange(prompt), [empty] * layers, None)
         return chosen, jnp.full(batch, prompt), cache
 
     @functools.partial(jax.jit, donate_argnums=1)

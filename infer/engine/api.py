@@ -1,22 +1,25 @@
 """`Engine` and `Stream`: generation from text to text."""
 
 import contextlib
+import dataclasses
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, overload
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.typing import DTypeLike
 
+import pallas_kernels as pk
 from infer.engine.device.capacity import check_cache_tokens
 from infer.engine.device.compiler import Progress
-from infer.engine.intake import Intake, as_batch
+from infer.engine.intake import Intake, as_batch, is_chat
 from infer.engine.loop import Loop
-from infer.engine.options import Request
+from infer.engine.options import Options, Request, RequestOptions, SingleOptions, given
+from infer.engine.request_state import Completion, RequestState
 from infer.engine.speculation import setup
-from infer.engine.transcript import Completion, Transcript
+from infer.engine.statistics import Statistics
 from infer.text.messages import Messages
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
@@ -25,6 +28,7 @@ from models.parallel.split import mesh_of, split
 from models.text.base import LanguageModel
 
 type Prompt = str | Sequence[int] | Request
+type Chat = Messages | Request
 
 
 def keep_compiled_programs() -> None:
@@ -41,32 +45,33 @@ class Stream:
     the stream cancels it.
     """
 
-    def __init__(self, loop: Loop, transcript: Transcript) -> None:
-        self._loop, self._transcript = loop, transcript
-        loop.submit([transcript])
-        weakref.finalize(self, loop.cancel, [transcript])
+    def __init__(self, loop: Loop, state: RequestState) -> None:
+        self._loop = loop
+        self._state = state
+        loop.submit([state])
+        weakref.finalize(self, loop.cancel, [state])
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> str:
-        transcript = self._transcript
-        self._loop.wait(lambda: transcript.pieces or transcript.completion)
-        if not transcript.pieces:
-            transcript.result()  # Raises if the model failed.
+        state = self._state
+        self._loop.run_until(lambda: state.pieces or state.completion)
+        if not state.pieces:
+            state.result()  # It raises if the request failed.
             raise StopIteration
-        return transcript.pieces.popleft()
+        return state.pieces.popleft()
 
     @property
     def completion(self) -> Completion:
-        """The whole result. Generates whatever has not been read yet."""
-        result = _completion(self._loop, self._transcript)
-        self._transcript.pieces.clear()
+        """The whole result. Reading it generates whatever has not been read yet."""
+        result = _completion(self._loop, self._state)
+        self._state.pieces.clear()
         return result
 
     def cancel(self) -> None:
         """Ends the text where it is, from any thread. Its pages are free by the next step."""
-        self._loop.cancel([self._transcript])
+        self._loop.cancel([self._state])
 
 
 class Engine:
@@ -75,6 +80,9 @@ class Engine:
     Any thread may call any method, and all their requests share each step. Each method takes the
     options of `docs/inference.md` by keyword, such as `max_new_tokens=256`, `temperature=0`
     (greedy), `top_p`, `seed`, `stop`, `n`, `logprobs` and `json_schema`.
+
+    `generate`, `chat` and the two streams wait for their results. A server instead calls `prepare`
+    and `submit` for each request, and `run_until` on one thread.
     """
 
     def __init__(
@@ -92,9 +100,8 @@ class Engine:
         runner, speculator = setup.runner_and_speculator(
             model, drawn, cache_tokens, progress, speculate
         )
-        cache = runner.limits.pages * runner.limits.page_size, cache_tokens is not None
-        self._tokenizer, self._loop = tokenizer, Loop(runner, speculator)
-        self._intake = Intake(tokenizer, model.context, model.vocabulary, *cache)
+        self._loop = Loop(runner, speculator)
+        self._intake = Intake(tokenizer, model.vocabulary, runner.limits, cache_tokens is not None)
 
     @classmethod
     def load(
@@ -124,42 +131,80 @@ class Engine:
         model, folders = load_with_folders(
             source, dtype, quantize, adapter, mesh_of(tensor_parallel)
         )
-        drafter = setup.opened(speculate, dtype, tokenizer := Tokenizer.read(*folders))
+        tokenizer = Tokenizer.read(*folders)
+        drafter = setup.opened(speculate, dtype, tokenizer)
         return cls(model, tokenizer, progress, cache_tokens=cache_tokens, speculate=drafter)
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._intake.tokenizer
+
+    @property
+    def context(self) -> int:
+        """The most tokens of a prompt and its continuation together."""
+        return self._intake.context
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens that both the context and the cache allow one request."""
+        return int(min(self.context, self._intake.limits.longest + 1))
+
+    @property
+    def warning(self) -> str | None:
+        """A line to show the user if this model will be slow on this device."""
+        return self._loop.runner.warning
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], **options: Unpack[RequestOptions]
+    ) -> list[Completion]:
         """Continues each prompt as if it were alone. No chat template is applied.
 
         A prompt is text, token ids or a `Request`. With `n`, a prompt's completions are adjacent.
         """
-        call = self._intake.call(options)
-        return list(self._run([t for p in as_batch(prompts) for t in call.transcripts(p, False)]))
+        return self._complete(as_batch(prompts), False, options)
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[SingleOptions]) -> Stream:
         """Continues one prompt, piece by piece."""
         return self._stream(prompt, False, options)
 
+    @overload
+    def chat(self, messages: Messages, **options: Unpack[SingleOptions]) -> Completion: ...
+
+    @overload
     def chat(
-        self, messages: Messages | Request | Sequence[Messages | Request], **options: Any
-    ) -> Any:
+        self, messages: Sequence[Chat], **options: Unpack[RequestOptions]
+    ) -> list[Completion]: ...
+
+    @overload
+    def chat(
+        self, messages: Chat, **options: Unpack[RequestOptions]
+    ) -> Completion | list[Completion]: ...
+
+    def chat(
+        self, messages: Chat | Sequence[Chat], **options: Any
+    ) -> Completion | list[Completion]:
         """Answers a list of `{"role": ..., "content": ...}` through the model's chat template.
 
         It also takes `tools` and `template_arguments`. A list of chats, or an `n` above 1, gives a
         list of completions.
         """
-        is_batch = isinstance(messages, list | tuple) and bool(messages)
-        is_batch = is_batch and isinstance(messages[0], list | tuple | Request)  # type: ignore[index]
-        call, chats = self._intake.call(options), as_batch(messages) if is_batch else [messages]
-        results = list(self._run([t for chat in chats for t in call.transcripts(chat, True)]))
+        first = messages[0] if isinstance(messages, list | tuple) and messages else None
+        is_batch = isinstance(first, list | tuple | Request)
+        results = self._complete(as_batch(messages) if is_batch else [messages], True, options)
         return results if is_batch or len(results) > 1 else results[0]
 
-    def stream_chat(self, messages: Messages | Request, **options: Any) -> Stream:
-        """As `chat`, piece by piece."""
+    def stream_chat(self, messages: Chat, **options: Unpack[SingleOptions]) -> Stream:
+        """Answers one chat, piece by piece."""
         return self._stream(messages, True, options)
 
-    def warm_up(self) -> None:
-        """Compiles every program now, so that no later request waits for one."""
+    def warm_up(self, grammars: bool = False) -> None:
+        """Compiles every program now, so that no later request waits for one.
+
+        With `grammars` it also builds the tables of tokens that the first JSON schema would.
+        """
         self._loop.warm_up()
+        if grammars:
+            _ = self._intake.grammars
 
     def update_weights(self, model: LanguageModel) -> None:
         """Takes the weights of a model of the same shapes and dtypes, with no compilation.
@@ -169,22 +214,104 @@ class Engine:
         """
         self._loop.set_weights(self._loop.runner.checked_weights(model))
 
-    def _stream(self, request: Any, chat: bool, options: dict[str, Any]) -> Stream:
-        transcript, *others = self._intake.call(options, streams=True).transcripts(request, chat)
+    def explain(self, prompt_length: int) -> dict[str, list[pk.Choice]]:
+        """Returns the ops that would read such a prompt and decode after it, by their program."""
+        return self._loop.runner.explain(prompt_length)
+
+    def statistics(self) -> Statistics:
+        """Returns the present load, and the counts of drafted tokens."""
+        return Statistics.of(self._loop.roster.scheduler, self._loop.speculator)
+
+    def keep_special_tokens(self, names: Iterable[str]) -> None:
+        """Has later requests' text include these special tokens, such as a tool call's tags."""
+        self._intake = dataclasses.replace(self._intake, tokenizer=self.tokenizer.showing(names))
+
+    def encode(self, prompt: str | Sequence[int]) -> list[int]:
+        """Returns a prompt's token ids, as `generate` would read them."""
+        return self._intake.encode(prompt, None, slides=False)
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Returns a chat's token ids, as `chat` would read them."""
+        template = {"tools": tools, "template_arguments": template_arguments}
+        return self._intake.encode(messages, template, slides=False)
+
+    def check_options(self, **options: Any) -> None:
+        """Raises the error that these options would give. It starts with the option's name."""
+        self._intake.check(Options(**given(options)))
+
+    def check_grammar(self, grammar: str) -> None:
+        """Compiles a grammar in llguidance's Lark syntax, or raises a ValueError."""
+        self._intake.grammars.check(grammar)
+
+    def prepare(
+        self,
+        prompts: Iterable[Prompt | Messages],
+        *,
+        stream: bool = False,
+        grammar: str = "",
+        **options: Unpack[RequestOptions],
+    ) -> Iterator[list[RequestState]]:
+        """Checks and tokenizes each prompt or chat in turn, and yields its `n` request states.
+
+        Nothing runs until they are submitted. With `stream`, their text arrives piece by piece. A
+        `grammar` in llguidance's Lark syntax constrains it, in place of `json_schema`.
+        """
+        call = self._intake.call(options, stream)
+        return (
+            call.states(each, is_chat(getattr(each, "prompt", each)), grammar) for each in prompts
+        )
+
+    def submit(self, states: Iterable[RequestState]) -> None:
+        """Queues prepared requests. They advance whenever any thread waits for the engine."""
+        self._loop.submit(list(states))
+
+    def cancel(self, states: Iterable[RequestState]) -> None:
+        """Ends these requests before the next step."""
+        self._loop.cancel(states)
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        """Runs steps for all requests, or lets another thread do so, until `done()` is true."""
+        self._loop.run_until(done)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether `run_until` has nothing to do."""
+        return self._loop.is_idle
+
+    def on_progress(self, callback: Callable[[RequestState], object]) -> None:
+        """Has the driving thread call this whenever a request gets tokens or ends."""
+        self._loop.roster.on_progress = callback
+
+    def completions(self, states: Sequence[RequestState]) -> Iterator[Completion]:
+        """Submits prepared requests, and yields their results in order.
+
+        Closing the iterator cancels those that have not finished.
+        """
+        try:
+            self.submit(states)
+            for state in states:
+                yield _completion(self._loop, state)
+        finally:
+            self.cancel(states)
+
+    def _complete(
+        self, requests: list[Any], chat: bool, options: Mapping[str, Any]
+    ) -> list[Completion]:
+        call = self._intake.call(options)
+        return list(self.completions([s for each in requests for s in call.states(each, chat)]))
+
+    def _stream(self, request: Prompt | Chat, chat: bool, options: Mapping[str, Any]) -> Stream:
+        state, *others = self._intake.call(options, streams=True).states(request, chat)
         if others:
             raise ValueError("a stream has one completion, so n must be 1")
-        return Stream(self._loop, transcript)
-
-    def _run(self, transcripts: list[Transcript]) -> Iterator[Completion]:
-        """Yields the completions in order."""
-        try:
-            self._loop.submit(transcripts)
-            for transcript in transcripts:
-                yield _completion(self._loop, transcript)
-        finally:
-            self._loop.cancel(transcripts)
+        return Stream(self._loop, state)
 
 
-def _completion(loop: Loop, transcript: Transcript) -> Completion:
-    loop.wait(lambda: transcript.completion)
-    return transcript.result()
+def _completion(loop: Loop, state: RequestState) -> Completion:
+    loop.run_until(lambda: state.completion)
+    return state.result()

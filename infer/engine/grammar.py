@@ -17,17 +17,20 @@ from infer.text.tokenizer import Tokenizer
 
 LARGEST_SCHEMA = 2**16  # Characters of JSON.
 # llguidance compiles by recursion, so a chain of 1000 references overflows a thread's usual stack.
-_STACK_BYTES, _STACK_LOCK = 2**29, threading.Lock()
+_STACK_BYTES = 2**29
+_STACK_LOCK = threading.Lock()
 # Forcing would hold known text to one tokenization, and call back into Python to find it.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 # Copies of a matcher share its lexer's tables, and with them a lock. So that masks can be made on
 # all cores, a grammar's texts take turns among this many compilations of it.
-_LEXERS, _LEXERS_IF_LONG, _LONG = min(4 * (os.cpu_count() or 1), 64), 4, 4096
+_LEXERS = min(4 * (os.cpu_count() or 1), 64)
+_LONG = 4096  # A grammar of this many characters takes long to compile, so it gets fewer.
+_LEXERS_IF_LONG = 4
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=30_000, verbose_errors=False)
 
 
 def json_rule(schema: Mapping[str, Any] | str, lenient: bool = False) -> str:
-    """A schema as the body of a Lark rule. `lenient` ignores keywords that cannot be enforced."""
+    """Returns a schema as the body of a Lark rule. `lenient` skips what cannot be enforced."""
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
         values = json.loads(text)
@@ -42,17 +45,23 @@ def json_rule(schema: Mapping[str, Any] | str, lenient: bool = False) -> str:
     return "%json " + json.dumps(values | {"x-guidance": settings})
 
 
+def schema_grammar(schema: Mapping[str, Any] | str) -> str:
+    return f"start: {json_rule(schema)}"
+
+
 class Constraint:
     """One text's place in its grammar. `mask` has a set bit for each token that may come next."""
 
     def __init__(self, start: llguidance.LLMatcher, first_mask: bytes, lexer: int) -> None:
-        self._start, self.matcher, self.lexer = start, start.deep_copy(), lexer
+        self._start = start
+        self.matcher = start.deep_copy()
+        self.lexer = lexer
         self.mask: bytes | memoryview = first_mask
         self.is_complete = False
         self.error: ValueError | None = None
 
     def take(self, token: int) -> None:
-        """After it, `mask` is stale until `update_masks`."""
+        """Takes the text's next token. `mask` is then stale until `update_masks`."""
         if self.matcher.consume_token(token):
             self.is_complete = self.matcher.is_stopped()
         else:
@@ -61,7 +70,7 @@ class Constraint:
             )
 
     def after(self, tokens: list[int]) -> "Constraint":
-        """A new one, which has taken just these."""
+        """Returns a new constraint of the same grammar, which has taken just these tokens."""
         other = Constraint(self._start, b"", self.lexer)
         other.matcher.consume_tokens(tokens)
         other.mask = other.matcher.compute_bitmask()
@@ -79,10 +88,6 @@ class Grammars:
         self._compiled = functools.lru_cache(256)(lambda text, _: _compile(self._tokenizer, text))
         self._turns = functools.lru_cache(256)(lambda _: itertools.count())
 
-    @staticmethod
-    def of_schema(schema: Mapping[str, Any] | str) -> str:
-        return f"start: {json_rule(schema)}"
-
     def check(self, grammar: str) -> None:
         self._compiled(grammar, 0)
 
@@ -92,7 +97,7 @@ class Grammars:
 
 
 def update_masks(constraints: Iterable[Constraint]) -> None:
-    """On all cores, and without the GIL."""
+    """Makes each constraint's next mask, on all cores and without the GIL."""
     if ordered := sorted(constraints, key=lambda each: each.lexer):  # A thread takes a run.
         masks = np.empty((len(ordered), len(ordered[0].mask) // 4), np.int32)
         matchers = [(each.matcher, row) for row, each in enumerate(ordered)]
@@ -102,7 +107,7 @@ def update_masks(constraints: Iterable[Constraint]) -> None:
 
 
 def stacked_masks(constraints: Mapping[int, Constraint], rows: int) -> np.ndarray:
-    """The rows with no constraint allow every token."""
+    """Returns a mask for each row. The rows with no constraint allow every token."""
     free = b"\xff" * len(next(iter(constraints.values())).mask)
     masks = [constraints[row].mask if row in constraints else free for row in range(rows)]
     return np.frombuffer(b"".join(masks), np.int32).reshape(rows, -1)
@@ -116,7 +121,8 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self.tokens = [*tokenizer.token_bytes[:size], b"<end>"]
         self.eos_ids = sorted(i for i in tokenizer.eos_ids if i < size) or [size]
-        self.eos_token_id, self._backend = self.eos_ids[0], tokenizer.backend
+        self.eos_token_id = self.eos_ids[0]
+        self._backend = tokenizer.backend
         silent = {size, *self.eos_ids, *tokenizer.hidden_tokens}
         self.special_token_ids = [i for i in sorted(silent) if i <= size]
 
@@ -125,7 +131,7 @@ class _Vocabulary:
 
 
 def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> tuple[llguidance.LLMatcher, bytes]:
-    """With the mask of the first token."""
+    """Returns the grammar's matcher, and the mask of its first token."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         with _STACK_LOCK:
             usual = threading.stack_size(_STACK_BYTES)

@@ -1,4 +1,4 @@
-"""Checks what callers ask for, and makes the transcripts that the loop then fills."""
+"""Checks what callers ask for, and makes the request states that the loop then fills."""
 
 import collections
 import dataclasses
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from infer.engine.device.sampling import sequence_key
+from infer.engine.limits import Limits
 from infer.engine.options import CHAT_OPTIONS, Options, Request, given
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState
 from infer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def is_chat(prompt: Any) -> bool:
 
 
 def as_batch(prompts: Any) -> list[Any]:
-    """One prompt, as text, ids or a `Request`, is a batch of one."""
+    """Returns a list of prompts. One prompt, as text, ids or a `Request`, is a batch of one."""
     if isinstance(prompts, str | Request) or not isinstance(prompts, Iterable):
         return [prompts]
     batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
@@ -33,10 +34,13 @@ def as_batch(prompts: Any) -> list[Any]:
 @dataclasses.dataclass(frozen=True)
 class Intake:
     tokenizer: Tokenizer
-    context: int
     vocabulary: int
-    cache_tokens: int
-    cache_is_chosen: bool  # By the user, who then wants to hear that a request cannot fit.
+    limits: Limits
+    cache_is_chosen: bool  # A user who chose its size wants to hear that a request cannot fit.
+
+    @property
+    def context(self) -> int:
+        return self.limits.context
 
     def call(self, options: Mapping[str, Any], streams: bool = False) -> "Call":
         return Call(self, given(options), streams)
@@ -48,7 +52,7 @@ class Intake:
         return Grammars(self.tokenizer, min(self.vocabulary, self.tokenizer.size))
 
     def encode(self, prompt: Any, chat: Mapping[str, Any] | None, slides: bool) -> list[int]:
-        """`chat` has the template's options, or is None for a plain prompt."""
+        """Returns a prompt's ids. `chat` has the template's options, or is None for plain text."""
         limit = 2**24 if slides else self.context
         if chat is not None:
             ids = self.tokenizer.encode_chat(prompt, limit, **chat)
@@ -60,7 +64,7 @@ class Intake:
         return ids
 
     def room(self, length: int, options: Options) -> int:
-        """How many new tokens fit after such a prompt."""
+        """Returns how many new tokens fit after a prompt of this length."""
         only_scored = options.prompt_logprobs and options.max_new_tokens == 0
         slides = options.slide and not (options.prompt_logprobs and length > self.context)
         if not length or (length >= self.context + only_scored and not slides):
@@ -71,16 +75,20 @@ class Intake:
         room = 2**31 - 2 - length if slides else self.context - length
         # The last new token is never fed to the model, so it takes no place in the cache.
         needed = min(length + max(min(room, options.max_new_tokens), 1) - 1, self.context)
-        if needed <= self.cache_tokens:
+        if needed <= self.limits.longest:
             return room
-        if self.cache_is_chosen or length > self.cache_tokens or slides:
+        longest = int(self.limits.longest)
+        if self.cache_is_chosen or length > longest or slides:
             raise ValueError(
                 f"a prompt of {length} tokens with {options.max_new_tokens} new ones needs a cache "
-                f"of {needed} tokens, but it holds {self.cache_tokens}: raise cache_tokens"
+                f"of {self.limits.cache_for(needed)} tokens, but it holds {longest}: "
+                "raise cache_tokens"
             )
-        return self.cache_tokens + 1 - length
+        return longest + 1 - length
 
-    def check_ids(self, options: Options) -> None:
+    def check(self, options: Options) -> None:
+        """Checks the options, and that the model can draw the ids that they name."""
+        options.check()
         drawn = min(self.vocabulary, self.tokenizer.size)
         for name, ids in ("logit_bias", options.biases), ("stop_token_ids", options.stop_token_ids):
             if (largest := max(ids, default=0)) >= drawn:
@@ -103,33 +111,41 @@ class Call:
     """The requests of one call, which share its options and count the repeats of their prompts."""
 
     def __init__(self, intake: Intake, options: dict[str, Any], streams: bool) -> None:
-        self._intake, self._options, self._streams = intake, options, streams
+        self._intake = intake
+        self._options = options
+        self._streams = streams
         self._repeats = collections.Counter[tuple[int, ...]]()
         Options(**{k: v for k, v in options.items() if k not in CHAT_OPTIONS}).check()
 
-    def transcripts(self, request: Any, chat: bool, grammar: str = "") -> list[Transcript]:
-        """One for each of its `n` completions. A Lark `grammar` replaces that of `json_schema`."""
+    def states(self, request: Any, chat: bool, grammar: str = "") -> list[RequestState]:
+        """Returns a state for each of the request's `n` completions.
+
+        A Lark `grammar` replaces that of `json_schema`.
+        """
         intake = self._intake
-        prompt, own = (
-            (request.prompt, request.options) if isinstance(request, Request) else (request, {})
-        )
-        values = self._options | own
+        request = request if isinstance(request, Request) else Request(request)
+        values = self._options | request.options
         template = {name: values.pop(name) for name in CHAT_OPTIONS if name in values}
         if template and not chat:
             raise TypeError(f"{next(iter(template))} is an option of chats, not of plain prompts")
-        (options := Options(**values)).check()
-        intake.check_ids(options)
-        ids = intake.encode(prompt, template if chat else None, options.slide)
-        room, first = intake.room(len(ids), options), 0
-        if "seed" not in own:
+        options = Options(**values)
+        intake.check(options)
+        ids = intake.encode(request.prompt, template if chat else None, options.slide)
+        room = intake.room(len(ids), options)
+        first = 0
+        if "seed" not in request.options:
             first = self._repeats[tuple(ids)]
             self._repeats[tuple(ids)] += options.n
         if options.json_schema is not None and not grammar:
-            grammar = intake.grammars.of_schema(options.json_schema)
+            from infer.engine.grammar import schema_grammar
 
-        def transcript(repeat: int) -> Transcript:
+            grammar = schema_grammar(options.json_schema)
+
+        def state(repeat: int) -> RequestState:
             key = sequence_key(options.seed, ids, repeat)
             constraint = intake.grammars.start(grammar) if grammar else None
-            return Transcript(intake.tokenizer, ids, options, key, room, self._streams, constraint)
+            return RequestState(
+                intake.tokenizer, ids, options, key, room, self._streams, constraint
+            )
 
-        return [transcript(first + i) for i in range(options.n)]
+        return [state(first + i) for i in range(options.n)]

@@ -10,25 +10,24 @@ from typing import Any
 
 from infer.engine.intake import is_chat
 from infer.engine.options import Request
-from infer.engine.transcript import Completion
+from infer.engine.request_state import Completion
 
 
 @dataclasses.dataclass(frozen=True)
 class Line:
     place: str
-    labels: dict[str, Any]  # Repeated in each of its results.
+    labels: dict[str, Any]  # They are repeated in each of its results.
     request: Request
 
 
 def read(source: str) -> list[Line]:
-    """Each line has a `prompt` or `messages`, and perhaps an `id` and options of its own."""
+    """Reads lines that each have a `prompt` or `messages`, and perhaps an `id` and options."""
     content = sys.stdin.buffer.read() if source == "-" else Path(source).expanduser().read_bytes()
     lines = []
     for number, text in enumerate(content.splitlines(), 1):
         if text.strip():
-            with blaming(
-                place := f"{'standard input' if source == '-' else source}, line {number}"
-            ):
+            place = f"{'standard input' if source == '-' else source}, line {number}"
+            with blaming(place):
                 lines.append(_line(place, number, json.loads(text.decode("utf-8-sig"))))
     return lines
 

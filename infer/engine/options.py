@@ -3,10 +3,15 @@
 import dataclasses
 import difflib
 import functools
-import math
 import numbers
-from collections.abc import Mapping
-from typing import Any
+import typing
+from collections.abc import Mapping, Sequence, Sized
+from typing import Annotated, Any, Literal, TypedDict, Unpack
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from infer.text.messages import Messages
 
 COLDEST = 1e-30  # Up to this temperature, decoding is greedy.
 MOST_LOGPROBS = 20
@@ -78,19 +83,86 @@ class Options:
         return penalties != (1, 0, 0) or bool(self.logit_bias)
 
     def check(self) -> None:
-        for name, (allowed, wanted) in _RULES.items():
-            if not allowed(value := getattr(self, name)):
-                raise ValueError(f"{name} must be {wanted}, not {value!r:.80}")
+        """Raises a ValueError that names the first bad option, and what it must be."""
+        try:
+            _VALIDATOR.validate_python(vars(self), strict=True)
+        except pydantic.ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            value = getattr(self, name)
+            raise ValueError(f"{name} must be {_wanted(name)}, not {value!r:.80}") from None
         if self.json_schema is not None and (self.stops or len(self.stop_token_ids)):
             name = "stop" if self.stops else "stop_token_ids"
             raise ValueError(f"{name} cannot go with a JSON schema, whose text it could cut short")
 
 
+def _plain(value: Any) -> Any:
+    """Turns the scalars of NumPy and JAX into Python's, and any collection into a list."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if hasattr(value, "__float__") and not getattr(value, "ndim", 0):
+        return float(value)
+    is_collection = isinstance(value, Sized) and not isinstance(value, str | Mapping)
+    return list(value) if is_collection else value
+
+
+_PLAIN = BeforeValidator(_plain)
+_LARGEST = 1e30  # Numbers up to this cannot overflow float32.
+_Count = Annotated[int, Field(ge=0), _PLAIN]
+_Text = Annotated[str, Field(min_length=1)]
+_TokenKey = _Count | Annotated[str, Field(pattern=r"^\d+$")]
+_Bias = Annotated[float, Field(le=_LARGEST), _PLAIN]
+# In the types below, the last annotation completes the sentence "The option must be ...".
+_WHOLE = "a whole number, 0 or more"
+_Switch = Annotated[bool | Literal[0, 1], _PLAIN, "true or false"]
+_Finite = Annotated[float, Field(ge=-_LARGEST, le=_LARGEST), _PLAIN, "a finite number"]
+
+
+class SingleOptions(TypedDict, total=False):
+    """The keywords of a request that has one completion. `Options` says what they mean."""
+
+    max_new_tokens: Annotated[_Count, _WHOLE]
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False), _PLAIN, "0 or more"]
+    top_k: Annotated[_Count, _WHOLE]
+    top_p: Annotated[float, Field(gt=0, le=1), _PLAIN, "above 0 and at most 1"]
+    seed: Annotated[_Count | None, _WHOLE]
+    stop: Annotated[_Text | Sequence[_Text], _PLAIN, "strings that are not empty"]
+    min_p: Annotated[float, Field(ge=0, le=1), _PLAIN, "0 to 1"]
+    stop_token_ids: Annotated[Sequence[_Count], _PLAIN, "a list of token ids"]
+    ignore_eos: _Switch
+    repetition_penalty: Annotated[float, Field(ge=1 / _LARGEST, le=_LARGEST), _PLAIN, "above 0"]
+    presence_penalty: _Finite
+    frequency_penalty: _Finite
+    logit_bias: Annotated[Mapping[_TokenKey, _Bias] | None, "a dict from token ids to numbers"]
+    logprobs: Annotated[int | None, Field(ge=0, le=MOST_LOGPROBS), _PLAIN, f"0 to {MOST_LOGPROBS}"]
+    prompt_logprobs: _Switch
+    slide: _Switch
+    json_schema: Annotated[Mapping[Any, Any] | str | None, "a dict, or its JSON"]
+    # Only chats take these two, which go to the template.
+    tools: Sequence[Mapping[str, Any]] | None
+    template_arguments: Mapping[str, Any] | None
+
+
+class RequestOptions(SingleOptions, total=False):
+    """The keywords of any request."""
+
+    n: Annotated[int, Field(ge=1, le=MOST_COPIES), _PLAIN, f"1 to {MOST_COPIES}"]
+
+
+_VALIDATOR = pydantic.TypeAdapter(RequestOptions)
+
+
+def _wanted(name: str) -> str:
+    return typing.get_type_hints(RequestOptions, include_extras=True)[name].__metadata__[-1]
+
+
 class Request:
     """A prompt or a chat with options of its own, which win over those of the call."""
 
-    def __init__(self, prompt: Any, **options: Any) -> None:
-        self.prompt, self.options = prompt, given(options)
+    def __init__(
+        self, prompt: str | Sequence[int] | Messages, **options: Unpack[RequestOptions]
+    ) -> None:
+        self.prompt = prompt
+        self.options = given(options)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
@@ -99,64 +171,9 @@ class Request:
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
     """Drops the options that are None, which stands for the default, and refuses unknown ones."""
-    known = [*_RULES, *CHAT_OPTIONS]
+    known = RequestOptions.__annotations__
     for name in options:
         if name not in known:
             [nearest] = difflib.get_close_matches(name.lower(), known, 1, cutoff=0)
             raise TypeError(f"there is no option {name!r}; the nearest is {nearest!r}")
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and int(value) >= 0
-
-
-def _within(value: Any, low: float = -1e30, high: float = 1e30) -> bool:
-    """Takes NumPy's and JAX's scalars too. The default bounds keep float32 from overflowing."""
-    return hasattr(value, "__float__") and not getattr(value, "ndim", 0) and low <= value <= high
-
-
-def _all(values: Any, allowed: Any) -> bool:
-    return hasattr(values, "__len__") and all(map(allowed, values))
-
-
-def _are_biases(value: Any) -> bool:
-    return value is None or (
-        isinstance(value, Mapping)
-        and _all(value, lambda token: _is_count(token) or str(token).isdecimal())
-        and _all(value.values(), lambda bias: _within(bias, -math.inf))
-    )
-
-
-_COUNT = _is_count, "a whole number, 0 or more"
-_SWITCH = (lambda value: value in (False, True)), "true or false"
-_RULES: dict[str, tuple[Any, str]] = {
-    "max_new_tokens": _COUNT,
-    "temperature": (lambda x: _within(x, 0, 1.7e308), "0 or more"),
-    "top_k": _COUNT,
-    "top_p": (lambda x: _within(x, 0, 1) and x > 0, "above 0 and at most 1"),
-    "seed": (lambda x: x is None or _is_count(x), _COUNT[1]),
-    "stop": (
-        lambda x: (
-            x != ""
-            and not isinstance(x, Mapping)
-            and _all(x, lambda stop: isinstance(stop, str) and stop)
-        ),
-        "strings that are not empty",
-    ),
-    "min_p": (lambda x: _within(x, 0, 1), "0 to 1"),
-    "stop_token_ids": (lambda x: _all(x, _is_count), "a list of token ids"),
-    "ignore_eos": _SWITCH,
-    "repetition_penalty": (lambda x: _within(x, 1e-30), "above 0"),
-    "presence_penalty": (_within, "a finite number"),
-    "frequency_penalty": (_within, "a finite number"),
-    "logit_bias": (_are_biases, "a dict from token ids to numbers"),
-    "n": (lambda x: _is_count(x) and 1 <= x <= MOST_COPIES, f"1 to {MOST_COPIES}"),
-    "logprobs": (
-        lambda x: x is None or (_is_count(x) and x <= MOST_LOGPROBS),
-        f"0 to {MOST_LOGPROBS}",
-    ),
-    "prompt_logprobs": _SWITCH,
-    "slide": _SWITCH,
-    "json_schema": (lambda x: x is None or isinstance(x, Mapping | str), "a dict, or its JSON"),
-}

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from infer.engine.transcript import Score, Transcript
+from infer.engine.request_state import RequestState, TokenLogprob
 from infer.server.bodies import ChatBody
 from infer.server.errors import bad, blaming
 from infer.server.markup import HARMONY, THINK, Parser, Thinking, is_harmony
@@ -16,41 +16,40 @@ from infer.text.tokenizer import Tokenizer
 
 
 def prepare(served: Served, content: bytes) -> Reply:
-    body, intake, tokenizer = ChatBody.parse(content), served.intake, served.intake.tokenizer
+    body = ChatBody.parse(content)
+    engine = served.engine
+    tokenizer = engine.tokenizer
     served.check_name(body.model)
     if body.top_logprobs and not body.logprobs:
         raise bad("top_logprobs", "it needs logprobs to be true")
     logprobs = body.top_logprobs or 0 if body.logprobs else None
-    options = served.options(body, max_new_tokens=intake.context, logprobs=logprobs)
+    options = served.options(body, max_new_tokens=engine.context, logprobs=logprobs)
     tools = Toolbox.of(body, tokenizer)
-    template = {"template_arguments": _template_arguments(body), "tools": None}
+    arguments = _template_arguments(body)
+    shown_tools = None
     if tools.style:  # The template prints them, so they keep just the keys that they came with.
-        template["tools"] = [tool.model_dump(exclude_unset=True) for tool in body.tools]
+        shown_tools = [tool.model_dump(exclude_unset=True) for tool in body.tools]
     with blaming("messages"):
-        prompt = intake.encode(list(map(_message, body.messages)), template, False)
+        prompt = engine.encode_chat(list(map(_message, body.messages)), shown_tools, arguments)
 
     thinking = _thinking(prompt, tokenizer)
     if rules := grammar(body, tools, thinking, tokenizer):
         with blaming("tools" if tools.style else "response_format"):
-            intake.grammars.check(rules)
-    choices = [
-        _Choice(i, transcript, tokenizer, tools, thinking)
-        for i, transcript in enumerate(
-            served.transcripts(body, [prompt], "messages", options, rules)
-        )
-    ]
+            engine.check_grammar(rules)
+    states = served.states(body, [prompt], "messages", options, rules)
+    choices = [_Choice(i, state, tokenizer, tools, thinking) for i, state in enumerate(states)]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return Reply(body, served.name, choices, "chatcmpl", kind)
 
 
 def _message(message: Any) -> Json:
-    """Templates know OpenAI's `developer` by its older name."""
+    """Returns a message for the template, which knows OpenAI's `developer` as `system`."""
     return message.model_dump() | ({"role": "system"} if message.role == "developer" else {})
 
 
 def _template_arguments(body: ChatBody) -> Any:
-    effort, values = body.reasoning_effort, {}
-    if effort is not None:
+    values = {}
+    if (effort := body.reasoning_effort) is not None:
         values = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     if "chat_template" in body.chat_template_kwargs:
         raise bad("chat_template_kwargs", "a request cannot supply a template")
@@ -59,7 +58,10 @@ def _template_arguments(body: ChatBody) -> Any:
 
 
 def _thinking(prompt: list[int], tokenizer: Tokenizer) -> Thinking | None:
-    """A template may leave thinking to the model, open it, or close it to turn it off."""
+    """Returns the tags of the answer's thinking, or None if it can have none.
+
+    A template may leave thinking to the model, open it, or close it to turn it off.
+    """
     ending = tokenizer.backend.decode(prompt[-16:], skip_special_tokens=False).rstrip()
     if is_harmony(tokenizer.template):
         return HARMONY
@@ -73,25 +75,27 @@ class _Choice(Choice):
     def __init__(
         self,
         index: int,
-        transcript: Transcript,
+        state: RequestState,
         tokenizer: Tokenizer,
         tools: Toolbox,
         thinking: Thinking | None,
     ) -> None:
-        super().__init__(index, transcript, tokenizer)
+        super().__init__(index, state, tokenizer)
         self._parser = Parser(thinking, tools.style, [each.name for each in tools.functions])
-        self._is_single, self._calls, self._has_begun = tools.is_single, 0, False
+        self._is_single = tools.is_single
+        self._calls = 0
+        self._has_begun = False
 
     def whole(self) -> Json:
-        delta, logprobs, reason = self._news()
+        delta, logprobs, reason = self._update()
         for call in delta.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if self._calls else "", "refusal": None}
         return self._choice("message", message | delta, logprobs, reason)
 
     def chunks(self) -> Iterator[Json]:
-        delta, logprobs, reason = self._news()
-        if not self._has_begun and (self.transcript.drawn or reason):
+        delta, logprobs, reason = self._update()
+        if not self._has_begun and (self.state.drawn or reason):
             self._has_begun = True
             yield self._choice("delta", {"role": "assistant", "content": ""})
         if delta or (logprobs and logprobs["content"]):
@@ -102,8 +106,8 @@ class _Choice(Choice):
     def _choice(self, key: str, value: Json, logprobs: Any = None, reason: Any = None) -> Json:
         return {"index": self.index, key: value, "logprobs": logprobs, "finish_reason": reason}
 
-    def _news(self) -> tuple[Json, Json | None, str | None]:
-        text, scores, reason = self.read()
+    def _update(self) -> tuple[Json, Json | None, str | None]:
+        text, entries, reason = self.read()
         delta: Json = {}
         for kind, piece, name in self._parser.feed(text, final=reason is not None):
             if kind != "call":
@@ -114,17 +118,15 @@ class _Choice(Choice):
                 delta.setdefault("tool_calls", []).append(call)
                 self._calls += 1
         logprobs = None
-        if self.transcript.options.logprobs is not None:
-            entries = [
-                self._entry(each) for each in scores if not self.transcript.ends_at(each.token)
-            ]
-            logprobs = {"content": entries, "refusal": None}
+        if self.state.options.logprobs is not None:
+            content = [self._entry(each) for each in entries if not self.state.ends_at(each.token)]
+            logprobs = {"content": content, "refusal": None}
         return delta, logprobs, "tool_calls" if self._calls and reason == "stop" else reason
 
-    def _entry(self, score: Score) -> Json:
+    def _entry(self, entry: TokenLogprob) -> Json:
         def described(token: int, logprob: float) -> Json:
             spelling = list(self.spelling(token))
             return {"token": self.name(token), "logprob": finite(logprob), "bytes": spelling}
 
-        top = [described(*each) for each in score.top.items()]
-        return described(score.token, score.logprob) | {"top_logprobs": top}
+        top = [described(*each) for each in entry.top.items()]
+        return described(entry.token, entry.logprob) | {"top_logprobs": top}

@@ -3,8 +3,9 @@
 import codecs
 from collections.abc import Iterator
 
+from infer.engine.grammar import schema_grammar
 from infer.engine.intake import as_batch
-from infer.engine.transcript import Score, Transcript
+from infer.engine.request_state import RequestState, TokenLogprob
 from infer.server.bodies import CompletionBody
 from infer.server.errors import bad, blaming
 from infer.server.reply import Choice, Json, Reply, finite
@@ -16,7 +17,8 @@ _DEFAULT_LIMIT = 16  # OpenAI's.
 
 
 def prepare(served: Served, content: bytes) -> Reply:
-    body, intake = CompletionBody.parse(content), served.intake
+    body = CompletionBody.parse(content)
+    engine = served.engine
     served.check_name(body.model)
     if body.best_of not in (None, 1, body.n):
         raise bad("best_of", "this server does not rank choices, so it must equal n")
@@ -31,56 +33,61 @@ def prepare(served: Served, content: bytes) -> Reply:
     grammar = ""
     if body.answer_schema is not None:
         with blaming("response_format"):
-            intake.grammars.check(grammar := intake.grammars.of_schema(body.answer_schema))
+            grammar = schema_grammar(body.answer_schema)
+            engine.check_grammar(grammar)
     with blaming("prompt"):
-        prompts = [intake.encode(prompt, None, False) for prompt in given]
+        prompts = [engine.encode(prompt) for prompt in given]
     echoed = scored * body.n * sum(map(len, prompts)) * (1 + (body.logprobs or 0))
     if echoed > MOST_ECHOED_LOGPROBS:
         raise bad("logprobs", f"echo would give {echoed}; the limit is {MOST_ECHOED_LOGPROBS}")
-    transcripts = served.transcripts(body, prompts, "prompt", options, grammar)
+    states = served.states(body, prompts, "prompt", options, grammar)
     texts = [
-        (each if isinstance(each, str) else intake.tokenizer.decode(each)) if body.echo else ""
+        (each if isinstance(each, str) else engine.tokenizer.decode(each)) if body.echo else ""
         for each in given
     ]
     choices = [
-        _Choice(i, transcript, intake.tokenizer, texts[i // body.n])
-        for i, transcript in enumerate(transcripts)
+        _Choice(i, state, engine.tokenizer, texts[i // body.n]) for i, state in enumerate(states)
     ]
     return Reply(body, served.name, choices, "cmpl", "text_completion")
 
 
 class _Choice(Choice):
-    def __init__(self, index: int, transcript: Transcript, tokenizer: Tokenizer, echo: str) -> None:
-        super().__init__(index, transcript, tokenizer)
-        self._echo, self._echoes_scores = echo, transcript.options.prompt_logprobs
-        self._decoder, self._offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    def __init__(self, index: int, state: RequestState, tokenizer: Tokenizer, echo: str) -> None:
+        super().__init__(index, state, tokenizer)
+        self._echo = echo
+        self._echoes_logprobs = state.options.prompt_logprobs
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
 
     def whole(self) -> Json:
         return next(self.chunks())
 
     def chunks(self) -> Iterator[Json]:
-        text, scores, reason = self.read()
-        if text or scores or reason:
-            text, self._echo = self._echo + text, ""
-            logprobs = None if self.transcript.options.logprobs is None else self._logprobs(scores)
+        text, entries, reason = self.read()
+        if text or entries or reason:
+            text = self._echo + text
+            self._echo = ""
+            logprobs = None if self.state.options.logprobs is None else self._logprobs(entries)
             yield {"index": self.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, scores: list[Score]) -> Json:
-        """They include a closing EOS: evaluation harnesses drop the last entry, whatever it is."""
-        first = self.transcript.prompt[: self._echoes_scores]  # Nothing predicts it.
+    def _logprobs(self, entries: list[TokenLogprob]) -> Json:
+        """Lists the entries with any closing EOS, since evaluation harnesses drop the last one."""
+        first = self.state.prompt[: self._echoes_logprobs]  # Nothing predicts it.
         if first:
-            scores, self._echoes_scores = self.transcript.prompt_scores + scores, False
-        tokens, unknown = first + [score.token for score in scores], [None] * len(first)
+            entries = self.state.prompt_logprobs + entries
+            self._echoes_logprobs = False
+        tokens = first + [entry.token for entry in entries]
+        unknown = [None] * len(first)
         return {
             "tokens": list(map(self.name, tokens)),
-            "token_logprobs": [*unknown, *(finite(score.logprob) for score in scores)],
-            "top_logprobs": [*unknown, *map(self._top, scores)],
+            "token_logprobs": [*unknown, *(finite(entry.logprob) for entry in entries)],
+            "top_logprobs": [*unknown, *map(self._top, entries)],
             "text_offset": list(map(self._place, tokens)),
         }
 
-    def _top(self, score: Score) -> dict[str, float]:
+    def _top(self, entry: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in (score.top | {score.token: score.logprob}).items():
+        for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
             top.setdefault(self.name(token), finite(logprob))
         return top
 

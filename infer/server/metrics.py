@@ -1,12 +1,8 @@
 """The figures of `/metrics`, in Prometheus's format."""
 
-import functools
-from collections.abc import Callable
-
 import prometheus_client as prometheus
 
-from infer.engine.scheduler import Scheduler
-from infer.engine.speculation.speculator import Speculator
+from infer.engine.api import Engine
 
 _SECONDS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 
@@ -27,23 +23,20 @@ class Metrics:
             **self._common,
         )
 
-    def watch(self, scheduler: Callable[[], Scheduler]) -> None:
-        def gauge(name: str, meaning: str, value: Callable[[Scheduler], float]) -> None:
-            prometheus.Gauge(name, meaning, **self._common).set_function(lambda: value(scheduler()))
+    def watch(self, engine: Engine) -> None:
+        """Adds a gauge for each field of the engine's statistics that it names."""
 
-        def used(scheduler: Scheduler) -> int:
-            return scheduler.limits.pages - scheduler.allocator.free
+        def gauge(name: str, meaning: str) -> None:
+            each = prometheus.Gauge(name, meaning, **self._common)
+            each.set_function(lambda: getattr(engine.statistics(), name))
 
-        gauge("requests_running", "Choices in the batch.", lambda s: len(s.running))
-        gauge("requests_waiting", "Choices in the queue.", lambda s: len(s.waiting))
-        gauge("cache_pages", "Pages in the KV cache.", lambda s: s.limits.pages)
-        gauge("cache_pages_used", "Pages that running choices hold.", used)
-        gauge("cache_usage_ratio", "Their share of the cache.", lambda s: used(s) / s.limits.pages)
-
-    def watch_drafts(self, speculator: Speculator) -> None:
-        for name in "drafted", "accepted":
-            gauge = prometheus.Gauge(f"{name}_tokens", f"Tokens {name} so far.", **self._common)
-            gauge.set_function(functools.partial(getattr, speculator, name))
+        gauge("requests_running", "Choices in the batch.")
+        gauge("requests_waiting", "Choices in the queue.")
+        gauge("cache_pages", "Pages in the KV cache.")
+        gauge("cache_pages_used", "Pages that running choices hold.")
+        gauge("cache_usage_ratio", "The share that they hold of the fullest pool.")
+        gauge("drafted_tokens", "Tokens drafted so far.")
+        gauge("accepted_tokens", "Tokens accepted so far.")
 
     def text(self) -> bytes:
         return prometheus.generate_latest(self._registry)

@@ -19,7 +19,7 @@ from infer.server.service import Service
 
 _SEND_BUFFER = 2**17  # The system's own megabytes would hide a client that has stopped reading.
 _SWITCH_SECONDS = 0.0005  # The engine's thread waits this long for the GIL, several times a step.
-_FAREWELL_SECONDS = 5  # For the error replies, once the engine has failed.
+_FAREWELL_SECONDS = 5  # The time that error replies get, once the engine has failed.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -55,7 +55,8 @@ def serve(
         log_level="warning",
         timeout_keep_alive=75,  # Longer than clients keep a connection, so they close it first.
     )
-    server, is_ready = uvicorn.Server(config), False
+    server = uvicorn.Server(config)
+    is_ready = False
 
     def run_http() -> None:
         try:
@@ -70,15 +71,15 @@ def serve(
 
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, on_signal)
-    (http := threading.Thread(target=run_http, name="http", daemon=True)).start()
+    http = threading.Thread(target=run_http, name="http", daemon=True)
+    http.start()
     try:
         engine, defaults = load()
-        engine.warm_up()
-        _ = engine._intake.grammars  # Its tables of tokens would else delay some request.
+        engine.warm_up(grammars=True)
         gc.freeze()  # A full collection of JAX's objects would stop every stream for a while.
         sys.setswitchinterval(_SWITCH_SECONDS)
         is_ready = True
-        service.drive(engine._loop, Served(name, engine._intake, defaults), on_ready)
+        service.drive(Served(name, engine, defaults), on_ready)
     finally:
         server.should_exit = True
         http.join(_FAREWELL_SECONDS)

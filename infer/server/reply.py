@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from infer.engine.transcript import Score, Transcript
+from infer.engine.request_state import RequestState, TokenLogprob
 from infer.server.bodies import Body
 from infer.server.errors import ApiError
 from infer.text.tokenizer import Tokenizer
@@ -18,44 +18,50 @@ type Json = dict[str, Any]
 _REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
 
 
-class News(NamedTuple):
+class Update(NamedTuple):
+    """What a choice has gained since it was last read."""
+
     text: str
-    scores: list[Score]
+    logprobs: list[TokenLogprob]
     finish_reason: str | None
 
 
 class Choice(abc.ABC):
-    """Reads a transcript while the engine's thread fills it."""
+    """Reads a request's state while the engine's thread fills it."""
 
-    def __init__(self, index: int, transcript: Transcript, tokenizer: Tokenizer) -> None:
-        self.index, self.transcript, self.tokenizer = index, transcript, tokenizer
-        self.is_finished, self._scores_read = False, 0
+    def __init__(self, index: int, state: RequestState, tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.state = state
+        self.tokenizer = tokenizer
+        self.is_finished = False
+        self._logprobs_read = 0
 
     @abc.abstractmethod
     def whole(self) -> Json:
-        """The choice in a reply that is not streamed."""
+        """Returns the choice in a reply that is not streamed."""
 
     @abc.abstractmethod
     def chunks(self) -> Iterator[Json]:
-        """The choice in each event that is due."""
+        """Yields the choice in each event that is due."""
 
-    def read(self) -> News:
-        """All that has come since the last call. It waits in one piece for a slow client."""
-        transcript = self.transcript
-        completion = transcript.completion  # Read first, since nothing is added after it.
+    def read(self) -> Update:
+        """Returns all that has come since the last call, so a slow client gets larger pieces."""
+        state = self.state
+        completion = state.completion  # Read first, since nothing is added after it.
         if completion and completion.finish_reason == "cancelled":
-            raise ApiError(500, str(transcript.error or "the request was cancelled"))
-        text = "".join([transcript.pieces.popleft() for _ in range(len(transcript.pieces))])
-        scores = transcript.scores[self._scores_read :]
-        self.is_finished, self._scores_read = bool(completion), self._scores_read + len(scores)
-        return News(text, scores, _REASONS[completion.finish_reason] if completion else None)
+            raise ApiError(500, str(state.error or "the request was cancelled"))
+        text = "".join([state.pieces.popleft() for _ in range(len(state.pieces))])
+        logprobs = state.logprobs[self._logprobs_read :]
+        self._logprobs_read += len(logprobs)
+        self.is_finished = bool(completion)
+        return Update(text, logprobs, _REASONS[completion.finish_reason] if completion else None)
 
     def spelling(self, token: int) -> bytes:
         known = self.tokenizer.token_bytes
         return known[token] if token < len(known) else b""
 
     def name(self, token: int) -> str:
-        """Part of a character is written as OpenAI writes it, so that names do not collide."""
+        """Returns a token's text. Part of a character is written as bytes, as OpenAI does."""
         try:
             return self.spelling(token).decode()
         except UnicodeDecodeError:
@@ -83,7 +89,7 @@ class Reply:
         return self._envelope | {"choices": choices, "usage": self._usage()}
 
     def events(self) -> Iterator[Json]:
-        """Those that are due. As with OpenAI, each has one choice."""
+        """Yields the events that are due. As with OpenAI, each has one choice."""
         counts = self.body.stream_options.include_usage
         envelope = self._envelope | {"usage": None} if counts else self._envelope
         for choice in self.choices:
@@ -94,7 +100,7 @@ class Reply:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(choice.transcript.prompt) for choice in self.choices[:: self.body.n])
+        return sum(len(choice.state.prompt) for choice in self.choices[:: self.body.n])
 
     @functools.cached_property
     def _envelope(self) -> Json:
@@ -102,5 +108,6 @@ class Reply:
         return {"id": name, "object": self.kind, "created": int(time.time()), "model": self.model}
 
     def _usage(self) -> Json:
-        old, new = self.prompt_tokens, sum(choice.transcript.drawn for choice in self.choices)
+        old = self.prompt_tokens
+        new = sum(choice.state.drawn for choice in self.choices)
         return {"prompt_tokens": old, "completion_tokens": new, "total_tokens": old + new}

@@ -5,15 +5,15 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from infer.engine.intake import Intake
+from infer.engine.api import Engine
 from infer.engine.options import Options
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState
 from infer.server.bodies import Body
 from infer.server.errors import ApiError, bad, blaming
 from models.files.json_config import Settings
 
 MOST_CHOICES = 1024
-MOST_PROMPT_TOKENS = 2**22  # Of all the choices of a request.
+MOST_PROMPT_TOKENS = 2**22  # It bounds the sum over all choices of a request.
 _DEFAULTS = {
     "temperature": float,
     "top_p": float,
@@ -25,7 +25,7 @@ _DEFAULTS = {
 
 
 def defaults_of(generation: Settings) -> dict[str, Any]:
-    """From generation_config.json. Where it is silent they are OpenAI's, which sample."""
+    """Reads the default options. Where the file is silent they are OpenAI's, which sample."""
     given = {name: generation.values.get(name) is not None for name in _DEFAULTS}
     values: dict[str, Any] = {
         name: generation.get(name, kind) for name, kind in _DEFAULTS.items() if given[name]
@@ -44,7 +44,7 @@ def defaults_of(generation: Settings) -> dict[str, Any]:
 @dataclasses.dataclass(frozen=True)
 class Served:
     name: str
-    intake: Intake
+    engine: Engine
     defaults: dict[str, Any]
     created: int = dataclasses.field(default_factory=lambda: int(time.time()))
 
@@ -54,7 +54,7 @@ class Served:
             "object": "model",
             "created": self.created,
             "owned_by": "pallas-kernels",
-            "max_model_len": self.intake.context,
+            "max_model_len": self.engine.context,
         }
 
     def check_name(self, name: str | None) -> None:
@@ -63,31 +63,30 @@ class Served:
             raise ApiError(404, message, "model", "model_not_found")
 
     def options(self, body: Body, **others: Any) -> dict[str, Any]:
-        """The request's, then the checkpoint's, then `others`."""
+        """Returns checked options: the request's, else the checkpoint's, else `others`."""
         values = others | self.defaults | body.sampling
         values["json_schema"] = body.answer_schema
         if body.token_limit is not None:
             values["max_new_tokens"] = body.token_limit
         try:
-            (options := Options(**values)).check()
-            self.intake.check_ids(options)
+            self.engine.check_options(**values)
         except ValueError as error:  # Its message starts with the option's name.
             raise ApiError(400, str(error), str(error).split()[0]) from None
         return values
 
-    def transcripts(
+    def states(
         self,
         body: Body,
         prompts: Sequence[list[int]],
         field: str,
         options: dict[str, Any],
         grammar: str,
-    ) -> list[Transcript]:
+    ) -> list[RequestState]:
         if body.n * sum(map(len, prompts)) > MOST_PROMPT_TOKENS:
             raise bad(field, f"with all n copies, it has over {MOST_PROMPT_TOKENS} tokens")
         if body.token_limit is None:  # A default limit is no reason to refuse a request.
-            room = max(self.intake.cache_tokens + 1 - max(map(len, prompts)), 1)
+            room = max(self.engine.longest_sequence - max(map(len, prompts)), 1)
             options = options | {"max_new_tokens": min(options["max_new_tokens"], room)}
         with blaming(field):
-            call = self.intake.call(options, body.stream)
-            return [each for ids in prompts for each in call.transcripts(ids, False, grammar)]
+            prepared = self.engine.prepare(prompts, stream=body.stream, grammar=grammar, **options)
+            return [state for states in prepared for state in states]

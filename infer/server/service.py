@@ -1,4 +1,4 @@
-"""Passes requests from the HTTP thread to the thread that drives the engine, and news back."""
+"""Passes requests from the HTTP thread to the engine's thread, and their progress back."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from infer.engine.loop import Loop
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState
 from infer.server.errors import ApiError, bad
 from infer.server.metrics import Metrics
 from infer.server.reply import Reply
@@ -16,20 +15,23 @@ from infer.server.served import Served
 
 # Sending an event holds the GIL for about 60 µs. So that this never starves the engine's thread,
 # each stream beyond the first few adds a pause, and an event then carries several steps' tokens.
-_UNPAUSED, _PAUSE_SECONDS = 48, 250e-6
+_UNPAUSED = 48
+_PAUSE_SECONDS = 250e-6
 
 
 class Job:
     """A request while the engine has it."""
 
     def __init__(self, reply: Reply, arrival: float) -> None:
-        self.streams, self.arrival = reply.body.stream, arrival
-        self.counted = {choice.transcript: 0 for choice in reply.choices}  # Of the unfinished.
+        self.streams = reply.body.stream
+        self.arrival = arrival
+        # The tokens of each unfinished choice that the metrics have counted.
+        self.counted = {choice.state: 0 for choice in reply.choices}
         self.changed = asyncio.Event()
         self.error: Exception | None = None
 
     async def wait(self) -> None:
-        """Until the last choice ends or, in a stream, until there is any news."""
+        """Waits until the last choice ends or, in a stream, until any choice has changed."""
         await self.changed.wait()
         self.changed.clear()
         if self.error:
@@ -41,15 +43,17 @@ class Job:
 
 
 class Service:
-    """`drive` runs on the engine's thread, and `running` on the HTTP one, which owns the jobs."""
+    """Joins the two threads. `drive` runs on the engine's, and the HTTP thread owns the jobs."""
 
     def __init__(self, max_queue: int) -> None:
-        self.metrics, self._max_queue = Metrics(), max_queue
+        self.metrics = Metrics()
+        self._max_queue = max_queue
         self._served: Served | None = None
         self._absence = "the model is still loading"
-        self._jobs: dict[Transcript, Job] = {}  # By unfinished choice.
+        self._jobs: dict[RequestState, Job] = {}  # By unfinished choice.
         self._events: asyncio.AbstractEventLoop | None = None
-        self._woken, self._is_closed = threading.Event(), False
+        self._woken = threading.Event()
+        self._is_closed = False
 
     @property
     def served(self) -> Served:
@@ -66,51 +70,54 @@ class Service:
 
     @contextlib.contextmanager
     def running(self, reply: Reply, arrival: float) -> Iterator[Job]:
-        """Leaving the block cancels whatever has not finished."""
-        self._events = asyncio.get_running_loop()  # Before the next check, for `drive`'s sake.
-        _ = self.served
+        """Submits a request. Leaving the block cancels whatever has not finished."""
+        # This comes first: if the engine stops after the next line, `drive` can still end the job.
+        self._events = asyncio.get_running_loop()
+        engine = self.served.engine
         self.check_room(len(reply.choices))
-        transcripts = list((job := Job(reply, arrival)).counted)
-        self._jobs |= dict.fromkeys(transcripts, job)
+        job = Job(reply, arrival)
+        states = list(job.counted)
+        self._jobs |= dict.fromkeys(states, job)
         self.metrics.prompt_tokens.inc(reply.prompt_tokens)
         try:
-            self._loop.submit(transcripts)
+            engine.submit(states)
             self._woken.set()
-            self._publish(transcripts)  # One that wants no tokens has ended already.
+            self._publish(states)  # One that wants no tokens has ended already.
             yield job
         finally:
-            self._loop.cancel(job.counted)
+            engine.cancel(job.counted)
             self._woken.set()
-            for transcript in job.counted:
-                del self._jobs[transcript]
+            for state in job.counted:
+                del self._jobs[state]
                 self.metrics.finished.labels("cancelled").inc()
 
-    def drive(self, loop: Loop, served: Served, on_ready: Callable[[], None]) -> None:
+    def drive(self, served: Served, on_ready: Callable[[], None]) -> None:
         """Runs the engine until `close`. If it fails, so does every request, and this raises."""
-        changed, published = dict[Transcript, None](), 0.0
-        loop.on_progress = changed.setdefault
+        engine = served.engine
+        changed: dict[RequestState, None] = {}
+        published = 0.0
+        engine.on_progress(changed.setdefault)
 
         def is_due() -> bool:
             pause = _PAUSE_SECONDS * (len(changed) - _UNPAUSED)
             return bool(changed) and time.monotonic() > published + pause
 
-        self.metrics.watch(lambda: loop.scheduler)
-        if loop.speculator:
-            self.metrics.watch_drafts(loop.speculator)
-        self._loop, self._served = loop, served
+        self.metrics.watch(engine)
+        self._served = served
         try:
             on_ready()
             while not self._is_closed:
-                if loop.is_idle:
+                if engine.is_idle:
                     self._woken.wait()
                     self._woken.clear()
-                loop.wait(lambda: is_due() or loop.is_idle)
+                engine.run_until(lambda: is_due() or engine.is_idle)
                 if changed:
                     self._on_http_thread(self._publish, list(changed))
                     published = time.monotonic()
                     changed.clear()
         finally:
-            self._served, self._absence = None, "the engine has stopped"
+            self._absence = "the engine has stopped"
+            self._served = None
             self._on_http_thread(self._end_all)
 
     def close(self) -> None:
@@ -122,21 +129,22 @@ class Service:
             with contextlib.suppress(RuntimeError):  # It has ended, so nobody is waiting.
                 self._events.call_soon_threadsafe(*call)
 
-    def _publish(self, transcripts: list[Transcript]) -> None:
-        metrics, tokens, now = self.metrics, 0, time.monotonic()
-        for transcript in transcripts:
-            if (job := self._jobs.get(transcript)) is None:
+    def _publish(self, states: list[RequestState]) -> None:
+        metrics = self.metrics
+        now = time.monotonic()
+        tokens = 0
+        for state in states:
+            if (job := self._jobs.get(state)) is None:
                 continue
-            completion, drawn = transcript.completion, transcript.drawn
-            if drawn and not job.counted[transcript]:
+            completion = state.completion  # It is read first: nothing is added after it.
+            drawn = state.drawn
+            if drawn and not job.counted[state]:
                 metrics.first_token.observe(now - job.arrival)
-            tokens += drawn - job.counted[transcript]
-            job.counted[transcript] = drawn
+            tokens += drawn - job.counted[state]
+            job.counted[state] = drawn
             if completion:
-                del self._jobs[transcript], job.counted[transcript]
-                metrics.finished.labels(
-                    "error" if transcript.error else completion.finish_reason
-                ).inc()
+                del self._jobs[state], job.counted[state]
+                metrics.finished.labels("error" if state.error else completion.finish_reason).inc()
             if not job.counted or (job.streams and (drawn or completion)):
                 job.changed.set()
         metrics.generated_tokens.inc(tokens)

@@ -30,7 +30,9 @@ class Tokenizer:
     template_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tools_template: str | None = None  # For chats with tools, if they have their own.
     files: TokenizerFiles | None = dataclasses.field(default=None, compare=False)
-    shown: frozenset[int] = frozenset()
+    shown: frozenset[int] = frozenset()  # Special tokens that `decode` keeps.
+    # The checkpoint's generation_config.json, which has its sampling defaults.
+    generation: Settings = dataclasses.field(default=Settings({}, ""), compare=False)
 
     @classmethod
     def read(cls, *folders: Path) -> "Tokenizer":
@@ -52,8 +54,16 @@ class Tokenizer:
             named: list[Any] = [backend.token_to_id(names[kind])] if kind in names else []
             return [i for config in configs for i in _ids(config, f"{kind}_id")] + named
 
-        eos, bos = frozenset(ids("eos_token")), next(iter(ids("bos_token")), None)
-        return cls(backend, eos, bos, files.template(), names, files.template("tool_use"), files)
+        return cls(
+            backend,
+            eos_ids=frozenset(ids("eos_token")),
+            bos_id=next(iter(ids("bos_token")), None),
+            template=files.template(),
+            template_tokens=names,
+            tools_template=files.template("tool_use"),
+            files=files,
+            generation=generation,
+        )
 
     @classmethod
     def of_characters(cls, characters: Iterable[str]) -> "Tokenizer":

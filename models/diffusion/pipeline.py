@@ -10,7 +10,7 @@ from models.checkpoint.read import resolve_dtype
 from models.diffusion.autoencoder import PATCH, Autoencoder, AutoencoderConfig
 from models.diffusion.denoiser import Denoiser, DenoiserConfig
 from models.diffusion.schedule import Schedule
-from models.diffusion.text_encoder import STATES, TextEncoder
+from models.diffusion.text_encoder import TAPS, TextEncoder
 from models.diffusion.weights import Weights
 from models.files import hub
 from models.files.json_config import Settings
@@ -68,7 +68,7 @@ def read(folder: Path, dtype: DTypeLike, quantize: str | None) -> Pipeline:
     latent = AutoencoderConfig.parse(config("vae", "AutoencoderKLFlux2"))
     text = TextEncoder.open(folder / "text_encoder", dtype, plan.scheme is not None)
     for part, given, needed in (
-        ("text_encoder", len(STATES) * text.model.config.width, sizes.text_width),
+        ("text_encoder", len(TAPS) * text.model.config.width, sizes.text_width),
         ("vae", PATCH**2 * latent.channels, sizes.channels),
     ):
         if given != needed:

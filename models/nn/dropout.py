@@ -14,7 +14,7 @@ class Dropout:
     key: Any = None
 
     def at(self, place: int) -> "Dropout":
-        """Independent dropout for one place in a model."""
+        """Returns independent dropout for one place in a model."""
         return Dropout(self.rate, jax.random.fold_in(self.key, place)) if self.rate else self
 
     def __call__(self, x: jax.Array) -> jax.Array:

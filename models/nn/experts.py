@@ -8,22 +8,35 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_kernels as pk
-from models.nn.layers import Init, Matrix, RMSNorm, named, summed_over_devices
+from models.nn.branch import Branch
+from models.nn.layers import Init, Matrix, named, summed_over_devices
+from models.nn.split import Run, Split
 
 
 @dataclasses.dataclass(frozen=True)
-class ExpertsConfig:
+class ExpertsSpec:
     count: int
-    chosen: int  # For each token.
-    width: int  # Of each one's MLP.
-    normalize: bool = True  # The chosen ones' shares add up to 1.
+    chosen: int  # How many experts each token goes to.
+    width: int  # The number of hidden units in each expert.
+    activation: pk.Activation = "silu"
+    normalize: bool = True  # Whether the chosen experts' shares add up to 1.
     bias: bool = False
     swiglu_limit: float | None = None
-    dense_layers: tuple[int, ...] = ()  # These have a plain MLP.
+
+    @property
+    def hidden(self) -> Run:
+        return Run("hidden", self.width)
+
+    def build(self, width: int, init: Init) -> "Mixture":
+        return Mixture(self, width, init)
+
+    def share(self, devices: int) -> "ExpertsSpec":
+        """Returns the spec of one device's share, which has a part of every expert."""
+        return dataclasses.replace(self, width=self.hidden.share(devices).size)
 
 
 class Routing(NamedTuple):
-    """Each is `[experts]`, and adds up to 1."""
+    """How a layer shared out its tokens. Each field is `[experts]`, and adds up to 1."""
 
     load: jax.Array  # The share of all choices.
     preference: jax.Array  # The router's mean probability.
@@ -37,8 +50,13 @@ class Routing(NamedTuple):
 class Stack(Matrix):
     """One matmul's weights for all experts, laid out as a `Linear`'s, after a first axis."""
 
-    def __init__(self, count: int, inputs: int, outputs: int, init: Init, bias: bool) -> None:
-        self.count, self.inputs, self.outputs = count, inputs, outputs
+    def __init__(
+        self, count: int, inputs: int, outputs: int, init: Init, bias: bool, split: Split
+    ) -> None:
+        self.count = count
+        self.inputs = inputs
+        self.outputs = outputs
+        self.split = split
         self.weight = init.normal(count, outputs, inputs)
         self.bias = nnx.Param(jnp.zeros((count, outputs), init.dtype)) if bias else None
 
@@ -48,13 +66,13 @@ class Stack(Matrix):
 
 
 class Router(nnx.Module):
-    """It is no `Linear`, since it is never quantized or adapted."""
+    """Gives each token a logit for each expert. Unlike a `Linear`, it is never quantized."""
 
-    def __init__(self, width: int, config: ExpertsConfig, init: Init) -> None:
-        self.weight = init.normal(config.count, width)
-        self.bias = init.full(config.count, 0) if config.bias else None
+    def __init__(self, spec: ExpertsSpec, width: int, init: Init) -> None:
+        self.weight = init.normal(spec.count, width)
+        self.bias = init.full(spec.count, 0) if spec.bias else None
 
-    def __call__(self, x: jax.Array, norm: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, norm: tuple[jax.Array, float] | None) -> jax.Array:
         bias = None if self.bias is None else self.bias[...]
         return pk.matmul(
             x, self.weight[...], bias, transpose_b=True, out_dtype="float32", norm=norm
@@ -62,39 +80,43 @@ class Router(nnx.Module):
 
 
 class Mixture(nnx.Module):
-    def __init__(
-        self, width: int, config: ExpertsConfig, activation: pk.Activation, init: Init
-    ) -> None:
-        self.config, self.activation = config, activation
-        self.router = Router(width, config, init)
-        self.gate_up = Stack(config.count, width, 2 * config.width, init, config.bias)
-        self.down = Stack(config.count, config.width, width, init, config.bias)
-        self.is_partial = False  # Other devices have the rest of each expert's width.
+    def __init__(self, spec: ExpertsSpec, width: int, init: Init) -> None:
+        first = Split.outputs(spec.hidden, spec.hidden)
+        self.spec = spec
+        self.router = Router(spec, width, init)
+        self.gate_up = Stack(spec.count, width, first.size, init, spec.bias, first)
+        self.down = Stack(spec.count, spec.width, width, init, spec.bias, Split.inputs(spec.hidden))
 
-    def __call__(
-        self, x: jax.Array, norm: RMSNorm, residual: jax.Array | None
-    ) -> tuple[jax.Array, Routing]:
-        config, stacks = self.config, (self.gate_up, self.down)
-        # For one token, each kernel normalises it sooner than a launch of the norm would.
-        rows, fused = (x, norm.fused) if x.size == x.shape[-1] else (norm(x), None)
-        logits = self.router(rows, fused)
-        chosen, shares = pk.choose_experts(logits, config.chosen, normalize=config.normalize)
+    def __call__(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, Routing]:
+        """Returns the new residual stream, and how the tokens were shared out."""
+        spec = self.spec
+        assert branch.input_norm and not branch.output_norm
+        if x.size == x.shape[-1]:  # Each kernel normalises one token sooner than a launch would.
+            rows, norm = x, branch.fused_norm
+        else:
+            rows, norm = branch.input_norm(x), None
+        logits = self.router(rows, norm)
+        chosen, shares = pk.choose_experts(logits, spec.chosen, normalize=spec.normalize)
+        stacks = self.gate_up, self.down
         biases: Any = tuple(each.bias[...] for each in stacks if each.bias is not None)
+        residual = None if branch.dropout.rate else x
         result = pk.expert_mlp(
             rows,
             chosen,
             shares,
             self.gate_up.matrix,
             self.down.matrix,
-            self.activation,
+            spec.activation,
             biases=biases or None,
-            swiglu_limit=config.swiglu_limit,
-            residual=None if self.is_partial else residual,
-            norm=fused,
+            swiglu_limit=spec.swiglu_limit,
+            residual=None if self.down.is_partial else residual,
+            norm=norm,
         )
-        if self.is_partial:
+        if self.down.is_partial:
             result = summed_over_devices(result, residual)
-        is_chosen = chosen[..., None] == jnp.arange(config.count)[None, None, None]
+        if residual is None:
+            result = x + branch.dropout(result)
+        is_chosen = chosen[..., None] == jnp.arange(spec.count)[None, None, None]
         load = is_chosen.mean(axis=(0, 1, 2), dtype=jnp.float32)
         return result, Routing(load, jax.nn.softmax(logits).mean(axis=(0, 1)))
 

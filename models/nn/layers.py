@@ -9,12 +9,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
+from models.nn.split import Run, Split
 
 MAX_LAYERS = 1024
 _FEW_ROWS = 64
-TENSOR_AXIS = "tensor"  # Of the mesh over which `models.parallel` splits a model.
+TENSOR_AXIS = "tensor"  # The axis of the mesh over which `models.parallel` splits a model.
 
-# By their names in config.json.
+# The keys are the names that config.json uses.
 ACTIVATIONS: dict[str, pk.Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -27,7 +28,7 @@ ACTIVATIONS: dict[str, pk.Activation] = {
 
 
 def named[T](module: nnx.Module, kind: type[T]) -> dict[str, T]:
-    """The module's parts of one kind, by their dotted paths."""
+    """Returns the module's parts of one kind, by their dotted paths."""
     nodes = nnx.iter_graph(module)
     return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, kind)}
 
@@ -50,6 +51,10 @@ class Init:
     def full(self, size: int, value: float) -> nnx.Param:
         return nnx.Param(jnp.full(size, value, self.dtype))
 
+    def vector(self, run: Run, value: float) -> nnx.Param:
+        """Returns a parameter that devices share out, such as one with a value for each head."""
+        return nnx.Param(jnp.full(run.size, value, self.dtype), run=run)
+
 
 class Matrix(nnx.Module):
     """A layer whose weight may be quantized. It is then `[inputs, outputs]`."""
@@ -59,6 +64,12 @@ class Matrix(nnx.Module):
     outputs: int
     transposed = True  # Whether a dense weight is `[outputs, inputs]`.
     quantizes_inputs = False
+    split: Split | None = None  # How devices may share it. With None, each has all of it.
+    is_partial = False  # Whether other devices have the rest of its inputs.
+
+    @property
+    def ends_a_branch(self) -> bool:
+        return self.split is not None and self.split.axis == "inputs"
 
     @property
     def matrix(self) -> Any:
@@ -74,16 +85,19 @@ class Matrix(nnx.Module):
         return self.is_quantized and w.bits in (8, "fp8") and w.zero_points is None
 
     def quantizes(self, x: jax.Array) -> bool:
-        """With few rows, reading the weights takes all the time, and rounding would only cost."""
+        """Returns whether `x` is rounded. Few rows are not: reading the weights bounds them."""
         return self.quantizes_inputs and x.size > _FEW_ROWS * x.shape[-1]
 
 
 class Embedding(Matrix):
-    """Only a head that is no embedding too may be quantized."""
+    """A table that embeds ids or gives logits. It may be quantized if it only gives logits."""
 
-    def __init__(self, count: int, width: int, init: Init) -> None:
-        self.weight, self.inputs, self.outputs = init.normal(count, width), width, count
-        self.shared_rows = 0  # Those of the whole table, if this is one device's share of it.
+    def __init__(self, count: int, width: int, init: Init, splits: bool = True) -> None:
+        self.weight = init.normal(count, width)
+        self.inputs = width
+        self.outputs = count
+        self.splits = splits  # Whether devices share out its rows.
+        self.shared_rows = 0  # The rows of the whole table, if this is one device's share of it.
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         table = self.weight[...]
@@ -120,16 +134,19 @@ class RMSNorm(nnx.Module):
         self.weight, self.eps = init.full(width, 1), eps
 
     def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
-        """A `residual` is added to the result."""
+        """Returns the normalised `x`, plus any `residual`."""
         return pk.rms_norm(x, *self.fused, skip=residual)
 
     def keeping(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Also returns `x` for the skip connection, whose gradient the norm's kernel then adds."""
+        """Returns the normalised `x`, and `x` for a skip connection.
+
+        The norm's backward kernel then adds the skip connection's gradient.
+        """
         return pk.rms_norm(x, *self.fused, keep=True)
 
     @property
     def fused(self) -> tuple[jax.Array, float]:
-        """For the `norm=` of the matmul that follows."""
+        """The `norm=` argument of the matmul that follows."""
         return self.weight[...], self.eps
 
 

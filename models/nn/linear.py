@@ -12,6 +12,9 @@ from flax import nnx
 import pallas_kernels as pk
 from models.nn.dropout import NO_DROPOUT
 from models.nn.layers import Init, Matrix, Norm, named, summed_over_devices
+from models.nn.split import Split
+
+type Weight = jax.Array | pk.Quantized
 
 ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -22,24 +25,34 @@ ACTIVATE: dict[pk.Activation, Callable[[jax.Array], jax.Array]] = {
 
 
 class Linear(Matrix):
-    """A dense weight is `[outputs, inputs]` if `transposed`, as in PyTorch, and as the kernel for
-    one row needs. GPT-2's are stored the other way round.
+    """A matmul with an optional bias.
+
+    A dense weight is `[outputs, inputs]` if `transposed`, as in PyTorch, and as the kernel for one
+    row needs. GPT-2's are stored the other way round.
     """
 
     def __init__(
-        self, inputs: int, outputs: int, init: Init, bias: bool = False, transposed: bool = True
+        self,
+        inputs: int,
+        outputs: int,
+        init: Init,
+        bias: bool = False,
+        transposed: bool = True,
+        split: Split | None = None,
     ) -> None:
-        self.inputs, self.outputs, self.transposed = inputs, outputs, transposed
+        self.inputs = inputs
+        self.outputs = outputs
+        self.transposed = transposed
+        self.split = split
         self.weight = init.normal(outputs, inputs) if transposed else init.normal(inputs, outputs)
         self.bias = init.full(outputs, 0) if bias else None
         self.order: Any = nnx.data(None)  # The input that each quantized row takes, if shuffled.
         self.lora_A: Any = nnx.data(None)  # [rank, inputs]
         self.lora_B: Any = nnx.data(None)  # [outputs, rank]
         self.lora_scale = 1.0
-        self.lora_dropout = NO_DROPOUT  # Of the adapter's input. The trainer sets it in each step.
+        self.lora_dropout = NO_DROPOUT  # The trainer sets it in each step, for the adapter's input.
         self.fp8 = False  # Whether it multiplies in fp8. The trainer sets this too.
-        self.is_partial = False  # Other devices have the rest of its inputs.
-        self.observer: Callable[[Any], None] | None = None  # Is shown each (input, residual).
+        self.observer: Callable[[Any], None] | None = None  # It gets each (input, residual).
 
     @property
     def bias_or_none(self) -> jax.Array | None:
@@ -55,18 +68,24 @@ class Linear(Matrix):
             self.weight.set_value(self.matrix.T)
 
     def fusion(self, x: jax.Array) -> dict[str, Any]:
-        """The options of an op that multiplies `x` by this `matrix`, and by others like it."""
+        """Returns the options of an op that multiplies `x` by this `matrix` and others like it."""
         transposed = self.transposed and not self.is_quantized
         return {"transpose_w": transposed, "fp8": self.fp8, "quantize_x": self.quantizes(x)}
 
-    def splits_cheaply(self, x: jax.Array) -> bool:
-        """Of a layer that holds several: whether copying its weight beats copying its result."""
+    def separates_cheaply(self, x: jax.Array) -> bool:
+        """Returns whether a joined projection should cut up its weight, rather than its result."""
         return fusable(self) and not self.is_quantized and x.size > self.inputs**2
 
-    def split(self, *sizes: int) -> tuple[list[jax.Array], list[Any]]:
-        """The weights and the biases of parts with this many outputs."""
-        ends = list(itertools.accumulate(sizes[:-1]))
-        biases = [None] * len(sizes) if self.bias is None else jnp.split(self.bias[...], ends)
+    @property
+    def run_ends(self) -> list[int]:
+        """The outputs at which a joined projection's parts meet."""
+        assert self.split
+        return list(itertools.accumulate(run.size for run in self.split.runs[:-1]))
+
+    def separated(self) -> tuple[list[jax.Array], list[jax.Array | None]]:
+        """Returns the weights and the biases of a joined projection's parts."""
+        ends = self.run_ends
+        biases = [None] * (len(ends) + 1) if self.bias is None else jnp.split(self.bias[...], ends)
         return jnp.split(self.matrix, ends, axis=int(not self.transposed)), list(biases)
 
     def adapt(self, a: Any, b: Any, scale: float) -> None:
@@ -91,13 +110,13 @@ class Linear(Matrix):
         residual: jax.Array | None = None,
         norm: Norm | None = None,
     ) -> jax.Array:
-        """A `norm` is applied to `x` first, by the same kernel if it can be."""
+        """Returns `residual + activation(norm(x) @ weight + bias)`, from one kernel if it can."""
         if self.is_partial:
             return summed_over_devices(self._own(x, None, None, norm), residual)
         return self._own(x, activation, residual, norm)
 
     def gated(self, x: jax.Array, gate: jax.Array, residual: jax.Array) -> jax.Array:
-        """`residual + gate * self(x)`, for a layer with no adapter."""
+        """Returns `residual + gate * self(x)`. The layer must have no adapter."""
         return self._base(x, None, residual, gate=gate)
 
     def _own(
@@ -144,7 +163,7 @@ def linears(module: nnx.Module) -> dict[str, Linear]:
 
 
 def fusable(*layers: Linear) -> bool:
-    """Whether one kernel can multiply an input by the `matrix` of each."""
+    """Returns whether one kernel can multiply an input by the `matrix` of each layer."""
 
     def scheme(w: Any) -> Any:
         return isinstance(w, pk.Quantized) and (w.bits, w.group_size, w.zero_points is None)

@@ -10,19 +10,20 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 
-SMALLEST_GROUP = 32  # Of a quantized weight's inputs.
-
 
 class Part(NamedTuple):
-    """A run of an axis, such as the keys' outputs of a joined projection."""
+    """How one run of an axis is shared out."""
 
     size: int
-    width: int  # Of a share. Zeros fill what the last shares lack.
+    width: int  # The size of one share. Zeros fill what the last shares lack.
     copies: int = 1  # Neighbouring devices that have the same share.
 
 
 class Cut(NamedTuple):
-    """With no parts, every device gets the whole weight, or with `once` only the first does."""
+    """How a weight is cut up.
+
+    With no parts, every device gets the whole weight, or with `once` only the first does.
+    """
 
     parts: tuple[Part, ...] = ()
     axis: int = 0  # For a quantized weight, -2 is its inputs and -1 its outputs.
@@ -51,7 +52,7 @@ def _stacked(x: jax.Array, cut: Cut, count: int) -> jax.Array:
 
 
 def _quantized(w: pk.Quantized, cut: Cut, count: int) -> pk.Quantized:
-    """A group that two devices would share is cut into smaller ones, each with its scale."""
+    """Cuts up a quantized weight. A group that two devices would share becomes smaller ones."""
     tables, of_tables, group = (w.scales, w.zero_points), cut, w.group_size
     if cut.axis == -2 and not w.group_size:
         of_tables = Cut()

@@ -1,21 +1,29 @@
-"""The interface of every language model."""
+"""The interface of every language model, and the one loop over its layers."""
 
+import collections
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.experts import Routing
 from models.nn.layers import Embedding, Norm
-from models.text.cache import Cache, LayerCache, Rows, Segments
-from models.text.rope import RopeConfig
+from models.text.config import DecoderConfig
+from models.text.layouts import AttentionLayout, WholeLayout, segment_positions
+from models.text.state import State, States, StateSpec
+from models.text.step import Step
+
+# How `forward` traces the layers:
+#   "once"   traces and lowers equal layers once. It suits inference, which has no dropout.
+#   "each"   traces every layer, so each can have its own dropout.
+#   "remat"  also stores only each layer's input for the backward pass, and recomputes the rest.
+type Tracing = Literal["once", "each", "remat"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +33,32 @@ class Origin:
     All origins are equal, so that models from two folders have the same pytree structure.
     """
 
-    config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)  # Of config.json.
+    config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)  # config.json
     folders: tuple[Path, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
 
 def scaled(x: jax.Array, factor: float) -> jax.Array:
     return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+
+class LayerOutput(NamedTuple):
+    x: jax.Array  # The residual stream.
+    state: State
+    routing: Routing | None = None
+
+
+class DecoderLayer(nnx.Module):
+    """One layer of a language model: a mixer and an MLP, each in a residual branch."""
+
+    def __call__(self, x: jax.Array, step: Step, state: State) -> LayerOutput:
+        raise NotImplementedError
+
+
+class Forward(NamedTuple):
+    hidden: jax.Array  # The last layer's output, before the final norm.
+    states: States
+    taps: list[jax.Array]  # The outputs of the layers that were asked for.
+    routings: list[Routing]  # One for each layer that has experts.
 
 
 class LanguageModel(nnx.Module):
@@ -40,16 +68,20 @@ class LanguageModel(nnx.Module):
     is for this project's engine, trainer and quantizer, and may change.
     """
 
-    config: Any
-    context: int  # The longest sequence.
-    vocabulary: int
+    config: DecoderConfig
     origin: Origin | None = None
-    mesh: jax.sharding.Mesh | None = None  # If it is split: see `models.parallel.split`.
-    ropes: tuple[RopeConfig, ...] = ()
-    stream_scale: float = 1  # The residual stream is held divided by this.
-    logit_scale: float = 1
-    logit_softcap: float | None = None
-    cache_dtype: Any = None  # By default that of the weights.
+    mesh: jax.sharding.Mesh | None = None  # Set if the model is split: see `models.parallel.split`.
+    cache_dtype: DTypeLike | None = None  # The default is the dtype of the weights.
+
+    @property
+    def context(self) -> int:
+        """The length of the longest sequence."""
+        return self.config.context
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of embeddings."""
+        return self.config.vocabulary
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
         """Returns float32 logits `[batch, seq, vocabulary]` for integer `tokens[batch, seq]`."""
@@ -63,40 +95,19 @@ class LanguageModel(nnx.Module):
         dropout: Dropout = NO_DROPOUT,
         remat: bool = False,
     ) -> jax.Array:
-        """The last layer's output `[batch, seq, width]`, before the final norm.
+        """Returns the last layer's output `[batch, seq, width]`, before the final norm.
 
         With integer `segment_ids[batch, seq]`, each run of equal ids is a sequence of its own: it
         attends to itself alone, and its positions start at 0. With `remat`, the backward pass
         stores only each layer's input, and recomputes the rest.
         """
-        return self._through_layers(jnp.asarray(tokens), segment_ids, dropout, remat)[0]
-
-    def _through_layers(
-        self, tokens: jax.Array, segment_ids: ArrayLike | None, dropout: Dropout, remat: bool
-    ) -> tuple[jax.Array, list[Routing]]:
-        if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-            raise ValueError(f"tokens must be integers [batch, seq], not {jax.typeof(tokens)}")
-        if tokens.shape[1] > self.context:
-            raise ValueError(f"{tokens.shape[1]} tokens exceed the context of {self.context}")
-        positions, lengths, segments = jnp.arange(tokens.shape[1]), None, None
-        if segment_ids is not None:
-            if (ids := jnp.asarray(segment_ids)).shape != tokens.shape:
-                raise ValueError(f"segment_ids must have shape {tokens.shape}, not {ids.shape}")
-            places = positions[None]
-            positions, lengths = Segments(ids).positions()
-            segments = Segments(places - positions)  # Runs that share an id stay apart.
-        x, shared = self.embed(tokens, positions, lengths)
-        x, routings = dropout.at(0)(x), []
-        for i, block in enumerate(self.blocks()):
-            run = functools.partial(block, cache=segments, dropout=dropout.at(1 + i))
-            x, _, *routing = (jax.checkpoint(run) if remat else run)(x, *shared)
-            routings += routing
-        return scaled(x, self.stream_scale), routings
+        return self._forward_whole(jnp.asarray(tokens), segment_ids, dropout, remat).hidden
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to `hidden[..., rows, width]`, giving float32."""
         norm, head = self.head()
-        logits, cap = scaled(head.logits(hidden, norm), self.logit_scale), self.logit_softcap
+        logits = scaled(head.logits(hidden, norm), self.config.logit_scale)
+        cap = self.config.logit_softcap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
     def loss(
@@ -111,7 +122,7 @@ class LanguageModel(nnx.Module):
         dropout: Dropout = NO_DROPOUT,
         remat: bool = False,
     ) -> jax.Array:
-        """The cross-entropy of `labels[batch, seq]`, without storing the logits.
+        """Returns the cross-entropy of `labels[batch, seq]`, without storing the logits.
 
         `labels[i, j]` is the token that should follow `tokens[i, j]`, or -100 to leave it out. The
         options are those of `hidden_states` and `pallas_kernels.linear_cross_entropy`.
@@ -128,50 +139,107 @@ class LanguageModel(nnx.Module):
         remat: bool,
         **terms: Any,
     ) -> tuple[jax.Array, list[Routing]]:
-        """With how each layer of experts has shared out the tokens."""
+        """Returns the loss, and how each layer of experts has shared out the tokens."""
         norm, head = self.head()
-        hidden, routings = self._through_layers(jnp.asarray(tokens), segment_ids, dropout, remat)
-        rows = scaled(norm(hidden), self.logit_scale)
-        return head.loss(rows, jnp.asarray(labels), softcap=self.logit_softcap, **terms), routings
+        result = self._forward_whole(jnp.asarray(tokens), segment_ids, dropout, remat)
+        rows = scaled(norm(result.hidden), self.config.logit_scale)
+        loss = head.loss(rows, jnp.asarray(labels), softcap=self.config.logit_softcap, **terms)
+        return loss, result.routings
 
-    def new_cache(self, pages: int) -> Cache:
-        sizes, dtype = (self.config.kv_heads, self.config.head_dim), self.head()[1].matrix.dtype
-        return [LayerCache.empty(pages, *sizes, self.cache_dtype or dtype) for _ in self.blocks()]
+    def forward(
+        self,
+        x: jax.Array,
+        step: Step,
+        states: States | None = None,
+        taps: Collection[int] = (),
+        tracing: Tracing = "once",
+    ) -> Forward:
+        """Runs the layers on embeddings `x[batch, seq, width]`.
 
-    def step(
+        `taps` names the layers whose outputs are wanted too, counting from 1.
+        """
+        layers = self.decoder_layers()
+        run = _layer_runner(tracing)
+        new_states, tapped, routings = [], [], []
+        pairs = zip(layers, states or [()] * len(layers), strict=True)
+        for number, (layer, state) in enumerate(pairs, 1):
+            x, state, routing = run(layer, x, step.at(number), state)
+            new_states.append(state)
+            if number in taps:
+                tapped.append(scaled(x, self.config.branch_scale))
+            if routing is not None:
+                routings.append(routing)
+        return Forward(scaled(x, self.config.branch_scale), new_states, tapped, routings)
+
+    def make_step(
+        self,
+        positions: jax.Array,
+        layout: AttentionLayout,
+        rope_lengths: ArrayLike | None = None,
+        dropout: Dropout = NO_DROPOUT,
+    ) -> Step:
+        """Returns what `forward` takes. For `rope_lengths`, see `rope.rope_length`."""
+        tables = ((rope, rope.tables(positions, rope_lengths)) for rope in self.config.ropes)
+        return Step(positions, layout, collections.OrderedDict(tables), dropout)
+
+    def new_states(self, pages: int | Mapping[StateSpec, int]) -> States:
+        """Returns an empty cache. `pages` is the size of every pool, or of each."""
+        dtype = self.cache_dtype or self.head()[1].matrix.dtype
+        specs = [layer.mixer.state for layer in self.config.layers]
+        return [s.empty(pages if isinstance(pages, int) else pages[s], dtype) for s in specs]
+
+    def extend(
         self,
         tokens: jax.Array,
         positions: jax.Array,
-        cache: Cache,
-        rows: Rows,
-        horizons: Any = None,
-    ) -> tuple[jax.Array, Cache]:
-        """As `hidden_states`, for tokens that continue the sequences in a cache.
+        states: States,
+        layout: AttentionLayout,
+        rope_lengths: ArrayLike | None = None,
+    ) -> tuple[jax.Array, States]:
+        """Returns the hidden states of tokens that continue cached sequences, and the new cache."""
+        x = self.embed(tokens, positions)
+        result = self.forward(x, self.make_step(positions, layout, rope_lengths), states)
+        return result.hidden, result.states
 
-        Read in order, `tokens[batch, seq]` are the rows' tokens end to end. `horizons` are like
-        `positions`: see `rope.horizon`.
-        """
-
-        @jax.jit  # So that layers which are alike are traced and lowered once.
-        def run(block: Any, x: jax.Array, shared: Any, cache: LayerCache) -> Any:
-            return block(x, *shared, cache=cache, dropout=NO_DROPOUT)[:2]
-
-        (x, shared), new_cache = self.embed(tokens, positions, horizons), []
-        for block, layer_cache in zip(self.blocks(), cache, strict=True):
-            x, layer_cache = run(block, x, shared, layer_cache._replace(rows=rows))
-            new_cache.append(layer_cache)
-        return scaled(x, self.stream_scale), new_cache
-
-    def embed(
-        self, tokens: jax.Array, positions: jax.Array, horizons: Any = None
-    ) -> tuple[jax.Array, tuple[Any, ...]]:
-        """The embedded tokens, and what each block takes after its input, such as RoPE's tables."""
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        """Returns the first layer's input."""
         raise NotImplementedError
 
-    def blocks(self) -> Sequence[Any]:
-        """Modules from `(x, *shared, cache, dropout)` to x, their new cache and any `Routing`."""
+    def decoder_layers(self) -> Sequence[DecoderLayer]:
         raise NotImplementedError
 
     def head(self) -> tuple[Norm, Embedding]:
-        """The final norm, and the table that gives the logits."""
+        """Returns the final norm, and the table that gives the logits."""
         raise NotImplementedError
+
+    def _forward_whole(
+        self, tokens: jax.Array, segment_ids: ArrayLike | None, dropout: Dropout, remat: bool
+    ) -> Forward:
+        """Runs whole sequences, with no cache."""
+        if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise ValueError(f"tokens must be integers [batch, seq], not {jax.typeof(tokens)}")
+        if tokens.shape[1] > self.context:
+            raise ValueError(f"{tokens.shape[1]} tokens exceed the context of {self.context}")
+        positions = jnp.arange(tokens.shape[1])
+        lengths = None
+        layout = WholeLayout()
+        if segment_ids is not None:
+            if (ids := jnp.asarray(segment_ids)).shape != tokens.shape:
+                raise ValueError(f"segment_ids must have shape {tokens.shape}, not {ids.shape}")
+            places = positions[None]
+            positions, lengths = segment_positions(ids)
+            layout = WholeLayout(places - positions)  # Runs that share an id stay apart.
+        x = self.embed(tokens, positions)
+        step = self.make_step(positions, layout, lengths, dropout)
+        return self.forward(dropout.at(0)(x), step, tracing="remat" if remat else "each")
+
+
+def _layer_runner(
+    tracing: Tracing,
+) -> Callable[[DecoderLayer, jax.Array, Step, State], LayerOutput]:
+    def run(layer: DecoderLayer, x: jax.Array, step: Step, state: State) -> LayerOutput:
+        if tracing == "remat":
+            return jax.checkpoint(lambda x: layer(x, step, state))(x)
+        return layer(x, step, state)
+
+    return jax.jit(run) if tracing == "once" else run

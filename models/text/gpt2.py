@@ -1,7 +1,6 @@
-"""GPT-2."""
+"""GPT-2, which has LayerNorms, learned positions, an MLP with no gate, and names of its own."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,102 +10,92 @@ import pallas_kernels as pk
 from models.nn.dropout import Dropout
 from models.nn.layers import Embedding, Init, LayerNorm
 from models.nn.linear import Linear
-from models.text.base import LanguageModel
-from models.text.cache import Past, attend
+from models.nn.mlp import MLPSpec
+from models.nn.split import Split
+from models.text.base import DecoderLayer, LanguageModel, LayerOutput
+from models.text.config import DecoderConfig, LayerSpec
+from models.text.mixers.attention import AttentionSpec
+from models.text.state import State
+from models.text.step import Step
 
 
-@dataclasses.dataclass(frozen=True)
-class GPTConfig:
-    vocabulary: int
-    context: int
-    width: int
-    mlp_width: int
-    heads: int
-    scales: tuple[float, ...]  # Of the attention scores, one for each layer.
-    tied: bool = True
-    eps: float = 1e-5
-    activation: pk.Activation = "gelu"
-    kv_heads: int = 0  # By default `heads`.
-    head_dim: int = 0  # By default `width // heads`.
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
-        object.__setattr__(self, "head_dim", self.head_dim or self.width // self.heads)
+def _linear(width: int, split: Split, init: Init) -> Linear:
+    """Returns a layer from the residual stream to the split axis, or the other way."""
+    sizes = (width, split.size) if split.axis == "outputs" else (split.size, width)
+    return Linear(*sizes, init, bias=True, transposed=False, split=split)
 
 
-def _linear(inputs: int, outputs: int, init: Init) -> Linear:
-    return Linear(inputs, outputs, init, bias=True, transposed=False)
-
-
-def _branch(
+def _start_branch(
     x: jax.Array, norm: LayerNorm, first: Linear
 ) -> tuple[jax.Array, jax.Array, LayerNorm | None]:
-    """A branch's input, its skip connection, and the norm if that is left to the matmul."""
+    """Returns a branch's input, its skip connection, and the norm if the matmul is to apply it."""
     if x.size == x.shape[-1] or first.quantizes(x):
         return x, x, norm
     normalized, skip = pk.layer_norm(x, *norm.fused, keep=True)
     return normalized, skip, None
 
 
-class Attention(nnx.Module):
-    def __init__(self, config: GPTConfig, scale: float, init: Init) -> None:
-        self.config, self.scale = config, scale
-        self.c_attn = _linear(config.width, 3 * config.width, init)
-        self.c_proj = _linear(config.width, config.width, init)
+class GPTAttention(nnx.Module):
+    def __init__(self, spec: AttentionSpec, width: int, init: Init) -> None:
+        self.spec = spec
+        self.c_attn = _linear(width, Split.outputs(*spec.runs), init)
+        self.c_proj = _linear(width, Split.inputs(spec.runs[0]), init)
 
     def __call__(
-        self, x: jax.Array, norm: LayerNorm, cache: Past, dropout: Dropout
-    ) -> tuple[jax.Array, Past]:
-        x, skip, left = _branch(x, norm, self.c_attn)
-        heads, cache = attend(self._project(x, left), cache, dropout.at(0), scale=self.scale)
-        return dropout.at(1).branch(self.c_proj, heads, skip), cache
+        self, x: jax.Array, norm: LayerNorm, step: Step, state: State
+    ) -> tuple[jax.Array, State]:
+        x, skip, pending_norm = _start_branch(x, norm, self.c_attn)
+        q, k, v = self._project(x, pending_norm)
+        heads, state = self.spec.attend((q, k, v), step.at(0), state)
+        return step.dropout.at(1).branch(self.c_proj, heads, skip), state
 
     def _project(self, x: jax.Array, norm: LayerNorm | None) -> tuple[jax.Array, ...]:
-        layer, heads, head_dim = self.c_attn, self.config.heads, self.config.head_dim
-        if layer.splits_cheaply(x):
-            weights, biases = layer.split(*[heads * head_dim] * 3)
-            return pk.qkv_projection(x, weights, head_dim, biases, **layer.fusion(x))
-        return jnp.unstack(layer(x, norm=norm).reshape(*x.shape[:2], 3, heads, head_dim), axis=2)
+        layer = self.c_attn
+        if layer.separates_cheaply(x):
+            weights, biases = layer.separated()
+            return pk.qkv_projection(x, weights, self.spec.head_dim, biases, **layer.fusion(x))
+        shape = *x.shape[:2], 3, self.spec.heads, self.spec.head_dim
+        return jnp.unstack(layer(x, norm=norm).reshape(shape), axis=2)
 
 
-class MLP(nnx.Module):
-    def __init__(self, config: GPTConfig, init: Init) -> None:
-        self.activation = config.activation
-        self.c_fc = _linear(config.width, config.mlp_width, init)
-        self.c_proj = _linear(config.mlp_width, config.width, init)
+class GPTMLP(nnx.Module):
+    def __init__(self, spec: MLPSpec, width: int, init: Init) -> None:
+        self.spec = spec
+        self.c_fc = _linear(width, Split.outputs(spec.hidden), init)
+        self.c_proj = _linear(width, Split.inputs(spec.hidden), init)
 
     def __call__(self, x: jax.Array, norm: LayerNorm, dropout: Dropout) -> jax.Array:
-        x, skip, left = _branch(x, norm, self.c_fc)
-        return dropout.branch(self.c_proj, self.c_fc(x, self.activation, norm=left), skip)
+        x, skip, pending_norm = _start_branch(x, norm, self.c_fc)
+        hidden = self.c_fc(x, self.spec.activation, norm=pending_norm)
+        return dropout.branch(self.c_proj, hidden, skip)
 
 
-class Layer(nnx.Module):
-    def __init__(self, config: GPTConfig, scale: float, init: Init) -> None:
+class GPTLayer(DecoderLayer):
+    def __init__(self, spec: LayerSpec, config: DecoderConfig, init: Init) -> None:
+        assert isinstance(spec.mixer, AttentionSpec) and isinstance(spec.mlp, MLPSpec)
         self.ln_1 = LayerNorm(config.width, config.eps, init)
-        self.attn = Attention(config, scale, init)
+        self.attn = GPTAttention(spec.mixer, config.width, init)
         self.ln_2 = LayerNorm(config.width, config.eps, init)
-        self.mlp = MLP(config, init)
+        self.mlp = GPTMLP(spec.mlp, config.width, init)
 
-    def __call__(self, x: jax.Array, cache: Past, dropout: Dropout) -> tuple[jax.Array, Past]:
-        x, cache = self.attn(x, self.ln_1, cache, dropout)
-        return self.mlp(x, self.ln_2, dropout.at(2)), cache
+    def __call__(self, x: jax.Array, step: Step, state: State) -> LayerOutput:
+        x, state = self.attn(x, self.ln_1, step, state)
+        return LayerOutput(self.mlp(x, self.ln_2, step.dropout.at(2)), state)
 
 
 class GPT(LanguageModel):
-    def __init__(self, config: GPTConfig, init: Init) -> None:
-        self.config, self.context, self.vocabulary = config, config.context, config.vocabulary
+    def __init__(self, config: DecoderConfig, init: Init) -> None:
+        self.config = config
         self.wte = Embedding(config.vocabulary, config.width, init)
-        self.wpe = Embedding(config.context, config.width, init)
-        self.h = nnx.List(Layer(config, scale, init) for scale in config.scales)
+        self.wpe = Embedding(config.context, config.width, init, splits=False)
+        self.h = nnx.List(GPTLayer(spec, config, init) for spec in config.layers)
         self.ln_f = LayerNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
-    def embed(
-        self, tokens: jax.Array, positions: jax.Array, horizons: Any = None
-    ) -> tuple[jax.Array, Any]:
-        return self.wte(tokens) + self.wpe(positions.reshape(-1, tokens.shape[1])), ()
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        return self.wte(tokens) + self.wpe(positions.reshape(-1, tokens.shape[1]))
 
-    def blocks(self) -> Any:
+    def decoder_layers(self) -> Sequence[DecoderLayer]:
         return self.h
 
     def head(self) -> tuple[LayerNorm, Embedding]:

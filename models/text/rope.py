@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import pallas_kernels as pk
 from models.files.json_config import Settings
@@ -17,11 +18,11 @@ ORIGINAL = "original_max_position_embeddings"
 
 @dataclasses.dataclass(frozen=True)
 class RopeConfig:
-    size: int  # Of the part of a head that is rotated.
+    size: int  # How many values of a head are rotated.
     theta: float = 10_000.0
     scaling: tuple[float, ...] = (1.0,)  # One for all frequencies, or one for each.
-    gain: float = 1.0  # Of the rotated values.
-    context: int = 0  # That it is stretched to, if the model's own is shorter.
+    gain: float = 1.0  # Multiplies the rotated values.
+    context: int = 0  # The length that it is stretched to, which may exceed the model's own.
     # Sequences longer than `threshold` get other frequencies, from one of the other two.
     threshold: int | None = None
     long_scaling: tuple[float, ...] | None = None
@@ -29,19 +30,23 @@ class RopeConfig:
 
     @classmethod
     def parse(cls, rope: Settings, size: int, context: int) -> "RopeConfig":
-        """From `rope_parameters`, as transformers 5 saves them."""
+        """Reads `rope_parameters`, as transformers 5 saves them."""
         if size % 2 or not size:
             raise rope.error(f"RoPE needs an even number of values to rotate, not {size}")
         stretch = rope.choice("rope_type", _STRETCHES, rope.get("type", str, "default"))
         plain = cls(size, rope.positive("rope_theta", float))
         return dataclasses.replace(plain, **stretch(plain, rope, context))
 
-    def tables(self, positions: jax.Array, horizons: Any) -> pk.Rope:
-        """A token gets the frequencies for a sequence that reaches it, and at least its horizon."""
+    def tables(self, positions: jax.Array, rope_lengths: ArrayLike | None) -> pk.Rope:
+        """Returns the cosines and sines.
+
+        Where the frequencies depend on a sequence's length, a token gets those for a sequence that
+        ends with it, or for its entry of `rope_lengths` if that is longer.
+        """
         scaling: Any = np.array(self.scaling, np.float32, ndmin=positions.ndim + 1)
         if self.threshold is not None:
-            horizons = positions.max(initial=0) + 1 if horizons is None else horizons
-            lengths = jnp.maximum(positions + 1, horizons)[..., None].astype(jnp.float32)
+            least = positions.max(initial=0) + 1 if rope_lengths is None else rope_lengths
+            lengths = jnp.maximum(positions + 1, least)[..., None].astype(jnp.float32)
             if self.long_scaling:
                 long = np.array(self.long_scaling, np.float32, ndmin=scaling.ndim)
                 scaling = jnp.where(lengths > self.threshold, long, scaling)
@@ -53,12 +58,13 @@ class RopeConfig:
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
 
 
-def horizon(
+def rope_length(
     ropes: Sequence[RopeConfig], context: int, prompt: int, length: int
 ) -> tuple[int, float]:
-    """For a sequence that a prompt has grown into: its horizon, and up to which length that holds.
+    """Returns the least length for which a sequence's frequencies are chosen, and its limit.
 
-    The *horizon* is the least sequence length for which its tokens' frequencies are chosen.
+    The sequence has grown from `prompt` tokens to `length`. Past the limit it needs other
+    frequencies.
 
     As in transformers, LongRoPE recomputes a sequence once it is long. Dynamic RoPE gives a prompt
     the frequencies for its whole length, and each later token those for its own.
@@ -90,7 +96,7 @@ def _llama3(plain: RopeConfig, rope: Settings, context: int) -> _Changes:
 
 
 def _yarn(plain: RopeConfig, rope: Settings, context: int) -> _Changes:
-    """As `_llama3`, but blends by the pairs' indices, and sharpens the softmax."""
+    """Slows the slow pairs as `_llama3` does, but blends by index, and sharpens the softmax."""
     original = rope.positive(ORIGINAL, int, context)
     factor = rope.positive("factor", float, context / original)
 
@@ -104,7 +110,8 @@ def _yarn(plain: RopeConfig, rope: Settings, context: int) -> _Changes:
     slow = pair_that_turns(rope.positive("beta_slow", float, 1))
     if rope.get("truncate", bool, True):
         fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, plain.size - 1)
+    fast = max(fast, 0)
+    slow = min(slow, plain.size - 1)
     blend = np.clip((np.arange(plain.size // 2) - fast) / (slow - fast or 1e-3), 0, 1)
     above, below = (rope.get(key, float, 0) for key in ("mscale", "mscale_all_dim"))
     gain = sharpening(above) / sharpening(below) if above and below else sharpening(1)

@@ -55,5 +55,15 @@ def assert_greedy(folder, prompt, result, margin=1e-4):
     np.testing.assert_allclose(chosen, logits.max(axis=1), atol=margin)
 
 
+def assert_same(ours, theirs):
+    """Compares lists of completions with their log-probabilities, which `==` leaves out."""
+    assert ours == theirs
+    for a, b in zip(ours, theirs, strict=True):
+        assert a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
+        assert a.prompt_logprobs == pytest.approx(b.prompt_logprobs, abs=1e-4)
+        tops = b.top_logprobs and [pytest.approx(top, abs=1e-4) for top in b.top_logprobs]
+        assert a.top_logprobs == tops
+
+
 def ids(count, seed=0):
     return np.random.default_rng(seed).integers(27, size=count).tolist()

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 import models
 import pallas_kernels as pk
 from infer import Request
-from infer.engine import clock
+from infer.engine.loop import clock
 from tests.infer.engines import (  # noqa: F401
     assert_greedy,
+    assert_same,
     exact_arithmetic,
     ids,
     logits_of,
@@ -45,7 +46,7 @@ def launched(engine, monkeypatch):
     counts, pack = [], engine._loop.runner.packer.pack
 
     def record(step, *others):
-        counts.append(sum(span.count for span in step.spans))
+        counts.append(sum(span.size for span in step.spans))
         return pack(step, *others)
 
     monkeypatch.setattr(engine._loop.runner.packer, "pack", record)
@@ -53,7 +54,7 @@ def launched(engine, monkeypatch):
 
 
 def free_pages(engine):
-    return engine._loop.scheduler.allocator.free
+    return PAGES - engine.statistics().cache_pages_used
 
 
 def test_requests_that_need_more_pages_than_there_are(engine, folder, launched):
@@ -98,9 +99,7 @@ def test_each_request_gets_the_tokens_that_it_gets_alone(engine, events):
         if result.finish_reason == "cancelled":
             assert result.token_ids == alone.token_ids[: len(result.token_ids)]
             continue
-        assert result == alone
-        for name in "logprobs", "prompt_logprobs":
-            assert getattr(result, name) == pytest.approx(getattr(alone, name), abs=1e-4)
+        assert_same([result], [alone])
 
 
 def test_a_request_longer_than_the_cache_is_refused_at_once(folder):
@@ -110,7 +109,7 @@ def test_a_request_longer_than_the_cache_is_refused_at_once(folder):
 
 
 def test_a_cache_that_was_not_chosen_ends_the_text_instead(folder, monkeypatch):
-    monkeypatch.setattr("infer.engine.device.capacity._pages_that_fit", lambda *_: 1)
+    monkeypatch.setattr("infer.engine.device.capacity._budget", lambda *_: 1)
     engine = small_engine(folder)
     [result] = engine.generate(ids(60), ignore_eos=True)
     assert (len(result.token_ids), result.finish_reason) == (5, "context")

@@ -9,13 +9,16 @@ import scipy.stats
 
 import pallas_kernels as pk
 from infer import Request, generate
-from infer.engine.scheduler import Limits, Scheduler, Sequence
+from infer.engine.limits import Limits, PoolSize
+from infer.engine.scheduler import Scheduler
+from infer.engine.sequence import Sequence
 from infer.engine.speculation.ngram import Ngrams
 from tests.checkpoints import edit_json
 from tests.infer.engines import (
     CONTEXT,
     LETTERS,
     assert_greedy,
+    assert_same,
     exact_arithmetic,  # noqa: F401
     ids,
     logits_of,
@@ -57,7 +60,8 @@ def engine(request, folder, similar):
 
 
 def counts(engine):
-    return np.array([engine._loop.speculator.accepted, engine._loop.speculator.drafted])
+    statistics = engine.statistics()
+    return np.array([statistics.accepted_tokens, statistics.drafted_tokens])
 
 
 @pytest.mark.sample(2)
@@ -65,8 +69,8 @@ def counts(engine):
     "options",
     [
         {},
-        {"temperature": 0.3, "seed": 1},
-        {"temperature": 0.5, "top_k": 3, "seed": 2},
+        {"temperature": 0.3, "seed": 1, "logprobs": 2, "prompt_logprobs": True},
+        {"temperature": 0.5, "top_k": 3, "seed": 2, "logprobs": 0},
         {"max_new_tokens": 999},
     ],
     ids=str,
@@ -76,10 +80,10 @@ def test_the_same_tokens(engine, plain, options):
     prompts = [ids(length, length) for length in (5, 60, 125, 9, 61)]
     options, before = {"max_new_tokens": 70, "ignore_eos": True} | options, counts(engine)
     for some in prompts[:1], prompts:
-        assert engine.generate(some, **options) == plain.generate(some, **options)
+        assert_same(engine.generate(some, **options), plain.generate(some, **options))
     accepted, drafted = counts(engine) - before
     assert 0 < accepted <= drafted
-    assert engine._loop.scheduler.allocator.free == engine._loop.scheduler.limits.pages
+    assert engine.statistics().cache_pages_used == 0
 
 
 @pytest.mark.slow
@@ -134,8 +138,9 @@ def test_a_text_ends_inside_a_run_of_accepted_tokens(guided, plain):
     limits += [{"stop": whole.text[i : i + 2]} for i in range(3, 9)]
     limits += [{"stop_token_ids": [token]} for token in whole.token_ids[3:9]]
     for limit in limits:
-        own = Request(request.prompt, **request.options | limit)
-        assert engine.generate(own) == plain.generate(own)
+        for logprobs in None, 2:  # With them there are no bursts.
+            own = Request(request.prompt, **request.options | limit, logprobs=logprobs)
+            assert_same(engine.generate(own), plain.generate(own))
     before = counts(engine)
     assert "".join(engine.stream(request)) == whole.text
     assert (counts(engine) - before)[0] > 145  # Three of each step's four rows of logits.
@@ -148,8 +153,8 @@ def test_beside_penalties_and_log_probabilities(guided, plain):
     requests = [scored, Request("abab", repetition_penalty=2), Request("ab", prompt_logprobs=True)]
     before, options = counts(engine), {"max_new_tokens": 40, "ignore_eos": True}
     ours, theirs = (each.generate(requests, **options) for each in (engine, plain))
-    assert ours == theirs and (counts(engine) - before)[0] > 10
-    np.testing.assert_allclose(ours[0].logprobs, theirs[0].logprobs, atol=1e-4)
+    assert_same(ours, theirs)
+    assert ours[0].top_logprobs and ours[2].prompt_logprobs and (counts(engine) - before)[0] > 10
 
 
 def test_it_backs_off_from_wrong_drafts_and_large_batches(guided):
@@ -159,7 +164,7 @@ def test_it_backs_off_from_wrong_drafts_and_large_batches(guided):
     accepted, drafted = counts(engine) - before
     assert accepted == 0 < drafted <= 7 * 7
 
-    scheduler = Scheduler(Limits(99, 4, 99, 16, (64,)))
+    scheduler = Scheduler(Limits((PoolSize(99),), 4, 99, 16, (64,)))
     for rows in range(1, 10):
         scheduler.add(Sequence([rows], 99, 99))
         scheduler.schedule()

@@ -17,6 +17,7 @@ from infer.engine.device.programs import Shape
 from models.nn.experts import stacks
 from models.nn.layers import Init
 from models.nn.linear import linears
+from models.nn.mlp import MLPSpec
 from models.quantization.scheme import Scheme
 from tests.checkpoints import CHECKPOINTS, QUANTIZED, with_tokenizer
 from tests.infer.engines import BUCKETS, exact_arithmetic, ids, small_engine  # noqa: F401
@@ -30,19 +31,24 @@ def few_buckets(monkeypatch):
     monkeypatch.setattr(capacity, "buckets", lambda *_: BUCKETS)
 
 
-def widened(family, kv_heads=4, scheme=None, seed=0, **changes):
+def widened(family, kv_heads=4, scheme=None, seed=0, heads=8):
     """Two layers, with an MLP and a vocabulary that four devices cannot share evenly."""
     small = models.load(CHECKPOINTS / family, "float32")
-    sizes = {"width": 32, "heads": 8, "mlp_width": 200, "vocabulary": VOCABULARY, "context": 64}
+    sizes = {"heads": heads, "kv_heads": kv_heads}
     if family == "gpt2":
-        sizes |= {"kv_heads": 0, "head_dim": 0}
-    else:
-        experts = small.config.experts and dataclasses.replace(small.config.experts, width=104)
-        sizes |= {"kv_heads": kv_heads, "experts": experts, "windows": small.config.windows[-2:]}
-    config, random = (
-        dataclasses.replace(small.config, **sizes | changes),
-        np.random.default_rng(seed),
+        sizes = {"heads": heads, "kv_heads": heads, "head_dim": 32 // heads}
+    layers = tuple(
+        dataclasses.replace(
+            layer,
+            mixer=dataclasses.replace(layer.mixer, **sizes),
+            mlp=dataclasses.replace(layer.mlp, width=200 if type(layer.mlp) is MLPSpec else 104),
+        )
+        for layer in small.config.layers[-2:]
     )
+    config = dataclasses.replace(
+        small.config, width=32, vocabulary=VOCABULARY, context=64, layers=layers
+    )
+    random = np.random.default_rng(seed)
     outline = nnx.eval_shape(lambda: type(small)(config, Init(jnp.float32, nnx.Rngs(0))))
     model = jax.tree.map(lambda w: jnp.asarray(random.normal(0, 0.3, w.shape), w.dtype), outline)
     for name, layer in (linears(model) | stacks(model)).items() if scheme else ():

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infer.engine.options import Options
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState
 from infer.text.tokenizer import Tokenizer
+from tests import tokenizer_cases
 from tests.checkpoints import TEMPLATE, edit_json, with_chat, with_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -25,10 +26,10 @@ def byte_tokenizer():
 
 def transcribe(tokenizer, prompt, ids, stop=()):
     options = Options(max_new_tokens=len(ids), stop=stop)
-    transcript = Transcript(tokenizer, prompt, options, None, 1000, streams=True)
+    state = RequestState(tokenizer, prompt, options, None, 1000, streams=True)
     for token in ids:
-        transcript.push(token, 0)
-    return list(transcript.pieces), transcript.completion
+        state.push(token, 0)
+    return list(state.pieces), state.completion
 
 
 @settings(max_examples=200)
@@ -43,6 +44,17 @@ def test_pieces_join_to_the_text_before_the_stop(text, stop):
 def test_a_character_cut_short_by_the_limit_is_marked():
     tokenizer = byte_tokenizer()
     assert transcribe(tokenizer, [40], tokenizer.encode("a🎉", 9)[:-1])[1].text == "a\ufffd"
+
+
+@pytest.mark.parametrize("name", ["byte-level", "metaspace"])
+def test_stray_bytes_neither_raise_nor_repeat_the_prompt(name):
+    backend = tokenizers.Tokenizer.from_file(str(tokenizer_cases.FOLDER / f"{name}.json"))
+    emoji = backend.encode("🎉", add_special_tokens=False).ids[-4:]
+    word = backend.encode("the", add_special_tokens=False).ids
+    _, completion = transcribe(
+        Tokenizer(backend), word + emoji[:2], [*word, *emoji, emoji[0], *word]
+    )
+    assert completion.text.count("the") == 2 and "🎉" in completion.text
 
 
 def test_the_first_word_keeps_its_space():

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import models
 import pallas_kernels as pk
 from models.checkpoint.read import Checkpoint
-from models.text.cache import Rows
+from models.text.layouts import PagedLayout
 from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json
 from tests.support import assert_parity, full, runs_attention
 
@@ -25,10 +25,12 @@ def expected(folder):
 def prefill_then_decode(model, tokens):
     """The logits of the last two tokens: one from a prefill, one through the cache."""
     batch, last = len(tokens), tokens.shape[1] - 1
-    rows = Rows.of_batch(batch, 64, last, last), Rows.of_batch(batch, 64, last + 1)
-    cache = model.new_cache(batch)
-    before, cache = model.step(tokens[:, :last], jnp.arange(last), cache, rows[0], last + 1)
-    after, _ = model.step(tokens[:, last:], jnp.full(1, last), cache, rows[1])
+    specs = model.config.state_specs
+    prompt = PagedLayout.of_batch(specs, batch, 64, last, last)
+    cache = model.new_states(batch)
+    before, cache = model.extend(tokens[:, :last], jnp.arange(last), cache, prompt, last + 1)
+    decoding = PagedLayout.of_batch(specs, batch, 64, last + 1)
+    after, _ = model.extend(tokens[:, last:], jnp.full(1, last), cache, decoding)
     return model.logits(jnp.concatenate([before[:, -1:], after], axis=1))
 
 

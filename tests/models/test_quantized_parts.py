@@ -54,7 +54,7 @@ def test_activations_are_rounded_from_65_rows_on(scheme, most, name):
 @pytest.mark.parametrize("name", ["gpt2", "qwen3"])
 def test_the_cache_is_fp8(name):
     dense, small = (models.load(CHECKPOINTS / name, "float32", each) for each in (None, "cache"))
-    assert {x.dtype for x in jax.tree.leaves(small.new_cache(1))} == {jnp.dtype("float8_e4m3fn")}
+    assert {x.dtype for x in jax.tree.leaves(small.new_states(1))} == {jnp.dtype("float8_e4m3fn")}
     with pk.use_implementation("xla"):
         ours, exact = (jax.jit(prefill_then_decode)(each, TOKENS[:2]) for each in (small, dense))
     assert 0 < error(jax.tree.leaves(ours)[-1], jax.tree.leaves(exact)[-1]) < 0.1

@@ -1,5 +1,6 @@
 """Chats, tools and JSON. The model is random, so all its order comes from grammars and biases."""
 
+import copy
 import dataclasses
 import json
 
@@ -44,7 +45,7 @@ def ask(server):
 
 def favouring(engine, **biases):
     tags = {"call": "<tool_call>", "end_think": "</think>", "think": "<think>", "eos": "</s>"}
-    return {engine._tokenizer.backend.token_to_id(tags[tag]): x for tag, x in biases.items()}
+    return {engine.tokenizer.backend.token_to_id(tags[tag]): x for tag, x in biases.items()}
 
 
 def test_a_plain_answer_is_the_engines(ask, engine):
@@ -70,7 +71,7 @@ def test_json_by_schema(ask):
 
 
 def test_any_json_object(ask, engine):
-    closing = {engine._tokenizer.backend.token_to_id("}"): 50}
+    closing = {engine.tokenizer.backend.token_to_id("}"): 50}
     [choice] = ask(
         response_format={"type": "json_object"}, logit_bias=closing, reasoning_effort="none"
     )
@@ -131,17 +132,19 @@ def test_several_calls(ask, engine):
 
 
 def served_with(engine, template):
-    tokenizer = dataclasses.replace(engine._tokenizer, template=template)
-    return Served("tiny", dataclasses.replace(engine._intake, tokenizer=tokenizer), {})
+    other = copy.copy(engine)
+    tokenizer = dataclasses.replace(engine.tokenizer, template=template)
+    other._intake = dataclasses.replace(engine._intake, tokenizer=tokenizer)
+    return Served("tiny", other, {})
 
 
 @pytest.mark.parametrize("options", [{"tools": TOOLS, "tool_choice": WEATHER}, {"tools": STRICT}])
 def test_a_call_in_the_style_of_llama(options, engine):
-    token = engine._tokenizer.backend.token_to_id
+    token = engine.tokenizer.backend.token_to_id
     biases = {token("<|python_tag|>"): 50, token("<think>"): -50}
     body = {"messages": HELLO, "logit_bias": biases, **options}
     reply = chat.prepare(served_with(engine, LLAMA), json.dumps(body).encode())
-    [result] = engine._run([reply.choices[0].transcript])
+    [result] = engine.completions([reply.choices[0].state])
     assert result.text.startswith('{"name": "weather", "parameters": {')
     [call] = reply.whole()["choices"][0]["message"]["tool_calls"]
     jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
@@ -155,9 +158,9 @@ def test_tools_in_another_style_are_refused(engine):
 
 def test_json_in_the_final_channel_of_gpt_oss(engine):
     served = served_with(engine, "{# <|channel|>final<|message|> #}<|start|>assistant")
-    biases = {engine._tokenizer.backend.token_to_id("f"): 50}
+    biases = {engine.tokenizer.backend.token_to_id("f"): 50}
     body = {"messages": HELLO, "response_format": FORMAT, "logit_bias": biases}
     reply = chat.prepare(served, json.dumps(body).encode())
-    [result] = engine._run([reply.choices[0].transcript])
+    [result] = engine.completions([reply.choices[0].state])
     assert result.text.startswith("<|channel|>final<|message|>{")
     jsonschema.validate(json.loads(reply.whole()["choices"][0]["message"]["content"]), SCHEMA)

@@ -50,8 +50,8 @@ def test_options_left_out_are_the_checkpoints(complete, engine):
 
 @pytest.mark.parametrize("new", [0, 1])
 def test_echo_scores_the_prompt_and_even_a_closing_eos(new, complete, engine, folder):
-    text, [eos] = "the 東京 price", engine._tokenizer.eos_ids
-    ids = engine._tokenizer.encode(text, 99)
+    text, [eos] = "the 東京 price", engine.tokenizer.eos_ids
+    ids = engine.tokenizer.encode(text, 99)
     reply = complete(text, echo=True, logprobs=2, max_tokens=new, logit_bias={eos: 100})
     [choice], logits = reply.choices, logits_of(folder, ids)
     scores = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))

@@ -44,7 +44,7 @@ def test_a_schema_survives_an_interrupted_step(engine, monkeypatch):
 
 
 def test_the_schema_wins_over_a_bias_and_ends_at_the_limit(engine):
-    banned = dict.fromkeys(range(engine._tokenizer.size), -math.inf)
+    banned = dict.fromkeys(range(engine.tokenizer.size), -math.inf)
     assert engine.chat(HELLO, json_schema={"const": [1]}, logit_bias=banned).text == "[1]"
     stream = engine.stream("a", json_schema=SCHEMA, max_new_tokens=3)
     assert '{"city"'.startswith("".join(stream).replace(" ", ""))

@@ -23,7 +23,7 @@ def test_a_request_under_a_schema_joins_one_that_is_drafted_for(folder, engine):
     drafting = small_engine(folder, cache_tokens=512, speculate=folder)
     options = OPTIONS | {"max_new_tokens": 60, "ignore_eos": True}
     stream = drafting.stream("hello", **options)
-    while not drafting._loop.speculator.accepted:
+    while not drafting.statistics().accepted_tokens:
         next(stream)
     request = Request("a", json_schema=servers.SCHEMA, **options)
     assert drafting.generate(request)[0].token_ids == engine.generate(request)[0].token_ids

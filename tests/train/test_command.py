@@ -36,7 +36,7 @@ def test_it_learns_and_its_model_generates(family, optimizer, rate, tmp_path, ca
 
     # The exported weights give the loss that was logged.
     engine = Engine.load(tmp_path / "run" / "model", "float32")
-    held_out = np.array(engine._tokenizer.backend.encode(TEXT[int(0.9 * len(TEXT)) :]).ids)
+    held_out = np.array(engine.tokenizer.backend.encode(TEXT[int(0.9 * len(TEXT)) :]).ids)
     windows = np.stack(
         [held_out[i : i + 17] for i in np.linspace(0, len(held_out) - 17, 16, dtype=int)]
     )
@@ -63,7 +63,7 @@ def test_fine_tuning_keeps_the_names_the_tokenizer_and_the_best_weights(tmp_path
     before, after = (safetensors.numpy.load_file(f / "model.safetensors") for f in (source, model))
     assert before.keys() == after.keys()
     assert all(0 < np.abs(np.float32(before[name]) - after[name]).max() < 0.01 for name in before)
-    original, tuned = (Engine.load(folder)._tokenizer for folder in (source, model))
+    original, tuned = (Engine.load(folder).tokenizer for folder in (source, model))
     assert dataclasses.replace(tuned, backend=original.backend) == original
 
 

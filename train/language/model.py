@@ -14,12 +14,10 @@ from infer.text.tokenizer import Tokenizer
 from models.checkpoint import read as checkpoint
 from models.checkpoint.lora import has_adapter
 from models.files.json_config import Settings
-from models.nn.layers import MAX_LAYERS, Init
+from models.nn.layers import MAX_LAYERS, Init, Matrix, named
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
 from train.trainer.settings import check_choice, check_range
-
-_BRANCH_ENDS = "c_proj.weight", "o_proj.weight", "down_proj.weight", "down.weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,11 +107,9 @@ class Model:
         model = checkpoint.fresh(
             Settings(config, "model"), Init(jnp.float32, nnx.Rngs(jax.random.key(seed)))
         )
-        for name, weight in checkpoint.named_parameters(model).items():
-            if name.endswith(
-                _BRANCH_ENDS
-            ):  # So that the stream's variance is the same at any depth.
-                weight[...] /= math.sqrt(2 * self.layers)
+        for layer in named(model, Matrix).values():
+            if layer.ends_a_branch:  # This makes the stream's variance the same at any depth.
+                layer.weight[...] /= math.sqrt(2 * self.layers)
         return model, config
 
     def open(

@@ -1,7 +1,6 @@
 """Next-token prediction as a `Task`."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from models.checkpoint.read import named_parameters
 from models.checkpoint.write import write
 from models.files.tensors import checksum
 from models.nn.dropout import NO_DROPOUT, Dropout
-from models.nn.experts import Mixture, Routing
+from models.nn.experts import Mixture, Routing, stacks
 from models.nn.layers import named
 from models.nn.linear import linears
 from models.text.base import LanguageModel
@@ -28,7 +27,6 @@ from train.trainer.settings import Run
 from train.trainer.task import IGNORED, Notes, Task, Weights, outline_of, with_weights
 
 _ADAPTERS = 2**31 - 1  # Their dropout's place, which is no layer's.
-_OUTER = re.compile(r"\b(embed_tokens|wte|wpe|lm_head|router|bias)\b")  # Not hidden matrices.
 
 
 def next_token_task(
@@ -94,9 +92,15 @@ def next_token_task(
         "tokens",
         batches.tokens_per_step,
         batches.tokens_per_step * _flops_per_token(model, context, lora.rank > 0),
-        frozenset(name for name, w in first.items() if w.ndim > 1 and not _OUTER.search(name)),
+        _hidden_matrices(model).intersection(first),
         frozen,
     )
+
+
+def _hidden_matrices(model: LanguageModel) -> frozenset[str]:
+    """Returns the names that the matrices of linear layers, adapters and experts can have."""
+    layers = linears(model) | stacks(model)
+    return frozenset(f"{name}.{each}" for name in layers for each in ("weight", "lora_A", "lora_B"))
 
 
 def _routing_metrics(routings: list[Routing]) -> dict[str, jax.Array]:
@@ -117,11 +121,7 @@ def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
     layers, parameters = linears(model), named_parameters(model)
     own = model.head()[1].matrix.size + sum(y.inputs * y.outputs for y in layers.values())
     for each in named(model, Mixture).values():
-        own += (
-            each.router.weight.size + each.config.chosen * 3 * each.down.inputs * each.down.outputs
-        )
+        own += each.router.weight.size + each.spec.chosen * 3 * each.down.inputs * each.down.outputs
     factors = sum(p.size for name, p in parameters.items() if ".lora_" in name)
-    attended = sum(
-        y.inputs for name, y in layers.items() if name.endswith(("attn.c_proj", "o_proj"))
-    )
-    return (4 if adapts else 6) * own + 6 * factors + 12 * context * attended
+    mixing = sum(layer.mixer.flops_per_token(context) for layer in model.config.layers)
+    return (4 if adapts else 6) * own + 6 * factors + 3 * mixing

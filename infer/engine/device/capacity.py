@@ -1,6 +1,7 @@
 """How much the engine takes on at once on this device, and the buckets that it compiles for."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -8,22 +9,23 @@ from typing import Any
 import jax
 
 from infer.engine.device.programs import Shape
-from infer.engine.scheduler import Limits
+from infer.engine.limits import Limits, PoolSize
 from models.nn.experts import Mixture
 from models.nn.layers import named
 from models.text.base import LanguageModel
-from models.text.cache import PAGE_SIZE, pages_for
+from models.text.state import PAGE_SIZE, StateSpec, pages_for
 
 _SHARE_OF_FREE_MEMORY = 0.85
-_BYTES_WITHOUT_STATISTICS = 2**30  # As on a CPU.
-_BYTES_IN_A_CALL, _LONGEST_BURST = 72 * 10**9, 8  # An H100 reads 72 GB in 24 ms.
+_BYTES_WITHOUT_STATISTICS = 2**30  # A CPU reports no free memory.
+_BYTES_IN_A_CALL = 72 * 10**9  # An H100 reads this in 24 ms.
+_LONGEST_BURST = 8
 _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.
 
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
-    rows: tuple[int, ...]  # Of decoding steps.
-    tokens: tuple[int, ...]  # Of steps with prompts.
+    rows: tuple[int, ...]  # The sizes of decoding steps.
+    tokens: tuple[int, ...]  # The sizes of steps with prompts.
     # With few rows, a call can cost the host longer than a step costs the GPU, and it leaves a gap
     # on the GPU too. So each call then runs a burst of several steps.
     burst_rows: tuple[int, ...] = ()
@@ -53,7 +55,8 @@ class Buckets:
 def buckets(model: LanguageModel, device: Any) -> Buckets:
     if device.platform == "cpu":
         return Buckets((1, 4, 16, 64), (64, 256))
-    tokens, few = (64, 256, 512, 2048), (1, 8, 32)
+    tokens = 64, 256, 512, 2048
+    few = 1, 8, 32
     if (burst := min(_BYTES_IN_A_CALL // _bytes_read(model, 1), _LONGEST_BURST)) < 2:
         return Buckets((*few, 64, 128, 256), tokens)
     bursting = tuple(rows for rows in few if burst * _bytes_read(model, rows) <= _BYTES_IN_A_CALL)
@@ -61,50 +64,95 @@ def buckets(model: LanguageModel, device: Any) -> Buckets:
 
 
 def _bytes_read(model: LanguageModel, rows: int) -> int:
-    """Of the weights, by one device in a step of decoding. Some experts are chosen by no row."""
+    """Returns the bytes of weights that one device reads in a decode step.
 
-    def size(tree: Any) -> int:
-        return sum(x.nbytes for x in jax.tree.leaves(tree))
-
+    The experts that no row is expected to pick are left out.
+    """
     mixtures = named(model, Mixture).values()
-    unread = (
-        size(each) * (1 - each.config.chosen / each.config.count) ** rows for each in mixtures
-    )
-    return (size(model) - int(sum(unread))) // (model.mesh.size if model.mesh else 1)
+    unread = (_bytes(each) * (1 - each.spec.chosen / each.spec.count) ** rows for each in mixtures)
+    return (_bytes(model) - int(sum(unread))) // (model.mesh.size if model.mesh else 1)
 
 
 def limits(
     models: Sequence[LanguageModel], sizes: Buckets, device: Any, cache_tokens: int | None
 ) -> Limits:
-    """For the first model. Any other will have a cache of as many tokens."""
-    model, rows = models[0], sizes.rows[-1]
+    """Returns the limits for the first model. Any other will have a cache of as many tokens.
+
+    The pool whose layers look back furthest holds `cache_tokens`. One with a shorter window holds
+    as many, but no more than all rows can use at once.
+    """
+    check_cache_tokens(cache_tokens)
+    model, *others = models
+    rows = sizes.rows[-1]
+    burst_rows = max(sizes.burst_rows, default=0)
+    result = Limits((), PAGE_SIZE, model.context, rows, sizes.tokens, sizes.burst, burst_rows)
     if cache_tokens is None:
-        wanted = max(
-            rows * pages_for(min(model.context, _TYPICAL_LENGTH)), pages_for(model.context)
-        )
-        pages = min(wanted, _pages_that_fit(models, device))
+        pages = max(rows * pages_for(min(model.context, _TYPICAL_LENGTH)), pages_for(model.context))
     else:
-        check_cache_tokens(cache_tokens)
         pages = pages_for(int(cache_tokens))
-    burst = sizes.burst, max(sizes.burst_rows, default=0)
-    return Limits(pages, PAGE_SIZE, model.context, rows, sizes.tokens, *burst)
+
+    specs = model.config.state_specs
+    widest = max(specs, key=lambda spec: spec.window or math.inf)
+    pools = []
+    for spec in specs:
+        usable = pages
+        if spec.window and spec != widest:
+            usable = rows * (result.window_pages(spec.window) + 1) + pages_for(sizes.tokens[-1])
+        pools.append(PoolSize(min(pages, usable), spec.window, _page_bytes(model, [spec])))
+    if cache_tokens is None:
+        beside = sum(_page_bytes(each, each.config.state_specs) for each in others)
+        pools = _fitted(pools, specs.index(widest), beside, _budget(device), result)
+    return dataclasses.replace(result, pools=tuple(pools))
 
 
-def check_cache_tokens(cache_tokens: Any) -> None:
-    whole = isinstance(cache_tokens, numbers.Integral)
-    if cache_tokens is not None and not (whole and 1 <= cache_tokens <= 2**27):
+def _fitted(
+    wanted: list[PoolSize], widest: int, beside: int, budget: int, limits: Limits
+) -> list[PoolSize]:
+    """Shrinks the pools in proportion until they fit the budget.
+
+    A pool with a window keeps enough for one sequence if it can. Each page of the widest pool
+    costs `beside` more bytes, for a draft model's cache.
+    """
+    costs = [pool.page_bytes + beside * (i == widest) for i, pool in enumerate(wanted)]
+    scale = min(budget / sum(pool.pages * n for pool, n in zip(wanted, costs, strict=True)), 1)
+    if scale == 1:
+        return wanted
+    equal = budget // sum(costs)
+    counts = [max(int(each.pages * scale), min(limits.most_pages(each), equal)) for each in wanted]
+    counts[widest] = 0
+    counts[widest] = int(budget - math.sumprod(counts, costs)) // costs[widest]
+    pairs = zip(wanted, counts, strict=True)
+    return [dataclasses.replace(pool, pages=_rounded(count)) for pool, count in pairs]
+
+
+def _rounded(pages: int) -> int:
+    """Keeps four bits. The size is part of each program, which the compilation cache must find."""
+    shift = max(pages.bit_length() - 4, 0)
+    return max(pages >> shift << shift, 1)
+
+
+def check_cache_tokens(cache_tokens: object) -> None:
+    fits = isinstance(cache_tokens, numbers.Integral) and 1 <= int(cache_tokens) <= 2**27
+    if cache_tokens is not None and not fits:
         raise ValueError(f"cache_tokens must be 1 to {2**27}, not {cache_tokens!r}")
 
 
-def _pages_that_fit(models: Sequence[LanguageModel], device: Any) -> int:
-    page = jax.tree.leaves(jax.eval_shape(lambda: [model.new_cache(1) for model in models]))
-    budget, statistics = _BYTES_WITHOUT_STATISTICS, device.memory_stats() or {}
-    if statistics.get("bytes_limit") and device.platform != "cpu":
-        budget = (statistics["bytes_limit"] - statistics["bytes_in_use"]) * _SHARE_OF_FREE_MEMORY
-    pages = max(int(budget) // sum(x.size * x.dtype.itemsize for x in page), 1)
-    # The size is part of each program, so it is rounded, for the compilation cache to find them.
-    shift = max(pages.bit_length() - 4, 0)
-    return pages >> shift << shift
+def _budget(device: Any) -> int:
+    """Returns the bytes that a cache of the default size may take."""
+    statistics = device.memory_stats() or {}
+    if device.platform == "cpu" or not statistics.get("bytes_limit"):
+        return _BYTES_WITHOUT_STATISTICS
+    return int((statistics["bytes_limit"] - statistics["bytes_in_use"]) * _SHARE_OF_FREE_MEMORY)
+
+
+def _page_bytes(model: LanguageModel, specs: Sequence[StateSpec]) -> int:
+    """Returns the bytes of one page in all layers that declare one of these states."""
+    pages = {spec: int(spec in specs) for spec in model.config.state_specs}
+    return _bytes(jax.eval_shape(lambda: model.new_states(pages)))
+
+
+def _bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _first_from(size: int, sizes: tuple[int, ...]) -> int:

@@ -19,10 +19,11 @@ class _Table:
 
 
 class Compiler:
-    """`lower(key)` gives the program that a key names, and `str(key)` describes it."""
+    """A table of compiled programs. `lower(key)` gives a program, and `str(key)` describes it."""
 
     def __init__(self, lower: Callable[[Any], jax.stages.Lowered], progress: Progress) -> None:
-        self._lower, self._progress = lower, progress
+        self._lower = lower
+        self._progress = progress
         # JAX traces this anew for each state of the settings that change a program, such as
         # `pk.use_implementation`, so each state gets a table of its own.
         self._new_table = jax.jit(lambda: _Table())
@@ -39,7 +40,7 @@ class Compiler:
         return any(key not in self._programs for key in keys)
 
     def compile(self, keys: Iterable[Hashable]) -> None:
-        """Lowering holds the GIL, but compiling does not, so it overlaps the next lowering."""
+        """Compiles the missing programs. That frees the GIL, so it overlaps the next lowering."""
         self.follow_settings()
         if not (missing := [key for key in keys if key not in self._programs]):
             return
@@ -53,6 +54,6 @@ class Compiler:
 
 
 def _compiled(program: jax.stages.Lowered) -> jax.stages.Compiled:
-    """XLA's autotuning takes seconds, which only its own matmuls repay."""
+    """Compiles without XLA's autotuning, which takes seconds, unless XLA has matmuls to run."""
     has_matmuls = "dot_general" in program.as_text()
     return program.compile(None if has_matmuls else {"xla_gpu_autotune_level": 0})

@@ -1,128 +1,187 @@
-"""Writes a scheduled step into the array that its programs read."""
+"""Writes a scheduled step into the buffer that its programs read."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from infer.engine.device.capacity import Buckets
 from infer.engine.device.programs import Batch, Shape
 from infer.engine.device.sampling import SAMPLER_WORDS, Sampler
+from infer.engine.limits import Limits
+from infer.engine.memory import Memory
 from infer.engine.options import Options
-from infer.engine.scheduler import Limits, Sequence, Span, Step
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState
+from infer.engine.scheduler import ScheduledStep, Span
+from infer.engine.sequence import Sequence
+
+
+class FollowUp(NamedTuple):
+    """One of the small programs that follow a step if some row needs it.
+
+    They are no part of the step, because a `cond` would end XLA's CUDA graph and wait for the host
+    at every token.
+    """
+
+    name: Literal["penalties", "sampling", "masks", "log-probabilities"]
+    rows: int = 0
+
+    def __str__(self) -> str:
+        return self.name
+
+    def serves(self, request: RequestState) -> bool:
+        options = request.options
+        return {
+            "penalties": options.penalizes,
+            "sampling": options.penalizes or options.filters,
+            "masks": request.constraint is not None,
+            "log-probabilities": options.logprobs is not None or options.prompt_logprobs,
+        }[self.name]
+
+
+type Program = Shape | FollowUp
+# A row of logits: its sequence, and how many tokens it draws. With 0 it scores a prompt's token.
+type LogitsRow = tuple[Sequence, int]
 
 
 @dataclasses.dataclass
 class Packed:
     shape: Shape
-    words: np.ndarray
-    outputs: list[tuple[Sequence, int]]  # For each row of logits: its drawn tokens; 0 for a label.
-    redraws: bool
-    scores: bool
+    buffer: np.ndarray  # See `Batch`.
+    outputs: list[LogitsRow]
+    redraws: bool  # Whether some row has penalties or filters.
+    has_logprobs: bool
     is_masked: bool  # Whether some row's draw depends on its last token, through a grammar.
-    new_penalties: list[tuple[int, Transcript]]  # By slot.
-    guesses: dict[int, int]  # For each row of logits that follows a drafted token: that token.
+    new_penalties: list[tuple[int, RequestState]]  # Slots that a penalized request has just taken.
+    guesses: dict[int, int]  # Maps each row of logits that follows a drafted token to that token.
+
+    @property
+    def programs(self) -> list[Program]:
+        programs: list[Program] = [self.shape]
+        if self.new_penalties:
+            programs.append(FollowUp("penalties"))
+        if self.redraws or self.is_masked:
+            programs.append(FollowUp("sampling" if self.redraws else "masks", self.shape.rows))
+        if self.has_logprobs:
+            programs.append(FollowUp("log-probabilities", self.shape.rows))
+        return programs
 
 
 class Packer:
-    """Keeps what rarely changes about each slot. The slot after the last is for padding."""
+    """Packs steps, and keeps each slot's options. The slot after the last stands for padding."""
 
     def __init__(self, limits: Limits, buckets: Buckets) -> None:
-        self._buckets, self._unused = buckets, limits.rows
-        self.most_pages = min(-(-limits.context // limits.page_size), limits.pages)
-        self._pages = np.zeros((limits.rows + 1, self.most_pages), np.int32)
+        self.table_widths = tuple(map(limits.most_pages, limits.pools))
+        self._buckets = buckets
+        self._unused = limits.rows
         self._samplers = np.zeros((limits.rows + 1, SAMPLER_WORDS), np.int32)
         self._samplers[-1] = Sampler.pack(Options(), np.zeros(2, np.uint32))
         flags = np.zeros((4, limits.rows + 1), bool)
-        self._filters, self._penalizes, self._scores, self._masked = flags
+        self._filters, self._penalizes, self._has_logprobs, self._masked = flags
 
-    def pack(self, step: Step, transcript_of: Callable[[Sequence], Transcript]) -> Packed:
+    def pack(
+        self, step: ScheduledStep, memory: Memory, requests: Mapping[Sequence, RequestState]
+    ) -> Packed:
         # The longest rows start first, so that attention's last thread blocks are short.
         spans = sorted(step.spans, key=lambda span: -span.start)
-        new_penalties = self._note_changes(spans, transcript_of)
+        rows = len(spans)
+        new_penalties = self._note_admitted(spans, requests)
         columns = [
-            (s.sequence.slot, s.start, s.count, s.sequence.offset, s.sequence.horizon)
+            (s.sequence.slot, s.start, s.size, s.sequence.offset, s.sequence.rope_length)
             for s in spans
         ]
-        slots, starts, counts, offsets, horizons = np.array(columns, np.int32).T
+        slots, starts, sizes, offsets, rope_lengths = np.array(columns, np.int32).T
+        positions = starts - offsets
 
         if step.is_burst:
-            shape = self._buckets.bursting(len(spans), bool(self._filters[slots].any()))
-        elif all(span.count == 1 and span.samples for span in spans):
-            shape = self._buckets.decode(len(spans))
+            shape = self._buckets.bursting(rows, bool(self._filters[slots].any()))
+        elif all(span.size == 1 and span.samples for span in spans):
+            shape = self._buckets.decode(rows)
         else:
-            shape = self._buckets.prefill(int(counts.sum()), len(spans))
-        words = np.zeros(Batch.size(shape, self.most_pages), np.int32)
-        batch, rows = Batch.view(words, shape), len(spans)
-        width = max(len(span.sequence.pages) for span in spans)
-        batch.page_table[:rows, :width] = self._pages[slots, :width]
-        batch.q_lengths[:rows] = counts
-        batch.kv_lengths[:rows] = starts - offsets + (counts if shape.tokens else 1)
-        horizons = horizons.repeat(counts) if shape.tokens else horizons
-        batch.horizons[: len(horizons)] = horizons
+            shape = self._buckets.prefill(int(sizes.sum()), rows)
+        buffer = np.zeros(Batch.size(shape, self.table_widths), np.int32)
+        batch = Batch.view(buffer, shape, self.table_widths)
+        for pool, table in enumerate(batch.tables):
+            skipped = memory.write_table(pool, slots, positions + sizes, table.pages)
+            table.kv_lengths[:rows] = positions - skipped + (sizes if shape.tokens else 1)
+        batch.q_lengths[:rows] = sizes
+        rope_lengths = rope_lengths.repeat(sizes) if shape.tokens else rope_lengths
+        batch.rope_lengths[: len(rope_lengths)] = rope_lengths
+        batch.outputs.labels[:] = -1
         drawing = batch.outputs.slots
         drawing[:] = self._unused
 
         guesses: dict[int, int] = {}
         if shape.tokens:
-            outputs = _pack_prompts(batch, spans, guesses)
+            outputs = self._pack_prompts(batch, spans, guesses)
         else:
-            outputs = [(span.sequence, span.count) for span in spans]
+            outputs = [(span.sequence, span.size) for span in spans]
             batch.tokens[:rows] = [_token(span.sequence, span.start) for span in spans]
-            batch.positions[:rows], batch.outputs.positions[:rows] = starts - offsets, starts + 1
-            drawing[:rows], batch.outputs.labels[:] = slots, -1
+            batch.positions[:rows] = positions
+            batch.outputs.positions[:rows] = starts + 1
+            drawing[:rows] = slots
         batch.outputs.sampler[:] = self._samplers[drawing]
         batch.outputs.penalty_rows[:] = np.where(self._penalizes[drawing], drawing, self._unused)
 
-        is_masked = bool(self._masked[drawing].any())
-        redraws = not step.is_burst and bool((self._filters | self._penalizes)[drawing].any())
-        scores = bool(self._scores[drawing].any() or batch.outputs.labels.max() >= 0)
-        return Packed(shape, words, outputs, redraws, scores, is_masked, new_penalties, guesses)
+        return Packed(
+            shape,
+            buffer,
+            outputs,
+            redraws=not step.is_burst and bool((self._filters | self._penalizes)[drawing].any()),
+            has_logprobs=bool(self._has_logprobs[drawing].any() or batch.outputs.labels.max() >= 0),
+            is_masked=bool(self._masked[drawing].any()),
+            new_penalties=new_penalties,
+            guesses=guesses,
+        )
 
-    def _note_changes(
-        self, spans: list[Span], transcript_of: Callable[[Sequence], Transcript]
-    ) -> list[tuple[int, Transcript]]:
-        new_penalties = []
-        for span in (span for span in spans if span.has_new_pages):
-            slot, pages = span.sequence.slot, span.sequence.pages
+    def _note_admitted(
+        self, spans: list[Span], requests: Mapping[Sequence, RequestState]
+    ) -> list[tuple[int, RequestState]]:
+        """Keeps the options of sequences that are new to their slots. Returns the penalized."""
+        penalized = []
+        for sequence in [span.sequence for span in spans if span.is_admitted]:
+            request = requests[sequence]
+            options = request.options
+            slot = sequence.slot
             assert slot is not None
-            self._pages[slot, : len(pages)] = pages
-            if span.is_admitted:
-                options = (transcript := transcript_of(span.sequence)).options
-                self._samplers[slot] = Sampler.pack(options, transcript.key)
-                self._filters[slot], self._penalizes[slot] = options.filters, options.penalizes
-                self._scores[slot] = options.logprobs is not None
-                self._masked[slot] = transcript.constraint is not None
-                new_penalties += [(slot, transcript)] * options.penalizes
-        return new_penalties
+            self._samplers[slot] = Sampler.pack(options, request.key)
+            self._filters[slot] = options.filters
+            self._penalizes[slot] = options.penalizes
+            self._has_logprobs[slot] = options.logprobs is not None
+            self._masked[slot] = request.constraint is not None
+            if options.penalizes:
+                penalized.append((slot, request))
+        return penalized
 
-
-def _pack_prompts(
-    batch: Batch, spans: list[Span], guesses: dict[int, int]
-) -> list[tuple[Sequence, int]]:
-    first, outputs, columns = 0, list[tuple[Sequence, int]](), []
-    tokens, positions = list[int](), list[int]()
-    unused = int(batch.outputs.slots[0])
-    for sequence, start, count, scores, samples, *_, draft in spans:
-        end, shift = start + count - len(draft), first - start
-        tokens += [*sequence.tokens[start : end - 1], _token(sequence, end - 1), *draft]
-        positions += range(start - sequence.offset, start + count - sequence.offset)
-        for position in scores:
-            columns.append((position + shift, position + 1, unused, sequence.tokens[position + 1]))
-            outputs.append((sequence, 0))
-        guesses |= enumerate(draft, len(outputs) + 1)
-        for drawn in range(end, end + samples + len(draft)):
-            columns.append((drawn - 1 + shift, drawn, sequence.slot, -1))  # type: ignore[arg-type]
-            outputs.append((sequence, 1))
-        first += count
-    batch.tokens[:first], batch.positions[:first] = tokens, positions
-    target = batch.outputs
-    target.labels[:] = -1
-    vectors = target.picks, target.positions, target.slots, target.labels
-    for vector, values in zip(vectors, zip(*columns, strict=True), strict=False):
-        vector[: len(values)] = values
-    return outputs
+    def _pack_prompts(
+        self, batch: Batch, spans: list[Span], guesses: dict[int, int]
+    ) -> list[LogitsRow]:
+        """Lays the spans' tokens end to end, and fills in `guesses`."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        outputs: list[LogitsRow] = []
+        columns: list[tuple[int, int, int | None, int]] = []
+        for sequence, start, size, scored, samples, _, draft in spans:
+            end = start + size - len(draft)
+            shift = len(tokens) - start  # Turns a position into an index on the flat axis.
+            tokens += [*sequence.tokens[start : end - 1], _token(sequence, end - 1), *draft]
+            positions += range(start - sequence.offset, start + size - sequence.offset)
+            for position in scored:
+                label = sequence.tokens[position + 1]
+                columns.append((position + shift, position + 1, self._unused, label))
+                outputs.append((sequence, 0))
+            guesses |= enumerate(draft, len(outputs) + 1)
+            for drawn in range(end, end + samples + len(draft)):
+                columns.append((drawn - 1 + shift, drawn, sequence.slot, -1))
+                outputs.append((sequence, 1))
+        batch.tokens[: len(tokens)] = tokens
+        batch.positions[: len(tokens)] = positions
+        target = batch.outputs
+        vectors = target.picks, target.positions, target.slots, target.labels
+        for vector, values in zip(vectors, zip(*columns, strict=True), strict=False):
+            vector[: len(values)] = values
+        return outputs
 
 
 def _token(sequence: Sequence, position: int) -> int:

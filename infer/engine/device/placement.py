@@ -11,7 +11,7 @@ from models.nn.layers import TENSOR_AXIS
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """The weights and the cache are shares, end to end. Every device has all of the rest."""
+    """Each device has its share of the weights and the cache, and all of every other array."""
 
     shares: jax.sharding.Sharding
     mesh: jax.sharding.Mesh | None
@@ -30,12 +30,12 @@ class Placement:
         return jax.ShapeDtypeStruct((rows, *share.shape[1:]), share.dtype, sharding=self.shares)
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For `programs.step`, of whose arrays only the weights and the cache are split."""
+        """Wraps `programs.step`, of whose arrays only the weights and the cache are split."""
         share, whole = jax.P(TENSOR_AXIS), jax.P()
         return self._on_each(function, (share, share, whole, whole), (share, whole, whole, whole))
 
     def repeated(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For a program of whole arrays, which every device then runs alike."""
+        """Wraps a program of whole arrays, which every device then runs alike."""
         return self._on_each(function, jax.P(), jax.P())
 
     def _on_each(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:

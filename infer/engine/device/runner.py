@@ -1,39 +1,59 @@
 """Holds the weights and the cache on the device, and launches the programs on them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from infer.engine.device import capacity, programs
 from infer.engine.device.compiler import Compiler, Progress
-from infer.engine.device.packing import Packed, Packer
+from infer.engine.device.packing import FollowUp, Packed, Packer, Program
 from infer.engine.device.placement import Placement
-from infer.engine.device.programs import Batch, Penalties, Shape
-from infer.engine.device.sampling import Scores, mask_words
+from infer.engine.device.programs import Array, Batch, Penalties, Shape
+from infer.engine.device.sampling import mask_words
 from infer.engine.device.weights import check_interchangeable
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState, StepLogprobs
 from models.nn.linear import linears
 from models.parallel.split import split
 from models.text.base import LanguageModel
+from models.text.state import States
 from pallas_kernels import lowering_cache
 
-
-class _Extra(NamedTuple):
-    """Names one of the small programs that follow a step."""
-
-    name: str
-    rows: int = 0
-
-    def __str__(self) -> str:
-        return self.name
-
-
-_SET_PENALTIES = _Extra("penalties")
 _SLOW_ON_A_CPU = "warning: on a CPU, quantized weights save memory but run several times slower"
+
+
+class Launched(NamedTuple):
+    """What a step leaves on the device for the programs that follow it."""
+
+    tokens: jax.Array  # [steps, rows]
+    logits: jax.Array | None  # A burst keeps none.
+
+
+class Results(NamedTuple):
+    tokens: Array  # [steps, rows]
+    logprobs: StepLogprobs | None
+
+
+class FollowUpError(Exception):
+    """A program that only some requests need has failed."""
+
+    def __init__(self, program: FollowUp, cause: Exception) -> None:
+        super().__init__(f"the program for {program} failed: {cause}")
+        self.program = program
+        self.cause = cause
+
+
+class _Call(NamedTuple):
+    """A program before it is lowered."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]  # Arrays, or their shapes.
+    donated: tuple[int, ...] = ()  # The operands that it overwrites.
 
 
 class Runner:
@@ -51,80 +71,74 @@ class Runner:
         leaves, self._structure = jax.tree.flatten(model)
         self._weights = jax.device_put(leaves)
         self._placement = Placement(self._weights[0].sharding, model.mesh)
-        self._device = self._placement.first_device
-        self._vocabulary, self._buckets = vocabulary, resize(capacity.buckets(model, self._device))
-        self.limits = capacity.limits([model, *beside], self._buckets, self._device, cache_tokens)
+        device = self._placement.first_device
+        self._vocabulary = vocabulary
+        self._logits_width = model.vocabulary
+        self._buckets = resize(capacity.buckets(model, device))
+        self.ropes = model.config.ropes
+        self.limits = capacity.limits([model, *beside], self._buckets, device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)
         self.compiler = Compiler(self._lower, progress)
-        self._logits_width, self.ropes = model.vocabulary, model.ropes
-        share = jax.eval_shape(lambda: model.new_cache(self.limits.pages))
+        pools = zip(model.config.state_specs, self.limits.pools, strict=True)
+        share = jax.eval_shape(lambda: model.new_states({spec: p.pages for spec, p in pools}))
         self._cache_types = jax.tree.map(self._placement.end_to_end, share)
-        packed = any(layer.is_quantized for layer in linears(model).values())
-        self.warning = _SLOW_ON_A_CPU if packed and self._device.platform == "cpu" else None
-        self._open_masks: dict[int, jax.Array] = {}  # By rows.
+        is_quantized = any(layer.is_quantized for layer in linears(model).values())
+        self.warning = _SLOW_ON_A_CPU if is_quantized and device.platform == "cpu" else None
+        self._open_masks: dict[int, jax.Array] = {}  # By the number of rows.
         self.forget()
 
     def forget(self) -> None:
-        """Drops the state on the device, which an interrupted call may have taken with it."""
-        self._cache: Any = None
+        """Drops the state on the device."""
+        self._cache: States | None = None
         self._penalties: Penalties | None = None
-        self._last: Any = np.zeros(self.limits.rows, np.int32)
+        self._last: Array = np.zeros(self.limits.rows, np.int32)  # Each slot's latest token.
 
-    def programs_for(self, packed: Packed) -> list[Hashable]:
-        rows = packed.shape.rows
-        return [
-            packed.shape,
-            *[_SET_PENALTIES] * bool(packed.new_penalties),
-            *[_Extra("sampling", rows)] * packed.redraws,
-            *[_Extra("masks", rows)] * (packed.is_masked and not packed.redraws),
-            *[_Extra("log-probabilities", rows)] * packed.scores,
-        ]
-
-    def all_programs(self) -> list[Hashable]:
+    def warm_up(self) -> None:
+        """Compiles every program, and allocates the cache."""
         shapes = self._buckets.shapes()
         rows = sorted({shape.rows for shape in shapes if shape.steps == 1})
-        extras = (
-            _Extra(name, n) for name in ("sampling", "masks", "log-probabilities") for n in rows
-        )
-        return [*shapes, *extras, _SET_PENALTIES]
+        follow_ups = [
+            FollowUp(name, n) for name in ("sampling", "masks", "log-probabilities") for n in rows
+        ]
+        self.compiler.compile([*shapes, *follow_ups, FollowUp("penalties")])
+        self._allocate()
 
-    def allocate(self) -> None:
-        """The cache takes its memory only when it is first needed."""
-        if self._cache is None:
-            zeros = functools.partial(jax.numpy.zeros_like, device=self._placement.shares)
-            self._cache = jax.tree.map(zeros, self._cache_types)
+    def compile(self, wanted: Iterable[Program]) -> None:
+        for program in wanted:
+            with _blaming(program):
+                self.compiler.compile([program])
 
-    def launch(self, packed: Packed) -> tuple[jax.Array, jax.Array]:
-        """Starts a step whose programs are compiled. Returns what `finish` takes."""
-        self.allocate()
+    def launch(self, packed: Packed) -> Launched:
+        """Starts a step whose programs are compiled."""
+        self._allocate()
         self._cache, self._last, tokens, logits = self.compiler[packed.shape](
-            self._weights, self._cache, self._last, packed.words
+            self._weights, self._cache, self._last, packed.buffer
         )
-        return tokens, logits
+        return Launched(tokens, logits)
 
-    def finish(
-        self, packed: Packed, tokens: jax.Array, logits: jax.Array, *, masks: Any = None
-    ) -> tuple[jax.Array, Scores | None]:
-        """Starts the programs that follow a step. Returns its tokens and log-probabilities."""
-        rows, compiled, scores = packed.shape.rows, self.compiler, None
-        outputs = packed.words[: programs.outputs_size(rows)]
-        if self._penalties is None and (packed.redraws or packed.new_penalties):
-            none = self._no_penalties(self.limits.rows + 1)
-            self._penalties = jax.device_put(none, self._placement.whole)
-        for slot, transcript in packed.new_penalties:
-            row = self._penalties_of(transcript)
-            self._penalties = compiled[_SET_PENALTIES](self._penalties, np.int32(slot), row)
+    def finish(self, packed: Packed, launched: Launched, masks: Array | None = None) -> Results:
+        """Starts the programs that follow a step."""
+        tokens, logits = launched
+        rows = packed.shape.rows
+        outputs = packed.buffer[: programs.outputs_size(rows)]
+        logprobs = None
+        for slot, request in packed.new_penalties:
+            with _blaming(program := FollowUp("penalties")):
+                operands = self._penalty_tables(), np.int32(slot), self._penalties_of(request)
+                self._penalties = self.compiler[program](*operands)
         if packed.redraws:
-            redraw = compiled[_Extra("sampling", rows)]
-            masks = self._open_mask(rows) if masks is None else masks
-            self._penalties, self._last, tokens = redraw(
-                self._penalties, self._last, logits, outputs, masks
-            )
+            with _blaming(program := FollowUp("sampling", rows)):
+                masks = self._open_mask(rows) if masks is None else masks
+                self._penalties, self._last, tokens = self.compiler[program](
+                    self._penalty_tables(), self._last, logits, outputs, masks
+                )
         elif masks is not None:
-            self._last, tokens = compiled[_Extra("masks", rows)](self._last, logits, outputs, masks)
-        if packed.scores:
-            scores = compiled[_Extra("log-probabilities", rows)](logits, tokens, outputs)
-        return tokens, scores
+            with _blaming(program := FollowUp("masks", rows)):
+                self._last, tokens = self.compiler[program](self._last, logits, outputs, masks)
+        if packed.has_logprobs:
+            with _blaming(program := FollowUp("log-probabilities", rows)):
+                logprobs = self.compiler[program](logits, tokens, outputs)
+        return Results(tokens, logprobs)
 
     def checked_weights(self, model: LanguageModel) -> list[jax.Array]:
         model = split(model, self._placement.mesh)
@@ -134,71 +148,99 @@ class Runner:
     def set_weights(self, weights: list[jax.Array]) -> None:
         self._weights = weights
 
-    def explain(self, prompt_length: int) -> dict[str, list[Any]]:
-        """The records of `pk.explain` for one such prompt, and for decoding after it."""
-        buckets, records = self._buckets, {}
+    def explain(self, prompt_length: int) -> dict[str, list[pk.Choice]]:
+        """Returns the records of `pk.explain` for one such prompt, and for decoding after it."""
+        buckets = self._buckets
+        prefill = buckets.prefill(min(prompt_length, buckets.tokens[-1]), 1)
         decode = buckets.bursting(1, False) if buckets.burst_rows else buckets.decode(1)
-        for shape in buckets.prefill(min(prompt_length, buckets.tokens[-1]), 1), decode:
-            function, _, operands = self._program(shape)
+        records = {}
+        for shape in prefill, decode:
+            call = self._step(shape)
             with pk.explain() as records[str(shape)]:
-                jax.eval_shape(function, *operands)
+                jax.eval_shape(call.function, *call.operands)
         return records
 
-    def _lower(self, key: Shape | _Extra) -> jax.stages.Lowered:
-        function, donated, operands = self._program(key)
+    def _allocate(self) -> None:
+        """Gives the cache its memory, when it is first needed."""
+        if self._cache is None:
+            zeros = functools.partial(jax.numpy.zeros_like, device=self._placement.shares)
+            self._cache = jax.tree.map(zeros, self._cache_types)
+
+    def _lower(self, program: Program) -> jax.stages.Lowered:
+        if isinstance(program, Shape):
+            function, operands, donated = self._step(program)
+        else:
+            function, operands, donated = self._follow_up(program)
+            function = self._placement.repeated(function)
         with lowering_cache.enabled(True):
             return jax.jit(function, donate_argnums=donated).lower(*operands)
 
-    def _program(self, key: Shape | _Extra) -> tuple[Callable[..., Any], tuple[int, ...], Any]:
-        """The function, the operands that it overwrites, and all its operands."""
-        function, donated, operands = self._one_devices_program(key)
-        place = self._placement.step if isinstance(key, Shape) else self._placement.repeated
-        return place(function), donated, operands
+    def _step(self, shape: Shape) -> _Call:
+        widths = self.packer.table_widths
 
-    def _one_devices_program(self, key: Shape | _Extra) -> tuple[Any, tuple[int, ...], Any]:
-        def array(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.whole)
+        def step(weights: list[jax.Array], *operands: Any) -> Any:
+            model = jax.tree.unflatten(self._structure, weights)
+            return programs.step(shape, widths, self._vocabulary, model, *operands)
 
+        last = self._array(self.limits.rows)
+        buffer = self._array(Batch.size(shape, widths))
+        operands = self._weights, self._cache_types, last, buffer
+        return _Call(self._placement.step(step), operands, donated=(1, 2))
+
+    def _follow_up(self, program: FollowUp) -> _Call:
         def penalties(*rows: int) -> Penalties:
-            return Penalties(
-                *(array(*rows, self._vocabulary, dtype=t) for t in ("int32", "float32"))
-            )
+            shape = *rows, self._vocabulary
+            return Penalties(self._array(*shape), self._array(*shape, dtype=np.float32))
 
-        def step(weights: Any, *operands: Any) -> Any:
-            assert isinstance(key, Shape)
-            return programs.step(
-                key, self._vocabulary, jax.tree.unflatten(self._structure, weights), *operands
-            )
+        last = self._array(self.limits.rows)
+        tables = penalties(self.limits.rows + 1)
+        logits = self._array(program.rows, self._logits_width, dtype=np.float32)
+        outputs = self._array(programs.outputs_size(program.rows))
+        masks = self._array(program.rows, mask_words(self._vocabulary))
+        match program.name:
+            case "masks":
+                redraw = functools.partial(programs.redraw_masked, self._vocabulary)
+                return _Call(redraw, (last, logits, outputs, masks), donated=(0,))
+            case "sampling":
+                operands = tables, last, logits, outputs, masks
+                return _Call(programs.redraw, operands, donated=(0, 1))
+            case "log-probabilities":
+                return _Call(programs.logprobs, (logits, self._array(1, program.rows), outputs))
+        return _Call(programs.set_penalties, (tables, self._array(), penalties()), donated=(0,))
 
-        last, tables = array(self.limits.rows), penalties(self.limits.rows + 1)
-        if isinstance(key, Shape):
-            words = array(Batch.size(key, self.packer.most_pages))
-            return step, (1, 2), (self._weights, self._cache_types, last, words)
-        logits = array(key.rows, self._logits_width, dtype=np.float32)
-        words = array(programs.outputs_size(key.rows))
-        masks = array(key.rows, mask_words(self._vocabulary))
-        if key.name == "masks":
-            redraw = functools.partial(programs.redraw_masked, self._vocabulary)
-            return redraw, (0,), (last, logits, words, masks)
-        if key.name == "sampling":
-            return programs.redraw, (0, 1), (tables, last, logits, words, masks)
-        if key.name == "log-probabilities":
-            return programs.score, (), (logits, array(1, key.rows), words)
-        return programs.set_penalties, (0,), (tables, array(), penalties())
+    def _array(self, *shape: int, dtype: DTypeLike = np.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.whole)
 
     def _open_mask(self, rows: int) -> jax.Array:
+        """Returns masks that allow every token."""
         if rows not in self._open_masks:
             ones = np.full((rows, mask_words(self._vocabulary)), -1, np.int32)
             self._open_masks[rows] = jax.device_put(ones, self._placement.whole)
         return self._open_masks[rows]
 
+    def _penalty_tables(self) -> Penalties:
+        if self._penalties is None:
+            zeros = self._no_penalties(self.limits.rows + 1)
+            self._penalties = jax.device_put(zeros, self._placement.whole)
+        return self._penalties
+
     def _no_penalties(self, *rows: int) -> Penalties:
         return Penalties(*(np.zeros((*rows, self._vocabulary), t) for t in (np.int32, np.float32)))
 
-    def _penalties_of(self, transcript: Transcript) -> Penalties:
+    def _penalties_of(self, request: RequestState) -> Penalties:
         seen, bias = row = self._no_penalties()
-        seen[[token for token in transcript.prompt if token < len(seen)]] = 1
-        np.add.at(seen, transcript.ids, 2)
-        for token, value in transcript.options.biases.items():
+        seen[[token for token in request.prompt if token < len(seen)]] = 1
+        np.add.at(seen, request.token_ids, 2)
+        for token, value in request.options.biases.items():
             bias[token] = value
         return row
+
+
+@contextlib.contextmanager
+def _blaming(program: Program) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(program, FollowUp):
+            raise FollowUpError(program, error) from error
+        raise

@@ -10,6 +10,7 @@ from jax import lax
 
 import pallas_kernels as pk
 from infer.engine.options import COLDEST, MOST_LOGPROBS, Options
+from infer.engine.request_state import StepLogprobs
 
 _BLOCK = 128  # Tokens that `_likeliest` looks at together.
 
@@ -28,7 +29,7 @@ class Sampler(NamedTuple):
 
     @staticmethod
     def pack(options: Options, key: np.ndarray) -> np.ndarray:
-        """One row of that matrix."""
+        """Returns one row of that matrix."""
         warm = options.temperature > COLDEST
         top_k = min(options.top_k, 2**30) or np.inf
         filters = (top_k, options.top_p, options.min_p) if warm else (np.inf, 1, 0)
@@ -42,20 +43,25 @@ class Sampler(NamedTuple):
         return cls(keys, *jnp.unstack(lax.bitcast_convert_type(words[:, 2:], jnp.float32), axis=1))
 
     def draw(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
-        """By the temperature alone, with the Gumbel-max trick. At 0 this is the argmax."""
+        """Draws by the temperature alone, with the Gumbel-max trick. At 0 this is the argmax."""
         noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))
         scores = logits + self.temperature[:, None] * noise(self._keys(positions))
         return scores.argmax(axis=1).astype(jnp.int32)
 
     def draw_filtered(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
-        """With the same random numbers as `draw`, so a row's token is the same from either."""
+        """Draws with the filters. It uses the random numbers of `draw`, so the two agree."""
         settings = self.temperature, self.top_k, self.top_p
         drawn = pk.sample(logits, self._keys(positions), *settings, min_p=self.min_p)
         return jnp.where(self.temperature > COLDEST, drawn, logits.argmax(axis=1).astype(jnp.int32))
 
     def penalized(self, logits: jax.Array, seen: jax.Array, bias: jax.Array) -> jax.Array:
-        """`seen` is twice the times that a token was generated, plus one if the prompt has it."""
-        logits, factor, times = logits + bias, self.repetition_penalty[:, None], seen // 2
+        """Applies the bias and the penalties.
+
+        `seen` is twice the times that a token was generated, plus one if the prompt has it.
+        """
+        logits += bias
+        factor = self.repetition_penalty[:, None]
+        times = seen // 2
         logits = jnp.where(
             seen > 0, jnp.where(logits > 0, logits / factor, logits * factor), logits
         )
@@ -63,7 +69,7 @@ class Sampler(NamedTuple):
         return logits - self.frequency_penalty[:, None] * times.astype(jnp.float32)
 
     def _keys(self, positions: jax.Array) -> jax.Array:
-        """A token's random numbers depend on its sequence's key and its position alone."""
+        """Returns each token's key, which depends on its sequence's key and its position alone."""
         keys = jax.random.wrap_key_data(jnp.asarray(self.keys), impl="threefry2x32")
         return jax.vmap(jax.random.fold_in)(keys, positions)
 
@@ -72,7 +78,7 @@ SAMPLER_WORDS = len(Sampler._fields) + 1
 
 
 def mask_words(vocabulary: int) -> int:
-    """A mask has a bit for each id, and one for the EOS that stands in if the model has none."""
+    """Returns the 32-bit words of a mask: a bit for each id, and one for a stand-in EOS."""
     return vocabulary // 32 + 1
 
 
@@ -83,24 +89,18 @@ def masked(logits: jax.Array, masks: jax.Array) -> jax.Array:
     return jnp.where(allowed, jnp.maximum(logits, jnp.finfo(logits.dtype).min), -jnp.inf)
 
 
-class Scores(NamedTuple):
-    """Log-probabilities, before temperature and penalties."""
-
-    chosen: Any  # [rows]
-    top: Any  # [rows, MOST_LOGPROBS], from the likeliest down.
-    top_ids: Any
-
-    @classmethod
-    def of(cls, logits: jax.Array, tokens: jax.Array) -> "Scores":
-        total = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-        top, ids = _likeliest(logits)
-        return cls(
-            (jnp.take_along_axis(logits, tokens[:, None], 1) - total)[:, 0], top - total, ids
-        )
+def logprobs_of(logits: jax.Array, tokens: jax.Array) -> StepLogprobs:
+    total = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    top, ids = _likeliest(logits)
+    chosen = (jnp.take_along_axis(logits, tokens[:, None], 1) - total)[:, 0]
+    return StepLogprobs(chosen, top - total, ids)
 
 
 def _likeliest(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The top k lie in the k blocks with the largest maxima, which spares a sort of the rest."""
+    """Returns the largest logits and their ids.
+
+    The top k lie in the k blocks with the largest maxima, which spares a sort of the rest.
+    """
     rows, count = logits.shape
     padded = jnp.pad(logits, ((0, 0), (0, -count % _BLOCK)), constant_values=-jnp.inf)
     blocks = padded.reshape(rows, -1, _BLOCK)
@@ -111,10 +111,10 @@ def _likeliest(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def sequence_key(seed: int | None, prompt: list[int], repeat: int) -> np.ndarray:
-    """With a seed, a prompt draws the same numbers in any batch, and each repeat of it others."""
+    """Returns a key. With a seed it is the same in any batch, and differs for each repeat."""
     if seed is None:
         return np.frombuffer(os.urandom(8), np.uint32)
-    # As `SeedSequence(seed, spawn_key=(repeat, *prompt))`, which takes 1 ms for a long prompt.
+    # This equals `SeedSequence(seed, spawn_key=(repeat, *prompt))`, which is slow for long prompts.
     seed_words = int(seed).to_bytes(4 * max(-(-int(seed).bit_length() // 32), 4), "little")
     words = np.frombuffer(seed_words, "<u4"), np.array([repeat, *prompt], np.uint32)
     return np.random.SeedSequence(np.concatenate(words)).generate_state(2)

@@ -1,5 +1,6 @@
 """Checks that new weights suit the programs that were compiled for the old."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,9 +12,7 @@ from models.text.base import LanguageModel
 def check_interchangeable(model: LanguageModel, ours: LanguageModel) -> None:
     if type(model) is not type(ours):
         raise TypeError(f"the model must be a {type(ours).__name__}, not {type(model).__name__}")
-    for name, value in vars(ours.config).items():
-        if (other := getattr(model.config, name)) != value:
-            raise ValueError(f"the model's {name} is {other}, and the engine's is {value}")
+    _check_equal("config", model.config, ours.config)
     new, old = (_described(each) for each in (model, ours))
     for name in old | new:
         if new.get(name) != old.get(name):
@@ -21,6 +20,20 @@ def check_interchangeable(model: LanguageModel, ours: LanguageModel) -> None:
             raise ValueError(f"the model's {name} is {given}, and the engine's is {wanted}")
     if _schemes(model) != _schemes(ours):
         raise ValueError("the model is quantized or adapted otherwise than the engine's")
+
+
+def _check_equal(name: str, given: Any, wanted: Any) -> None:
+    """Raises an error that names the innermost field in which two configs differ."""
+    if given == wanted:
+        return
+    if dataclasses.is_dataclass(wanted) and type(given) is type(wanted):
+        for field, value in vars(wanted).items():
+            _check_equal(f"{name}.{field}", getattr(given, field), value)
+    elif isinstance(wanted, tuple) and isinstance(given, tuple):
+        _check_equal(f"number of {name}", len(given), len(wanted))
+        for index, pair in enumerate(zip(given, wanted, strict=True)):
+            _check_equal(f"{name}[{index}]", *pair)
+    raise ValueError(f"the model's {name} is {given}, and the engine's is {wanted}")
 
 
 def _described(model: LanguageModel) -> dict[str, str]:

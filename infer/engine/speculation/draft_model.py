@@ -6,14 +6,24 @@ costs no time while speculation has backed off.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 
 from infer.engine.device.capacity import Buckets
 from infer.engine.device.runner import Runner
-from infer.engine.scheduler import Drafts, Scheduler, Sequence
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState
+from infer.engine.scheduler import Drafts, Scheduler
+from infer.engine.sequence import Sequence
+from infer.engine.speculation.drafter import Compile
+
+
+class _Copy(NamedTuple):
+    """The draft model's side of one of the engine's sequences."""
+
+    sequence: Sequence  # It holds only tokens that the larger model has checked.
+    guesses: list[int]  # The last draft.
 
 
 class DraftModel:
@@ -21,60 +31,60 @@ class DraftModel:
     guesses_unread_tokens = False
 
     def __init__(self, runner: Runner) -> None:
-        self.runners, self._runner = (runner,), runner
+        self.runners: tuple[Runner, ...] = (runner,)
+        self._runner = runner
         self.forget()
 
     @classmethod
     def resized(cls, buckets: Buckets) -> Buckets:
-        """A burst is at most a whole draft."""
+        """Returns buckets in which a burst is at most a whole draft."""
         return dataclasses.replace(buckets, burst=min(buckets.burst, cls.longest))
 
     def forget(self) -> None:
         self._scheduler = Scheduler(self._runner.limits)
-        # Its own sequence for each of the engine's, and the tokens that it last drafted there.
-        self._own: dict[Sequence, tuple[Sequence, list[int]]] = {}
+        self._copies: dict[Sequence, _Copy] = {}
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self._own:
-            self._scheduler.remove(self._own.pop(sequence)[0])
+        if sequence in self._copies:
+            self._scheduler.remove(self._copies.pop(sequence).sequence)
 
     def can_draft(self, sequence: Sequence) -> bool:
         limits = self._runner.limits
-        return sequence.length + self.longest < min(limits.context, limits.pages * limits.page_size)
+        return sequence.length + self.longest < min(limits.context, limits.longest)
 
     def draft(
-        self,
-        transcripts: Mapping[Sequence, Transcript],
-        count: int,
-        compile_for: Callable[[Runner, list[Hashable]], None],
+        self, requests: Mapping[Sequence, RequestState], count: int, compile_for: Compile
     ) -> Drafts:
-        for idle in self._own.keys() - transcripts.keys():
+        for idle in self._copies.keys() - requests.keys():
             self.remove(idle)  # Its full pages stay in the prefix cache.
-        asked = {self._caught_up(each, count): each for each in transcripts}
-        runner, launched = self._runner, []
+        own_requests = {self._caught_up(each, count): requests[each] for each in requests}
+        runner = self._runner
+        launched = []
         while (step := self._scheduler.schedule()).spans:  # Each feeds the next on the device.
-            packed = runner.packer.pack(step, lambda own: transcripts[asked[own]])
-            packed.scores = False
-            compile_for(runner, runner.programs_for(packed))
-            launched.append((packed.outputs, runner.finish(packed, *runner.launch(packed))[0]))
+            packed = runner.packer.pack(step, self._scheduler.memory, own_requests)
+            packed.has_logprobs = False
+            compile_for(runner, packed.programs)
+            launched.append((packed.outputs, runner.finish(packed, runner.launch(packed)).tokens))
+        guesses = dict(self._copies.values())
         for outputs, tokens in launched:
             for (own, drawn), column in zip(outputs, jax.device_get(tokens).T, strict=False):
-                self._own[asked[own]][1].extend(column[:drawn].tolist())
-        drafts = {each: tuple(self._own[each][1]) for each in transcripts}
+                guesses[own].extend(column[:drawn].tolist())
+        drafts = {each: tuple(self._copies[each].guesses) for each in requests}
         return {each: draft for each, draft in drafts.items() if min(draft, default=-1) >= 0}
 
     def _caught_up(self, sequence: Sequence, count: int) -> Sequence:
-        """Its own sequence holds only checked tokens, and keeps the keys of the right guesses."""
-        if sequence not in self._own:
-            self._own[sequence] = Sequence([], 0, 0, horizon=sequence.horizon), []
-            self._scheduler.add(self._own[sequence][0])
-        own, guesses = self._own[sequence]
-        news = sequence.tokens[len(own.tokens) :]
-        wrong = (i for i, (a, b) in enumerate(zip(guesses, news, strict=False)) if a != b)
+        """Returns its own sequence, with the new tokens. It keeps the keys of the right guesses."""
+        if sequence not in self._copies:
+            own = Sequence([], 0, 0, rope_length=sequence.rope_length)
+            self._copies[sequence] = _Copy(own, [])
+            self._scheduler.add(own)
+        own, guesses = self._copies[sequence]
+        new_tokens = sequence.tokens[len(own.tokens) :]
+        wrong = (i for i, (a, b) in enumerate(zip(guesses, new_tokens, strict=False)) if a != b)
         valid = len(own.tokens) + next(wrong, len(guesses))
         own.computed = min(own.computed, valid, len(sequence.tokens) - 1)
-        own.tokens += news
+        own.tokens += new_tokens
         own.length = len(own.tokens)
-        own.end = own.scores_from = own.length + count
+        own.end = own.logits_from = own.length + count
         guesses.clear()
         return own

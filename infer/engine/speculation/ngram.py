@@ -1,13 +1,15 @@
 """Drafts from a sequence's own tokens: what followed its ending the last time that it occurred."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from infer.engine.device.runner import Runner
-from infer.engine.scheduler import Drafts, Sequence
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState
+from infer.engine.scheduler import Drafts
+from infer.engine.sequence import Sequence
+from infer.engine.speculation.drafter import Compile
 
-_SIZES = 8, 3  # Of the endings that are looked up, in this order.
+_SIZES = 8, 3  # The lengths of the endings that are looked up, in this order.
 _LENGTHS = (24, 63), (8, 31), (0, 7)  # After a match of this many tokens, a draft has that many.
 _AFTER_A_BURST = 12  # The shortest match that is checked while a burst is unread.
 
@@ -18,7 +20,7 @@ class _Index:
         self._indexed = 0
 
     def continuation(self, tokens: list[int]) -> int | None:
-        """Where the tokens go on after an earlier copy of their ending."""
+        """Returns the position after an earlier copy of the tokens' ending."""
         for size in _SIZES:
             for end in range(max(self._indexed, size), len(tokens)):
                 self._ends[tuple(tokens[end - size : end])] = end
@@ -41,18 +43,19 @@ class Ngrams:
         self._indices.pop(sequence, None)
 
     def can_draft(self, sequence: Sequence) -> bool:
-        """A draft must guess an unread burst too, and a check stops the bursts for a while."""
-        start, unread = self._start(sequence), sequence.length - len(sequence.tokens)
+        """Asks for a longer match during a burst, which the draft must guess and would stop."""
+        start = self._start(sequence)
+        unread = sequence.length - len(sequence.tokens)
         return start is not None and (
             unread <= 1 or _matched(sequence.tokens, start) >= _AFTER_A_BURST
         )
 
     def draft(
-        self, transcripts: Mapping[Sequence, Transcript], count: int, _: Callable[..., None]
+        self, requests: Mapping[Sequence, RequestState], count: int, compile_for: Compile
     ) -> Drafts:
-        """Unread tokens are taken to follow the copy, and a copy that reaches the end to repeat."""
+        """Copies what followed the match, past any unread tokens. A copy that runs out repeats."""
         drafts = {}
-        for each in transcripts:
+        for each in requests:
             if (start := self._start(each)) is not None:
                 unread = each.length - len(each.tokens)
                 matched = _matched(each.tokens, start) + unread
@@ -68,6 +71,6 @@ class Ngrams:
 
 
 def _matched(tokens: list[int], start: int) -> int:
-    """How many tokens before `start` equal the last ones, as far as that matters."""
+    """Returns how many tokens before `start` equal the last ones, as far as that matters."""
     most = min(start, _LENGTHS[0][0])
     return next((i for i in range(most) if tokens[start - 1 - i] != tokens[-1 - i]), most)

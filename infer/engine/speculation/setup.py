@@ -1,4 +1,4 @@
-"""From the `speculate` that a user gives to the engine's runner and its speculator."""
+"""Makes the engine's runner and its speculator, from the `speculate` that a user gives."""
 
 from typing import Literal
 
@@ -56,7 +56,7 @@ def runner_and_speculator(
     second = Runner(
         speculate,
         vocabulary,
-        runner.limits.pages * runner.limits.page_size,
+        max(pool.pages for pool in runner.limits.pools) * runner.limits.page_size,
         progress,
         lambda buckets: DraftModel.resized(with_small_steps(buckets)),
     )

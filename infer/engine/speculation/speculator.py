@@ -1,17 +1,17 @@
 """Decides which sequences get a draft, and backs off where drafts do not pay."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from infer.engine.scheduler import Drafts, Scheduler, Sequence
-from infer.engine.speculation.draft_model import DraftModel
-from infer.engine.speculation.ngram import Ngrams
-from infer.engine.transcript import Transcript
+from infer.engine.request_state import RequestState
+from infer.engine.scheduler import Drafts, Scheduler
+from infer.engine.sequence import Sequence
+from infer.engine.speculation.drafter import Compile, Drafter
 
 # The sizes of the steps that check drafts. Larger ones are no longer bound by reading the weights.
 STEP_TOKENS = 8, 32, 64
 _MOST_ROWS = 8
-_MOST_GAIN = 7  # So that one long draft excuses few bad ones.
+_MOST_GAIN = 7  # One long draft then excuses only a few bad ones.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 512  # Tokens.
 
 
@@ -26,17 +26,19 @@ class _Record:
     def note(self, gain: float, length: int) -> None:
         self.gain += (min(gain, _MOST_GAIN) - self.gain) / 4
         if self.gain < 1:
-            self.gain, self.resumes_at = 1, length + self.pause
+            self.gain = 1
+            self.resumes_at = length + self.pause
             self.pause = min(2 * self.pause, _LONGEST_PAUSE)
         elif self.gain > 2:
             self.pause = _SHORTEST_PAUSE
 
 
 class Speculator:
-    def __init__(self, drafter: Ngrams | DraftModel, burst: int) -> None:
+    def __init__(self, drafter: Drafter, burst: int) -> None:
         """A check takes a whole call, so it costs more where a call can run a `burst` of steps."""
         self._break_even = max(burst / 2, 1)  # Accepted tokens that repay a check.
-        self.drafter, self._records = drafter, dict[Sequence, _Record]()
+        self._records: dict[Sequence, _Record] = {}
+        self.drafter = drafter
         self.drafted = self.accepted = 0  # Tokens, since it was made.
 
     def forget(self) -> None:
@@ -48,7 +50,7 @@ class Speculator:
         self.drafter.remove(sequence)
 
     def candidates(self, scheduler: Scheduler) -> list[Sequence]:
-        """Judged by the tokens that have been read, so asking never waits for the device."""
+        """Returns the sequences that may get a draft, without waiting for the device."""
         if scheduler.waiting or len(scheduler.running) > _MOST_ROWS:
             return []
         return [
@@ -61,13 +63,10 @@ class Speculator:
         ]
 
     def drafts(
-        self,
-        scheduler: Scheduler,
-        transcripts: Mapping[Sequence, Transcript],
-        compile_for: Callable[..., None],
+        self, scheduler: Scheduler, requests: Mapping[Sequence, RequestState], compile_for: Compile
     ) -> Drafts:
-        """All tokens must have been read, unless the drafter `guesses_unread_tokens`."""
-        if not (chosen := {each: transcripts[each] for each in self.candidates(scheduler)}):
+        """Returns drafts. All tokens must be read, unless the drafter `guesses_unread_tokens`."""
+        if not (chosen := {each: requests[each] for each in self.candidates(scheduler)}):
             return {}
         room = (STEP_TOKENS[-1] - len(scheduler.running)) // len(chosen)
         return self.drafter.draft(chosen, min(self.drafter.longest, room), compile_for)
@@ -77,9 +76,9 @@ class Speculator:
         counts: dict[Sequence, int] = {}
         for sequence, is_accepted in checks:
             counts[sequence] = counts.get(sequence, 0) + is_accepted
-            self.drafted, self.accepted = self.drafted + 1, self.accepted + is_accepted
+            self.drafted += 1
+            self.accepted += is_accepted
         for sequence, count in counts.items():
             if sequence.slot is not None:  # It is still running.
-                self._records.setdefault(sequence, _Record()).note(
-                    count / self._break_even, sequence.length
-                )
+                record = self._records.setdefault(sequence, _Record())
+                record.note(count / self._break_even, sequence.length)

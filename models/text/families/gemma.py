@@ -1,12 +1,15 @@
 """Gemma 2 and Gemma 3: a norm at both ends of each branch, and a window in most layers."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from models.files.json_config import Settings
 from models.nn.layers import ACTIVATIONS
-from models.text.families.family import Family, biases, decoder, layers, optional, windows
-from models.text.llama_config import LlamaConfig
+from models.text.config import DecoderConfig
+from models.text.families import keys
+from models.text.families.family import Family
+from models.text.mixers.attention import AttentionSpec
 
 _DEFAULTS = {
     "hidden_size": 2304,
@@ -25,52 +28,59 @@ _RENAMES = {
 }
 
 
-def _gemma(settings: Settings, period: int, rope: Settings | None, **changes: Any) -> LlamaConfig:
-    return decoder(
+def _attention(settings: Settings, rope: Settings | None = None, **changes: Any) -> AttentionSpec:
+    scale = settings.positive("query_pre_attn_scalar", float, 256) ** -0.5
+    return keys.attention(settings, rope, scale=scale, **keys.attention_biases(settings), **changes)
+
+
+def _windows(settings: Settings, period: int) -> list[int | None]:
+    return keys.windows(settings, ((i + 1) % period > 0 for i in keys.layers(settings)))
+
+
+def _gemma(settings: Settings, mixers: list[AttentionSpec]) -> DecoderConfig:
+    activation = settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+    return keys.decoder(
         settings,
-        rope,
-        **biases(settings),
-        windows=windows(settings, ((i + 1) % period > 0 for i in layers(settings))),
-        activation=settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
-        post_norms=True,
-        attention_scale=settings.positive("query_pre_attn_scalar", float, 256) ** -0.5,
+        mixers,
+        keys.mlp(settings, activation),
+        norms="both",
         embedding_scale=settings.positive("hidden_size", int) ** 0.5,
-        logit_softcap=optional(settings, "final_logit_softcapping", float),
-        **changes,
+        logit_softcap=keys.optional(settings, "final_logit_softcapping", float),
     )
 
 
-def _gemma2(settings: Settings) -> LlamaConfig:
-    return _gemma(
-        settings, 2, None, attention_softcap=optional(settings, "attn_logit_softcapping", float)
-    )
+def _gemma2(settings: Settings) -> DecoderConfig:
+    mixer = _attention(settings, softcap=keys.optional(settings, "attn_logit_softcapping", float))
+    return _gemma(settings, keys.with_windows(mixer, _windows(settings, 2)))
 
 
-def _gemma3(settings: Settings) -> LlamaConfig:
-    def with_rope(kind: str, theta: float, scaling: Any) -> LlamaConfig:
+def _gemma3(settings: Settings) -> DecoderConfig:
+    """Layers with a window have a RoPE of their own."""
+
+    def attention(kind: str, theta: float, scaling: Mapping[str, Any]) -> AttentionSpec:
         own = settings.section("rope_parameters").section(kind)
         rope = Settings({"rope_theta": theta, **own.values, **scaling}, own.source)
-        period = settings.positive("sliding_window_pattern", int, 6)
-        return _gemma(settings, period, rope, qk_norm="head")
+        return _attention(settings, rope, qk_norm="head")
 
-    local = with_rope("sliding_attention", settings.get("rope_local_base_freq", float, 1e4), {})
+    local = attention("sliding_attention", settings.get("rope_local_base_freq", float, 1e4), {})
     scaling = settings.section("rope_scaling").values
-    config = with_rope("full_attention", settings.get("rope_theta", float, 1e6), scaling)
-    return dataclasses.replace(config, local_rope=local.rope)
+    full = attention("full_attention", settings.get("rope_theta", float, 1e6), scaling)
+    windows = _windows(settings, settings.positive("sliding_window_pattern", int, 6))
+    return _gemma(settings, [dataclasses.replace(local, window=n) if n else full for n in windows])
 
 
 def _text_part(settings: Settings) -> Settings:
-    """Of a checkpoint that also reads images."""
+    """Returns the language model's config, from that of a checkpoint that may also read images."""
     if settings.get("model_type", str).lower() != "gemma3":
         return settings
-    keys = (
+    shared = (
         "bos_token_id",
         "eos_token_id",
         "pad_token_id",
         "quantization_config",
         "tie_word_embeddings",
     )
-    outer = {key: settings.values[key] for key in keys if settings.values.get(key) is not None}
+    outer = {key: settings.values[key] for key in shared if settings.values.get(key) is not None}
     kind = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
     return Settings({**settings.section("text_config").values, **outer, **kind}, settings.source)
 

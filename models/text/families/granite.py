@@ -1,25 +1,31 @@
 """Granite: Llama with four multipliers, and perhaps experts."""
 
-import dataclasses
-
 from models.files.json_config import Settings
-from models.text.families.family import Family, biases, decoder, experts
-from models.text.llama_config import LlamaConfig
+from models.nn.experts import ExpertsSpec
+from models.nn.mlp import MLPSpec
+from models.text.config import DecoderConfig
+from models.text.families import keys
+from models.text.families.family import Family
 
 
-def _granite(settings: Settings) -> LlamaConfig:
-    return decoder(
+def _with_multipliers(settings: Settings, mlp: MLPSpec | ExpertsSpec) -> DecoderConfig:
+    scale = settings.positive("attention_multiplier", float, 1)
+    return keys.decoder(
         settings,
-        **biases(settings, mlp=True),
-        attention_scale=settings.positive("attention_multiplier", float, 1),
+        keys.attention(settings, scale=scale, **keys.attention_biases(settings)),
+        mlp,
         embedding_scale=settings.positive("embedding_multiplier", float, 1),
         branch_scale=settings.positive("residual_multiplier", float, 1),
         logit_scale=1 / settings.positive("logits_scaling", float, 1),
     )
 
 
-def _granite_moe(settings: Settings) -> LlamaConfig:
-    return dataclasses.replace(_granite(settings), experts=experts(settings))
+def _granite(settings: Settings) -> DecoderConfig:
+    return _with_multipliers(settings, keys.mlp(settings, bias=keys.mlp_bias(settings)))
+
+
+def _granite_moe(settings: Settings) -> DecoderConfig:
+    return _with_multipliers(settings, keys.experts(settings))
 
 
 GRANITE = Family(_granite, {"max_position_embeddings": 2048})

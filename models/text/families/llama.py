@@ -1,31 +1,26 @@
 """Llama; Mistral, which has a window; and Mixtral, which has experts."""
 
 from models.files.json_config import Settings
-from models.text.families.family import (
-    Family,
-    biases,
-    decoder,
-    experts,
-    layers,
-    optional,
-    rope_settings,
-    windows,
-)
-from models.text.llama_config import LlamaConfig
+from models.text.config import DecoderConfig
+from models.text.families import keys
+from models.text.families.family import Family
 
 
-def _llama(settings: Settings) -> LlamaConfig:
-    return decoder(settings, **biases(settings, mlp=True))
+def _llama(settings: Settings) -> DecoderConfig:
+    mixer = keys.attention(settings, **keys.attention_biases(settings))
+    return keys.decoder(settings, mixer, keys.mlp(settings, bias=keys.mlp_bias(settings)))
 
 
-def _mistral(settings: Settings) -> LlamaConfig:
-    return decoder(settings, windows=windows(settings, (True for _ in layers(settings))))
+def _mistral(settings: Settings) -> DecoderConfig:
+    windows = keys.windows(settings, (True for _ in keys.layers(settings)))
+    mixers = keys.with_windows(keys.attention(settings), windows)
+    return keys.decoder(settings, mixers, keys.mlp(settings))
 
 
-def _mixtral(settings: Settings) -> LlamaConfig:
-    window, rope = optional(settings, "sliding_window", int), rope_settings(settings, 1e6)
-    every = (window,) * len(layers(settings))
-    return decoder(settings, rope, windows=every, experts=experts(settings))
+def _mixtral(settings: Settings) -> DecoderConfig:
+    window = keys.optional(settings, "sliding_window", int)
+    mixer = keys.attention(settings, keys.rope_settings(settings, 1e6), window=window)
+    return keys.decoder(settings, mixer, keys.experts(settings))
 
 
 LLAMA = Family(_llama, {"max_position_embeddings": 2048})

@@ -1,12 +1,14 @@
 """OLMo-2: its norms end the branches, and its QK-norm covers all of a token's heads."""
 
 from models.files.json_config import Settings
-from models.text.families.family import Family, biases, decoder
-from models.text.llama_config import LlamaConfig
+from models.text.config import DecoderConfig
+from models.text.families import keys
+from models.text.families.family import Family
 
 
-def _olmo2(settings: Settings) -> LlamaConfig:
-    return decoder(settings, **biases(settings), pre_norms=False, post_norms=True, qk_norm="token")
+def _olmo2(settings: Settings) -> DecoderConfig:
+    mixer = keys.attention(settings, qk_norm="token", **keys.attention_biases(settings))
+    return keys.decoder(settings, mixer, keys.mlp(settings), norms="after")
 
 
 OLMO2 = Family(

@@ -1,19 +1,20 @@
 """Decoding with Llama-3.1-8B's shapes, from a bfloat16 folder that `Engine.load` quantizes."""
 
+import dataclasses
 import functools
 import tempfile
 from pathlib import Path
 
 import jax
 
-import models
 import pallas_kernels as pk
 from benchmarks import random_llama
-from benchmarks.end_to_end import generation
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
+from benchmarks.inference import generation
 from benchmarks.random_llama import LLAMA_8B
 from infer import Engine
+from models.loading import load_with_folders
 
 _SCHEMES = "int4", "int4+head", "int8", "fp8"
 CASES = {f"generate_quant Llama-3.1-8B {scheme}": scheme for scheme in _SCHEMES}
@@ -34,14 +35,16 @@ def run(name: str) -> Result:
 def _measurements() -> dict[str | None, tuple[float, int]]:
     with tempfile.TemporaryDirectory() as folder:
         write = functools.partial(in_fresh_process, random_llama.write)
-        in_fresh_process(_check, write(random_llama.shortened(LLAMA_8B, 1), Path(folder) / "short"))
+        in_fresh_process(
+            _check, write(dataclasses.replace(LLAMA_8B, layers=1), Path(folder) / "short")
+        )
         whole = write(LLAMA_8B, Path(folder) / "whole")
         return {each: in_fresh_process(_measure, whole, each) for each in (*CASES.values(), None)}
 
 
 def _check(folder: Path) -> None:
     for scheme in CASES.values():
-        generation.check(models.load(folder, "bfloat16", scheme))
+        generation.check(load_with_folders(folder, "bfloat16", scheme)[0])
 
 
 def _measure(folder: Path, scheme: str | None) -> tuple[float, int]:

@@ -19,8 +19,8 @@ from benchmarks.random_llama import LLAMA_8B, LLAMA_70B
 from infer.engine.device import programs
 from infer.engine.device.programs import Batch, Shape
 from infer.engine.speculation.speculator import STEP_TOKENS
-from models.text.cache import pages_for
-from models.text.llama_config import LlamaConfig
+from models.text.state import pages_for
+from pallas_kernels.presets import Sizes
 
 _KEYS, _CHECKED, _ROUNDS, _CALLS = 1024, 5, 5, 20
 _PAGES = pages_for(_KEYS)
@@ -43,42 +43,45 @@ def cases() -> dict[str, Callable[[], Result]]:
     return {name: functools.partial(run, name) for name, run in runs.items()}
 
 
-def _measure(config: LlamaConfig, *counts: int) -> list[float]:
+def _measure(sizes: Sizes, *counts: int) -> list[float]:
     with pk.use_implementation("pallas"):
-        return milliseconds(config, [prepared(config, count) for count in counts])
+        return milliseconds(sizes, [prepared(sizes, count) for count in counts])
 
 
-def prepared(config: LlamaConfig, tokens: int) -> tuple[Any, np.ndarray]:
-    """The program and the inputs of a step that gives logits for a request's last `tokens`."""
+def prepared(sizes: Sizes, tokens: int) -> tuple[Any, np.ndarray]:
+    """Returns the program and buffer of a step that gives logits for a request's last `tokens`."""
     shape = Shape(1) if tokens == 1 else Shape(STEP_TOKENS[0], STEP_TOKENS[0])
-    batch = Batch.view(words := np.zeros(Batch.size(shape, _PAGES), np.int32), shape)
-    batch.page_table[0], batch.kv_lengths[0], batch.q_lengths[0] = range(_PAGES), _KEYS, tokens
+    buffer = np.zeros(Batch.size(shape, [_PAGES]), np.int32)
+    batch = Batch.view(buffer, shape, [_PAGES])
+    batch.tables[0].pages[0] = range(_PAGES)
+    batch.tables[0].kv_lengths[0] = _KEYS
+    batch.q_lengths[0] = tokens
     batch.tokens[:tokens] = batch.outputs.picks[:tokens] = range(tokens)
     batch.positions[:tokens] = range(_KEYS - tokens, _KEYS)
-    outline = nnx.eval_shape(lambda: random_llama.build(config))
+    outline = nnx.eval_shape(lambda: random_llama.build(sizes))
     leaves, structure = jax.tree.flatten(outline)
 
-    def step(leaves: Any, cache: Any, words: jax.Array) -> Any:
+    def step(leaves: Any, cache: Any, buffer: jax.Array) -> Any:
         model = jax.tree.unflatten(structure, leaves)
         cache, _, tokens, _ = programs.step(
-            shape, config.vocabulary, model, cache, words[:1], words
+            shape, [_PAGES], sizes.vocabulary, model, cache, buffer[:1], buffer
         )
         return cache, tokens
 
-    cache = jax.eval_shape(lambda: outline.new_cache(_PAGES))
-    return jax.jit(step, donate_argnums=1).lower(leaves, cache, words).compile(), words
+    cache = jax.eval_shape(lambda: outline.new_states(_PAGES))
+    return jax.jit(step, donate_argnums=1).lower(leaves, cache, buffer).compile(), buffer
 
 
-def milliseconds(config: LlamaConfig, steps: list[tuple[Any, np.ndarray]]) -> list[float]:
+def milliseconds(sizes: Sizes, steps: list[tuple[Any, np.ndarray]]) -> list[float]:
     """By the wall clock, in turns. The first round is dropped."""
-    model = random_llama.build(config)
-    leaves, cache = jax.tree.leaves(model), model.new_cache(_PAGES)
+    model = random_llama.build(sizes)
+    leaves, cache = jax.tree.leaves(model), model.new_states(_PAGES)
 
-    def timed(program: Any, words: np.ndarray) -> float:
+    def timed(program: Any, buffer: np.ndarray) -> float:
         nonlocal cache
         start = time.perf_counter()
         for _ in range(_CALLS):
-            cache, tokens = program(leaves, cache, words)
+            cache, tokens = program(leaves, cache, buffer)
         tokens.block_until_ready()
         return (time.perf_counter() - start) / _CALLS * 1000
 

@@ -19,8 +19,9 @@ from benchmarks.peers import xla_llama
 from benchmarks.random_llama import LLAMA_1B, LLAMA_8B
 from infer import Engine
 from models.text.base import LanguageModel
-from models.text.cache import Rows, pages_for
-from models.text.llama_config import LlamaConfig
+from models.text.layouts import PagedLayout
+from models.text.state import pages_for
+from pallas_kernels.presets import MODELS, Sizes
 from pallas_kernels.testing import check_parity
 
 _RUNS = 3
@@ -31,7 +32,7 @@ _RANDOM = np.random.default_rng(0)
 class Job:
     """Each row starts with a prompt, and fills the cache."""
 
-    config: LlamaConfig
+    sizes: Sizes
     batch: int = 1
     prompt: int = 64
     cache: int = 1024
@@ -42,7 +43,7 @@ class Job:
 
     def tokens_per_second(self, engine: Engine, **options: Any) -> float:
         """The prompts are new each time, so that none is found in the cache."""
-        prompts = _RANDOM.integers(self.config.vocabulary, size=(self.batch, self.prompt)).tolist()
+        prompts = _RANDOM.integers(self.sizes.vocabulary, size=(self.batch, self.prompt)).tolist()
         if self.only_prompt:
             return (
                 self.prompt / engine.generate(prompts, max_new_tokens=1)[0].seconds_to_first_token
@@ -74,15 +75,15 @@ def cases() -> dict[str, Callable[[], Result]]:
 
 
 def check(model: LanguageModel, job: Job = _SMALL) -> None:
-    """A prompt and a step, for up to two of the rows."""
+    """Checks the parity of a prompt and a step, for up to two of the rows."""
 
     def prefill_and_step(model: LanguageModel, tokens: jax.Array) -> jax.Array:
         batch, length = tokens.shape
-        cache = model.new_cache(batch * pages_for(job.cache))
-        rows = Rows.of_batch(batch, job.cache, length, length)
-        _, cache = model.step(tokens, jnp.arange(length), cache, rows)
-        rows = Rows.of_batch(batch, job.cache, length + 1)
-        return model.logits(model.step(tokens[:, :1], jnp.full(1, length), cache, rows)[0])
+        layout = functools.partial(PagedLayout.of_batch, model.config.state_specs, batch, job.cache)
+        cache = model.new_states(batch * pages_for(job.cache))
+        _, cache = model.extend(tokens, jnp.arange(length), cache, layout(length, length))
+        hidden, _ = model.extend(tokens[:, :1], jnp.full(1, length), cache, layout(length + 1))
+        return model.logits(hidden)
 
     tokens = jnp.arange(min(job.batch, 2) * job.prompt).reshape(-1, job.prompt)
     check_parity(prefill_and_step, model, tokens)
@@ -104,21 +105,21 @@ def _decoding(job: Job, name: str) -> Result:
     rates = _rates(job)
     ours, peers = rates["ours"], {n: rate for n, rate in rates.items() if n.startswith("XLA")}
     moved, ratio = _bytes_per_token(job) * ours, ours / next(iter(peers.values()))
-    flops = _sizes(job.config)[0] * ours  # Two for each weight of two bytes.
+    flops = _sizes(job.sizes)[0] * ours  # Two for each weight of two bytes.
     rate = f"{moved / 1e12:.2f} TB/s"
     return Result(name, "tokens/s", ours, peers | torch_peer(job), ratio, rate, flops, moved)
 
 
 def _beside_llama(preset: str, name: str) -> Result:
     """The memory bandwidth that another family's decoding reaches, beside our Llama's."""
-    job = Job(random_llama.config_of(preset))
+    job = Job(MODELS[preset])
     ours, llama = (_bytes_per_token(each) * _rates(each)["ours"] / 1e9 for each in (job, _LARGE))
     rate = f"{_rates(job)['ours']:.0f} tokens/s"
     return Result(name, "GB/s", ours, {"our Llama-3.1-8B": llama}, ours / llama, rate)
 
 
 def _bytes_per_token(job: Job) -> float:
-    weights, cached = _sizes(job.config)
+    weights, cached = _sizes(job.sizes)
     return weights / job.batch + cached * (job.prompt + job.cache) / 2
 
 
@@ -133,11 +134,12 @@ def _prefill(name: str) -> Result:
     return Result(name, "tokens/s", ours, {peer: rate}, ours / rate, time)
 
 
-def _sizes(config: LlamaConfig) -> tuple[int, int]:
+def _sizes(sizes: Sizes) -> tuple[int, int]:
     """The bytes of the weights that a step reads, and of a token in the cache."""
-    layers, kv_width = len(config.windows), config.kv_heads * config.head_dim
-    widths = 2 * config.heads * config.head_dim + 2 * kv_width + 3 * config.mlp_width
-    return 2 * config.width * (layers * widths + config.vocabulary), 4 * layers * kv_width
+    layers = sizes.layers
+    kv_width = sizes.kv_heads * sizes.head_dim
+    widths = 2 * sizes.heads * sizes.head_dim + 2 * kv_width + 3 * sizes.mlp_width
+    return 2 * sizes.width * (layers * widths + sizes.vocabulary), 4 * layers * kv_width
 
 
 @functools.cache
@@ -147,9 +149,9 @@ def _rates(job: Job) -> dict[str, float]:
 
 def _measure(job: Job) -> dict[str, float]:
     jax.config.update("jax_enable_compilation_cache", False)  # cuDNN's calls cannot be stored.
-    check(random_llama.build(random_llama.shortened(job.config, 2)), job)
-    model = random_llama.build(job.config)
-    tokenizer = random_llama.numbered_words(job.config.vocabulary)
+    check(random_llama.build(dataclasses.replace(job.sizes, layers=2)), job)
+    model = random_llama.build(job.sizes)
+    tokenizer = random_llama.numbered_words(job.sizes.vocabulary)
     engine = Engine(model, tokenizer, cache_tokens=2 * job.batch * job.cache)
 
     def on_kernels(**options: Any) -> float:
@@ -160,7 +162,7 @@ def _measure(job: Job) -> dict[str, float]:
         prefill, step = timer()
         return job.prompt / prefill if job.only_prompt else job.batch / step
 
-    if job.config.qk_norm:  # Its peer is our own Llama.
+    if job.sizes.family != "llama":  # Its peer is our own Llama.
         return medians({"ours": on_kernels})
     long = job.prompt > _SMALL.prompt
     timer = xla_llama.timer(model, job.batch, job.prompt, job.cache, cudnn=long)
@@ -176,6 +178,6 @@ def _measure(job: Job) -> dict[str, float]:
 def _torch(job: Job, int4: bool) -> float:
     from benchmarks.peers import torch_llama  # It needs an extra.
 
-    sizes = job.batch, job.prompt, job.cache
-    _, *seconds = torch_llama.decoding_seconds(job.config, *sizes, int4, runs=1 + _RUNS)
+    lengths = job.batch, job.prompt, job.cache
+    _, *seconds = torch_llama.decoding_seconds(job.sizes, *lengths, int4, runs=1 + _RUNS)
     return job.batch * (job.cache - job.prompt) / statistics.median(seconds)

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import random_llama
-from benchmarks.end_to_end.serving import TEMPERATURE, tokens_per_second, workload
 from benchmarks.harness import loopback
 from benchmarks.harness.result import Result
+from benchmarks.serving.offline import TEMPERATURE, tokens_per_second, workload
 from infer import Engine
 
 RUNS, LOADS = 2, (30, 50, 70, 90)  # Loads are percentages of the streamed rate.

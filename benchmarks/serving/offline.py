@@ -16,7 +16,7 @@ from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
 from benchmarks.random_llama import LLAMA_1B, LLAMA_8B
 from infer import Engine, Request
-from models.text.llama_config import LlamaConfig
+from pallas_kernels.presets import Sizes
 
 _RUNS, TEMPERATURE = 3, 0.6
 
@@ -52,14 +52,14 @@ def tokens_per_second(engine: Engine, shift: int) -> float:
     return sum(counts) / seconds
 
 
-def _throughput(config: LlamaConfig, name: str, in_fp8: bool = False) -> Result:
-    return beside_vllm(name, config, in_fresh_process(_ours, config, in_fp8), in_fp8)
+def _throughput(sizes: Sizes, name: str, in_fp8: bool = False) -> Result:
+    return beside_vllm(name, sizes, in_fresh_process(_ours, sizes, in_fp8), in_fp8)
 
 
-def beside_vllm(name: str, config: LlamaConfig, ours: float, in_fp8: bool = False) -> Result:
+def beside_vllm(name: str, sizes: Sizes, ours: float, in_fp8: bool = False) -> Result:
     if not importlib.util.find_spec("vllm"):
         return Result(name, "tokens/s", ours, {}, None)
-    peer = in_fresh_process(_vllm, config, in_fp8)
+    peer = in_fresh_process(_vllm, sizes, in_fp8)
     return Result(name, "tokens/s", ours, {"vLLM": peer}, ours / peer)
 
 
@@ -69,22 +69,22 @@ def _warm_up(name: str) -> Result:
     return Result(name, "s", cached, {"cold": cold}, cold / cached)
 
 
-def _engine(config: LlamaConfig, in_fp8: bool = False) -> Engine:
-    model = random_llama.build(config, "fp8+activations+cache" if in_fp8 else None)
-    return Engine(model, random_llama.numbered_words(config.vocabulary))
+def _engine(sizes: Sizes, in_fp8: bool = False) -> Engine:
+    model = random_llama.build(sizes, "fp8+activations+cache" if in_fp8 else None)
+    return Engine(model, random_llama.numbered_words(sizes.vocabulary))
 
 
-def _ours(config: LlamaConfig, in_fp8: bool) -> float:
+def _ours(sizes: Sizes, in_fp8: bool) -> float:
     with pk.use_implementation("pallas"):
-        engine = _engine(config, in_fp8)
+        engine = _engine(sizes, in_fp8)
         _, *rates = (tokens_per_second(engine, shift) for shift in range(1 + _RUNS))
     return statistics.median(rates)
 
 
-def _vllm(config: LlamaConfig, in_fp8: bool) -> float:
+def _vllm(sizes: Sizes, in_fp8: bool) -> float:
     from benchmarks.peers import vllm_llama  # It is not among the extras.
 
-    return vllm_llama.tokens_per_second(config, *workload(), TEMPERATURE, in_fp8)
+    return vllm_llama.tokens_per_second(sizes, *workload(), TEMPERATURE, in_fp8)
 
 
 def _seconds_to_warm_up(cache: str) -> float:

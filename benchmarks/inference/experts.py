@@ -1,5 +1,6 @@
 """Qwen3-30B-A3B's shapes with random weights: decoding at batch 1, and the mixed workload."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -8,15 +9,16 @@ import jax.numpy as jnp
 
 import pallas_kernels as pk
 from benchmarks import random_llama
-from benchmarks.end_to_end import generation, serving
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
+from benchmarks.inference import generation
 from benchmarks.random_llama import QWEN3_30B
+from benchmarks.serving import offline
 from infer import Engine
 from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
-from models.text.llama import Llama
+from models.text.base import LanguageModel
 
 _JOB = generation.Job(QWEN3_30B)
 _NAME = "experts Qwen3-30B-A3B"
@@ -33,14 +35,14 @@ def cases() -> dict[str, Callable[[], Result]]:
         return Result(name, "tokens/s", ours, {"bfloat16": peer}, ours / peer)
 
     def mixed(name: str) -> Result:
-        return serving.beside_vllm(name, QWEN3_30B, rates(False)["mixed"])
+        return offline.beside_vllm(name, QWEN3_30B, rates(False)["mixed"])
 
     runs = {_NAME: dense, f"{_NAME} int4": packed, f"{_NAME}, mixed workload": mixed}
     return {name: functools.partial(run, name) for name, run in runs.items()}
 
 
-def build(layers: int, int4: bool) -> Llama:
-    model = random_llama.build(random_llama.shortened(QWEN3_30B, layers))
+def build(layers: int, int4: bool) -> LanguageModel:
+    model = random_llama.build(dataclasses.replace(QWEN3_30B, layers=layers))
     if int4:
         for name, layer in (linears(model) | stacks(model)).items():
             Scheme("int4", 128).apply(name, layer, layer.matrix, jnp.bfloat16)
@@ -51,11 +53,11 @@ def measure(int4: bool) -> dict[str, float]:
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # The weights are 72% of an H100.
     generation.check(build(1, int4), _JOB)
     engine = Engine(
-        build(len(QWEN3_30B.windows), int4), random_llama.numbered_words(QWEN3_30B.vocabulary)
+        build(QWEN3_30B.layers, int4), random_llama.numbered_words(QWEN3_30B.vocabulary)
     )
     with pk.use_implementation("pallas"):
         rates = generation.medians({"one": lambda: _JOB.tokens_per_second(engine)})
         if not int4:
             engine.warm_up()
-            rates["mixed"] = serving.tokens_per_second(engine, 0)  # One run, as vLLM has.
+            rates["mixed"] = offline.tokens_per_second(engine, 0)  # One run, as vLLM has.
     return rates

@@ -15,6 +15,7 @@ from benchmarks import random_llama
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
 from configs.parse import parse
+from pallas_kernels.presets import Sizes
 from train.language.chats.dataset import Chats
 from train.language.task import next_token_task
 from train.nanogpt import Command
@@ -34,12 +35,13 @@ def run() -> Result:
     return Result(NAME, "tokens/s", ours, {"transformers with PEFT": peer}, ours / peer)
 
 
-def _written(config: Any, folder: Path) -> Command:
-    """A checkpoint, and prompts whose completions are as long as they are."""
-    base, random = random_llama.write(config, folder / "base"), np.random.default_rng(0)
+def _written(sizes: Sizes, folder: Path) -> Command:
+    """Writes a checkpoint, and prompts whose completions are as long as they are."""
+    base = random_llama.write(sizes, folder / "base")
+    random = np.random.default_rng(0)
     with (path := folder / "chats.jsonl").open("w") as file:
         for length in random.integers(_SHORTEST, _LONGEST + 1, _CONVERSATIONS):
-            words = random.integers(config.vocabulary, size=(2, length // 2))
+            words = random.integers(sizes.vocabulary, size=(2, length // 2))
             prompt, completion = (" ".join(map(str, each)) + " " for each in words)
             print(json.dumps({"prompt": prompt, "completion": completion}), file=file)
     places = f"--model.pretrained={base}", f"--data.path={path}", f"--out_dir={folder}"

@@ -1,0 +1,1 @@
+"""Benchmarks of one language model: loading, starting, prefill and decoding."""

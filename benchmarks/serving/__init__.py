@@ -1,0 +1,1 @@
+"""Benchmarks of many requests at once, offline and through the server."""

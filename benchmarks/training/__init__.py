@@ -1,0 +1,1 @@
+"""Benchmarks of training language models."""

@@ -1,0 +1,1 @@
+"""Benchmarks of the image classifiers, and of making pictures."""

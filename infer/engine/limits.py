@@ -1,0 +1,55 @@
+"""How much the engine takes on at once."""
+
+import dataclasses
+import math
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSize:
+    """The pages of all layers that declare one kind of state."""
+
+    pages: int
+    window: int | None = None
+    page_bytes: int = 0  # What one page takes on each device, in all of these layers together.
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    pools: tuple[PoolSize, ...]
+    page_size: int
+    context: int
+    rows: int  # Sequences that run at once, and positions in a step whose logits are computed.
+    tokens: tuple[int, ...]  # The sizes that a step can have, from the smallest up.
+    burst: int = 1  # Decoding steps in one call, while there are at most `burst_rows` rows.
+    burst_rows: int = 0
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def window_pages(self, window: int) -> int:
+        """Returns the most pages that one token's window can touch."""
+        return self.pages_for(window - 1) + 1
+
+    def most_pages(self, pool: PoolSize) -> int:
+        """Returns the most pages that one sequence holds in the pool: a page table's width."""
+        most = min(pool.pages, self.pages_for(self.context))
+        if pool.window is None:
+            return most
+        return min(most, self.window_pages(pool.window) + self.pages_for(self.tokens[-1]))
+
+    @property
+    def longest(self) -> float:
+        """The most tokens that a sequence can cache. A pool that holds a window sets no limit."""
+        bounded = (
+            pool.pages * self.page_size
+            for pool in self.pools
+            if pool.window is None or pool.pages < self.window_pages(pool.window)
+        )
+        return min(bounded, default=math.inf)
+
+    def cache_for(self, length: int) -> int:
+        """Returns the least `cache_tokens` with which a sequence can cache this many tokens."""
+        return max(
+            min(length, self.window_pages(pool.window) * self.page_size) if pool.window else length
+            for pool in self.pools
+        )

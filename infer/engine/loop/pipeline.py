@@ -1,0 +1,122 @@
+"""Launches each step before it reads the one before, so that the device never waits for the host.
+
+A step's tokens stay on the device to feed the next. So a request that has ended may run one call
+too many, whose tokens are dropped.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from infer.engine.device.packing import Packed, Program
+from infer.engine.device.runner import Launched, Results, Runner
+from infer.engine.loop.clock import Clock
+from infer.engine.loop.masks import Masks
+from infer.engine.loop.roster import Roster
+from infer.engine.scheduler import Drafts
+from infer.engine.speculation.speculator import Speculator
+
+
+class _Unread(NamedTuple):
+    packed: Packed
+    results: Future[Results]
+
+
+class Pipeline:
+    """The steps in flight. After an error the loop drops them, and makes a new pipeline."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        roster: Roster,
+        speculator: Speculator | None,
+        clock: Clock,
+        fetcher: Executor,
+    ) -> None:
+        self._runner = runner
+        self._roster = roster
+        self._speculator = speculator
+        self._clock = clock
+        self._fetcher = fetcher
+        self._masks = Masks(fetcher)
+        self._scheduled: Packed | None = None
+        self._unread: _Unread | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._scheduled or self._unread)
+
+    def advance(self) -> None:
+        """Launches a step, and then reads the one before it."""
+        if self._scheduled is None:
+            self._schedule(self._drafts())
+        if (packed := self._scheduled) is None:
+            return self.read()
+        if self._runner.compiler.lacks(packed.programs):
+            if self._unread:  # Its tokens reach their readers before the wait.
+                return self.read()
+            self._compile(self._runner, packed.programs)
+        launched = self._runner.launch(packed)
+        self._scheduled = None
+        results = (self._finish_masked if packed.is_masked else self._finish)(packed, launched)
+        self.read()
+        self._unread = _Unread(packed, results)
+        if packed.guesses:  # The next step depends on how many of them are right.
+            self.read()
+
+    def read(self) -> None:
+        """Waits for the step that is on the device, and delivers its tokens."""
+        if unread := self._unread:
+            self._unread = None
+            self._roster.deliver(unread.packed, unread.results.result(), self._clock.now())
+
+    def _schedule(self, drafts: Drafts) -> None:
+        scheduler = self._roster.scheduler
+        if (step := scheduler.schedule(drafts)).spans:
+            self._scheduled = self._runner.packer.pack(
+                step, scheduler.memory, self._roster.requests
+            )
+
+    def _drafts(self) -> Drafts:
+        """Returns drafts. They follow the last token, so it is waited for if any is likely."""
+        speculator = self._speculator
+        if not (speculator and speculator.candidates(self._roster.scheduler)):
+            return {}
+        # Waiting for a whole burst would leave the device idle, so n-grams guess its tokens too.
+        in_burst = self._unread is not None and self._unread.packed.shape.steps > 1
+        if not (in_burst and speculator.drafter.guesses_unread_tokens):
+            self.read()
+        return speculator.drafts(self._roster.scheduler, self._roster.requests, self._compile)
+
+    def _finish(
+        self, packed: Packed, launched: Launched, masks: np.ndarray | None = None
+    ) -> Future[Results]:
+        """Starts the programs that follow the step, and the copy of their results to the host."""
+        results = self._runner.finish(packed, launched, masks)
+        clock = self._clock
+        clock.hold()
+        fetched = self._fetcher.submit(jax.device_get, results)
+        fetched.add_done_callback(lambda _: clock.release())
+        return fetched
+
+    def _finish_masked(self, packed: Packed, launched: Launched) -> Future[Results]:
+        self.read()
+        constraints = {
+            row: request.constraint
+            for row, (sequence, count) in enumerate(packed.outputs)
+            if count and (request := self._roster.requests.get(sequence)) and request.constraint
+        }
+        if not constraints:  # They have just ended.
+            return self._finish(packed, launched)
+        if not packed.guesses:
+            self._schedule({})  # The next step is scheduled while the masks are being made.
+        masks = self._masks.stacked(constraints, packed.shape.rows)
+        return self._masks.follow(constraints, self._finish(packed, launched, masks))
+
+    def _compile(self, runner: Runner, programs: Sequence[Program]) -> None:
+        if runner.compiler.lacks(programs):
+            with self._clock.paused():
+                runner.compile(programs)

@@ -1,0 +1,128 @@
+"""The unfinished requests: their sequences in the scheduler, and the tokens that reach them."""
+
+from collections.abc import Callable
+
+from infer.engine.device.packing import Packed
+from infer.engine.device.runner import Results
+from infer.engine.limits import Limits
+from infer.engine.request_state import RequestState
+from infer.engine.scheduler import Scheduler
+from infer.engine.sequence import Sequence
+from infer.engine.speculation.speculator import Speculator
+from models.text.rope import RopeConfig, rope_length
+
+
+class Roster:
+    """Pairs each request with a sequence. An error in one request's own work ends only that one.
+
+    A request holds all that is needed to go on, so its sequence can be made again at any time.
+    """
+
+    def __init__(
+        self, limits: Limits, ropes: tuple[RopeConfig, ...], speculator: Speculator | None
+    ) -> None:
+        self.scheduler = Scheduler(limits)
+        self.requests: dict[Sequence, RequestState] = {}
+        self.on_progress: Callable[[RequestState], object] = lambda _: None
+        self._sequences: dict[RequestState, Sequence] = {}
+        self._ropes = ropes
+        self._speculator = speculator
+
+    def add(self, requests: list[RequestState], now: float) -> None:
+        for request in requests:
+            self._enqueue(request)
+        added = [self._sequences[each] for each in requests if each in self._sequences]
+        self.scheduler.order_wave(added, now)
+
+    def cancel(self, request: RequestState) -> None:
+        try:
+            request.cancel()
+        except Exception as error:
+            request.fail(error)
+        self._report(request)
+
+    def fail(self, request: RequestState, error: Exception) -> None:
+        request.fail(error)
+        self._report(request)
+
+    def deliver(self, packed: Packed, results: Results, now: float) -> None:
+        """Gives each request its tokens from a step, as far as any draft was right."""
+        columns = results.tokens.T.tolist()
+        checks = []
+        is_kept = False
+        for row, (sequence, count) in enumerate(packed.outputs):
+            if (request := self.requests.get(sequence)) is None:
+                continue  # It ended while this step ran.
+            # A row after a drafted token counts if the row before it counted, and drew that token.
+            guess = packed.guesses.get(row)
+            is_kept = guess is None or (is_kept and guess == sequence.tokens[-1])
+            if guess is not None:
+                checks.append((sequence, is_kept))
+                if not is_kept:
+                    continue
+                self.scheduler.accept(sequence)
+            try:
+                if count == 0:
+                    request.push_prompt_logprob(results.logprobs, row)
+                for token in columns[row][:count]:
+                    sequence.tokens.append(token)
+                    request.push(token, now, results.logprobs, row)
+            except Exception as error:
+                request.fail(error)
+            if not request.completion and len(sequence.tokens) == sequence.end:
+                self._remove(request)  # It goes on with other frequencies of RoPE.
+                self._enqueue(request)
+            self._report(request)
+        if self._speculator:
+            self._speculator.note(checks)
+
+    def restart(self) -> None:
+        """Forgets all that the cache holds, and queues the unfinished requests again."""
+        unfinished = list(self._sequences)
+        self._sequences = {}
+        self.requests = {}
+        self.scheduler = Scheduler(self.scheduler.limits)
+        if self._speculator:
+            self._speculator.forget()
+        for request in unfinished:
+            self._enqueue(request, rewinds=True)
+
+    def _report(self, request: RequestState) -> None:
+        if request.completion and request in self._sequences:
+            self._remove(request)
+        self.on_progress(request)
+
+    def _enqueue(self, request: RequestState, rewinds: bool = False) -> None:
+        if request.completion or request in self._sequences:
+            return
+        try:
+            if rewinds and request.constraint:  # It may have taken a token that is now lost.
+                request.constraint = request.constraint.after(request.token_ids)
+            sequence = self._sequence_of(request)
+        except Exception as error:
+            return self.fail(request, error)
+        self._sequences[request] = sequence
+        self.requests[sequence] = request
+        self.scheduler.add(sequence)
+
+    def _sequence_of(self, request: RequestState) -> Sequence:
+        options = request.options
+        prompt = len(request.prompt)
+        tokens = request.prompt + request.token_ids
+        context = self.scheduler.limits.context
+        least_length, limit = rope_length(self._ropes, context, prompt, len(tokens))
+        # Even a prompt that is only scored draws one token.
+        end = int(min(prompt + max(request.limit, 1), limit + 1))
+        scored = len(request.prompt_logprobs)
+        logits_from = scored if options.prompt_logprobs and scored < prompt - 1 else end
+        # A penalty or a mask depends on the token before, and is applied between steps.
+        may_draft = not (options.penalizes or request.constraint)
+        may_burst = may_draft and options.logprobs is None
+        return Sequence(tokens, end, logits_from, may_burst, may_draft, least_length)
+
+    def _remove(self, request: RequestState) -> None:
+        sequence = self._sequences.pop(request)
+        del self.requests[sequence]
+        self.scheduler.remove(sequence)
+        if self._speculator:
+            self._speculator.remove(sequence)

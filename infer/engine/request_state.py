@@ -1,0 +1,193 @@
+"""One completion in progress: its tokens and text as they arrive, and the reason that it ends."""
+
+import collections
+import dataclasses
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from infer.engine.options import Options
+from infer.text.detokenizer import Detokenizer
+from infer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from infer.engine.grammar import Constraint
+
+FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """The new part of a text, without its closing EOS.
+
+    The times leave out compilation, and pauses in which nobody was reading. Log-probabilities are
+    the model's own, before temperature and penalties, and are None unless they were asked for. Two
+    completions are equal if their text, tokens and reason are: the floats are not compared.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    seconds_to_first_token: float = dataclasses.field(compare=False)
+    tokens_per_second: float = dataclasses.field(compare=False)  # After the first; 0 if none.
+    logprobs: list[float] | None = dataclasses.field(default=None, compare=False)
+    top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, compare=False)
+    prompt_logprobs: list[float] | None = dataclasses.field(default=None, compare=False)
+
+
+class TokenLogprob(NamedTuple):
+    token: int
+    logprob: float
+    top: dict[int, float]  # The likeliest tokens in its place.
+
+
+class StepLogprobs(NamedTuple):
+    """The log-probabilities of one step's rows of logits, before temperature and penalties."""
+
+    chosen: Any  # [rows]
+    top: Any  # [rows, MOST_LOGPROBS], from the likeliest down.
+    top_ids: Any
+
+
+class RequestState:
+    """One completion while the engine makes it. `Engine.prepare` makes these.
+
+    Only the thread that drives the engine changes it. Any thread may read the attributes below, and
+    take pieces from the left of `pieces`. Nothing is added once `completion` is set.
+
+    Attributes:
+      prompt: The prompt's token ids.
+      options: The request's options, with defaults filled in.
+      token_ids: The new tokens so far, without a closing EOS or stop id.
+      pieces: A deque of the new text that nobody has taken yet.
+      drawn: How many tokens were drawn, with any closing EOS or stop id.
+      logprobs: A `(token, logprob, top)` for each drawn token, if they were asked for.
+      prompt_logprobs: The same for each prompt token after the first.
+      completion: None until the request ends.
+      error: What ended it, if it failed.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        options: Options,
+        key: np.ndarray,
+        room: int,
+        streams: bool = False,
+        constraint: "Constraint | None" = None,
+    ) -> None:
+        """`room` limits the new tokens. Text is made on the way only if it `streams`."""
+        self.prompt = prompt
+        self.options = options
+        self.token_ids: list[int] = []
+        self.pieces = collections.deque[str]()
+        self.drawn = 0
+        self.logprobs: list[TokenLogprob] = []
+        self.prompt_logprobs: list[TokenLogprob] = []
+        self.completion: Completion | None = None
+        self.error: Exception | None = None
+        self.key = key  # The key of its random numbers.
+        self.limit = min(options.max_new_tokens, room)
+        self.constraint = constraint
+        self._detokenizer = Detokenizer(tokenizer, prompt, options.stops)
+        self._follows_text = streams or bool(options.stops)
+        self._text: list[str] = []
+        self._endings: dict[int, FinishReason] = dict.fromkeys(options.stop_token_ids, "stop")
+        if constraint or not options.ignore_eos:
+            self._endings |= dict.fromkeys(tokenizer.eos_ids, "eos")
+        self._at_limit: FinishReason = "length" if room >= options.max_new_tokens else "context"
+        self._start_time = self._first_time = self._last_time = 0.0
+
+    def result(self) -> Completion:
+        """Returns the completion of a request that has ended, or raises the error that ended it."""
+        if self.error:
+            raise self.error
+        assert self.completion
+        return self.completion
+
+    def ends_at(self, token: int) -> bool:
+        """Returns whether this token is an EOS or a stop id that ends the request."""
+        return token in self._endings
+
+    # The engine calls the methods from here on.
+
+    def begin(self, now: float) -> None:
+        self._start_time = self._first_time = self._last_time = now
+        if self.limit == 0 and not self.options.prompt_logprobs:
+            self._finish(self._at_limit)
+
+    def push(
+        self, token: int, now: float, logprobs: StepLogprobs | None = None, row: int = 0
+    ) -> None:
+        """Takes a drawn token, after its constraint has. Any log-probabilities are in that row."""
+        if self.completion:
+            return
+        if token < 0:
+            length = len(self.prompt) + len(self.token_ids)
+            raise FloatingPointError(
+                f"the model's logits are not finite after {length} tokens: its weights are "
+                "damaged, or it needs a dtype of more range"
+            )
+        if not self.drawn:
+            self._first_time = now
+        self._last_time = now
+        if not self.limit:
+            return self._finish(self._at_limit)
+        if self.constraint and self.constraint.error:
+            raise self.constraint.error
+        self.drawn += 1
+        if self.options.logprobs is not None:
+            self.logprobs.append(self._logprob(token, logprobs, row))
+        if (reason := self._endings.get(token)) is None:
+            self.token_ids.append(token)
+            self._detokenizer.push(token)
+            if self.constraint and self.constraint.is_complete:
+                reason = "eos"
+            elif len(self.token_ids) == self.limit:
+                reason = self._at_limit
+        if reason or self._follows_text:
+            self._show(reason)
+
+    def push_prompt_logprob(self, logprobs: StepLogprobs | None, row: int) -> None:
+        token = self.prompt[len(self.prompt_logprobs) + 1]
+        self.prompt_logprobs.append(self._logprob(token, logprobs, row))
+
+    def cancel(self) -> None:
+        if not self.completion:
+            self._show("cancelled")
+
+    def fail(self, error: Exception) -> None:
+        if not self.completion:
+            self.error = error
+            self._finish("cancelled")
+
+    def _logprob(self, token: int, logprobs: StepLogprobs | None, row: int) -> TokenLogprob:
+        assert logprobs
+        count = self.options.logprobs or 0
+        ids, top = (each[row, :count].tolist() for each in (logprobs.top_ids, logprobs.top))
+        return TokenLogprob(token, float(logprobs.chosen[row]), dict(zip(ids, top, strict=True)))
+
+    def _show(self, reason: FinishReason | None) -> None:
+        if piece := self._detokenizer.take(final=reason is not None):
+            self._text.append(piece)
+            self.pieces.append(piece)
+        if reason := "stop" if self._detokenizer.has_stopped else reason:
+            self._finish(reason)
+
+    def _finish(self, reason: FinishReason) -> None:
+        seconds = self._last_time - self._first_time
+        has_logprobs = self.options.logprobs is not None
+        logprobs = self.logprobs[: len(self.token_ids)]
+        prompt_logprobs = [each.logprob for each in self.prompt_logprobs]
+        self.constraint = None
+        self.completion = Completion(
+            "".join(self._text),
+            self.token_ids,
+            reason,
+            self._first_time - self._start_time,
+            (self.drawn - 1) / seconds if seconds > 0 else 0.0,
+            [each.logprob for each in logprobs] if has_logprobs else None,
+            [each.top for each in logprobs] if has_logprobs else None,
+            prompt_logprobs if self.options.prompt_logprobs else None,
+        )

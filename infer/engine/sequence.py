@@ -1,0 +1,27 @@
+"""A request as the scheduler and the memory see it."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Sequence:
+    """The tokens of one request, and how far the device has been told to compute them.
+
+    A step is scheduled before the last one's tokens have been read, so `length` can exceed
+    `len(tokens)`.
+    """
+
+    tokens: list[int]  # The prompt, and the new tokens that have been read.
+    end: int  # It stops at this length.
+    logits_from: int  # The logits from this position on are wanted, not only the last one's.
+    may_burst: bool = True
+    may_draft: bool = True
+    rope_length: int = 0  # Its keys depend on this as well as on its tokens.
+    length: int = 0  # The number of tokens, with those that are scheduled but unread.
+    computed: int = 0  # The states of the tokens before this are cached, or scheduled to be.
+    offset: int = 0  # Tokens before this have slid out of the context.
+    slot: int | None = None  # Its index in the device's per-sequence arrays, while it runs.
+    page_keys: list[bytes] = dataclasses.field(default_factory=list)  # `Memory` fills it in.
+
+    def __post_init__(self) -> None:
+        self.length = len(self.tokens)

@@ -1,0 +1,51 @@
+"""The description of a language model, with a spec for each of its layers."""
+
+import dataclasses
+from typing import Literal
+
+from models.nn.experts import ExpertsSpec
+from models.nn.mlp import MLPSpec
+from models.text.mixers import MixerSpec
+from models.text.rope import RopeConfig
+from models.text.state import StateSpec
+
+type Norms = Literal["before", "after", "both"]  # Where each residual branch has a norm.
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSpec:
+    mixer: MixerSpec
+    mlp: MLPSpec | ExpertsSpec  # Experts need `norms` to be "before".
+    norms: Norms = "before"
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderConfig:
+    vocabulary: int
+    context: int
+    width: int
+    layers: tuple[LayerSpec, ...]
+    tied: bool = True  # Whether the head is the embedding.
+    eps: float = 1e-6
+    embedding_scale: float = 1
+    branch_scale: float = 1  # Multiplies each branch's result. It needs norms before the branches.
+    logit_scale: float = 1
+    logit_softcap: float | None = None
+
+    @property
+    def ropes(self) -> tuple[RopeConfig, ...]:
+        """The distinct RoPEs of the layers."""
+        return tuple(dict.fromkeys(each.mixer.rope for each in self.layers if each.mixer.rope))
+
+    @property
+    def state_specs(self) -> tuple[StateSpec, ...]:
+        """The distinct states of the layers. The engine has a pool for each, in this order."""
+        return tuple(dict.fromkeys(each.mixer.state for each in self.layers))
+
+    def share(self, devices: int) -> "DecoderConfig":
+        """Returns the config of one device's share of the layers."""
+        layers = tuple(
+            LayerSpec(each.mixer.share(devices), each.mlp.share(devices), each.norms)
+            for each in self.layers
+        )
+        return dataclasses.replace(self, layers=layers)

@@ -1,0 +1,136 @@
+"""How a step's tokens form sequences, and causal attention for each such layout."""
+
+import collections
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+import pallas_kernels as pk
+from models.nn.dropout import Dropout
+from models.text.state import State, StateSpec, pages_for
+
+type QKV = tuple[jax.Array, jax.Array, jax.Array]  # Each is [batch, seq, heads, head_dim].
+
+
+class ScoreOptions(TypedDict, total=False):
+    """The options of `pk.flash_attention` that a layer sets."""
+
+    scale: float
+    softcap: float | None
+    sinks: jax.Array | None
+
+
+class AttentionLayout(Protocol):
+    """Says which earlier tokens each token of a step attends to. It is a pytree."""
+
+    def attend(
+        self,
+        qkv: QKV,
+        spec: StateSpec,
+        state: State,
+        dropout: Dropout,
+        **options: Unpack[ScoreOptions],
+    ) -> tuple[jax.Array, State]:
+        """Returns the attention's result, in the shape of the queries, and the new state."""
+
+
+class WholeLayout(NamedTuple):
+    """Each row of the batch holds whole sequences, so no state is read or kept."""
+
+    segment_ids: jax.Array | None = None  # [batch, seq]. Each sequence of a row has its own id.
+    lengths: jax.Array | None = None  # [batch]. Later tokens are padding, which no token sees.
+
+    def attend(
+        self,
+        qkv: QKV,
+        spec: StateSpec,
+        state: State,
+        dropout: Dropout,
+        **options: Unpack[ScoreOptions],
+    ) -> tuple[jax.Array, State]:
+        out = pk.flash_attention(
+            *qkv,
+            causal=True,
+            window=spec.window,
+            segment_ids=self.segment_ids,
+            kv_lengths=self.lengths,
+            dropout_rate=dropout.rate,
+            dropout_key=dropout.key,
+            deterministic=False,
+            **options,
+        )
+        return out, state
+
+
+class PageTable(NamedTuple):
+    """Each row's pages in one pool, as `pk.paged_attention` takes them.
+
+    Pages behind a window may be left out. A row's length then counts from its first listed page.
+    """
+
+    pages: Any  # Integers [rows, most_pages], of NumPy or JAX.
+    kv_lengths: Any  # [rows]
+
+
+class PagedLayout(NamedTuple):
+    """The step's tokens, read in order, continue sequences whose earlier tokens are in pages."""
+
+    tables: collections.OrderedDict[StateSpec, PageTable]
+    q_lengths: ArrayLike | None = None  # [rows]. With None, each row has one token.
+
+    @classmethod
+    def of_batch(
+        cls,
+        specs: Iterable[StateSpec],
+        batch: int,
+        context: int,
+        length: ArrayLike,
+        queries: int = 1,
+    ) -> "PagedLayout":
+        """Returns the layout in which the rows each own `pages_for(context)` pages, in order."""
+        pages = jnp.arange(batch * pages_for(context), dtype=jnp.int32).reshape(batch, -1)
+        q_lengths = None if queries == 1 else jnp.full(batch, queries, jnp.int32)
+        table = PageTable(pages, jnp.broadcast_to(length, batch))
+        return cls(collections.OrderedDict.fromkeys(specs, table), q_lengths)
+
+    def attend(
+        self,
+        qkv: QKV,
+        spec: StateSpec,
+        state: State,
+        dropout: Dropout,
+        **options: Unpack[ScoreOptions],
+    ) -> tuple[jax.Array, State]:
+        """Stores the step's keys and values, and attends to what each row has stored."""
+        k_pages, v_pages = state
+        shape = qkv[0].shape
+        q, k, v = (x.reshape(-1, *x.shape[2:]) for x in qkv)
+        if padding := k_pages.shape[3] - shape[3]:
+            q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padding))) for x in (q, k, v))
+        out, *pages = pk.paged_attention(
+            q,
+            k_pages,
+            v_pages,
+            *self.tables[spec],
+            self.q_lengths,
+            window=spec.window,
+            new=(k, v),
+            **options,
+        )
+        return out[..., : shape[3]].reshape(shape), tuple(pages)
+
+
+def segment_positions(segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns each token's position in its run of equal ids, and the length of that run."""
+    seq = segment_ids.shape[1]
+    places = jnp.arange(seq)[None]
+    changes = segment_ids[:, 1:] != segment_ids[:, :-1]
+    starts = jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), places, 0)
+    ends = jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), places + 1, seq)
+    starts = lax.cummax(starts, axis=1)
+    ends = lax.cummin(ends, axis=1, reverse=True)
+    return places - starts, ends - starts

@@ -1,0 +1,145 @@
+"""Causal softmax attention, with grouped KV heads."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import pallas_kernels as pk
+from models.nn.branch import Branch
+from models.nn.layers import Init, RMSNorm
+from models.nn.linear import Linear, Weight, fusable
+from models.nn.split import Run, Split
+from models.text.layouts import QKV
+from models.text.rope import RopeConfig
+from models.text.state import Paged, State
+from models.text.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: RopeConfig | None = None
+    window: int | None = None
+    scale: float | None = None  # Multiplies the scores. The default is `head_dim ** -0.5`.
+    softcap: float | None = None
+    sinks: bool = False
+    qk_norm: Literal["head", "token"] | None = None  # What one norm covers.
+    qk_norm_eps: float = 1e-6
+    qkv_bias: bool = False
+    output_bias: bool = False
+    joined: bool = False  # Whether the q, k and v projections are one weight.
+
+    @property
+    def state(self) -> Paged:
+        return Paged(((self.kv_heads, self.head_dim),) * 2, self.window)
+
+    @property
+    def runs(self) -> tuple[Run, Run, Run]:
+        """The outputs of the q, k and v projections."""
+        keys = Run("kv_heads", self.kv_heads, self.head_dim)
+        return Run("heads", self.heads, self.head_dim), keys, keys
+
+    def build(self, width: int, init: Init) -> "Attention":
+        return Attention(self, width, init)
+
+    def share(self, devices: int) -> "AttentionSpec":
+        fitting = [
+            n
+            for n in range(1, self.heads + 1)
+            if self.heads % n == 0 and (self.kv_heads % n == 0 or n % self.kv_heads == 0)
+        ]
+        if devices not in fitting:
+            raise ValueError(
+                f"tensor_parallel {devices} cannot share out {self.heads} heads over "
+                f"{self.kv_heads} KV heads; these can: {', '.join(map(str, fitting))}"
+            )
+        if self.qk_norm == "token":
+            raise ValueError("tensor_parallel cannot split a QK-norm that covers all heads")
+        queries, keys, _ = (run.share(devices) for run in self.runs)
+        return dataclasses.replace(self, heads=queries.units, kv_heads=keys.units)
+
+    def flops_per_token(self, context: int) -> int:
+        """Counts both matmuls without their mask, as is usual for MFU."""
+        return 4 * context * self.heads * self.head_dim
+
+    def attend(
+        self, qkv: QKV, step: Step, state: State, sinks: jax.Array | None = None
+    ) -> tuple[jax.Array, State]:
+        """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new state."""
+        scale = self.scale or self.head_dim**-0.5
+        out, state = step.layout.attend(
+            qkv, self.state, state, step.dropout, scale=scale, softcap=self.softcap, sinks=sinks
+        )
+        return out.reshape(*out.shape[:2], self.heads * self.head_dim), state
+
+
+class Attention(nnx.Module):
+    def __init__(self, spec: AttentionSpec, width: int, init: Init) -> None:
+        def projection(*runs: Run) -> Linear:
+            split = Split.outputs(*runs)
+            return Linear(width, split.size, init, spec.qkv_bias, split=split)
+
+        self.spec = spec
+        queries, keys, values = spec.runs
+        if spec.joined:
+            self.qkv_proj = projection(queries, keys, values)
+        else:
+            self.q_proj = projection(queries)
+            self.k_proj = projection(keys)
+            self.v_proj = projection(values)
+        self.o_proj = Linear(
+            queries.size, width, init, spec.output_bias, split=Split.inputs(queries)
+        )
+        self.sinks = init.vector(Run("heads", spec.heads), 0) if spec.sinks else None
+        if spec.qk_norm:
+            self.q_norm, self.k_norm = (
+                RMSNorm(spec.head_dim if spec.qk_norm == "head" else n, spec.qk_norm_eps, init)
+                for n in (queries.size, keys.size)
+            )
+
+    def __call__(
+        self, x: jax.Array, branch: Branch, step: Step, state: State
+    ) -> tuple[jax.Array, State]:
+        spec = self.spec
+        rope = step.ropes[spec.rope] if spec.rope else None
+        q, k, v, skip = self._project(x, branch, None if spec.qk_norm else rope)
+        if spec.qk_norm:
+            assert rope  # One kernel applies both.
+            norm = self.q_norm.weight[...], self.k_norm.weight[...], spec.qk_norm_eps
+            q, k = pk.rotate_qk(q, k, rope, norm=norm)
+        sinks = None if self.sinks is None else self.sinks[...]
+        heads, state = spec.attend((q, k, v), step, state, sinks)
+        return branch.end(self.o_proj, heads, skip), state
+
+    def _project(self, x: jax.Array, branch: Branch, rope: pk.Rope | None) -> tuple[jax.Array, ...]:
+        """Returns q, k and v, and `x` for the skip connection."""
+        head_dim = self.spec.head_dim
+
+        def fused(
+            layer: Linear, weights: Sequence[Weight], biases: Sequence[jax.Array | None]
+        ) -> tuple[jax.Array, ...]:
+            norm = branch.fused_norm
+            return pk.qkv_projection(
+                x, weights, head_dim, biases, rope, norm=norm, keep=True, **layer.fusion(x)
+            )
+
+        if not self.spec.joined:
+            layers = self.q_proj, self.k_proj, self.v_proj
+            if fusable(*layers):
+                weights = [layer.matrix for layer in layers]
+                return fused(self.q_proj, weights, [layer.bias_or_none for layer in layers])
+            rows, x = branch.normalized(x)
+            results = [layer(rows) for layer in layers]
+        elif self.qkv_proj.separates_cheaply(x):
+            return fused(self.qkv_proj, *self.qkv_proj.separated())
+        else:
+            joined = self.qkv_proj(x, norm=branch.input_norm)
+            results = jnp.split(joined, self.qkv_proj.run_ends, axis=2)
+        q, k, v = (y.reshape(*y.shape[:2], y.shape[2] // head_dim, head_dim) for y in results)
+        return *(pk.rotate_qk(q, k, rope) if rope else (q, k)), v, x

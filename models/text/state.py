@@ -1,0 +1,41 @@
+"""What a layer keeps between the steps of generation."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+PAGE_SIZE = 64
+
+# One layer's arrays. It is empty where whole sequences run without a cache.
+type State = tuple[jax.Array, ...]
+# The layers' states are separate arrays, not one stack: XLA updates a donated pytree in place, but
+# copies a stack that is scanned over.
+type States = list[State]
+
+
+@dataclasses.dataclass(frozen=True)
+class Paged:
+    """A state with an entry for each token, stored in pages of `PAGE_SIZE` tokens.
+
+    Layers that declare equal states share one pool of pages, and one page table.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]  # The shape of one token's entry in each array.
+    window: int | None = None  # A token reads this many entries, its own and those before it.
+
+    def empty(self, pages: int, dtype: DTypeLike) -> State:
+        """Returns zeros. The last axis is padded to the multiple that the kernels need."""
+        multiple = max(16 // jnp.dtype(dtype).itemsize, 8)
+        return tuple(
+            jnp.zeros((pages, PAGE_SIZE, *outer, last + -last % multiple), dtype)
+            for *outer, last in self.shapes
+        )
+
+
+type StateSpec = Paged
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)

@@ -1,0 +1,142 @@
+"""A device made of dicts, which reads only a step's buffer and checks what every page holds."""
+
+import collections
+import random
+import types
+
+import numpy as np
+
+from infer.engine.device.packing import FollowUp, Packer
+from infer.engine.device.programs import Batch
+from infer.engine.device.runner import FollowUpError, Launched, Results
+from infer.engine.limits import Limits
+from infer.engine.request_state import StepLogprobs
+
+PAGE, CONTEXT, VOCABULARY = 4, 40, 3
+
+
+def logits_after(prefix, is_long, is_draft=False):
+    """A model whose logits depend on all of its context, and whose text often repeats itself."""
+    best = (hash((prefix[-2:], is_long)) >> 3) + (hash((prefix, is_long)) % 11 == 0)
+    best += is_draft and hash((prefix, 5)) % 4 == 0
+    return np.roll([2.0, 1.25, 0.0], best % VOCABULARY) + hash(prefix) % 997 / 1e4
+
+
+def allowed_after(taken):
+    """The grammar bans one token, which depends on all tokens so far."""
+    return np.arange(VOCABULARY) != hash(tuple(taken)) % VOCABULARY
+
+
+class FakeConstraint:
+    is_complete, error = False, None
+
+    def __init__(self, taken=()):
+        self.taken = list(taken)
+        self.update()
+
+    def take(self, token):
+        self.taken.append(token)
+
+    def after(self, tokens):
+        return FakeConstraint(tokens)
+
+    def update(self):
+        self.mask = np.int32(allowed_after(self.taken) @ 2 ** np.arange(VOCABULARY)).tobytes()
+
+
+class FakeRunner:
+    """Each place in a page holds the whole prefix that its key was computed from."""
+
+    def __init__(self, pools, buckets, ropes=(), is_draft=False):
+        burst = buckets.burst, max(buckets.burst_rows, default=0)
+        self.limits = Limits(tuple(pools), PAGE, CONTEXT, buckets.rows[-1], buckets.tokens, *burst)
+        self.packer = Packer(self.limits, buckets)
+        self.compiler = types.SimpleNamespace(follow_settings=lambda: None, lacks=lambda _: False)
+        self.ropes, self.is_draft = ropes, is_draft
+        self.computed = 0  # Tokens.
+        self.interrupts = self.lacks_logprobs = False
+        self._random = random.Random(0)
+        self.forget()
+
+    def forget(self):
+        self._pages, self._last, self._counts = {}, {}, {}
+
+    def set_weights(self, _):
+        self._pages = {}
+
+    def launch(self, packed):
+        shape = packed.shape
+        batch = Batch.view(packed.buffer, shape, self.packer.table_widths)
+        tokens = [t if t >= 0 else self._last[-1 - t] for t in batch.tokens.tolist()]
+        drawn = np.zeros((shape.steps, shape.rows), int)
+        logits = np.zeros((shape.rows, VOCABULARY))
+        rows = [row for row in reversed(range(shape.rows)) if batch.q_lengths[row]]
+        if shape.tokens:  # The rows run backwards, since none may rely on another of its step.
+            ends, results = np.cumsum(batch.q_lengths), {}
+            for row in rows:
+                for i in range(ends[row] - batch.q_lengths[row], ends[row]):
+                    results[i] = self._forward(batch, row, i, 0, i + 1 - ends[row], tokens[i])
+            logits[:] = [results[i] for i in batch.outputs.picks]
+            drawn[0] = logits.argmax(1)
+        for row in rows if not shape.tokens else ():
+            token = tokens[row]
+            for step in range(shape.steps):
+                if step < batch.q_lengths[row]:
+                    logits[row] = self._forward(batch, row, row, step, step, token)
+                    token = int(logits[row].argmax())
+                drawn[step, row] = token
+        self._keep(batch, drawn[-1])
+        if self.interrupts:
+            self.interrupts = False
+            raise KeyboardInterrupt
+        return Launched(drawn, logits)
+
+    def finish(self, packed, launched, masks=None):
+        tokens, logits = launched
+        batch = Batch.view(packed.buffer, packed.shape, self.packer.table_widths)
+        for slot, request in packed.new_penalties:
+            self._counts[slot] = collections.Counter(request.token_ids)
+        if packed.redraws or masks is not None:
+            for row, index in enumerate(batch.outputs.penalty_rows.tolist()):
+                counts = self._counts.get(index, collections.Counter())
+                scores = logits[row] - [counts[i] for i in range(VOCABULARY)]
+                if masks is not None:
+                    scores[masks[row, 0] >> np.arange(VOCABULARY) & 1 == 0] = -np.inf
+                tokens[0, row] = token = int(scores.argmax())
+                counts[token] += 1
+            self._keep(batch, tokens[0])
+        if not packed.has_logprobs:
+            return Results(tokens, None)
+        if self.lacks_logprobs:
+            raise FollowUpError(FollowUp("log-probabilities"), MemoryError())
+        chosen = np.where(batch.outputs.labels < 0, tokens[0], batch.outputs.labels)
+        top = np.zeros((len(logits), 0))
+        return Results(tokens, StepLogprobs(logits[np.arange(len(logits)), chosen], top, top))
+
+    def _keep(self, batch, tokens):
+        """As with a scatter on a GPU, any of a slot's rows may win."""
+        pairs = list(zip(batch.outputs.slots.tolist(), tokens.tolist(), strict=True))
+        self._random.shuffle(pairs)
+        self._last.update(pairs)
+
+    def _forward(self, batch, row, index, step, past_the_length, token):
+        position, rope = int(batch.positions[index]) + step, int(batch.rope_lengths[index])
+        prefixes = set()
+        for pool, (size, table) in enumerate(zip(self.limits.pools, batch.tables, strict=True)):
+            own = int(table.kv_lengths[row]) - 1 + past_the_length
+            count = min(position + 1, size.window or CONTEXT)
+            assert count - 1 <= own <= position, "the table lacks a part of the window"
+            *read, written = [
+                (pool, table.pages[row, i // PAGE], i % PAGE)
+                for i in range(own + 1 - count, own + 1)
+            ]
+            entries = [self._pages[place] for place in read]
+            prefix = (*entries[-1][0], token) if entries else (token,)
+            assert len(prefix) == position + 1
+            for distance, entry in enumerate(reversed(entries), 1):
+                assert entry[0] == prefix[:-distance] and (self.is_draft or entry[1] == rope)
+            self._pages[written] = prefix, rope
+            prefixes.add(prefix)
+        [prefix] = prefixes
+        self.computed += 1
+        return logits_after(prefix, rope > 0, self.is_draft)
