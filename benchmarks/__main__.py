@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     chosen = [name for name in cases if groups[name] in options.names or not options.names]
 
     def leave_out(unable: Collection[str], message: str) -> None:
-        """It is an error only if the user named what cannot run."""
+        """Drops the cases that cannot run. That is an error only if the user named them."""
         if any(name in unable for name in chosen):
             if options.names:
                 sys.exit(f"error: {message}")

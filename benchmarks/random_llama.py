@@ -107,13 +107,15 @@ def numbered_words(count: int) -> Tokenizer:
 
 
 def random_pieces(count: int) -> Tokenizer:
-    """A byte-level vocabulary that can spell JSON: the bytes, then words and 4% punctuation."""
-    rng, pieces = random.Random(0), dict.fromkeys(sorted(ByteLevel.alphabet()))
+    """Returns a byte-level vocabulary that can spell JSON: bytes, then words and 4% punctuation."""
+    rng = random.Random(0)
+    pieces = dict.fromkeys(sorted(ByteLevel.alphabet()))
     while len(pieces) < count:
         is_word = rng.random() > 0.04
         letters = string.ascii_lowercase if is_word else string.punctuation + "Ċ"
         length = rng.randint(2, 10 if is_word else 4)
         pieces[rng.choice(["", "Ġ"]) + "".join(rng.choices(letters, k=length))] = None
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
-    backend.pre_tokenizer, backend.decoder = ByteLevel(False), tokenizers.decoders.ByteLevel()
+    backend.pre_tokenizer = ByteLevel(False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
     return Tokenizer(backend)

@@ -1,5 +1,6 @@
 """Fills a dataclass from a preset or a YAML file, and then from flags."""
 
+import argparse
 import collections
 import dataclasses
 import importlib.resources
@@ -10,7 +11,7 @@ import typing
 from collections.abc import Sequence
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jsonargparse
 import yaml
@@ -18,11 +19,6 @@ import yaml
 FORMAT_VERSION = 1
 _FLAG = re.compile(r"--[A-Za-z][\w.]*(=|$)")
 _NULLS = "", "~", "null"
-
-
-class _Parser(jsonargparse.ArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise ValueError(message)
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -47,7 +43,9 @@ def _is_null(node: yaml.Node) -> bool:
 def parse[T](
     settings: type[T], command: str, arguments: Sequence[str] | None = None, positional: str = ""
 ) -> T:
-    """The presets are the files in this package's folder `command`. Bad input is a ValueError.
+    """Returns the settings. Bad input is a ValueError.
+
+    The presets are the files in this package's folder `command`.
 
     The field `positional` takes the arguments that follow no flag, wherever they stand.
     """
@@ -62,15 +60,18 @@ def parse[T](
     lists = [key for key, kind in hints.items() if tuple[str, ...] in typing.get_args(kind)]
 
     summary = (inspect.getdoc(settings) or "").partition("\n")[0]
-    parser = _Parser(prog=command, description=summary, allow_abbrev=False)
+    parser = jsonargparse.ArgumentParser(
+        prog=command, description=summary, allow_abbrev=False, exit_on_error=False
+    )
     parser.add_argument("--config", help=f"A YAML file, or a preset: {names}.")
     parser.add_class_arguments(settings, as_group=False, skip={positional})
     if positional:
         parser.usage = f"%(prog)s [options] {positional.upper()}..."
 
-    flags, plain = _flags(sys.argv[1:] if arguments is None else arguments, hints)
+    flags, plain = _flags(sys.argv[1:] if arguments is None else arguments, parser)
     _check_sections({key: values for key, values in flags.items() if key in sections}, sections)
-    stored, texts = None, dict[str, Any]()
+    stored = None
+    texts: dict[str, Any] = {}
     # The last file is read first, so that a flag wins wherever it stands.
     for name in flags.pop("config", [])[-1:]:
         file: Traversable = presets.get(name.lower(), Path(name).expanduser())
@@ -81,21 +82,18 @@ def parse[T](
             _check_sections({key: values.get(key, {}) for key in sections}, sections)
             texts = {key: values.pop(key) for key in lists if key in values}
             stored = parser.parse_object(values)
-        except (ValueError, yaml.YAMLError) as error:
+        except (ValueError, argparse.ArgumentError, yaml.YAMLError) as error:
             raise ValueError(f"{name}: {error}") from None
     texts |= {key: flags.pop(key) for key in lists if key in flags}
     given = [f"--{key}={value}" for key, values in flags.items() for value in values]
-    if "help" in flags:
-        given = ["--help"]
-    parsed = parser.parse_args(given + ([] if positional else plain), namespace=stored).as_dict()
-    del parsed["config"]
-    parsed |= {key: kind(**parsed[key]) for key, kind in sections.items()}
+    made = parser.instantiate(_parsed(parser, given + ([] if positional else plain), stored))
+    parsed = {key: made[key] for key in hints if key != positional}
     parsed |= {key: tuple(v) if isinstance(v, list) else v for key, v in texts.items()}
     return settings(**parsed, **({positional: tuple(plain)} if positional else {}))
 
 
 def dump(values: dict[str, Any]) -> str:
-    """The text of a file that `parse` reads back."""
+    """Returns the text of a file that `parse` reads back."""
     return yaml.safe_dump({"version": FORMAT_VERSION, **values}, sort_keys=False)
 
 
@@ -109,7 +107,7 @@ def _read(file: Traversable) -> dict[str, Any]:
 
 
 def _check_sections(values: dict[str, Any], hints: dict[str, Any]) -> None:
-    """jsonargparse would take a section's plain value for the name of another file."""
+    """Refuses a plain value for a section, which jsonargparse would take for a file's name."""
     for key, value in values.items():
         if not isinstance(value, dict):
             names = ", ".join(f"{key}.{field.name}" for field in dataclasses.fields(hints[key]))
@@ -117,30 +115,36 @@ def _check_sections(values: dict[str, Any], hints: dict[str, Any]) -> None:
 
 
 def _flags(
-    arguments: Sequence[str], hints: dict[str, Any]
+    arguments: Sequence[str], parser: jsonargparse.ArgumentParser
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """The values of each flag, and the arguments that follow none, or follow `--`.
+    """Returns the values of each flag, and the arguments that follow none, or follow `--`.
 
-    A value may start with a dash, and a switch alone, such as `--explain`, is true.
+    jsonargparse alone would refuse a value that starts with a dash, and a switch with no value.
     """
-    flags, plain, rest = collections.defaultdict(list), list[str](), collections.deque(arguments)
+    flags = collections.defaultdict(list)
+    plain: list[str] = []
+    rest = collections.deque(arguments)
     while rest and (argument := rest.popleft()) != "--":
-        key, equals, value = ("--help" if argument == "-h" else argument)[2:].partition("=")
-        if argument != "-h" and not argument.startswith("--"):
+        key, equals, value = argument[2:].partition("=")
+        if argument in ("-h", "--help"):
+            _parsed(parser, [argument])  # It prints the help, and exits.
+        elif not argument.startswith("--"):
             plain.append(argument)
         elif equals or (rest and not _FLAG.match(rest[0])):
             flags[key].append(value if equals else rest.popleft())
-        elif key == "help" or _hint(key, hints) is bool:
+        elif isinstance(parser.get_defaults().get(key), bool):
             flags[key].append("true")
-        elif _hint(key, hints) is None:
-            raise ValueError(f"unrecognized arguments: {argument}")
         else:
-            raise ValueError(f"{argument}: expected one argument")
+            _parsed(parser, [argument])  # It says that the flag is unknown, or lacks its value.
     return dict(flags), [*plain, *rest]
 
 
-def _hint(key: str, hints: dict[str, Any]) -> Any:
-    """The type of a flag, or None if there is no such flag."""
-    first, _, rest = key.partition(".")
-    kind = (hints | {"config": str}).get(first)
-    return typing.get_type_hints(kind).get(rest) if dataclasses.is_dataclass(kind) else kind
+def _parsed(
+    parser: jsonargparse.ArgumentParser,
+    arguments: list[str],
+    stored: jsonargparse.Namespace | None = None,
+) -> jsonargparse.Namespace:
+    try:
+        return parser.parse_args(arguments, namespace=stored)
+    except argparse.ArgumentError as error:
+        raise ValueError(str(error)) from None

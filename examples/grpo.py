@@ -21,23 +21,26 @@ from tokenizers import Tokenizer
 import models
 from infer import Completion, Engine
 
-QUESTIONS, GROUP, NEW_TOKENS, LENGTH = 4, 8, 10, 32
+QUESTIONS = 4
+GROUP = 8
+NEW_TOKENS = 10
+LENGTH = 32
 PROMPT = "<|im_start|>user\nWhat is {} + {}?<|im_end|>\n<|im_start|>assistant\n"  # ChatML.
 CLIP = 0.2
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1), optax.adam(2e-5))
 
 
 class Rollouts(NamedTuple):
-    """Each is `[answers, LENGTH]`."""
+    """The sampled answers. Each array is `[answers, LENGTH]`."""
 
     tokens: Any
     labels: Any  # -100 outside the answers.
-    logprobs: Any  # Of the labels, when the engine drew them.
+    logprobs: Any  # The labels' log-probabilities when the engine drew them.
     advantages: Any
 
 
 def is_right(answer: Completion, total: int) -> bool:
-    """The last number counts. At first the model seldom gets there within `NEW_TOKENS`."""
+    """Checks the answer's last number. At first the model seldom gets there within `NEW_TOKENS`."""
     return re.findall(r"\d+", answer.text)[-1:] == [str(total)]
 
 
@@ -46,10 +49,12 @@ def rollouts(prompts: list[list[int]], answers: list[Completion], rewards: np.nd
     shape = len(answers), LENGTH
     batch = Rollouts(np.zeros(shape, int), np.full(shape, -100), np.zeros(shape), np.zeros(shape))
     for row, answer in enumerate(answers):
-        prompt, new = prompts[row // GROUP], answer.token_ids
+        prompt = prompts[row // GROUP]
+        new = answer.token_ids
         batch.tokens[row, : len(prompt) + len(new)] = prompt + new
         drawn = row, slice(len(prompt) - 1, len(prompt) - 1 + len(new))
-        batch.labels[drawn], batch.logprobs[drawn] = new, answer.logprobs
+        batch.labels[drawn] = new
+        batch.logprobs[drawn] = answer.logprobs
         batch.advantages[drawn] = advantages.flat[row]
     return batch
 
@@ -70,9 +75,11 @@ def update(model: Any, state: Any, batch: Rollouts) -> tuple[Any, Any]:
 
 def train(name: str, steps: int) -> Iterator[float]:
     """Yields each step's mean reward."""
-    model, engine = models.load(name, "float32"), Engine.load(name, "float32", cache_tokens=4096)
+    model = models.load(name, "float32")
+    engine = Engine.load(name, "float32", cache_tokens=4096)
     tokenizer = Tokenizer.from_pretrained(name)
-    state, random = OPTIMIZER.init(model), np.random.default_rng(0)
+    state = OPTIMIZER.init(model)
+    random = np.random.default_rng(0)
     for step in range(steps):
         terms = random.integers(10, size=(QUESTIONS, 2))
         prompts = [tokenizer.encode(PROMPT.format(*pair)).ids for pair in terms]

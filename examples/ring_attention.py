@@ -18,7 +18,8 @@ SPLIT = jax.P(None, AXIS)
 @jax.jit
 @jax.shard_map(in_specs=SPLIT, out_specs=SPLIT)
 def ring_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    count, index = jax.lax.axis_size(AXIS), jax.lax.axis_index(AXIS)
+    count = jax.lax.axis_size(AXIS)
+    index = jax.lax.axis_index(AXIS)
     out, lse = pk.flash_attention(q, k, v, causal=True, return_lse=True)
     out = out.astype(jnp.float32)
     for distance in range(1, count):
@@ -27,7 +28,8 @@ def ring_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         visible = jnp.full(len(k), jnp.where(distance <= index, k.shape[1], 0))
         part, part_lse = pk.flash_attention(q, k, v, kv_lengths=visible, return_lse=True)
         share = jax.nn.sigmoid(part_lse - lse)[..., None]
-        out, lse = out + share * (part.astype(jnp.float32) - out), jnp.logaddexp(lse, part_lse)
+        out = out + share * (part.astype(jnp.float32) - out)
+        lse = jnp.logaddexp(lse, part_lse)
     return out.astype(q.dtype)
 
 

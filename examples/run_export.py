@@ -28,13 +28,15 @@ def generate(folder: Path, prompt: list[int], count: int) -> list[int]:
     weights = [jax.device_put(array.view(kind.dtype)) for array, kind in stored]
 
     batch = about["batch"]  # Here every row gets the same prompt.
-    tokens, lengths = np.zeros((batch, width), np.int32), np.full(batch, len(prompt), np.int32)
+    tokens = np.zeros((batch, width), np.int32)
+    lengths = np.full(batch, len(prompt), np.int32)
     tokens[:, : len(prompt)] = prompt
     greedy = {"keys": np.zeros((batch, 2), np.uint32), "temperature": 0.0, "top_k": 1, "top_p": 1.0}
-    step = jax.jit(decode.call, donate_argnums=1)  # So the cache is updated in place.
+    step = jax.jit(decode.call, donate_argnums=1)  # Donating lets XLA update the cache in place.
 
     state, chosen = prefill.call(weights, tokens, lengths, greedy)
-    new, ends = chosen[:, 0].tolist(), about["eos_token_id"] or []
+    new = chosen[:, 0].tolist()
+    ends = about["eos_token_id"] or []
     count = min(count, about["context"] - len(prompt))
     while len(new) < count and not set(new) & set(ends):
         state, chosen = step(weights, state, greedy)

@@ -65,8 +65,10 @@ def _run(command: Command) -> int:
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     keep_compiled_programs()
     checkpoint = ImageCheckpoint.open(command.model)
-    preprocessing, names = checkpoint.preprocessing(), labels(checkpoint.settings)
-    model, size = checkpoint.read(command.dtype), min(command.batch_size, len(command.images))
+    preprocessing = checkpoint.preprocessing()
+    names = labels(checkpoint.settings)
+    model = checkpoint.read(command.dtype)
+    size = min(command.batch_size, len(command.images))
 
     def readable() -> Iterator[tuple[str, np.ndarray]]:
         for file in command.images:

@@ -83,7 +83,8 @@ def _run(command: Command, folder: Path) -> None:
     model, sources = load_with_folders(
         command.model, command.dtype, command.quantize, command.adapter
     )
-    tokenizer, context = Tokenizer.read(*sources), min(command.context, model.context)
+    tokenizer = Tokenizer.read(*sources)
+    context = min(command.context, model.context)
     most = min((rope.threshold or context for rope in model.config.ropes), default=context)
     if context > most:
         raise ValueError(
@@ -120,13 +121,15 @@ def _run(command: Command, folder: Path) -> None:
 def _programs(
     model: LanguageModel, vocabulary: int, batch: int, widths: Sequence[int]
 ) -> dict[str, tuple[Callable[..., Any], tuple[Any, ...]]]:
-    """Each with its operands. They take lists and dicts, since a reader has none of our classes."""
-    (weights, structure), context = jax.tree.flatten(model), widths[-1]
+    """Returns each program with its operands: lists and dicts, since a reader lacks our classes."""
+    weights, structure = jax.tree.flatten(model)
+    context = widths[-1]
     steps = 1 if jax.default_backend() == "cpu" else 16  # A call costs the host several GPU steps.
 
     def start(weights: Any, tokens: Any, lengths: Any, sampling: Any) -> _State:
-        """The padding after each prompt is cached too, and decoding overwrites it."""
-        model, width = jax.tree.unflatten(structure, weights), tokens.shape[1]
+        """Reads the prompts. The padding after each is cached too, and decoding overwrites it."""
+        model = jax.tree.unflatten(structure, weights)
+        width = tokens.shape[1]
         cache = model.new_states(batch * pages_for(context))
         layout = PagedLayout.of_batch(model.config.state_specs, batch, context, width, width)
         hidden, cache = model.extend(tokens, jnp.arange(width), cache, layout)
@@ -151,7 +154,9 @@ def _programs(
         state, tokens = jax.lax.scan(step, state, length=steps, unroll=steps == 1)
         return jax.tree.leaves(state), tokens
 
-    lengths, keys, one = np.ones(batch, np.int32), np.zeros((batch, 2), np.uint32), np.float32(1)
+    lengths = np.ones(batch, np.int32)
+    keys = np.zeros((batch, 2), np.uint32)
+    one = np.float32(1)
     sampling = {"keys": keys, "temperature": one, "top_k": np.int32(1), "top_p": one}
     prompts = [jax.ShapeDtypeStruct((batch, width), np.int32) for width in widths]
     first_state = jax.eval_shape(start, weights, prompts[0], lengths, sampling)
@@ -163,7 +168,7 @@ def _programs(
 
 
 def _draw(logits: jax.Array, positions: jax.Array, sampling: dict[str, Any]) -> jax.Array:
-    """One program must serve every setting, so it chooses its kind of sampling as it runs."""
+    """Draws tokens. One program serves every setting, so it chooses how to sample as it runs."""
     return jax.lax.cond(
         sampling["temperature"] > COLDEST,
         lambda: Sampler(**sampling).draw_filtered(logits, positions),

@@ -22,7 +22,7 @@ from infer.images.job import Job, reference_pixels
 from models.vision.preprocessing import read_image
 
 _METADATA_VERSION = 1
-_TOKEN_PIXELS = 16  # In every published model. It lets a wrong size cost no download.
+_TOKEN_PIXELS = 16  # Every published model has it, so a wrong size is refused before any download.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Command:
 
     @property
     def files(self) -> list[Path]:
-        path, count = Path(self.output).expanduser(), len(_several(self.prompt))
+        path = Path(self.output).expanduser()
+        count = len(_several(self.prompt))
         return (
             [path] if count == 1 else [path.with_stem(f"{path.stem}-{i + 1}") for i in range(count)]
         )
@@ -100,8 +101,9 @@ def _run(command: Command) -> None:
     images = [_reference(Path(name).expanduser()) for name in _several(command.image)]
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     engine = ImageEngine.load(command.model, command.dtype, command.quantize)
-    progress, start = functools.partial(track, label="Denoising"), time.perf_counter()
-    pictures = engine._pictures(_several(command.prompt), command.job, images, None, progress)
+    progress = functools.partial(track, label="Denoising")
+    start = time.perf_counter()
+    pictures = engine.pictures(_several(command.prompt), command.job, images, None, progress)
     for file, picture in zip(command.files, pictures, strict=True):
         _save(picture, file, command)
         note(f"Seed {picture.info['seed']}, {time.perf_counter() - start:.2f} s")
@@ -119,7 +121,10 @@ def _reference(file: Path) -> Image.Image:
 
 
 def _save(picture: Image.Image, file: Path, command: Command) -> None:
-    """The file appears whole or not at all. Of a folder or a reference, only the name is kept."""
+    """Writes the file whole or not at all.
+
+    Its metadata names folders and references without paths.
+    """
     is_local = Path(command.model).expanduser().is_dir()
     facts = {
         "pallas_kernels_format": _METADATA_VERSION,

@@ -88,11 +88,16 @@ def _run(command: Command) -> float:
 
 
 def _perplexity(model: LanguageModel, tokens: np.ndarray, window: int) -> float:
-    """Windows do not overlap. Every token but a window's first is predicted, and counts alike."""
+    """Returns the perplexity over windows that do not overlap.
+
+    Every token but a window's first is predicted, and all count alike.
+    """
     rows = max(min(_TOKENS_AT_ONCE, len(tokens)) // window, 1)
     padded = np.pad(tokens, (0, -len(tokens) % (rows * window)), constant_values=_IGNORED)
     rounds_more = model.cache_dtype is not None or model.head()[1].is_quantized
-    loss, total, count = jax.jit(_loss_as_generated if rounds_more else LanguageModel.loss), 0.0, 0
+    loss = jax.jit(_loss_as_generated if rounds_more else LanguageModel.loss)
+    total = 0.0
+    count = 0
     for batch in track(padded.reshape(-1, rows, window), "Scoring"):
         if predicted := int((batch[:, 1:] != _IGNORED).sum()):
             total += predicted * float(loss(model, batch[:, :-1].clip(0), batch[:, 1:]))
@@ -101,7 +106,7 @@ def _perplexity(model: LanguageModel, tokens: np.ndarray, window: int) -> float:
 
 
 def _loss_as_generated(model: LanguageModel, tokens: jax.Array, labels: jax.Array) -> jax.Array:
-    """Through the cache and the head's own matmul, which the fused loss does without."""
+    """Returns the loss through the cache and the head's own matmul, which the fused loss skips."""
     batch, seq = tokens.shape
     cache = model.new_states(batch * pages_for(seq))
     layout = PagedLayout.of_batch(model.config.state_specs, batch, seq, seq, seq)

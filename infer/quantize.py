@@ -26,7 +26,8 @@ from models.nn.linear import linears
 from models.quantization.plan import Plan
 from models.quantization.scheme import Scheme
 
-_WINDOW, _MOST_TOKENS = 512, 2**20
+_WINDOW = 512
+_MOST_TOKENS = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,8 @@ def _run(command: Command, scheme: Scheme, head: bool, folder: Path) -> None:
 
 
 def _windows(command: Command, checkpoint: Checkpoint) -> np.ndarray:
-    model, reader = checkpoint.model, Reader(Tokenizer.read(checkpoint.folder))
+    model = checkpoint.model
+    reader = Reader(Tokenizer.read(checkpoint.folder))
     tokens = reader.tokens(command.calibration, model.vocabulary, 64 * command.calibration_tokens)
     size = min(_WINDOW, model.context, command.calibration_tokens)
     if len(tokens) < size:

@@ -64,7 +64,8 @@ def load_with_folders(
     Any adapter's folder comes before the model's.
     With a `mesh` the model is split over it. Its layers pass through the host, one at a time.
     """
-    plan, lora = Plan.parse(quantize), None
+    plan = Plan.parse(quantize)
+    lora = None
     scheme = plan.scheme
     if _classifies(source):
         raise ValueError(f"{source} classifies images, so it is for infer.classify")
@@ -72,7 +73,8 @@ def load_with_folders(
         if adapter:
             raise ValueError(f"{source} holds an adapter itself, so it cannot take another")
         lora = Adapter.open(source)
-        source, scheme = lora.base, scheme if plan.weights else lora.scheme
+        source = lora.base
+        scheme = scheme if plan.weights else lora.scheme
     elif adapter:
         lora = Adapter.open(adapter)
     checkpoint = Checkpoint.open(source, dtype, scheme is not None, quantizes_head=plan.head)

@@ -106,7 +106,8 @@ def dispatch[T](
     requested = _default.value if _checked(implementation) == "auto" else implementation
     target = current_target(interpret=requested == "interpret")
     if any(x.size == 0 for x in main_operands.values()):
-        chosen, reason = typing.cast(Implementation, "xla"), "an operand is empty"
+        chosen = typing.cast(Implementation, "xla")
+        reason = "an operand is empty"
     else:
         chosen, reason = _choose(op, requested, kernel, target)
     if (choices := _choices.get()) is not None:
@@ -129,7 +130,8 @@ def _choose(
 ) -> tuple[Implementation, str]:
     if requested == "xla":
         return "xla", "requested"
-    device, obstacle = current_device(), kernel.obstacle
+    device = current_device()
+    obstacle = kernel.obstacle
     design = (target.portable and kernel.portable_design) or kernel.design
     if kernel.hopper_only and target.portable:
         name = gpu_name(forced) if (forced := forced_capability()) else device.device_kind

@@ -37,9 +37,12 @@ def _look_up(ids: jax.Array, table: jax.Array) -> jax.Array:
 def _look_up_jvp(
     operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    (ids, table), places, tangent = operands, operands[0], tangents[1]
+    ids, table = operands
+    places = operands[0]
+    tangent = tangents[1]
     if 0 < 2 * ids.size < len(table):  # A gradient then sums in a row for each id that occurs.
-        flat, order = ids.ravel(), jnp.arange(ids.size, dtype=jnp.int32)
+        flat = ids.ravel()
+        order = jnp.arange(ids.size, dtype=jnp.int32)
         lasts = jnp.zeros(len(table), jnp.int32).at[flat].max(order, wrap_negative_indices=False)
         places = _rows(flat, lasts, -1)
         tangent = _rows(jnp.where(places == order, flat, -1), tangent, 0)

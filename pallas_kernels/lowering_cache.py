@@ -89,7 +89,8 @@ def _constants(value: Any, seen: set[int]) -> Iterator[Any]:
 def _stored(path: Path, make: Callable[[], bytearray]) -> bytearray:
     with contextlib.suppress(OSError, zlib.error):  # zlib's checksum finds any damage.
         return bytearray(zlib.decompress(path.read_bytes()))
-    content, partial = make(), path.with_suffix(f".{os.getpid()}")
+    content = make()
+    partial = path.with_suffix(f".{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(zlib.compress(content))

@@ -29,7 +29,8 @@ def rope_tables(
     `[..., axes]` and `head_dim` has a size for each axis. Each axis turns its own share of the
     head as if that were a whole one, and the tables are `[..., sum(head_dim) / 2]`.
     """
-    sizes, places = np.atleast_1d(head_dim), jnp.asarray(positions, jnp.float32)
+    sizes = np.atleast_1d(head_dim)
+    places = jnp.asarray(positions, jnp.float32)
     if (sizes % 2).any():
         raise ValueError(f"rope_tables: head_dim must be even, not {head_dim}")
     if np.ndim(head_dim) == 0:
@@ -72,7 +73,8 @@ def checked_rope(op: str, rope: Rope, tokens: tuple[int, ...], head_dim: int) ->
 
 
 def rotate(head: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool = False) -> jax.Array:
-    half, size = cos.shape[-1], 2 * cos.shape[-1]
+    half = cos.shape[-1]
+    size = 2 * cos.shape[-1]
     pairs = (
         (slice(0, size, 2), slice(1, size, 2)) if interleaved else (slice(half), slice(half, size))
     )

@@ -21,7 +21,8 @@ def over_batch[T](function: Callable[..., T], *operands: Any, batched: Sequence[
 
     if not (sharded := shardings(operands)):
         return function(*operands)
-    mesh, leading = sharded[0].mesh, shardings(list(itertools.compress(operands, batched)))
+    mesh = sharded[0].mesh
+    leading = shardings(list(itertools.compress(operands, batched)))
     split = jax.P(next((each.spec[0] for each in leading if each.spec[0]), None))
     specs = tuple(split if each else jax.P() for each in batched)
     return _on_each_device(function, mesh, operands, specs, split)
@@ -92,7 +93,8 @@ def vmappable_over_devices[T](kernel: Callable[..., T]) -> Callable[..., T]:
 
     @function.def_vmap
     def _(size: int, in_batched: list[Any], *inputs: Any) -> tuple[T, Any]:
-        (arrays, tree), batched = jax.tree.flatten(inputs), jax.tree.leaves(in_batched)
+        arrays, tree = jax.tree.flatten(inputs)
+        batched = jax.tree.leaves(in_batched)
         mapped = jax.vmap(
             lambda *arrays: kernel(*jax.tree.unflatten(tree, arrays)),
             [0 if each else None for each in batched],

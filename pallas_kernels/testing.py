@@ -23,14 +23,16 @@ def check_parity(
         with pk.use_implementation(implementation):
             return jax.jit(function, compiler_options=QUICK_TO_COMPILE)(*operands)
 
-    results, peers = run(implementation, *operands), run("xla", *operands)
+    results = run(implementation, *operands)
+    peers = run("xla", *operands)
     with jax.default_matmul_precision("highest"):
         references = run("xla", *jax.tree.map(_widen, operands))
 
     def check(result: jax.Array, peer: jax.Array, reference: jax.Array) -> None:
         if jax.typeof(result) != jax.typeof(peer):
             raise AssertionError(f"the kernel gave {jax.typeof(result)}, XLA {jax.typeof(peer)}")
-        error, peer_error = _worst_error(result, reference), _worst_error(peer, reference)
+        error = _worst_error(result, reference)
+        peer_error = _worst_error(peer, reference)
         floor = max(float(jnp.finfo(result.dtype).eps) / 4, 1e-5) * _worst_error(reference, 0)
         if not error <= 2 * peer_error + floor < jnp.inf:
             raise AssertionError(f"the kernel is off by {error:.3g}, XLA by {peer_error:.3g}")

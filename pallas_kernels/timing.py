@@ -12,7 +12,9 @@ from jax.experimental.mosaic.gpu import profiler
 
 from pallas_kernels.shapes import cdiv
 
-ROUNDS, WARM_UPS, RUNS = 3, 3, 10
+ROUNDS = 3
+WARM_UPS = 3
+RUNS = 10
 PAST_L2 = 200 * 2**20  # Four times an H100's L2 cache.
 _MOST_COPIES = 256
 REST = 0.2  # Seconds. A GPU at its power limit slows down, which would favour whoever is first.

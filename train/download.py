@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def download(url: str, destination: Path | None = None) -> Path:
-    """By default into a temporary file."""
+    """Downloads a file, by default into a temporary one."""
     try:
         return Path(urllib.request.urlretrieve(url, destination)[0])
     except OSError as error:

@@ -100,7 +100,10 @@ def _run(command: Command, folder: RunFolder) -> None:
 
 
 def _format(data: Data, resumes: bool, folder: RunFolder) -> str:
-    """A run that has stored no format is from a release that read all files as text."""
+    """Returns the data's format.
+
+    A run that has stored none is from a release that read only text.
+    """
     if data.format:
         return data.format.lower()
     if resumes:
@@ -121,7 +124,8 @@ def _answer(command: Command, chats: Chats, folder: RunFolder) -> str:
 
 def _sample(command: Command, corpus: Corpus, folder: RunFolder) -> str:
     """Continues the start of the validation data with the exported model, as a user would."""
-    engine, tokenizer = Engine.load(folder.model, command.dtype), corpus.tokenizer
+    engine = Engine.load(folder.model, command.dtype)
+    tokenizer = corpus.tokenizer
     recalled = command.model.context // 2
     ids = corpus.validation[: min(_PROMPT_TOKENS, recalled)].tolist()
     end = len(ids) + command.sample_tokens

@@ -23,7 +23,7 @@ type Setup = Callable[[], tuple[Engine, Any]]
 
 @contextlib.contextmanager
 def server(setup: Setup, implementation: pk.Implementation) -> Iterator[tuple[int, Any]]:
-    """`setup` gives the engine, and what it has found out offline. Yields the port and that."""
+    """Yields the server's port, and the offline results that `setup` returns with its engine."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(setup, implementation, theirs))
@@ -41,7 +41,8 @@ def _serve(setup: Setup, implementation: pk.Implementation, pipe: Connection) ->
     from infer.server import process
 
     with pk.use_implementation(implementation):
-        listener, (engine, offline) = process.listen(_HOST, 0), setup()
+        listener = process.listen(_HOST, 0)
+        engine, offline = setup()
         news = listener.getsockname()[1], offline
         process.serve(listener, lambda: (engine, {}), "random", on_ready=lambda: pipe.send(news))
 
@@ -81,7 +82,7 @@ class Exchange(asyncio.Protocol):
 
 
 async def send(port: int, path: str, body: bytes = b"", leaves: bool = False) -> Exchange:
-    """A client that `leaves` does so after its first token."""
+    """Sends one request. A client that `leaves` does so after its first token."""
     exchange = Exchange(time.perf_counter(), asyncio.Event(), [])
     head = f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nhost: {_HOST}\r\nconnection: close\r\n"
     async with asyncio.timeout(_SECONDS):

@@ -41,7 +41,7 @@ def mebibytes(sizes: Sizes, tokens: int) -> list[float]:
         engine.submit([state])
 
         def is_done(state: RequestState = state) -> bool:
-            """The engine calls this between any two steps."""
+            """Notes the cache in use. The engine calls it between any two steps."""
             if used := engine.statistics().cache_bytes_used:
                 held.append(used)
             return state.completion is not None

@@ -31,7 +31,8 @@ def cases() -> dict[str, Callable[[], Result]]:
         return Result(name, "tokens/s", rates(False)["one"], {}, None)
 
     def packed(name: str) -> Result:
-        ours, peer = rates(True)["one"], rates(False)["one"]
+        ours = rates(True)["one"]
+        peer = rates(False)["one"]
         return Result(name, "tokens/s", ours, {"bfloat16": peer}, ours / peer)
 
     def mixed(name: str) -> Result:

@@ -30,7 +30,7 @@ _RANDOM = np.random.default_rng(0)
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Each row starts with a prompt, and fills the cache."""
+    """A batch in which each row starts with a prompt, and then fills its cache."""
 
     sizes: Sizes
     batch: int = 1
@@ -42,7 +42,7 @@ class Job:
         return self.cache == self.prompt + 1
 
     def tokens_per_second(self, engine: Engine, **options: Any) -> float:
-        """The prompts are new each time, so that none is found in the cache."""
+        """Times one run. The prompts are new each time, so that none is found in the cache."""
         prompts = _RANDOM.integers(self.sizes.vocabulary, size=(self.batch, self.prompt)).tolist()
         if self.only_prompt:
             return (
@@ -57,8 +57,10 @@ class Job:
         return sum(row.tokens_per_second for row in results)
 
 
-_SMALL, _LARGE = Job(LLAMA_1B), Job(LLAMA_8B)
-_BATCHED, _PREFILL = Job(LLAMA_8B, 32, 1920, 2048), Job(LLAMA_8B, 1, 4096, 4097)
+_SMALL = Job(LLAMA_1B)
+_LARGE = Job(LLAMA_8B)
+_BATCHED = Job(LLAMA_8B, 32, 1920, 2048)
+_PREFILL = Job(LLAMA_8B, 1, 4096, 4097)
 
 
 def cases() -> dict[str, Callable[[], Result]]:
@@ -90,7 +92,7 @@ def check(model: LanguageModel, job: Job = _SMALL) -> None:
 
 
 def medians(contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """They take turns, and the first round compiles."""
+    """Returns each contender's median. They take turns, and the first round only compiles."""
     _, *rounds = [{name: run() for name, run in contenders.items()} for _ in range(1 + _RUNS)]
     return {name: statistics.median(each[name] for each in rounds) for name in contenders}
 
@@ -103,15 +105,17 @@ def torch_peer(job: Job, int4: bool = False) -> dict[str, float]:
 
 def _decoding(job: Job, name: str) -> Result:
     rates = _rates(job)
-    ours, peers = rates["ours"], {n: rate for n, rate in rates.items() if n.startswith("XLA")}
-    moved, ratio = _bytes_per_token(job) * ours, ours / next(iter(peers.values()))
+    ours = rates["ours"]
+    peers = {n: rate for n, rate in rates.items() if n.startswith("XLA")}
+    moved = _bytes_per_token(job) * ours
+    ratio = ours / next(iter(peers.values()))
     flops = _sizes(job.sizes)[0] * ours  # Two for each weight of two bytes.
     rate = f"{moved / 1e12:.2f} TB/s"
     return Result(name, "tokens/s", ours, peers | torch_peer(job), ratio, rate, flops, moved)
 
 
 def _beside_llama(preset: str, name: str) -> Result:
-    """The memory bandwidth that another family's decoding reaches, beside our Llama's."""
+    """Compares the memory bandwidth of another family's decoding with our Llama's."""
     job = Job(MODELS[preset])
     ours, llama = (_bytes_per_token(each) * _rates(each)["ours"] / 1e9 for each in (job, _LARGE))
     rate = f"{_rates(job)['ours']:.0f} tokens/s"
@@ -124,7 +128,8 @@ def _bytes_per_token(job: Job) -> float:
 
 
 def _sampling(name: str) -> Result:
-    ours, greedy = _rates(_SMALL)["top-p"], _rates(_SMALL)["ours"]
+    ours = _rates(_SMALL)["top-p"]
+    greedy = _rates(_SMALL)["ours"]
     return Result(name, "tokens/s", ours, {"greedy": greedy}, ours / greedy)
 
 
@@ -135,7 +140,7 @@ def _prefill(name: str) -> Result:
 
 
 def _sizes(sizes: Sizes) -> tuple[int, int]:
-    """The bytes of the weights that a step reads, and of a token in the cache."""
+    """Returns the bytes of the weights that a step reads, and of a token in the cache."""
     layers = sizes.layers
     kv_width = sizes.kv_heads * sizes.head_dim
     widths = 2 * sizes.heads * sizes.head_dim + 2 * kv_width + 3 * sizes.mlp_width

@@ -23,7 +23,8 @@ _JOB = generation.Job(LLAMA_8B)
 
 def run(name: str) -> Result:
     measured = _measurements()
-    (ours, peak), (dense, dense_peak) = measured[CASES[name]], measured[None]
+    ours, peak = measured[CASES[name]]
+    dense, dense_peak = measured[None]
     memory = f"{peak / 2**30:.2f} GiB, against {dense_peak / 2**30:.2f}"
     peers = {"bfloat16": dense} | (
         generation.torch_peer(_JOB, True) if CASES[name] == "int4" else {}
@@ -48,7 +49,7 @@ def _check(folder: Path) -> None:
 
 
 def _measure(folder: Path, scheme: str | None) -> tuple[float, int]:
-    """Tokens a second, and the most bytes that were in use on the GPU, loading included."""
+    """Returns tokens a second, and the most bytes in use on the GPU, loading included."""
     engine = Engine.load(folder, "bfloat16", scheme, cache_tokens=_JOB.cache)
     with pk.use_implementation("pallas"):
         [rate] = generation.medians({"ours": lambda: _JOB.tokens_per_second(engine)}).values()

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from benchmarks.harness.result import Result
 from infer import Engine
 
-_MODEL, _NEW_TOKENS, _ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 192, 3
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NEW_TOKENS = 192
+_ROUNDS = 3
 _CODE = '''\
 def running_totals(values: list[float], start: float = 0) -> list[float]:
     """Returns the total of the values so far, after each of them."""
@@ -47,7 +49,7 @@ def _engines() -> list[Engine]:
 
 
 def _run(name: str) -> Result:
-    """In turns. The first round compiles, and is dropped."""
+    """Times the two engines in turns. The first round compiles, and is dropped."""
     messages = [{"role": "user", "content": _PROMPTS[name]}]
     rounds = [
         [each.chat(messages, max_new_tokens=_NEW_TOKENS).tokens_per_second for each in _engines()]

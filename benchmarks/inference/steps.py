@@ -22,7 +22,10 @@ from infer.engine.speculation.speculator import STEP_TOKENS
 from models.text.state import pages_for
 from pallas_kernels.presets import Sizes
 
-_KEYS, _CHECKED, _ROUNDS, _CALLS = 1024, 5, 5, 20
+_KEYS = 1024
+_CHECKED = 5
+_ROUNDS = 5
+_CALLS = 20
 _PAGES = pages_for(_KEYS)
 _SPLIT = "vocabulary", "mlp_width", "heads", "kv_heads"
 SHARE_OF_70B = dataclasses.replace(LLAMA_70B, **{k: getattr(LLAMA_70B, k) // 8 for k in _SPLIT})
@@ -73,9 +76,10 @@ def prepared(sizes: Sizes, tokens: int) -> tuple[Any, np.ndarray]:
 
 
 def milliseconds(sizes: Sizes, steps: list[tuple[Any, np.ndarray]]) -> list[float]:
-    """By the wall clock, in turns. The first round is dropped."""
+    """Times the steps by the wall clock, in turns. The first round is dropped."""
     model = random_llama.build(sizes)
-    leaves, cache = jax.tree.leaves(model), model.new_states(_PAGES)
+    leaves = jax.tree.leaves(model)
+    cache = model.new_states(_PAGES)
 
     def timed(program: Any, buffer: np.ndarray) -> float:
         nonlocal cache

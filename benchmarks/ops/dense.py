@@ -49,7 +49,7 @@ def total_bytes(*arrays: Any) -> int:
 def timed(
     name: str, ours: float, peers: dict[str, float], flops: int, moved: int, memory_bound: bool
 ) -> Result:
-    """From times in microseconds."""
+    """Returns a result from times in microseconds."""
     rate = f"{moved / ours / 1e6:.2f} TB/s" if memory_bound else f"{flops / ours / 1e6:.0f} TFLOP/s"
     ratio = next(iter(peers.values())) / ours
     return Result(name, "µs", ours, peers, ratio, rate, flops / ours * 1e6, moved / ours * 1e6)
@@ -95,7 +95,8 @@ def _swiglu(m: int, k: int, n: int) -> Case:
 
 
 def _attention(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -> Case:
-    q, kv = (batch, seq, heads, head_dim), (batch, seq, kv_heads, head_dim)
+    q = batch, seq, heads, head_dim
+    kv = batch, seq, kv_heads, head_dim
     return Case(
         f"attention {batch}×{seq}×{heads}/{kv_heads}×{head_dim}",
         [q, kv, kv],
@@ -106,8 +107,9 @@ def _attention(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -
 
 
 def _rope(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -> Case:
-    """Projection and causal attention, with RoPE in each of the places that it can go."""
-    width, kv_width = heads * head_dim, kv_heads * head_dim
+    """Returns projection and causal attention, with RoPE in each of the places that it can go."""
+    width = heads * head_dim
+    kv_width = kv_heads * head_dim
 
     def attend(place: str, x: jax.Array, *weights: jax.Array) -> jax.Array:
         rope = pk.rope_tables(jnp.arange(seq), head_dim)
@@ -115,7 +117,8 @@ def _rope(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -> Cas
             x, weights, head_dim, rope=rope if place == "epilogue" else None
         )
         if place == "apart":
-            q, k = pk.apply_rope(q, rope), pk.apply_rope(k, rope)
+            q = pk.apply_rope(q, rope)
+            k = pk.apply_rope(k, rope)
         scale = head_dim**-0.5 / width  # As if the weights had the usual spread.
         return pk.flash_attention(q, k, v, True, scale, rope if place == "attention" else None)
 

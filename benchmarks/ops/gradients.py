@@ -35,7 +35,7 @@ def cases() -> Iterator[Case]:
 
 
 def loss_memory() -> Result:
-    """What XLA sets aside for the call, beyond its operands and results."""
+    """Measures what XLA sets aside for the call, beyond its operands and results."""
     case = _loss(*_LOSS_SHAPE)
     operands = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in case.shapes]
 
@@ -44,12 +44,14 @@ def loss_memory() -> Result:
         return memory.temp_size_in_bytes / 2**20
 
     with pk.use_implementation("pallas"):
-        ours, peers = mebibytes(case.ours), {name: mebibytes(f) for name, f in case.peers.items()}
+        ours = mebibytes(case.ours)
+        peers = {name: mebibytes(f) for name, f in case.peers.items()}
     return Result(LOSS_MEMORY, "MiB", ours, peers, next(iter(peers.values())) / ours)
 
 
 def _attention(batch: int, seq: int, heads: int, kv_heads: int, head_dim: int) -> Case:
-    q, kv = (batch, seq, heads, head_dim), (batch, seq, kv_heads, head_dim)
+    q = batch, seq, heads, head_dim
+    kv = batch, seq, kv_heads, head_dim
     return Case(
         f"grad attention {batch}×{seq}×{heads}/{kv_heads}×{head_dim}",
         [q, q, kv, kv],

@@ -19,7 +19,7 @@ _PEER = "torch._grouped_mm"
 
 
 def popularity(experts: int) -> np.ndarray:
-    """The standard deviation is about 0.7 times the mean."""
+    """Returns uneven shares, whose standard deviation is about 0.7 times their mean."""
     return np.random.default_rng(0).dirichlet([2] * experts)
 
 
@@ -34,7 +34,7 @@ class Matmul:
     k: int
     n: int
     experts: int
-    gradient: str = ""  # Of x or of w.
+    gradient: str = ""  # "x" or "w", to time that gradient.
 
     @property
     def name(self) -> str:
@@ -62,7 +62,8 @@ class Matmul:
         return torch_experts.matmul(self.shapes, self.sizes.tolist(), self.gradient)
 
     def run(self) -> Result:
-        peer, operands = in_fresh_process(self.peer), self.operands()
+        peer = in_fresh_process(self.peer)
+        operands = self.operands()
         check_parity(self.ours, *operands)
         with pk.use_implementation("pallas"):
             [ours] = kernel_microseconds([self.ours], operands)
@@ -86,7 +87,7 @@ class Layer:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of the cotangent, x and the three weights."""
+        """The shapes of the cotangent, x and the three weights."""
         tokens, width, hidden, experts, _ = dataclasses.astuple(self)
         weights = (experts, width), (experts, 2 * hidden, width), (experts, width, hidden)
         return [(tokens, width), (tokens, width), *weights]
@@ -109,7 +110,7 @@ class Layer:
         return pk.expert_mlp(x, *self.choose(x, router), *weights)
 
     def check(self, cotangent: jax.Array, x: jax.Array, router: jax.Array, *weights: Any) -> None:
-        """On one choice of experts, since rounding decides a near tie."""
+        """Checks the parity on one choice of experts, since rounding decides a near tie."""
         chosen, shares = self.choose(x, router)
         mix = with_gradients(lambda x, *others: pk.expert_mlp(x, chosen, *others))
         check_parity(mix, cotangent, x, shares, *weights)
@@ -120,11 +121,13 @@ class Layer:
         return torch_experts.layer(self.shapes, self.bias.tolist(), self.chosen)
 
     def run(self) -> Result:
-        (peer, peer_bytes), operands = in_fresh_process(self.peer), self.operands()
+        peer, peer_bytes = in_fresh_process(self.peer)
+        operands = self.operands()
         self.check(*operands)
         with pk.use_implementation("pallas"):
             program = jax.jit(with_gradients(self.ours)).lower(*operands).compile()
-        [ours], memory = kernel_microseconds([program], operands), program.memory_analysis()
+        [ours] = kernel_microseconds([program], operands)
+        memory = program.memory_analysis()
         assert memory
         own_bytes = memory.temp_size_in_bytes + memory.output_size_in_bytes
         flops = 18 * self.tokens * self.chosen * self.width * self.hidden

@@ -10,7 +10,9 @@ import numpy as np
 import pallas_kernels as pk
 from benchmarks.ops.dense import Case
 
-_PAGE, _HEADS, _KV_HEADS = 64, 32, 8
+_PAGE = 64
+_HEADS = 32
+_KV_HEADS = 8
 _FP8 = jnp.float8_e4m3fn
 
 
@@ -36,7 +38,8 @@ def _in_fp8(case: Case) -> Case:
         return case.ours(q, *(x.astype(_FP8) for x in pages[2:]))
 
     peers: Any = {"bfloat16 pages": lambda *operands: case.ours(*operands[:3])}
-    name, shapes = f"{case.name}, fp8 pages", case.shapes + case.shapes[1:]
+    name = f"{case.name}, fp8 pages"
+    shapes = case.shapes + case.shapes[1:]
     return _Fp8Case(name, shapes, ours, peers, case.flops, case.bytes_moved // 2)
 
 
@@ -51,7 +54,8 @@ def _as_data(*arrays: np.ndarray) -> Any:
 
 
 def _decoding(rows: int, length: int, head_dim: int) -> Case:
-    table, lengths = _shuffled_table(rows, length), np.full(rows, length, np.int32)
+    table = _shuffled_table(rows, length)
+    lengths = np.full(rows, length, np.int32)
     pages = table.size, _PAGE, _KV_HEADS, head_dim
 
     def cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
@@ -74,7 +78,8 @@ def _decoding(rows: int, length: int, head_dim: int) -> Case:
 
 
 def _prompts(rows: int, length: int, head_dim: int) -> Case:
-    table, lengths = _shuffled_table(rows, length), np.full(rows, length, np.int32)
+    table = _shuffled_table(rows, length)
+    lengths = np.full(rows, length, np.int32)
     pages = table.size, _PAGE, _KV_HEADS, head_dim
 
     def contiguous(*qkv: jax.Array) -> jax.Array:

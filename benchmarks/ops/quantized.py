@@ -17,7 +17,8 @@ from pallas_kernels.presets import SCHEMES
 from pallas_kernels.testing import check_parity
 from pallas_kernels.timing import kernel_microseconds
 
-K, N = 4096, 14336
+K = 4096
+N = 14336
 _OF_LLAMA = (K, N), (N, K), (K, K)
 # The widths and MLPs of Qwen2.5-7B, Gemma-3-4B, Phi-4-mini and Qwen3-32B.
 _MLPS = (3584, 18944), (2560, 10240), (3072, 8192), (5120, 25600)

@@ -16,14 +16,19 @@ from benchmarks.peers.xla_llama import cudnn_attention
 from pallas_kernels.testing import check_parity
 from pallas_kernels.timing import kernel_microseconds
 
-BATCH, SEQ, HEADS, KV_HEADS, HEAD_DIM = 4, 4096, 32, 8, 128
-SOFTCAP, PREFIX = 50.0, 1024
+BATCH = 4
+SEQ = 4096
+HEADS = 32
+KV_HEADS = 8
+HEAD_DIM = 128
+SOFTCAP = 50.0
+PREFIX = 1024
 KINDS = "soft cap", "ALiBi", "bias", "prefix-LM"
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """All are causal. With a prefix-LM mask, every query also sees the first `PREFIX` keys."""
+    """One kind of causal attention. With a prefix-LM mask, every query also sees `PREFIX` keys."""
 
     kind: str
     backward: bool
@@ -38,8 +43,9 @@ class Case:
         return (7 if self.backward else 2) * BATCH * HEADS * HEAD_DIM * pairs
 
     def operands(self, batch: int = BATCH) -> tuple[Any, ...]:
-        """The cotangent, what has no gradient, and what has one."""
-        q, kv = (batch, SEQ, HEADS, HEAD_DIM), (batch, SEQ, KV_HEADS, HEAD_DIM)
+        """Returns the cotangent, the operands with no gradient, and those with one."""
+        q = batch, SEQ, HEADS, HEAD_DIM
+        kv = batch, SEQ, KV_HEADS, HEAD_DIM
         shapes = [q, q, kv, kv, *[(1, HEADS, SEQ, SEQ)] * (self.kind == "bias")]
         keys = jax.random.split(jax.random.key(0, impl="rbg"), len(shapes))
         cotangent, *arrays = (
@@ -68,7 +74,8 @@ class Case:
         peers = {"FlexAttention": in_fresh_process(_flex, self.kind, self.backward)}
         functions = [functools.partial(self.call, each) for each in (pk.flash_attention, _cudnn)]
         check_parity(functions[0], *self.operands(batch=2))  # The reference holds every score.
-        has_cudnn, operands = self.kind in ("bias", "prefix-LM"), self.operands()
+        has_cudnn = self.kind in ("bias", "prefix-LM")
+        operands = self.operands()
         with pk.use_implementation("pallas"):
             ours, *cudnn = kernel_microseconds(functions[: 1 + has_cudnn], operands)
         peers |= zip(["cuDNN"], cudnn, strict=False)

@@ -23,7 +23,8 @@ def _run(case: kernels.Case) -> Result:
 
     peer: Any = triton_kernels.matmul if case.flops else triton_kernels.rms_norm
     operands = case.operands()
-    given, expected = jax.jit(peer)(*operands), jax.jit(case.ours)(*operands)
+    given = jax.jit(peer)(*operands)
+    expected = jax.jit(case.ours)(*operands)
     if not jnp.allclose(given, expected, rtol=0.02, atol=0.02):
         raise AssertionError(f"Triton's {case.name} is wrong")
     peers = {"Triton": peer, "XLA": case.peers["XLA"]}

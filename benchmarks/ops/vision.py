@@ -57,24 +57,26 @@ def _convolution(
     batch: int, side: int, inputs: int, outputs: int, window: int, stride: int
 ) -> Iterator[Case]:
     ours = functools.partial(pk.conv2d, stride=stride, padding=window // 2)
-    x, w = (batch, side, side, inputs), (window, window, inputs, outputs)
+    x = batch, side, side, inputs
+    w = window, window, inputs, outputs
     y = batch, side // stride, side // stride, outputs
     name = f"conv {batch}×{side}×{side}×{inputs}→{outputs}, {window}×{window}/{stride}"
-    flops, peer = 2 * math.prod(y[:3]) * math.prod(w), _through_xla(ours)
+    flops = 2 * math.prod(y[:3]) * math.prod(w)
+    peer = _through_xla(ours)
     yield Case(name, [x, w], ours, {"cuDNN": peer}, flops)
     both = {"cuDNN": with_gradients(peer)}
     yield Case(f"{name}, with gradients", [y, x, w], with_gradients(ours), both, 3 * flops)
 
 
 def _bound(name: str, op: Callable[..., jax.Array], *shapes: _Shape) -> Case:
-    """The copy moves as many bytes as the op's first operand and its result have."""
+    """Returns a case beside a copy of as many bytes as the op's first operand and result have."""
     values = math.prod(shapes[0]) + math.prod(_result(op, *shapes))
     peers = {"copy": lambda x, *_: -x.ravel()[: values // 2], "XLA": _through_xla(op)}
     return Case(f"{name} {_sizes(shapes[0])}", list(shapes), op, peers, bytes_moved=2 * values)
 
 
 def _backward(name: str, op: Callable[..., jax.Array], shape: _Shape) -> Case:
-    """Its rate counts one reading and one writing of the operand and of the result."""
+    """Returns a case whose rate counts one read and one write of the operand and of the result."""
     result = _result(op, shape)
     both = with_gradients(op) if result else lambda _, x: jax.value_and_grad(op)(x)
     moved = 4 * (math.prod(shape) + math.prod(result))

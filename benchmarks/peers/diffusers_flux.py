@@ -12,7 +12,7 @@ import transformers
 def calls(
     denoiser: dict[str, Any], text_encoder: dict[str, Any], prompt: str, side: int, steps: int
 ) -> list[Callable[[], Any]]:
-    """The whole picture, and its steps alone."""
+    """Returns calls that make the whole picture, and that take only its steps."""
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[])
     tokenizer.chat_template = "{{ messages[0].content }}"

@@ -17,7 +17,7 @@ type Batch = dict[str, torch.Tensor]
 
 
 def grouped_by_length(sequences: Sequence[tuple[np.ndarray, np.ndarray]], size: int) -> list[Batch]:
-    """Sorted outright, which pads less than the Trainer's sampler does.
+    """Returns batches of sorted sequences, which pad less than those of the Trainer's sampler.
 
     Padding follows the real tokens, so no mask is needed, and SDPA keeps its fastest kernel.
     """

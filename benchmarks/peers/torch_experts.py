@@ -11,7 +11,7 @@ type _Shapes = list[tuple[int, ...]]
 
 
 def matmul(shapes: _Shapes, sizes: list[int], gradient: str) -> float:
-    """With the better of the weights' two layouts."""
+    """Returns the microseconds with the better of the weights' two layouts."""
     ends = torch.tensor(sizes, device="cuda").cumsum(0).int()
     multiply = functools.partial(torch._grouped_mm, offs=ends)
     call = {
@@ -24,10 +24,11 @@ def matmul(shapes: _Shapes, sizes: list[int], gradient: str) -> float:
 
 
 def layer(shapes: _Shapes, bias: list[float], k: int) -> tuple[float, int]:
-    """The microseconds with all gradients, and the most bytes in use beside the operands."""
+    """Returns the microseconds with all gradients, and the peak bytes beside the operands."""
     cotangent, x, *weights = map(normal, shapes)
     operands = [cotangent, x, *(w * w.shape[-1] ** -0.5 for w in weights)]
-    offsets, experts = torch.tensor(bias, device="cuda"), torch.arange(len(bias), device="cuda")
+    offsets = torch.tensor(bias, device="cuda")
+    experts = torch.arange(len(bias), device="cuda")
 
     @torch.compile(dynamic=False, fullgraph=True)
     def forward(x: Any, router: Any, gate_up: Any, down: Any) -> Any:

@@ -19,8 +19,9 @@ normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 
 def int4(m: int, k: int, n: int, group_size: int) -> float:
-    """With the best of its packings."""
-    x, tables = normal(m, k), normal(k // group_size, n, 2)
+    """Returns tinygemm's microseconds with the best of its packings."""
+    x = normal(m, k)
+    tables = normal(k // group_size, n, 2)
     codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device="cuda")
     return min(
         microseconds(
@@ -32,7 +33,10 @@ def int4(m: int, k: int, n: int, group_size: int) -> float:
 
 
 def attention(*shapes: tuple[int, ...]) -> float:
-    """Causal, for q, k and v of such shapes. With a cotangent's first, also the gradients."""
+    """Times causal attention on q, k and v of such shapes.
+
+    If a cotangent's shape comes first, the gradients are timed too.
+    """
 
     def attend(*operands: torch.Tensor) -> Any:
         *cotangent, q, k, v = (x.detach().transpose(1, 2) for x in operands)
@@ -49,8 +53,9 @@ def attention(*shapes: tuple[int, ...]) -> float:
 def flex(
     kind: str, backward: bool, q: tuple[int, ...], kv: tuple[int, ...], softcap: float, prefix: int
 ) -> float:
-    """One of the cases of `ops.scores`, compiled. Making its block mask is not timed."""
-    (_, seq, heads, _), compiled = q, torch.compile(flex_attention, dynamic=False)
+    """Times one of the cases of `ops.scores`, compiled, without making its block mask."""
+    _, seq, heads, _ = q
+    compiled = torch.compile(flex_attention, dynamic=False)
     slopes = 2 ** (-8 * torch.arange(1, heads + 1, device="cuda") / heads)
     biases = [normal(heads, seq, seq).requires_grad_(backward)] if kind == "bias" else []
     shared = prefix if kind == "prefix-LM" else 0
@@ -71,7 +76,8 @@ def flex(
 
 
 def microseconds(function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> float:
-    count, calls = PAST_L2 // sum(x.nbytes for x in operands) + 1, WARM_UPS + RUNS
+    count = PAST_L2 // sum(x.nbytes for x in operands) + 1
+    calls = WARM_UPS + RUNS
     copies = itertools.cycle([[x.clone() for x in operands] for _ in range(count)])
     function(*operands)
     times = []

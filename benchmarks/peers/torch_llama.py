@@ -35,7 +35,8 @@ class _Int4(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, sizes: Sizes, linear: type[nn.Module]) -> None:
         super().__init__()
-        width, self.heads = sizes.width, [sizes.heads, sizes.kv_heads, sizes.kv_heads]
+        width = sizes.width
+        self.heads = [sizes.heads, sizes.kv_heads, sizes.kv_heads]
         self.first_norm, self.second_norm = (nn.RMSNorm(width, _EPS) for _ in range(2))
         self.qkv = linear(width, sum(self.heads) * sizes.head_dim, bias=False)
         self.mix = linear(sizes.heads * sizes.head_dim, width, bias=False)
@@ -54,7 +55,8 @@ class _Layer(nn.Module):
             out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         else:
             keys, values, position = cache
-            keys[:, :, position], values[:, :, position] = k, v
+            keys[:, :, position] = k
+            values[:, :, position] = v
             visible = torch.arange(keys.shape[2], device=x.device) <= position
             rows = q.reshape(*k.shape[:2], -1, k.shape[3])  # A group's heads share one read.
             mask = visible.expand(rows.shape[2], -1)
@@ -76,7 +78,8 @@ class Llama(nn.Module):
         self.norm = nn.RMSNorm(sizes.width, _EPS)
         pairs = torch.arange(0, sizes.head_dim, 2).float() / sizes.head_dim
         angles = torch.arange(context)[:, None, None] * ROPE_THETA**-pairs
-        self.cos, self.sin = angles.cos(), angles.sin()
+        self.cos = angles.cos()
+        self.sin = angles.sin()
         for layer in self.layers:
             layer.compile(fullgraph=True, dynamic=False)
 
@@ -87,11 +90,9 @@ class Llama(nn.Module):
         return self._loss(x, labels)
 
     def advance(self, tokens: Tensor, position: Tensor, caches: list[list[Tensor]]) -> None:
-        """One greedy step, in place."""
-        x, rope = (
-            functional.embedding(tokens, self.tokens),
-            (self.cos[position], self.sin[position]),
-        )
+        """Takes one greedy step, in place."""
+        x = functional.embedding(tokens, self.tokens)
+        rope = self.cos[position], self.sin[position]
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, *rope, (*cache, position))
         tokens.copy_(self._likeliest(x))
@@ -111,16 +112,16 @@ class Llama(nn.Module):
 def decoding_seconds(
     sizes: Sizes, batch: int, prompt: int, capacity: int, int4: bool, runs: int
 ) -> list[float]:
-    """Each run fills a static cache, by replaying one CUDA graph. The host reads no token."""
-    torch._inductor.config.coordinate_descent_tuning = True  # Its own kernels for a lone row.
+    """Times runs that each fill a static cache by replaying one CUDA graph, reading no token."""
+    # Inductor then writes its own kernels for a lone row.
+    torch._inductor.config.coordinate_descent_tuning = True
     torch.set_default_device("cuda")
     torch.set_default_dtype(torch.bfloat16)
-    model, shape = (
-        Llama(sizes, capacity, int4),
-        (batch, sizes.kv_heads, capacity, sizes.head_dim),
-    )
+    model = Llama(sizes, capacity, int4)
+    shape = batch, sizes.kv_heads, capacity, sizes.head_dim
     caches = [[torch.randn(shape), torch.randn(shape)] for _ in range(sizes.layers)]
-    tokens, position = torch.randint(sizes.vocabulary, (batch, 1)), torch.tensor([prompt])
+    tokens = torch.randint(sizes.vocabulary, (batch, 1))
+    position = torch.tensor([prompt])
     torch.set_default_device(None)
 
     graph = torch.cuda.CUDAGraph()

@@ -51,7 +51,7 @@ class _GPT(nn.Module):
 
 
 def step(command: Command, vocabulary: int) -> Callable[[int], Tensor]:
-    """Autocast to bfloat16, cuDNN's attention, a padded vocabulary, clipping and fused AdamW."""
+    """Returns a step with autocast, cuDNN attention, a padded vocabulary, clipping, fused AdamW."""
     model: nn.Module
     with torch.device("cuda"):
         if command.model.family == "llama":

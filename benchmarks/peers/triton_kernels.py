@@ -9,7 +9,8 @@ from pallas_kernels.target import current_target
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    (m, k), n = a.shape, b.shape[1]
+    m, k = a.shape
+    n = b.shape[1]
     columns = 256 if current_target().smem > 150 * 1024 else 128
     return jax_triton.triton_call(
         a,
@@ -64,7 +65,8 @@ def _rms_norm(
     x: tl.tensor, scale: tl.tensor, out: tl.tensor, width: tl.constexpr, padded: tl.constexpr
 ) -> None:
     columns = tl.arange(0, padded)
-    places, inside = tl.program_id(0) * width + columns, columns < width
+    places = tl.program_id(0) * width + columns
+    inside = columns < width
     row = tl.load(x + places, inside, 0).to(tl.float32)
     row *= tl.rsqrt(tl.sum(row * row) / width + 1e-6)
     tl.store(out + places, row * tl.load(scale + columns, inside), inside)

@@ -15,7 +15,7 @@ from models.text.layouts import QKV
 from models.text.state import State, StateSpec
 from pallas_kernels.attention.reference import appended
 
-_STEPS = 16  # In each call, so that the host keeps up.
+_STEPS = 16  # Each call takes this many, so that the host keeps up.
 
 cudnn_attention = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
@@ -82,7 +82,8 @@ def timer(
         return jax.lax.fori_loop(0, _STEPS, step, state)
 
     def run() -> tuple[float, float]:
-        tokens, calls = jnp.arange(batch * prompt).reshape(batch, -1), (capacity - prompt) // _STEPS
+        tokens = jnp.arange(batch * prompt).reshape(batch, -1)
+        calls = (capacity - prompt) // _STEPS
         start = time.perf_counter()
         state = jax.block_until_ready(prefill(weights, tokens))
         middle = time.perf_counter()

@@ -18,7 +18,8 @@ from benchmarks.random_llama import LLAMA_1B, LLAMA_8B
 from infer import Engine, Request
 from pallas_kernels.presets import Sizes
 
-_RUNS, TEMPERATURE = 3, 0.6
+_RUNS = 3
+TEMPERATURE = 0.6
 
 
 def cases() -> dict[str, Callable[[], Result]]:
@@ -32,7 +33,7 @@ def cases() -> dict[str, Callable[[], Result]]:
 
 
 def workload(shift: int = 0) -> tuple[list[list[int]], list[int]]:
-    """The prompts and their new tokens, as in nano-vllm's benchmark. `shift` changes every id."""
+    """Returns prompts and new tokens as in nano-vllm's benchmark. `shift` changes every id."""
     rng = random.Random(0)
     prompts = [
         [rng.randrange(10, 10000) + shift for _ in range(rng.randint(100, 1024))]
@@ -42,7 +43,7 @@ def workload(shift: int = 0) -> tuple[list[list[int]], list[int]]:
 
 
 def tokens_per_second(engine: Engine, shift: int) -> float:
-    """Give each run another `shift`, so that no prompt is found in the cache."""
+    """Times the workload. Give each run another `shift`, so that no prompt is in the cache."""
     prompts, counts = workload(shift)
     requests = [Request(p, max_new_tokens=n) for p, n in zip(prompts, counts, strict=True)]
     start = time.perf_counter()
@@ -90,6 +91,7 @@ def _vllm(sizes: Sizes, in_fp8: bool) -> float:
 def _seconds_to_warm_up(cache: str) -> float:
     jax.config.update("jax_compilation_cache_dir", cache)
     with pk.use_implementation("pallas"):
-        engine, start = _engine(LLAMA_8B), time.perf_counter()
+        engine = _engine(LLAMA_8B)
+        start = time.perf_counter()
         engine.warm_up()
     return time.perf_counter() - start

@@ -18,8 +18,10 @@ from benchmarks.harness.result import Result
 from benchmarks.serving.offline import TEMPERATURE, tokens_per_second, workload
 from infer import Engine
 
-RUNS, LOADS = 2, (30, 50, 70, 90)  # Loads are percentages of the streamed rate.
-SECONDS, SETTLING = 30, 10  # Of arrivals at each load, and of those that do not count.
+RUNS = 2
+LOADS = 30, 50, 70, 90  # Percentages of the streamed rate.
+SECONDS = 30  # How long requests arrive at each load.
+SETTLING = 10  # How many of those seconds do not count.
 _RECORD = {
     "name": {"type": "string", "maxLength": 40},
     "count": {"type": "integer", "minimum": 0, "maximum": 9999},
@@ -37,7 +39,8 @@ _SCHEMA = {
         "additionalProperties": False,
     },
 }
-_STREAMED, _CONSTRAINED = "http Llama-3.1-8B, 256 streams", "http Llama-3.1-8B, under a schema"
+_STREAMED = "http Llama-3.1-8B, 256 streams"
+_CONSTRAINED = "http Llama-3.1-8B, under a schema"
 
 
 def cases() -> dict[str, Callable[[], Result]]:
@@ -81,7 +84,7 @@ def _requests(shift: int, extra: dict[str, Any]) -> list[tuple[bytes, int]]:
 def _token_times(
     port: int, requests: list[tuple[bytes, int]], delays: list[float]
 ) -> list[np.ndarray]:
-    """For each request: when it was sent, and then when each of its pieces of text came."""
+    """Returns for each request when it was sent, and then when each piece of its text came."""
 
     async def client(body: bytes, delay: float) -> loopback.Exchange:
         await asyncio.sleep(delay)
@@ -92,7 +95,8 @@ def _token_times(
 
     gc.disable()
     try:
-        exchanges, times = asyncio.run(clients()), []
+        exchanges = asyncio.run(clients())
+        times = []
     finally:
         gc.enable()
     for exchange, (_, count) in zip(exchanges, requests, strict=False):
@@ -109,12 +113,11 @@ def _rate(port: int, shift: int, extra: dict[str, Any]) -> float:
 
 
 def _latency(port: int, shifts: Iterator[int], load: int, full_rate: float) -> Result:
-    per_second, rng = full_rate * load / 100 / statistics.mean(workload()[1]), random.Random(0)
+    per_second = full_rate * load / 100 / statistics.mean(workload()[1])
+    rng = random.Random(0)
     arrivals = itertools.accumulate(iter(lambda: rng.expovariate(per_second), None))
-    delays, requests = (
-        list(itertools.takewhile(lambda t: t < SECONDS, arrivals)),
-        _requests(next(shifts), {}),
-    )
+    delays = list(itertools.takewhile(lambda t: t < SECONDS, arrivals))
+    requests = _requests(next(shifts), {})
     while len(requests) < len(delays):
         requests += _requests(next(shifts), {})
     times = _token_times(port, requests, delays)

@@ -14,7 +14,8 @@ from benchmarks.harness.result import Result
 from infer import Engine, Request
 
 NAME = "soak 10,000 requests, the server's memory"
-_CLIENTS, _PATH = 32, "/v1/completions"
+_CLIENTS = 32
+_PATH = "/v1/completions"
 _MALFORMED = b"{", b"[]", b'{"prompt": [-1]}', b'{"prompt": "a", "n": 0}', b'{"promt": "a"}'
 
 
@@ -31,13 +32,12 @@ def _engine() -> tuple[Engine, list[tuple[dict[str, Any], str]]]:
     model = random_llama.build(random_llama.resized(2, vocabulary=512, context=512, **sizes))
     model = jax.tree.map(lambda weight: weight.astype(jnp.float32), model)
     # The cache is too small for all clients at once, so requests wait and are evicted too.
-    engine, rng = (
-        Engine(model, random_llama.random_pieces(512), cache_tokens=2048),
-        random.Random(0),
-    )
+    engine = Engine(model, random_llama.random_pieces(512), cache_tokens=2048)
+    rng = random.Random(0)
     expected = []
     for seed in range(199):
-        prompt, limit = rng.choices(range(512), k=rng.randint(1, 150)), rng.randint(1, 24)
+        prompt = rng.choices(range(512), k=rng.randint(1, 150))
+        limit = rng.randint(1, 24)
         options: dict[str, Any] = {"seed": seed, "temperature": rng.choice([0, 1])}
         schema = {"type": "object"} if seed % 4 == 0 else None
         [result] = engine.generate(

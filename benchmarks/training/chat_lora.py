@@ -23,7 +23,9 @@ from train.trainer.run_folder import RunFolder
 from train.trainer.step import Trainer
 
 NAME = "chat LoRA on Llama-3.2-1B"
-_CONVERSATIONS, _SHORTEST, _LONGEST = 256, 50, 2000
+_CONVERSATIONS = 256
+_SHORTEST = 50
+_LONGEST = 2000
 _PEER_BATCH = 8  # Conversations. On average they have as many tokens as our rows.
 _FLAGS = "--config chat --model.context 2048 --lora.rank 16 --lora.dropout 0.05 --data.validation 0"
 
@@ -78,7 +80,7 @@ def _chats(command: Command) -> Chats:
 
 
 def _seconds_of_an_epoch(step: Callable[[int], Any], steps: int) -> float:
-    """Of the second, by the wall clock. Reading its last loss waits for the GPU."""
+    """Times the second epoch by the wall clock. Reading its last loss waits for the GPU."""
     for _ in range(2):
         start = time.perf_counter()
         float([step(index) for index in range(steps)][-1])

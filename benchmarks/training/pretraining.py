@@ -24,7 +24,9 @@ from train.trainer.step import Trainer
 from train.trainer.task import Task
 
 FP8 = "train Llama-3.2-1B, fp8"
-_WARM_UPS, _ROUNDS, _STEPS = 10, 5, 10
+_WARM_UPS = 10
+_ROUNDS = 5
+_STEPS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +40,12 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        """In a step."""
+        """The tokens in one step."""
         return self.command.batch_size * self.command.model.context
 
 
-_GPT2, _LLAMA = MODELS["gpt2"], MODELS["llama-3.2-1b"]
+_GPT2 = MODELS["gpt2"]
+_LLAMA = MODELS["llama-3.2-1b"]
 _SIZES = "layers", "width", "mlp_width", "heads", "kv_heads"
 JOBS = {
     "train GPT-2 124M": Job(
@@ -94,7 +97,7 @@ def _task(command: Command, vocabulary: int) -> Task:
 
 
 def _check(job: Job) -> None:
-    """The gradients of two of the layers, for 4096 of the tokens."""
+    """Checks the gradients of two of the layers, for 4096 of the tokens."""
     model = dataclasses.replace(job.command.model, layers=2)
     task = _task(dataclasses.replace(job.command, model=model), job.vocabulary)
     weights = jax.tree.map(lambda weight: weight.astype(jax.numpy.bfloat16), task.weights)
@@ -127,7 +130,7 @@ def _torch(job: Job) -> tuple[float, int]:
 
 
 def _seconds_per_step(step: Callable[[int], Any]) -> float:
-    """By the wall clock. Reading a round's last loss waits for the GPU."""
+    """Times steps by the wall clock. Reading a round's last loss waits for the GPU."""
 
     def seconds(steps: int) -> float:
         start = time.perf_counter()

@@ -24,7 +24,9 @@ from train.vision.dataset import ImageSet
 from train.vision.files import Split
 from train.vision.task import Model, classification_task
 
-_BATCH, _ROUNDS, _CALLS = 256, 5, 20
+_BATCH = 256
+_ROUNDS = 5
+_CALLS = 20
 
 
 def cases() -> dict[str, Callable[[], Result]]:
@@ -37,7 +39,7 @@ def cases() -> dict[str, Callable[[], Result]]:
 
 
 def _training(size: int, classes: int, width: int, name: str) -> Result:
-    """The trainer's own step, with augmentation and AdamW, on a batch that is on the device."""
+    """Times the trainer's own step, with augmentation and AdamW, on a batch on the device."""
     command = parse(Command, "cnn", ["--config", "cifar10_alexnet", f"--model.width={width}"])
     _checked(command.model, size, classes)
     random = np.random.default_rng(0)
@@ -45,7 +47,8 @@ def _training(size: int, classes: int, width: int, name: str) -> Result:
     split = Split(pixels, random.integers(classes, size=_BATCH, dtype=np.int32))
     images = ImageSet(split, split, list(map(str, range(classes))))
     trainer = Trainer(command, classification_task(command, command.model, images, command.augment))
-    state, batch = trainer.packed(trainer.first_state()), trainer.batch(0)
+    state = trainer.packed(trainer.first_state())
+    batch = trainer.batch(0)
 
     def step() -> jax.Array:
         nonlocal state
@@ -63,7 +66,7 @@ def _inference(name: str) -> Result:
 
 
 def _checked(settings: Model, size: int, classes: int) -> tuple[Classifier, jax.Array]:
-    """A model with random weights, as loading leaves it, and images on which it has parity."""
+    """Returns a random model as loading leaves it, and images on which it has parity."""
     config = Settings(settings.config(size, 3, [""] * classes), "model")
     model = for_inference(build(config, HeInit(jnp.float32, nnx.Rngs(0))), jnp.bfloat16)
     images = jax.random.normal(jax.random.key(0), (_BATCH, size, size, 3), jnp.bfloat16)
@@ -72,7 +75,7 @@ def _checked(settings: Model, size: int, classes: int) -> tuple[Classifier, jax.
 
 
 def _compare(name: str, call: Callable[[], Any]) -> Result:
-    """By the wall clock, in turns. The first round compiles, and is dropped."""
+    """Times both paths by the wall clock, in turns. The first round compiles, and is dropped."""
 
     def rate(implementation: pk.Implementation) -> float:
         with pk.use_implementation(implementation):

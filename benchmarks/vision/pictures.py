@@ -28,7 +28,10 @@ from models.diffusion.text_encoder import TOKENS, TextEncoder
 from models.files.json_config import Settings
 from models.nn.layers import Init
 
-SIDE, STEPS, PROMPT, _ROUNDS = 1024, 4, "1 2 3 4 5 6 7 8", 5
+SIDE = 1024
+STEPS = 4
+PROMPT = "1 2 3 4 5 6 7 8"
+_ROUNDS = 5
 # As in the checkpoint's configs. The autoencoder has diffusers' defaults.
 DENOISER: dict[str, Any] = {
     **{"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24},
@@ -58,7 +61,10 @@ _measured = functools.cache(in_fresh_process)
 
 
 def milliseconds(*calls: Callable[[], Any]) -> list[float]:
-    """By the wall clock. Each call must wait for its result. The first round is dropped."""
+    """Times calls that each wait for their result, by the wall clock.
+
+    The first round is dropped.
+    """
 
     def timed(call: Callable[[], Any]) -> float:
         start = time.perf_counter()
@@ -77,12 +83,13 @@ def random_pipeline() -> Pipeline:
 
 
 def calls(pipeline: Pipeline) -> list[Callable[[], Any]]:
-    """The whole picture, and its four steps."""
+    """Returns calls that make the whole picture, and that take only its four steps."""
     chat: Any = {"template": "{{ messages[0].content }}", "template_tokens": {"pad_token": "0"}}
     engine = ImageEngine(pipeline, dataclasses.replace(random_llama.numbered_words(9), **chat))
     own = programs.Programs(pipeline)
     texts = [own.describe(jnp.arange(TOKENS) % 9, len(PROMPT.split()))]
-    noise, job = programs.noise(0, (SIDE // 16, SIDE // 16, 128)), Job(SIDE, SIDE, STEPS, 0, 1)
+    noise = programs.noise(0, (SIDE // 16, SIDE // 16, 128))
+    job = Job(SIDE, SIDE, STEPS, 0, 1)
     return [
         lambda: engine.generate(PROMPT, height=SIDE, width=SIDE, steps=STEPS),
         lambda: own.denoised(noise, [], texts, job, iter).block_until_ready(),

@@ -19,15 +19,20 @@ from models.diffusion import pipeline as parts
 from models.diffusion.text_encoder import TOKENS
 from models.files import hub
 
-_SIDE, _DISTILLED_STEPS, _STEPS, _GUIDANCE = 1024, 4, 50, 4.0
+_SIDE = 1024
+_DISTILLED_STEPS = 4
+_STEPS = 50
+_GUIDANCE = 4.0
 
 
 class ImageEngine:
     """FLUX.2-klein with its tokenizer. Make one with `ImageEngine.load`."""
 
     def __init__(self, pipeline: parts.Pipeline, tokenizer: Tokenizer) -> None:
-        self._pipeline, self._programs = pipeline, programs.Programs(pipeline)
-        self._tokenizer, self._padding = tokenizer, _padding_id(tokenizer)
+        self._pipeline = pipeline
+        self._programs = programs.Programs(pipeline)
+        self._tokenizer = tokenizer
+        self._padding = _padding_id(tokenizer)
 
     @classmethod
     def load(
@@ -44,7 +49,8 @@ class ImageEngine:
         """
         keep_compiled_programs()
         folder = parts.find(source)
-        _padding_id(tokenizer := Tokenizer.read(folder / "tokenizer", folder / "text_encoder"))
+        tokenizer = Tokenizer.read(folder / "tokenizer", folder / "text_encoder")
+        _padding_id(tokenizer)  # A bad tokenizer should cost no loading.
         return cls(parts.read(folder, dtype, quantize), tokenizer)
 
     def generate(
@@ -74,15 +80,21 @@ class ImageEngine:
           progress: wraps each picture's range of steps, as `tqdm` does.
         """
         job = Job(height, width, steps, seed, guidance)
-        return list(self._pictures(prompts, job, image, noise, progress))
+        return list(self.pictures(prompts, job, image, noise, progress))
 
-    def _pictures(
-        self, prompts: Any, job: Job, image: Any, noise: Any, progress: Progress
+    def pictures(
+        self,
+        prompts: str | Sequence[str],
+        job: Job,
+        image: Image.Image | Sequence[Image.Image] | None = None,
+        noise: ArrayLike | None = None,
+        progress: Progress = iter,
     ) -> Iterator[Image.Image]:
-        """Checks everything before it makes the first."""
+        """Yields the pictures of `generate` one at a time, after checking all arguments."""
         multiple = self._pipeline.autoencoder.config.token_pixels
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        images = image if isinstance(image, list | tuple) else [] if image is None else [image]
+        images: Any = [] if image is None else image
+        images = images if isinstance(images, list | tuple) else [images]
         if len(images) > MOST_REFERENCES:
             raise ValueError(f"{len(images)} references exceed the limit of {MOST_REFERENCES}")
         pixels = [reference_pixels(each, multiple) for each in images]
@@ -147,8 +159,9 @@ def _padding_id(tokenizer: Tokenizer) -> int:
 
 
 def _checked_noise(noise: Any, count: int, shape: tuple[int, ...]) -> np.ndarray:
-    """With its channels last."""
-    values, expected = np.asarray(noise, np.float32), (count, shape[2], *shape[:2])
+    """Returns the given noise with its channels last."""
+    values = np.asarray(noise, np.float32)
+    expected = count, shape[2], *shape[:2]
     if values.shape != expected or not np.isfinite(values).all():
         raise ValueError(f"noise must be finite and have shape {expected}, not {values.shape}")
     return values.transpose(0, 2, 3, 1)

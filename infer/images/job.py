@@ -1,4 +1,4 @@
-"""What a picture is made with, checked before any weight is needed."""
+"""The settings of a picture, which are checked before any weight is needed."""
 
 import dataclasses
 import math
@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-MOST_PIXELS, MOST_STEPS, MOST_REFERENCES = 2048**2, 1000, 8
-_REFERENCE_PIXELS, _SHORTEST_SIDE, _MOST_ASPECT = 1024**2, 64, 8  # As in diffusers.
+MOST_PIXELS = 2048**2
+MOST_STEPS = 1000
+MOST_REFERENCES = 8
+# These limits on a reference are those of diffusers.
+_REFERENCE_PIXELS = 1024**2
+_SHORTEST_SIDE = 64
+_MOST_ASPECT = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """None leaves a setting to the model or to the first reference."""
+    """A picture's settings. None leaves one to the model or to the first reference."""
 
     height: int | None
     width: int | None
@@ -42,7 +47,7 @@ def _is_whole(value: Any) -> bool:
 
 
 def reference_pixels(image: Image.Image, multiple: int) -> np.ndarray:
-    """Shrinks it to a megapixel at most, and keeps the centre's whole tokens."""
+    """Shrinks a reference to a megapixel at most, and keeps the whole tokens at its centre."""
     if not isinstance(image, Image.Image):
         raise TypeError(f"a reference must be a Pillow image, not {type(image).__name__}")
     if min(image.size) < _SHORTEST_SIDE or max(image.size) > _MOST_ASPECT * min(image.size):

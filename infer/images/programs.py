@@ -19,26 +19,29 @@ type Progress = Callable[[range], Iterable[int]]
 class Programs:
     def __init__(self, pipeline: Pipeline) -> None:
         self.describe = _bound(TextEncoder.__call__, pipeline.text_encoder)
-        self._step, self._schedule = _bound(_step, pipeline.denoiser), pipeline.schedule
+        self._step = _bound(_step, pipeline.denoiser)
+        self._schedule = pipeline.schedule
         self.encode = _bound(_encode, pipeline.autoencoder)
         self.decode = _bound(_decode, pipeline.autoencoder)
 
     def denoised(
         self, tokens: Any, references: Any, texts: Any, job: Any, progress: Progress
     ) -> jax.Array:
-        """Takes a settled `Job`'s steps. The last is still running when it returns."""
+        """Runs the job's steps. The last is still running when it returns."""
         levels = self._schedule.levels(job.steps, tokens.shape[0] * tokens.shape[1])
-        times, changes = levels * np.float32(self._schedule.full_time), np.diff(levels)
+        times = levels * np.float32(self._schedule.full_time)
+        changes = np.diff(levels)
         for i in progress(range(job.steps)):
             numbers = times[i], changes[i], np.float32(job.guidance)
             following = self._step(tokens, references, texts, *numbers)
-            jax.block_until_ready(tokens)  # So the progress is true, and the device never idles.
+            # This keeps the progress true, while the device already has the next step.
+            jax.block_until_ready(tokens)
             tokens = following
         return tokens
 
 
 def _bound(function: Callable[..., Any], model: Any) -> Callable[..., Any]:
-    """Passing flat weights costs far less Python on each call than passing the model."""
+    """Jits a function of a model. The weights are flattened once, which saves Python per call."""
     weights, structure = jax.tree.flatten(model)
     program = jax.jit(
         lambda weights, *others: function(jax.tree.unflatten(structure, weights), *others)
@@ -60,7 +63,7 @@ def _step(
     change: Any,
     guidance: Any,
 ) -> jax.Array:
-    """One Euler step. A second text is the empty prompt, from which guidance moves away."""
+    """Takes one Euler step. A second text is the empty prompt, from which guidance moves away."""
     velocity, *unguided = (denoiser([tokens, *references], text, time) for text in texts)
     for other in unguided:
         velocity = other + guidance * (velocity - other)
@@ -72,6 +75,6 @@ def _encode(autoencoder: Autoencoder, pixels: jax.Array) -> jax.Array:
 
 
 def _decode(autoencoder: Autoencoder, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The pixels as bytes, and whether all were finite."""
+    """Returns the pixels as bytes, and whether all were finite."""
     pixels = autoencoder.decode(tokens).astype(jnp.float32)
     return jnp.round((pixels.clip(-1, 1) + 1) * 127.5).astype(jnp.uint8), jnp.isfinite(pixels).all()

@@ -31,7 +31,8 @@ def make_app(service: Service, api_key: str | None, client_timeout: float) -> AS
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
 
     async def answer(request: Request, prepare: Callable[[Served, bytes], Reply]) -> Response:
-        arrival, served = time.monotonic(), service.served
+        arrival = time.monotonic()
+        served = service.served
         service.check_room()
         content = await _body(request, client_timeout)
         # Tokenizing and compiling a schema can take long enough to hold up every stream.
@@ -119,11 +120,13 @@ class _Answer(Response):
 
     def __init__(self, service: Service, reply: Reply, arrival: float) -> None:
         super().__init__()
-        self._running, self._reply = functools.partial(service.running, reply, arrival), reply
+        self._running = functools.partial(service.running, reply, arrival)
+        self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._running() as job, contextlib.suppress(ClientDisconnect):
-            leaving = asyncio.ensure_future(receive())  # After the body, only that can come.
+            # After the body, only a disconnect can come.
+            leaving = asyncio.ensure_future(receive())
             leaving.add_done_callback(lambda _: job.end(ClientDisconnect()))
             try:
                 if job.streams:
@@ -140,9 +143,11 @@ class _Answer(Response):
         while goes_on:
             try:
                 await job.wait()
-                events, goes_on = list(self._reply.events()), not self._reply.is_finished
+                events = list(self._reply.events())
+                goes_on = not self._reply.is_finished
             except ApiError as error:
-                events, goes_on = [error.body], False
+                events = [error.body]
+                goes_on = False
             lines = [*map(_dumps, events), *([] if goes_on else ["[DONE]"])]
             if body := "".join([f"data: {line}\n\n" for line in lines]).encode():
                 await send({"type": "http.response.body", "body": body, "more_body": goes_on})

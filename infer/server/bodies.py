@@ -14,7 +14,7 @@ _Stop = Annotated[str, Field(max_length=256)]
 
 
 class _Part(BaseModel):
-    """A null stands for the default. Keys that mean nothing here are ignored."""
+    """An object in a request. A null stands for the default, and unknown keys are ignored."""
 
     model_config = ConfigDict(strict=True)
 
@@ -68,7 +68,7 @@ class Message(_Part):
 
 
 class Sampling(_Part):
-    """These have the names and meanings of the engine's options."""
+    """The fields that have the names and meanings of the engine's options."""
 
     temperature: float | None = None
     top_p: float | None = None

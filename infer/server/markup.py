@@ -14,7 +14,9 @@ class Thinking(NamedTuple):
     direct: str = ""  # What starts an answer that has no thinking.
 
 
-THINK, CALL, END_CALL = Thinking("<think>", "</think>"), "<tool_call>", "</tool_call>"
+THINK = Thinking("<think>", "</think>")
+CALL = "<tool_call>"
+END_CALL = "</tool_call>"
 _FINAL = "<|channel|>final<|message|>"
 HARMONY = Thinking("<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{_FINAL}", _FINAL)
 
@@ -23,11 +25,15 @@ type Style = Literal["hermes", "llama3"]
 
 _LLAMA_OPENINGS = '{"name":', '{"type":"function"'
 _ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
+_CALL_KEYS = {"name", "type", "id", "arguments", "parameters"}
 _JSON = json.JSONDecoder()
 
 
 def tags(template: str | None) -> list[str]:
-    """The tokens that the parser must see. Other models end their turns with gpt-oss's names."""
+    """Returns the special tokens that the parser must see.
+
+    gpt-oss's are listed only for its template, since other models end their turns with those names.
+    """
     channels = re.findall(r"<\|\w+\|>", HARMONY.closing) if is_harmony(template) else []
     return [THINK.opening, THINK.closing, CALL, END_CALL, *channels]
 
@@ -38,7 +44,7 @@ def is_harmony(template: str | None) -> bool:
 
 class Part(NamedTuple):
     kind: Literal["reasoning_content", "content", "call"]
-    text: str  # A call's arguments, as JSON.
+    text: str  # For a call this is its arguments, as JSON.
     name: str = ""
 
 
@@ -52,13 +58,18 @@ class Parser:
     def __init__(
         self, thinking: Thinking | None, style: Style | None, names: Collection[str]
     ) -> None:
-        self._marks, self._style, self._names = thinking or THINK, style, names
-        self._text, self._skips_space = "", False
+        self._marks = thinking or THINK
+        self._style = style
+        self._names = names
+        self._text = ""
+        self._skips_space = False
         self._state = self._opening if thinking else self._answer
         self._searched = 0  # No call in `_text` ends before this.
 
     def feed(self, text: str, final: bool) -> list[Part]:
-        self._text, parts, state = self._text + text, list[Part](), None
+        self._text += text
+        parts: list[Part] = []
+        state = None
         while state != self._state:
             if self._skips_space:
                 self._text = self._text.lstrip()
@@ -68,11 +79,15 @@ class Parser:
         return parts
 
     def _opening(self, final: bool) -> Iterator[Part]:
-        text, (opening, _, direct) = self._text.lstrip(), self._marks
+        text = self._text.lstrip()
+        opening, _, direct = self._marks
         if text.startswith(opening):
-            self._text, self._state, self._skips_space = text[len(opening) :], self._thought, True
+            self._text = text[len(opening) :]
+            self._state = self._thought
+            self._skips_space = True
         elif direct and text.startswith(direct):
-            self._text, self._state = text[len(direct) :], self._answer
+            self._text = text[len(direct) :]
+            self._state = self._answer
         elif final or not (opening.startswith(text) or direct.startswith(text)):
             self._state = self._answer
         yield from ()
@@ -82,7 +97,8 @@ class Parser:
         yield Part("reasoning_content", self._before(closing, final).rstrip())
         if self._text.startswith(closing):
             self._text = self._text[len(closing) :]
-            self._state, self._skips_space = self._answer, True
+            self._state = self._answer
+            self._skips_space = True
 
     def _answer(self, final: bool) -> Iterator[Part]:
         if self._style != "llama3":
@@ -97,14 +113,17 @@ class Parser:
         self._state = self._rest
 
     def _rest(self, final: bool) -> Iterator[Part]:
-        text, self._text = self._text, ""
+        text = self._text
+        self._text = ""
         yield Part("content", text)
 
     def _prose(self, final: bool) -> Iterator[Part]:
         text = self._before(CALL, final)
         if self._text.startswith(CALL):  # Its white space is kept until it proves to be a call.
             self._text = text[len(text.rstrip()) :] + self._text
-            text, self._state, self._searched = text.rstrip(), self._call, 0
+            text = text.rstrip()
+            self._state = self._call
+            self._searched = 0
         yield Part("content", text)
 
     def _call(self, final: bool) -> Iterator[Part]:
@@ -115,10 +134,13 @@ class Parser:
         space, _, inside = self._text.partition(CALL)
         call, rest = _call_at(inside) or (None, "")
         if call and (rest.startswith(END_CALL) or (final and END_CALL.startswith(rest))):
-            self._text, self._state, self._skips_space = rest[len(END_CALL) :], self._prose, True
+            self._text = rest[len(END_CALL) :]
+            self._state = self._prose
+            self._skips_space = True
             yield call
         elif final:  # Until then, the closing tag may have been inside a string.
-            self._text, self._state = inside, self._prose
+            self._text = inside
+            self._state = self._prose
             yield Part("content", space + CALL)
 
     def _before(self, tag: str, final: bool) -> str:
@@ -133,7 +155,7 @@ class Parser:
 
 
 def _call_at(text: str) -> tuple[Part, str] | None:
-    """The call with which a text starts, and the text after it."""
+    """Returns the call with which a text starts, and the text after it."""
     try:
         call, end = _JSON.raw_decode(text := text.lstrip())
     except (ValueError, RecursionError):
@@ -141,15 +163,10 @@ def _call_at(text: str) -> tuple[Part, str] | None:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return None
     arguments = call.get("arguments", call.get("parameters", {}))
-    if not isinstance(arguments, dict | str) or {*call} - {
-        "name",
-        "type",
-        "id",
-        "arguments",
-        "parameters",
-    }:
+    if not isinstance(arguments, dict | str) or call.keys() - _CALL_KEYS:
         return None
-    if isinstance(arguments, dict):  # As the model wrote them, since a float would lose digits.
+    # They stay as the model wrote them, since a float would lose digits.
+    if isinstance(arguments, dict):
         key = _ARGUMENTS.search(text, 0, end)
         arguments = text[key.end() : _JSON.raw_decode(text, key.end())[1]] if key else "{}"
     return Part("call", arguments or "{}", call["name"]), text[end:].lstrip()

@@ -21,16 +21,20 @@ class Toolbox:
 
     @classmethod
     def of(cls, body: ChatBody, tokenizer: Tokenizer) -> "Toolbox":
-        known, choice = {tool.function.name: tool.function for tool in body.tools}, body.tool_choice
+        known = {tool.function.name: tool.function for tool in body.tools}
+        choice = body.tool_choice
         if len(known) < len(body.tools):
             raise bad("tools", "two functions have the same name")
         match choice:
             case Tool():
-                mode, tools = "required", [choice]
+                mode = "required"
+                tools = [choice]
             case AllowedTools(allowed_tools=allowed):
-                mode, tools = allowed.mode, allowed.tools
+                mode = allowed.mode
+                tools = allowed.tools
             case _:
-                mode, tools = choice, body.tools
+                mode = choice
+                tools = body.tools
         names = [tool.function.name for tool in tools]
         if unknown := [name for name in names if name not in known]:
             raise bad("tool_choice", f"tools has no function {unknown[0]!r}")
@@ -45,7 +49,7 @@ class Toolbox:
 
 
 def grammar(body: ChatBody, tools: Toolbox, thinking: Thinking | None, tokenizer: Tokenizer) -> str:
-    """In Lark's syntax. It is empty if the model may write what it likes."""
+    """Returns the answer's grammar in Lark's syntax, or nothing if the model may write freely."""
     schema = None if tools.is_required else body.answer_schema
     is_held = len(tools.functions) < len(body.tools) or any(f.strict for f in tools.functions)
     if schema is None and not tools.is_required and not (tools.style and is_held):
@@ -69,7 +73,8 @@ def grammar(body: ChatBody, tools: Toolbox, thinking: Thinking | None, tokenizer
     rules["start"] = "answer"
     if thinking:
         opening, closing, direct = thinking
-        rules["thought[lazy]"], thought = f'TEXT "{closing}"', r"thought /\n{0,2}/"
+        rules["thought[lazy]"] = f'TEXT "{closing}"'
+        thought = r"thought /\n{0,2}/"
         if direct:
             rules["start"] = f'("{opening}" {thought} | "{direct}") answer'
         elif not opening:
@@ -80,7 +85,8 @@ def grammar(body: ChatBody, tools: Toolbox, thinking: Thinking | None, tokenizer
 
 
 def _call_rules(tools: Toolbox, tokenizer: Tokenizer) -> dict[str, str]:
-    key, rules = "arguments" if tools.style == "hermes" else "parameters", {}
+    key = "arguments" if tools.style == "hermes" else "parameters"
+    rules = {}
     for i, function in enumerate(tools.functions):
         schema = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
         with blaming("tools"):

@@ -36,7 +36,8 @@ class Detokenizer:
         else:
             starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops))
             end = next(starts, len(text))
-        piece, self._held = text[:end], text[end:]
+        piece = text[:end]
+        self._held = text[end:]
         for mark in self._marks.values():
             piece = piece.replace(mark, "")
         return piece

@@ -8,7 +8,7 @@ type Messages = Sequence[Mapping[str, Any]]
 
 
 def normalized(messages: Any) -> list[dict[str, Any]]:
-    """Each content becomes one string, and each tool call's arguments an object."""
+    """Returns messages in which each content is one string, and each call's arguments an object."""
     if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
         raise ValueError("messages must be a list of dicts, each with a role and a content")
     results = []

@@ -13,7 +13,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def token_bytes(backend: tokenizers.Tokenizer, count: int) -> list[bytes]:
-    """For the ids below `count`. A special token gives its name, and an unused id nothing."""
+    """Returns the bytes of each id below `count`.
+
+    A special token gives its name, and an unused id nothing.
+    """
     # Each is decoded after another token, since a text's first one can lose its leading space.
     first = next(i for i in range(count) if backend.decode([i]).strip(" \ufffd"))
     known = len(backend.decode([first]))

@@ -28,7 +28,7 @@ class Tokenizer:
     bos_id: int | None = None
     template: str | None = None
     template_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    tools_template: str | None = None  # For chats with tools, if they have their own.
+    tools_template: str | None = None  # The template for chats with tools, if they have their own.
     files: TokenizerFiles | None = dataclasses.field(default=None, compare=False)
     shown: frozenset[int] = frozenset()  # Special tokens that `decode` keeps.
     # The checkpoint's generation_config.json, which has its sampling defaults.
@@ -36,7 +36,7 @@ class Tokenizer:
 
     @classmethod
     def read(cls, *folders: Path) -> "Tokenizer":
-        """From a model's folder, perhaps after that of an adapter, whose own files then win."""
+        """Reads a model's folder, perhaps after that of an adapter, whose own files then win."""
 
         def folder_with(name: str) -> Path:
             return next((folder for folder in folders if (folder / name).exists()), folders[-1])
@@ -86,7 +86,7 @@ class Tokenizer:
 
     @property
     def special_ids(self) -> dict[str, Any]:
-        """As config.json names them."""
+        """The BOS and EOS ids, as config.json names them."""
         return {"bos_token_id": self.bos_id, "eos_token_id": sorted(self.eos_ids) or None}
 
     @functools.cached_property
@@ -98,7 +98,7 @@ class Tokenizer:
         return token_bytes(self.backend, self.size)
 
     def showing(self, names: Iterable[str]) -> "Tokenizer":
-        """One whose `decode` keeps those tokens, even if they are special."""
+        """Returns a tokenizer whose `decode` keeps those tokens, even if they are special."""
         wanted = {*names}
         shown = frozenset(i for i, name in self.special_tokens.items() if name in wanted)
         return dataclasses.replace(self, shown=shown)
@@ -129,7 +129,10 @@ class Tokenizer:
     def render(
         self, messages: Messages, limit: int, tools: Any = None, template_arguments: Any = None
     ) -> str:
-        """The text for `encode_rendered`, in which only the template's special tokens count."""
+        """Returns the text for `encode_rendered`.
+
+        Only the template's special tokens count in it.
+        """
         if (template := (tools and self.tools_template) or self.template) is None:
             raise ValueError("this model has no chat template; give it a plain prompt")
         variables = {**self.template_tokens, **chat_template.checked(template_arguments)}
@@ -165,12 +168,12 @@ class Tokenizer:
 
     @functools.cached_property
     def hidden_tokens(self) -> dict[int, str]:
-        """Those that `decode` leaves out."""
+        """The special tokens that `decode` leaves out."""
         return {i: name for i, name in self.special_tokens.items() if i not in self.shown}
 
     @functools.cached_property
     def _unescaping(self) -> tokenizers.Tokenizer:
-        """Finds the special tokens first, and then drops the escapes from the text between them."""
+        """A backend that finds the special tokens, and then drops the escapes between them."""
         values = json.loads(self.backend.to_str())
         drop = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
         steps = [drop, *filter(None, [values["normalizer"]])]
@@ -191,7 +194,7 @@ class Tokenizer:
             raise ValueError(f"the model has no embedding for the token {token!r}")
 
     def check_characters(self, text: str) -> None:
-        """A character model would silently drop a character that it has never seen."""
+        """Refuses a character that a character model has never seen, and would silently drop."""
         if self._alphabet and (unknown := set(text) - self._alphabet):
             shown = ", ".join(f"{each!r} (U+{ord(each):04X})" for each in sorted(unknown)[:5])
             raise ValueError(f"this model reads single characters, and has never seen {shown}")
@@ -213,7 +216,7 @@ class Tokenizer:
             raise TypeError(f"a prompt must be a string, not {type(text).__name__}")
         if len(text) > limit and len(text) > limit * self._longest_token:
             raise ValueError(f"{len(text)} characters cannot fit the context of {limit} tokens")
-        text.encode()  # Names a lone surrogate, which is what undecodable input becomes.
+        text.encode()  # This raises for a lone surrogate, which is what undecodable input becomes.
 
 
 def _ids(settings: Settings, key: str) -> list[int]:

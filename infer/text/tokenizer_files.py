@@ -25,7 +25,7 @@ _CLASS_TOKENS = {
 @dataclasses.dataclass(frozen=True)
 class TokenizerFiles:
     folder: Path
-    settings: Settings  # Of tokenizer_config.json.
+    settings: Settings  # tokenizer_config.json
 
     @classmethod
     def open(cls, folder: Path) -> "TokenizerFiles":
@@ -47,7 +47,7 @@ class TokenizerFiles:
         return cls(folder, Settings(values, settings.source))
 
     def stored(self) -> tokenizers.Tokenizer:
-        """What tokenizer.json says."""
+        """Returns the tokenizer that tokenizer.json alone describes."""
         path = self.folder / "tokenizer.json"
         try:
             backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -58,7 +58,7 @@ class TokenizerFiles:
         return backend
 
     def backend(self, model_type: str) -> tokenizers.Tokenizer:
-        """With what the other files add and change."""
+        """Returns the tokenizer with what the other files add and change."""
         backend = self.stored()
         if self._class == "llamatokenizer" and model_type.lower() not in _KEEP_THEIR_FILE:
             self._rebuild_as_llama(backend)
@@ -79,7 +79,7 @@ class TokenizerFiles:
         return backend
 
     def named_tokens(self, backend: tokenizers.Tokenizer) -> dict[str, str]:
-        """Such as `eos_token`. A chat template can use them."""
+        """Returns the tokens with names such as `eos_token`, which a chat template can use."""
         usual = _CLASS_TOKENS.get(self._class, {}).items()
         values = {key: text for key, text in usual if backend.token_to_id(text) is not None}
         extra = self.settings.values.get("extra_special_tokens")
@@ -108,7 +108,10 @@ class TokenizerFiles:
                 yield from filter(None, map(_content, listed))
 
     def _rebuild_as_llama(self, backend: tokenizers.Tokenizer) -> None:
-        """Older files put a space after every special token, which only `legacy` asks for."""
+        """Sets up the spaces as transformers' LlamaTokenizer does.
+
+        Older files put a space after every special token, which only `legacy` asks for.
+        """
         if "ByteLevel" in f"{backend.pre_tokenizer}{backend.decoder}":
             return
         prefixes = self.settings.get("add_prefix_space", bool, True)
@@ -122,6 +125,6 @@ class TokenizerFiles:
 
 
 def _content(token: Any) -> str | None:
-    """A token is saved as a string, or as an object with its content."""
+    """Returns the text of a token, which is saved as a string or as an object with its content."""
     content = token.get("content") if isinstance(token, dict) else token
     return content if isinstance(content, str) else None

@@ -44,12 +44,17 @@ class Source(NamedTuple):
 def sources(
     model: LanguageModel, family: Family, stored: _Stored, packing: Packing | None, dtype: Any
 ) -> dict[str, Source]:
-    """By the parameters' names. Any layout opens; if none is there, the family's own is missed."""
+    """Maps each expert parameter to its stored tensors.
+
+    If no known layout is present, the error names the family's usual tensors.
+    """
     found = {}
     for name, stack in stacks(model).items():
         mlp, _, kind = name.rpartition(".")
-        whole, weight = f"{mlp}.experts.{kind}_proj", f"{name}.weight"
-        shape, is_interleaved = stack.weight.shape, family.experts == "interleaved"
+        whole = f"{mlp}.experts.{kind}_proj"
+        weight = f"{name}.weight"
+        shape = stack.weight.shape
+        is_interleaved = family.experts == "interleaved"
         in_halves = _in_halves if is_interleaved and kind == "gate_up" else lambda x: x
         own = "numbered" if family.experts == "numbered" else "separate"
         layout = next((n for n in _SEPARATE if _has(stored, mlp, _SEPARATE[n][kind][0])), None)
@@ -72,10 +77,11 @@ def sources(
 
 
 def as_stored(family: Family, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The model's weights, with its experts in the family's layout."""
+    """Yields the model's weights, with its experts in the family's layout."""
     for name, w in weights.items():
         *path, kind, part = ["", *name.split(".")]
-        mlp, layout = ".".join(path[1:]), family.experts
+        mlp = ".".join(path[1:])
+        layout = family.experts
         whole = f"{mlp}.experts.{kind}_proj"
         in_turns = _in_turns if kind == "gate_up" else lambda x: x
         if kind == "router" and layout == "granite":
@@ -128,8 +134,13 @@ def _from_mxfp4(stored: _Stored, whole: str, stack: Stack, in_halves: Any, dtype
 def _from_separate(
     stored: _Stored, parts: list[str], stack: Stack, packing: Packing | None, dtype: Any
 ) -> Source:
-    """Each part is a name with a place for the expert's number."""
-    k, n, experts = stack.inputs, stack.outputs // len(parts), range(stack.count)
+    """Returns the source of a stack that is stored expert by expert.
+
+    Each of `parts` is a name with a place for the expert's number.
+    """
+    k = stack.inputs
+    n = stack.outputs // len(parts)
+    experts = range(stack.count)
     if packing and f"{parts[0].format(0)}.{packing.marker}" not in stored:
         packing = None
     kinds = packing.tensors(k, n) if packing else {"weight": Expected((n, k))}

@@ -36,7 +36,7 @@ _VARIANTS = (
     *("layer_replication", "alora_invocation_tokens", "trainable_token_indices"),
     *("target_parameters", "arrow_config", "kasa_config", "monteclora_config"),
 )
-# Of PEFT's ways to start.
+# These values of PEFT's `init_lora_weights` leave the base's weights as they are.
 _KEEP_THE_BASE = "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"
 
 
@@ -71,7 +71,7 @@ class Adapter:
 
     @property
     def base(self) -> hub.Source:
-        """A model in the adapter's own folder wins over the one that it names."""
+        """The base model. One in the adapter's own folder wins over the one that it names."""
         if (self.folder / "config.json").exists() and any(self.folder.glob("model*.safetensors")):
             return self.folder
         name = self.settings.get("base_model_name_or_path", str)
@@ -87,12 +87,13 @@ class Adapter:
         return self.settings.get("lora_alpha", float, 8) / self.rank**root
 
     def named_for(self, family: Family) -> "Adapter":
-        """With names such as `layers.0.mlp.up_proj.lora_A.weight`."""
+        """Returns the adapter with the model's names, like `layers.0.mlp.up_proj.lora_A.weight`."""
         stored = {own: t for name, t in self.stored.items() if (own := family.own_name(name))}
         return dataclasses.replace(self, stored=stored)
 
     def check(self, model: LanguageModel) -> None:
-        rank, expected = self.rank, dict[str, Expected]()
+        rank = self.rank
+        expected: dict[str, Expected] = {}
         for name, layer in linears(model).items():
             shapes = {"lora_A": (rank, layer.inputs), "lora_B": (layer.outputs, rank)}
             pair = {f"{name}.{part}.weight": Expected(shape) for part, shape in shapes.items()}
@@ -121,7 +122,7 @@ def save_adapter(
     weights: Mapping[str, np.ndarray],
     folder: Path,
 ) -> None:
-    """`config` is the base's, and the weights have their names in the model."""
+    """Writes an adapter. `config` is the base's, and the weights have their names in the model."""
     family = family_of(Settings(config, "config.json"))
     tensors = {
         f"{_WRAPPER}{family.stored_name(name)}.weight": weight for name, weight in weights.items()

@@ -27,7 +27,8 @@ from models.text.base import LanguageModel
 from models.text.families import family_of
 from models.text.families.family import Family
 
-FORMAT_KEY, FORMAT_VERSION = "pallas_kernels_format", 1  # In the config.json that we write.
+FORMAT_KEY = "pallas_kernels_format"  # The config.json that we write has it.
+FORMAT_VERSION = 1
 _DTYPES = ("bfloat16", "float16", "float32")
 _READERS = 8
 _HEAD = "lm_head.weight"
@@ -43,9 +44,10 @@ class Checkpoint:
     family: Family
     model: LanguageModel
     dtype: jnp.dtype
-    stored: dict[str, StoredTensor]  # By their names in the model.
+    stored: dict[str, StoredTensor]  # The keys are their names in the model.
     packing: Packing | None
-    sources: dict[str, experts.Source]  # Of the parameters that are stored otherwise.
+    # The parameters that are not stored as one tensor of their own name.
+    sources: dict[str, experts.Source]
     quantizes_head: bool = False
 
     @classmethod
@@ -57,15 +59,19 @@ class Checkpoint:
         unties: bool = False,
         quantizes_head: bool = False,
     ) -> "Checkpoint":
-        """With `unties`, a stored head is a weight of its own even if it equals the embedding.
+        """Checks a checkpoint's files against its config, and reads no weights yet.
+
+        With `unties`, a stored head is a weight of its own even if it equals the embedding.
 
         A head that is to be quantized is always a weight of its own.
         """
-        dtype, whole = resolve_dtype(dtype), Settings.read(hub.config_file(source))
+        dtype = resolve_dtype(dtype)
+        whole = Settings.read(hub.config_file(source))
         family = family_of(whole)
         check_format(whole, int)
         settings = family.text_part(whole)
-        config, packing = family.config(settings), parse_packing(settings)
+        config = family.config(settings)
+        packing = parse_packing(settings)
         if packing and quantizing:
             raise settings.error("this model is quantized already, so leave out quantize")
 
@@ -79,7 +85,8 @@ class Checkpoint:
             config = dataclasses.replace(config, tied=False)
         elif config.tied and (_HEAD in stored or (quantizes_head and table in stored)):
             head = stored[_HEAD] = stored.get(_HEAD) or stored[table]
-            embedding, unties = stored.setdefault(table, head), unties or quantizes_head
+            embedding = stored.setdefault(table, head)
+            unties = unties or quantizes_head
             if not unties and (head is embedding or np.array_equal(head.read(), embedding.read())):
                 del stored[_HEAD]
             config = dataclasses.replace(config, tied=_HEAD not in stored)
@@ -92,7 +99,10 @@ class Checkpoint:
         return checkpoint
 
     def tensor(self, name: str, dtype: Any = None) -> np.ndarray:
-        """As the model holds it. A scale with an offset needs float32 to keep its bits."""
+        """Reads a tensor as the model holds it.
+
+        A scale with an offset needs float32 to keep its bits.
+        """
         values = (self.sources.get(name) or self.stored[name]).read()
         if offset := self.family.offset(name):
             return values.astype(np.float32) + offset
@@ -100,10 +110,12 @@ class Checkpoint:
 
     def read(self, scheme: Scheme | None = None, only: str = "") -> LanguageModel:
         """Fills the parameters whose names match `only`, with few tensors on the host at a time."""
-        layers, mixed = self._packable(), stacks(self.model)
+        layers = self._packable()
+        mixed = stacks(self.model)
         parameters = {n: p for n, p in named_parameters(self.model).items() if re.match(only, n)}
         scheme = scheme and scheme.settled([*layers.values(), *mixed.values()])
-        of_head, dense = (scheme or Scheme("int8")) if self.quantizes_head else None, []
+        of_head = (scheme or Scheme("int8")) if self.quantizes_head else None
+        dense = []
         # The largest go first, so that their passing copies come while memory is still empty.
         for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
             owner, _, kind = name.rpartition(".")
@@ -125,7 +137,10 @@ class Checkpoint:
         return self.model
 
     def _read_dense(self, names: list[str]) -> list[jax.Array]:
-        """One thread cannot keep a GPU's link busy. On a CPU, more would only take more memory."""
+        """Reads tensors on several threads, since one cannot keep a GPU's link busy.
+
+        A CPU gets one thread: more would only take more memory.
+        """
         default = jax.default_device.value  # Other threads do not see this one's setting.
 
         def read(name: str) -> jax.Array:
@@ -139,7 +154,7 @@ class Checkpoint:
             return list(pool.map(read, names))
 
     def _packable(self) -> dict[str, Matrix]:
-        """The layers that a checkpoint may store quantized, apart from the experts."""
+        """Returns the layers that a checkpoint may store quantized, apart from the experts."""
         head = getattr(self.model, "lm_head", None)
         return {**linears(self.model), **({"lm_head": head} if head else {})}
 
@@ -165,13 +180,13 @@ class Checkpoint:
 
 
 def check_format(settings: Settings, kind: type[Any]) -> None:
-    """The version is an int in JSON, and a str in safetensors metadata."""
+    """Refuses another format. The version is an int in JSON, and a str in safetensors metadata."""
     if (version := settings.get(FORMAT_KEY, kind, kind(FORMAT_VERSION))) != kind(FORMAT_VERSION):
         raise settings.error(f"it has format {version}, but this release reads {FORMAT_VERSION}")
 
 
 def fresh(settings: Settings, init: Init) -> LanguageModel:
-    """A model with new weights, from what a config.json holds."""
+    """Returns a model with new weights, from what a config.json holds."""
     family = family_of(settings)
     return family.model(family.config(settings), init)
 
@@ -190,7 +205,8 @@ def resolve_dtype(dtype: DTypeLike, training: bool = False) -> jnp.dtype:
 
 
 def _suited_dtype(device: Any, training: bool) -> str:
-    capability = getattr(device, "compute_capability", "")  # On NVIDIA's GPUs, such as "7.5".
+    # NVIDIA's GPUs give a string such as "7.5".
+    capability = getattr(device, "compute_capability", "")
     if "." in capability and float(capability) < 8:  # These have no bfloat16 arithmetic.
         return "float32" if training else "float16"  # Gradients in float16 need loss scaling.
     return "float32" if device.platform == "cpu" else "bfloat16"

@@ -34,7 +34,8 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, LanguageModel) or model.origin is None:
         raise TypeError(f"save takes a language model from load, not this {type(model).__name__}")
-    layers, config = linears(model), dict(model.origin.config)
+    layers = linears(model)
+    config = dict(model.origin.config)
     for name, layer in layers.items():
         if layer.lora_A is not None:
             raise ValueError(f"cannot save {name}: an adapter cannot join quantized weights")
@@ -51,7 +52,7 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
 
 
 def copy_tokenizer(sources: Sequence[Path], folder: Path) -> None:
-    """A tokenizer's files belong together, so they all come from the first folder that has one."""
+    """Copies a tokenizer's files, which belong together, from the first folder that has them."""
     for names in hub.TOKENIZER, [hub.GENERATION]:
         for source in [each for each in sources if (each / names[0]).exists()][:1]:
             for name in (name for name in names if (source / name).exists()):
@@ -60,7 +61,7 @@ def copy_tokenizer(sources: Sequence[Path], folder: Path) -> None:
 
 
 def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, Any]:
-    """With the `quantization_config` that describes all of the model's matmuls."""
+    """Returns the config with a `quantization_config` that describes all of the model's matmuls."""
     mixed = [each.matrix for each in stacks(model).values()]
     is_mxfp4 = bool(mixed) and all(getattr(w, "bits", None) == "fp4" for w in mixed)
     matrices = [each.matrix for each in linears(model).values()] + ([] if is_mxfp4 else mixed)
@@ -79,7 +80,7 @@ def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, 
 
 
 def write(config: Mapping[str, Any], weights: Mapping[str, Any], folder: Path) -> None:
-    """`config` is what config.json holds, and the weights are as in the model."""
+    """Writes a checkpoint from what config.json holds, and from weights as the model holds them."""
     family = family_of(Settings(config, "config.json"))
     dtype = next(w for name, w in weights.items() if _EMBEDDING.search(name)).dtype.name
     tensors: dict[str, Any] = {}

@@ -21,16 +21,16 @@ _SCORES_AT_ONCE = 2**26
 
 @dataclasses.dataclass(frozen=True)
 class AutoencoderConfig:
-    encoder_widths: tuple[int, ...]  # From the largest resolution down.
+    encoder_widths: tuple[int, ...]  # They run from the largest resolution down.
     decoder_widths: tuple[int, ...]
     depth: int  # The encoder's residual blocks at each resolution. The decoder has one more.
-    channels: int  # Of the latent picture.
+    channels: int  # The channels of the latent picture.
     groups: int
     statistics_eps: float
 
     @classmethod
     def parse(cls, settings: Settings) -> "AutoencoderConfig":
-        """The defaults are those of diffusers."""
+        """Reads a config.json, with the defaults of diffusers."""
         widths = settings.sizes("block_out_channels", [128, 256, 512, 512], most=8)
         decoder_widths = settings.sizes("decoder_block_out_channels", list(widths))
         if len(decoder_widths) != len(widths):
@@ -52,13 +52,15 @@ class AutoencoderConfig:
 
     @property
     def token_pixels(self) -> int:
-        """Along each side of the square that one token stands for."""
+        """The side of the square of pixels that one token stands for."""
         return PATCH * 2 ** (len(self.encoder_widths) - 1)
 
 
 class GroupNorm(nnx.Module):
     def __init__(self, width: int, groups: int, init: Init) -> None:
-        self.weight, self.bias, self.groups = init.full(width, 1), init.full(width, 0), groups
+        self.weight = init.full(width, 1)
+        self.bias = init.full(width, 0)
+        self.groups = groups
 
     def __call__(self, x: jax.Array, activation: pk.Activation | None = "silu") -> jax.Array:
         return pk.group_norm(x, self.groups, self.weight[...], self.bias[...], _EPS, activation)
@@ -66,8 +68,10 @@ class GroupNorm(nnx.Module):
 
 class Residual(nnx.Module):
     def __init__(self, inputs: int, outputs: int, groups: int, init: Init) -> None:
-        self.norm1, self.conv1 = GroupNorm(inputs, groups, init), Conv(inputs, outputs, 3, init)
-        self.norm2, self.conv2 = GroupNorm(outputs, groups, init), Conv(outputs, outputs, 3, init)
+        self.norm1 = GroupNorm(inputs, groups, init)
+        self.conv1 = Conv(inputs, outputs, 3, init)
+        self.norm2 = GroupNorm(outputs, groups, init)
+        self.conv2 = Conv(outputs, outputs, 3, init)
         self.conv_shortcut = None if inputs == outputs else Conv(inputs, outputs, 1, init)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -76,7 +80,7 @@ class Residual(nnx.Module):
 
 
 class Attention(nnx.Module):
-    """One head of all channels, which is too wide for flash attention."""
+    """Attention with one head of all channels, which is too wide for flash attention."""
 
     def __init__(self, width: int, groups: int, init: Init) -> None:
         self.group_norm = GroupNorm(width, groups, init)
@@ -85,7 +89,9 @@ class Attention(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         rows = self.group_norm(x, None).reshape(-1, width := x.shape[-1])
-        q, k, v = self.to_q(rows), self.to_k(rows), self.to_v(rows)
+        q = self.to_q(rows)
+        k = self.to_k(rows)
+        v = self.to_v(rows)
         scale = jnp.full(len(k), width**-0.5, jnp.float32)
 
         def attend(q: jax.Array) -> jax.Array:
@@ -127,7 +133,8 @@ class Upsample(nnx.Module):
         self.conv = Conv(width, width, 3, init)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        (count, height, width, channels), w = x.shape, self.conv.weight[...].astype(jnp.float32)
+        count, height, width, channels = x.shape
+        w = self.conv.weight[...].astype(jnp.float32)
         ways = [each for rows in _joined_taps(w, 0) for each in _joined_taps(rows, 1)]
         weights = jnp.concatenate(ways, axis=3).astype(x.dtype)
         y = pk.conv2d(x, weights, padding=1, bias=jnp.tile(self.conv.bias[...], 4))
@@ -137,7 +144,7 @@ class Upsample(nnx.Module):
 
 
 def _joined_taps(w: jax.Array, axis: int) -> list[jax.Array]:
-    """The middle of three taps falls on the first one's pixel, or on the last one's."""
+    """Returns both ways to join three taps into two: the middle joins the first or the last."""
     first, middle, last = jnp.split(w, 3, axis)
     return [jnp.concatenate(x, axis) for x in ((first + middle, last), (first, middle + last))]
 
@@ -166,7 +173,8 @@ def _levels(widths: tuple[int, ...], depth: int, groups: int, init: Init, change
 
 class Encoder(nnx.Module):
     def __init__(self, config: AutoencoderConfig, init: Init) -> None:
-        widths, groups = config.encoder_widths, config.groups
+        widths = config.encoder_widths
+        groups = config.groups
         self.conv_in = Conv(3, widths[0], 3, init)
         self.down_blocks = _levels(widths, config.depth, groups, init, -1)
         self.mid_block = Middle(widths[-1], groups, init)
@@ -182,7 +190,8 @@ class Encoder(nnx.Module):
 
 class Decoder(nnx.Module):
     def __init__(self, config: AutoencoderConfig, init: Init) -> None:
-        widths, groups = config.decoder_widths[::-1], config.groups
+        widths = config.decoder_widths[::-1]
+        groups = config.groups
         self.conv_in = Conv(config.channels, widths[0], 3, init)
         self.mid_block = Middle(widths[0], groups, init)
         self.up_blocks = _levels(widths, config.depth + 1, groups, init, 1)
@@ -196,23 +205,29 @@ class Decoder(nnx.Module):
         return self.conv_out(x, relu=False)
 
 
-class Statistics(nnx.Module):
+class RunningStatistics(nnx.Module):
     def __init__(self, width: int, init: Init) -> None:
-        self.running_mean, self.running_var = init.full(width, 0), init.full(width, 1)
+        self.running_mean = init.full(width, 0)
+        self.running_var = init.full(width, 1)
 
 
 class Autoencoder(nnx.Module):
-    """Pixels are `[height, width, 3]` within ±1, and tokens float32 `[rows, columns, channels]`."""
+    """The VAE.
+
+    Pixels are `[height, width, 3]` within ±1, and tokens float32 `[rows, columns, channels]`.
+    """
 
     def __init__(self, config: AutoencoderConfig, init: Init) -> None:
-        self.config, channels = config, config.channels
-        self.encoder, self.decoder = Encoder(config, init), Decoder(config, init)
+        self.config = config
+        channels = config.channels
+        self.encoder = Encoder(config, init)
+        self.decoder = Decoder(config, init)
         self.quant_conv = Conv(2 * channels, 2 * channels, 1, init)
         self.post_quant_conv = Conv(channels, channels, 1, init)
-        self.bn = Statistics(PATCH**2 * channels, init)
+        self.bn = RunningStatistics(PATCH**2 * channels, init)
 
     def encode(self, pixels: jax.Array) -> jax.Array:
-        """The mean of the latent distribution."""
+        """Returns the mean of the latent distribution, as tokens."""
         x = self.encoder(pixels[None].astype(self.quant_conv.weight.dtype))
         x = self.quant_conv(x, relu=False)[0, ..., : self.config.channels].astype(jnp.float32)
         rows, columns = (size // PATCH for size in x.shape[:2])
@@ -221,7 +236,8 @@ class Autoencoder(nnx.Module):
         return (patches.reshape(rows, columns, -1) - mean) / deviation
 
     def decode(self, tokens: jax.Array) -> jax.Array:
-        (rows, columns, _), (mean, deviation) = tokens.shape, self._statistics()
+        rows, columns, _ = tokens.shape
+        mean, deviation = self._statistics()
         patches = (tokens * deviation + mean).reshape(rows, columns, -1, PATCH, PATCH)
         x = patches.transpose(0, 3, 1, 4, 2).reshape(1, PATCH * rows, PATCH * columns, -1)
         x = self.post_quant_conv(x.astype(self.post_quant_conv.weight.dtype), relu=False)

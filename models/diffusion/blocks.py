@@ -26,10 +26,10 @@ class Sizes:
 
 
 class Modulation(NamedTuple):
-    """Of one branch. Each is float32 `[width]`."""
+    """The shift, scale and gate of one branch. Each is float32 `[width]`."""
 
     shift: jax.Array
-    scale: jax.Array  # With 1 added.
+    scale: jax.Array  # 1 has been added to it.
     gate: jax.Array
 
     def norm(self, eps: float) -> tuple[jax.Array, jax.Array, float]:
@@ -45,7 +45,8 @@ class Attention(nnx.Module):
         self.q_scale, self.k_scale = (init.full(sizes.head_dim, 1) for _ in "qk")
 
     def project(self, x: jax.Array, rope: pk.Rope, norm: Any = None) -> tuple[jax.Array, ...]:
-        weights, options = [y.matrix for y in (self.q, self.k, self.v)], self.q.fusion(x)
+        weights = [y.matrix for y in (self.q, self.k, self.v)]
+        options = self.q.fusion(x)
         options["qk_norm"] = self.q_scale[...], self.k_scale[...], self.sizes.eps
         return pk.qkv_projection(x, weights, self.sizes.head_dim, rope=rope, norm=norm, **options)
 
@@ -66,16 +67,18 @@ class MLP(nnx.Module):
 
 class Stream(nnx.Module):
     def __init__(self, sizes: Sizes, init: Init) -> None:
-        self.eps, self.attention, self.mlp = sizes.eps, Attention(sizes, init), MLP(sizes, init)
+        self.eps = sizes.eps
+        self.attention = Attention(sizes, init)
+        self.mlp = MLP(sizes, init)
 
 
 class SingleStreamBlock(Stream):
-    """Attention and the MLP side by side, on the text's tokens and then the image's."""
+    """A block with attention and the MLP side by side, on the text's and the image's tokens."""
 
     def __call__(
         self, x: jax.Array, modulation: Modulation, rope: pk.Rope, wanted: slice = np.s_[:]
     ) -> jax.Array:
-        """Only the `wanted` tokens have results. The others are just attended to."""
+        """Returns results for the `wanted` tokens only. The others are just attended to."""
         rows = pk.layer_norm(x, *modulation.norm(self.eps))
         q, k, v = self.attention.project(rows, rope)
         x, rows, q = (each[:, wanted] for each in (x, rows, q))
@@ -85,17 +88,22 @@ class SingleStreamBlock(Stream):
 
 
 class DoubleStreamBlock(nnx.Module):
-    """The text and the image have their own weights, and attend together."""
+    """A block in which the text and the image have their own weights, and attend together."""
 
     def __init__(self, sizes: Sizes, init: Init) -> None:
-        self.text, self.image = Stream(sizes, init), Stream(sizes, init)
+        self.text = Stream(sizes, init)
+        self.image = Stream(sizes, init)
 
     def __call__(self, xs: Any, modulations: Any, ropes: Any) -> list[jax.Array]:
-        """Each argument is a pair, for the text and the image. Each has two modulations."""
+        """Takes and returns pairs, for the text and the image.
+
+        Each of those has two modulations.
+        """
         streams = list(zip((self.text, self.image), xs, modulations, ropes, strict=True))
         heads = (s.attention.project(x, rope, m[0].norm(s.eps)) for s, x, m, rope in streams)
         q, k, v = (jnp.concatenate(pair, axis=1) for pair in zip(*heads, strict=True))
-        attended, results = jnp.split(pk.flash_attention(q, k, v), [xs[0].shape[1]], axis=1), []
+        attended = jnp.split(pk.flash_attention(q, k, v), [xs[0].shape[1]], axis=1)
+        results = []
         for (stream, x, (first, second), _), own in zip(streams, attended, strict=True):
             x = stream.attention.out.gated(own.reshape(x.shape), first.gate, x)
             results.append(stream.mlp(x, second.gate, x, second.norm(stream.eps)))

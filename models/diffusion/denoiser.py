@@ -15,7 +15,8 @@ from models.files.json_config import Settings
 from models.nn.layers import MAX_LAYERS, Init
 from models.nn.linear import Linear
 
-_TIME_BETWEEN_PICTURES = 10  # On RoPE's first axis. The picture that is being made is at 0.
+# This is a distance on RoPE's first axis, where the picture that is being made is at 0.
+_TIME_BETWEEN_PICTURES = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class DenoiserConfig:
     sizes: Sizes
     double_blocks: int
     single_blocks: int
-    channels: int  # Of a picture's token.
+    channels: int  # The channels of a picture's token.
     text_width: int
     time_width: int
     rope_axes: tuple[int, ...]  # Each one's share of a head: picture, row, column and text.
@@ -31,7 +32,7 @@ class DenoiserConfig:
 
     @classmethod
     def parse(cls, settings: Settings) -> "DenoiserConfig":
-        """The defaults are those of diffusers."""
+        """Reads a config.json, with the defaults of diffusers."""
         channels = settings.positive("in_channels", int, 128)
         settings.require(patch_size=1, out_channels=channels)
         head_dim = settings.positive("attention_head_dim", int, 128)
@@ -54,7 +55,9 @@ class DenoiserConfig:
 
 class Denoiser(nnx.Module):
     def __init__(self, config: DenoiserConfig, init: Init) -> None:
-        self.config, sizes, width = config, config.sizes, config.sizes.width
+        self.config = config
+        sizes = config.sizes
+        width = config.sizes.width
         self.time_in, self.time_out = (Linear(n, width, init) for n in (config.time_width, width))
         # All blocks of a kind share their modulations.
         self.text_modulation = Linear(width, 6 * width, init)
@@ -76,11 +79,13 @@ class Denoiser(nnx.Module):
           time: the noise level, from 1000 down to 0.
         """
 
-        @jax.jit  # So that blocks which are alike are traced and lowered once.
+        @jax.jit  # Blocks that are alike are then traced and lowered once.
         def run(block: Any, *operands: Any) -> Any:
             return block(*operands)
 
-        config, dtype, count = self.config, self.x_embedder.matrix.dtype, len(text)
+        config = self.config
+        dtype = self.x_embedder.matrix.dtype
+        count = len(text)
         places = _places(count, [each.shape[:2] for each in pictures])
         rope = pk.rope_tables(places, config.rope_axes, config.rope_theta)
         ropes = [tuple(t[:count] for t in rope), tuple(t[count:] for t in rope)]
@@ -99,7 +104,8 @@ class Denoiser(nnx.Module):
         both = modulations(self.text_modulation), modulations(self.image_modulation)
         for double in self.double:
             xs = run(double, xs, both, ropes)
-        x, [modulation] = jnp.concatenate(xs, axis=1), modulations(self.single_modulation)
+        x = jnp.concatenate(xs, axis=1)
+        [modulation] = modulations(self.single_modulation)
         *earlier, last = self.single
         for single in earlier:
             x = run(single, x, modulation, rope)
@@ -111,13 +117,13 @@ class Denoiser(nnx.Module):
         return velocity.reshape(pictures[0].shape)
 
     def _condition(self, time: Any, dtype: Any) -> jax.Array:
-        """What each modulation is a linear function of, `[1, width]`."""
+        """Returns the vector `[1, width]` of which each modulation is a linear function."""
         waves = pk.rope_tables(jnp.reshape(time, 1), self.config.time_width)
         return self.time_out(self.time_in(jnp.concatenate(waves, 1).astype(dtype), "silu"), "silu")
 
 
 def _places(text_tokens: int, grids: Sequence[tuple[int, ...]]) -> jax.Array:
-    """Each token's position on RoPE's four axes."""
+    """Returns each token's position on RoPE's four axes."""
     parts = [jnp.indices((1, 1, 1, text_tokens), jnp.int32).reshape(4, -1).T]
     for i, grid in enumerate(grids):
         origin = np.array([[i * _TIME_BETWEEN_PICTURES, 0, 0, 0]], np.int32)

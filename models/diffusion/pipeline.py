@@ -33,11 +33,14 @@ class Pipeline:
     denoiser: Denoiser
     autoencoder: Autoencoder
     schedule: Schedule
-    is_distilled: bool  # Then it needs few steps, and takes no guidance.
+    is_distilled: bool  # A distilled model needs few steps, and takes no guidance.
 
 
 def find(source: hub.Source) -> Path:
-    """The folder, with all its parts. Another pipeline is refused before its weights download."""
+    """Returns the folder with all parts.
+
+    Another pipeline is refused before its weights download.
+    """
     if not (index := hub.config_file(source, _INDEX)).exists():
         raise FileNotFoundError(f"{source} has no {_INDEX}, so it is no pipeline of diffusers")
     settings = Settings.read(index)
@@ -51,7 +54,7 @@ def find(source: hub.Source) -> Path:
 
 
 def read(folder: Path, dtype: DTypeLike, quantize: str | None) -> Pipeline:
-    """Every part is checked before any weight is read."""
+    """Reads the pipeline. Every part is checked before any weight is read."""
 
     def config(part: str, kind: str) -> Settings:
         settings = Settings.read(folder / part / _CONFIGS[part])
@@ -59,7 +62,8 @@ def read(folder: Path, dtype: DTypeLike, quantize: str | None) -> Pipeline:
         settings.refuse("quantization_config")
         return settings
 
-    plan, dtype = Plan.parse(quantize), resolve_dtype(dtype)
+    plan = Plan.parse(quantize)
+    dtype = resolve_dtype(dtype)
     if plan.cache or plan.head:
         raise ValueError("a model that makes pictures has no cache and no head to quantize")
     is_distilled = Settings.read(folder / _INDEX).get("is_distilled", bool, False)
@@ -80,7 +84,8 @@ def read(folder: Path, dtype: DTypeLike, quantize: str | None) -> Pipeline:
     )
     transformer, vae = map(Weights.open, (folder / "transformer", folder / "vae"), outlines)
 
-    text_encoder, denoiser = TextEncoder.read(text, plan.scheme), transformer.read(plan.scheme)
+    text_encoder = TextEncoder.read(text, plan.scheme)
+    denoiser = transformer.read(plan.scheme)
     for model in text_encoder, denoiser:
         plan.set_up_layers(model)
     return Pipeline(text_encoder, denoiser, vae.read(), schedule, is_distilled)

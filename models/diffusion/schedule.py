@@ -9,7 +9,9 @@ from models.files.json_config import Settings
 
 # The model's authors fitted the logarithm of the shift as lines in the picture's tokens, for two
 # numbers of steps. Large pictures take the second line for any number.
-_AT_10_STEPS, _AT_200_STEPS, _LARGE = (8.73809524e-5, 1.89833333), (1.6927e-4, 0.45666666), 4300
+_AT_10_STEPS = 8.73809524e-5, 1.89833333
+_AT_200_STEPS = 1.6927e-4, 0.45666666
+_LARGE = 4300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +31,12 @@ class Schedule:
         return cls(settings.positive("num_train_timesteps", int, 1000), shift)
 
     def levels(self, steps: int, tokens: int) -> np.ndarray:
-        """`steps + 1` of them, from 1 to 0. A larger shift spends more steps on strong noise."""
+        """Returns `steps + 1` noise levels from 1 to 0.
+
+        A larger shift spends more steps on strong noise.
+        """
         few, many = (np.polyval(line, tokens) for line in (_AT_10_STEPS, _AT_200_STEPS))
         exponent = many if tokens > _LARGE else few + (many - few) * (steps - 10) / 190
-        shift, even = self.fixed_shift or math.exp(exponent), np.linspace(1, 0, steps + 1)
+        shift = self.fixed_shift or math.exp(exponent)
+        even = np.linspace(1, 0, steps + 1)
         return (shift * even / (1 + (shift - 1) * even)).astype(np.float32)

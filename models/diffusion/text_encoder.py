@@ -20,7 +20,8 @@ class TextEncoder(nnx.Module):
     def __init__(self, model: Llama) -> None:
         # Like transformers, it takes the very last layer's result after the final norm.
         self.ends_with_norm = len(model.layers) == TAPS[-1]
-        model.layers, model.lm_head = nnx.List(model.layers[: TAPS[-1]]), None
+        model.layers = nnx.List(model.layers[: TAPS[-1]])
+        model.lm_head = None
         self.model = model
 
     @staticmethod

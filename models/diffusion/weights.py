@@ -67,17 +67,23 @@ class Weights:
         return cls(model, stored)
 
     def read(self, scheme: Scheme | None = None) -> Any:
-        """Of the denoiser's linear layers, only those of its blocks are quantized."""
-        model, parameters = self.model, named_parameters(self.model)
+        """Fills the model.
+
+        Of the denoiser's linear layers, only those of its blocks are quantized.
+        """
+        model = self.model
+        parameters = named_parameters(self.model)
         layers = {
             f"{name}.weight": layer
             for name, layer in linears(model).items()
             if name.startswith(("double.", "single."))
         }
-        scheme, device = scheme and scheme.settled(layers.values()), jax.default_device.value
+        scheme = scheme and scheme.settled(layers.values())
+        device = jax.default_device.value
 
         def fill(source: str, names: list[str]) -> None:
-            whole, axis = self.stored[source].read(), _joined_axis(source)
+            whole = self.stored[source].read()
+            axis = _joined_axis(source)
             whole = whole.transpose(2, 3, 1, 0) if whole.ndim == 4 else whole
             ends = list(itertools.accumulate(parameters[name].shape[axis] for name in names))
             for name, part in zip(names, np.split(whole, ends[:-1], axis), strict=True):
@@ -96,9 +102,11 @@ class Weights:
 
 
 def stored_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
-    parameters, shapes = named_parameters(model), {}
+    parameters = named_parameters(model)
+    shapes = {}
     for source, names in _sources(model).items():
-        shape, axis = list(parameters[names[0]].shape), _joined_axis(source)
+        shape = list(parameters[names[0]].shape)
+        axis = _joined_axis(source)
         shape[axis] = sum(parameters[name].shape[axis] for name in names)
         shapes[source] = tuple(shape if len(shape) < 4 else (shape[3], shape[2], *shape[:2]))
     return shapes
@@ -107,7 +115,8 @@ def stored_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
 def _sources(model: nnx.Module) -> dict[str, list[str]]:
     if not isinstance(model, Denoiser):
         return {name: [name] for name in named_parameters(model)}
-    double, single = range(model.config.double_blocks), range(model.config.single_blocks)
+    double = range(model.config.double_blocks)
+    single = range(model.config.single_blocks)
     places = [
         ("", "", _OUTER),
         *((f"transformer_blocks.{i}.", f"double.{i}.", _DOUBLE) for i in double),
@@ -123,10 +132,17 @@ def _sources(model: nnx.Module) -> dict[str, list[str]]:
 
 
 def _joined_axis(source: str) -> int:
-    """A single-stream block's last layer takes the attention's and the MLP's results together."""
+    """Returns the axis along which a stored tensor holds several parameters.
+
+    That is the inputs for a single-stream block's last layer, which takes the attention's and the
+    MLP's results together.
+    """
     return int(source.endswith("attn.to_out.weight"))
 
 
 def _halves_from_pairs(x: np.ndarray, head_dim: int) -> np.ndarray:
-    """Moves each head's even rows before its odd ones. In both q and k, no score changes."""
+    """Moves each head's even rows before its odd ones.
+
+    Done to both q and k, it changes no score.
+    """
     return x.reshape(-1, head_dim // 2, 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)

@@ -28,7 +28,7 @@ GENERATION = "generation_config.json"
 
 
 class _LateBar(tqdm):
-    """Appears only after a second, so a model that is already downloaded shows none."""
+    """A bar that appears after a second, so a model that is already downloaded shows none."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"delay": 1})
@@ -56,7 +56,7 @@ def folder(source: Source, weights: bool = True) -> Path:
 
 
 def pipeline_folder(source: Source) -> Path:
-    """In diffusers' layout. A repository may hold the weights a second time, in a single file."""
+    """Fetches a folder in diffusers' layout, without any second copy of the weights in one file."""
     weights = [f"*/{prefix}{name}" for prefix in ("", "diffusion_pytorch_") for name in _WEIGHTS]
     return _snapshot(source, ["*.json", *(f"tokenizer/{name}" for name in TOKENIZER), *weights])
 
@@ -72,7 +72,8 @@ def _snapshot(source: Source, files: list[str]) -> Path:
 
 def _find(source: Source, name: str, download: Callable[..., Any]) -> Path:
     revision = source.name if isinstance(source, Revision) else None
-    source, path = os.fspath(source), Path(source).expanduser()
+    source = os.fspath(source)
+    path = Path(source).expanduser()
     if source and path.is_dir():
         return path / name
     try:

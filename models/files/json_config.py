@@ -64,7 +64,7 @@ class Settings:
         return tuple(values)
 
     def require(self, **values: Any) -> None:
-        """For options of which only one value is supported, which is their default."""
+        """Refuses any other value for options that are supported only at these defaults."""
         for key, value in values.items():
             if (given := self.get(key, type(value), value)) != value:
                 raise self.error(f"{key} {given!r} is not supported; it must be {value!r}")
@@ -76,7 +76,7 @@ class Settings:
         return options[name.lower()]
 
     def refuse(self, *keys: str) -> None:
-        """For options that are not supported unless they are off or empty."""
+        """Refuses these options unless they are off or empty."""
         for key in keys:
             if self.values.get(key):
                 raise self.error(f"{key} is not supported")

@@ -25,7 +25,7 @@ _READ_BY_NUMPY: dict[str, Any] = {
 
 
 class Expected(NamedTuple):
-    shape: tuple[int, ...] | None  # None for any.
+    shape: tuple[int, ...] | None  # None allows any shape.
     dtypes: tuple[str, ...] = FLOATS
     optional: bool = False
 
@@ -36,7 +36,7 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    start: int  # In the file.
+    start: int  # Its offset in the file.
 
     def read(self) -> np.ndarray:
         if dtype := _READ_BY_NUMPY.get(self.dtype):
@@ -50,7 +50,7 @@ class StoredTensor:
 
 
 def _is_finite(values: np.ndarray) -> bool:
-    """By the largest value of each sign, found among integers, which NumPy does far faster."""
+    """Checks the largest value of each sign. It is found among integers, which is far faster."""
     words = (values.view(f"{kind}{values.itemsize}") for kind in "iu")
     return all(np.isfinite(np.array(each.max(initial=0)).view(values.dtype)) for each in words)
 
@@ -74,7 +74,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> No
 
 
 def list_tensors(folder: Path, name: str = "", stem: str = "model") -> list[StoredTensor]:
-    """`name` is that of the one file or of the index, if config.json gives it."""
+    """Lists a folder's tensors. `name` is the one file or the index, if config.json names it."""
     return [tensor for path in _files(folder, name, stem) for tensor in list_file(path)]
 
 
@@ -96,7 +96,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 def check_tensors(
     folder: Path, judge: str, stored: Mapping[str, StoredTensor], expected: Mapping[str, Expected]
 ) -> None:
-    """`judge` is what the messages say expects them."""
+    """Checks the names, shapes and dtypes. The messages say that `judge` expects them."""
 
     def some(names: Iterable[str]) -> str:
         first, *others = sorted(names)
@@ -107,7 +107,8 @@ def check_tensors(
     if extra := stored.keys() - expected.keys():
         raise ValueError(f"{folder}: {judge} has no place for the tensor {some(extra)}")
     for name, tensor in stored.items():
-        where, (shape, dtypes, _) = f"{tensor.file}: {tensor.name}", expected[name]
+        where = f"{tensor.file}: {tensor.name}"
+        shape, dtypes, _ = expected[name]
         if shape not in (None, tensor.shape or (1,)):
             raise ValueError(f"{where} has shape {tensor.shape}, but {judge} needs {shape}")
         if tensor.dtype not in dtypes:
@@ -115,7 +116,8 @@ def check_tensors(
 
 
 def _files(folder: Path, name: str, stem: str) -> list[Path]:
-    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    single = folder / f"{stem}.safetensors"
+    index = folder / f"{stem}.safetensors.index.json"
     if name:
         if Path(name).name != name or not name.endswith(
             (".safetensors", ".safetensors.index.json")

@@ -40,7 +40,7 @@ class ProductDropout(Dropout):
     with the same key are independent if their columns' words are.
     """
 
-    column_words: Any = None  # Odd uint32 [at least the width]
+    column_words: Any = None  # Odd uint32 values, at least as many as the width.
 
     def keeps(self, x: jax.Array) -> jax.Array:
         first = x[..., :1]

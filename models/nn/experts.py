@@ -10,7 +10,7 @@ from flax import nnx
 import pallas_kernels as pk
 from models.nn.branch import Branch
 from models.nn.layers import Init, Matrix, named, summed_over_devices
-from models.nn.split import Run, Split
+from models.nn.split import AxisRun, TensorSplit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,8 @@ class ExpertsSpec:
     swiglu_limit: float | None = None
 
     @property
-    def hidden(self) -> Run:
-        return Run("hidden", self.width)
+    def hidden(self) -> AxisRun:
+        return AxisRun("hidden", self.width)
 
     def build(self, width: int, init: Init) -> "Mixture":
         return Mixture(self, width, init)
@@ -51,7 +51,7 @@ class Stack(Matrix):
     """One matmul's weights for all experts, laid out as a `Linear`'s, after a first axis."""
 
     def __init__(
-        self, count: int, inputs: int, outputs: int, init: Init, bias: bool, split: Split
+        self, count: int, inputs: int, outputs: int, init: Init, bias: bool, split: TensorSplit
     ) -> None:
         self.count = count
         self.inputs = inputs
@@ -81,20 +81,24 @@ class Router(nnx.Module):
 
 class Mixture(nnx.Module):
     def __init__(self, spec: ExpertsSpec, width: int, init: Init) -> None:
-        first = Split.outputs(spec.hidden, spec.hidden)
+        first = TensorSplit.outputs(spec.hidden, spec.hidden)
         self.spec = spec
         self.router = Router(spec, width, init)
         self.gate_up = Stack(spec.count, width, first.size, init, spec.bias, first)
-        self.down = Stack(spec.count, spec.width, width, init, spec.bias, Split.inputs(spec.hidden))
+        self.down = Stack(
+            spec.count, spec.width, width, init, spec.bias, TensorSplit.inputs(spec.hidden)
+        )
 
     def __call__(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, Routing]:
         """Returns the new residual stream, and how the tokens were shared out."""
         spec = self.spec
         assert branch.input_norm and not branch.output_norm
         if x.size == x.shape[-1]:  # Each kernel normalises one token sooner than a launch would.
-            rows, norm = x, branch.fused_norm
+            rows = x
+            norm = branch.fused_norm
         else:
-            rows, norm = branch.input_norm(x), None
+            rows = branch.input_norm(x)
+            norm = None
         logits = self.router(rows, norm)
         chosen, shares = pk.choose_experts(logits, spec.chosen, normalize=spec.normalize)
         stacks = self.gate_up, self.down

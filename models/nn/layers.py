@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
-from models.nn.split import Run, Split
+from models.nn.split import AxisRun, TensorSplit
 
 MAX_LAYERS = 1024
 _FEW_ROWS = 64
@@ -51,7 +51,7 @@ class Init:
     def full(self, size: int, value: float) -> nnx.Param:
         return nnx.Param(jnp.full(size, value, self.dtype))
 
-    def vector(self, run: Run, value: float) -> nnx.Param:
+    def vector(self, run: AxisRun, value: float) -> nnx.Param:
         """Returns a parameter that devices share out, such as one with a value for each head."""
         return nnx.Param(jnp.full(run.size, value, self.dtype), run=run)
 
@@ -64,7 +64,7 @@ class Matrix(nnx.Module):
     outputs: int
     transposed = True  # Whether a dense weight is `[outputs, inputs]`.
     quantizes_inputs = False
-    split: Split | None = None  # How devices may share it. With None, each has all of it.
+    split: TensorSplit | None = None  # How devices may share it. With None, each has all of it.
     is_partial = False  # Whether other devices have the rest of its inputs.
 
     @property
@@ -131,7 +131,8 @@ class Embedding(Matrix):
 
 class RMSNorm(nnx.Module):
     def __init__(self, width: int, eps: float, init: Init) -> None:
-        self.weight, self.eps = init.full(width, 1), eps
+        self.weight = init.full(width, 1)
+        self.eps = eps
 
     def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
         """Returns the normalised `x`, plus any `residual`."""
@@ -152,7 +153,9 @@ class RMSNorm(nnx.Module):
 
 class LayerNorm(nnx.Module):
     def __init__(self, width: int, eps: float, init: Init) -> None:
-        self.weight, self.bias, self.eps = init.full(width, 1), init.full(width, 0), eps
+        self.weight = init.full(width, 1)
+        self.bias = init.full(width, 0)
+        self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return pk.layer_norm(x, *self.fused)

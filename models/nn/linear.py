@@ -12,7 +12,7 @@ from flax import nnx
 import pallas_kernels as pk
 from models.nn.dropout import NO_DROPOUT
 from models.nn.layers import Init, Matrix, Norm, named, summed_over_devices
-from models.nn.split import Split
+from models.nn.split import TensorSplit
 
 type Weight = jax.Array | pk.Quantized
 
@@ -38,7 +38,7 @@ class Linear(Matrix):
         init: Init,
         bias: bool = False,
         transposed: bool = True,
-        split: Split | None = None,
+        split: TensorSplit | None = None,
     ) -> None:
         self.inputs = inputs
         self.outputs = outputs
@@ -89,13 +89,16 @@ class Linear(Matrix):
         return jnp.split(self.matrix, ends, axis=int(not self.transposed)), list(biases)
 
     def adapt(self, a: Any, b: Any, scale: float) -> None:
-        self.lora_A, self.lora_B, self.lora_scale = nnx.Param(a), nnx.Param(b), scale
+        self.lora_A = nnx.Param(a)
+        self.lora_B = nnx.Param(b)
+        self.lora_scale = scale
 
     def make_dense(self) -> None:
         """Turns a quantized weight, with any adapter beside it, into a plain one."""
         if not self.is_quantized:
             return
-        dtype, weight = self.matrix.dtype, pk.dequantize(self.matrix).T.astype(jnp.float32)
+        dtype = self.matrix.dtype
+        weight = pk.dequantize(self.matrix).T.astype(jnp.float32)
         if self.order is not None:
             weight = weight[:, jnp.argsort(self.order[...])]
         if self.lora_A is not None:
@@ -123,7 +126,8 @@ class Linear(Matrix):
         self, x: jax.Array, activation: pk.Activation | None, residual: Any, norm: Norm | None
     ) -> jax.Array:
         if norm and not fusable(self):
-            x, norm = norm(x), None
+            x = norm(x)
+            norm = None
         if self.observer:
             self.observer((x, residual))
         if self.lora_A is None:

@@ -10,7 +10,7 @@ import pallas_kernels as pk
 from models.nn.branch import Branch
 from models.nn.layers import Init
 from models.nn.linear import ACTIVATE, Linear, Weight, fusable
-from models.nn.split import Run, Split
+from models.nn.split import AxisRun, TensorSplit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +21,8 @@ class MLPSpec:
     joined: bool = False  # Whether the gate and up projections are one weight.
 
     @property
-    def hidden(self) -> Run:
-        return Run("hidden", self.width)
+    def hidden(self) -> AxisRun:
+        return AxisRun("hidden", self.width)
 
     def build(self, width: int, init: Init) -> "MLP":
         return MLP(self, width, init)
@@ -34,8 +34,8 @@ class MLPSpec:
 
 class MLP(nnx.Module):
     def __init__(self, spec: MLPSpec, width: int, init: Init) -> None:
-        def projection(*runs: Run) -> Linear:
-            split = Split.outputs(*runs)
+        def projection(*runs: AxisRun) -> Linear:
+            split = TensorSplit.outputs(*runs)
             return Linear(width, split.size, init, spec.bias, split=split)
 
         self.spec = spec
@@ -44,7 +44,9 @@ class MLP(nnx.Module):
         else:
             self.gate_proj = projection(spec.hidden)
             self.up_proj = projection(spec.hidden)
-        self.down_proj = Linear(spec.width, width, init, spec.bias, split=Split.inputs(spec.hidden))
+        self.down_proj = Linear(
+            spec.width, width, init, spec.bias, split=TensorSplit.inputs(spec.hidden)
+        )
 
     def __call__(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, None]:
         """Returns the new residual stream, and None where a mixture returns its routing."""

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 SMALLEST_GROUP = 32  # The fewest inputs that share a scale in a quantized weight.
 
 
-class Run(NamedTuple):
+class AxisRun(NamedTuple):
     """Consecutive inputs or outputs of one kind, such as the keys of a joined projection.
 
     Devices share out query heads evenly. They share out KV heads too, or copy them if there are
@@ -24,7 +24,7 @@ class Run(NamedTuple):
     def size(self) -> int:
         return self.units * self.unit_size
 
-    def share(self, devices: int) -> "Run":
+    def share(self, devices: int) -> "AxisRun":
         """Returns the run that each of the devices holds."""
         multiple = SMALLEST_GROUP if self.kind == "hidden" else 1
         return self._replace(units=multiple * math.ceil(self.units / multiple / devices))
@@ -34,7 +34,7 @@ class Run(NamedTuple):
         return math.ceil(devices / self.units) if self.kind == "kv_heads" else 1
 
 
-class Split(NamedTuple):
+class TensorSplit(NamedTuple):
     """The axis of a matmul that devices share, and the runs that it consists of.
 
     The first matmul of a residual branch splits its outputs. The last splits its inputs, so the
@@ -42,20 +42,20 @@ class Split(NamedTuple):
     """
 
     axis: Literal["inputs", "outputs"]
-    runs: tuple[Run, ...]
+    runs: tuple[AxisRun, ...]
 
     @classmethod
-    def inputs(cls, run: Run) -> "Split":
+    def inputs(cls, run: AxisRun) -> "TensorSplit":
         return cls("inputs", (run,))
 
     @classmethod
-    def outputs(cls, *runs: Run) -> "Split":
+    def outputs(cls, *runs: AxisRun) -> "TensorSplit":
         return cls("outputs", runs)
 
     @property
     def size(self) -> int:
         return sum(run.size for run in self.runs)
 
-    def share(self, devices: int) -> "Split":
+    def share(self, devices: int) -> "TensorSplit":
         """Returns what each of the devices holds."""
         return self._replace(runs=tuple(run.share(devices) for run in self.runs))

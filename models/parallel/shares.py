@@ -41,7 +41,8 @@ def _stacked(x: jax.Array, cut: Cut, count: int) -> jax.Array:
         return jnp.pad(x[None], [(0, count - 1)] + [(0, 0)] * x.ndim)
     if not cut.parts:
         return jnp.broadcast_to(x, (count, *x.shape))
-    axis, shares = cut.axis % x.ndim, []
+    axis = cut.axis % x.ndim
+    shares = []
     ends = list(itertools.accumulate(part.size for part in cut.parts[:-1]))
     for run, (size, width, copies) in zip(jnp.split(x, ends, axis), cut.parts, strict=True):
         different = count // copies
@@ -53,13 +54,16 @@ def _stacked(x: jax.Array, cut: Cut, count: int) -> jax.Array:
 
 def _quantized(w: pk.Quantized, cut: Cut, count: int) -> pk.Quantized:
     """Cuts up a quantized weight. A group that two devices would share becomes smaller ones."""
-    tables, of_tables, group = (w.scales, w.zero_points), cut, w.group_size
+    tables = w.scales, w.zero_points
+    of_tables = cut
+    group = w.group_size
     if cut.axis == -2 and not w.group_size:
         of_tables = Cut()
     elif cut.axis == -2 and w.group_size:
         [part] = cut.parts
         group = math.gcd(w.group_size, part.width)
-        finer, groups = w.group_size // group, math.ceil(part.size / group)
+        finer = w.group_size // group
+        groups = math.ceil(part.size / group)
         tables = jax.tree.map(lambda x: jnp.repeat(x, finer, axis=-2)[..., :groups, :], tables)
         of_tables = Cut((Part(groups, part.width // group),), -2)
     codes = w.codes

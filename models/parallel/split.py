@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 
 from models.nn.layers import TENSOR_AXIS, Embedding, Matrix, named
-from models.nn.split import SMALLEST_GROUP, Run
+from models.nn.split import SMALLEST_GROUP, AxisRun
 from models.parallel.shares import Cut, Part, end_to_end
 from models.text.base import LanguageModel
 
@@ -57,11 +57,13 @@ class Splitter:
 
     def place(self, only: str) -> None:
         """Gives each device its share of these parameters. They are cut on the host."""
-        sharding, cuts = jax.NamedSharding(self._mesh, jax.P(TENSOR_AXIS)), self._cuts(only)
+        sharding = jax.NamedSharding(self._mesh, jax.P(TENSOR_AXIS))
+        cuts = self._cuts(only)
         for name, parameter in named(self._model, nnx.Param).items():
             if not re.match(only, name):
                 continue
-            whole, cut = parameter.get_value(), cuts.get(name, Cut())
+            whole = parameter.get_value()
+            cut = cuts.get(name, Cut())
             if isinstance(jax.tree.leaves(whole)[0], jax.ShapeDtypeStruct):
                 types = end_to_end.eval_shape(whole, cut, self._mesh.size)
                 parameter.set_value(jax.tree.map(lambda x: x.update(sharding=sharding), types))
@@ -71,7 +73,8 @@ class Splitter:
 
     def finish(self) -> LanguageModel:
         """Gives the model the sizes of a share."""
-        model, devices = self._model, self._mesh.size
+        model = self._model
+        devices = self._mesh.size
         for layer in named(model, Matrix).values():
             if layer.split:
                 layer.split = layer.split.share(devices)
@@ -104,9 +107,11 @@ class Splitter:
         return cuts
 
     def _matmul_cuts(self, name: str, layer: Matrix, parts: tuple[Part, ...]) -> dict[str, Cut]:
-        inputs_axis, outputs_axis = -2, -1
+        inputs_axis = -2
+        outputs_axis = -1
         if layer.transposed and not layer.is_quantized:
-            inputs_axis, outputs_axis = -1, -2
+            inputs_axis = -1
+            outputs_axis = -2
         if not layer.ends_a_branch:
             return {
                 f"{name}.weight": Cut(parts, outputs_axis),
@@ -128,7 +133,7 @@ class Splitter:
             f"{name}.lora_A": Cut(parts, -1),
         }
 
-    def _part(self, run: Run) -> Part:
+    def _part(self, run: AxisRun) -> Part:
         return Part(run.size, run.share(self._mesh.size).size, run.copies(self._mesh.size))
 
 

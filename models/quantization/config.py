@@ -63,14 +63,16 @@ def _parse_compressed(settings: Settings) -> Packing:
     settings.refuse("transform_config")
     settings.section("sparsity_config").choice("format", {"dense": None}, "dense")
     forms = {f"{kind}-quantized": kind == "pack" for kind in ("pack", "float", "int", "naive")}
-    packed, groups = settings.choice("format", forms), settings.section("config_groups")
+    packed = settings.choice("format", forms)
+    groups = settings.section("config_groups")
     if len(groups.values) != 1:
         raise groups.error(f"there must be one group, not {len(groups.values)}")
     weights = groups.section(*groups.values).section("weights")
     is_float = weights.choice("type", {"int": False, "float": True}, "int")
     strategies = "group", "channel", "tensor", *["block"] * is_float
     strategy = weights.choice("strategy", {name: name for name in strategies})
-    bits, symmetric = _bits(weights, "num_bits", 4, 8), weights.get("symmetric", bool, True)
+    bits = _bits(weights, "num_bits", 4, 8)
+    symmetric = weights.get("symmetric", bool, True)
     if (is_float and packed) or not (packed or (symmetric and bits == 8)):
         kind = f"{'' if symmetric else 'asymmetric '}{'float' if is_float else 'int'}{bits}"
         raise weights.error(f"{kind} in the format {settings.values['format']} is not supported")

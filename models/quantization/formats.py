@@ -27,7 +27,7 @@ _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # Where in a word each of 8 co
 
 
 class Decoded(NamedTuple):
-    """Signed, with inputs or groups first."""
+    """A weight's signed codes and its tables, with the inputs or the groups first."""
 
     codes: jax.Array
     scales: jax.Array
@@ -43,7 +43,7 @@ class Packing:
     group_index: ClassVar[str] = "g_idx"  # Each input's group, if the inputs are shuffled.
 
     def tensors(self, k: int, n: int) -> dict[str, Expected]:
-        """What a layer with `k` inputs and `n` outputs has in place of its weight."""
+        """Returns what a layer with `k` inputs and `n` outputs has in place of its weight."""
         raise NotImplementedError
 
     def decode(self, tensors: _Tensors, k: int, n: int) -> Decoded:
@@ -56,7 +56,7 @@ class Packing:
         return math.ceil(count * self.bits / 32)
 
     def unpack(self, words: jax.Array, count: int) -> jax.Array:
-        """The first `count` signed codes along the last axis."""
+        """Returns the first `count` signed codes along the last axis."""
         shifts = jnp.arange(0, 32, self.bits, dtype=jnp.int32)[None, None]
         codes = (words[..., None] >> shifts & 2**self.bits - 1) - 2 ** (self.bits - 1)
         return codes.reshape(len(words), -1)[:, :count].astype(jnp.int8)
@@ -64,7 +64,8 @@ class Packing:
     def install(self, where: str, layer: Matrix, tensors: _Tensors, dtype: DTypeLike) -> None:
         """Repacks a layer for the kernels. Shuffled inputs are sorted back into their groups."""
         usual = np.arange(layer.inputs) // (self.group_size or layer.inputs)
-        groups, order = tensors.get(self.group_index, usual), None
+        groups = tensors.get(self.group_index, usual)
+        order = None
         if not np.array_equal(groups, usual):
             order = np.argsort(groups, kind="stable").astype(np.int32)
             if not np.array_equal(groups[order], usual):
@@ -78,7 +79,10 @@ class Packing:
     def stacked(
         self, where: str, parts: list[_Tensors], k: int, n: int, dtype: Any
     ) -> pk.Quantized:
-        """For experts: each part has their tensors stacked, and the parts' outputs lie in turn."""
+        """Repacks a stack of experts.
+
+        Each part has their tensors stacked, and the parts' outputs join.
+        """
         usual = np.arange(k) // (self.group_size or k)
         if not all((part.get(self.group_index, usual) == usual).all() for part in parts):
             raise ValueError(f"{where}: experts with reordered inputs (desc_act) are not supported")
@@ -86,7 +90,7 @@ class Packing:
 
 
 def checked(where: str, weight: pk.Quantized) -> pk.Quantized:
-    """Drops zero points that are all zero."""
+    """Checks that the scales are finite, and drops zero points that are all zero."""
     if not jnp.isfinite(weight.scales).all():
         raise ValueError(f"{where} has scales that are not finite in {weight.dtype}")
     if weight.zero_points is not None and not weight.zero_points.any():
@@ -168,7 +172,8 @@ class CompressedTensors(Packing):
     packed: bool  # Otherwise the codes are a plain int8 or float8 tensor.
     one_scale: bool = False
 
-    marker, group_index = "weight_scale", "weight_g_idx"
+    marker = "weight_scale"
+    group_index = "weight_g_idx"
 
     @classmethod
     def holding(cls, w: pk.Quantized) -> "CompressedTensors":
@@ -197,7 +202,7 @@ class CompressedTensors(Packing):
         return Decoded(codes.T, scales.T, zero_points)
 
     def encode(self, codes: Any, scales: Any, zero_points: Any) -> dict[str, np.ndarray]:
-        """From the parts of a `Quantized`."""
+        """Returns the tensors that store the parts of a `Quantized`."""
 
         def pack(codes: np.ndarray) -> np.ndarray:
             unsigned = (codes.astype(np.int32) + 2 ** (self.bits - 1)).astype(np.uint8)
@@ -205,7 +210,8 @@ class CompressedTensors(Packing):
             paired = whole[:, ::2] | whole[:, 1::2] << 4 if self.bits == 4 else whole
             return np.ascontiguousarray(paired).view("<i4")
 
-        codes, tensors = np.asarray(codes).T, {"weight_scale": np.asarray(scales).T}
+        codes = np.asarray(codes).T
+        tensors = {"weight_scale": np.asarray(scales).T}
         if not self.packed:
             return tensors | {"weight": codes}
         if zero_points is not None:
@@ -213,7 +219,7 @@ class CompressedTensors(Packing):
         return tensors | {"weight_packed": pack(codes), "weight_shape": np.array(codes.shape)}
 
     def config(self, has_experts: bool, has_head: bool) -> dict[str, Any]:
-        """For `quantization_config` in config.json."""
+        """Returns the `quantization_config` for config.json."""
         form = "pack-quantized" if self.packed else "float-quantized"
         weights = {
             "num_bits": 8 if self.bits == "fp8" else self.bits,

@@ -13,7 +13,7 @@ from models.quantization.formats import Decoded, Packing
 
 @dataclasses.dataclass(frozen=True)
 class Fp8Blocks(Packing):
-    """A block's inputs are a group. Its scale is repeated for each of its outputs."""
+    """The format in which a block's inputs are a group, whose scale all its outputs repeat."""
 
     block_outputs: int
     marker: str  # type: ignore[misc]  # The scales, which multiply whatever they are called.

@@ -160,7 +160,9 @@ class LanguageModel(nnx.Module):
         """
         layers = self.decoder_layers()
         run = _layer_runner(tracing)
-        new_states, tapped, routings = [], [], []
+        new_states = []
+        tapped = []
+        routings = []
         pairs = zip(layers, states or [()] * len(layers), strict=True)
         for number, (layer, state) in enumerate(pairs, 1):
             x, state, routing = run(layer, x, step.at(number), state)

@@ -11,7 +11,7 @@ from models.nn.dropout import Dropout
 from models.nn.layers import Embedding, Init, LayerNorm
 from models.nn.linear import Linear
 from models.nn.mlp import MLPSpec
-from models.nn.split import Split
+from models.nn.split import TensorSplit
 from models.text.base import DecoderLayer, LanguageModel, LayerOutput
 from models.text.config import DecoderConfig, LayerSpec
 from models.text.mixers.attention import AttentionSpec
@@ -19,7 +19,7 @@ from models.text.state import State
 from models.text.step import Step
 
 
-def _linear(width: int, split: Split, init: Init) -> Linear:
+def _linear(width: int, split: TensorSplit, init: Init) -> Linear:
     """Returns a layer from the residual stream to the split axis, or the other way."""
     sizes = (width, split.size) if split.axis == "outputs" else (split.size, width)
     return Linear(*sizes, init, bias=True, transposed=False, split=split)
@@ -38,8 +38,8 @@ def _start_branch(
 class GPTAttention(nnx.Module):
     def __init__(self, spec: AttentionSpec, width: int, init: Init) -> None:
         self.spec = spec
-        self.c_attn = _linear(width, Split.outputs(*spec.runs), init)
-        self.c_proj = _linear(width, Split.inputs(spec.runs[0]), init)
+        self.c_attn = _linear(width, TensorSplit.outputs(*spec.runs), init)
+        self.c_proj = _linear(width, TensorSplit.inputs(spec.runs[0]), init)
 
     def __call__(
         self, x: jax.Array, norm: LayerNorm, step: Step, state: State
@@ -61,8 +61,8 @@ class GPTAttention(nnx.Module):
 class GPTMLP(nnx.Module):
     def __init__(self, spec: MLPSpec, width: int, init: Init) -> None:
         self.spec = spec
-        self.c_fc = _linear(width, Split.outputs(spec.hidden), init)
-        self.c_proj = _linear(width, Split.inputs(spec.hidden), init)
+        self.c_fc = _linear(width, TensorSplit.outputs(spec.hidden), init)
+        self.c_proj = _linear(width, TensorSplit.inputs(spec.hidden), init)
 
     def __call__(self, x: jax.Array, norm: LayerNorm, dropout: Dropout) -> jax.Array:
         x, skip, pending_norm = _start_branch(x, norm, self.c_fc)

@@ -109,7 +109,8 @@ def _yarn(plain: RopeConfig, rope: Settings, context: int) -> _Changes:
     fast = pair_that_turns(rope.positive("beta_fast", float, 32))
     slow = pair_that_turns(rope.positive("beta_slow", float, 1))
     if rope.get("truncate", bool, True):
-        fast, slow = math.floor(fast), math.ceil(slow)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
     fast = max(fast, 0)
     slow = min(slow, plain.size - 1)
     blend = np.clip((np.arange(plain.size // 2) - fast) / (slow - fast or 1e-3), 0, 1)
@@ -124,7 +125,8 @@ def _yarn(plain: RopeConfig, rope: Settings, context: int) -> _Changes:
 
 def _longrope(plain: RopeConfig, rope: Settings, context: int) -> _Changes:
     def inverses(key: str) -> tuple[float, ...]:
-        factors, count = rope.get(key, list), plain.size // 2
+        factors = rope.get(key, list)
+        count = plain.size // 2
         if len(factors) != count or not all(type(x) in (int, float) and x > 0 for x in factors):
             raise rope.error(f"{key} must be {count} positive numbers")
         return tuple(1 / each for each in factors)

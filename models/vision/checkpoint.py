@@ -19,16 +19,17 @@ from models.files.json_config import Settings
 from models.files.tensors import Expected, check_tensors, list_tensors, write_tensors
 from models.nn.layers import Init, named
 from models.vision import resnet
+from models.vision.alexnet import AlexNet, AlexNetConfig
 from models.vision.layers import Classifier, Conv
 from models.vision.preprocessing import Preprocessing
-from models.vision.stack import Stack, StackConfig
 
 _ARCHITECTURES: dict[str, tuple[Any, Any]] = {
     "resnet": (resnet.ResNet, resnet.ResNetConfig),
-    **dict.fromkeys(("alexnet", "mlp"), (Stack, StackConfig)),
+    **dict.fromkeys(("alexnet", "mlp"), (AlexNet, AlexNetConfig)),
 }
 _MOST_CLASSES = 2**24
-_FROM_STORED, _TO_STORED = (2, 3, 1, 0), (3, 2, 0, 1)  # PyTorch has [out, in, height, width].
+_FROM_STORED = 2, 3, 1, 0  # PyTorch has [out, in, height, width].
+_TO_STORED = 3, 2, 0, 1
 
 
 def is_classifier(settings: Settings) -> bool:
@@ -36,7 +37,7 @@ def is_classifier(settings: Settings) -> bool:
 
 
 def build(settings: Settings, init: Init) -> Classifier:
-    """A model with new weights, from what a config.json holds."""
+    """Returns a model with new weights, from what a config.json holds."""
     classes = len(labels(settings))
     settings = Settings(architecture(settings), settings.source)
     model_class, config_class = settings.choice("model_type", _ARCHITECTURES)
@@ -44,7 +45,7 @@ def build(settings: Settings, init: Init) -> Classifier:
 
 
 def architecture(settings: Settings) -> Mapping[str, Any]:
-    """In the keys of transformers' config.json."""
+    """Returns the model's description in the keys of transformers' config.json."""
     if not _is_timm(settings):
         return settings.values
     settings.refuse("model_args")
@@ -91,7 +92,7 @@ class ImageCheckpoint:
         return for_inference(self.read_as_trained(), dtype)
 
     def read_as_trained(self) -> Classifier:
-        """In float32 on the host, with its BatchNorms."""
+        """Returns the model in float32 on the host, with its BatchNorms."""
         settings = self.settings
         model = nnx.eval_shape(lambda: build(settings, Init(jnp.float32, nnx.Rngs(0))))
         folder = hub.folder(self.source)
@@ -120,7 +121,10 @@ def save(
     weights: Mapping[str, np.ndarray],
     folder: Path,
 ) -> None:
-    """`config` is what config.json holds, and the weights have their names in the model."""
+    """Writes a classifier.
+
+    `config` is its config.json, and the weights have their names in the model.
+    """
     settings = Settings(config, "model")
     tensors = {
         _stored_name(settings, name): w.transpose(_TO_STORED) if w.ndim == 4 else w
@@ -133,7 +137,7 @@ def save(
 
 
 def variables(model: Classifier) -> dict[str, Any]:
-    """The parameters, and any BatchNorm's running statistics."""
+    """Returns the parameters, and any BatchNorm's running statistics."""
     return named(model, nnx.Variable)
 
 

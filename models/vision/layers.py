@@ -16,7 +16,9 @@ from models.nn.dropout import Dropout
 from models.nn.layers import Init
 from models.nn.linear import Linear
 
-_EPS, _MOMENTUM = 1e-5, 0.1  # BatchNorm's, as in PyTorch.
+# BatchNorm has PyTorch's defaults.
+_EPS = 1e-5
+_MOMENTUM = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,19 +31,30 @@ class HeInit(Init):
 
 
 class BatchNorm(nnx.Module):
-    """Plain XLA. Only training needs it, since loading folds it into its convolution."""
+    """BatchNorm in plain XLA.
+
+    Only training needs it, since loading folds it into its convolution.
+    """
 
     def __init__(self, width: int, init: Init) -> None:
-        self.weight, self.bias = init.full(width, 1), init.full(width, 0)
+        self.weight = init.full(width, 1)
+        self.bias = init.full(width, 0)
         self.running_mean = nnx.BatchStat(jnp.zeros(width, init.dtype))
         self.running_var = nnx.BatchStat(jnp.ones(width, init.dtype))
 
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
-        """In float32. Training moves the running statistics, which the caller must collect."""
-        x, mean, variance = x.astype(jnp.float32), self.running_mean[...], self.running_var[...]
+        """Normalises in float32.
+
+        Training moves the running statistics, which the caller collects.
+        """
+        x = x.astype(jnp.float32)
+        mean = self.running_mean[...]
+        variance = self.running_var[...]
         if training:
-            before, count = (mean, variance), x.size // x.shape[-1]
-            mean, variance = x.mean((0, 1, 2)), x.var((0, 1, 2))
+            before = mean, variance
+            count = x.size // x.shape[-1]
+            mean = x.mean((0, 1, 2))
+            variance = x.var((0, 1, 2))
             unbiased = variance * (count / max(count - 1, 1))
             self.running_mean.set_value(before[0] + _MOMENTUM * (mean - before[0]))
             self.running_var.set_value(before[1] + _MOMENTUM * (unbiased - before[1]))
@@ -53,7 +66,7 @@ class BatchNorm(nnx.Module):
 
 
 class Conv(nnx.Module):
-    """Its weight is `[height, width, in, out]`. It has a bias, or else a BatchNorm."""
+    """A convolution with a weight `[height, width, in, out]`, and a bias or else a BatchNorm."""
 
     def __init__(
         self,
@@ -65,7 +78,8 @@ class Conv(nnx.Module):
         padding: Any = None,
         normalized: bool = False,
     ) -> None:
-        self.stride, self.padding = stride, window // 2 if padding is None else padding
+        self.stride = stride
+        self.padding = window // 2 if padding is None else padding
         self.weight = init.normal(window, window, inputs, outputs)
         self.bias: Any = nnx.data(None if normalized else init.full(outputs, 0))
         self.norm: Any = nnx.data(BatchNorm(outputs, init) if normalized else None)
@@ -91,11 +105,12 @@ class Conv(nnx.Module):
             gain, shift, mean, variance = (np.asarray(part.get_value()) for part in parts)
             scale = gain / np.sqrt(variance + _EPS)
             self.weight.set_value(np.asarray(self.weight.get_value()) * scale)
-            self.bias, self.norm = nnx.Param(shift - mean * scale), None
+            self.bias = nnx.Param(shift - mean * scale)
+            self.norm = None
 
 
 class Classifier(nnx.Module):
-    """A subclass has `_features`, which its linear layer `fc` turns into logits."""
+    """An image classifier. A subclass has `_features`, which the layer `fc` turns into logits."""
 
     channels: int
     fc: Linear
@@ -105,11 +120,12 @@ class Classifier(nnx.Module):
         return self.logits(jnp.asarray(images), None)
 
     @property
-    def _dtype(self) -> DTypeLike:
+    def dtype(self) -> DTypeLike:
+        """The dtype that the model computes in."""
         return self.fc.matrix.dtype
 
     def logits(self, images: jax.Array, dropout: Dropout | None) -> jax.Array:
-        """Being handed a dropout, even at a rate of 0, means training."""
+        """Returns the logits. Any dropout, even at a rate of 0, means training."""
         if images.ndim != 4 or images.shape[-1] != self.channels:
             raise ValueError(
                 f"images must be [batch, height, width, {self.channels}], with the channels last, "
@@ -117,8 +133,9 @@ class Classifier(nnx.Module):
             )
         if not jnp.issubdtype(images.dtype, jnp.floating):
             raise TypeError(f"images must be normalised floats, not {images.dtype}")
-        features = self._features(images.astype(self._dtype), dropout)
-        weight, bias = self.fc.matrix, self.fc.bias_or_none
+        features = self._features(images.astype(self.dtype), dropout)
+        weight = self.fc.matrix
+        bias = self.fc.bias_or_none
         return pk.matmul(features, weight, bias, transpose_b=True, out_dtype=jnp.float32)
 
     def _features(self, x: jax.Array, dropout: Dropout | None) -> jax.Array:

@@ -15,7 +15,7 @@ from models.files.json_config import Settings
 
 # Pillow reads more, but some of those by running another program.
 FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF"
-MOST_PIXELS = 4096  # On a side of a model's input.
+MOST_PIXELS = 4096  # The limit for a side of a model's input.
 _FILTERS = {each.name.lower(): each for each in Image.Resampling}
 _OLD_KEY = "feature_extractor_type"
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
@@ -36,7 +36,10 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
 
 
 def read_image(path: Path) -> Image.Image:
-    """Upright, in RGB, and on white where it is transparent. Raises ValueError with the name."""
+    """Returns the image upright, in RGB, and on white where it is transparent.
+
+    A file that cannot be read raises a ValueError that names it.
+    """
     try:
         with Image.open(path, formats=FORMATS) as stored:
             image = ImageOps.exif_transpose(stored)
@@ -55,7 +58,7 @@ def read_image(path: Path) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image, kind: str | None) -> Image.Image:
-    """Of a deeper grey image, which `convert` would clip. Only 16 bits say what white is."""
+    """Converts a deeper grey image, which `convert` would clip. Only 16 bits say what white is."""
     values = np.asarray(image)
     if image.mode.startswith("I;16") or (image.mode, kind) == ("I", "PPM"):
         grey = Image.fromarray((values >> 8).astype(np.uint8))
@@ -72,12 +75,12 @@ def _eight_bits(image: Image.Image, kind: str | None) -> Image.Image:
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """Resize, crop the centre, then `(pixels * scale - mean) / std`."""
+    """The steps before a model: resize, crop the centre, then `(pixels * scale - mean) / std`."""
 
     resized: int | tuple[int, int]  # The shorter side, or the height and the width.
     crop: tuple[int, int]
     resample: Image.Resampling
-    mean: tuple[float, ...]  # For each channel: one for grey, or three.
+    mean: tuple[float, ...]  # One value for grey, or three.
     std: tuple[float, ...]
     scale: float = 1 / 255
     rounds: bool = False  # An odd margin is halved to the even number, as timm does, not down.
@@ -90,7 +93,7 @@ class Preprocessing:
 
     @classmethod
     def parse(cls, settings: Settings, channels: int) -> "Preprocessing":
-        """From transformers' preprocessor_config.json."""
+        """Reads transformers' preprocessor_config.json."""
         key = "image_processor_type" if "image_processor_type" in settings.values else _OLD_KEY
         name = re.sub("(ImageProcessor|FeatureExtractor).*", "", settings.get(key, str, "ConvNext"))
         usual = Settings({key: name}, settings.source).choice(key, _PROCESSORS)
@@ -101,7 +104,8 @@ class Preprocessing:
             raise settings.error("do_resize must be true, so that all images get one size")
         crop = resized = _size(settings, "size", squares="height" in usual["size"])
         trimmed = None
-        if "crop_pct" in usual and isinstance(crop, int):  # ConvNeXt's, which ResNets use.
+        # This is ConvNeXt's processor, which ResNets use.
+        if "crop_pct" in usual and isinstance(crop, int):
             resized = int(crop / _share(settings, 224 / 256)) if crop < 384 else (crop, crop)
             crop = trimmed = crop, crop
         if settings.get("do_center_crop", bool, False):
@@ -143,7 +147,7 @@ class Preprocessing:
         )
 
     def config(self) -> dict[str, Any]:
-        """What `parse`, and transformers, read back."""
+        """Returns the config that `parse` and transformers read back."""
 
         def size(value: Any) -> dict[str, int]:
             return (
@@ -164,7 +168,7 @@ class Preprocessing:
         }
 
     def at_size(self, side: int | None) -> "Preprocessing":
-        """With the same margin around a crop of this side, and with only what `config` stores."""
+        """Returns the steps for a crop of this side with the same margin, in `config`'s form."""
         crop = (side, side) if side else self.crop
         ratios = np.divide(crop, self.crop)
         height, width = np.rint(np.multiply(self.resized, ratios)).astype(int).tolist()
@@ -172,12 +176,13 @@ class Preprocessing:
         return dataclasses.replace(self, resized=resized, crop=crop, rounds=False, trimmed=None)
 
     def pixels(self, image: Image.Image) -> np.ndarray:
-        """Bytes `[height, width, channels]`."""
+        """Returns the resized and cropped image as bytes `[height, width, channels]`."""
         if isinstance(self.resized, int):
             resized = [self.resized * side // min(image.size) for side in image.size]
         else:
             resized = list(self.resized[::-1])
-        crop, edges = self.crop[::-1], []
+        crop = self.crop[::-1]
+        edges = []
         sizes = image.size, resized, (self.trimmed or self.crop)[::-1], crop
         for side, full, trimmed, kept in zip(*sizes, strict=True):
             halved = round if self.rounds else math.floor
@@ -197,7 +202,7 @@ class Preprocessing:
 
 
 def _size(settings: Settings, key: str, squares: bool) -> int | tuple[int, int]:
-    """A bare number is a square's side, or else the shorter side."""
+    """Reads a size. A bare number is a square's side if `squares`, and else the shorter side."""
     if not isinstance(settings.values.get(key), dict):
         side = settings.positive(key, int, most=MOST_PIXELS)
         return (side, side) if squares else side

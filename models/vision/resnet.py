@@ -39,7 +39,9 @@ class ResNetConfig:
     depths: tuple[int, ...]
     bottleneck: bool
     first_stage_strides: bool
-    first_conv_strides: bool  # In a bottleneck, as in the paper. Later models stride its 3×3.
+    # Whether a bottleneck's first convolution strides, as in the paper. Later models stride its
+    # 3×3.
+    first_conv_strides: bool
 
     @classmethod
     def parse(cls, settings: Settings, classes: int) -> "ResNetConfig":
@@ -115,11 +117,12 @@ class ResNet(Classifier):
 
 
 def stored_name(name: str, timm: bool) -> str:
-    """What a checkpoint of timm's, or else of transformers', calls one of the model's tensors."""
+    """Returns a tensor's name in a checkpoint of timm's, or else of transformers'."""
     if name.startswith("fc."):
         return name if timm else name.replace("fc", "classifier.1")
     owner, _, tensor = name.rpartition(".")
-    normalizes, numbers = owner.endswith(".norm"), [int(n) for n in re.findall(r"\d+", owner)]
+    normalizes = owner.endswith(".norm")
+    numbers = [int(n) for n in re.findall(r"\d+", owner)]
     if not timm:
         block = "encoder.stages.{}.layers.{}"
         places = {0: "embedder.embedder", 2: f"{block}.shortcut", 3: block + ".layer.{}"}

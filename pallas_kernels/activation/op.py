@@ -87,7 +87,8 @@ def _activate(
         shape = x.shape if parts == 1 else (*x.shape[:-1], x.shape[-1] // parts)
         # One long row has the widest vectors, whatever the last axis.
         split = 0 if parts == 1 and x.size <= 2**30 else -1
-        rows, width = math.prod(shape[:split]), math.prod(shape[split:])
+        rows = math.prod(shape[:split])
+        width = math.prod(shape[split:])
         operands = tuple(each.reshape(rows, parts, width) for each in arrays)
         obstacle = dtype_obstacle(x.dtype, jnp.float32) or elementwise.obstacle(
             (rows, width), x.dtype

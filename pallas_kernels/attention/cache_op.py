@@ -62,11 +62,13 @@ def decode_attention(
         obstacle = _obstacle(q, caches[0], scoring.scale)
         kernel = Kernel(run, "split along the cache", obstacle, simulator_since=(0, 12))
         rows, new = jax.tree.map(lambda x: x if x.ndim == 3 else x[:, 0], (q, new))
-        operands, main = (rows, *caches, lengths, scoring, new), {"q": q, "k_cache": caches[0]}
+        operands = rows, *caches, lengths, scoring, new
+        main = {"q": q, "k_cache": caches[0]}
         out, *caches = dispatch(op, implementation, kernel, plain, operands, main)
         return (out.reshape(q.shape), *caches) if new else out.reshape(q.shape)
 
-    (heads, kv_heads), row = _head_letters(q, k_cache, scoring), "b." if q.ndim == 4 else "b"
+    heads, kv_heads = _head_letters(q, k_cache, scoring)
+    row = "b." if q.ndim == 4 else "b"
     layouts = {"q": row + heads, "caches": f"b.{kv_heads}", "lengths": "b", "scoring": heads}
     layouts["new"] = row + kv_heads
     operands = q, (k_cache, v_cache), lengths, scoring, tuple(new or ())
@@ -138,7 +140,8 @@ def paged_attention(
         None if q_lengths is None else checked_integers(op, "q_lengths", q_lengths, (len(table),)),
     )
     _check_new(op, new, q, k_pages)
-    page_size, head_dim = k_pages.shape[1], q.shape[2]
+    page_size = k_pages.shape[1]
+    head_dim = q.shape[2]
     scoring = arguments.checked_scoring(op, q, scale, softcap, alibi_slopes, sinks)
     window = arguments.checked_window(op, window, table.shape[1] * page_size)
 

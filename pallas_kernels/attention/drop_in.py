@@ -50,7 +50,9 @@ def dot_product_attention(
             "dot_product_attention: query, key and value must be [..., seq, heads, head_dim], "
             f"not {q.shape}, {k.shape} and {v.shape}"
         )
-    batch, q_len, kv_len = q.shape[:-3], q.shape[-3], k.shape[-3]
+    batch = q.shape[:-3]
+    q_len = q.shape[-3]
+    kv_len = k.shape[-3]
 
     def flattened(x: Any) -> Any:
         """With one batch axis."""

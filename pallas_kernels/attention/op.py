@@ -92,7 +92,8 @@ def flash_attention(
         faster for heads up to 64 and at least 4096 keys, without dropout or a bias.
     """
     arguments.check_heads(_OP, q, k, v)
-    (batch, q_len, heads, head_dim), kv_len = q.shape, k.shape[1]
+    batch, q_len, heads, head_dim = q.shape
+    kv_len = k.shape[1]
     if q_len > kv_len and (rope is not None or not isinstance(segment_ids, tuple | list | None)):
         raise ValueError(
             f"{_OP}: rope and a single segment_ids describe the keys, "
@@ -168,7 +169,8 @@ def _dispatch(
         k = apply_rope(k, rope)
         q_rope = jax.tree.map(lambda table: table[..., k.shape[1] - q.shape[1] :, :], rope)
         if rope[0].shape[-1] % 8:  # Registers hold 8 columns together, and cannot be cut finer.
-            q, q_rope = apply_rope(q, q_rope), None
+            q = apply_rope(q, q_rope)
+            q_rope = None
     main = {"q": q, "k": k} | ({} if v.shape == k.shape else {"v": v})
     return dispatch(_OP, implementation, kernel, plain, (q, k, v, mask, scoring, q_rope), main)
 

@@ -58,10 +58,12 @@ def _attend_chunks(
     run: functools.partial[jax.Array], q: jax.Array, rows: Rows, page_size: int
 ) -> jax.Array:
     size = min(_QUERIES, len(q))
-    chunks, index = rows.chunks(len(q), size, page_size), jnp.arange(size, dtype=jnp.int32)
+    chunks = rows.chunks(len(q), size, page_size)
+    index = jnp.arange(size, dtype=jnp.int32)
 
     def attend_chunk(i: jax.Array, out: jax.Array) -> jax.Array:
-        tokens, own = chunks.first_token[i] + index, index < chunks.q_len[i]
+        tokens = chunks.first_token[i] + index
+        own = index < chunks.q_len[i]
         positions = jnp.where(own, chunks.kv_len[i] - chunks.q_len[i] + index, -1)
         [result] = run(q[tokens][None], rows.page_table[chunks.row[i]][None], positions[None])
         return out.at[jnp.where(own, tokens, len(q))].set(result, mode="drop")
@@ -80,10 +82,12 @@ def _attend_rows(
     window: int | None,
 ) -> jax.Array:
     """For `q[rows, queries, heads, head_dim]` at `positions[rows, queries]`; -1 sees no key."""
-    (_, page_size, kv_heads, head_dim), wide = k.shape, jnp.promote_types(q.dtype, jnp.float32)
+    _, page_size, kv_heads, head_dim = k.shape
+    wide = jnp.promote_types(q.dtype, jnp.float32)
     grouped = q.reshape(*q.shape[:2], kv_heads, -1, head_dim).transpose(0, 2, 3, 1, 4)
     pages = min(max(_KEYS // page_size, 1), page_table.shape[1])
-    size, last = pages * page_size, positions[:, None, None, :, None]
+    size = pages * page_size
+    last = positions[:, None, None, :, None]
 
     def visit(turn: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         sums, row_max, total = state
@@ -99,7 +103,8 @@ def _attend_rows(
         products = jnp.einsum("bhgqd,bkhd->bhgqk", grouped, keys, preferred_element_type=wide)
         scores = jnp.where(visible, scoring.scores(products, last - key), -jnp.inf)
         new_max = jnp.maximum(row_max, scores.max(axis=4, keepdims=True))
-        weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        weights = jnp.exp(scores - new_max)
+        rescale = jnp.exp(row_max - new_max)
         added = jnp.einsum(
             "bhgqk,bkhd->bhgqd", weights.astype(q.dtype), values, preferred_element_type=wide
         )

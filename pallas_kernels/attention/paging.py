@@ -47,8 +47,10 @@ class Rows:
 
         The page is out of bounds for padding, and in a row with fewer than `least` queries.
         """
-        (count, page_size), (row, position, is_used) = pages.shape[:2], self._locate(tokens)
-        column, stored = position // page_size, is_used & (self._query_counts[row] >= least)
+        count, page_size = pages.shape[:2]
+        row, position, is_used = self._locate(tokens)
+        column = position // page_size
+        stored = is_used & (self._query_counts[row] >= least)
         stored &= (column >= 0) & (column < self.page_table.shape[1])
         return jnp.where(stored, self.page_table[row, column], count), position % page_size
 
@@ -63,7 +65,8 @@ class Rows:
 
     def _locate(self, tokens: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Each token's row, its position there, and False if it is padding."""
-        ends, token = self.first_tokens + self._query_counts, jnp.arange(tokens, dtype=jnp.int32)
+        ends = self.first_tokens + self._query_counts
+        token = jnp.arange(tokens, dtype=jnp.int32)
         row = _owners(ends, tokens)
         return row, self.kv_lengths[row] - (ends[row] - token), token < ends[-1]
 
@@ -74,7 +77,8 @@ class Rows:
         row gives chunks too. They have no keys, and so result in zeros.
         """
         assert self.q_lengths is not None
-        rows, capacity = len(self.q_lengths), self.page_table.shape[1] * page_size
+        rows = len(self.q_lengths)
+        capacity = self.page_table.shape[1] * page_size
         used = self.q_lengths.sum(dtype=jnp.int32)
         firsts = jnp.append(self.first_tokens, used)
         q_lengths = jnp.append(jnp.where(self.q_lengths > 1, self.q_lengths, 0), tokens - used)
@@ -87,7 +91,8 @@ class Rows:
         index = jnp.arange(tokens // size + 2 * min(rows, tokens // 2) + 2, dtype=jnp.int32)
         row = _owners(ends, len(index))
         edge = (starts[row] // size + index - (ends - counts)[row]) * size
-        start, end = jnp.maximum(edge, starts[row]), jnp.minimum(edge + size, kv_lengths[row])
+        start = jnp.maximum(edge, starts[row])
+        end = jnp.minimum(edge + size, kv_lengths[row])
         kv_len = jnp.maximum(end, 0)
         fields = jnp.minimum(row, rows - 1), firsts[row] + start - starts[row], end - start, kv_len
         order = jnp.argsort(jnp.where(index < ends[-1], -kv_len, 1))

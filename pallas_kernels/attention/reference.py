@@ -22,8 +22,10 @@ def attend(
     *,
     return_lse: bool,
 ) -> Any:
-    q_len, kv_len = q.shape[1], k.shape[1]
-    q_index, key = jnp.arange(q_len)[:, None], jnp.arange(kv_len)
+    q_len = q.shape[1]
+    kv_len = k.shape[1]
+    q_index = jnp.arange(q_len)[:, None]
+    key = jnp.arange(kv_len)
     position = q_index + kv_len - q_len
     visible = jnp.ones((1, q_len, kv_len), bool)
     if mask.reach_ahead is not None:
@@ -100,8 +102,10 @@ def _masked_attention(
     distances: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The result and its log-sum-exp. `visible` broadcasts to `[batch, heads, q_len, kv_len]`."""
-    (batch, q_len, heads, head_dim), kv_heads = q.shape, k.shape[2]
-    split, wide = (kv_heads, heads // kv_heads), jnp.promote_types(q.dtype, jnp.float32)
+    batch, q_len, heads, head_dim = q.shape
+    kv_heads = k.shape[2]
+    split = kv_heads, heads // kv_heads
+    wide = jnp.promote_types(q.dtype, jnp.float32)
     grouped = q.reshape(batch, q_len, *split, head_dim)
     products = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=wide)
     visible = visible.reshape(

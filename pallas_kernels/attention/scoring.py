@@ -33,7 +33,8 @@ class Scoring:
 
     def scores(self, products: jax.Array, distances: jax.Array) -> jax.Array:
         """In XLA, from `q·k` as `[batch, kv_heads, group, q_len, kv_len]`."""
-        scores, heads = self.scale * products, products.shape[1:3]
+        scores = self.scale * products
+        heads = products.shape[1:3]
         if self.softcap is not None:
             scores = self.softcap * jnp.tanh(scores / self.softcap)
         if (bias := self.bias) is not None:

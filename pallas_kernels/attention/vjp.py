@@ -44,14 +44,16 @@ def backward(
 ) -> tuple[Any, ...]:
     """Under jit, the launch for a bias or for slopes is dropped if their gradient is not used."""
     (q, k, v, mask, scoring, q_rope), out, log_totals = saved
-    d_out, d_lse = cotangent[0] if return_lse else cotangent, jnp.float32(0)
+    d_out = cotangent[0] if return_lse else cotangent
+    d_lse = jnp.float32(0)
     (q, k, v), restore = jax.vjp(functools.partial(clear_and_rotate, mask), q, k, v, q_rope)
     d_out = zero_past(mask.q_lengths, d_out)
 
     # For each query: its log-sum-exp, where infinity gives padding no weight; and the weighted mean
     # of its weights' cotangents, which is `d_out · out`, less the log-sum-exp's own.
     means = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=3)
-    means, valid = pad_to_multiple(means.swapaxes(1, 2), BLOCK_Q), _is_valid(mask, out, log_totals)
+    means = pad_to_multiple(means.swapaxes(1, 2), BLOCK_Q)
+    valid = _is_valid(mask, out, log_totals)
     if return_lse:  # The cotangent of a log-sum-exp of -inf is often NaN.
         d_lse = pad_to_multiple(cotangent[1].swapaxes(1, 2), BLOCK_Q)
         d_lse = jnp.where(valid & (log_totals > NO_SCORE), d_lse, 0)

@@ -114,5 +114,6 @@ def _window(images: Ref, start: tuple[Index, ...], box: Box) -> Any:
     ):
         if size == side == 1:
             channel = jnp.where(first == 0, channel, images.shape[-1])
-    rows, columns = span(y, box.height), span(x, box.width)
+    rows = span(y, box.height)
+    columns = span(x, box.width)
     return images.at[span(image, box.images), rows, y_phase, columns, x_phase, span(channel, PANEL)]

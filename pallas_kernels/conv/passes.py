@@ -33,7 +33,8 @@ def convolve_and_save(
 def gradients(
     saved: Any, d_y: jax.Array, *, window: Window, activation: Activation | None, target: Target
 ) -> tuple[Any, ...]:
-    (x, w, bias, residual, kept), d_bias = saved, None
+    x, w, bias, residual, kept = saved
+    d_bias = None
     if activation or bias is not None:
         flat, kept = jax.tree.map(lambda y: y.reshape(1, -1, y.shape[-1]), (d_y, kept))
         [flat], d_bias = pull_back(flat, kept, activation, bias is not None, target)

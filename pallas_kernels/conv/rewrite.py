@@ -26,7 +26,8 @@ class Rewrite:
 
     @classmethod
     def choose(cls, window: Window, channels: int, filters: int) -> "Rewrite":
-        across, dense = window[1], all(slide.dilation == 1 for slide in window)
+        across = window[1]
+        dense = all(slide.dilation == 1 for slide in window)
         folds = dense and channels <= PANEL // 2
 
         def fits(group: int) -> bool:
@@ -70,7 +71,8 @@ class Rewrite:
 
     def weights(self, w: jax.Array) -> jax.Array:
         """Of `[sets, height, width, in, out]`."""
-        step, last = self.original[1].stride, self.group - 1
+        step = self.original[1].stride
+        last = self.group - 1
         shifts = ((i * step, (last - i) * step) for i in range(self.group))
         w = jnp.concatenate([jnp.pad(w, [(0, 0), (0, 0), s, (0, 0), (0, 0)]) for s in shifts], -1)
         if not self.folds:
@@ -84,8 +86,10 @@ class Rewrite:
         return y.reshape(*y.shape[:2], self.window[1].outputs, -1)
 
     def _fold(self, x: jax.Array) -> jax.Array:
-        (count, height, width, _, last), (down, across) = x.shape, self._grouped
-        height, width = height // down.stride, width // across.stride
+        count, height, width, _, last = x.shape
+        down, across = self._grouped
+        height = height // down.stride
+        width = width // across.stride
         phases = x.reshape(count, height, down.stride, width, -1, last).swapaxes(2, 3)
         return phases.reshape(count, height, width, -1, last)
 
@@ -103,9 +107,11 @@ def transposed(w: jax.Array, window: Window) -> tuple[jax.Array, Window]:
     """
     slides = []
     for axis, slide in ((1, window[1]), (0, window[0])):
-        stride, ahead = slide.stride, slide.reach - 1 - slide.before
+        stride = slide.stride
+        ahead = slide.reach - 1 - slide.before
         gaps, dilation = (slide.dilation - 1, 1) if stride > 1 else (0, slide.dilation)
-        spread, lead = slide.taps + (slide.taps - 1) * gaps, stride - 1 - ahead % stride
+        spread = slide.taps + (slide.taps - 1) * gaps
+        lead = stride - 1 - ahead % stride
         taps = cdiv(lead + spread, stride)
         sides = [(0, 0, 0)] * w.ndim
         sides[axis] = lead, taps * stride - lead - spread, gaps

@@ -70,8 +70,10 @@ def convolve(
 
     A strided convolution's gradient has several sets, each for one phase of the rows.
     """
-    [w], (down, across) = output.weights, window
-    pixels, filters = (len(x), down.outputs, across.outputs), w.shape[-1]
+    [w] = output.weights
+    down, across = window
+    pixels = len(x), down.outputs, across.outputs
+    filters = w.shape[-1]
     shape = len(x), down.outputs, len(w), across.outputs, 1
     residual = jax.tree.map(lambda each: each.reshape(*shape, filters), output.residual)
     output = dataclasses.replace(output, weights=(w.reshape(-1, *w.shape[-2:]),), residual=residual)
@@ -85,10 +87,8 @@ def convolve(
     )
     tiles = tiles or dataclasses.replace(choose_tiles(problem, target.sms, False), cluster=1)
     result = jax.ShapeDtypeStruct((*shape, round_up(filters, TMA_ALIGNMENT)), x.dtype)
-    out_type, block = (
-        (result,) * len(problem.result_widths),
-        functools.partial(_Block, target=target),
-    )
+    out_type = (result,) * len(problem.result_widths)
+    block = functools.partial(_Block, target=target)
     return tuple(
         y[..., 0, :filters] for y in sm90.launch(block, "conv", problem, out_type, tiles, target)
     )
@@ -105,7 +105,8 @@ class _Block(sm90.Block):
     def fetch(
         self, first_step: Index, batch: Index, first_k: Index, row: Index, index: int, column: Index
     ) -> None:
-        problem, (down, across) = self.problem, self.problem.window
+        problem = self.problem
+        down, across = self.problem.window
         corners = [self.corner(row + i * MMA_ROWS) for i in range(sm90.CONSUMERS)]
 
         @pl.loop(0, problem.taps)
@@ -121,7 +122,8 @@ class _Block(sm90.Block):
                     start = image, y + dy, y_phase, x + dx, x_phase, panel * PANEL
                     landed = self.ring.full.at[slot]
                     boxes.load(problem.a, start, problem.box, self.a[slot, i], landed, self.target)
-                [w], matrix = problem.outputs[0].weights, batch * problem.taps + tap
+                [w] = problem.outputs[0].weights
+                matrix = batch * problem.taps + tap
                 b = operands.panel_of(w, matrix, column, self.tiles.n, panel, k_last=False)
                 self.fetch_shared(b, self.b[slot, 0].tma, slot)
 

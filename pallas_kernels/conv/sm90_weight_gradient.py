@@ -82,8 +82,11 @@ class _Block(sm90.Block):
     def fetch(
         self, first_step: Index, batch: Index, first_k: Index, row: Index, index: int, column: Index
     ) -> None:
-        problem, (down, across) = self.problem, self.problem.window
-        strip, [d_y], length = problem.box, problem.outputs[0].weights, math.prod(problem.box)
+        problem = self.problem
+        down, across = self.problem.window
+        strip = problem.box
+        [d_y] = problem.outputs[0].weights
+        length = math.prod(problem.box)
         sources = []
         for i in range(sm90.CONSUMERS):  # Past the last tap, the rows are never stored.
             tap, panel = (f(div(row, PANEL) + i, problem.panels) for f in (div, mod))
@@ -97,7 +100,8 @@ class _Block(sm90.Block):
             for piece in range(self.tiles.pieces):
                 number = (first_k + step) * self.tiles.pieces + piece
                 image, y, x = strip.corner(problem.pixels, number)
-                rows, landed = pl.ds(piece * length, length), self.ring.full.at[slot]
+                rows = pl.ds(piece * length, length)
+                landed = self.ring.full.at[slot]
                 for i, (dy, y_phase, dx, x_phase, channel) in enumerate(sources):
                     start = image, y + dy, y_phase, x + dx, x_phase, channel
                     tile: Tile = self.a[slot, i, rows]

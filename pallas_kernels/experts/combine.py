@@ -23,7 +23,8 @@ def combine(
     count, k = places.shape
 
     def body(tile: Registers, where: tuple[jax.Array, ...], *refs: Ref) -> None:
-        (token, column), (rows, places, shares, residual, result) = where, refs
+        token, column = where
+        rows, places, shares, residual, result = refs
         own = [tile.starts.load(places, token, j, fill=-1) for j in range(k)]
         loaded = [tile.load(rows, place, column) for place in own]
         total = tile.full(0) if residual is None else tile.load(residual, token, column)
@@ -46,7 +47,8 @@ def spread(x: jax.Array, places: jax.Array, shares: jax.Array | None, target: Ta
     """The transpose of `combine`. It reads each token once, and leaves spare rows unwritten."""
 
     def body(tile: Registers, where: tuple[jax.Array, ...], *refs: Ref) -> None:
-        (token, column), (x, places, shares, rows) = where, refs
+        token, column = where
+        x, places, shares, rows = refs
         values = tile.load(x, token, column).astype(jnp.float32)
         for j in range(places.shape[1]):
             share = 1 if shares is None else tile.per_vector(tile.starts.load(shares, token, j))

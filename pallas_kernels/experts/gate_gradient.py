@@ -24,7 +24,8 @@ def pull_back(
 
     `kept` has the result, the gate, and `up` unless a division gives it. All are `[rows, width]`.
     """
-    (count, width), dtype = cotangent.shape, cotangent.dtype
+    count, width = cotangent.shape
+    dtype = cotangent.dtype
     tile = Registers(32, 1, 8, target)
     height, step = tile.shape
 

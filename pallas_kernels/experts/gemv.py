@@ -39,9 +39,12 @@ def solve(
 
 
 def _hidden(layer: Layer, scale: Any, eps: float, target: Target, tiles: Tiles | None) -> jax.Array:
-    k, hidden, width = layer.chosen.size, layer.hidden, layer.x.shape[1]
+    k = layer.chosen.size
+    hidden = layer.hidden
+    width = layer.x.shape[1]
     tiles = tiles or tiles_of(layer.gate_up, width, 2 * k * hidden, target)
-    sizes, reader = (k, hidden // tiles.pairs), Packed if layer.is_packed else Dense
+    sizes = k, hidden // tiles.pairs
+    reader = Packed if layer.is_packed else Dense
 
     class Gated(Block):
         def columns(self, tile: Registers) -> list[jax.Array]:
@@ -50,8 +53,10 @@ def _hidden(layer: Layer, scale: Any, eps: float, target: Target, tiles: Tiles |
     def body(layer: Layer, scale: tuple[Ref, ...], result: Ref, exchange: Ref) -> None:
         choice, part = unravel(grid_index("block"), sizes)
         block = Gated(Output((layer.gate_up,) * 2), part * tiles.pairs, tiles, target)
-        tile, expert = block.last_tile, layer.chosen[0, choice]
-        columns, share = block.columns(tile), tile.load(layer.shares, 0, choice)
+        tile = block.last_tile
+        expert = layer.chosen[0, choice]
+        columns = block.columns(tile)
+        share = tile.load(layer.shares, 0, choice)
         biases = [tile.load(layer.bias, expert, at) for at in columns if layer.bias is not None]
         sums = block.sums(functools.partial(reader, batch=expert), layer.x, width, scale, eps)
         both = block.gathered(sums, exchange)
@@ -66,7 +71,8 @@ def _hidden(layer: Layer, scale: Any, eps: float, target: Target, tiles: Tiles |
 
 
 def _down(layer: Layer, row: jax.Array, target: Target, tiles: Tiles | None) -> jax.Array:
-    width, loads = layer.x.shape[1], layer.hidden // values_per_load(layer.down)
+    width = layer.x.shape[1]
+    loads = layer.hidden // values_per_load(layer.down)
     tiles = tiles or tiles_of(layer.down, row.size, width, target)
     reader = Packed if layer.is_packed else Dense
 
@@ -88,7 +94,8 @@ def _down(layer: Layer, row: jax.Array, target: Target, tiles: Tiles | None) -> 
     output = Output(
         (layer.down,), residual=None if layer.residual is None else layer.residual[None]
     )
-    out, blocks = jax.ShapeDtypeStruct((1, 1, width), row.dtype), cdiv(width, 2 * tiles.pairs)
+    out = jax.ShapeDtypeStruct((1, 1, width), row.dtype)
+    blocks = cdiv(width, 2 * tiles.pairs)
     return _launch(body, "experts_gemv_down", out, blocks, tiles, target)(
         row, layer.chosen, output
     )[0]

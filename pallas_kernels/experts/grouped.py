@@ -41,7 +41,8 @@ def forward(layer: Layer, target: Target, keeps: bool = True) -> tuple[jax.Array
 
 @functools.partial(jax.jit, static_argnames="target")
 def backward(saved: _Saved, cotangent: jax.Array, target: Target) -> tuple[Layer]:
-    (layer, order, kept), dtype = saved, cotangent.dtype
+    layer, order, kept = saved
+    dtype = cotangent.dtype
     ends = order.ends
     d_layer: Any = dict.fromkeys(("chosen", "gate_up", "down", "bias"))
 

@@ -47,7 +47,8 @@ def choose_experts(
         return (chosen, shares), (logits, chosen, shares)
 
     def backward(saved: Any, cotangents: Any, target: Target) -> Any:
-        (logits, chosen, shares), columns = saved, jnp.arange(experts)
+        logits, chosen, shares = saved
+        columns = jnp.arange(experts)
         parts = cotangents[1] * shares
         total = parts.sum(axis=1, keepdims=True)
         own, rest = (
@@ -101,7 +102,8 @@ def expert_mlp(
       residual: like `x`, and added to the result.
       norm: `(scale, eps)`, for the experts to take `rms_norm(x, scale, eps)`.
     """
-    op, shares = "expert_mlp", jnp.asarray(shares)
+    op = "expert_mlp"
+    shares = jnp.asarray(shares)
     check_activation(op, activation)
     if swiglu_limit is not None and not (activation == "silu" and 0 < swiglu_limit < math.inf):
         raise ValueError(f"{op}: swiglu_limit must be positive and go with silu")
@@ -118,14 +120,18 @@ def expert_mlp(
         check_pair(op, "biases", biases, "(of gate_up, of down)")
         for bias, size in zip(biases, (2 * hidden, x.shape[-1]), strict=True):
             check_shape(op, "each of biases", bias, (experts, size))
-    gate, (scale, eps) = Gate(activation, swiglu_limit), norm or (None, 0)
+    gate = Gate(activation, swiglu_limit)
+    scale, eps = norm or (None, 0)
 
     def mix(tokens: Any, gate_up: Any, down: Any, biases: Any, scale: Any) -> jax.Array:
-        shape, count = tokens[0].shape, math.prod(tokens[0].shape[:-1])
+        shape = tokens[0].shape
+        count = math.prod(tokens[0].shape[:-1])
         x, chosen, shares, residual = jax.tree.map(lambda t: t.reshape(count, t.shape[-1]), tokens)
-        shares, bias = shares.astype(jnp.float32), None
+        shares = shares.astype(jnp.float32)
+        bias = None
         if biases:
-            bias, residual = biases[0], _with_bias(residual, chosen, shares, biases[1], x.dtype)
+            bias = biases[0]
+            residual = _with_bias(residual, chosen, shares, biases[1], x.dtype)
         layer = Layer(x, chosen, shares, gate_up, down, bias, residual, gate)
         return _dispatched(op, implementation, layer, scale, eps).reshape(shape)
 
@@ -141,8 +147,10 @@ def _checked_weights(op: str, x: jax.Array, gate_up: Any, down: Any) -> tuple[in
         raise TypeError(f"{op}: gate_up and down must both be dense, or quantized with axis=-2")
     if not x.ndim or down.ndim != 3 or not down.size:
         raise ValueError(f"{op}: x must be [..., width], and down a stack, not {down.shape}")
-    is_dense, width = None in axes, x.shape[-1]
-    experts, hidden = down.shape[0], down.shape[2 if is_dense else 1]
+    is_dense = None in axes
+    width = x.shape[-1]
+    experts = down.shape[0]
+    hidden = down.shape[2 if is_dense else 1]
     for name, w, k, n in ("down", down, hidden, width), ("gate_up", gate_up, width, 2 * hidden):
         check_shape(op, name, w, (experts, n, k) if is_dense else (experts, k, n))
     return experts, hidden

@@ -25,8 +25,10 @@ class Order(NamedTuple):
 
 def order_of(chosen: jax.Array, experts: int) -> Order:
     """It is stable, so every sum over an expert's rows is repeatable."""
-    count, flat = chosen.size, chosen.ravel()
-    blocks, size = cdiv(count, _BLOCK), min(count, _BLOCK)
+    count = chosen.size
+    flat = chosen.ravel()
+    blocks = cdiv(count, _BLOCK)
+    size = min(count, _BLOCK)
     ids = jnp.pad(flat, (0, blocks * size - count), constant_values=-1).reshape(blocks, size)
     index = jnp.arange(size, dtype=jnp.int32)
     earlier = (ids[:, :, None] == ids[:, None]) & (index < index[:, None])

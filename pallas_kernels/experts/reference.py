@@ -43,7 +43,8 @@ class Layer:
 @jax.jit
 def mix(layer: Layer) -> jax.Array:
     """An expert that any token chose multiplies all tokens, so this suits few of either."""
-    x, wide = layer.x, jnp.promote_types(layer.x.dtype, jnp.float32)
+    x = layer.x
+    wide = jnp.promote_types(layer.x.dtype, jnp.float32)
 
     def times(rows: jax.Array, stack: Any, expert: jax.Array) -> jax.Array:
         w = jax.tree.map(lambda part: part[expert], stack)

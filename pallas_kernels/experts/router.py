@@ -23,7 +23,8 @@ def choose(logits: jax.Array, k: int, normalize: bool, target: Target) -> tuple[
     tile = Registers(lanes, cdiv(experts, lanes), 1, target)
 
     def body(logits: Ref, chosen: Ref, shares: Ref) -> None:
-        top, own = grid_index("block") * tile.shape[0], tile.iota(1)
+        top = grid_index("block") * tile.shape[0]
+        own = tile.iota(1)
         rows = top + tile.iota(0)
         values = tile.load(logits, rows, own, fill=-jnp.inf)
 

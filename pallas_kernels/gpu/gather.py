@@ -25,7 +25,9 @@ def gather(source: Ref, rows: jax.Array, column: Index, tile: Tile, target: Targ
     @plgpu.inline_mgpu(arg_types=(SWIZZLED, ptx.READ_ONLY, row_tile(target).layout, ptx.SCALAR))
     def copy(_: Any, smem: ptx.Value, gmem: ptx.Value, rows: ptx.Array, column: ptx.Int) -> None:
         # Blocks of 8 rows by 128 bytes lie side by side. The row permutes its 16-byte chunks.
-        row, chunk, pitch = ptx.thread() >> 3 & 15, ptx.thread() & 7, 2 * width
+        row = ptx.thread() >> 3 & 15
+        chunk = ptx.thread() & 7
+        pitch = 2 * width
         own = (row >> 3) * (8 * pitch) + (row & 7) * 128 + (chunk ^ row & 7) * 16
         start = ptx.value(ptx.shared_address(smem) + own)
         for i, across in itertools.product(range(MMA_ROWS // 16), range(0, width, PANEL)):

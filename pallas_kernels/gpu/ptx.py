@@ -23,7 +23,8 @@ class _LazyModule:
         return getattr(importlib.import_module(self._name), attribute)
 
 
-mgpu, ir = _LazyModule("jax.experimental.mosaic.gpu"), _LazyModule("jaxlib.mlir.ir")
+mgpu = _LazyModule("jax.experimental.mosaic.gpu")
+ir = _LazyModule("jaxlib.mlir.ir")
 arith, gpu, llvm, vector = (
     _LazyModule(f"jaxlib.mlir.dialects.{name}") for name in ("arith", "gpu", "llvm", "vector")
 )
@@ -168,7 +169,8 @@ def shared_address(memory: Value) -> Int:
 
 def address(memory: Value, indices: Sequence[Value]) -> tuple[Value, list[int]]:
     """Where a value lies in global memory, and the array's strides in bytes."""
-    kind, i64 = ir.MemRefType(memory.type), ir.IntegerType.get_signless(64)
+    kind = ir.MemRefType(memory.type)
+    i64 = ir.IntegerType.get_signless(64)
     itemsize = mgpu.utils.bytewidth(kind.element_type)
     strides = [stride * itemsize for stride in kind.get_strides_and_offset()[0]]
     place = llvm.ptrtoint(i64, mgpu.utils.memref_ptr(memory))
@@ -203,7 +205,8 @@ def read(
     The compiler moves no `ordered` load across a barrier or a store.
     """
     if filler.nbytes > 16:
-        half, middle = filler[: len(filler) // 2], mgpu.c(filler.nbytes // 2, address.type)
+        half = filler[: len(filler) // 2]
+        middle = mgpu.c(filler.nbytes // 2, address.type)
         halves = [
             read(each, inside, half, caching, ordered)
             for each in (address, arith.addi(address, middle))
@@ -223,7 +226,8 @@ def read(
 
 def write(address: Value, inside: Value, value: Value, caching: str) -> None:
     if (size := mgpu.utils.bytewidth(value.type)) > 16:
-        half, middle = ir.VectorType(value.type).shape[0] // 2, mgpu.c(size // 2, address.type)
+        half = ir.VectorType(value.type).shape[0] // 2
+        middle = mgpu.c(size // 2, address.type)
         write(address, inside, mgpu.utils.vector_slice(value, slice(0, half)), caching)
         second = mgpu.utils.vector_slice(value, slice(half, None))
         return write(arith.addi(address, middle), inside, second, caching)
@@ -240,7 +244,8 @@ def _word() -> Any:
 
 def _access(size: int) -> tuple[Any, int, str, str]:
     """For this many bytes: the type of a word, how many there are, and their PTX type and list."""
-    bits, words = min(8 * size, 32), max(size // 4, 1)
+    bits = min(8 * size, 32)
+    words = max(size // 4, 1)
     names = ", ".join(f"${i}" for i in range(words))
     kind = f"v{words}.b32" if words > 1 else f"b{bits}"
     return ir.IntegerType.get_signless(bits), words, kind, f"{{{names}}}"

@@ -47,14 +47,21 @@ class Registers:
 
     @property
     def layout(self) -> Any:
-        rows, across = THREADS // self.lanes, self.lanes * self.vector
+        rows = THREADS // self.lanes
+        across = self.lanes * self.vector
         tiling: tuple[tuple[int, ...], ...]
         if rows == 1:
-            tiling, warps, lanes = ((1, across), (across // 4,)), -3, [-2]
+            tiling = (1, across), (across // 4,)
+            warps = -3
+            lanes = [-2]
         elif rows == 4:
-            tiling, warps, lanes = ((4, across),), -3, [-2]
+            tiling = ((4, across),)
+            warps = -3
+            lanes = [-2]
         else:
-            tiling, warps, lanes = ((rows, across), (rows // 4, across)), -5, [-3, -2]
+            tiling = (rows, across), (rows // 4, across)
+            warps = -5
+            lanes = [-3, -2]
         tiles = plgpu.Tiling((*tiling, (self.vector,)))
         return plgpu.Layout.TILED(tiles, (warps,), lane_dims=tuple(lanes), vector_dim=-1)
 
@@ -96,7 +103,8 @@ class Registers:
 
     def transpose(self, values: jax.Array) -> jax.Array:
         """Each thread transposes what it holds, which must be a stack of single vectors."""
-        layout, shape = self.transposed.layout, self.transposed.shape
+        layout = self.transposed.layout
+        shape = self.transposed.shape
         if self.target.interpret:
             by_thread = values.reshape(self.stack, -1, self.lanes, self.vector)
             return by_thread.swapaxes(0, 3).reshape(shape)
@@ -166,7 +174,8 @@ class Registers:
 
     def store(self, ref: Ref, *indices: Index, value: jax.Array) -> None:
         """The converse of `load`. Vectors out of bounds are dropped."""
-        arrays, value = self._arrays(indices), value.astype(ref.dtype)
+        arrays = self._arrays(indices)
+        value = value.astype(ref.dtype)
         if self.target.interpret:
             ref[...] = (
                 ref[...]

@@ -28,9 +28,12 @@ def sums(
     name: str, compute: Callable[..., _Arrays], arrays: _Arrays, vectors: _Arrays, target: Target
 ) -> list[jax.Array]:
     """Of `compute`'s two results over the pixels. XLA adds up the threads' own sums."""
-    (samples, pixels, channels), tile = arrays[0].shape, _tile(arrays[0], target)
-    (height, width), depth = tile.shape, _LOADS // len(arrays)
-    columns, groups = cdiv(channels, width), cdiv(pixels, height * depth)
+    samples, pixels, channels = arrays[0].shape
+    tile = _tile(arrays[0], target)
+    height, width = tile.shape
+    depth = _LOADS // len(arrays)
+    columns = cdiv(channels, width)
+    groups = cdiv(pixels, height * depth)
     turns = cdiv(groups, cdiv(_BLOCKS_PER_SM * target.sms, samples * columns))
     sizes = samples, cdiv(groups, turns), columns
 
@@ -59,8 +62,10 @@ def written(
     name: str, compute: Callable[..., jax.Array], arrays: _Arrays, vectors: _Arrays, target: Target
 ) -> jax.Array:
     """The result of `compute`, like the first array."""
-    (samples, pixels, channels), tile = arrays[0].shape, _tile(arrays[0], target)
-    (height, width), depth = tile.shape, _LOADS // len(arrays)
+    samples, pixels, channels = arrays[0].shape
+    tile = _tile(arrays[0], target)
+    height, width = tile.shape
+    depth = _LOADS // len(arrays)
     sizes = samples, cdiv(pixels, height * depth), cdiv(channels, width)
 
     def body(arrays: Sequence[Ref], vectors: Sequence[Ref], out: Ref) -> None:

@@ -54,7 +54,8 @@ def gradients(saved: Any, d_y: jax.Array, *, options: Options, target: Target) -
         return before_activation(x, d_y, mean, gain, bias)[0] * gain - level - (x - mean) * tilt
 
     sums = kernel.sums("group_norm_backward_sums", before_activation, [x, d_y], vectors, target)
-    d_bias, d_scale = sums[0], sums[1] * inverse
+    d_bias = sums[0]
+    d_scale = sums[1] * inverse
     level, along = (_over_groups(d * scale, options) / x.shape[1] for d in (d_bias, d_scale))
     terms = level * inverse, along * inverse**2
     d_x = kernel.written("group_norm_backward", of_x, [x, d_y], [*vectors, *terms], target)

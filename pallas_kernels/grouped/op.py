@@ -44,7 +44,8 @@ def grouped_matmul(
       precision: for float32, which XLA multiplies.
       preferred_element_type: of the result; by default that of `x`.
     """
-    op, is_packed = "grouped_matmul", isinstance(w, Quantized)
+    op = "grouped_matmul"
+    is_packed = isinstance(w, Quantized)
     if isinstance(w, Quantized) and (transpose_w or w.axis != -2):
         raise ValueError(f"{op}: quantized weights must be [groups, K, N], with axis=-2")
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[2 if transpose_w else 1]:
@@ -82,7 +83,9 @@ def _forward(grouped: Grouped, target: Target) -> tuple[jax.Array, Grouped]:
 
 
 def _backward(grouped: Grouped, cotangent: jax.Array, target: Target) -> tuple[Grouped]:
-    x, ends, d = grouped.x, grouped.ends, cotangent.astype(grouped.x.dtype)
+    x = grouped.x
+    ends = grouped.ends
+    d = cotangent.astype(grouped.x.dtype)
     d_x = select.input_gradient(d, grouped.w, grouped.transpose_w, ends, target, fills=True)
     factors = (d, x) if grouped.transpose_w else (x, d)
     d_w = None if grouped.is_packed else select.weight_gradient(*factors, ends, target)

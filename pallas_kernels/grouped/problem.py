@@ -58,7 +58,8 @@ class Grouped:
 
     def like_plain(self, batch: int, m: int) -> Problem:
         """For choosing tiles: a batch of plain matmuls with such rows."""
-        k, dtype = self.x.shape[1], self.x.dtype
+        k = self.x.shape[1]
+        dtype = self.x.dtype
         w: Any = jax.ShapeDtypeStruct((batch, k, self.n), dtype)
         if self.is_packed:
             words = jax.ShapeDtypeStruct((self.n, 0), self.w._words.dtype)
@@ -103,7 +104,8 @@ class Extra:
         columns = cdiv(self.n, width)
         slot = jax.lax.div(index, columns)
         group, first, end, top, tall = (self.table[slot, i] for i in range(5))
-        column, row = jax.lax.div(index - top * columns, tall), index - top * columns
+        column = jax.lax.div(index - top * columns, tall)
+        row = index - top * columns
         return group, first + (row - column * tall) * height, end, column * width
 
     def finish(
@@ -144,7 +146,8 @@ def _row_tiles(ends: jax.Array, count: int, height: int, band: int) -> tuple[jax
     Each has its group, its band's first row, the group's end, and the band's first tile and size.
     A band stays within a group, so that a weight is read from memory once for each band.
     """
-    starts, slots = starts_of(ends), jnp.arange(count, dtype=jnp.int32)
+    starts = starts_of(ends)
+    slots = jnp.arange(count, dtype=jnp.int32)
     sizes = (ends - starts + height - 1) // height
     totals = running_sum(sizes)
     group = jnp.minimum((totals <= slots[:, None]).sum(axis=1, dtype=jnp.int32), len(ends) - 1)

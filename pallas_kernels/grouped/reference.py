@@ -13,12 +13,15 @@ from pallas_kernels.sharding import varying_like
 
 @functools.partial(jax.jit, static_argnames="precision")
 def solve(grouped: Any, precision: lax.PrecisionLike = None) -> jax.Array:
-    x, ends, wide = grouped.x, grouped.ends, jnp.promote_types(grouped.x.dtype, jnp.float32)
+    x = grouped.x
+    ends = grouped.ends
+    wide = jnp.promote_types(grouped.x.dtype, jnp.float32)
     groups = (ends <= jnp.arange(len(x))[:, None]).sum(axis=1, keepdims=True)
 
     @jax.checkpoint
     def step(result: jax.Array, own: tuple[jax.Array, Any]) -> tuple[jax.Array, None]:
-        is_own, w = groups == own[0], own[1]
+        is_own = groups == own[0]
+        w = own[1]
         w = lax.stop_gradient(dequantize(w)) if grouped.is_packed else w
         factors = jnp.where(is_own, x, 0), w.T if grouped.transpose_w else w
         product = jnp.matmul(*factors, precision=precision, preferred_element_type=wide)

@@ -25,7 +25,8 @@ def input_gradient(
     """Packed weights are dequantized for it, since it sums across their rows."""
     if isinstance(w, Quantized):  # The barrier keeps XLA from doing so for all layers at once.
         w, cotangent = jax.lax.optimization_barrier((w, cotangent))
-        w, transpose_w = dequantize(w).mT, True
+        w = dequantize(w).mT
+        transpose_w = True
     return solve(Grouped(cotangent, w, ends, w.dtype, not transpose_w, **options), target)[0]
 
 
@@ -34,7 +35,10 @@ def weight_gradient(
     left: jax.Array, right: jax.Array, ends: jax.Array, target: Target, tiles: Any = None
 ) -> jax.Array:
     """Each group's `left[its rows].T @ right[its rows]`."""
-    groups, dtype, (m, n) = len(ends), left.dtype, (left.shape[1], right.shape[1])
+    groups = len(ends)
+    dtype = left.dtype
+    m = left.shape[1]
+    n = right.shape[1]
 
     def of(a: Any, b: Any) -> Problem:
         return Problem(a, (Output((b,)),), dtype, transpose_a=True)

@@ -38,9 +38,11 @@ def solve(grouped: Grouped, target: Target, tiles: Tiles | None = None) -> list[
     target = dataclasses.replace(target, capability=8.0)
     tiles = tiles or tiles_for(grouped, target)
     extra = grouped.extra(tiles.m, sm80.BAND // tiles.m)
-    rows, columns = len(extra.table), cdiv(grouped.n, tiles.block[1])
+    rows = len(extra.table)
+    columns = cdiv(grouped.n, tiles.block[1])
     block, name = (_Packed, "mma_grouped_quant") if grouped.is_packed else (_Block, "mma_grouped")
-    schedule, types = Schedule.of(1, rows, columns, 1, rows * columns), grouped.out_types()
+    schedule = Schedule.of(1, rows, columns, 1, rows * columns)
+    types = grouped.out_types()
     results = sm80.launch(block, name, grouped.problem, types, tiles, target, extra, schedule)
     return [y[0, :, : grouped.n] for y in results]
 
@@ -55,7 +57,8 @@ def weight_gradient(
 ) -> jax.Array:
     tiles = tiles or dataclasses.replace(choose_tiles(typical, target), splits=1)
     sizes = len(ends), cdiv(problem.m, tiles.m), cdiv(problem.widths[0], tiles.block[1])
-    schedule, bounds = Schedule.of(*sizes, sm80.BAND // tiles.m, 2**31), jnp.pad(ends, (1, 0))
+    schedule = Schedule.of(*sizes, sm80.BAND // tiles.m, 2**31)
+    bounds = jnp.pad(ends, (1, 0))
     name = "mma_grouped_weight_gradient"
     return sm80.launch(_Gradient, name, problem, (out_type,), tiles, target, bounds, schedule)[0]
 
@@ -68,16 +71,16 @@ class _Block(sm80.Block):
     rows: Any = None  # Those that it gathers.
 
     def start(self, column_tile: jax.Array) -> None:
-        extra, index = self.extra, grid_index("worker")
+        extra = self.extra
+        index = grid_index("worker")
         group, row, end, column = extra.locate(index, *self.tiles.block)
-        own, slot = (
-            dataclasses.replace(self, batch=group, row=row, end=end),
-            div(self.row, self.tiles.m),
-        )
+        own = dataclasses.replace(self, batch=group, row=row, end=end)
+        slot = div(self.row, self.tiles.m)
 
         @pl.when(slot < extra.row_tiles())
         def _() -> None:
-            rows, tile = None, self.a.row_tile
+            rows = None
+            tile = self.a.row_tile
             if extra.rows is not None:
                 places = row + self.a.first_row + tile.iota(0)
                 rows = tile.load(extra.rows, jnp.where(places < end, places, -1), fill=-1)
@@ -95,7 +98,8 @@ class _Block(sm80.Block):
         self.copies.storing(lambda: self.store(zeros, 0, self.row, column))
 
     def fetch(self, weights: Sequence[Any], column: Index, step: jax.Array) -> None:
-        slot, k = mod(step, self.tiles.stages), step * self.tiles.k
+        slot = mod(step, self.tiles.stages)
+        k = step * self.tiles.k
         if self.rows is None:
             self.a[slot].fetch(Window(self.problem.a, (0, self.row, k), end=self.end))
         else:
@@ -134,11 +138,13 @@ class _Gradient(sm80.Block):
         return div(self.end - self.first + self.tiles.k - 1, self.tiles.k)
 
     def start(self, column_tile: jax.Array) -> None:
-        first, end = self.extra[self.batch], self.extra[self.batch + 1]
+        first = self.extra[self.batch]
+        end = self.extra[self.batch + 1]
         dataclasses.replace(self, first=first, end=end).run(0, column_tile * self.tiles.block[1])
 
     def fetch(self, weights: Sequence[Any], column: Index, step: jax.Array) -> None:
-        slot, k = mod(step, self.tiles.stages), self.first + step * self.tiles.k
+        slot = mod(step, self.tiles.stages)
+        k = self.first + step * self.tiles.k
         self.a[slot].fetch(Window(self.problem.a, (0, k, self.row), end=self.end))
         self.b[0][0][slot].fetch(Window(weights[0], (0, k, column), end=self.end))
         self.copies.commit()

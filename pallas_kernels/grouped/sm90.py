@@ -33,7 +33,8 @@ _PAIRED_FROM = 768  # Rows in a mean group. With fewer, too many partners wait f
 
 
 def tiles_for(grouped: Grouped, target: Target) -> Tiles:
-    groups, m = len(grouped.ends), grouped.m
+    groups = len(grouped.ends)
+    m = grouped.m
     expected = max(min(groups, m), cdiv(m, BLOCK_ROWS) + groups // 2)
     tiles = choose_tiles(grouped.like_plain(1, expected * BLOCK_ROWS), target.sms, may_split=False)
     return dataclasses.replace(tiles, cluster=2 if m >= _PAIRED_FROM * groups else 1, band=16)
@@ -45,7 +46,8 @@ def solve(grouped: Grouped, target: Target, tiles: Tiles | None = None) -> list[
     extra = grouped.extra(BLOCK_ROWS, tiles.band)
     most = len(extra.table), cdiv(grouped.n, tiles.n)
     schedule = Schedule.of(1, *most, 1, target.sms // tiles.cluster)
-    block, types = functools.partial(_Block, target=target), grouped.out_types()
+    block = functools.partial(_Block, target=target)
+    types = grouped.out_types()
     results = sm90.launch(
         block, "grouped_gemm", grouped.problem, types, tiles, target, extra, schedule
     )
@@ -92,7 +94,8 @@ class _Block(sm90.Block):
         return group, row, jnp.where(index < total, end, 0), column
 
     def produce(self) -> None:
-        turns, gathers = self.turns(), self.extra.rows is not None
+        turns = self.turns()
+        gathers = self.extra.rows is not None
         plgpu.set_max_registers(56 if gathers else 40, action="decrease")
         pl.loop(0, turns)(self.fetch_tile)
         if gathers:
@@ -113,11 +116,15 @@ class _Block(sm90.Block):
         pl.when(step >= 0)(arrive)
 
     def fetch_tile(self, turn: jax.Array) -> None:
-        first_step, (group, row, end, column) = turn * self.k_steps, self.place(self.index(turn))
+        first_step = turn * self.k_steps
+        group, row, end, column = self.place(self.index(turn))
         other_group, _, _, other_column = self.place(self.index(turn, partner=1))
         shares = (group == other_group) & (column == other_column)
-        problem, tiles, full = self.problem, self.tiles, self.ring.full
-        starts, tile = [row + i * MMA_ROWS for i in range(sm90.CONSUMERS)], row_tile(self.target)
+        problem = self.problem
+        tiles = self.tiles
+        full = self.ring.full
+        starts = [row + i * MMA_ROWS for i in range(sm90.CONSUMERS)]
+        tile = row_tile(self.target)
         if gathers := self.extra.rows is not None:  # Past the group's end, no row is read.
             places = (start + tile.iota(0) for start in starts)
             rows = [tile.load(self.extra.rows, jnp.where(p < end, p, -1), fill=-1) for p in places]
@@ -152,7 +159,8 @@ class _Block(sm90.Block):
         @pl.loop(0, turns)
         def _(turn: jax.Array) -> None:
             group, row, end, column = self.place(self.index(turn))
-            row, first_step = row + consumer * MMA_ROWS, turn * self.k_steps
+            row = row + consumer * MMA_ROWS
+            first_step = turn * self.k_steps
 
             def work() -> None:
                 products = self.products(first_step, consumer, row, column)
@@ -172,10 +180,8 @@ class _Block(sm90.Block):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def fill(self, consumer: jax.Array, index: jax.Array) -> None:
-        (_, row, end, column), [result] = (
-            self.extra.locate(index, BLOCK_ROWS, self.tiles.n),
-            self.results,
-        )
+        _, row, end, column = self.extra.locate(index, BLOCK_ROWS, self.tiles.n)
+        [result] = self.results
         zeros = mosaic.filled((MMA_ROWS, self.tiles.n), 0, WGMMA, result.dtype)
         self.store_rows(zeros, result, (0, row + consumer * MMA_ROWS, column), end)
 

@@ -33,10 +33,13 @@ def solve(
     tiles: Tiles | None = None,
 ) -> jax.Array:
     tiles = tiles or choose_tiles(typical, target.sms, may_split=False)
-    rows, columns = cdiv(problem.m, BLOCK_ROWS * tiles.cluster), cdiv(problem.widths[0], tiles.n)
-    band, workers = tiles.band // tiles.cluster, target.sms // tiles.cluster
+    rows = cdiv(problem.m, BLOCK_ROWS * tiles.cluster)
+    columns = cdiv(problem.widths[0], tiles.n)
+    band = tiles.band // tiles.cluster
+    workers = target.sms // tiles.cluster
     schedule = Schedule.of(len(ends), rows, columns, band, workers)
-    block, name = functools.partial(_Block, target=target), "grouped_weight_gradient"
+    block = functools.partial(_Block, target=target)
+    name = "grouped_weight_gradient"
     return sm90.launch(block, name, problem, (out_type,), tiles, target, _by_size(ends), schedule)[
         0
     ]
@@ -44,7 +47,8 @@ def solve(
 
 def _by_size(ends: jax.Array) -> jax.Array:
     """Each group's index, start and end, from the largest down, which evens out the SMs' shares."""
-    starts, index = starts_of(ends), jnp.arange(len(ends), dtype=jnp.int32)
+    starts = starts_of(ends)
+    index = jnp.arange(len(ends), dtype=jnp.int32)
     sizes = ends - starts
     ahead = (sizes > sizes[:, None]) | ((sizes == sizes[:, None]) & (index < index[:, None]))
     order = jnp.where(ahead.sum(axis=1) == index[:, None], index, 0).sum(axis=1, dtype=jnp.int32)
@@ -65,9 +69,15 @@ class _Block(sm90.Block):
         self.ring.drain(lax.fori_loop(0, self.schedule.turns(), self.fetch_tile, jnp.int32(0)))
 
     def fetch_tile(self, turn: jax.Array, first_step: jax.Array) -> jax.Array:
-        (place, row, column_tile), tiles, full = self.locate(turn), self.tiles, self.ring.full
-        a, [b], column = self.problem.a, self.problem.outputs[0].weights, column_tile * tiles.n
-        start, end, steps = self.extra[place, 1], self.extra[place, 2], self.steps_of(place)
+        place, row, column_tile = self.locate(turn)
+        tiles = self.tiles
+        full = self.ring.full
+        a = self.problem.a
+        [b] = self.problem.outputs[0].weights
+        column = column_tile * tiles.n
+        start = self.extra[place, 1]
+        end = self.extra[place, 2]
+        steps = self.steps_of(place)
         first = jnp.minimum(div(start + TMA_ALIGNMENT - 1, TMA_ALIGNMENT) * TMA_ALIGNMENT, end)
         whole = div(end - first, tiles.k)
 
@@ -100,7 +110,8 @@ class _Block(sm90.Block):
 
         def take_turn(turn: jax.Array, first_step: jax.Array) -> jax.Array:
             place, row, column_tile = self.locate(turn)
-            group, steps = self.extra[place, 0], self.steps_of(place)
+            group = self.extra[place, 0]
+            steps = self.steps_of(place)
             multiply = functools.partial(self.multiply, first_step, steps, consumer)
             products = pl.run_scoped(multiply, plgpu.ACC((MMA_ROWS, self.tiles.n), jnp.float32))
             row += consumer * MMA_ROWS

@@ -104,7 +104,8 @@ def _gradients(
     target: Target,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The summed loss without smoothing, and the gradients for `x` and `w`."""
-    rows, vocabulary = len(x), options.vocabulary(w)
+    rows = len(x)
+    vocabulary = options.vocabulary(w)
     chunk_rows = choose_chunk_rows(rows, vocabulary)
     padded = pad_to_multiple(w, *((PANEL, 1) if options.transpose_w else (1, PANEL)))
     # A few sums in bfloat16 lose little. float16 could overflow, as nothing is scaled yet.
@@ -118,7 +119,8 @@ def _gradients(
         # XLA must finish with one chunk before it starts the next, or it would hold both.
         chunk, total, d_xs, d_w = lax.optimization_barrier((chunk, total, d_xs, d_w))
         loss, d_x, d_w = _chunk(chunk, padded, own_labels, own, d_w, vocabulary, options, target)
-        total, d_xs = total + loss, [*d_xs, d_x]
+        total = total + loss
+        d_xs = [*d_xs, d_x]
     return total, jnp.concatenate(d_xs), d_w[0, : w.shape[0], : w.shape[1]]
 
 
@@ -134,13 +136,15 @@ def _chunk(
     target: Target,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The rows' summed loss, its gradient for them, and `d_w` plus its gradient for `w`."""
-    floors, offsets = known.lse if known else _floors(x, w, labels, options), None
+    floors = known.lse if known else _floors(x, w, labels, options)
+    offsets = None
     if options.smoothing:
         offsets = options.smoothing / vocabulary / _gains(floors, options)
     tiled = softmax_by_tile(x, w, labels, vocabulary, options, target, floors, offsets)
     matrix, factors = _logit_gradients(tiled, labels, floors, vocabulary, options, target)
     factors = (factors * known.weights if known else factors)[:, None]
-    d_logits, scaled = Factor(matrix[None]), Factor((x * factors).astype(x.dtype)[None])
+    d_logits = Factor(matrix[None])
+    scaled = Factor((x * factors).astype(x.dtype)[None])
     weights = Factor(w[None], options.transpose_w)
     d_x = product(d_logits, weights.T, target, dtype=jnp.float32)[0] * factors
     d_w = product(scaled.T, d_logits, target, options.transpose_w, plus=d_w)

@@ -51,10 +51,15 @@ def reduce_logits(
     keep: Callable[[jax.Array, Index], None],
 ) -> None:
     """For a tile of 64 rows. `keep` is shown each panel's exponentials and first column."""
-    rows, shape, width = pl.ds(row, MMA_ROWS), (MMA_ROWS, PANEL), logits.shape[1]
-    vocabulary, cap = labels.vocabulary, labels.softcap
+    rows = pl.ds(row, MMA_ROWS)
+    shape = MMA_ROWS, PANEL
+    width = logits.shape[1]
+    vocabulary = labels.vocabulary
+    cap = labels.softcap
     label = spread(load_global(labels.values.at[rows], PER_ROW) - column, shape, 0)
-    columns, parts, padded = indices(shape, 1), {}, set()
+    columns = indices(shape, 1)
+    parts = {}
+    padded = set()
     for start in range(0, width, PANEL):
         parts[start] = logits[:, start : start + PANEL]
         if cap:  # The GPU's own tanh is too coarse for a loss.
@@ -71,7 +76,9 @@ def reduce_logits(
         row_max = jnp.maximum(row_max, load_global(labels.floors.at[rows], PER_ROW))
     shift = spread(row_max * math.log2(math.e), shape, 0)
     offsets = None if labels.offsets is None else load_global(labels.offsets.at[rows], PER_ROW)
-    totals, picked, logit_sums = [], [], []
+    totals = []
+    picked = []
+    logit_sums = []
     for start, part in parts.items():
         values = jnp.exp2(part * math.log2(math.e) - shift)
         totals.append(fold(jnp.add, values))

@@ -47,10 +47,12 @@ def softmax_by_tile(
     tiles: Any
     if target.portable:
         tiles = sm80_tiles.choose_tiles(problem, target, least_n=128)
-        launch, height = functools.partial(sm80.launch, _PortableBlock), tiles.block[0]
+        launch = functools.partial(sm80.launch, _PortableBlock)
+        height = tiles.block[0]
     else:
         tiles = choose_tiles(problem, target.sms, may_split=False)
-        launch, height = functools.partial(sm90.launch, _HopperBlock), BLOCK_ROWS * tiles.cluster
+        launch = functools.partial(sm90.launch, _HopperBlock)
+        height = BLOCK_ROWS * tiles.cluster
     count = cdiv(vocabulary, tiles.n)
     by_row = jax.tree.map(lambda x: pad_to_multiple(x, height), (labels, floors, offsets))
     sums_logits = bool(options.smoothing) and floors is None

@@ -63,7 +63,8 @@ def linear_cross_entropy(
     options = Options(bool(transpose_w), softcap, float(z_loss), float(label_smoothing))
     labels, share = checked_labels(op, labels, x, options.vocabulary(w), reduction)
 
-    by_token, batched = reduction == "none" or bool(label_smoothing), x.ndim > 1
+    by_token = reduction == "none" or bool(label_smoothing)
+    batched = x.ndim > 1
     functions = (
         (chunks.losses, chunks.losses_forward, chunks.losses_backward, reference.losses)
         if by_token

@@ -55,6 +55,7 @@ def _logits_jvp(
     operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     """The logits are float32, but their gradient's matmuls stay on the 16-bit tensor cores."""
-    (x, w), (d_x, d_w) = operands, tangents
+    x, w = operands
+    d_x, d_w = tangents
     logits = _logits(x, w)
     return logits, (d_x @ w + x @ d_w).astype(logits.dtype)

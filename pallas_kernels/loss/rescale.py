@@ -16,7 +16,8 @@ def rescaled(
     values: jax.Array, factors: jax.Array, uneven: jax.Array, tile_width: int, target: Target
 ) -> jax.Array:
     """Multiplies the `uneven` rows of `values` by `factors[tiles, rows]`, in place."""
-    tile, columns = Registers(32, 4, TMA_ALIGNMENT, target, ordered=True), values.shape[1]
+    tile = Registers(32, 4, TMA_ALIGNMENT, target, ordered=True)
+    columns = values.shape[1]
     height, width = tile.shape
 
     def body(values: Ref, factors: Ref, has_work: Ref) -> None:

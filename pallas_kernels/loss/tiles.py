@@ -3,7 +3,8 @@
 from pallas_kernels.shapes import cdiv, round_up
 
 FEW_CHUNKS = 4  # Up to here, the weights' gradient may be summed in bfloat16, to save memory.
-_LEAST_BYTES, _MOST_BYTES = 2**25, 2**30
+_LEAST_BYTES = 2**25
+_MOST_BYTES = 2**30
 
 
 def choose_chunk_rows(rows: int, vocabulary: int) -> int:

@@ -17,7 +17,8 @@ CODE = jnp.float8_e4m3fn
 
 # Biased exponents of scales. The GEMM's float32 accumulator holds a sum divided by both operands'
 # scales, so with both at the least it overflows above 2**27.
-_ONE, _LEAST = 127, 127 - 50
+_ONE = 127
+_LEAST = 127 - 50
 
 
 def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -25,7 +26,8 @@ def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
     bits = lax.bitcast_convert_type(largest, jnp.int32)
     exponent = (((bits + 0x1FFFFF) >> 23) & 0xFF) - 8  # 448 is 1.75 * 2**8.
     exponent = jnp.where(bits == 0, _ONE, jnp.maximum(exponent, _LEAST))
-    scale, inverse = exponent << 23, (2 * _ONE - exponent) << 23
+    scale = exponent << 23
+    inverse = (2 * _ONE - exponent) << 23
     return lax.bitcast_convert_type(scale, "float32"), lax.bitcast_convert_type(inverse, "float32")
 
 
@@ -47,7 +49,8 @@ def product(x: jax.Array, w: jax.Array) -> jax.Array:
 @standard_promotion()
 def _gradients(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, w = saved
-    d_x, d_w = product(d_y, w.T), rounded(x, BLOCK).T @ rounded(d_y, BLOCK)
+    d_x = product(d_y, w.T)
+    d_w = rounded(x, BLOCK).T @ rounded(d_y, BLOCK)
     return d_x.astype(x.dtype), d_w.astype(w.dtype)
 
 

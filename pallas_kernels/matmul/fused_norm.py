@@ -47,7 +47,8 @@ def kernel(matmul: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = F
         return (*results, *[problem.a] * keeps), saved
 
     def gradients(saved: Any, cotangents: _Arrays, target: Target) -> tuple[Any, ...]:
-        (problem, kept, affine), count = saved, len(cotangents) - keeps
+        problem, kept, affine = saved
+        count = len(cotangents) - keeps
         # Without the barrier, XLA would keep the forward pass's norm after all.
         a, last = jax.lax.optimization_barrier((problem.a, cotangents[-1]))
         cotangents = *cotangents[:-1], last

@@ -83,7 +83,8 @@ def matmul(
         raise ValueError("matmul: with fp8, b must be one matrix, and a cannot be transposed")
     m, k = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
     n = _width("matmul", "b", b, k, transpose_b)
-    shape, out_dtype = (*a.shape[:-2], m, n), jnp.dtype(out_dtype or a.dtype)
+    shape = *a.shape[:-2], m, n
+    out_dtype = jnp.dtype(out_dtype or a.dtype)
     _check_epilogue("matmul", shape, out_dtype, bias, activation, residual, gate)
     if transpose_a and norm is not None:
         raise ValueError("matmul: norm needs the rows of a, so it cannot go with transpose_a")
@@ -141,7 +142,8 @@ def quant_matmul(
         if (x.bits == "fp8") != (w.bits == "fp8"):
             raise TypeError(f"{op}: x and w must both be fp8 or both be integers")
     check_same_float_dtype(op, x=x, w=w)
-    n, out_dtype = _shared_width(op, "w", w, x, False), jnp.dtype(out_dtype or x.dtype)
+    n = _shared_width(op, "w", w, x, False)
+    out_dtype = jnp.dtype(out_dtype or x.dtype)
     _check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual, gate)
     if norm is not None and isinstance(x, Quantized):
         raise TypeError(f"{op}: norm needs an x that is not quantized")
@@ -257,7 +259,8 @@ def qkv_projection(
     def project(
         fuses: bool, x: jax.Array, weights: Any, biases: Any, rope: Any, affine: Any, scales: Any
     ) -> tuple[jax.Array, ...]:
-        tokens, named = x.shape[:-1], dict(zip(_QKV, weights, strict=True))
+        tokens = x.shape[:-1]
+        named = dict(zip(_QKV, weights, strict=True))
         outputs = [Output((_stack(w),), bias) for w, bias in zip(weights, biases, strict=True)]
         if fuses:
             cos, sin = (_one_matrix(jnp.broadcast_to(t, (*tokens, t.shape[-1])))[0] for t in rope)

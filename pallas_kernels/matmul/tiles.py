@@ -18,7 +18,10 @@ BLOCK_ROWS = 128  # Of the persistent kernel: 64 for each of two consumer warpgr
 _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.45}
 # In steps of the main loop at the widest tile: storing a tile, storing it in float32, and
 # launching the sum of the shares of K, which then reads this many bytes a step.
-_STORE_STEPS, _WIDE_STORE_STEPS, _SUM_STEPS, _SUM_BYTES_PER_STEP = 2, 6, 5, 1.5e6
+_STORE_STEPS = 2
+_WIDE_STORE_STEPS = 6
+_SUM_STEPS = 5
+_SUM_BYTES_PER_STEP = 1.5e6
 _TAIL_STEPS = 6  # Launching a tail, and copying its rows.
 
 
@@ -92,7 +95,8 @@ def _with_tail(problem: Problem, best: Tiles, sms: int) -> Iterator[Tiles]:
     is_narrow = problem.a.dtype.itemsize == problem.out_dtype.itemsize == 2
     if not (is_simple and is_narrow) or problem.transpose_a or problem.keeps_products:
         return
-    row_tiles, columns = cdiv(problem.m, BLOCK_ROWS), column_tiles(problem, 256)
+    row_tiles = cdiv(problem.m, BLOCK_ROWS)
+    columns = column_tiles(problem, 256)
     whole_waves = row_tiles * columns // sms
     top = whole_waves * sms // (2 * columns) * 2  # Even, for pairs of thread blocks.
     if top in (0, row_tiles):
@@ -159,7 +163,8 @@ def row_time(steps: int, n: int) -> float:
 
 def choose_split_k_tiles(problem: Problem, sms: int) -> SplitKTiles:
     """Splits K until most SMs have a thread block, each with 64 KiB of weights in flight."""
-    m, n = round_up(problem.m, 8), max(64, problem.head_dim)
+    m = round_up(problem.m, 8)
+    n = max(64, problem.head_dim)
     # Clusters of four fill the chip in one wave only if two thread blocks fit on an SM.
     most = min(sms // column_tiles(problem, n), problem.k // 256, 4 if m <= 16 else 2)
     splits = 1 << max(most.bit_length() - 1, 0)
@@ -170,7 +175,9 @@ def choose_split_k_tiles(problem: Problem, sms: int) -> SplitKTiles:
 
 def split_k_candidates(problem: Problem, target: Target) -> Iterator[SplitKTiles]:
     yield (first := choose_split_k_tiles(problem, target.sms))
-    m, n, weights = first.m, first.n, problem.weights_per_output
+    m = first.m
+    n = first.n
+    weights = problem.weights_per_output
     rings = (4, 1), (3, 2), (4, 2), (6, 2), (4, 4)
     for splits, (stages, panels) in itertools.product((1, 2, 4), rings):
         smem = stages * panels * 128 * (m + n * weights) + 4 * m * n * (splits * weights + 1)

@@ -118,8 +118,10 @@ def _file_name(target: Target) -> str:
 
 def _described(problem: Problem) -> str:
     """All that bears on the time, such as "1x4096x14336 int4/128 silu gated"."""
-    output, batch = problem.outputs[0], f"{problem.batch}x" * (problem.batch > 1)
-    w, words = output.weights[0], []
+    output = problem.outputs[0]
+    batch = f"{problem.batch}x" * (problem.batch > 1)
+    w = output.weights[0]
+    words = []
     if isinstance(w, Quantized):
         codes = w.bits if isinstance(w.bits, str) else f"int{w.bits}"
         words.append(f"{codes}/{w.group_size or 'all'}" + "z" * (w.zero_points is not None))

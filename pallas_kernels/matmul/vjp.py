@@ -69,7 +69,8 @@ def _problem(
 def forward(
     solve: Callable[[Problem, Target], _Arrays], problem: Problem, target: Target
 ) -> tuple[_Arrays, tuple[Problem, _Arrays]]:
-    first, count = problem.outputs[0], len(problem.outputs)
+    first = problem.outputs[0]
+    count = len(problem.outputs)
     # The next layer saves a gated result anyway. Only bfloat16 has the range to divide it.
     smooth = first.activation in ("silu", "gelu") and problem.out_dtype == jnp.bfloat16
     if divisible := smooth and len(first.weights) == 2:
@@ -83,12 +84,15 @@ def forward(
 @functools.partial(jax.jit, static_argnames="target")
 def backward(saved: tuple[Problem, _Arrays], cotangents: _Arrays, target: Target) -> tuple[Problem]:
     problem, kept = saved
-    a, terms, d_outputs = Factor(problem.a, problem.transpose_a), [], []
+    a = Factor(problem.a, problem.transpose_a)
+    terms = []
+    d_outputs = []
     for output, cotangent in zip(problem.outputs, cotangents, strict=True):
         d_products, d_output = through_epilogue(problem, output, kept, cotangent, target)
         d_weights = []
         for w, d_product in zip(output.weights, d_products, strict=True):
-            b, d = Factor(w, problem.transpose_b), Factor(d_product.astype(w.dtype))
+            b = Factor(w, problem.transpose_b)
+            d = Factor(d_product.astype(w.dtype))
             terms.append((d, b.T))
             d_weights.append(product(a.T, d, target, b.transposed))
         d_outputs.append(dataclasses.replace(d_output, weights=tuple(d_weights)))

@@ -39,9 +39,11 @@ def gradients(
     x, scale, bias, rope = saved
     samples, count, width = x.shape
     tile = tile or rotation.choose_tile(x, rope, options, target)
-    (height, _), warpgroups = tile.shape, cdiv(width, _COLUMNS)
+    height, _ = tile.shape
+    warpgroups = cdiv(width, _COLUMNS)
     if is_wide := warpgroups > 1:
-        tile, height = wide_row.registers(width, tile.vector, warpgroups, target), 1
+        tile = wide_row.registers(width, tile.vector, warpgroups, target)
+        height = 1
         tile = dataclasses.replace(tile, ordered=warpgroups > 2)  # So the scale is not held.
     held = tile.vectors * tile.vector
     # About as many thread blocks as their registers let it hold.
@@ -54,7 +56,8 @@ def gradients(
     def body(
         scale: Ref, rope: Any, inputs: list[Ref], d_x: Ref, partial_sums: list[Ref], **scratch: Ref
     ) -> None:
-        sample, worker = div(grid_index("block"), workers), mod(grid_index("block"), workers)
+        sample = div(grid_index("block"), workers)
+        worker = mod(grid_index("block"), workers)
 
         def place(turn: Index) -> Rows:
             kind: Any = functools.partial(wide_row.WideRow, **scratch) if is_wide else Rows
@@ -66,7 +69,8 @@ def gradients(
         gain = place(0).per_column(scale)
 
         def step(turn: Index, carry: Any) -> Any:
-            (sums, loaded), rows = carry, place(turn)
+            sums, loaded = carry
+            rows = place(turn)
             following = load(turn + 1) if prefetch else None
             x, d_y, *d_total = (each.astype(jnp.float32) for each in loaded or load(turn))
             if rope is not None:

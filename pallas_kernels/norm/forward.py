@@ -44,7 +44,8 @@ def normalize(
         block = grid_index("block")
         sample, block = (div(block, blocks), mod(block, blocks)) if samples > 1 else (0, block)
         rows = Rows(tile, width, (sample,), block * tile.shape[0])
-        y, gain = rows.load(x), rows.per_column(scale)
+        y = rows.load(x)
+        gain = rows.per_column(scale)
         added: Any = None if residual is None else rows.load(residual)
         for ref in sums:
             y += added

@@ -89,7 +89,8 @@ def _normalize(
 ) -> jax.Array | tuple[jax.Array, ...]:
     if x.ndim == 0:
         raise ValueError(f"{op}: x must have at least one axis")
-    width, batched = x.shape[-1], x.ndim > 1
+    width = x.shape[-1]
+    batched = x.ndim > 1
     paired = options.keeps or (residual is not None and not options.adds_after)
     check_same_float_dtype(op, x=x, **({} if residual is None else {"residual": residual}))
     per_sample = [(len(x), *[1] * (x.ndim - 2), width)] if batched and rope is None else []
@@ -126,6 +127,7 @@ def _normalize(
         shaped = tuple(y.reshape(x.shape) for y in results)
         return shaped if paired else shaped[0]
 
-    own_scale, own_rope = scale.ndim > 1, rope is not None and rope[0].ndim == x.ndim - 1
+    own_scale = scale.ndim > 1
+    own_rope = rope is not None and rope[0].ndim == x.ndim - 1
     marks = batched, own_scale, own_scale, batched, own_rope
     return over_batch(normalize, x, scale, bias, residual, rope, batched=marks)

@@ -113,7 +113,8 @@ def _forward(heads: _Pair, rope: Rope, scales: _Pair, *, eps: float, target: Tar
 def _backward(saved: Any, cotangents: _Pair, *, target: Target) -> Any:
     if callable(saved):
         return saved(cotangents)
-    (heads, (cos, sin)), none = saved, (None, None)
+    heads, (cos, sin) = saved
+    none = None, None
     # The tables' own gradient is almost always dead code.
     by_tables = functools.partial(_reference, heads, scales=none, eps=0)
     [d_rope] = jax.vjp(by_tables, (cos, sin))[1](cotangents)
@@ -122,19 +123,23 @@ def _backward(saved: Any, cotangents: _Pair, *, target: Target) -> Any:
 
 @functools.partial(jax.jit, static_argnames=("eps", "target"))
 def _launch(heads: _Pair, rope: Rope, scales: _Pair, *, eps: float, target: Target) -> _Pair:
-    head_dim, pairs, tokens = heads[0].shape[-1], rope[0].shape[-1], math.prod(heads[0].shape[:-2])
+    head_dim = heads[0].shape[-1]
+    pairs = rope[0].shape[-1]
+    tokens = math.prod(heads[0].shape[:-2])
     vector = widest_vector(math.gcd(head_dim, pairs), heads[0].dtype.itemsize)
     arrays = [x.reshape(-1, _width(x, scale)) for x, scale in zip(heads, scales, strict=True)]
     tiles = [choose_registers(len(x), x.shape[1], vector, target) for x in arrays]
     counts = [cdiv(len(x), tile.shape[0]) for x, tile in zip(arrays, tiles, strict=True)]
 
     def rotate(rows: Rows, x: Ref, rope: tuple[Ref, Ref], scale: Ref, out: Ref) -> None:
-        tile, full = rows.tile, functools.partial(rows.tile.starts.full, dtype=jnp.int32)
+        tile = rows.tile
+        full = functools.partial(rows.tile.starts.full, dtype=jnp.int32)
         token = lax.rem(lax.div(rows.row, full(x.shape[0] // tokens)), full(rope[0].shape[0]))
         place = lax.rem(rows.column, full(head_dim))
         # Past the rotated part, a pair is out of the tables' bounds, and so does not turn.
         is_first = place < pairs
-        pair, step = jnp.where(is_first, place, place - pairs), jnp.where(is_first, pairs, -pairs)
+        pair = jnp.where(is_first, place, place - pairs)
+        step = jnp.where(is_first, pairs, -pairs)
         cos, sin = (
             tile.load(t, token, pair, fill=fill) for t, fill in zip(rope, (1, 0), strict=True)
         )
@@ -143,7 +148,8 @@ def _launch(heads: _Pair, rope: Rope, scales: _Pair, *, eps: float, target: Targ
         if scale is not None:
             gains = [tile.load(scale, each).astype(jnp.float32) for each in columns]
             inverse = tile.per_row(lax.rsqrt(rows.mean(own * own) + eps))
-            own, other = own * inverse * gains[0], other * inverse * gains[1]
+            own = own * inverse * gains[0]
+            other = other * inverse * gains[1]
         sign = tile.per_vector(jnp.where(is_first, -1.0, 1.0))
         rows.store(out, own * cos + other * sign * sin)
 

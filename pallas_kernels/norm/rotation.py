@@ -20,7 +20,8 @@ def fuses(width: int, interleaved: bool) -> bool:
 
 
 def choose_tile(x: jax.Array, rope: Rope | None, options: Options, target: Target) -> Registers:
-    (_, rows, width), itemsize = x.shape, x.dtype.itemsize
+    _, rows, width = x.shape
+    itemsize = x.dtype.itemsize
     if rope is None or options.interleaved:
         return choose_registers(rows, width, widest_vector(width, itemsize), target)
     vector = widest_vector(width // 8, itemsize)
@@ -38,7 +39,8 @@ def widened(rope: Rope | None, options: Options) -> Rope | None:
 def rotated(
     y: jax.Array, rows: Rows, rope: tuple[Ref, Ref], options: Options, back: bool = False
 ) -> jax.Array:
-    tile, half = rows.tile, rows.width // 2
+    tile = rows.tile
+    half = rows.width // 2
     heads, tokens = (tile.starts.full(n, jnp.int32) for n in (options.heads, rope[0].shape[0]))
     token = lax.rem(lax.div(rows.row, heads), tokens)
     cos, sin = (tile.load(table, token, rows.column) for table in rope)

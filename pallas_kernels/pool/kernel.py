@@ -39,7 +39,8 @@ def maximum_and_save(x: jax.Array, *, window: Window, target: Target) -> _Arrays
 def _maximum(x: jax.Array, window: Window, target: Target, finds_winners: bool) -> _Arrays:
     def body(tile: Registers, where: _Arrays, x: Ref, *outputs: Ref) -> None:
         def step(i: Index, j: Index, found: _Arrays) -> _Arrays:
-            (best, *winners), value = found, tile.load(x, *_tap(window, where, i, j), fill=-jnp.inf)
+            best, *winners = found
+            value = tile.load(x, *_tap(window, where, i, j), fill=-jnp.inf)
             tap = jnp.int16(i * window[1].taps + j)
             return jnp.maximum(best, value), *(jnp.where(value > best, tap, w) for w in winners)
 
@@ -109,7 +110,8 @@ def _gradient(
 
         def step(i: Index, j: Index, total: jax.Array) -> jax.Array:
             image, y, x, channel = where
-            (y, tap_y), (x, tap_x) = covering(window[0], y, i), covering(window[1], x, j)
+            y, tap_y = covering(window[0], y, i)
+            x, tap_x = covering(window[1], x, j)
             return total + share(
                 tile, (image, y, x, channel), tap_y * window[1].taps + tap_x, *refs
             )
@@ -117,7 +119,8 @@ def _gradient(
         down, across = (cdiv(slide.taps, slide.stride) for slide in window)
         tile.store(d_x, *where, value=_repeat(down, across, step, tile.full(0)))
 
-    (batch, _, _, channels), dtype = inputs[0].shape, inputs[0].dtype
+    batch, _, _, channels = inputs[0].shape
+    dtype = inputs[0].dtype
     d_x = jax.ShapeDtypeStruct((batch, window[0].size, window[1].size, channels), dtype)
     return (elementwise.launch(body, target, name=name, out_type=d_x, over=d_x, vectors=2)(inputs),)
 
@@ -127,7 +130,8 @@ def _result(x: jax.Array, window: Window) -> jax.ShapeDtypeStruct:
 
 
 def _tap(window: Window, where: _Arrays, i: Index, j: Index) -> _Arrays:
-    (down, across), (image, y, x, channel) = window, where
+    down, across = window
+    image, y, x, channel = where
     return (
         image,
         y * down.stride + (i - down.before),

@@ -35,7 +35,8 @@ def max_pool(
       padding: as in `conv2d`. It never wins.
     """
     slides = checked_window("max_pool", x, window, window if stride is None else stride, padding)
-    taps, obstacle = slides[0].taps * slides[1].taps, None
+    taps = slides[0].taps * slides[1].taps
+    obstacle = None
     if taps > kernel.MOST_TAPS:
         obstacle = f"the kernel takes windows of up to {kernel.MOST_TAPS} pixels, not {taps}"
     passes = kernel.maximum, kernel.maximum_and_save, kernel.maximum_gradient, reference.maximum

@@ -33,6 +33,7 @@ def counted(slide: Slide, output: Any, count_padding: bool) -> Any:
 
 
 def _reduce(x: jax.Array, start: float, combine: Callable[..., Any], window: Window) -> jax.Array:
-    taps, strides = (1, *(s.taps for s in window), 1), (1, *(s.stride for s in window), 1)
+    taps = 1, *(s.taps for s in window), 1
+    strides = 1, *(s.stride for s in window), 1
     padding = (0, 0), *(slide.padding for slide in window), (0, 0)
     return lax.reduce_window(x, start, combine, taps, strides, padding)

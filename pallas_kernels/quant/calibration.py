@@ -43,7 +43,8 @@ def clipped_grid(
 @jax.default_matmul_precision("highest")
 def compensated_codes(w: jax.Array, grid: Grid, moments: jax.Array, bits: Bits) -> jax.Array:
     """Codes for `w[K, N]` on a grid of the same shape, given the inputs' `x.T @ x`."""
-    k, order = len(w), jnp.argsort(-jnp.diag(moments))
+    k = len(w)
+    order = jnp.argsort(-jnp.diag(moments))
     carry = pad_to_multiple(_carry(moments[order][:, order]), _BLOCK, _BLOCK)
     w, scales, zero_points = (pad_to_multiple(x[order], _BLOCK, 1) for x in (w, *grid))
     scales = jnp.where(scales == 0, 1, scales)  # In the padding.
@@ -68,7 +69,8 @@ def compensated_codes(w: jax.Array, grid: Grid, moments: jax.Array, bits: Bits) 
 
 def _carry(moments: jax.Array) -> jax.Array:
     """How much of row i's error row j takes: the inverse's Cholesky factor, with unit diagonal."""
-    identity, mean = jnp.eye(len(moments), dtype=jnp.float32), jnp.diag(moments).mean()
+    identity = jnp.eye(len(moments), dtype=jnp.float32)
+    mean = jnp.diag(moments).mean()
     damped = moments / jnp.where(mean > 0, mean, 1) + _DAMPING * identity
     # Factoring in reverse order gives `damped = upper @ upper.T`, with no inverse to round.
     upper = jnp.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]

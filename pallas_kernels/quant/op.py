@@ -67,7 +67,8 @@ def _quantize(
     dtype: jnp.dtype,
 ) -> Quantized:
     w, moments = jax.lax.stop_gradient((w, moments))
-    k, groups = w.shape[axis], rounding.in_groups(jnp.moveaxis(w, axis, -1), group_size)
+    k = w.shape[axis]
+    groups = rounding.in_groups(jnp.moveaxis(w, axis, -1), group_size)
 
     def ungrouped(x: jax.Array) -> jax.Array:
         rows = x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])[..., :k]

@@ -60,7 +60,8 @@ class Quantized:
             raise TypeError(f"{op}: codes must be {expected}, not {codes.dtype}")
         if not jnp.issubdtype(scales.dtype, jnp.floating):
             raise TypeError(f"{op}: scales must be floating-point, not {scales.dtype}")
-        k, groups = codes.shape[axis], list(codes.shape)
+        k = codes.shape[axis]
+        groups = list(codes.shape)
         groups[axis] = cdiv(k, group_size) if group_size else 1
         check_shape(op, "scales", scales, tuple(groups))
         check_shape(op, "zero_points", zero_points, tuple(groups))

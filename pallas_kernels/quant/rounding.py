@@ -43,7 +43,8 @@ def covering(groups: jax.Array, bits: Bits, symmetric: bool, dtype: DTypeLike) -
     first, last = RANGE[bits]
     low = groups.min(axis=-1, keepdims=True, initial=0)
     high = groups.max(axis=-1, keepdims=True, initial=0)
-    larger, smaller = jnp.maximum(high, -low), jnp.minimum(high, -low)
+    larger = jnp.maximum(high, -low)
+    smaller = jnp.minimum(high, -low)
     if not symmetric:
         step = high / (last - first) - low / (last - first)
     elif bits == 4:

@@ -18,14 +18,16 @@ from pallas_kernels.sampling.reference import BITS, PASSES
 from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
 
-_LIMITS, _VECTOR = 2**BITS, 4
+_LIMITS = 2**BITS
+_VECTOR = 4
 _LANES = THREADS // _LIMITS
 
 
 @functools.partial(jax.jit, static_argnames="target")
 def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array, target: Target) -> jax.Array:
     """As `reference.cutoff`."""
-    (batch, count), tile = order.shape, Registers(_LANES, 16, _VECTOR, target)
+    batch, count = order.shape
+    tile = Registers(_LANES, 16, _VECTOR, target)
     blocks = round_up(min(cdiv(count, tile.shape[1]), max(256 // batch, 1)), _LANES * _VECTOR)
     order, weights = (pad_to_multiple(x, _VECTOR) for x in (order, weights))
     # Before the first pass no limit falls short, and the state is the bits found and their step.
@@ -46,7 +48,9 @@ def _narrow(
     state: jax.Array,
     tile: Registers,
 ) -> tuple[jax.Array, jax.Array]:
-    (batch, count), blocks, width = order.shape, sums.shape[2], tile.shape[1]
+    batch, count = order.shape
+    blocks = sums.shape[2]
+    width = tile.shape[1]
     one = Registers(_LANES, 1, 1, tile.target)
     shares = Registers(_LANES, blocks // (_LANES * _VECTOR), _VECTOR, tile.target)
 
@@ -54,10 +58,12 @@ def _narrow(
         order: Ref, weights: Ref, needed: Ref, sums: Ref, state: Ref, new_sums: Ref, new_state: Ref
     ) -> None:
         row, block = unravel(grid_index("block"), (batch, blocks))
-        index, lane = one.iota(0), one.iota(1)
+        index = one.iota(0)
+        lane = one.iota(1)
 
         # The last pass's limits that fell short give the next bits.
-        found, step = one.load(state, row, 0), one.load(state, row, 1)
+        found = one.load(state, row, 0)
+        step = one.load(state, row, 1)
         parts = shares.load(sums, row, shares.starts.iota(0), shares.starts.iota(1) * _VECTOR)
         below = one.per_row(shares.thread_sums(parts).sum(axis=1))
         short = jnp.where((below < one.load(needed, row)) & (index < _LIMITS - 1), 1, 0)
@@ -71,7 +77,8 @@ def _narrow(
 
         def add(turn: jax.Array, total: jax.Array) -> jax.Array:
             columns = (turn * blocks + block) * width + tile.starts.iota(1) * _VECTOR
-            places, values = tile.load(order, row, columns), tile.load(weights, row, columns)
+            places = tile.load(order, row, columns)
+            values = tile.load(weights, row, columns)
             return total + tile.thread_sums(jnp.where(places < limits, values, 0))
 
         turns = jnp.where(needed[row] < jnp.inf, cdiv(count, blocks * width), 0)

@@ -53,7 +53,8 @@ def sample(
         check_shape(op, name, setting, (), logits.shape[:1])
 
     def search(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
-        design, operands = Kernel(kernel.cutoff, "radix search"), (order, weights, needed)
+        design = Kernel(kernel.cutoff, "radix search")
+        operands = order, weights, needed
         return dispatch(op, implementation, design, reference.cutoff, operands, {"logits": weights})
 
     def draw(logits: jax.Array, keys: jax.Array, shared: Any, own: Any) -> jax.Array:

@@ -30,7 +30,8 @@ def softmax(x: jax.Array, **options: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnames=("log", "target"))
 def softmax_and_save(x: jax.Array, *, log: bool, target: Target) -> tuple[jax.Array, _Saved]:
     def write(rows: Rows, statistics: Arrays, _: Arrays, chunks: Arrays) -> jax.Array:
-        (row_max, total), [x] = statistics, chunks
+        row_max, total = statistics
+        [x] = chunks
         if log:
             return x - rows.tile.per_row(row_max) - rows.tile.per_row(jnp.log(total))
         return _probabilities(rows.tile, statistics, x)
@@ -48,10 +49,12 @@ def softmax_gradient(saved: _Saved, d_y: jax.Array, *, log: bool, target: Target
 
     def write(rows: Rows, sums: Arrays, statistics: Arrays, chunks: Arrays) -> jax.Array:
         x, d_y = chunks
-        p, along = _probabilities(rows.tile, statistics, x), rows.tile.per_row(sums[0])
+        p = _probabilities(rows.tile, statistics, x)
+        along = rows.tile.per_row(sums[0])
         return d_y - p * along if log else p * (d_y - along)
 
-    (x, statistics), name = saved, "log_softmax_backward" if log else "softmax_backward"
+    x, statistics = saved
+    name = "log_softmax_backward" if log else "softmax_backward"
     return sweep(Pass(name, (0.0,), reduce, write), [x, d_y], statistics, target)[:1]
 
 
@@ -73,17 +76,21 @@ def losses_and_save(
 @functools.partial(jax.jit, static_argnames="target")
 def losses_gradient(saved: _Saved, d_losses: jax.Array, *, target: Target) -> tuple[Any, None]:
     def write(rows: Rows, _: Arrays, given: Arrays, chunks: Arrays) -> jax.Array:
-        (*statistics, label, weight), tile = given, rows.tile
-        p, label = _probabilities(tile, statistics, chunks[0]), tile.per_row(label)
+        *statistics, label, weight = given
+        tile = rows.tile
+        p = _probabilities(tile, statistics, chunks[0])
+        label = tile.per_row(label)
         error = jnp.where(rows.first_column + tile.iota(1) == label, p - 1, p)
         return jnp.where(label < 0, 0, error * tile.per_row(weight))
 
-    (logits, given), work = saved, Pass("cross_entropy_backward", write=write)
+    logits, given = saved
+    work = Pass("cross_entropy_backward", write=write)
     return sweep(work, [logits], [*given, d_losses], target)[0], None
 
 
 def _gather_statistics(tile: Registers, statistics: Arrays, _: Arrays, chunks: Arrays) -> Arrays:
-    (row_max, total), [x] = statistics, chunks
+    row_max, total = statistics
+    [x] = chunks
     higher = jnp.maximum(row_max, x.max(axis=1))
     return higher, total * _exp(row_max - higher) + _exp(x - tile.per_row(higher)).sum(axis=1)
 

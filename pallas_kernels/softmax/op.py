@@ -51,7 +51,8 @@ def cross_entropy(
     chosen = Kernel(kernel.losses, _DESIGN, obstacle, vjp=vjp)
 
     def losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        operands, named = (_rows(logits), labels.ravel()), {"logits": logits}
+        operands = _rows(logits), labels.ravel()
+        named = {"logits": logits}
         return dispatch(op, implementation, chosen, reference.losses, operands, named)
 
     return share * over_batch(losses, logits, labels, batched=[logits.ndim > 1] * 2).sum()

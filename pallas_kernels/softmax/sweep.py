@@ -58,14 +58,17 @@ class _Chunk(Rows):
 
 def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[Any, Arrays]:
     """Returns the result, or None, and the sums. Inputs are `[rows, width]`, `given` `[rows]`."""
-    (count, width), dtype = inputs[0].shape, inputs[0].dtype
+    count, width = inputs[0].shape
+    dtype = inputs[0].dtype
     tile = _choose(work, inputs, target)
-    height, chunks = tile.shape[0], cdiv(width, tile.shape[1])
+    height = tile.shape[0]
+    chunks = cdiv(width, tile.shape[1])
     blocks = cdiv(count, height)
 
     def body(inputs: list[Ref], given: Any, results: Any, kept: Any) -> None:
         first = grid_index("block") * height
-        own, per_row = pl.ds(first, height), tile.layout.reduce(1)
+        own = pl.ds(first, height)
+        per_row = tile.layout.reduce(1)
         given = [load_global(ref.at[own], per_row) for ref in given]
 
         def load(rows: Rows) -> list[jax.Array]:
@@ -100,7 +103,8 @@ def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[An
         for ref, values in zip(kept, sums, strict=True):
             mosaic.store_global(ref.at[own], values)
         if write := work.write:
-            [out], again = results, work.reduce is not None
+            [out] = results
+            again = work.reduce is not None
             repeat(lambda rows, x, _: rows.store(out, write(rows, sums, given, x)), None, again)
 
     result = [jax.ShapeDtypeStruct((count, width), dtype)] if work.write else []
@@ -112,7 +116,8 @@ def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[An
 
 
 def _choose(work: Pass, inputs: Arrays, target: Target) -> Registers:
-    (count, width), itemsize = inputs[0].shape, inputs[0].dtype.itemsize
+    count, width = inputs[0].shape
+    itemsize = inputs[0].dtype.itemsize
     vector = widest_vector(width, itemsize)
     if width * len(inputs) <= _MOST_HELD // (1 if vector > 1 else 2):
         return choose_registers(count, width, vector, target)

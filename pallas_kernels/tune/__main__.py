@@ -46,11 +46,13 @@ def _run(requests: dict[str, tuned.Request], target: Target, jobs: int) -> None:
         keys = {pool.submit(sweep, request, target, gpu): key for key, request in requests.items()}
         try:
             for done in concurrent.futures.as_completed(keys):
-                key, outcome = keys[done], done.result()
+                key = keys[done]
+                outcome = done.result()
                 for tiles in outcome.wrong:
                     print(f"{key}: left out {tiles}, whose result is wrong", file=sys.stderr)
                 tuned.store(path, key, outcome.tiles)
-                before, after = outcome.heuristic_microseconds, outcome.microseconds
+                before = outcome.heuristic_microseconds
+                after = outcome.microseconds
                 entry = " ".join(f"{k}={v}" for k, v in tuned.as_entry(outcome.tiles).items())
                 cells = key, f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}×", entry
                 print(f"| {' | '.join(cells)} |", flush=True)

@@ -46,9 +46,11 @@ class Outcome:
 
 def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManager[Any]) -> Outcome:
     """Holds `gpu` while it uses the device, but not while it compiles."""
-    heuristic, host_operands = request.candidates[0], _random(request)
+    heuristic = request.candidates[0]
+    host_operands = _random(request)
     programs = {tiles: _compiled(request, target, tiles) for tiles in request.candidates}
-    expect, results = _reference(request), programs[heuristic].out_info
+    expect = _reference(request)
+    results = programs[heuristic].out_info
     close = (
         jax.jit(_close, compiler_options=timing.QUICK_TO_COMPILE).lower(results, results).compile()
     )
@@ -68,7 +70,8 @@ def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManag
 
         # The least of many noisy times is too low, so it is taken again, beside the heuristic's.
         first = timed([tiles for tiles in programs if tiles not in wrong], rounds=1, rest=0)
-        times, quickest = {heuristic: first[heuristic]}, min(first, key=first.__getitem__)
+        times = {heuristic: first[heuristic]}
+        quickest = min(first, key=first.__getitem__)
         if first[quickest] * _NOISE < first[heuristic]:
             times = timed([heuristic, quickest], rest=min(50e-6 * first[heuristic], timing.REST))
     best = min(times, key=lambda tiles: times[tiles] * (1 if tiles == heuristic else _NOISE))
@@ -81,7 +84,8 @@ def _compiled(request: Request, target: Target, tiles: Any) -> jax.stages.Compil
 
 
 def _random(request: Request) -> Any:
-    random, spread = np.random.default_rng(0), request.operands[0].k ** -0.25
+    random = np.random.default_rng(0)
+    spread = request.operands[0].k ** -0.25
 
     def draw(like: jax.ShapeDtypeStruct) -> np.ndarray:
         count = min(like.size, 1_000_003)  # A prime, so that no two rows are alike.

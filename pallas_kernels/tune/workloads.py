@@ -47,8 +47,11 @@ class Workload:
                 yield from (self._gpt2 if preset.family == "gpt2" else self._llama)(preset, x)
 
     def _llama(self, preset: Sizes, x: Any) -> Iterator[_Call]:
-        width, dense, is_gemma = preset.width, not self.quantize, "gemma" in preset.family
-        q_width, residual = preset.heads * preset.head_dim, None if is_gemma else x
+        width = preset.width
+        dense = not self.quantize
+        is_gemma = "gemma" in preset.family
+        q_width = preset.heads * preset.head_dim
+        residual = None if is_gemma else x
         weight = functools.partial(self._weight, transposed=True)
 
         def project(x: Any, scale: Any, *weights: Any) -> Any:
@@ -65,7 +68,8 @@ class Workload:
         def head(x: Any, scale: Any, w: Any) -> Any:
             return pk.matmul(x, w, transpose_b=True, out_dtype=jnp.float32, norm=(scale, 1e-5))
 
-        scale, kv = _array(width), weight(width, preset.kv_heads * preset.head_dim)
+        scale = _array(width)
+        kv = weight(width, preset.kv_heads * preset.head_dim)
         yield project, x, scale, weight(width, q_width), kv, kv
         yield gate, x, scale, *[weight(width, preset.mlp_width)] * 2
         for k in q_width, preset.mlp_width:
@@ -74,7 +78,8 @@ class Workload:
             yield head, x, scale, _array(preset.vocabulary, width)
 
     def _gpt2(self, preset: Sizes, x: Any) -> Iterator[_Call]:
-        width, mlp_width = preset.width, preset.mlp_width
+        width = preset.width
+        mlp_width = preset.mlp_width
         transposed, vector = not self.gradients, _array(width)  # Only training keeps the layout.
         weight = functools.partial(self._weight, transposed=transposed)
         affine = [vector, vector] * (x.shape[1] == 1)

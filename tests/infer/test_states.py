@@ -16,7 +16,7 @@ from infer.engine.device import capacity
 from models.nn.layers import Init
 from models.nn.linear import Linear
 from models.nn.mlp import MLPSpec
-from models.nn.split import Run, Split
+from models.nn.split import AxisRun, TensorSplit
 from models.text.config import DecoderConfig, LayerSpec
 from models.text.llama import Llama
 from models.text.mixers.attention import AttentionSpec
@@ -161,10 +161,10 @@ class AverageSpec:
 
 class Average(nnx.Module):
     def __init__(self, spec, width, init):
-        heads = Run("heads", spec.heads, 8)
+        heads = AxisRun("heads", spec.heads, 8)
         self.spec = spec
-        self.first = Linear(width, heads.size, init, split=Split.outputs(heads))
-        self.last = Linear(heads.size, width, init, split=Split.inputs(heads))
+        self.first = Linear(width, heads.size, init, split=TensorSplit.outputs(heads))
+        self.last = Linear(heads.size, width, init, split=TensorSplit.inputs(heads))
 
     def __call__(self, x, branch, step, state):
         v = self.first(x, norm=branch.input_norm).reshape(*x.shape[:2], self.spec.heads, 8)

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Batch(NamedTuple):
-    """Each is `[rows, context]`."""
+    """The arrays of one batch, each `[rows, context]`."""
 
     tokens: Any
     labels: Any
@@ -19,8 +19,8 @@ class Batch(NamedTuple):
 
 
 class Batches(NamedTuple):
-    training: Callable[[int], Batch]  # By the step.
+    training: Callable[[int], Batch]  # It takes the step.
     validation: Callable[[int], Batch]
     validation_count: int
     steps_per_epoch: float
-    tokens_per_step: int  # On average, without padding.
+    tokens_per_step: int  # The average, without padding.

@@ -26,7 +26,10 @@ class Corpus:
 
     @classmethod
     def open(cls, data: Data, folder: RunFolder, former: bool = False) -> "Corpus":
-        """`former` gives the tokens of the first release, by which its runs know their data."""
+        """Reads the data.
+
+        `former` gives the first release's tokens, by which its runs know their data.
+        """
         path = Path(data.path).expanduser()
         if data.path and path.exists() and (tokens := _token_folder(path)):
             tokenizer = _tokenizer_of_tokens(tokens, data.tokenizer)
@@ -49,7 +52,8 @@ class Corpus:
 
     def batches(self, run: Run, context: int) -> Batches:
         self.check(context)
-        size, count = run.batch_size, run.validation_batches
+        size = run.batch_size
+        count = run.validation_batches
         return Batches(
             lambda step: Batch.of_windows(self.training_batch(size, context, run.seed, step)),
             lambda index: Batch.of_windows(self.validation_batch(size, context, count, index)),
@@ -74,14 +78,14 @@ class Corpus:
         return f"{len(self.training)} + {len(self.validation)} tokens, checksum {checksum:08x}"
 
     def training_batch(self, size: int, context: int, seed: int, step: int) -> np.ndarray:
-        """`[size, context + 1]`, from random places that depend only on the seed and the step."""
+        """Returns `[size, context + 1]` tokens, from random places fixed by seed and step."""
         starts = np.random.default_rng([seed, step]).integers(
             len(self.training) - context, size=size
         )
         return self._windows(self.training, starts, context)
 
     def validation_batch(self, size: int, context: int, batches: int, index: int) -> np.ndarray:
-        """The batches together are evenly spread over the validation data."""
+        """Returns one of the batches, which together are evenly spread over the validation data."""
         starts = np.linspace(0, len(self.validation) - context - 1, size * batches, dtype=np.int64)
         return self._windows(self.validation, starts[index::batches], context)
 
@@ -112,7 +116,10 @@ def _map(path: Path, bits: int | None, vocabulary: int) -> np.ndarray:
 
 
 def _tokenizer_of_tokens(folder: Path, name: str) -> Tokenizer:
-    """nanoGPT pickles a character vocabulary in meta.pkl. Its input.txt gives the same one."""
+    """Returns the tokenizer of a train.bin.
+
+    nanoGPT pickles a character vocabulary in meta.pkl. Its input.txt gives the same one.
+    """
     name = name or (CHARACTERS if (folder / "meta.pkl").exists() else "gpt2")
     if name.lower() == CHARACTERS and not (folder / "input.txt").exists():
         raise ValueError(

@@ -59,7 +59,8 @@ class Lora:
     def drop_inputs(self, model: LanguageModel, key: jax.Array) -> None:
         if not self.dropout:
             return
-        layers, (row_key, column_key) = linears(model).values(), jax.random.split(key)
+        layers = linears(model).values()
+        row_key, column_key = jax.random.split(key)
         shape = len(layers), max(layer.inputs for layer in layers)
         odd = jax.random.bits(column_key, shape, "uint32") | 1
         for layer, words in zip(layers, odd, strict=True):

@@ -115,9 +115,10 @@ class Model:
     def open(
         self, tokenizer: Tokenizer, dtype: DTypeLike, unties: bool = False
     ) -> checkpoint.Checkpoint:
-        """The pretrained model, not yet read."""
+        """Returns the pretrained checkpoint, which is not yet read."""
         opened = checkpoint.Checkpoint.open(self.pretrained, dtype, self.scheme is not None, unties)
-        context, vocabulary = opened.model.context, opened.model.vocabulary
+        context = opened.model.context
+        vocabulary = opened.model.vocabulary
         if self.context > context:
             raise ValueError(f"model.context {self.context} exceeds the model's {context}")
         if tokenizer.size > vocabulary:

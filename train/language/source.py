@@ -45,7 +45,7 @@ class Data:
 
     @property
     def names_a_tokenizer(self) -> bool:
-        """Chats need one, since characters have no template and no EOS."""
+        """Whether it names a real tokenizer. Chats need one, since characters have no template."""
         return self.tokenizer.lower() not in ("", CHARACTERS)
 
     def check(self) -> None:

@@ -26,7 +26,7 @@ from train.language.model import Model
 from train.trainer.settings import Run
 from train.trainer.task import IGNORED, Notes, Task, Weights, outline_of, with_weights
 
-_ADAPTERS = 2**31 - 1  # Their dropout's place, which is no layer's.
+_ADAPTERS = 2**31 - 1  # The place of the adapters' dropout, which differs from every layer's.
 
 
 def next_token_task(
@@ -41,7 +41,8 @@ def next_token_task(
         base = settings.open(corpus.tokenizer, run.dtype)
         adapter["model.pretrained"] = f"weights of checksum {checksum(base.stored):08x}"
         lora.attach(base.model, run.seed)
-        model, config = base.read(settings.scheme, only="(?!.*lora_)"), base.settings.values
+        model = base.read(settings.scheme, only="(?!.*lora_)")
+        config = base.settings.values
     else:
         model, config = settings.build(corpus.tokenizer, run.seed, unties)
     if settings.fp8 and any(layer.is_quantized for layer in linears(model).values()):
@@ -52,7 +53,9 @@ def next_token_task(
     outline = outline_of(model)
 
     def loss(weights: Weights, batch: Batch, key: Any) -> tuple[jax.Array, Notes]:
-        model, dropout, terms = with_weights(outline, named_parameters, weights), NO_DROPOUT, {}
+        model = with_weights(outline, named_parameters, weights)
+        dropout = NO_DROPOUT
+        terms = {}
         if key is not None:
             dropout = Dropout(settings.dropout, key)
             terms = {"z_loss": settings.z_loss, "label_smoothing": settings.label_smoothing}
@@ -104,7 +107,10 @@ def _hidden_matrices(model: LanguageModel) -> frozenset[str]:
 
 
 def _routing_metrics(routings: list[Routing]) -> dict[str, jax.Array]:
-    """The loads are of the busiest and idlest expert of any layer. Even ones would be 1."""
+    """Returns the balancing loss, and the loads of the busiest and idlest expert of any layer.
+
+    Even loads would be 1.
+    """
     loads = jnp.stack([each.load * len(each.load) for each in routings])
     return {
         "balancing_loss": jnp.stack([each.imbalance for each in routings]).mean(),
@@ -114,11 +120,12 @@ def _routing_metrics(routings: list[Routing]) -> dict[str, jax.Array]:
 
 
 def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
-    """The usual count for MFU: six for each multiplied weight, and attention without its mask.
+    """Returns the usual count for MFU: six for each multiplied weight, and unmasked attention.
 
     A frozen weight counts four, since it has no gradient.
     """
-    layers, parameters = linears(model), named_parameters(model)
+    layers = linears(model)
+    parameters = named_parameters(model)
     own = model.head()[1].matrix.size + sum(y.inputs * y.outputs for y in layers.values())
     for each in named(model, Mixture).values():
         own += each.router.weight.size + each.spec.chosen * 3 * each.down.inputs * each.down.outputs

@@ -19,7 +19,7 @@ def characters(files: Iterable[Path]) -> set[str]:
 
 
 def documents(files: Iterable[Path], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Runs of ids. Each file starts as a prompt does, and ends with EOS."""
+    """Yields runs of ids. Each file starts as a prompt does, and ends with EOS."""
     reader = Reader(tokenizer)
     for file in files:
         yield from reader.runs(file)
@@ -27,7 +27,7 @@ def documents(files: Iterable[Path], tokenizer: Tokenizer) -> Iterator[list[int]
 
 
 def former_documents(files: Iterable[Path], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """As the first release made them: by tokenizer.json alone, piece by piece, and with no BOS."""
+    """Yields the first release's ids: by tokenizer.json alone, piece by piece, and with no BOS."""
     backend = tokenizer.files.stored() if tokenizer.files else tokenizer.backend
     backend.encode_special_tokens = True
     for file in files:

@@ -23,11 +23,11 @@ FORMAT_VERSION = 1
 @dataclasses.dataclass
 class Progress:
     step: int = 0
-    best_loss: float = math.inf  # In validation.
+    best_loss: float = math.inf  # The lowest validation loss.
 
 
 class Checkpoints:
-    """Only the newest is kept. The one before it goes once it is complete."""
+    """A run's checkpoints. Only the newest is kept: the one before goes once it is complete."""
 
     def __init__(
         self, folder: Path, identity: Mapping[str, Any], former: Callable[[], Mapping[str, Any]]
@@ -36,7 +36,9 @@ class Checkpoints:
             max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
-        self._folder, self._identity, self._former = folder, dict(identity), former
+        self._folder = folder
+        self._identity = dict(identity)
+        self._former = former
 
     def save(self, state: State, progress: Progress) -> None:
         facts = {"version": FORMAT_VERSION, "identity": self._identity, **vars(progress)}
@@ -88,24 +90,28 @@ def has_weight(folder: Path, name: str) -> bool:
 
 @jax.jit
 def _checksum(state: State) -> jax.Array:
-    """The sum of all 32-bit words, which does not depend on how the devices share them."""
+    """Returns the sum of all 32-bit words, which does not depend on how the devices share them."""
     return jnp.stack([array.view(jnp.uint32).sum() for array in jax.tree.leaves(state)]).sum()
 
 
 @contextlib.contextmanager
 def _one_error(what: str) -> Iterator[None]:
-    """Orbax raises no specific exception, and reports a traceback for each write that fails.
+    """Turns any failure of Orbax into one OSError, and silences its tracebacks.
+
+    It raises no specific exception, and logs each write that fails.
 
     Some of those come later, from other threads, so after a failure they stay silenced.
     """
-    loggers, hook = [logging.getLogger(name) for name in ("absl", "asyncio")], sys.unraisablehook
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
+    hook = sys.unraisablehook
     sys.unraisablehook = lambda _: None
     for logger in loggers:
         logger.disabled = True
     try:
         yield
     except Exception as error:
-        warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # Its abandoned writes.
+        # These are the writes that Orbax abandons.
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
         cause = str(error.__cause__ or error).partition("\n")[0].partition(" [os_error")[0]
         raise OSError(f"{what}: {cause.rpartition('": ')[2][:300]}") from None
     sys.unraisablehook = hook
@@ -114,7 +120,7 @@ def _one_error(what: str) -> Iterator[None]:
 
 
 def _by_name(state: State) -> dict[str, jax.Array]:
-    """With names such as `weights:wte.weight`."""
+    """Returns the state's arrays by names such as `weights:wte.weight`."""
 
     def name(path: tuple[Any, ...]) -> str:
         return ":".join(jax.tree_util.keystr((key,), simple=True) for key in path)

@@ -13,7 +13,7 @@ _AXIS = "batch"
 
 
 def connect(hosts: Hosts) -> None:
-    """Must come before anything else touches a device."""
+    """Joins the other hosts. It must come before anything else touches a device."""
     if hosts.coordinator:
         address = None if hosts.coordinator.lower() == "auto" else hosts.coordinator
         jax.distributed.initialize(address, hosts.count, hosts.index)
@@ -28,12 +28,12 @@ def wait_for_hosts() -> None:
 
 
 def on_any_host(flag: bool) -> bool:
-    """Every host must ask at the same point."""
+    """Returns whether any host's flag is set. Every host must ask at the same point."""
     return bool(multihost_utils.process_allgather(flag).any()) if jax.process_count() > 1 else flag
 
 
 def gather(tree: Any) -> Any:
-    """Whole NumPy arrays, on every host."""
+    """Returns whole NumPy arrays, on every host."""
     return (
         multihost_utils.process_allgather(tree, tiled=True)
         if jax.process_count() > 1
@@ -55,21 +55,22 @@ class Placement:
         self._run = run
 
     def weight(self, weight: Any) -> jax.Array:
-        """FSDP splits a matrix along its first axis that the devices divide."""
+        """Places a weight. FSDP splits a matrix along its first axis that the devices divide."""
         axes = [i for i, size in enumerate(weight.shape) if size % self.mesh.size == 0]
         split = self._run.fsdp and weight.ndim > 1 and axes
         return self._put(weight, jax.P(*[None] * axes[0], _AXIS) if split else jax.P())
 
     def batch(self, batch: Any) -> Any:
-        """Every host has the whole batch. It becomes `[slices, examples, ...]`."""
+        """Places a batch, which every host has whole, as `[slices, examples, ...]`."""
         shape = self._run.accumulation, -1
         return jax.tree.map(
             lambda x: self._put(x.reshape(*shape, *x.shape[1:]), jax.P(None, _AXIS)), batch
         )
 
     def batches(self, batches: Sequence[Any]) -> Any:
-        """As `batch`, after an axis for the steps."""
-        shape, spec = (len(batches), self._run.accumulation, -1), jax.P(None, None, _AXIS)
+        """Places several batches as `batch` does, after an axis for the steps."""
+        shape = len(batches), self._run.accumulation, -1
+        spec = jax.P(None, None, _AXIS)
         return jax.tree.map(
             lambda *xs: self._put(np.stack(xs).reshape(*shape, *xs[0].shape[1:]), spec), *batches
         )

@@ -21,7 +21,8 @@ from train.trainer.settings import Run
 from train.trainer.step import State, Trainer
 from train.trainer.task import Task, Weights
 
-_CALLS_BETWEEN_POLLS = 10  # Of several hosts, which must all stop at the same step.
+# Several hosts ask one another this often, since all must stop at the same step.
+_CALLS_BETWEEN_POLLS = 10
 
 
 def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
@@ -34,7 +35,8 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
         run.check()
     trainer = Trainer(run, task)
     checkpoints, state, progress = _open(run, task, folder, trainer)
-    report, saved = Report(run, task, folder, progress.step), progress.step
+    report = Report(run, task, folder, progress.step)
+    saved = progress.step
 
     def require_finite(name: str, value: float, step: int) -> None:
         if not math.isfinite(value):
@@ -46,7 +48,8 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
     def finish(steps: range, metrics: dict[str, Any]) -> list[dict[str, Any]]:
         """Waits for a call's steps, and returns their rows of metrics."""
         columns = {name: np.ravel(x).tolist() for name, x in jax.device_get(metrics).items()}
-        rows, speed = list[dict[str, Any]](), report.speed(len(steps))
+        rows: list[dict[str, Any]] = []
+        speed = report.speed(len(steps))
         for step, *values in zip(steps, *columns.values(), strict=False):
             row = dict(zip(columns, values, strict=True))
             if not all(math.isfinite(row[name]) for name in ("loss", "gradient_norm")):
@@ -62,13 +65,15 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
         if devices.is_first_host():
             folder.replace(folder.model, functools.partial(task.export, weights))
 
-    keeps_best, pending = run.keep.lower() == "best", None
+    keeps_best = run.keep.lower() == "best"
+    pending = None
     row: dict[str, Any] = {}
     state = trainer.packed(state)
     with report.shown(), _deferred_signals() as signalled:
         for call, steps in enumerate(_calls(run, progress.step, trainer.steps_per_call), 1):
             # The next call is started before the last one is waited for, so the GPU never idles.
-            (state, metrics), step = trainer.advance(state, steps[0] - 1, len(steps)), steps[-1]
+            state, metrics = trainer.advance(state, steps[0] - 1, len(steps))
+            step = steps[-1]
             if pending:
                 report.record(finish(*pending))
             polls = jax.process_count() == 1 or call % _CALLS_BETWEEN_POLLS == 0
@@ -79,7 +84,8 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
             if pending:
                 continue
 
-            (*earlier, row), progress.step = finish(steps, metrics), step
+            *earlier, row = finish(steps, metrics)
+            progress.step = step
             report.record(earlier)
             state = trainer.unpacked(state)
             require_finite("largest weight", float(_largest(state.weights)), step)
@@ -108,7 +114,7 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
 
 
 def _calls(run: Run, done: int, longest: int) -> Iterator[range]:
-    """The steps of each call, counted from 1. Validating or saving ends a call."""
+    """Yields the steps of each call, counted from 1. Validating or saving ends a call."""
     while done < run.steps:
         pauses = (done + every - done % every for every in (run.validate_every, run.save_every))
         yield (steps := range(done + 1, min(done + longest, run.steps, *pauses) + 1))
@@ -118,7 +124,7 @@ def _calls(run: Run, done: int, longest: int) -> Iterator[range]:
 def _open(
     run: Run, task: Task, folder: RunFolder, trainer: Trainer
 ) -> tuple[Checkpoints, State, Progress]:
-    """Starts or resumes the run. Whatever can be refused is, before the folder changes."""
+    """Starts or resumes the run. All checks come before the folder changes."""
     state = trainer.first_state()
     trainer.check(state)
     devices.wait_for_hosts()

@@ -10,24 +10,30 @@ import optax
 
 from train.trainer.settings import Optimizer, Run
 
-_ADAMW_RMS = 0.2  # Of a typical update. Scaled to it, Muon takes AdamW's learning rates.
+# The RMS of AdamW's typical update. Scaled to it, Muon takes AdamW's learning rates.
+_ADAMW_RMS = 0.2
 
 
 def learning_rate(run: Run, step: Any) -> jax.Array:
-    """For the update that follows `step` earlier ones. Even the first has a rate above 0."""
-    settings, warmup = run.optimizer, run.optimizer.warmup_steps
-    step = jnp.asarray(step, jnp.float32)
-    peak, floor = settings.learning_rate, settings.min_learning_rate
-    floor = peak / 10 if floor is None else floor
-    progress = jnp.clip(
-        (step - warmup) / max((settings.decay_steps or run.steps) - warmup, 1), 0, 1
+    """Returns the rate of the update after `step` earlier ones. Even the first is above 0."""
+    settings = run.optimizer
+    peak = settings.learning_rate
+    warmup = settings.warmup_steps
+    schedule = optax.warmup_cosine_decay_schedule(
+        init_value=peak / (warmup + 1),
+        peak_value=peak,
+        warmup_steps=warmup,
+        decay_steps=max(settings.decay_steps or run.steps, warmup + 1),
+        end_value=peak / 10 if settings.min_learning_rate is None else settings.min_learning_rate,
     )
-    decayed = floor + (peak - floor) * (1 + jnp.cos(jnp.pi * progress)) / 2
-    return jnp.where(step < warmup, peak * (step + 1) / (warmup + 1), decayed)
+    return jnp.asarray(schedule(jnp.asarray(step, jnp.float32)))
 
 
 def build(run: Run, hidden_matrices: Collection[str]) -> optax.GradientTransformation:
-    """The state's structure depends only on the optimizer's name, as checkpoints need."""
+    """Returns the optimizer.
+
+    Its state's structure depends only on its name, as checkpoints need.
+    """
     settings = run.optimizer
 
     def rate(step: Any) -> jax.Array:
@@ -54,7 +60,7 @@ def _muon(
     rate: optax.Schedule, settings: Optimizer, hidden: Collection[str]
 ) -> optax.GradientTransformation:
     def axes(weight: Any) -> optax.contrib.MuonDimensionNumbers:
-        """A convolution is one matrix from its patches. Each expert has a matrix of its own."""
+        """Treats a convolution as one matrix from its patches, and each expert as a matrix."""
         is_convolution = getattr(weight, "ndim", 0) == 4
         return optax.contrib.MuonDimensionNumbers((0, 1, 2) if is_convolution else -2, -1)
 
@@ -70,7 +76,7 @@ def _muon(
     )
 
     def update(gradients: Any, state: Any, weights: Any = None) -> Any:
-        """Optax's matmuls name no sharding for their results, so XLA chooses it."""
+        """Lets XLA choose the sharding of Optax's matmuls, which name none."""
         shardings = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (gradients, state))
         return jax.sharding.auto_axes(muon.update, out_sharding=shardings)(
             gradients, state, weights

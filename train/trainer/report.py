@@ -29,7 +29,7 @@ _PEAK_TFLOPS = {
 
 
 def peak_flops(run: Run) -> float | None:
-    """Of all devices together."""
+    """Returns the peak rate of all devices together, if it is known."""
     kind = jax.devices()[0].device_kind.removeprefix("NVIDIA ")
     known = (peak for name, peak in _PEAK_TFLOPS.items() if kind.startswith(name))
     tflops = run.peak_tflops or next(known, None)
@@ -37,17 +37,20 @@ def peak_flops(run: Run) -> float | None:
 
 
 class Report:
-    """Only the first host writes or shows anything."""
+    """A run's progress and metrics. Only the first host writes or shows anything."""
 
     def __init__(self, run: Run, task: Task, folder: RunFolder, step: int) -> None:
-        self._task, self._folder, self._peak = task, folder, peak_flops(run)
+        self._task = task
+        self._folder = folder
+        self._peak = peak_flops(run)
         console = Console(
             stderr=True, quiet=not is_first_host(), highlight=False, markup=False, soft_wrap=True
         )
         columns = BarColumn(), MofNCompleteColumn(), "{task.description}", TimeRemainingColumn()
         self._bar = Progress(*columns, console=console, disable=not console.is_terminal)
         self._row = self._bar.add_task("compiling", total=run.steps, completed=step)
-        self._since, self._compiled = time.perf_counter(), False
+        self._since = time.perf_counter()
+        self._compiled = False
         self._calls = collections.deque[tuple[float, int]](maxlen=20)
         if is_first_host():
             metrics.rewind(folder.metrics, step)
@@ -70,11 +73,12 @@ class Report:
         self._since = time.perf_counter()
 
     def speed(self, steps: int) -> dict[str, Any]:
-        """Over the last few calls, since overlap makes a single call's time uncertain."""
+        """Returns the speed over the last few calls, since overlap blurs a single call's time."""
         now = time.perf_counter()
         self._calls.append((now - self._since, steps))
         total, count = map(sum, zip(*self._calls, strict=True))
-        seconds, self._since = total / count, now
+        seconds = total / count
+        self._since = now
         if not self._compiled:  # The first call says nothing about the others.
             self._calls.clear()
             self._compiled = True

@@ -11,17 +11,22 @@ import filelock
 from configs.parse import dump
 from train.trainer.settings import Run
 
-_INPUTS = ("data", "path"), ("data", "tokenizer"), ("model", "pretrained")  # May be paths.
+# These settings may be paths.
+_INPUTS = ("data", "path"), ("data", "tokenizer"), ("model", "pretrained")
 
 
 class RunFolder:
     def __init__(self, out_dir: str) -> None:
         self.path = Path(out_dir).expanduser()
-        self.settings, self.metrics = self.path / "run.yaml", self.path / "metrics.jsonl"
-        self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
-        self.plot, self._partial = self.path / "loss.png", self.path / ".partial"
+        self.settings = self.path / "run.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.plot = self.path / "loss.png"
+        self._partial = self.path / ".partial"
         # An overwritten run waits in the first. It has the second name while files move in or out.
-        self._previous, self._moving = self.path / ".previous", self.path / ".moving"
+        self._previous = self.path / ".previous"
+        self._moving = self.path / ".moving"
 
     @property
     def own(self) -> list[Path]:
@@ -32,7 +37,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
-        """The system frees the lock when the process ends, however it does."""
+        """Locks the folder. The system frees the lock when the process ends, however it does."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -48,7 +53,7 @@ class RunFolder:
                     (self.path / ".lock").unlink(missing_ok=True)
 
     def stored_settings(self) -> Path:
-        """Of the run that `owned` will leave here."""
+        """Returns the settings file of the run that `owned` will leave here."""
         for folder in self._previous, self._moving, self.path:
             if (folder / self.settings.name).exists():
                 return folder / self.settings.name
@@ -82,7 +87,7 @@ class RunFolder:
         values = {
             key: value for key, value in dataclasses.asdict(run).items() if key not in passing
         }
-        for section, key in _INPUTS:  # So that it resumes from any working folder.
+        for section, key in _INPUTS:  # Absolute paths let it resume from any working folder.
             name = values.get(section, {}).get(key)
             if name and (key, name.lower()) != ("tokenizer", "char") and Path(name).exists():
                 values[section][key] = str(Path(name).absolute())

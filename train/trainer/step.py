@@ -17,11 +17,15 @@ from train.trainer.settings import Run
 from train.trainer.task import Task, Weights
 
 # Up to about 50 ms of an H100's work, in at most so many steps.
-_FLOPS_IN_A_CALL, _MOST_STEPS_IN_A_CALL = 3.2e13, 32
+_FLOPS_IN_A_CALL = 3.2e13
+_MOST_STEPS_IN_A_CALL = 32
 
 
 def steps_per_call(run: Run, task: Task) -> int:
-    """Launching a small model's step takes the host longer than the step takes a GPU."""
+    """Returns how many steps a call runs.
+
+    The host needs longer to launch a small one than a GPU to run it.
+    """
     most = int(_FLOPS_IN_A_CALL * jax.device_count() / max(task.flops_per_step, 1))
     if most < 2 or jax.default_backend() == "cpu":
         return 1
@@ -36,20 +40,23 @@ class State(NamedTuple):
 
 
 class Trainer:
-    """Float32 weights, whose matrices the model gets in the dtype of the computation.
+    """The jitted steps over float32 weights, whose matrices the model gets in the compute dtype.
 
     Steps take and give a `packed` state. Everything else deals in `unpacked` ones.
     """
 
     def __init__(self, run: Run, task: Task) -> None:
-        self._run, self._task, self._placement = run, task, Placement(run)
+        self._run = run
+        self._task = task
+        self._placement = Placement(run)
         self._dtype = resolve_dtype(run.dtype, training=True)
         self._optimizer = optimizer.build(run, task.hidden_matrices)
         self._frozen = jax.tree.map(self._placement.weight, task.frozen)
         self._jitted_update = jax.jit(self._update, donate_argnums=0)
         self._jitted_updates = jax.jit(self._updates, donate_argnums=0)
         self.steps_per_call = steps_per_call(run, task)
-        self._jitted_evaluate, self._jitted_pack = jax.jit(self._evaluate), jax.jit(self._pack)
+        self._jitted_evaluate = jax.jit(self._evaluate)
+        self._jitted_pack = jax.jit(self._pack)
 
     def first_state(self) -> State:
         weights = jax.tree.map(self._placement.weight, self._task.weights)
@@ -57,11 +64,11 @@ class Trainer:
             return State(weights, self._optimizer.init(weights))
 
     def packed(self, state: State) -> State:
-        """For bfloat16 its matrices are `Halves`. `state` is given up."""
+        """Returns the state that steps take, with `Halves` for bfloat16. `state` is given up."""
         return self._converted(state, self._jitted_pack)
 
     def unpacked(self, state: State) -> State:
-        """`state` is given up."""
+        """Returns the state with float32 weights. `state` is given up."""
         return self._converted(state, jax.jit(split_weights.joined))
 
     def check(self, state: State) -> None:
@@ -89,7 +96,7 @@ class Trainer:
             return self._jitted_update(state, self._frozen, batch, np.int32(step))
 
     def validate(self, weights: Weights) -> dict[str, float]:
-        """The loss and the task's other metrics, as means over the examples."""
+        """Returns the loss and the task's other metrics, as means over the examples."""
         batches = map(self._task.validation_batch, range(self._task.validation_batches))
         with jax.set_mesh(self._placement.mesh):
             placed = map(self._placement.batch, batches)
@@ -98,7 +105,7 @@ class Trainer:
         return jax.tree.map(lambda *each: float(np.average(each, weights=shares)), *means)
 
     def _call(self, step: int, count: int) -> tuple[Any, tuple[Any, ...]]:
-        """The program for these steps, and its operands after the state."""
+        """Returns the program for these steps, and its operands after the state."""
         if self.steps_per_call == 1:
             return self._jitted_update, (self._frozen, self.batch(step), np.int32(step))
         batches = [self._task.training_batch(step + i) for i in range(count)]
@@ -108,7 +115,7 @@ class Trainer:
     def _updates(
         self, state: State, frozen: Weights, batches: Any, span: jax.Array
     ) -> tuple[State, dict[str, jax.Array]]:
-        """Spare steps are run and discarded, so that every step is the same machine code.
+        """Runs several steps. Spare ones are run and discarded, so every call is the same program.
 
         A loop whose length is data would wait for the host on each turn.
         """
@@ -148,7 +155,7 @@ class Trainer:
         return State(jax.tree.map(self._pack, weights), optimizer_state), metrics
 
     def _evaluate(self, weights: Weights, frozen: Weights, batch: Any) -> Any:
-        """The metrics, and the share of the examples that count."""
+        """Returns the metrics, and the share of the examples that count."""
         narrow = self._cast(weights) | frozen
 
         def evaluate(examples: Any, _: Any) -> Any:
@@ -173,13 +180,13 @@ class Trainer:
         )
 
     def _converted(self, state: State, convert: Callable[[Any], Any]) -> State:
-        """One weight at a time, so that each can take the memory that the last one left."""
+        """Converts one weight at a time, so that each can take the memory that the last left."""
         with jax.set_mesh(self._placement.mesh):
             weights = {name: convert(state.weights.pop(name)) for name in list(state.weights)}
         return State(weights, state.optimizer)
 
     def _mean(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
-        """The float32 mean over the batch's slices, and the sum of the shares that weight them.
+        """Returns the float32 mean over the batch's slices, and the sum of their weighting shares.
 
         `function(examples, index)` gives a result, and the share of its examples that count.
         """

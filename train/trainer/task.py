@@ -18,13 +18,13 @@ class Notes(NamedTuple):
     """What a loss function finds besides the loss."""
 
     metrics: Mapping[str, Any] = {}  # Means over the examples that count, as the loss is.
-    share: Any = np.float32(1)  # Of the examples that count, and are not padding.
+    share: Any = np.float32(1)  # The share of the examples that count, and are not padding.
     statistics: Mapping[str, Any] = {}  # New values for weights that no gradient trains.
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    weights: Weights  # The first ones, in float32 on the host.
+    weights: Weights  # The initial weights, in float32 on the host.
     # The key is None in validation.
     loss: Callable[[Weights, Any, jax.Array | None], tuple[jax.Array, Notes]]
     training_batch: Callable[[int], Any]  # A pure function of the step, so a resume needs no state.
@@ -37,7 +37,8 @@ class Task:
     units_per_step: int
     flops_per_step: float
     hidden_matrices: frozenset[str]  # The weights that Muon suits: no embedding, head or vector.
-    frozen: Weights = dataclasses.field(default_factory=dict)  # More for the loss, on the host.
+    # More weights for the loss, which are not trained.
+    frozen: Weights = dataclasses.field(default_factory=dict)
     # Values that an earlier release gave the same run, where they differ from `identity`.
     former_identity: Callable[[], Mapping[str, Any]] = dict
 
@@ -48,7 +49,7 @@ def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def with_weights[T](outline: T, find: Callable[[T], Mapping[str, Any]], weights: Weights) -> T:
-    """A copy of a model of shapes, in which the variables that `find` names hold the weights."""
+    """Returns a copy of an abstract model, with weights in the variables that `find` names."""
     model = jax.tree.map(lambda leaf: leaf, outline)
     for name, variable in find(model).items():
         variable.set_value(weights[name])

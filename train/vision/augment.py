@@ -24,14 +24,16 @@ class Augment:
         check_range(self, "augment.", 0, 2**12, "shift")
 
     def __call__(self, images: jax.Array, key: jax.Array) -> jax.Array:
-        """Of normalised `images[batch, height, width, channels]`."""
+        """Shifts and flips normalised `images[batch, height, width, channels]`."""
         if not (self.shift or self.flip):
             return images
-        sharding, (batch, height, width, _) = jax.typeof(images).sharding, images.shape
+        sharding = jax.typeof(images).sharding
+        batch, height, width, _ = images.shape
         each = (
             sharding.update(spec=jax.P(sharding.spec[0])) if sharding.mesh.explicit_axes else None
         )
-        keys, span = jax.random.split(key, 3), (-self.shift, self.shift + 1)
+        keys = jax.random.split(key, 3)
+        span = -self.shift, self.shift + 1
         down, across = (
             jax.random.randint(k, (batch, 1), *span, out_sharding=each) for k in keys[:2]
         )

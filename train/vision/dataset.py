@@ -56,11 +56,14 @@ class ImageSet:
     training: Split
     validation: Split
     classes: list[str]
-    prescribed: Preprocessing | None = None  # By a pretrained model.
+    prescribed: Preprocessing | None = None  # A pretrained model prescribes it.
 
     @classmethod
     def open(cls, data: Data, scratch: Path, prescribed: Preprocessing | None = None) -> "ImageSet":
-        """Archives and decoded images take space in the folder `scratch`, and leave no file."""
+        """Reads the data.
+
+        Archives and decoded images take space in `scratch`, and leave no file.
+        """
         path = Path(data.path).expanduser() if data.path else _downloaded(data.download.lower())
         if not path.exists():
             raise ValueError(f"data.path {path} does not exist")
@@ -86,7 +89,10 @@ class ImageSet:
         )
 
     def preprocessing(self) -> Preprocessing:
-        """What made the pixels. For a new model it has the training images' mean and deviation."""
+        """Returns what made the pixels.
+
+        A new model's has the training images' mean and deviation.
+        """
         if self.prescribed:
             return self.prescribed
         sample = _sample(self.training.pixels)
@@ -104,7 +110,10 @@ class ImageSet:
         return f"{self.describe()}, checksum {checksum:08x}"
 
     def training_batch(self, size: int, seed: int, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each epoch shows every image once, in an order that depends only on it and the seed."""
+        """Returns a batch.
+
+        An epoch shows each image once, in an order fixed by its number and the seed.
+        """
         pixels, labels = self.training
         epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(labels))
         runs = (shuffled(len(labels), seed, int(e))[places[epochs == e]] for e in np.unique(epochs))
@@ -112,7 +121,10 @@ class ImageSet:
         return pixels[chosen], labels[chosen]
 
     def validation_batch(self, size: int, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Shuffled, so that a few batches are a fair sample. The last is padded."""
+        """Returns a batch.
+
+        The order is shuffled, so a few are a fair sample. The last is padded.
+        """
         pixels, labels = self.validation
         places = np.arange(index * size, (index + 1) * size)
         chosen = shuffled(len(labels), 0, 0).take(places, mode="wrap")
@@ -124,7 +136,7 @@ def _sample(pixels: np.ndarray) -> np.ndarray:
 
 
 def _downloaded(name: str) -> Path:
-    """The folder of the set's files, or its one archive."""
+    """Returns the folder of the set's files, or its one archive."""
     folder = Path.home() / ".cache" / "pallas-kernels" / "data" / name
     folder.mkdir(parents=True, exist_ok=True)
     files = {folder / url.rpartition("/")[2]: url for url in _DOWNLOADS[name]}

@@ -26,7 +26,8 @@ class Split(NamedTuple):
     labels: np.ndarray
 
 
-type Found = tuple[Split, Split, list[str]]  # For training, for validation, and the classes.
+# The training split, the validation split, and the classes.
+type Found = tuple[Split, Split, list[str]]
 
 
 def resizing(size: int, channels: int) -> Preprocessing:
@@ -38,7 +39,7 @@ def resizing(size: int, channels: int) -> Preprocessing:
 def read(
     folder: Path, size: int | Preprocessing | None, held_out: float, scratch: Path
 ) -> Found | None:
-    """Looks through any folder that holds only another, as an archive often does.
+    """Reads a data set. It looks inside any folder that holds only another, as archives often do.
 
     In the place of a size, a pretrained model gives its whole preprocessing.
     """
@@ -48,7 +49,8 @@ def read(
         return _read_folders(folder, size, held_out, scratch)
     splits, classes = packed
     if len(splits) == 1:
-        [(pixels, labels)], cut = splits, round(len(splits[0].labels) * (1 - held_out))
+        [(pixels, labels)] = splits
+        cut = round(len(splits[0].labels) * (1 - held_out))
         splits = [Split(pixels[:cut], labels[:cut]), Split(pixels[cut:], labels[cut:])]
     *sides, channels = splits[0].pixels.shape[1:]
     wanted = _wanted(size, sides, channels)
@@ -75,7 +77,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _read_idx(files: Sequence[Path]) -> tuple[list[Split], list[str]] | None:
-    """Files such as `train-images-idx3-ubyte` and `t10k-labels.idx1-ubyte.gz`."""
+    """Reads files such as `train-images-idx3-ubyte` and `t10k-labels.idx1-ubyte.gz`."""
     found: dict[str, dict[str, Path]] = {}
     for file in filter(Path.is_file, files):
         if match := re.fullmatch(r"(.*)(images|labels)[-.]idx[13]-ubyte(\.gz)?", file.name.lower()):
@@ -92,7 +94,8 @@ def _read_idx(files: Sequence[Path]) -> tuple[list[Split], list[str]] | None:
             raise ValueError(
                 f"{next(iter(pair.values()))} needs both its images and its labels file"
             )
-        pixels, labels = _idx_array(pair["images"], 3), _idx_array(pair["labels"], 1)
+        pixels = _idx_array(pair["images"], 3)
+        labels = _idx_array(pair["labels"], 1)
         if len(pixels) != len(labels):
             raise ValueError(f"{pair['images']} has {len(pixels)} images for {len(labels)} labels")
         splits.append(Split(pixels[..., None], labels))
@@ -100,8 +103,9 @@ def _read_idx(files: Sequence[Path]) -> tuple[list[Split], list[str]] | None:
 
 
 def _idx_array(file: Path, rank: int) -> np.ndarray:
-    data, start = file.read_bytes(), 4 + 4 * rank
-    try:  # By its content, since a browser may unpack a file and keep its name.
+    data = file.read_bytes()
+    start = 4 + 4 * rank
+    try:  # The content decides, since a browser may unpack a file and keep its name.
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{file} is truncated or damaged: {error}") from None
@@ -164,13 +168,13 @@ def _read_folders(
         if not validation:
             raise ValueError(f"{parts[name]} holds no folders of images")
     else:  # Each class gives its share.
-        random, validation = np.random.default_rng(0), {}
+        random = np.random.default_rng(0)
+        validation = {}
         for name, files in training.items():
-            shuffled, cut = (
-                [files[i] for i in random.permutation(len(files))],
-                round(len(files) * held_out),
-            )
-            validation[name], training[name] = shuffled[:cut], shuffled[cut:]
+            shuffled = [files[i] for i in random.permutation(len(files))]
+            cut = round(len(files) * held_out)
+            validation[name] = shuffled[:cut]
+            training[name] = shuffled[cut:]
     classes = list(training)
     first = next(
         file for part in (training, validation) for files in part.values() for file in files

@@ -78,8 +78,9 @@ class Model:
         return model, config
 
     def config(self, size: int, channels: int, classes: Sequence[str]) -> dict[str, Any]:
-        """What its config.json holds."""
-        family, names = self.family.lower(), {str(i): name for i, name in enumerate(classes)}
+        """Returns what the model's config.json holds."""
+        family = self.family.lower()
+        names = {str(i): name for i, name in enumerate(classes)}
         shape = {"image_size": size, "num_channels": channels, "id2label": names}
         if family in RESNETS:
             return {"model_type": "resnet", **RESNETS[family], **shape}
@@ -92,8 +93,9 @@ class Model:
 def _with_new_head(
     opened: ImageCheckpoint, classes: Sequence[str]
 ) -> tuple[Classifier, dict[str, Any]]:
-    """The head starts at zero, so that its first gradients leave the other weights alone."""
-    model, stored = opened.read_as_trained(), checkpoint.architecture(opened.settings)
+    """Returns the model with a head of zeros, whose first gradients leave the rest alone."""
+    model = opened.read_as_trained()
+    stored = checkpoint.architecture(opened.settings)
     if checkpoint.labels(opened.settings) != list(classes):
         model.fc = Linear(model.fc.inputs, len(classes), Init(jnp.float32, nnx.Rngs(0)), bias=True)
         model.fc.weight[...] *= 0
@@ -103,8 +105,10 @@ def _with_new_head(
 
 
 def classification_task(run: Run, settings: Model, images: ImageSet, augment: Augment) -> Task:
-    (model, config), preprocessing = settings.build(images, run.seed), images.preprocessing()
-    stored, frozen = _values(model), {}
+    model, config = settings.build(images, run.seed)
+    preprocessing = images.preprocessing()
+    stored = _values(model)
+    frozen = {}
     identity = {"data": images.fingerprint(), "model.head_only": settings.head_only, **config}
     if settings.head_only:  # The body runs as in inference, with its BatchNorms folded.
         model = checkpoint.for_inference(model, resolve_dtype(run.dtype, training=True))
@@ -114,14 +118,16 @@ def classification_task(run: Run, settings: Model, images: ImageSet, augment: Au
     outline = outline_of(model)
 
     def loss(weights: Weights, batch: Any, key: jax.Array | None) -> tuple[jax.Array, Notes]:
-        (pixels, labels), model = batch, with_weights(outline, checkpoint.variables, weights)
-        x = preprocessing.normalized(pixels).astype(model._dtype)
+        pixels, labels = batch
+        model = with_weights(outline, checkpoint.variables, weights)
+        x = preprocessing.normalized(pixels).astype(model.dtype)
         if key is None:
             logits = model.logits(x, None)
         else:
             keys = jax.random.split(key)
             logits = model.logits(augment(x, keys[0]), Dropout(settings.dropout, keys[1]))
-        counted, right = (labels >= 0).sum(), (logits.argmax(axis=1) == labels).sum()
+        counted = (labels >= 0).sum()
+        right = (logits.argmax(axis=1) == labels).sum()
         statistics = {name: v[...] for name, v in named(model, nnx.BatchStat).items()}
         notes = Notes(
             {"accuracy": right / jnp.maximum(counted, 1)}, counted / len(labels), statistics
@@ -157,7 +163,7 @@ def _checksum(weights: Weights) -> int:
 
 
 def _forward_flops(outline: Classifier, shape: tuple[int, ...]) -> float:
-    """Of the matmuls and the convolutions, for one image."""
+    """Returns the operations of the matmuls and the convolutions, for one image."""
 
     def count(jaxpr: Any) -> int:
         total = 0

@@ -31,7 +31,8 @@ class Placement:
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps `programs.step`, of whose arrays only the weights and the cache are split."""
-        share, whole = jax.P(TENSOR_AXIS), jax.P()
+        share = jax.P(TENSOR_AXIS)
+        whole = jax.P()
         return self._on_each(function, (share, share, whole, whole), (share, whole, whole, whole))
 
     def repeated(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,8 @@ def opened(source: hub.Source | None, dtype: DTypeLike, tokenizer: Tokenizer) ->
     if isinstance(source, str) and source.lower() == "ngram":
         return "ngram"
     model, folders = load_with_folders(source, dtype)
-    theirs, ours = Tokenizer.read(*folders).backend.get_vocab(), tokenizer.backend.get_vocab()
+    theirs = Tokenizer.read(*folders).backend.get_vocab()
+    ours = tokenizer.backend.get_vocab()
     if different := {token for token, _ in theirs.items() ^ ours.items()}:
         raise ValueError(
             f"the draft model {source} has another vocabulary: {len(different):,} tokens differ, "

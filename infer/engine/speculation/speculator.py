@@ -12,7 +12,8 @@ from infer.engine.speculation.drafter import Compile, Drafter
 STEP_TOKENS = 8, 32, 64
 _MOST_ROWS = 8
 _MOST_GAIN = 7  # One long draft then excuses only a few bad ones.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 512  # Tokens.
+_SHORTEST_PAUSE = 8  # Tokens.
+_LONGEST_PAUSE = 512
 
 
 @dataclasses.dataclass

@@ -21,7 +21,8 @@ def _gpt2(settings: Settings) -> DecoderConfig:
         key: settings.values[name] for key, name in _SYNONYMS.items() if name in settings.values
     }
     settings = Settings({**settings.values, **given}, settings.source)
-    width, heads = settings.positive("n_embd", int), settings.positive("n_head", int)
+    width = settings.positive("n_embd", int)
+    heads = settings.positive("n_head", int)
     if width % heads:
         raise settings.error(f"n_embd {width} is no multiple of n_head {heads}")
     head_dim = width // heads

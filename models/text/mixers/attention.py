@@ -12,7 +12,7 @@ import pallas_kernels as pk
 from models.nn.branch import Branch
 from models.nn.layers import Init, RMSNorm
 from models.nn.linear import Linear, Weight, fusable
-from models.nn.split import Run, Split
+from models.nn.split import AxisRun, TensorSplit
 from models.text.layouts import QKV
 from models.text.rope import RopeConfig
 from models.text.state import Paged, State
@@ -40,10 +40,10 @@ class AttentionSpec:
         return Paged(((self.kv_heads, self.head_dim),) * 2, self.window)
 
     @property
-    def runs(self) -> tuple[Run, Run, Run]:
+    def runs(self) -> tuple[AxisRun, AxisRun, AxisRun]:
         """The outputs of the q, k and v projections."""
-        keys = Run("kv_heads", self.kv_heads, self.head_dim)
-        return Run("heads", self.heads, self.head_dim), keys, keys
+        keys = AxisRun("kv_heads", self.kv_heads, self.head_dim)
+        return AxisRun("heads", self.heads, self.head_dim), keys, keys
 
     def build(self, width: int, init: Init) -> "Attention":
         return Attention(self, width, init)
@@ -81,8 +81,8 @@ class AttentionSpec:
 
 class Attention(nnx.Module):
     def __init__(self, spec: AttentionSpec, width: int, init: Init) -> None:
-        def projection(*runs: Run) -> Linear:
-            split = Split.outputs(*runs)
+        def projection(*runs: AxisRun) -> Linear:
+            split = TensorSplit.outputs(*runs)
             return Linear(width, split.size, init, spec.qkv_bias, split=split)
 
         self.spec = spec
@@ -94,9 +94,9 @@ class Attention(nnx.Module):
             self.k_proj = projection(keys)
             self.v_proj = projection(values)
         self.o_proj = Linear(
-            queries.size, width, init, spec.output_bias, split=Split.inputs(queries)
+            queries.size, width, init, spec.output_bias, split=TensorSplit.inputs(queries)
         )
-        self.sinks = init.vector(Run("heads", spec.heads), 0) if spec.sinks else None
+        self.sinks = init.vector(AxisRun("heads", spec.heads), 0) if spec.sinks else None
         if spec.qk_norm:
             self.q_norm, self.k_norm = (
                 RMSNorm(spec.head_dim if spec.qk_norm == "head" else n, spec.qk_norm_eps, init)

@@ -129,8 +129,10 @@ class BlockMask:
 
     def _span(self, batch: Index, q_block: Index) -> tuple[jax.Array, jax.Array]:
         """The first block of keys within reach, and the last."""
-        mask, top = self.mask, q_block * self.block_q
-        start, end = jnp.int32(0), jnp.int32(self.valid_keys(batch))
+        mask = self.mask
+        top = q_block * self.block_q
+        start = jnp.int32(0)
+        end = jnp.int32(self.valid_keys(batch))
         if mask.reach_back is not None:
             start = jnp.maximum(start, top + self.offset - mask.reach_back)
         if mask.reach_ahead is not None:
@@ -143,10 +145,13 @@ class BlockMask:
         return div(start, self.block_kv), div(jnp.maximum(end, 1) - 1, self.block_kv)
 
     def apply(self, scores: jax.Array, place: Place) -> jax.Array:
-        mask, shape, (batch, head, row, start, *_) = self.mask, scores.shape, place
+        mask = self.mask
+        shape = scores.shape
+        batch, head, row, start, *_ = place
         if self.packed is not None:
             scores = self.packed.apply(scores, batch, head, row, start)
-        column, position = indices(shape, 1), indices(shape, 0) + (row + self.offset - start)
+        column = indices(shape, 1)
+        position = indices(shape, 0) + (row + self.offset - start)
         end = self.valid_keys(batch) - start
         if mask.reach_ahead is not None:
             end = jnp.minimum(position + (mask.reach_ahead + 1), end)
@@ -164,7 +169,9 @@ class BlockMask:
         self, scores: jax.Array, place: Place, may_be_last: bool = True
     ) -> jax.Array:
         """As `apply`, but at no cost for a block that no edge of the mask crosses."""
-        mask, start, position = self.mask, place.column, place.row + self.offset
+        mask = self.mask
+        start = place.column
+        position = place.row + self.offset
         if mask.segment_ids is not None:
             return self.apply(scores, place)
         # A chunk, whose offset is data, ends at a multiple of `block_q` at the latest.

@@ -57,7 +57,8 @@ def distances(shape: tuple[int, ...], place: Place) -> jax.Array:
 
 def _ahead(rows: int, place: Place) -> jax.Array:
     """How far the first 8 columns lie after each row's position."""
-    shape, corner = (rows, FOLDED), place.column - place.row - place.offset
+    shape = rows, FOLDED
+    corner = place.column - place.row - place.offset
     return (indices(shape, 1) - indices(shape, 0) + corner).astype(jnp.float32)
 
 
@@ -74,13 +75,16 @@ class BlockScoring:
         cls, scoring: Scoring, rows: int, target: Target, keys_are_rows: bool = False
     ) -> "BlockScoring":
         """Runs in XLA, before the kernel."""
-        bias, axis = scoring.bias, None
+        bias = scoring.bias
+        axis = None
         if bias is not None:
             bias = bias.swapaxes(2, 3) if keys_are_rows else bias
             if bias.shape[3] == 1:
-                bias, axis = jnp.broadcast_to(bias[..., 0], (*bias.shape[:2], rows)), 0
+                bias = jnp.broadcast_to(bias[..., 0], (*bias.shape[:2], rows))
+                axis = 0
             elif bias.shape[2] == 1:
-                bias, axis = bias[:, :, 0], 1
+                bias = bias[:, :, 0]
+                axis = 1
             if axis is None:
                 bias = pad_to_multiple(bias, TMA_ALIGNMENT)
             else:
@@ -100,7 +104,9 @@ class BlockScoring:
 
     def fetch(self, shape: tuple[int, int], place: Place) -> Terms:
         """To be called before the matmul that gives the scores, which then hides the loads."""
-        bias, slopes, axis = self.scoring.bias, self.scoring.slopes, self.bias_axis
+        bias = self.scoring.bias
+        slopes = self.scoring.slopes
+        axis = self.bias_axis
         slope = None if slopes is None else slopes[place.head] * (1 / unit(self.scoring))
         if bias is None:
             return Terms(None, slope)

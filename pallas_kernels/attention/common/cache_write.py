@@ -49,10 +49,12 @@ def write_prompts(
 ) -> None:
     """Stores this thread block's share of the tokens. Only a later launch may read them."""
     tile = _heads_tile(new[0], target)
-    starts, kv_heads = tile.starts, new[0].shape[1]
+    starts = tile.starts
+    kv_heads = new[0].shape[1]
     index = block * tile.shape[0] + starts.iota(0)
     token = lax.div(index, starts.full(kv_heads, index.dtype))
-    head, column = index - token * kv_heads, starts.iota(1) * TMA_ALIGNMENT
+    head = index - token * kv_heads
+    column = starts.iota(1) * TMA_ALIGNMENT
     place = [starts.load(ref, token, fill=caches[0].shape[0]) for ref in places]
     values = [tile.load(ref, token, head, column) for ref in new]
     for cache, value in zip(caches, values, strict=True):

@@ -31,8 +31,10 @@ class PackedMask(NamedTuple):
         cls, visible: jax.Array, columns: int, block: tuple[int, int], group: int
     ) -> "PackedMask":
         """Runs in XLA. Each `group` of heads shares its lists."""
-        bits, (batch, heads, rows, own_columns) = min(_WORD, block[1]), visible.shape
-        height, group = block[0] if rows > 1 else 1, min(group, heads)
+        bits = min(_WORD, block[1])
+        batch, heads, rows, own_columns = visible.shape
+        height = block[0] if rows > 1 else 1
+        group = min(group, heads)
         if own_columns == 1:
             visible = jnp.broadcast_to(visible, (batch, heads, rows, block[1]))
         visible = pad_to_multiple(visible, height, block[1])
@@ -40,7 +42,8 @@ class PackedMask(NamedTuple):
         words = (runs << jnp.arange(bits, dtype=jnp.uint32)).sum(axis=4).swapaxes(2, 3)
 
         shape = batch, heads // group, group, -1, block[1] // bits, cdiv(rows, height), height
-        tiles, count = words.reshape(shape), cdiv(columns, block[1])
+        tiles = words.reshape(shape)
+        count = cdiv(columns, block[1])
         shows, hides = (
             (tiles != jnp.uint32(word)).any(axis=(2, 4, 6)).swapaxes(2, 3)
             for word in (0, 2**bits - 1)
@@ -54,8 +57,10 @@ class PackedMask(NamedTuple):
     def apply(
         self, scores: jax.Array, batch: Index, head: Index, row: Index, column: Index
     ) -> jax.Array:
-        (rows, columns), pieces = scores.shape, []
-        bits, narrow = min(_WORD, columns), (rows, FOLDED)
+        rows, columns = scores.shape
+        pieces = []
+        bits = min(_WORD, columns)
+        narrow = rows, FOLDED
         for start in range(0, columns, bits):
             is_shared = self.words.shape[2] == columns // bits  # By every block, or there is one.
             word = start // bits + (0 if is_shared else div(column, bits))

@@ -58,10 +58,8 @@ class Split(NamedTuple):
         self, softmax: Softmax, products: jax.Array, position: jax.Array
     ) -> tuple[Softmax, jax.Array, jax.Array]:
         """As `Softmax.update`, for the block of keys from `position` on."""
-        scores, unit = (
-            block_scoring.capped(self.scoring, products),
-            block_scoring.unit(self.scoring),
-        )
+        scores = block_scoring.capped(self.scoring, products)
+        unit = block_scoring.unit(self.scoring)
         column = mosaic.indices(scores.shape, 1)
         if self.scoring.slopes is not None:
             slopes = mosaic.load_global(self.scoring.slopes.at[self.head], PER_ROW) / unit
@@ -107,7 +105,8 @@ def launch(
     """
     q, k, v, rows, scoring, new = operands
     out_dtype = out_dtype or q.dtype
-    (tokens, heads, head_dim), kv_heads = q.shape, k.shape[2]
+    tokens, heads, head_dim = q.shape
+    kv_heads = k.shape[2]
     grouped = q.reshape(tokens * kv_heads, heads // kv_heads, 1, head_dim)
     grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
     scoring = jax.tree.map(lambda x: pad_to_multiple(x.reshape(kv_heads, -1), MMA_ROWS), scoring)
@@ -127,7 +126,8 @@ def launch(
     ) -> None:
         block = grid_index("block")
         row, split, head = unravel(block, sizes)
-        length, token = rows.lengths[row], rows.token(row)
+        length = rows.lengths[row]
+        token = rows.token(row)
 
         def run() -> None:
             work = _split(
@@ -170,7 +170,8 @@ def _split(
     tiles: DecodeTiles,
     target: Target,
 ) -> Split:
-    (row, token, split, head), kv_heads = place, caches[0].shape[2]
+    row, token, split, head = place
+    kv_heads = caches[0].shape[2]
     locate = rows.locator(row, length, caches[0])
     end = jnp.clip(length, 0, rows.capacity(caches[0]))
     first = jnp.maximum(end - window, 0) if window else jnp.int32(0)
@@ -200,8 +201,10 @@ def _split(
 
 def _merged(results: Sequence[jax.Array], dtype: jnp.dtype, target: Target) -> jax.Array:
     """Averages the splits with weights of `2 ** log_totals`, their log-sum-exps in base 2."""
-    out, splits = results[0], len(results[0])
-    tile, size = Registers(THREADS, 1, 1, target), out.size // splits
+    out = results[0]
+    splits = len(results[0])
+    tile = Registers(THREADS, 1, 1, target)
+    size = out.size // splits
 
     def body(parts: Ref, log_totals: Ref, out: Ref) -> None:
         place = grid_index("block") * THREADS + tile.iota(1)

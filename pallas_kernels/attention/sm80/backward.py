@@ -56,7 +56,9 @@ def gradients(
     tiles: PortableTiles | None = None,
 ) -> list[jax.Array]:
     """As Hopper's `backward.gradients`."""
-    group, copies, of_keys = q.shape[2] // k.shape[2], Copies(target), wanted != "q"
+    group = q.shape[2] // k.shape[2]
+    copies = Copies(target)
+    of_keys = wanted != "q"
     tiles = tiles or choose_portable_backward_tiles(
         max(k.shape[3], v.shape[3]), of_keys, scoring.is_crowded, target.capability
     )
@@ -64,8 +66,11 @@ def gradients(
     q, k, v, d_out = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v, d_out))
     held, streamed = ([k, v], [q, d_out]) if of_keys else ([q, d_out], [k, v])
     held = held[:1] if wanted == "v" else held  # dV needs only the weights.
-    (batches, length, heads, _), rows, size = held[0].shape, tiles.rows, tiles.block
-    row_blocks, streamed_heads = cdiv(length, rows), group if of_keys else 1
+    batches, length, heads, _ = held[0].shape
+    rows = tiles.rows
+    size = tiles.block
+    row_blocks = cdiv(length, rows)
+    streamed_heads = group if of_keys else 1
 
     def body(
         held: list[Ref],
@@ -81,7 +86,8 @@ def gradients(
         )
         batch, rank, head = unravel(grid_index("block"), (batches, row_blocks, heads))
         row_block = rank if of_keys else row_blocks - 1 - rank  # The most work starts first.
-        row, visits = row_block * rows, mask.visits(batch, head, row_block)
+        row = row_block * rows
+        visits = mask.visits(batch, head, row_block)
         count = visits.total * streamed_heads
 
         def place_of(i: jax.Array) -> Place:
@@ -100,7 +106,8 @@ def gradients(
         def visit(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             copies.wait()  # This visit's slot has landed, and the other has been read.
             fetch(i + 1)
-            place, (first, second) = place_of(i), (smem[mod(i, 2)] for smem in streamed_smem)
+            place = place_of(i)
+            first, second = (smem[mod(i, 2)] for smem in streamed_smem)
             terms = scoring.fetch((rows, size), place)
             scores = scoring.capped(blocks.product(held_smem[0], first, k.shape[3]))
             scores = mask.apply_if_crossed(scores, place)

@@ -23,13 +23,13 @@ def rows_of(ref: Ref, batch: Index, row: Index, head: Index, end: Index | None =
 
 def product(left: Shared, right: Shared, head_dim: int) -> jax.Array:
     """Returns `left @ right.T`, such as the scores of q and k."""
-    rows, columns = left.ref.shape[1], right.ref.shape[1]
-    sums, target = TALL.zeros(rows, columns), left.copies.target
+    rows = left.ref.shape[1]
+    columns = right.ref.shape[1]
+    sums = TALL.zeros(rows, columns)
+    target = left.copies.target
     for k in range(0, head_dim, depth := _depth(right, right.ref.shape[2])):
-        a, b = (
-            left.load(TALL.left, (rows, depth), 0, k),
-            right.load(TALL.right, (columns, depth), 0, k),
-        )
+        a = left.load(TALL.left, (rows, depth), 0, k)
+        b = right.load(TALL.right, (columns, depth), 0, k)
         sums = TALL.multiply(sums, a, b, target)
     return sums
 

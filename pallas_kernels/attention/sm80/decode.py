@@ -42,10 +42,13 @@ def decode(
     tiles: DecodeTiles | None = None,
 ) -> tuple[jax.Array, ...]:
     """See `split_kv.launch`. With `new`, the head size must be a multiple of 8."""
-    head_dim, reach, copies = q.shape[2], split_kv.reach(rows, k, window), Copies(target)
+    head_dim = q.shape[2]
+    reach = split_kv.reach(rows, k, window)
+    copies = Copies(target)
     heads = rows.count * k.shape[2]
     tiles = tiles or choose_portable_decode_tiles(heads, reach, head_dim, target.sms)
-    size, stages = tiles.block_kv, tiles.stages
+    size = tiles.block_kv
+    stages = tiles.stages
 
     def attend(
         split: split_kv.Split, q: Ref, k: Ref, v: Ref, outs: Sequence[Ref], buffers: list[Ref]
@@ -63,7 +66,8 @@ def decode(
             copies.commit()
 
         def visit(i: jax.Array, state: _State) -> _State:
-            (sums, softmax), slot = state, mod(i, stages)
+            sums, softmax = state
+            slot = mod(i, stages)
             copies.wait(in_flight=stages - 2)  # This slot has landed, and the last has been read.
             fetch(i + stages - 1)
             scores = blocks.product(q_smem, k_smem[slot], head_dim)

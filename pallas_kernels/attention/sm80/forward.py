@@ -47,9 +47,12 @@ def attend(
     tiles: PortableTiles | None = None,
 ) -> tuple[jax.Array, ...]:
     """As Hopper's `forward.attend`."""
-    (batches, q_len, heads, head_dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
+    batches, q_len, heads, head_dim = q.shape
+    _, kv_len, kv_heads, v_dim = v.shape
     tiles = tiles or choose_portable_forward_tiles(max(head_dim, v_dim), q_len, scoring.is_crowded)
-    rows, size, q_blocks = tiles.rows, tiles.block, cdiv(q_len, tiles.rows)
+    rows = tiles.rows
+    size = tiles.block
+    q_blocks = cdiv(q_len, tiles.rows)
     copies = Copies(target)
 
     def body(
@@ -64,7 +67,8 @@ def attend(
     ) -> None:
         batch, rank, head = unravel(grid_index("block"), (batches, q_blocks, heads))
         q_block = q_blocks - 1 - rank  # The last queries see the most keys, so they start first.
-        row, smem = q_block * rows, [Shared(ref, copies) for ref in buffers]
+        row = q_block * rows
+        smem = [Shared(ref, copies) for ref in buffers]
         smem[0].fetch(blocks.rows_of(q, batch, row, head))
         keys = Keys(k, v, lambda key: (batch, key), div(head, heads // kv_heads), mask)
         sums, softmax = visit_keys(keys, smem, (batch, head, q_block), scoring)
@@ -111,9 +115,14 @@ def visit_keys(
 
     `smem` has buffers for the queries, whose copy must have been started, the keys and the values.
     """
-    (q_smem, k_smem, v_smem), (batch, head, q_block), mask = smem, place, keys.mask
-    copies, size, row = q_smem.copies, mask.block_kv, q_block * mask.block_q
-    visits, valid = mask.visits(batch, head, q_block), mask.valid_keys(batch)
+    q_smem, k_smem, v_smem = smem
+    batch, head, q_block = place
+    mask = keys.mask
+    copies = q_smem.copies
+    size = mask.block_kv
+    row = q_block * mask.block_q
+    visits = mask.visits(batch, head, q_block)
+    valid = mask.valid_keys(batch)
 
     def fetch(source: Ref, buffer: Shared, i: jax.Array) -> None:
         position = visits.block(jnp.minimum(i, visits.total - 1))[0] * size
@@ -123,7 +132,8 @@ def visit_keys(
         copies.commit()
 
     def visit(i: jax.Array, state: _State) -> _State:
-        (sums, softmax), place = state, mask.place(batch, head, row, visits, i)
+        sums, softmax = state
+        place = mask.place(batch, head, row, visits, i)
         copies.wait()  # The keys have landed, and the last values have been read.
         fetch(keys.v, v_smem, i)
         terms = scoring.fetch((mask.block_q, size), place)

@@ -37,7 +37,8 @@ def attend(
     target: Target,
 ) -> jax.Array:
     """As Hopper's `prefill.attend`."""
-    (tokens, heads, head_dim), copies = q.shape, Copies(target)
+    tokens, heads, head_dim = q.shape
+    copies = Copies(target)
     tiles = choose_portable_forward_tiles(head_dim, tokens)
 
     def body(
@@ -50,13 +51,15 @@ def attend(
         scoring: BlockScoring,
         buffers: list[Ref],
     ) -> None:
-        index, head = div(grid_index("block"), heads), mod(grid_index("block"), heads)
+        index = div(grid_index("block"), heads)
+        head = mod(grid_index("block"), heads)
 
         @pl.when(index < chunks.count[0])
         def _() -> None:
             lengths = chunks.q_len[index], chunks.kv_len[index]
             mask = BlockMask.of_chunk(*lengths, window, tiles.rows, tiles.block)
-            token, smem = chunks.first_token[index], [Shared(ref, copies) for ref in buffers]
+            token = chunks.first_token[index]
+            smem = [Shared(ref, copies) for ref in buffers]
             smem[0].fetch(blocks.rows_of(q, 0, token, head))
             locate = through_pages(page_table, chunks.row[index], mask.kv_len, k)
             keys = Keys(k, v, locate, div(head, heads // k.shape[2]), mask)
@@ -65,7 +68,8 @@ def attend(
             blocks.rows_of(out, 0, token, head, token + mask.q_len).store(result, TALL.sums, target)
             copies.drain()
 
-    chunks, sizes = rows.chunks(tokens, tiles.rows, k.shape[1]), (tiles.rows, *[tiles.block] * 2)
+    chunks = rows.chunks(tokens, tiles.rows, k.shape[1])
+    sizes = tiles.rows, *[tiles.block] * 2
     return mosaic.launch(
         body,
         target,

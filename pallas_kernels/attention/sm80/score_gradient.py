@@ -76,8 +76,10 @@ def _sums(
     The terms of a block are `width` wide, or else as wide as it is.
     """
     q, k, v, d_out, statistics, mask, scoring = operands
-    (batches, q_len, heads, _), (_, kv_len, kv_heads, _) = q.shape, k.shape
-    tiles, copies = choose_score_gradient_tiles(max(k.shape[3], v.shape[3])), Copies(target)
+    batches, q_len, heads, _ = q.shape
+    _, kv_len, kv_heads, _ = k.shape
+    tiles = choose_score_gradient_tiles(max(k.shape[3], v.shape[3]))
+    copies = Copies(target)
     width = width or tiles.block
     counts = batches, heads, cdiv(q_len, tiles.rows), cdiv(kv_len, tiles.block)
     outer = tuple(count if own else 1 for count, own in zip(counts, owned, strict=True))
@@ -91,13 +93,12 @@ def _sums(
         out: Ref,
         buffers: list[Ref],
     ) -> None:
-        smem, own = [Shared(ref, copies) for ref in buffers], unravel(grid_index("block"), outer)
+        smem = [Shared(ref, copies) for ref in buffers]
+        own = unravel(grid_index("block"), outer)
 
         def add(place: Place, total: jax.Array) -> jax.Array:
-            queries, keys = (
-                (place.row, place.head),
-                (place.column, div(place.head, heads // kv_heads)),
-            )
+            queries = place.row, place.head
+            keys = place.column, div(place.head, heads // kv_heads)
             copies.wait()  # The last place's rows have been read.
             for i, where in enumerate((queries, keys) * 2):
                 smem[i].fetch(blocks.rows_of(sources[i], place.batch, *where))

@@ -85,21 +85,26 @@ def launch(
     That may have `helpers`, further warpgroups that read the held rows.
     """
     *arrays, statistics, mask, scoring = operands
-    widths, of_keys = [arrays["qkv".index(each)].shape[3] for each in wanted], wanted != "q"
+    widths = [arrays["qkv".index(each)].shape[3] for each in wanted]
+    of_keys = wanted != "q"
     q, k, v, d_out = arrays = [pad_to_multiple(x, TMA_ALIGNMENT) for x in arrays]
     held, streamed = ([k, v], [q, d_out]) if of_keys else ([q, d_out], [k, v])
     held = held[:1] if wanted == "v" else held  # dV needs only the weights.
-    (batch, rows, heads, _), (_, columns, streamed_heads, _) = held[0].shape, streamed[0].shape
+    batch, rows, heads, _ = held[0].shape
+    _, columns, streamed_heads, _ = streamed[0].shape
     bytes_per_head = 2 * columns * (k.shape[3] + v.shape[3]) * streamed_heads / heads
     schedule = Schedule.of(batch, heads, rows, bytes_per_head, target.sms, scoring.bias)
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         rings = {key: Ring(*each) for key, each in scratch.items() if key.endswith("_ring")}
-        changed, others = refs[: len(in_place)], refs[len(in_place) :]
+        changed = refs[: len(in_place)]
+        others = refs[len(in_place) :]
         block_class(wanted, target, tiles, schedule, *others, *changed, **scratch | rings).run()
 
-    first, second = cdiv(k.shape[3], PANEL), cdiv(v.shape[3], PANEL)
-    held_panels, readers = first + second * (wanted != "v"), CONSUMERS + helpers
+    first = cdiv(k.shape[3], PANEL)
+    second = cdiv(v.shape[3], PANEL)
+    held_panels = first + second * (wanted != "v")
+    readers = CONSUMERS + helpers
     second_stages = 1 if tiles.is_tight else tiles.stages
     staging = TileType((CONSUMERS, 1 if helpers else 2, MMA_ROWS, PANEL), q.dtype)
     statistic_type = plgpu.SMEM((tiles.stages * tiles.block,), jnp.float32)
@@ -228,7 +233,8 @@ class Block:
         self.second_ring.drain(steps)
 
     def fetch_streamed(self, work: Work, i: jax.Array, step: jax.Array) -> None:
-        place, size = self.place(work, i), self.tiles.block
+        place = self.place(work, i)
+        size = self.tiles.block
         head = div(place.head, max(self.held[0].shape[2] // self.streamed[0].shape[2], 1))
         where = work.batch, place.column, head
 
@@ -248,7 +254,8 @@ class Block:
         def sum_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
             work = self.locate(turn)
             work = work._replace(row=work.row + consumer * MMA_ROWS)
-            rows, visits = pl.ds(work.row, MMA_ROWS), work.visits.total * self.streamed_heads
+            rows = pl.ds(work.row, MMA_ROWS)
+            visits = work.visits.total * self.streamed_heads
             # Otherwise the queries' statistics come with each streamed block.
             of_rows = () if self.of_keys else self.statistics
             own = [load_global(ref.at[work.batch, work.head, rows], PER_ROW) for ref in of_rows]
@@ -289,7 +296,8 @@ class Block:
         sums: _Sums,
     ) -> _Sums:
         """Adds one streamed block's share to the gradients."""
-        place, size = self.place(work, i), self.tiles.block
+        place = self.place(work, i)
+        size = self.tiles.block
         terms = self.scoring.fetch((MMA_ROWS, size), place)
         slot = self.first_ring.wait(step)
         first = self.first_smem[slot]

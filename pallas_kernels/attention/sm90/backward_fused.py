@@ -28,7 +28,8 @@ from pallas_kernels.target import Target
 # The keys that a query can see. With fewer, clearing and rounding dQ cost too much.
 _FEWEST_KEYS = 4096
 _TILES = BackwardTiles(MMA_ROWS, stages=4, held_stages=2)
-_SLOTS, _HALF = 3, PANEL // 2
+_SLOTS = 3
+_HALF = PANEL // 2
 
 
 def suits(k: jax.Array, v: jax.Array, window: int | None) -> bool:
@@ -40,7 +41,8 @@ def suits(k: jax.Array, v: jax.Array, window: int | None) -> bool:
 @functools.partial(jax.jit, static_argnames="target")
 def gradients(q: jax.Array, *others: Any, target: Target) -> list[jax.Array]:
     """Takes the operands of Hopper's `backward.gradients`, and returns `[d_q, d_k, d_v]`."""
-    (batch, q_len, heads, head_dim), scale = q.shape, others[-1].scale
+    batch, q_len, heads, head_dim = q.shape
+    scale = others[-1].scale
     # XLA would otherwise clear one array for all of a model's layers, and copy it for each.
     zero, others = lax.optimization_barrier((jnp.float32(0), others))
     d_k, d_v, sums = backward.launch(
@@ -108,7 +110,8 @@ class _Block(backward.Block):
         plgpu.set_max_registers(72, action="decrease")
 
         def sum_turn(turn: jax.Array, step: jax.Array) -> jax.Array:
-            work, held = self.locate(turn), self.held_smem[self.held_ring.wait(turn)]
+            work = self.locate(turn)
+            held = self.held_smem[self.held_ring.wait(turn)]
             visits = work.visits.total * self.streamed_heads
             pl.loop(0, visits)(lambda i: self.add_share(work, held, i, step + i))
             self.held_ring.release(turn)

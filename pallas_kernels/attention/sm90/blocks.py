@@ -42,7 +42,8 @@ def fetch_head(
 
     With `multicast`, each thread block of the cluster reads a share for all.
     """
-    (panels, rows, _), axes = tile.tma.shape, "cluster" if multicast else None
+    panels, rows, _ = tile.tma.shape
+    axes = "cluster" if multicast else None
     for i in range(panels):
         window = source.at[batch, span(start, rows), head, span(i * PANEL, PANEL)]
         plgpu.copy_gmem_to_smem(window, tile[i].tma, landed, collective_axes=axes)

@@ -43,13 +43,16 @@ def decode(
     tiles: DecodeTiles | None = None,
 ) -> tuple[jax.Array, ...]:
     """See `split_kv.launch`. With `new`, the head size must be a multiple of 8."""
-    head_dim, reach = q.shape[2], split_kv.reach(rows, k, window)
-    in_fp8, q_dtype = k.dtype != q.dtype, q.dtype
+    head_dim = q.shape[2]
+    reach = split_kv.reach(rows, k, window)
+    in_fp8 = k.dtype != q.dtype
+    q_dtype = q.dtype
     dtype = jnp.float16 if in_fp8 else q_dtype  # Of the matmuls. The chip converts fp8 to this one.
     tiles = tiles or choose_decode_tiles(
         rows.count * k.shape[2], reach, head_dim, target.sms, in_fp8
     )
-    panels, block_kv = cdiv(head_dim, PANEL), tiles.block_kv
+    panels = cdiv(head_dim, PANEL)
+    block_kv = tiles.block_kv
     pieces = 1 if rows.page_table is None else block_kv // PAGE_MULTIPLE
 
     def attend(
@@ -60,7 +63,9 @@ def decode(
         outs: Sequence[Ref],
         **scratch: Ref,
     ) -> None:
-        q_smem, k_smem, v_smem = scratch["q_smem"], scratch["k_smem"], scratch["v_smem"]
+        q_smem = scratch["q_smem"]
+        k_smem = scratch["k_smem"]
+        v_smem = scratch["v_smem"]
         blocks.fetch_head(q, split.query, 0, 0, q_smem, scratch["q_landed"])
         split.write_new()
 
@@ -68,7 +73,8 @@ def decode(
             return blocks.places_of(split.locate, split.start + i * block_kv, block_kv, pieces)
 
         def fetch(source: Ref, smem: Any, landed: Ref, i: jax.Array, places: Any) -> None:
-            slot, copy = mod(i, tiles.stages), fp8_blocks.fetch if in_fp8 else blocks.fetch_pieces
+            slot = mod(i, tiles.stages)
+            copy = fp8_blocks.fetch if in_fp8 else blocks.fetch_pieces
             block = smem.at[slot] if in_fp8 else smem[slot]
             pl.when(i < split.visits)(
                 lambda: copy(source, places, split.head, block, landed.at[slot])
@@ -101,7 +107,8 @@ def decode(
 
         def visit(i: jax.Array, carry: tuple) -> tuple:
             sums, softmax = carry
-            slot, position = mod(i, tiles.stages), split.start + i * block_kv
+            slot = mod(i, tiles.stages)
+            position = split.start + i * block_kv
             ahead = i + tiles.stages, places_of(i + tiles.stages)  # Read while the keys land.
             with taken(k_smem, scratch["k_landed"], slot, lambda: fetch_k(*ahead)) as keys:
                 [scores] = blocks.products((q_smem, keys))

@@ -63,12 +63,14 @@ def attend(
     tiles: ForwardTiles | None = None,
 ) -> tuple[jax.Array, ...]:
     """As `reference.attend`; and if asked, `Softmax.log_total` as `[batch, heads, rows]`."""
-    (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, v_dim) = q.shape, v.shape
+    batch, q_len, heads, head_dim = q.shape
+    _, kv_len, kv_heads, v_dim = v.shape
     tiles = tiles or choose_forward_tiles(max(head_dim, v_dim))
     if mask.hides_nothing and pairs_up(batch * heads, q_len, target.sms):
         tiles = dataclasses.replace(tiles, cluster=2)
     bytes_per_head = 2 * kv_len * (head_dim + v_dim) * kv_heads / heads
-    clusters, rows = target.sms // tiles.cluster, cdiv(q_len, tiles.cluster)
+    clusters = target.sms // tiles.cluster
+    rows = cdiv(q_len, tiles.cluster)
     schedule = Schedule.of(batch, heads, rows, bytes_per_head, clusters, scoring.bias)
     q, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v))
     totals_type = jax.ShapeDtypeStruct((batch, heads, round_up(q_len, BLOCK_Q)), jnp.float32)
@@ -95,14 +97,16 @@ def launch(
     **more_scratch: Any,
 ) -> Callable[..., Any]:
     """Makes the kernel. Each panel of a block of keys arrives in this many `pieces`."""
-    (panels, v_panels), dtype = (cdiv(x.shape[-1], PANEL) for x in qkv[1:]), qkv[0].dtype
+    panels, v_panels = (cdiv(x.shape[-1], PANEL) for x in qkv[1:])
+    dtype = qkv[0].dtype
     # A block in fp8 is not copied into its slot. The producer writes it there.
     k_copies, v_copies = (n * pieces if qkv[1].dtype == dtype else 1 for n in (panels, v_panels))
 
     def body(*refs: Ref, **scratch: Ref) -> None:
         for ring in "q_ring", "k_ring", "v_ring":
             scratch[ring] = Ring(*scratch[ring])
-        block, warpgroup = make_block(*refs, pieces=pieces, **scratch), lax.axis_index("warpgroup")
+        block = make_block(*refs, pieces=pieces, **scratch)
+        warpgroup = lax.axis_index("warpgroup")
         pl.when(warpgroup == _CONSUMERS)(block.produce)
         pl.when(warpgroup < _CONSUMERS)(lambda: block.consume(warpgroup))
 
@@ -195,7 +199,8 @@ class Block:
         def fetch_turn(turn: jax.Array, work: Work, step: jax.Array) -> None:
             slot = self.q_ring.claim(turn)
             for i in range(_CONSUMERS):
-                row, landed = work.origin + work.row + i * MMA_ROWS, self.q_ring.full.at[slot]
+                row = work.origin + work.row + i * MMA_ROWS
+                landed = self.q_ring.full.at[slot]
                 blocks.fetch_head(self.q, work.batch, row, work.head, self.q_smem[slot, i], landed)
             self.fetch_blocks(work, div(work.head, self.q.shape[2] // self.k.shape[2]), step)
 
@@ -272,10 +277,8 @@ class Block:
         state: _State,
     ) -> _State:
         """Folds one block of keys and values into the running sums."""
-        (sums, softmax), place = (
-            state,
-            work.mask.place(work.batch, work.head, work.row, work.visits, i),
-        )
+        sums, softmax = state
+        place = work.mask.place(work.batch, work.head, work.row, work.visits, i)
         terms = self.scoring.fetch((MMA_ROWS, self.tiles.block_kv), place)
         [scores] = blocks.products((q, self.k_smem[self.k_ring.wait(step)]))
         self.k_ring.release(step)
@@ -287,7 +290,8 @@ class Block:
         softmax, weights, rescale = self.scoring.update(
             softmax, apply_mask(scores, place), terms, place, work.mask.mask.causal
         )
-        sums, weights = scale_rows(sums, rescale), weights.astype(self.q.dtype)
+        sums = scale_rows(sums, rescale)
+        weights = weights.astype(self.q.dtype)
         v = self.v_smem[self.v_ring.wait(step)]
         plgpu.barrier_arrive(self.ping_pong.at[1 - consumer])
 
@@ -296,7 +300,8 @@ class Block:
         return sums, softmax
 
     def rotate_queries(self, q: Tile, work: Work) -> None:
-        rows, panels = pl.ds(work.row, MMA_ROWS), q.mma.shape[0]
+        rows = pl.ds(work.row, MMA_ROWS)
+        panels = q.mma.shape[0]
         cos, sin = (
             mosaic.load_global(
                 table.at[rows] if table.ndim == 2 else table.at[work.batch, rows], WGMMA

@@ -35,10 +35,12 @@ def widen(codes: Ref, tile: Tile, valid: Index | None, target: Target, batch: in
 
     Rows past the `valid` ones become zeros. A thread has a `batch` of loads in flight.
     """
-    (panels, keys, _), dtype = tile.mma.shape, tile.mma.dtype
+    panels, keys, _ = tile.mma.shape
+    dtype = tile.mma.dtype
     # Neighbouring threads read neighbouring bytes: those of two panels, if they come in pairs.
     together = 1 if panels % 2 else 2
-    lanes, pitch = together * PANEL // _CHUNK, panels * PANEL
+    lanes = together * PANEL // _CHUNK
+    pitch = panels * PANEL
     places = list(itertools.product(range(0, keys, THREADS // lanes), range(0, panels, together)))
 
     convert_word = _as_float16 if dtype == jnp.float16 else _as_bfloat16
@@ -46,7 +48,8 @@ def widen(codes: Ref, tile: Tile, valid: Index | None, target: Target, batch: in
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SWIZZLED, ptx.SCALAR))
     def convert(_: Any, narrow: ptx.Value, wide: ptx.Value, count: ptx.Int) -> None:
         thread = ptx.thread() & THREADS - 1
-        row, lane = thread >> lanes.bit_length() - 1, thread & lanes - 1
+        row = thread >> lanes.bit_length() - 1
+        lane = thread & lanes - 1
         source = ptx.value(ptx.shared_address(narrow) + row * pitch + lane * _CHUNK)
         # A panel's row is 128 bytes, whose chunks of 16 it permutes.
         own = ((lane >> 3) * keys + row) * 128 + ((lane ^ row) & 7) * 16

@@ -48,11 +48,14 @@ def attend(
     target: Target,
 ) -> jax.Array:
     """Completes `out`, which has the results of the rows with one query."""
-    in_fp8, chunks = k.dtype != q.dtype, rows.chunks(len(q), BLOCK_Q, k.shape[1])
+    in_fp8 = k.dtype != q.dtype
+    chunks = rows.chunks(len(q), BLOCK_Q, k.shape[1])
     tiles = (choose_fp8_forward_tiles if in_fp8 else choose_forward_tiles)(q.shape[2])
     workers = min(target.sms, len(chunks.row) * q.shape[1])
-    plan, pieces = _Plan(workers, window, target), tiles.block_kv // PAGE_MULTIPLE
-    kind, landing = _Fp8Block if in_fp8 else _Block, {}
+    plan = _Plan(workers, window, target)
+    pieces = tiles.block_kv // PAGE_MULTIPLE
+    kind = _Fp8Block if in_fp8 else _Block
+    landing = {}
     if in_fp8:
         codes = plgpu.SMEM((2, tiles.block_kv, round_up(q.shape[2], PANEL)), k.dtype)
         landed = plgpu.Barrier(num_arrivals=pieces, num_barriers=2)
@@ -64,7 +67,8 @@ def attend(
     kernel = forward.launch(
         block, "paged_prefill", (q, k, v), (), workers, tiles, target, pieces, 1, **landing
     )
-    work_list, block_scoring = (chunks, rows.page_table), BlockScoring.of(scoring, len(q), target)
+    work_list = chunks, rows.page_table
+    block_scoring = BlockScoring.of(scoring, len(q), target)
     return kernel(out[None], q[None], k, v, work_list, block_scoring)[0][0]
 
 
@@ -79,7 +83,9 @@ class _Block(forward.Block):
     """Its `schedule` is a `_Plan`, and its `mask` is the chunks with the page table."""
 
     def each_turn(self, body: Callable[..., None]) -> tuple[Index, Index]:
-        (chunks, page_table), heads, workers = self.mask, self.q.shape[2], self.schedule.workers
+        chunks, page_table = self.mask
+        heads = self.q.shape[2]
+        workers = self.schedule.workers
         window = self.schedule.window
 
         def look_up(turn: Index) -> tuple[jax.Array, ...]:
@@ -102,7 +108,8 @@ class _Block(forward.Block):
     def store(
         self, sums: list[jax.Array], softmax: Softmax, work: forward.Work, consumer: jax.Array
     ) -> None:
-        panels, token = finished(sums, softmax), work.origin + work.row
+        panels = finished(sums, softmax)
+        token = work.origin + work.row
         valid = work.mask.q_len - work.row
 
         @pl.when(valid >= MMA_ROWS)
@@ -136,7 +143,8 @@ class _Fp8Block(_Block):
             def _() -> None:
                 start = work.visits.block(i)[0] * self.tiles.block_kv
                 places = blocks.places_of(work.locate, start, self.tiles.block_kv, self.pieces)
-                codes, landed = self.codes.at[side], self.codes_landed.at[side]
+                codes = self.codes.at[side]
+                landed = self.codes_landed.at[side]
                 fp8_blocks.fetch(sides[side][0], places, head, codes, landed)
 
         fetch(0, 0)

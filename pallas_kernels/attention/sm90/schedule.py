@@ -33,7 +33,8 @@ class Schedule:
     def of(
         cls, batch: int, heads: int, rows: int, bytes_per_head: float, sms: int, bias: Any
     ) -> "Schedule":
-        q_blocks, total = cdiv(rows, BLOCK_Q), batch * heads
+        q_blocks = cdiv(rows, BLOCK_Q)
+        total = batch * heads
         # A section that gave each worker only a block or two could not be dealt evenly.
         section = min(max(int(_L2_SHARE / bytes_per_head), cdiv(4 * sms, q_blocks)), total)
         shares_bias = bias is not None and len(bias) == 1
@@ -45,13 +46,15 @@ class Schedule:
 
     def block(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The sequence, the head and the block of queries of this worker's turn."""
-        index, total = dealt(turn, self.workers), self.batch * self.heads
+        index = dealt(turn, self.workers)
+        total = self.batch * self.heads
         section = div(index, self.section * self.q_blocks)
         first_head = section * self.section
         heads = jnp.minimum(self.section, total - first_head)
         index -= first_head * self.q_blocks
         downwards = mod(cdiv(total, self.section) - section, 2) == 1
-        rank, head = div(index, heads), first_head + mod(index, heads)
+        rank = div(index, heads)
+        head = first_head + mod(index, heads)
         block = jnp.where(downwards, self.q_blocks - 1 - rank, rank)
         if self.shares_bias:
             return mod(head, self.batch), div(head, self.batch), block

@@ -46,7 +46,8 @@ class Window:
         indices[self.axis] += row
         indices[-1] += column
         address, strides = ptx.address(memory, list(map(ptx.value, indices)))
-        rows_left, columns_left = end - indices[self.axis], -indices[-1] + self.ref.shape[-1]
+        rows_left = end - indices[self.axis]
+        columns_left = -indices[-1] + self.ref.shape[-1]
 
         def place(down: int, across: int) -> Place:
             offset = down * strides[self.axis] + across * strides[-1]
@@ -80,10 +81,12 @@ class Window:
         Each of a row's four threads reads one fragment's 16 bytes, and they swap only at the end.
         Wider values would hold too many registers meanwhile, so they are read at the end.
         """
-        deal, dtype = TALL.sums, self.ref.dtype
+        deal = TALL.sums
+        dtype = self.ref.dtype
         if target.interpret or dtype.itemsize != 2 or shape[1] % 32:
             return lambda: self.load(shape, deal, target)
-        corners, kind = deal.corners(shape), deal.of_type(shape, dtype)
+        corners = deal.corners(shape)
+        kind = deal.of_type(shape, dtype)
         fours = [[(r, c + i) for i in range(0, 32, 8)] for r, c in corners if c % 32 == 0]
 
         def array(registers: Iterable[Sequence[ptx.Value]]) -> ptx.Array:
@@ -94,7 +97,8 @@ class Window:
             arg_types=(ptx.READ_ONLY, ptx.scalar_types(self.scalars)), return_type=kind
         )
         def read(_: Any, memory: ptx.Value, scalars: list[ptx.Int]) -> ptx.Array:
-            place, zeros = self.places(memory, scalars, *_own_corner(deal, 8)), np.zeros(8, dtype)
+            place = self.places(memory, scalars, *_own_corner(deal, 8))
+            zeros = np.zeros(8, dtype)
             return array(ptx.words(ptx.read(*place(*four[0]), zeros, "nc", True)) for four in fours)
 
         @plgpu.inline_mgpu(arg_types=(deal.layout,), return_type=kind)
@@ -134,5 +138,6 @@ class Window:
 
 def _own_corner(deal: Deal, width: int) -> tuple[ptx.Int, ptx.Int]:
     """Of this thread's first access, if each is `width` values. Four threads share a row."""
-    (row, column), thread = deal.warp_corner(), ptx.thread()
+    row, column = deal.warp_corner()
+    thread = ptx.thread()
     return row + (thread >> 2 & 7), column + (thread & 3) * width

@@ -96,7 +96,8 @@ class Shared:
 
     def fetch(self, source: Window) -> None:
         """Starts filling the matrix. All of the thread block's threads take part."""
-        (_, rows, columns), copies = self.ref.shape, self.copies
+        _, rows, columns = self.ref.shape
+        copies = self.copies
         if copies.target.interpret:
 
             @pl.when(copies.warpgroups == 1 or lax.axis_index("warpgroup") == 0)
@@ -130,7 +131,9 @@ class Shared:
 
     def gather(self, source: Ref, rows: jax.Array, column: Index) -> None:
         """As `fetch`, for the rows of `source[0]` that `row_tile` holds. Others read as zeros."""
-        width, copies, tile = self.ref.shape[2], self.copies, self.row_tile
+        width = self.ref.shape[2]
+        copies = self.copies
+        tile = self.row_tile
         if copies.target.interpret:
             values = take(source[0], (rows[:, :1], column + jnp.arange(width)[None]))
             self.ref[self.slot, pl.ds(self.first_row, len(values))] = values
@@ -187,7 +190,8 @@ class Shared:
             while count := next((n for n in (4, 2, 1) if n <= len(corners) - len(registers)), 0):
                 # Each 8 threads name the rows of one fragment.
                 (down, across), *others = corners[len(registers) :][:count]
-                own_top, own_left = top, left
+                own_top = top
+                own_left = left
                 for i, (r, c) in enumerate(others, 1):
                     chosen = ptx.as_int((ptx.thread() >> 3 & 3) == i)
                     own_top += chosen * (r - down)
@@ -208,7 +212,8 @@ class Shared:
     ) -> Callable[[int, int], ptx.Value]:
         """In inline code: a function for chunks that lie whole fragments from (row, column)."""
         itemsize = self.ref.dtype.itemsize
-        rows, pitch = self.ref.shape[1], self.ref.shape[2] * itemsize
+        rows = self.ref.shape[1]
+        pitch = self.ref.shape[2] * itemsize
         line = min(pitch, 128)  # Chunks are permuted within this many bytes.
         base = ptx.shared_address(smem) + slot * (rows * pitch)
         permutation = ((row & 7) * line >> 7) * _CHUNK

@@ -31,7 +31,8 @@ def finish(
     whose `column_axis` is 0, cannot be rotated.
     """
     y, *ups = products
-    rows, columns = y.shape[1 - column_axis], y.shape[column_axis]
+    rows = y.shape[1 - column_axis]
+    columns = y.shape[column_axis]
 
     def by_column(vector: Ref, like: jax.Array) -> jax.Array:
         values = load_global(vector, layout.reduce(1 - column_axis)).astype(jnp.float32)

@@ -29,11 +29,14 @@ def pull_back(
     All arrays are `[batch, M, N]`. `kept` has the activation's input, and for a gate also what
     it multiplies, or with `divides` the result.
     """
-    (batch, m, n), dtype = cotangent.shape, cotangent.dtype
+    batch, m, n = cotangent.shape
+    dtype = cotangent.dtype
     inputs = [x.reshape(batch * m, n) for x in (cotangent, *kept)]
     tile = Registers(8 if n % 256 else 32, 1, widest_vector(n, dtype.itemsize), target)
-    (height, width), parts = tile.shape, 8 // len(inputs) if biased else 2
-    columns, loads = cdiv(n, width), cdiv(batch * m, parts * height)
+    height, width = tile.shape
+    parts = 8 // len(inputs) if biased else 2
+    columns = cdiv(n, width)
+    loads = cdiv(batch * m, parts * height)
     # A thread block loads several tiles at once. For the bias it goes on, so that its sums are few.
     turns = min(cdiv(loads * columns, 8 * target.sms), 64 // parts) if biased else 1
     rows = cdiv(loads, turns)

@@ -23,7 +23,8 @@ def aligned(problem: Problem, rows: int, columns: int, multiple: int = PANEL) ->
     also be a `multiple`. The matrices of real models need nothing, and are not copied. Nor are
     packed codes, and their scales only if N is no multiple of 8.
     """
-    k_last, k_first = (1, TMA_ALIGNMENT), (TMA_ALIGNMENT, multiple)
+    k_last = 1, TMA_ALIGNMENT
+    k_first = TMA_ALIGNMENT, multiple
 
     def pad(tree: Any, *multiples: int) -> Any:
         return jax.tree.map(lambda x: pad_to_multiple(x, *multiples), tree)
@@ -87,7 +88,8 @@ def panel_shape(size: int, k_last: bool, k: int = PANEL) -> tuple[int, int]:
 def panel_of(
     ref: Ref, batch: Index, start: Index, size: int, k_step: Index, k_last: bool, k: int = PANEL
 ) -> Ref:
-    across, along = span(start, size), span(k_step * k, k)
+    across = span(start, size)
+    along = span(k_step * k, k)
     return ref.at[batch, across, along] if k_last else ref.at[batch, along, across]
 
 

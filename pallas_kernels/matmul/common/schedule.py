@@ -35,7 +35,9 @@ class Schedule:
     def tile(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The batch, row tile and column tile of this worker's turn."""
         index = turn * self.workers + grid_index("worker")
-        batch, index = div(index, self.rows * self.columns), mod(index, self.rows * self.columns)
+        batch = div(index, self.rows * self.columns)
+        index = mod(index, self.rows * self.columns)
         top = div(index, self.band * self.columns) * self.band
-        index, height = index - top * self.columns, jnp.minimum(self.band, self.rows - top)
+        index = index - top * self.columns
+        height = jnp.minimum(self.band, self.rows - top)
         return batch, top + mod(index, height), div(index, height)

@@ -102,7 +102,8 @@ def through_activation(
             values[2] = recovered(activation, *values[1:])
         return pulled_back(activation, *values)
 
-    inputs, shape = _aligned((cotangent, *kept)), cotangent.shape
+    inputs = _aligned((cotangent, *kept))
+    shape = cotangent.shape
     return _launch("fp8_epilogue_gradient", compute, inputs, shape, len(kept), target)
 
 
@@ -143,7 +144,8 @@ def _launch(
         scales = jax.ShapeDtypeStruct((blocks[1 - axis], blocks[axis] * BLOCK), jnp.float32)
         return Scaled(codes, scales) if layouts[axis] else None
 
-    out_type, grid = [Cast(scaled(0), scaled(1))] * count, {"block": blocks[0] * blocks[1]}
+    out_type = [Cast(scaled(0), scaled(1))] * count
+    grid = {"block": blocks[0] * blocks[1]}
     return mosaic.launch(body, target, name=name, out_type=out_type, grid=grid)(list(inputs))
 
 
@@ -164,10 +166,12 @@ def _window(tile: Registers, place: Sequence[jax.Array], first: int = 0) -> _Win
 def _store(
     values: jax.Array, tile: Registers, place: Sequence[jax.Array], result: Cast, is_weight: bool
 ) -> None:
-    window, starts = _window(tile, place), tile.starts
+    window = _window(tile, place)
+    starts = tile.starts
     maxima = jnp.abs(values).max(axis=1).astype(jnp.float32)
     maximum = maxima.max()
-    of_rows, of_block = starts.per_row(maxima), starts.full(maximum)
+    of_rows = starts.per_row(maxima)
+    of_block = starts.full(maximum)
 
     def divided(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
         scale, inverse = scale_and_inverse(largest)

@@ -66,7 +66,8 @@ def sum_of_products(
     )
     tiles = _tiles(summed.like_one([first, *others]), target, may_split=False)
     left, right = (jnp.concatenate([x.scales for x in side]) for side in zip(*pairs, strict=True))
-    extra, out_type = _Scales(left, [_by_block(right, tiles)], others), operands.result_types(first)
+    extra = _Scales(left, [_by_block(right, tiles)], others)
+    out_type = operands.result_types(first)
     results = sm90.launch(_SummedBlock, "gemm_fp8_sum", first, out_type, tiles, target, extra)
     return operands.trimmed(first, results)[0]
 
@@ -97,10 +98,12 @@ class _Block(sm90.Block):
 
     def products(self, step: Index, consumer: Index, row: Index, column: Index) -> _Arrays:
         share = self.locate(div(step, self.k_steps))[0]
-        first_k, length = share * self.k_steps, cdiv(self.k_steps, self.runs)
+        first_k = share * self.k_steps
+        length = cdiv(self.k_steps, self.runs)
 
         def run(index: Index) -> _Arrays:
-            start, end = index * length, jnp.minimum((index + 1) * length, self.k_steps)
+            start = index * length
+            end = jnp.minimum((index + 1) * length, self.k_steps)
             return self.multiply_scaled(
                 step + start, end - start, first_k + start, consumer, row, column
             )
@@ -124,7 +127,8 @@ class _Block(sm90.Block):
         row: Index,
         column: Index,
     ) -> _Arrays:
-        scales, starts = self.extra, range(0, self.tiles.n, BLOCK)
+        scales = self.extra
+        starts = range(0, self.tiles.n, BLOCK)
 
         def load(k: Index) -> tuple[jax.Array, list[_Arrays]]:
             k = jnp.minimum(first_k + k, scales.rows.shape[0] - 1)

@@ -50,8 +50,11 @@ def _forward(
 
 @_jit
 def _backward(saved: Any, cotangents: _Arrays, *, eps: float, keeps: bool, target: Target) -> Any:
-    (problem, affine, rounded, kept), terms, d_outputs = saved, [], []
-    dtype, count = problem.a.dtype, len(problem.outputs)
+    problem, affine, rounded, kept = saved
+    terms = []
+    d_outputs = []
+    dtype = problem.a.dtype
+    count = len(problem.outputs)
     for plain, output, cotangent in zip(problem.outputs, rounded.outputs, cotangents, strict=False):
         whole = dataclasses.replace(output, weights=plain.weights)
         d_products, d_output = _through_epilogue(problem, whole, kept, cotangent, target)

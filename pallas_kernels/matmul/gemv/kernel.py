@@ -118,7 +118,8 @@ class Block:
         weights = self.output.weights
         row = Registers(lanes, 1, VECTOR, self.target, ordered=True)
         tile = dataclasses.replace(row, stack=pairs // row.shape[0], streams=True)
-        columns, count = self.columns(tile), values_per_load(weights[0])
+        columns = self.columns(tile)
+        count = values_per_load(weights[0])
         readers = [reader(weights[i], tile, columns[i]) for i in (0, -1)]
         # RMSNorm's factor can wait for the sums. LayerNorm's statistics must be known first.
         whole = Rows(dataclasses.replace(row, vectors=cdiv(k, lanes * VECTOR)), k, (0,), 0)
@@ -145,7 +146,8 @@ class Block:
                     if standardize:
                         xs[i] = standardize(xs[i]) * own[0] + own[1]
                     elif own:
-                        squares, xs[i] = row.dot(xs[i], xs[i], squares), xs[i] * own[0]
+                        squares = row.dot(xs[i], xs[i], squares)
+                        xs[i] = xs[i] * own[0]
                 totals = [readers[i].multiply(parts[i], xs, totals[i]) for i in (0, 1)]
                 mosaic.keep_order(self.target)
             return totals, squares
@@ -178,7 +180,9 @@ class Block:
 
     def extras(self) -> list[_Arrays]:
         """Starts reading the epilogue's biases, cos and sin, and residuals."""
-        tile, output, before = self.last_tile, self.output, div(self.column, 2)
+        tile = self.last_tile
+        output = self.output
+        before = div(self.column, 2)
         columns = self.columns(tile)
         return [
             [tile.load(output.bias, at) for at in columns if output.bias is not None],
@@ -188,9 +192,11 @@ class Block:
 
     def store(self, sums: _Arrays, extras: list[_Arrays], result: Ref) -> None:
         """The epilogue, as `Output` defines it."""
-        tile, columns = self.last_tile, self.columns(self.last_tile)
+        tile = self.last_tile
+        columns = self.columns(self.last_tile)
         biases, rope, residuals = jax.tree.map(lambda x: x.astype(jnp.float32), extras)
-        ys, ups = sums[: len(columns)], sums[len(columns) :]
+        ys = sums[: len(columns)]
+        ups = sums[len(columns) :]
         if biases:
             ys = list(map(jnp.add, ys, biases))
         if self.output.activation:
@@ -210,6 +216,7 @@ def _standardizer(
 ) -> Callable[[jax.Array], jax.Array]:
     """From the whole row, a function that centres and scales a `part` of it."""
     values = values.astype(jnp.float32)
-    mean, centered = rows.mean(values), rows.centered(values)
+    mean = rows.mean(values)
+    centered = rows.centered(values)
     inverse = lax.rsqrt(rows.mean(centered * centered) + eps)
     return lambda x: (x - part.per_row(mean)) * part.per_row(inverse)

@@ -40,7 +40,8 @@ def quantize(
             return Rows(tile, k, (0,), grid_index("block") * height, chunk * width)
 
         def load(rows: Rows) -> jax.Array:
-            y, gains = rows.load(x).astype(jnp.float32), list(map(rows.per_column, affine))
+            y = rows.load(x).astype(jnp.float32)
+            gains = list(map(rows.per_column, affine))
             if gains:
                 y = normalized(y, gains[0], rows, eps, center=len(gains) == 2)
             return sum(gains[1:], y)

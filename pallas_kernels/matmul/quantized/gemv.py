@@ -41,7 +41,8 @@ class Packed(Dense):
         return dataclasses.replace(self.tile, vector=16 // self.w._words.dtype.itemsize)
 
     def load(self, vectors: jax.Array) -> Any:
-        w, starts = self.w, dataclasses.replace(self.tile.starts, streams=False)
+        w = self.w
+        starts = dataclasses.replace(self.tile.starts, streams=False)
         loads = (w.group_size or 0) // values_per_load(w)  # In a group.
         groups = vectors >> (loads.bit_length() - 1) if loads else 0
         stack = (self.batch,) * (w.ndim - 2)
@@ -49,7 +50,8 @@ class Packed(Dense):
         return words, [starts.load(table, *stack, groups, self.columns) for table in tables(w)]
 
     def multiply(self, loaded: Any, xs: _Arrays, totals: jax.Array) -> jax.Array:
-        (words, values), row = loaded, dataclasses.replace(self.tile, stack=1)
+        words, values = loaded
+        row = dataclasses.replace(self.tile, stack=1)
         scales, *zero_points = (each.astype(jnp.float32) for each in values)
         x_total = row.thread_sums(functools.reduce(jnp.add, xs))
         offsets = jnp.concatenate([x_total] * self.tile.stack) * sum(
@@ -59,10 +61,13 @@ class Packed(Dense):
 
     def _dot(self, words: jax.Array, xs: _Arrays) -> jax.Array:
         """Dots each load's unsigned codes with the row, which has a tile for each plane of them."""
-        bits, tile, starts = self.w.bits, self.tile, self.tile.starts
+        bits = self.w.bits
+        tile = self.tile
+        starts = self.tile.starts
         if tile.target.interpret:  # The simulator has no subnormal numbers.
             codes = unpack(words, bits).astype(jnp.float32) + _OFFSETS[bits]
-            planes, sums = codes.reshape(-1, len(xs), VECTOR), starts.full(0)
+            planes = codes.reshape(-1, len(xs), VECTOR)
+            sums = starts.full(0)
             for plane, x in enumerate(xs):
                 sums = tile.dot(planes[:, plane].reshape(tile.shape), x, sums)
             return sums
@@ -103,7 +108,8 @@ def _subnormals(register: ptx.Value, bits: Bits) -> list[ptx.Value]:
 def _instructions(bits: Bits, plane: int, half: int) -> str:
     """PTX that makes the float `$0` from a code in one half of the register `$1`."""
     if isinstance(bits, str):  # The sign goes to the top, and the rest to the exponent's low end.
-        width, shift = width_of(bits), 8 - _EXPONENT_BITS[bits]
+        width = width_of(bits)
+        shift = 8 - _EXPONENT_BITS[bits]
         top = f"shl.b32 $0, $1, {32 - width - 16 * half - width * plane};"
         mask = 1 << 31 | 2 ** (width - 1) - 1 << 32 - width - shift
         return f"{top} shr.s32 $0, $0, {shift}; and.b32 $0, $0, {mask:#x};"

@@ -26,7 +26,8 @@ def dequantized(problem: Problem) -> Problem:
 @jax.jit
 def solve(problem: Problem) -> tuple[jax.Array, ...]:
     if problem.quantizes_a:
-        a, bits = problem.a, problem.outputs[0].weights[0].bits
+        a = problem.a
+        bits = problem.outputs[0].weights[0].bits
         # Without the barrier, XLA on a GPU skips a rounding to fp8 that is widened at once.
         codes = jax.lax.optimization_barrier(quantize(a, bits, None, axis=-1, dtype="float32"))
         rounded = dequantize(codes).astype(a.dtype)

@@ -26,7 +26,8 @@ from pallas_kernels.target import Target
 
 
 def kernel(problem: Problem) -> Kernel:
-    w, vjp = problem.outputs[0].weights[0], (functools.partial(gradient.forward, solve), _backward)
+    w = problem.outputs[0].weights[0]
+    vjp = functools.partial(gradient.forward, solve), _backward
     obstacle = dtype_obstacle(problem.out_dtype, jnp.float32)
     if reference.is_quantized(problem.a):
         obstacle = obstacle or sm90_8bit.obstacle(problem.a, w)
@@ -69,7 +70,9 @@ def _backward(
     """
     # Without the barrier XLA could dequantize every layer's weights before the first is needed.
     (problem, kept), cotangents = jax.lax.optimization_barrier((saved, cotangents))
-    dense, d_a, d_outputs = reference.dequantized(problem), None, []
+    dense = reference.dequantized(problem)
+    d_a = None
+    d_outputs = []
     for output, cotangent in zip(dense.outputs, cotangents, strict=True):
         d_products, d_output = gradient.through_epilogue(dense, output, kept, cotangent, target)
         d_outputs.append(dataclasses.replace(d_output, weights=(None,) * len(output.weights)))

@@ -37,7 +37,8 @@ class Block(sm80.Block):
 
     @staticmethod
     def weight_buffers(problem: Problem, tiles: Tiles) -> list[Any]:
-        w, n = problem.outputs[0].weights[0], tiles.block[1]
+        w = problem.outputs[0].weights[0]
+        n = tiles.block[1]
         words = plgpu.SMEM((tiles.stages, n, tiles.k // codes_per_word(w)), w._words.dtype)
         groups = max(tiles.k // (w.group_size or tiles.k), 1)
         return [words, *(plgpu.SMEM((tiles.stages, groups, n), w.dtype) for _ in tables(w))]
@@ -45,13 +46,16 @@ class Block(sm80.Block):
     def fetch_weight(
         self, w: Quantized, buffers: list[Shared], batch: Index, k: jax.Array, column: Index
     ) -> None:
-        stack, group = (batch,) * (w.ndim - 2), div(k, w.group_size) if w.group_size else 0
+        stack = (batch,) * (w.ndim - 2)
+        group = div(k, w.group_size) if w.group_size else 0
         buffers[0].fetch(Window(w._words, (*stack, column, div(k, codes_per_word(w)))))
         for table, buffer in zip(tables(w), buffers[1:], strict=True):
             buffer.fetch(Window(table, (*stack, group, column)))
 
     def weight_slices(self, buffers: list[Shared], across: Index) -> Iterator[jax.Array]:
-        w, n, deal = self.problem.outputs[0].weights[0], self.tiles.n, self.tiles.warps.right
+        w = self.problem.outputs[0].weights[0]
+        n = self.tiles.n
+        deal = self.tiles.warps.right
         packed = dataclasses.replace(deal, pack=4 // w._words.dtype.itemsize)
         words = buffers[0].load(packed, (n, self.tiles.k // codes_per_word(w)), across, 0)
 

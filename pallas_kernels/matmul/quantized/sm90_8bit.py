@@ -46,7 +46,8 @@ def obstacle(x: Quantized, w: Quantized) -> str | None:
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
-    x, w = problem.a, problem.outputs[0].weights[0]
+    x = problem.a
+    w = problem.outputs[0].weights[0]
     group = min((q.group_size for q in (x, w) if q.group_size), default=None)
     codes = dataclasses.replace(problem.with_weights(_codes), a=_codes(x), transpose_b=True)
     longest = group or (_FP8_RUN if w.bits == "fp8" else problem.k)
@@ -63,7 +64,8 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
     columns = [[by_part(w, w.scales, tiles.n) for w in each.weights] for each in problem.outputs]
     scales = by_part(x, x.scales[0].T, BLOCK_ROWS), columns
-    block, out_type = functools.partial(_Block, parts=parts), operands.result_types(codes)
+    block = functools.partial(_Block, parts=parts)
+    out_type = operands.result_types(codes)
     results = sm90.launch(block, "gemm_8bit", codes, out_type, tiles, target, scales)
     return operands.trimmed(problem, results)
 
@@ -99,7 +101,8 @@ class _Block(sm90.Block):
         return scales
 
     def products(self, step: Index, consumer: Index, row: Index, column: Index) -> list[jax.Array]:
-        shape, steps = (MMA_ROWS, self.tiles.n), self.k_steps // self.parts
+        shape = MMA_ROWS, self.tiles.n
+        steps = self.k_steps // self.parts
         dtype = jnp.int32 if self.problem.a.dtype == jnp.int8 else jnp.float32
         weights = range(self.problem.weights_per_output)
 

@@ -62,7 +62,8 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
         @pl.when(warpgroup < consumers)
         def _() -> None:
-            team, strip = div(warpgroup, team_size), mod(warpgroup, team_size)
+            team = div(warpgroup, team_size)
+            strip = mod(warpgroup, team_size)
             multiply = functools.partial(pipeline.multiply, 0, team, [strip])
             deliver(*pl.run_scoped(multiply, accumulator), warpgroup)
 

@@ -41,8 +41,10 @@ from pallas_kernels.target import Target
 
 def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
     """What a `Pipeline` is made from, if this many consumers read each step."""
-    w, count = problem.outputs[0].weights[0], problem.weights_per_output
-    slots, dtype = (tiles.stages, count), w._words.dtype
+    w = problem.outputs[0].weights[0]
+    count = problem.weights_per_output
+    slots = tiles.stages, count
+    dtype = w._words.dtype
     buffers = [plgpu.SMEM((*slots, groups_per_step(w), tiles.n), w.dtype)] * len(tables(w))
     return {
         "x": TileType((tiles.x_stages, tiles.x_panels, tiles.m, PANEL), problem.a.dtype),
@@ -80,7 +82,8 @@ class Strip:
 
     def panel(self, index: int, target: Target) -> jax.Array:
         """Dequantizes 64 values of K."""
-        w, count = self.w, PANEL // codes_per_word(self.w)
+        w = self.w
+        count = PANEL // codes_per_word(self.w)
 
         def by_group(values: list[jax.Array]) -> jax.Array:
             width = min(w.group_size or PANEL, PANEL)
@@ -88,10 +91,8 @@ class Strip:
             rows = [values[start // w.group_size if w.group_size else 0] for start in starts]
             return jnp.concatenate([spread(row, (MMA_ROWS, width), 0) for row in rows], axis=1)
 
-        words, layouts = (
-            self.words[:, index * count : (index + 1) * count],
-            (_packed_layout(w), WGMMA),
-        )
+        words = self.words[:, index * count : (index + 1) * count]
+        layouts = _packed_layout(w), WGMMA
         return dequantize(w, words, list(map(by_group, self.tables)), layouts, target)
 
 
@@ -148,7 +149,8 @@ class Pipeline:
         def from_output(index: int, column: jax.Array) -> None:
             @pl.loop(*steps or (0, self.steps))
             def _(i: jax.Array) -> None:
-                step, k_step = turn * self.steps + i, split * self.steps + i
+                step = turn * self.steps + i
+                k_step = split * self.steps + i
                 self._fetch_weights(step, self.problem.outputs[index].weights, column, k_step)
                 for part in range(parts := self.x_steps_per_step):
                     self._fetch_x(step * parts + part, row, k_step * parts + part)
@@ -158,8 +160,10 @@ class Pipeline:
     def _fetch_weights(
         self, step: Index, weights: Sequence[Quantized], column: Index, k_step: Index
     ) -> None:
-        slot, width = self.w_ring.claim(step), self.words.mma.shape[-1]
-        landed, groups = self.w_ring.full.at[slot], groups_per_step(self.scheme)
+        slot = self.w_ring.claim(step)
+        width = self.words.mma.shape[-1]
+        landed = self.w_ring.full.at[slot]
+        groups = groups_per_step(self.scheme)
         along = span(k_step * groups if self.scheme.group_size else 0, groups)
         across = span(column, self.tiles.n)
         for i, w in enumerate(weights):
@@ -169,7 +173,8 @@ class Pipeline:
                 plgpu.copy_gmem_to_smem(table.at[along, across], buffer.at[slot, i], landed)
 
     def _fetch_x(self, x_step: Index, row: Index, k_step: Index) -> None:
-        slot, panels = self.x_ring.claim(x_step), self.tiles.x_panels
+        slot = self.x_ring.claim(x_step)
+        panels = self.tiles.x_panels
         source = self.problem.a.at[0, span(row, self.tiles.m), span(k_step * panels, panels)]
         stage = self.x[slot].tma.transpose((1, 0, 2))
         plgpu.copy_gmem_to_smem(source, stage, self.x_ring.full.at[slot])
@@ -187,7 +192,8 @@ class Pipeline:
         after_step: Callable[[Index], None] = lambda step: None,
     ) -> list[jax.Array]:
         """Consumer: the sums `[64, m]` of its `own` strips of a tile, over its team's steps."""
-        parts, panels = self.x_steps_per_step, self.tiles.x_panels
+        parts = self.x_steps_per_step
+        panels = self.tiles.x_panels
 
         @pl.loop(0, self.steps // self.tiles.teams)
         def _(i: jax.Array) -> None:
@@ -211,10 +217,12 @@ class Pipeline:
         return [accumulator[...] for accumulator in accumulators]
 
     def _take_strips(self, step: Index, own: Sequence[Index]) -> list[Strip]:
-        slot, each = self.w_ring.wait(step), self.tiles.n // MMA_ROWS
+        slot = self.w_ring.wait(step)
+        each = self.tiles.n // MMA_ROWS
 
         def load(strip: Index) -> Strip:
-            place, columns = (slot, div(strip, each)), pl.ds(mod(strip, each) * MMA_ROWS, MMA_ROWS)
+            place = slot, div(strip, each)
+            columns = pl.ds(mod(strip, each) * MMA_ROWS, MMA_ROWS)
             tables = (buffer.at[*place, :, columns] for buffer in self.tables)
             return Strip.load(self.scheme, self.words.mma.at[*place, columns], *tables)
 

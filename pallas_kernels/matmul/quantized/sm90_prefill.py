@@ -58,12 +58,14 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 def _launch(
     problem: Problem, out_type: Sequence[Any], target: Target, tiles: Tiles
 ) -> tuple[jax.Array, ...]:
-    rows, columns = cdiv(problem.m, tiles.m), column_tiles(problem, tiles.n)
+    rows = cdiv(problem.m, tiles.m)
+    columns = column_tiles(problem, tiles.n)
     schedule = Schedule.of(tiles.splits, rows, columns, _BAND_ROWS // tiles.m, target.sms)
     staged = staging_tiles(problem, tiles.m)
 
     def body(refs: Problem, *results: Ref, staging: Tile, landed: Ref, **scratch: Any) -> None:
-        pipeline, warpgroup = Pipeline(refs, tiles, target, **scratch), lax.axis_index("warpgroup")
+        pipeline = Pipeline(refs, tiles, target, **scratch)
+        warpgroup = lax.axis_index("warpgroup")
 
         @pl.when(warpgroup == _CONSUMERS)
         def _() -> None:
@@ -118,8 +120,10 @@ class _Consumer:
     residual_landed: Ref
 
     def do(self, turn: jax.Array, share: Index, row_tile: Index, column_tile: jax.Array) -> None:
-        problem, tiles = self.pipeline.problem, self.pipeline.tiles
-        row, weights = row_tile * tiles.m, problem.weights_per_output
+        problem = self.pipeline.problem
+        tiles = self.pipeline.tiles
+        row = row_tile * tiles.m
+        weights = problem.weights_per_output
         if problem.has_residual:
             self.fetch_residual(row, column_tile * tiles.n)
         own = [weight * _CONSUMERS + self.index for weight in range(weights)]
@@ -145,7 +149,8 @@ class _Consumer:
     def store(
         self, products: list[jax.Array], share: Index, row: Index, index: int, column: Index
     ) -> None:
-        problem, sent = self.pipeline.problem, itertools.count()
+        problem = self.pipeline.problem
+        sent = itertools.count()
         kept = self.results[1:] if problem.keeps_products else ()
 
         def send(start: int, part: jax.Array, result: Ref, adds_residual: bool = False) -> None:
@@ -171,6 +176,7 @@ class _Consumer:
             plgpu.barrier_wait(self.residual_landed.at[self.index])
         for start in range(0, self.pipeline.tiles.m, MMA_ROWS):
             parts = [product[:, start : start + MMA_ROWS] for product in products]
-            own, keep_part = column + self.index * MMA_ROWS, functools.partial(keep, start)
+            own = column + self.index * MMA_ROWS
+            keep_part = functools.partial(keep, start)
             part = finish(parts, problem.outputs[index], row, own, WGMMA, keep_part, column_axis=0)
             send(start, part, self.results[index], problem.has_residual)

@@ -54,7 +54,8 @@ def suits_decode(problem: Problem) -> bool:
 
 def choose_decode_tiles(problem: Problem, sms: int) -> Tiles:
     """Aims at one thread block per SM, with enough consumers to unpack as fast as memory reads."""
-    w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
+    w = problem.outputs[0].weights[0]
+    m = round_up(problem.m, 8)
     n = max(64 if column_tiles(problem, 64) <= sms else 128, problem.head_dim)
     steps = cdiv(problem.k, step_size(w))
     room = {2: sms, 4: sms * 3 // 4}  # A full chip of clusters of four takes two waves.
@@ -62,7 +63,8 @@ def choose_decode_tiles(problem: Problem, sms: int) -> Tiles:
     splits = max((s for s in fitting if 2 * s <= steps and s * m <= 128), default=1)
     few_strips = strips(problem, n) <= (2 if width_of(w.bits) == 4 else 1)
     teams = 2 if few_strips and m <= 16 and steps >= 4 * splits else 1
-    tiles, blocks = _decode_tiles(problem, n, splits, teams), splits * column_tiles(problem, n)
+    tiles = _decode_tiles(problem, n, splits, teams)
+    blocks = splits * column_tiles(problem, n)
     is_uneven = blocks < 0.8 * round_up(blocks, sms)
     return next(_evener_tiles(problem, sms), tiles) if is_uneven else tiles
 
@@ -72,10 +74,12 @@ def _evener_tiles(problem: Problem, sms: int) -> Iterator[Tiles]:
 
     With 4 bits an SM unpacks no faster than its share of the memory reads, so none may idle.
     """
-    w, weights = problem.outputs[0].weights[0], problem.weights_per_output
+    w = problem.outputs[0].weights[0]
+    weights = problem.weights_per_output
     if (m := round_up(problem.m, 8)) > 16 or width_of(w.bits) != 4 or problem.head_dim > 64:
         return
-    steps, resident = cdiv(problem.k, step_size(w)), 3 if m * weights <= 16 else 2
+    steps = cdiv(problem.k, step_size(w))
+    resident = 3 if m * weights <= 16 else 2
     for splits in 8, 4, 2, 1:
         if sms < splits * column_tiles(problem, 64) <= resident * sms and 4 * splits <= steps:
             yield Tiles(m, 64, 2, 2, step_size(w) // PANEL, splits, alone=True)
@@ -96,7 +100,8 @@ def decode_candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
 
 
 def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
-    w, m = problem.outputs[0].weights[0], round_up(problem.m, 8)
+    w = problem.outputs[0].weights[0]
+    m = round_up(problem.m, 8)
     panels = step_size(w) // PANEL
     free = SMEM_BYTES - 2048 - _decode_epilogue_bytes(problem, m, n, splits * teams)
     # More than 96 KiB of weights in flight is slower, and so is a long queue of quick steps.
@@ -107,11 +112,13 @@ def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
 
 def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
     """First are the height and the splits whose waves of tiles end soonest."""
-    weights, n = problem.weights_per_output, PREFILL_COLUMNS
+    weights = problem.weights_per_output
+    n = PREFILL_COLUMNS
     step = step_size(problem.outputs[0].weights[0])
 
     def tiles(m: int, splits: int, stages: int) -> Tiles:
-        count, itemsize = staging_tiles(problem, m), jnp.dtype(problem.out_dtype).itemsize
+        count = staging_tiles(problem, m)
+        itemsize = jnp.dtype(problem.out_dtype).itemsize
         staging = 2 * 64 * 64 * (count * itemsize if splits == 1 else 2 * 4)  # Shares are float32.
         free = SMEM_BYTES - 2048 - staging - stages * _stage_bytes(problem, n)
         return Tiles(m, n, stages, min(free // (128 * m), 8), 1, splits)

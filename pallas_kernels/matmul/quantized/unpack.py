@@ -79,9 +79,11 @@ def _instructions(bits: Bits, dtype: Any, plane: int) -> str:
             mov.b32 v, {twice(-1)}; fma.rn.{pair} $0, t, v, u;"""
     # The sign moves to the top and the rest under the mantissa's top. Then the exponent bias is
     # corrected.
-    width, mantissa = width_of(bits), MANTISSA_BITS[str(bits)]
+    width = width_of(bits)
+    mantissa = MANTISSA_BITS[str(bits)]
     shift = jnp.finfo(dtype).nmant - mantissa
-    exponent, rest = jnp.finfo(dtype).maxexp - 2 ** (width - mantissa - 2), 2 ** (width - 1) - 1
+    exponent = jnp.finfo(dtype).maxexp - 2 ** (width - mantissa - 2)
+    rest = 2 ** (width - 1) - 1
     return f"""shl.b32 t, $1, {16 - width - width * plane}; shr.u32 u, t, {16 - width - shift};
         and.b32 u, u, {rest * 0x10001 << shift}; lop3.b32 t, t, 0x80008000, u, 0xEA;
         mov.b32 u, {twice(2.0**exponent)}; mov.b32 v, {twice(-0.0)}; fma.rn.{pair} $0, t, u, v;"""

@@ -52,8 +52,10 @@ def launch(
     schedule: Schedule | None = None,
 ) -> tuple[jax.Array, ...]:
     """Runs the main loop. A subclass of `Block` can read weights or store its own way."""
-    (height, width), batch = tiles.block, problem.batch * tiles.splits
-    rows, columns = cdiv(problem.m, height), column_tiles(problem, width)
+    height, width = tiles.block
+    batch = problem.batch * tiles.splits
+    rows = cdiv(problem.m, height)
+    columns = column_tiles(problem, width)
     order = schedule or Schedule.of(batch, rows, columns, BAND // height, batch * rows * columns)
 
     def body(refs: Problem, extra: Any, *results: Ref, barrier: Ref, **buffers: Any) -> None:
@@ -110,7 +112,9 @@ class Block:
 
     def run(self, index: int, column: Index) -> None:
         """Makes the tile of output `index` that starts at `column`."""
-        tiles, warps, target = self.tiles, self.tiles.warps, self.copies.target
+        tiles = self.tiles
+        warps = self.tiles.warps
+        target = self.copies.target
         across = lax.axis_index("warpgroup") * tiles.n if tiles.warpgroups > 1 else 0
         fetch = functools.partial(self.fetch, self.problem.outputs[index].weights, column)
 
@@ -124,13 +128,15 @@ class Block:
             # Each slice is multiplied only after the next is asked for, even across the barrier.
             sums, waiting = carry
             for i, factors in enumerate(self.slices(mod(step, tiles.stages), across)):
-                sums, waiting = multiply(sums, waiting), factors
+                sums = multiply(sums, waiting)
+                waiting = factors
                 if i == 0:
                     fetch(step + tiles.stages - 1)
             return sums, waiting
 
         lax.fori_loop(0, tiles.stages - 1, lambda step, _: fetch(step), None)
-        count, dtype = len(self.b), self.problem.a.dtype
+        count = len(self.b)
+        dtype = self.problem.a.dtype
         left = filled((tiles.m, DEPTH), 0, warps.left.layout, dtype)
         right = filled((tiles.n, DEPTH), 0, warps.right.layout, dtype)
         start = [warps.zeros(tiles.m, tiles.n)] * count, [left, *[right] * count]
@@ -141,7 +147,8 @@ class Block:
     def fetch(self, weights: Sequence[Any], column: Index, step: jax.Array) -> None:
         """Starts copying a step's operands. Past the end of K, they are zeros."""
         batch, first = (self.batch, 0) if self.tiles.splits == 1 else (0, self.batch * self.steps)
-        slot, k = mod(step, self.tiles.stages), (first + step) * self.tiles.k
+        slot = mod(step, self.tiles.stages)
+        k = (first + step) * self.tiles.k
         start = (k, self.row) if self.problem.transpose_a else (self.row, k)
         self.a[slot].fetch(Window(self.problem.a, (batch, *start)))
         for w, buffers in zip(weights, self.b, strict=True):
@@ -156,19 +163,22 @@ class Block:
 
     def slices(self, slot: Index, across: Index) -> Iterator[_Arrays]:
         """Reads a slot's A and each weight into registers, 16 values of K at a time."""
-        a, tiles = self.a[slot].T if self.problem.transpose_a else self.a[slot], self.tiles
+        a = self.a[slot].T if self.problem.transpose_a else self.a[slot]
+        tiles = self.tiles
         weights = [self.weight_slices([each[slot] for each in b], across) for b in self.b]
         for k in range(0, tiles.k, DEPTH):
             yield [a.load(tiles.warps.left, (tiles.m, DEPTH), 0, k), *map(next, weights)]
 
     def weight_slices(self, buffers: list[Shared], across: Index) -> Iterator[jax.Array]:
-        b, tiles = buffers[0] if self.problem.transpose_b else buffers[0].T, self.tiles
+        b = buffers[0] if self.problem.transpose_b else buffers[0].T
+        tiles = self.tiles
         for k in range(0, tiles.k, DEPTH):
             yield b.load(tiles.warps.right, (tiles.n, DEPTH), across, k)
 
     def store(self, products: _Arrays, index: int, row: Index, column: Index) -> None:
         """The epilogue, for one round of the warps at a time, which bounds its registers."""
-        output, deal = self.problem.outputs[index], self.tiles.warps.sums
+        output = self.problem.outputs[index]
+        deal = self.tiles.warps.sums
         kept = self.results[1:] if self.problem.keeps_products else ()
         for top in range(0, self.tiles.m, height := deal.tile[0]):
             start = self.batch, row + top, column

@@ -69,7 +69,8 @@ def _ranked(problem: Problem, target: Target, least_n: int) -> list[Tiles]:
     weights = problem.weights_per_output
 
     def time(tiles: Tiles) -> float:
-        (height, width), batch = tiles.block, problem.batch * tiles.splits
+        height, width = tiles.block
+        batch = problem.batch * tiles.splits
         waves = cdiv(batch * cdiv(problem.m, height) * column_tiles(problem, width), target.sms)
         steps = cdiv(problem.k, tiles.k * tiles.splits) + _STORE_STEPS
         steps += _SUM_STEPS if tiles.splits > 1 else 0
@@ -90,7 +91,8 @@ def _ranked(problem: Problem, target: Target, least_n: int) -> list[Tiles]:
 def _for_few_rows(problem: Problem, target: Target) -> Tiles:
     """Narrow tiles give every SM a thread block or two, each of which walks all of K."""
     many = problem.batch * column_tiles(problem, 64) >= target.sms
-    m, n = round_up(problem.m, 16), max(64 if many else 32, problem.head_dim)
+    m = round_up(problem.m, 16)
+    n = max(64 if many else 32, problem.head_dim)
     k = ({4: 256, 8: 128, 16: 128} if m <= 32 else {4: 128, 8: 128, 16: 64})[_bits(problem)]
     return _with_stages(problem, Tiles(m, n, k=k, warps=WIDE), min(target.smem, 96 * 1024), most=4)
 

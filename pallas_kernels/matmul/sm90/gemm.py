@@ -58,7 +58,9 @@ def launch(
 ) -> tuple[jax.Array, ...]:
     """Runs the main loop. A subclass of `Block` can fetch or store its own way, with `extra`."""
     schedule = schedule or _schedule(problem, tiles, target.sms)
-    stages, weights, dtype = tiles.stages, problem.weights_per_output, problem.a.dtype
+    stages = tiles.stages
+    weights = problem.weights_per_output
+    dtype = problem.a.dtype
     a_shape = operands.panel_shape(MMA_ROWS, not problem.transpose_a, tiles.k)
     b_shape = operands.panel_shape(tiles.n, problem.transpose_b, tiles.k)
     out_shape = (MMA_ROWS, mosaic.panel_width(problem.out_dtype))
@@ -102,7 +104,8 @@ def _part_width(problem: Problem) -> int:
 def _schedule(problem: Problem, tiles: Tiles, sms: int) -> Schedule:
     rows = cdiv(problem.m - tiles.tail * BLOCK_ROWS, BLOCK_ROWS * tiles.cluster)
     columns = column_tiles(problem, tiles.n)
-    band, workers = tiles.band // tiles.cluster, sms // tiles.cluster
+    band = tiles.band // tiles.cluster
+    workers = sms // tiles.cluster
     return Schedule.of(problem.batch * tiles.splits, rows, columns, band, workers)
 
 
@@ -150,13 +153,16 @@ class Block:
         self, first_step: Index, batch: Index, first_k: Index, row: Index, index: int, column: Index
     ) -> None:
         """Copies the operands of output `index`'s tile at (row, column), one step to a slot."""
-        problem, panel_of = self.problem, functools.partial(operands.panel_of, k=self.tiles.k)
+        problem = self.problem
+        panel_of = functools.partial(operands.panel_of, k=self.tiles.k)
 
         @pl.loop(0, self.k_steps)
         def _(step: jax.Array) -> None:
-            slot, k = self.ring.claim(first_step + step), first_k + step
+            slot = self.ring.claim(first_step + step)
+            k = first_k + step
             for i in range(CONSUMERS):
-                start, k_last = row + i * MMA_ROWS, not problem.transpose_a
+                start = row + i * MMA_ROWS
+                k_last = not problem.transpose_a
                 a = panel_of(problem.a, batch, start, MMA_ROWS, k, k_last)
                 plgpu.copy_gmem_to_smem(a, self.a[slot, i].tma, self.ring.full.at[slot])
             for i, w in enumerate(problem.outputs[index].weights):
@@ -170,7 +176,8 @@ class Block:
         plgpu.copy_gmem_to_smem(source, destination, landed, collective_axes=multicast)
 
     def consume(self, consumer: jax.Array) -> None:
-        problem, tiles = self.problem, self.tiles
+        problem = self.problem
+        tiles = self.tiles
         plgpu.set_max_registers(232, action="increase")
 
         @pl.loop(0, self.schedule.turns())
@@ -221,7 +228,8 @@ class Block:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last tile has left them.
         width = self.staging.mma.shape[-1]
         for panel in range(residual_panels(self.problem, self.tiles.n)):
-            where, staging = (batch, row, column + panel * width), self.staging[consumer, panel]
+            where = batch, row, column + panel * width
+            staging = self.staging[consumer, panel]
             landed = self.residual_landed.at[consumer]
             self.load_panel(self.problem.outputs[0].residual, where, staging, landed)
 
@@ -241,7 +249,8 @@ class Block:
         column: Index,
     ) -> None:
         """The epilogue: finishes the tile part by part, and sends it out panel by panel."""
-        problem, part_width = self.problem, _part_width(self.problem)
+        problem = self.problem
+        part_width = _part_width(self.problem)
         send = self.sender(consumer, batch, row)
         kept = self.results[1:] if problem.keeps_products else ()
 
@@ -253,7 +262,8 @@ class Block:
             plgpu.barrier_wait(self.residual_landed.at[consumer])
         for start in range(0, self.tiles.n, part_width):
             parts = [product[:, start : start + part_width] for product in products]
-            output, keep_part = problem.outputs[index], functools.partial(keep, start)
+            output = problem.outputs[index]
+            keep_part = functools.partial(keep, start)
             if problem.has_residual and output.residual_first:
                 parts[0] += plgpu.load(self.staging[consumer, start // PANEL].mma, layout=WGMMA)
             part = self.finish(parts, output, row, column + start, WGMMA, keep_part)

@@ -29,7 +29,8 @@ def suits(problem: Problem, tiles: Tiles) -> bool:
 class Block(sm90.Block):
     def consume(self, consumer: jax.Array) -> None:
         plgpu.set_max_registers(232, action="increase")
-        [result], turns = self.results, self.schedule.turns()
+        [result] = self.results
+        turns = self.schedule.turns()
 
         def send(turn: jax.Array, index: int, panel: jax.Array) -> None:
             batch, row, column_tile = self.locate(turn)

@@ -36,7 +36,8 @@ def solve(
     problem: Problem, target: Target, tiles: SplitKTiles | None = None
 ) -> tuple[jax.Array, ...]:
     tiles = tiles or tiles_for("gemm_split_k", split_k_candidates, target, problem)
-    weights, dtype = problem.weights_per_output, problem.a.dtype
+    weights = problem.weights_per_output
+    dtype = problem.a.dtype
     panel = mosaic.panel_width(dtype)
     w_shape = operands.panel_shape(tiles.n, problem.transpose_b, panel)
 
@@ -58,7 +59,8 @@ def solve(
         "w": TileType((tiles.stages, tiles.panels, weights, *w_shape), dtype),
         "full": plgpu.Barrier(num_arrivals=tiles.panels * (1 + weights), num_barriers=tiles.stages),
     }
-    padded, sizes = operands.aligned(problem, tiles.m, tiles.n), (tiles.m, tiles.n, tiles.splits, 1)
+    padded = operands.aligned(problem, tiles.m, tiles.n)
+    sizes = tiles.m, tiles.n, tiles.splits, 1
     return operands.trimmed(problem, launch(main_loop, "gemm_split_k", padded, sizes, target, ring))
 
 
@@ -79,7 +81,8 @@ def launch(
     which together hold `[shares * weights * n, m]` sums.
     """
     m, n, splits, shares = sizes
-    weights, clusters = problem.weights_per_output, column_tiles(problem, n)
+    weights = problem.weights_per_output
+    clusters = column_tiles(problem, n)
     mailbox = mosaic.Mailbox((shares * weights * n, m), splits, clusters, target, writers)
     width = mosaic.panel_width(problem.out_dtype)
     panels = n // width

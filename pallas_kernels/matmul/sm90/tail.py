@@ -17,7 +17,8 @@ from pallas_kernels.target import Target
 
 def completed(result: jax.Array, problem: Problem, tiles: Tiles, target: Target) -> jax.Array:
     """Fills in the rows that a launch with these `tiles` has left out."""
-    top, [output] = (cdiv(problem.m, BLOCK_ROWS) - tiles.tail) * BLOCK_ROWS, problem.outputs
+    top = (cdiv(problem.m, BLOCK_ROWS) - tiles.tail) * BLOCK_ROWS
+    [output] = problem.outputs
     a, residual = jax.tree.map(lambda x: x[:, top:], (problem.a, output.residual))
     outputs = (dataclasses.replace(output, residual=residual),)
     tail = dataclasses.replace(problem, a=a, outputs=outputs)

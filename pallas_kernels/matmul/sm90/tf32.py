@@ -29,8 +29,10 @@ def prepared(problem: Problem, target: Target) -> Problem:
         x = x.mT if transpose else x
         return x if target.interpret else lax.reduce_precision(x, 8, 10)
 
-    turn_a, turn_b = problem.transpose_a, not problem.transpose_b
-    neither, a_is_smaller = not (turn_a or turn_b), problem.m <= sum(problem.widths)
+    turn_a = problem.transpose_a
+    turn_b = not problem.transpose_b
+    neither = not (turn_a or turn_b)
+    a_is_smaller = problem.m <= sum(problem.widths)
     a = rounded(problem.a, turn_a) if turn_a or (neither and a_is_smaller) else problem.a
     if turn_b or (neither and not a_is_smaller):
         problem = problem.with_weights(lambda w: rounded(w, turn_b))

@@ -26,15 +26,15 @@ from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
 from train.trainer.task import IGNORED, shuffled
 
-_SUFFIXES = ".json", ".jsonl", ".ndjson"  # Of the files in a folder.
+_SUFFIXES = ".json", ".jsonl", ".ndjson"  # A folder's files need one of these.
 _SHOWN = 500  # Characters of each part of the example.
 
 
 @dataclasses.dataclass(frozen=True)
 class Chats:
     marked: np.ndarray  # The sequences end to end: twice each id, plus 1 if it is trained.
-    starts: np.ndarray  # Of the sequences, and then the end.
-    training: np.ndarray  # Which sequences.
+    starts: np.ndarray  # Where each sequence starts, and then where the last ends.
+    training: np.ndarray  # The indices of its sequences.
     validation: np.ndarray
     tokenizer: Tokenizer
     summary: str
@@ -51,7 +51,8 @@ class Chats:
         arguments = parsed_flag("data.template_arguments", data.template_arguments)
         reader = _Reader(Renderer(tokenizer, arguments, context + 1))
         marked = tokenize.stored(reader.marked(files), 2 * tokenizer.size, folder.path)
-        tokenizer, counts = reader.tokenizer(), reader.counts
+        tokenizer = reader.tokenizer()
+        counts = reader.counts
         if not reader.owners:
             raise ValueError(
                 f"all {counts['read']} conversations are cut before their first trained token: "
@@ -71,11 +72,9 @@ class Chats:
         )
         if not held:
             note("No conversation is held out, so validation reads those of training")
-        training, validation = (
-            np.flatnonzero(~is_held),
-            np.flatnonzero(is_held if held else ~is_held),
-        )
-        # Not of the tokens, since some templates print today's date.
+        training = np.flatnonzero(~is_held)
+        validation = np.flatnonzero(is_held if held else ~is_held)
+        # The checksum leaves out the tokens, since some templates print today's date.
         facts = tokenizer.template, tokenizer.size, data.validation, data.template_arguments
         checksum = zlib.crc32(ascii(facts).encode(), reader.checksum)
         starts = np.cumsum([0, *reader.lengths])
@@ -88,7 +87,7 @@ class Chats:
         return f"conversations of checksum {self.checksum:08x}"
 
     def example(self) -> str:
-        """The first training sequence, with its trained parts in ⟦ ⟧."""
+        """Returns the first training sequence, with its trained parts in ⟦ ⟧."""
         parts = []
         pairs = zip(*self.sequence(self.training[0]), strict=True)
         for is_trained, run in itertools.groupby(pairs, lambda pair: pair[1]):
@@ -99,13 +98,17 @@ class Chats:
         return "".join(parts)
 
     def sequence(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its ids, and whether each is trained."""
+        """Returns a sequence's ids, and whether each is trained."""
         marked = self.marked[self.starts[index] : self.starts[index + 1]].astype(np.int32)
         return marked >> 1, marked % 2 == 1
 
     def batches(self, run: Run, context: int) -> Batches:
-        """Each epoch shows every row once, in an order that depends only on it and the seed."""
-        size, lengths = run.batch_size, np.diff(self.starts) - 1  # The last token is no input.
+        """Returns batches.
+
+        An epoch shows each row once, in an order fixed by its number and the seed.
+        """
+        size = run.batch_size
+        lengths = np.diff(self.starts) - 1  # The last token is no input.
         training, validation = (
             [part[row] for row in pack(lengths[part], context)]
             for part in (self.training, self.validation)
@@ -126,13 +129,14 @@ class Chats:
         )
 
     def _packed(self, rows: list[np.ndarray], size: int, context: int) -> Batch:
-        """Padding has the segment id 0, and no labels."""
+        """Packs rows of sequences into a batch. Padding has the segment id 0, and no labels."""
         batch = Batch(*(np.full((size, context), fill, np.int32) for fill in (0, IGNORED, 0)))
         for i, row in enumerate(rows):
             end = 0
             for segment, (ids, trained) in enumerate(map(self.sequence, row), 1):
                 place = i, slice(end, end := end + len(ids) - 1)
-                batch.tokens[place], batch.segment_ids[place] = ids[:-1], segment
+                batch.tokens[place] = ids[:-1]
+                batch.segment_ids[place] = segment
                 batch.labels[place] = np.where(trained, ids, IGNORED)[1:]
         return batch
 
@@ -148,10 +152,13 @@ class _Reader:
     """Goes through the files once, and keeps count."""
 
     def __init__(self, renderer: Renderer) -> None:
-        self._renderer, self._has_template = renderer, renderer.tokenizer.template is not None
-        self.counts, self.checksum = collections.Counter[str](), 0
-        self.lengths: list[int] = []  # Of each sequence.
-        self.owners: list[int] = []  # The number of its conversation, among those that are kept.
+        self._renderer = renderer
+        self._has_template = renderer.tokenizer.template is not None
+        self.counts = collections.Counter[str]()
+        self.checksum = 0
+        self.lengths: list[int] = []  # One for each sequence.
+        # Each sequence's conversation, numbered among those that are kept.
+        self.owners: list[int] = []
 
     def marked(self, files: list[Path]) -> Iterator[list[int]]:
         values = itertools.chain.from_iterable(map(records.read, files))
@@ -172,8 +179,9 @@ class _Reader:
                 yield [2 * token + mark for token, mark in zip(ids, trained, strict=True)]
 
     def tokenizer(self) -> Tokenizer:
-        """As the trained model needs it."""
-        tokenizer, ends = self._renderer.tokenizer, self._renderer.turn_ends
+        """Returns the tokenizer that the trained model needs, with any new EOS."""
+        tokenizer = self._renderer.tokenizer
+        ends = self._renderer.turn_ends
         for token in sorted(ends):
             note(f"{tokenizer.special_tokens[token]} ends the answers, so it becomes an EOS token")
         return dataclasses.replace(tokenizer, eos_ids=tokenizer.eos_ids | ends)

@@ -10,11 +10,12 @@ def pack(lengths: Sequence[int] | np.ndarray, capacity: int) -> list[list[int]]:
     """Returns each row's sequences. From the longest down, each joins the fullest row it fits."""
     rows: list[list[int]] = []
     with_room: dict[int, list[list[int]]] = {}  # Rows, by how many tokens they have room for.
-    rooms: list[int] = []  # Its keys, in order.
+    rooms: list[int] = []  # The keys of `with_room`, in order.
     for index in np.argsort(np.negative(lengths), stable=True).tolist():
         length = int(lengths[index])
         if (place := bisect.bisect_left(rooms, length)) == len(rooms):
-            room, row = capacity, list[int]()
+            room = capacity
+            row: list[int] = []
             rows.append(row)
         else:
             row = with_room[room := rooms[place]].pop()

@@ -23,7 +23,7 @@ _ROLES = {
 @dataclasses.dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
-    trained: list[int]  # Which of them.
+    trained: list[int]  # The indices of the trained messages.
     tools: Any
     template_arguments: Mapping[str, Any]
 
@@ -37,7 +37,7 @@ class Plain:
 
 
 def read(path: Path) -> Iterator[tuple[str, Any]]:
-    """The JSON values on a file's lines, or in its one array, each with its place."""
+    """Yields the JSON values on a file's lines, or in its one array, each with its place."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             is_array = file.read(2**12).lstrip().startswith("[")
@@ -63,17 +63,19 @@ def _array(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 
 
 def parse(value: Any, has_template: bool) -> Chat | Plain:
-    """Without a template, a prompt and a completion are joined as they are."""
+    """Reads one record. Without a template, a prompt and a completion are joined as they are."""
     match record := _keyed(value):
         case {"messages": turns} | {"conversations": turns}:
-            messages, first = _messages(turns), 1  # An opening greeting answers nothing.
+            messages = _messages(turns)
+            first = 1  # An opening greeting answers nothing.
             if record.get("system") and messages[0]["role"] != "system":
                 messages = _messages(record["system"], "system") + messages
         case {"prompt": str(prompt), "completion": str(completion)} if not has_template:
             return Plain(prompt, completion)
         case {"prompt": prompt, "completion": completion}:
             messages = _messages(prompt, "user")
-            first, messages = len(messages), messages + _messages(completion, "assistant")
+            first = len(messages)
+            messages = messages + _messages(completion, "assistant")
         case {"text": str(text)}:
             return Plain("", text)
         case _:
@@ -88,7 +90,7 @@ def parse(value: Any, has_template: bool) -> Chat | Plain:
 
 
 def _keyed(value: Any) -> dict[str, Any]:
-    """Exports from tables give each record every key, with null where it has none."""
+    """Lowers the keys' case and drops nulls, which exports from tables write for absent keys."""
     if not isinstance(value, dict):
         return {}
     return {key.lower(): each for key, each in value.items() if each is not None}
@@ -102,7 +104,8 @@ def _messages(turns: Any, role_of_text: str = "") -> list[dict[str, Any]]:
 
 def _message(turn: Any) -> dict[str, Any]:
     message = _keyed(turn)
-    role, content = message.pop("from", message.get("role")), message.pop("value", None)
+    role = message.pop("from", message.get("role"))
+    content = message.pop("value", None)
     if (name := str(role).lower()) not in _ROLES:
         raise ValueError(f"a message's role must be system, user, assistant or tool, not {role!r}")
     if name == "function_call":
@@ -119,7 +122,7 @@ def _inner_json(name: str, text: Any) -> Any:
 
 
 def _is_trained(message: Mapping[str, Any]) -> bool:
-    """OpenAI's files leave an answer out with a weight of 0."""
+    """Returns whether a message is an answer to train. OpenAI's files skip one by a weight of 0."""
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f"a message's weight must be 0 or 1, not {message['weight']!r}")
     return message["role"] == "assistant" and message.get("weight", 1) == 1

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from infer.text.tokenizer import Tokenizer
 from train.language.chats.records import Chat, Plain
 
-# For a model that has none. It is saved with the model.
+# A model with no template gets this one, which is saved with it.
 PLAIN_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
     "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
@@ -22,7 +22,7 @@ _NO_LIMIT = 2**26
 _ANCHOR = "\0"  # No token joins it to what follows.
 
 
-class Sequence(NamedTuple):
+class Example(NamedTuple):
     ids: list[int]
     trained: list[bool]
 
@@ -32,14 +32,15 @@ class Renderer:
     tokenizer: Tokenizer
     template_arguments: Mapping[str, Any]
     longest: int  # Tokens in a sequence, the last of which is only a label.
-    turn_ends: set[int] = dataclasses.field(default_factory=set)  # That are not yet EOS.
+    # Tokens that end a turn, and are not yet EOS.
+    turn_ends: set[int] = dataclasses.field(default_factory=set)
 
-    def sequences(self, record: Chat | Plain) -> tuple[list[Sequence], bool]:
-        """Each has a trained token. Also returns whether any such token was cut off."""
+    def sequences(self, record: Chat | Plain) -> tuple[list[Example], bool]:
+        """Returns the sequences that have a trained token, and whether any such was cut off."""
         if isinstance(record, Plain) and not record.prompt:
             return list(self._pieces(record.completion)), False
         turns = self._turns(record) if isinstance(record, Chat) else [self._completed(record)]
-        found: list[Sequence] = []
+        found: list[Example] = []
         is_cut = False
         for prompt, answer in turns:
             is_cut |= len(prompt) + len(answer) > self.longest
@@ -48,15 +49,18 @@ class Renderer:
             continues = found and _starts_with(prompt, found[-1].ids)
             marks = found.pop().trained if continues else []
             marks += [False] * (len(prompt) - len(marks)) + [True] * len(answer)
-            found.append(Sequence(prompt + answer, marks))
+            found.append(Example(prompt + answer, marks))
         return found, is_cut
 
-    def _pieces(self, text: str) -> Iterator[Sequence]:
-        """A long text loses nothing: it goes on in further sequences."""
+    def _pieces(self, text: str) -> Iterator[Example]:
+        """Yields a text as sequences.
+
+        A long one loses nothing, since it goes on in further ones.
+        """
         ids = self.tokenizer.opening + self._encoded(self.tokenizer.escaped(text)) + self._eos
         for start in range(0, len(ids) - 1, self.longest - 1):
             piece = ids[start : start + self.longest]
-            yield Sequence(piece, [False] + [True] * (len(piece) - 1))
+            yield Example(piece, [False] + [True] * (len(piece) - 1))
 
     def _completed(self, record: Plain) -> tuple[list[int], list[int]]:
         prompt, answer = map(self.tokenizer.escaped, (record.prompt, record.completion))
@@ -64,7 +68,7 @@ class Renderer:
         return self.tokenizer.opening + prompt_ids, answer_ids + self._eos
 
     def _turns(self, chat: Chat) -> Iterator[tuple[list[int], list[int]]]:
-        """The prompt of each trained answer, and that answer up to its end of turn."""
+        """Yields the prompt of each trained answer, and that answer up to its end of turn."""
 
         def rendered(count: int, prompts: bool) -> str:
             arguments = {**self.template_arguments, **chat.template_arguments}
@@ -81,7 +85,11 @@ class Renderer:
             yield prompt_ids, self._ended(answer_ids)
 
     def _after(self, prompt: str, whole: str, index: int) -> str:
-        """What the answer adds. Mistral's template moves the system's text to the last message."""
+        """Returns the text that an answer adds to its prompt.
+
+        The prompt may not start the whole: Mistral's template moves the system's text to the last
+        message.
+        """
         if whole.startswith(prompt):
             return whole[len(prompt) :]
         last_special = max(map(prompt.rfind, self.tokenizer.special_tokens.values()), default=-1)
@@ -94,7 +102,10 @@ class Renderer:
         return parts[-1]
 
     def _split(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
-        """Inference tokenizes a prompt alone, so no token may span both."""
+        """Returns the ids of both.
+
+        Inference tokenizes a prompt alone, so no token may span the two.
+        """
         prompt_ids, whole = self.tokenizer.encode_rendered([prompt, prompt + answer])
         if _starts_with(whole, prompt_ids):
             return prompt_ids, whole[len(prompt_ids) :]
@@ -102,7 +113,7 @@ class Renderer:
         return prompt_ids, self._encoded(_ANCHOR + answer)[len(self._encoded(_ANCHOR)) :]
 
     def _ended(self, answer: list[int]) -> list[int]:
-        """Up to the token that stops generation. A base model may not yet know its template's."""
+        """Ends an answer at the token that stops generation, which a base model may not know."""
         tokenizer = self.tokenizer
         if stops := [i for i, token in enumerate(answer) if token in tokenizer.eos_ids]:
             return answer[: stops[0] + 1]

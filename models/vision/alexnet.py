@@ -33,16 +33,16 @@ ALEXNETS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class StackConfig:
+class AlexNetConfig:
     size: int
     channels: int
     classes: int
     stages: tuple[_Stage, ...]
-    layers: int  # Hidden linear ones.
+    layers: int  # The number of hidden linear layers.
     width: int
 
     @classmethod
-    def parse(cls, settings: Settings, classes: int) -> "StackConfig":
+    def parse(cls, settings: Settings, classes: int) -> "AlexNetConfig":
         convolves = settings.get("model_type", str).lower() == "alexnet"
         config = cls(
             settings.positive("image_size", int),
@@ -65,9 +65,10 @@ class StackConfig:
         return side
 
 
-class Stack(Classifier):
-    def __init__(self, config: StackConfig, init: Init) -> None:
-        self.config, self.channels = config, config.channels
+class AlexNet(Classifier):
+    def __init__(self, config: AlexNetConfig, init: Init) -> None:
+        self.config = config
+        self.channels = config.channels
         depths = config.channels, *(stage.outputs for stage in config.stages)
         self.convs = nnx.List(
             Conv(inputs, stage.outputs, stage.window, init, stage.stride, stage.padding)
