@@ -38,7 +38,7 @@ def _look_up_jvp(
     operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     ids, table = operands
-    places = operands[0]
+    places = ids
     tangent = tangents[1]
     if 0 < 2 * ids.size < len(table):  # A gradient then sums in a row for each id that occurs.
         flat = ids.ravel()

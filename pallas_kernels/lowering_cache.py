@@ -69,7 +69,7 @@ def _key(jaxpr: Any) -> str:
 
 
 def _constants(value: Any, seen: set[int]) -> Iterator[Any]:
-    """The arrays in a jaxpr, at any depth. Its text shows only their shapes."""
+    """Yields the arrays in a jaxpr, at any depth. Its text shows only their shapes."""
     if isinstance(value, tuple | list):
         for each in value:
             yield from _constants(each, seen)

@@ -30,7 +30,7 @@ MODELS = {
 
 
 class Rounding(NamedTuple):
-    """Arguments of `quantize`."""
+    """The arguments of `quantize` that a named scheme stands for."""
 
     bits: Any
     group_size: int | None

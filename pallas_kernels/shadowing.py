@@ -17,7 +17,7 @@ def raise_if_hidden(package: str) -> None:
 
 
 def exit_if_hidden() -> None:
-    """For a command under `python -m`, before the imports that would fail."""
+    """Exits with that message. A command calls it before the imports that would fail."""
     try:
         for package in "configs", "models", "infer":
             raise_if_hidden(package)

@@ -71,7 +71,7 @@ def over_named_axes(
 
 
 def devices(mesh: Any, split: Any) -> int:
-    """How many devices share an axis with this entry in its partition spec."""
+    """Returns how many devices share an axis with this entry in its partition spec."""
     return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(split))
 
 

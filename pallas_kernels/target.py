@@ -15,7 +15,7 @@ _FORCIBLE = {"sm_80": 8.0, "sm_86": 8.6, "sm_89": 8.9}
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A static argument of every kernel."""
+    """The GPU that a kernel is built for. It is a static argument of every kernel."""
 
     sms: int = _H100_SMS
     interpret: bool = False
@@ -49,7 +49,7 @@ def use_architecture(architecture: str) -> contextlib.AbstractContextManager[Any
 
 
 def current_device() -> Any:
-    """The device that the code being traced will run on, perhaps an absent one."""
+    """Returns the device that the code being traced will run on, perhaps an absent one."""
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if hasattr(abstract, "compute_capability"):
         return abstract
@@ -58,7 +58,7 @@ def current_device() -> Any:
 
 
 def capability(device: Any) -> float | None:
-    """An NVIDIA GPU's compute capability, such as 9.0; None for any other device."""
+    """Returns an NVIDIA GPU's compute capability, such as 9.0, or None for any other device."""
     major, dot, minor = getattr(device, "compute_capability", "").partition(".")
     return float(f"{major}.{minor}") if dot else None
 

@@ -28,7 +28,7 @@ def kernel_microseconds(
     rounds: int = ROUNDS,
     rest: float = REST,
 ) -> list[float]:
-    """For each function, the median over calls of the summed times of all its kernels.
+    """Returns, for each function, the median over calls of the summed times of its kernels.
 
     The functions take turns. Calls rotate through so many copies of the operands that each
     has left the L2 cache when it is used again. Give one set of operands for all, or one for each.

@@ -57,7 +57,7 @@ class Denoiser(nnx.Module):
     def __init__(self, config: DenoiserConfig, init: Init) -> None:
         self.config = config
         sizes = config.sizes
-        width = config.sizes.width
+        width = sizes.width
         self.time_in, self.time_out = (Linear(n, width, init) for n in (config.time_width, width))
         # All blocks of a kind share their modulations.
         self.text_modulation = Linear(width, 6 * width, init)

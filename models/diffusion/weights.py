@@ -72,7 +72,7 @@ class Weights:
         Of the denoiser's linear layers, only those of its blocks are quantized.
         """
         model = self.model
-        parameters = named_parameters(self.model)
+        parameters = named_parameters(model)
         layers = {
             f"{name}.weight": layer
             for name, layer in linears(model).items()

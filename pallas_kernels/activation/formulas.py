@@ -27,7 +27,7 @@ def slope(activation: Activation, x: jax.Array) -> jax.Array:
 def pulled_back(
     activation: Activation, cotangent: jax.Array, gate: jax.Array, *ups: jax.Array
 ) -> list[jax.Array]:
-    """The gradients of `activate(gate)`, times `up` if there is one."""
+    """Returns the gradients of `activate(gate) * up`, or without `up` of `activate(gate)`."""
     through = cotangent * slope(activation, gate)
     return [through * ups[0], cotangent * activate(activation, gate)] if ups else [through]
 
@@ -38,7 +38,10 @@ def off_zero(gate: jax.Array) -> jax.Array:
 
 
 def recovered(activation: Activation, gate: jax.Array, result: jax.Array) -> jax.Array:
-    """`up`, from `activate(gate) * up`. Where the activation underflows, so does the gradient."""
+    """Returns `up`, given `activate(gate) * up`.
+
+    It is 0 where the activation underflows, since the gradient does too.
+    """
     divisor = activate(activation, gate)
     up = jnp.where(gate < 0, -result, result) * _reciprocal(jnp.abs(divisor))
     return jnp.where(jnp.abs(divisor) < 2.0**-100, 0.0, up)
@@ -60,7 +63,10 @@ def _sigmoid_of_cubic(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _normal_cdf(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A polynomial that is within 1e-7, since JAX 0.11 cannot lower `erf` here."""
+    """Returns the normal distribution's CDF and density.
+
+    The CDF is a polynomial that is within 1e-7, since JAX 0.11 cannot lower `erf` here.
+    """
     t = _reciprocal(1 + 0.2316419 * jnp.abs(x))
     series = 1.330274429 * t
     for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):

@@ -24,7 +24,7 @@ def check_activation(op: str, activation: Activation | None, *also_allowed: None
 
 @functools.partial(jax.jit, static_argnames="activation")
 def activate(*operands: jax.Array, activation: Activation) -> jax.Array:
-    """`activation(gate) * up`, as `[rows, width]`.
+    """Returns `activation(gate) * up`, as `[rows, width]`.
 
     Each operand is `[rows, parts, width]`. The first of all their parts is the gate, and the
     second, if there is one, is `up`.

@@ -52,7 +52,7 @@ def checked_scoring(
 
 
 def checked_window(op: str, window: Any, length: int) -> int | None:
-    """The window, or None if it is too wide to hide anything."""
+    """Returns the window, or None if it is too wide to hide anything."""
     if window is None:
         return None
     if operator.index(window) < 1:
@@ -69,7 +69,7 @@ def obstacle(q: jax.Array, v: jax.Array, scale: float) -> str | None:
 
 
 def head_shares(*arrays: tuple[Any, int]) -> int:
-    """Into how many parts the heads are split, going by the first (array, axis) that is."""
+    """Returns how many devices share the heads, going by the first (array, axis) that is split."""
     shardings = [(jax.typeof(x).sharding, axis) for x, axis in arrays if x is not None]
     return next((devices(s.mesh, s.spec[axis]) for s, axis in shardings if s.spec[axis]), 1)
 
@@ -81,7 +81,7 @@ def on_each_device(
     layouts: Mapping[str, str],
     results: Any,
 ) -> Any:
-    """See `over_named_axes`. In the layouts, `b` is the batch and `h` the heads."""
+    """Calls `over_named_axes` with layouts in which `b` is the batch and `h` the heads."""
     return over_named_axes(function, operands, layouts, results, functools.partial(_warn, op))
 
 

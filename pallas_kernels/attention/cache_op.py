@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_kernels.attention import arguments, paged_reference, reference, select
-from pallas_kernels.attention.paging import Rows
+from pallas_kernels.attention.paging import PagedRows
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.tiles import MAX_DECODE_GROUP, PAGE_MULTIPLE
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch
@@ -134,7 +134,7 @@ def paged_attention(
     if table.ndim != 2 or (q_lengths is None and len(table) != len(q)):
         count = "rows" if q_lengths is not None else f"{len(q)} rows, one for each query"
         raise ValueError(f"{op}: page_table must be [{count}, most_pages], not {table.shape}")
-    rows = Rows(
+    rows = PagedRows(
         checked_integers(op, "page_table", table, table.shape),
         checked_integers(op, "kv_lengths", kv_lengths, table.shape[:1]),
         None if q_lengths is None else checked_integers(op, "q_lengths", q_lengths, (len(table),)),
@@ -145,7 +145,7 @@ def paged_attention(
     scoring = arguments.checked_scoring(op, q, scale, softcap, alibi_slopes, sinks)
     window = arguments.checked_window(op, window, table.shape[1] * page_size)
 
-    def attend(q: jax.Array, pages: Any, rows: Rows, scoring: Scoring, new: Any) -> Any:
+    def attend(q: jax.Array, pages: Any, rows: PagedRows, scoring: Scoring, new: Any) -> Any:
         obstacle = _obstacle(q, pages[0], scoring.scale)
         if page_size % PAGE_MULTIPLE:
             obstacle = f"the kernel takes pages of a multiple of {PAGE_MULTIPLE}, not {page_size}"
@@ -182,7 +182,10 @@ def _obstacle(q: jax.Array, cache: jax.Array, scale: float) -> str | None:
 
 
 def _head_letters(q: jax.Array, cache: jax.Array, scoring: Scoring) -> tuple[str, str]:
-    """For the layouts of the queries and of the cache. One K/V head is copied to every device."""
+    """Returns the head letter of the queries' layout and of the cache's.
+
+    A single K/V head is copied to every device.
+    """
     shares = arguments.head_shares((q, -2), (cache, 2), (scoring.slopes, 0), (scoring.sinks, 0))
     if cache.shape[2] == 1:
         return "h", "."

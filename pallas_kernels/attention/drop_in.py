@@ -55,7 +55,7 @@ def dot_product_attention(
     kv_len = k.shape[-3]
 
     def flattened(x: Any) -> Any:
-        """With one batch axis."""
+        """Returns `x` with its batch axes collapsed into one."""
         if x is None or (x := jnp.asarray(x)).ndim < 4 + (len(batch) < 2):
             return x
         if math.prod(x.shape[:-3]) != 1:
@@ -90,7 +90,7 @@ def dot_product_attention(
 def _reach(
     causal: bool, sizes: int | tuple[int, int] | None, q_len: int, kv_len: int
 ) -> tuple[bool, int | None, jax.Array | None]:
-    """`flash_attention`'s `causal` and `window`, or a mask for what those cannot say."""
+    """Returns `flash_attention`'s `causal` and `window`, or a mask for what those cannot say."""
     if sizes is None and (not causal or q_len == kv_len):
         return causal, None, None
     back, ahead = (sizes, sizes) if isinstance(sizes, int) else sizes or (q_len, kv_len)

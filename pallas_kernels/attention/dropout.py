@@ -15,7 +15,7 @@ import jax.numpy as jnp
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Dropout:
-    """In a kernel the arrays are refs."""
+    """The random words that decide which weights are dropped. In a kernel they are refs."""
 
     query_words: Any  # [batch, heads, q_len]
     key_words: Any  # [batch, kv_len]
@@ -25,7 +25,7 @@ class Dropout:
     def draw(
         cls, key: jax.Array, rate: float, q: jax.Array, kv_len: int, shared: bool
     ) -> "Dropout":
-        """If `shared`, every head of every sequence has the same mask."""
+        """Draws the words. If `shared`, every head of every sequence has the same mask."""
         batch, q_len, heads, _ = q.shape
         shapes = (batch, heads, q_len), (batch, kv_len)
         query_words, key_words = (
@@ -38,7 +38,7 @@ class Dropout:
 
     @property
     def gain(self) -> float:
-        """Scales what is kept, so that the mean stays."""
+        """The factor on the kept weights that keeps their mean unchanged."""
         return 1 / (1 - self.rate)
 
     def keeps(self, query_words: jax.Array, key_words: jax.Array) -> jax.Array:

@@ -9,7 +9,10 @@ import jax
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mask:
-    """Query `i` stands at key position `i + kv_len - q_len`. In a kernel the arrays are refs."""
+    """The keys that each query may see.
+
+    Query `i` stands at key position `i + kv_len - q_len`. In a kernel the arrays are refs.
+    """
 
     q_lengths: Any = None  # [batch]
     kv_lengths: Any = None  # [batch]
@@ -21,7 +24,7 @@ class Mask:
     mirrored: bool = jax.tree.static(default=False)
 
     def mirror(self) -> "Mask":
-        """The same mask transposed, with the keys in the queries' role."""
+        """Returns the same mask transposed, with the keys in the queries' role."""
         return dataclasses.replace(
             self,
             q_lengths=self.kv_lengths,

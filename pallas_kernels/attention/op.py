@@ -176,7 +176,7 @@ def _dispatch(
 
 
 def _broadcastable(name: str, values: Any, kind: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    """With four axes, each of its own size or 1."""
+    """Checks a bias or a mask, and returns it with four axes, each of full size or 1."""
     if values is None:
         return None
     array = jnp.asarray(values)
@@ -206,7 +206,7 @@ def _segment_ids(ids: Any, batch: int, q_len: int, kv_len: int) -> tuple[Any, An
 
 
 def _window(window: Any, length: int) -> tuple[int | None, jax.Array | None]:
-    """A `Mask`'s window and its traced one. A traced window below 1 hides every key."""
+    """Returns a `Mask`'s static and traced window. A traced window below 1 hides every key."""
     if not isinstance(window, jax.core.Tracer):
         return arguments.checked_window(_OP, window, length), None
     return None, jnp.clip(checked_integers(_OP, "window", window, ()), 0, length)[None]

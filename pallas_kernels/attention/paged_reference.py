@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.paging import Rows, as_stored
+from pallas_kernels.attention.paging import PagedRows, as_stored
 from pallas_kernels.attention.scoring import NO_SCORE, Scoring
 
-_QUERIES, _KEYS = 128, 256  # In each turn of the loops.
+# Each turn of the loops takes this many queries, and this many keys.
+_QUERIES = 128
+_KEYS = 256
 
 
 @functools.partial(jax.jit, static_argnames="window")
@@ -21,13 +23,13 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    rows: Rows,
+    rows: PagedRows,
     scoring: Scoring,
     new: tuple[jax.Array, ...],
     *,
     window: int | None,
 ) -> tuple[jax.Array, ...]:
-    """The result; and if there are `new` keys and values, the pages that hold them."""
+    """Returns the result and, if there are `new` keys and values, the pages that hold them."""
     if not q.size or not rows.page_table.size or not k.size:
         return jnp.zeros_like(q), *(k, v)[: len(new)]
     if new:
@@ -55,7 +57,7 @@ def _written(pages: jax.Array, places: tuple[jax.Array, jax.Array], new: jax.Arr
 
 
 def _attend_chunks(
-    run: functools.partial[jax.Array], q: jax.Array, rows: Rows, page_size: int
+    run: functools.partial[jax.Array], q: jax.Array, rows: PagedRows, page_size: int
 ) -> jax.Array:
     size = min(_QUERIES, len(q))
     chunks = rows.chunks(len(q), size, page_size)
@@ -81,7 +83,7 @@ def _attend_rows(
     scoring: Scoring,
     window: int | None,
 ) -> jax.Array:
-    """For `q[rows, queries, heads, head_dim]` at `positions[rows, queries]`; -1 sees no key."""
+    """Attends `q[rows, queries, heads, head_dim]` at `positions`, where -1 sees no key."""
     _, page_size, kv_heads, head_dim = k.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
     grouped = q.reshape(*q.shape[:2], kv_heads, -1, head_dim).transpose(0, 2, 3, 1, 4)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 
 def as_stored(entries: jax.Array, dtype: Any) -> jax.Array:
-    """Keys or values for pages of this dtype. fp8 has no scales, and saturates."""
+    """Converts keys or values for pages of this dtype. fp8 has no scales, and saturates."""
     if entries.dtype == dtype:
         return entries
     largest = float(jnp.finfo(dtype).max)
@@ -31,7 +31,7 @@ class Chunks(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class PagedRows:
     page_table: jax.Array  # [rows, most_pages]
     kv_lengths: jax.Array  # [rows]
     q_lengths: jax.Array | None  # [rows]; None if row i has the one query i.
@@ -43,7 +43,7 @@ class Rows:
         return jnp.cumsum(self.q_lengths, dtype=jnp.int32) - self.q_lengths
 
     def places(self, tokens: int, pages: jax.Array, least: int = 1) -> tuple[jax.Array, jax.Array]:
-        """The page of each token's key, and its offset there.
+        """Returns the page of each token's key, and its offset there.
 
         The page is out of bounds for padding, and in a row with fewer than `least` queries.
         """
@@ -54,17 +54,17 @@ class Rows:
         stored &= (column >= 0) & (column < self.page_table.shape[1])
         return jnp.where(stored, self.page_table[row, column], count), position % page_size
 
-    def by_token(self, tokens: int) -> "Rows":
-        """A row for each token, which ends with its key. Those of padding have no keys."""
+    def by_token(self, tokens: int) -> "PagedRows":
+        """Returns a row for each token, which ends with its key. Padding's rows have no keys."""
         row, position, is_used = self._locate(tokens)
-        return Rows(self.page_table[row], jnp.where(is_used, position + 1, 0), None)
+        return PagedRows(self.page_table[row], jnp.where(is_used, position + 1, 0), None)
 
     @property
     def _query_counts(self) -> jax.Array:
         return jnp.ones_like(self.kv_lengths) if self.q_lengths is None else self.q_lengths
 
     def _locate(self, tokens: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each token's row, its position there, and False if it is padding."""
+        """Returns each token's row, its position there, and False if it is padding."""
         ends = self.first_tokens + self._query_counts
         token = jnp.arange(tokens, dtype=jnp.int32)
         row = _owners(ends, tokens)
@@ -100,7 +100,7 @@ class Rows:
 
 
 def _owners(ends: jax.Array, count: int) -> jax.Array:
-    """For each of `count` indices, the run that holds it, or the last run if none does."""
+    """Returns the run that holds each of `count` indices, or the last run if none does."""
     index = jnp.arange(count, dtype=jnp.int32)
     found = jnp.searchsorted(ends, index, side="right", method="scan_unrolled")
     return jnp.minimum(found, len(ends) - 1).astype(jnp.int32)

@@ -58,7 +58,7 @@ def decode(
     *,
     window: int | None,
 ) -> tuple[jax.Array, ...]:
-    """The result; and if there is a `new` key and value, the caches that hold them."""
+    """Returns the result and, if there is a `new` key and value, the caches that hold them."""
     if new:
         k, v = appended((k, v), new, lengths)
     distances = jnp.minimum(lengths, k.shape[1])[:, None, None, None] - 1 - jnp.arange(k.shape[1])
@@ -87,7 +87,7 @@ def clear_and_rotate(
 
 
 def zero_past(lengths: jax.Array | None, x: jax.Array) -> jax.Array:
-    """A weight of zero does not cancel a NaN, so padding must be cleared."""
+    """Zeroes the padding, since a weight of zero does not cancel a NaN."""
     if lengths is None:
         return x
     return jnp.where((jnp.arange(x.shape[1]) < lengths[:, None])[:, :, None, None], x, 0)
@@ -101,7 +101,10 @@ def _masked_attention(
     scoring: Scoring,
     distances: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The result and its log-sum-exp. `visible` broadcasts to `[batch, heads, q_len, kv_len]`."""
+    """Returns the result and its log-sum-exp.
+
+    `visible` broadcasts to `[batch, heads, q_len, kv_len]`.
+    """
     batch, q_len, heads, head_dim = q.shape
     kv_heads = k.shape[2]
     split = kv_heads, heads // kv_heads

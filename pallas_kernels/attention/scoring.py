@@ -28,11 +28,11 @@ class Scoring:
 
     @property
     def is_crowded(self) -> bool:
-        """Whether a kernel holds more for each score than the score."""
+        """Whether a bias or dropout needs registers beside each score."""
         return self.dropout is not None or self.bias is not None
 
     def scores(self, products: jax.Array, distances: jax.Array) -> jax.Array:
-        """In XLA, from `q·k` as `[batch, kv_heads, group, q_len, kv_len]`."""
+        """Computes the scores in XLA, from `q·k` as `[batch, kv_heads, group, q_len, kv_len]`."""
         scores = self.scale * products
         heads = products.shape[1:3]
         if self.softcap is not None:
@@ -45,5 +45,5 @@ class Scoring:
         return scores
 
     def sink_scores(self, kv_heads: int) -> jax.Array | float:
-        """In XLA, to go with `scores`."""
+        """Returns the sinks in a shape that broadcasts against `scores`."""
         return -jnp.inf if self.sinks is None else self.sinks.reshape(1, kv_heads, -1, 1, 1)

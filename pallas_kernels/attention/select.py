@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.common.cache import DecodingRows
-from pallas_kernels.attention.paging import Rows
+from pallas_kernels.attention.paging import PagedRows
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm80 import backward as sm80_backward
 from pallas_kernels.attention.sm80 import decode as sm80_decode
@@ -62,14 +62,14 @@ def paged(
     q: Any,
     k: Any,
     v: Any,
-    rows: Rows,
+    rows: PagedRows,
     scoring: Scoring,
     new: tuple[Any, ...],
     *,
     target: Target,
     **options: Any,
 ) -> Any:
-    """One launch serves the decoding rows and writes the cache, and a second serves prompts.
+    """Runs paged attention in two launches: decoding rows and cache writes, and then prompts.
 
     A few tokens, as in a draft, would leave most SMs idle there. So they are written first, and
     then each decodes as a row of its own, whose keys can be split.

@@ -7,7 +7,7 @@ from pallas_kernels.shapes import cdiv
 
 MAX_HEAD_DIM = 256
 MAX_DECODE_GROUP = 64  # The query heads of one K/V head are the rows of one wgmma.
-PAGE_MULTIPLE = 64  # Of a page's size. One copy reads up to this many keys.
+PAGE_MULTIPLE = 64  # A page's size is a multiple of this, the most keys that one copy reads.
 BLOCK_Q = 128  # 64 queries for each of two consumer warpgroups.
 
 type Wanted = Literal["q", "kv", "k", "v"]  # The gradients of one backward launch.
@@ -54,7 +54,7 @@ def choose_forward_tiles(head_dim: int) -> ForwardTiles:
 
 
 def pairs_up(heads: int, q_len: int, sms: int) -> bool:
-    """Whether clusters of two thread blocks should share keys and values.
+    """Says whether clusters of two thread blocks should share keys and values.
 
     A head's blocks of queries must be even in number, and all of them together more than one
     wave. `heads` counts those of the whole batch.
@@ -64,18 +64,18 @@ def pairs_up(heads: int, q_len: int, sms: int) -> bool:
 
 
 def choose_fp8_forward_tiles(head_dim: int) -> ForwardTiles:
-    """They leave room for a block of keys and one of values as they land."""
+    """Chooses tiles that leave room for a block of fp8 keys and one of values as they land."""
     block_kv = choose_forward_tiles(head_dim).block_kv
     return ForwardTiles(block_kv, stages=2 if head_dim <= 192 else 1, q_stages=1 + (head_dim <= 64))
 
 
 def backward_launches(head_dim: int) -> tuple[Wanted, ...]:
-    """The registers hold 256 columns of gradients."""
+    """Returns the gradients of each backward launch. The registers hold 256 columns of them."""
     return ("q", "kv") if head_dim <= 128 else ("q", "k", "v")
 
 
 def choose_backward_tiles(qk_dim: int, v_dim: int, wanted: Wanted, crowded: bool) -> BackwardTiles:
-    """`crowded` says that dropout or a bias takes registers too."""
+    """Chooses the backward tiles. `crowded` says that dropout or a bias takes registers too."""
     if max(qk_dim, v_dim) <= 64:
         return BackwardTiles(64 if crowded else 128, stages=3, held_stages=2)
     if max(qk_dim, v_dim) <= 128:
@@ -88,8 +88,9 @@ def choose_backward_tiles(qk_dim: int, v_dim: int, wanted: Wanted, crowded: bool
 def choose_decode_tiles(
     rows: int, capacity: int, head_dim: int, sms: int, in_fp8: bool = False
 ) -> DecodeTiles:
-    """`rows` counts the batch's K/V heads. Up to heads of 128, two thread blocks fit on an SM, or
-    three for a cache in fp8.
+    """Chooses the decode tiles for a batch with `rows` K/V heads in all.
+
+    Up to heads of 128, two thread blocks fit on an SM, or three for a cache in fp8.
     """
     block_kv = 128 if head_dim <= 64 and not in_fp8 else 64
     return DecodeTiles(block_kv, 2, max(1, min(sms // rows, cdiv(capacity, 128), 32)))
@@ -98,7 +99,7 @@ def choose_decode_tiles(
 def choose_portable_forward_tiles(
     head_dim: int, q_len: int, crowded: bool = False
 ) -> PortableTiles:
-    """All the portable tiles fit in 99 KiB of shared memory, and in the registers."""
+    """Chooses tiles that fit in 99 KiB of shared memory, as all portable tiles do."""
     if head_dim > 128:
         return PortableTiles(64, 32)
     if q_len <= 64 or crowded:

@@ -42,7 +42,7 @@ def forward(*operands: Any, return_lse: bool, target: Target) -> tuple[Any, _Sav
 def backward(
     saved: _Saved, cotangent: Any, *, return_lse: bool, deterministic: bool, target: Target
 ) -> tuple[Any, ...]:
-    """Under jit, the launch for a bias or for slopes is dropped if their gradient is not used."""
+    """Returns every gradient. Under jit, the launch for an unused bias or slope one is dropped."""
     (q, k, v, mask, scoring, q_rope), out, log_totals = saved
     d_out = cotangent[0] if return_lse else cotangent
     d_lse = jnp.float32(0)
@@ -76,7 +76,7 @@ def backward(
 
 
 def _is_valid(mask: Mask, out: jax.Array, log_totals: jax.Array) -> jax.Array:
-    """Which of the log-sum-exps belong to queries, and not to padding."""
+    """Says which of the log-sum-exps belong to queries, and not to padding."""
     count = out.shape[1]
     if mask.q_lengths is not None:
         count = jnp.minimum(mask.q_lengths, count)[:, None, None]  # type: ignore[assignment]

@@ -37,11 +37,14 @@ class Box(NamedTuple):
     width: int
 
     def counts(self, pixels: tuple[int, ...]) -> tuple[int, ...]:
-        """How many boxes cover each axis of `[batch, height, width]`."""
+        """Returns how many boxes cover each axis of `[batch, height, width]`."""
         return tuple(map(cdiv, pixels, self))
 
     def corner(self, pixels: tuple[int, ...], index: Index) -> tuple[Index, Index, Index]:
-        """Boxes are numbered in storage order. Those past the last lie past the last image."""
+        """Returns a box's first pixel.
+
+        Boxes are numbered in storage order, on past the last image.
+        """
         _, down, across = self.counts(pixels)
         row = div(index, across)
         return (
@@ -52,7 +55,7 @@ class Box(NamedTuple):
 
 
 def choose_box(pixels: tuple[int, ...]) -> Box:
-    """The box of 64 pixels that wastes least at the edges, and of those the widest."""
+    """Returns the box of 64 pixels that wastes least at the edges, and of those the widest."""
     sides = [MMA_ROWS >> shift for shift in range(7)]
     options = (Box(*box[::-1]) for box in itertools.product(sides, repeat=3))
     full = (box for box in options if math.prod(box) == MMA_ROWS)
@@ -60,14 +63,17 @@ def choose_box(pixels: tuple[int, ...]) -> Box:
 
 
 def by_phase(x: jax.Array, window: Window) -> jax.Array:
-    """Free unless a stride does not divide its side, or 8 the channels."""
+    """Returns the images with an axis for the phase of each stride.
+
+    That copies nothing, unless a stride does not divide its side or 8 the channels.
+    """
     down, across = (slide.stride for slide in window)
     x = pad_to_multiple(x, down, across, TMA_ALIGNMENT)
     return x.reshape(len(x), x.shape[1] // down, down, x.shape[2] // across, across, x.shape[3])
 
 
 def tap_offset(slide: Slide, tap: Index) -> tuple[Index, Index]:
-    """What a tap adds to an output's position, in whole strides, and the phase that it reads."""
+    """Returns what a tap adds to an output's position, in strides, and the phase that it reads."""
     strides_before = cdiv(max(slide.before, 0), slide.stride)  # `div` takes nothing negative.
     position = tap * slide.dilation + (strides_before * slide.stride - slide.before)
     return div(position, slide.stride) - strides_before, mod(position, slide.stride)
@@ -91,7 +97,7 @@ def load(
 def store(
     value: jax.Array, staging: Tile, images: Ref, start: tuple[Index, ...], box: Box, target: Target
 ) -> None:
-    """The converse of `load`, from registers."""
+    """Starts copying a panel of channels from registers to the box at `start`."""
     if not target.interpret:
         shaped = Tile(staging.tma.reshape(*box, PANEL), staging.mma)
         return mosaic.store_panel(value, shaped, _window(images, start, box))

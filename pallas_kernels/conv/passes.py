@@ -21,7 +21,7 @@ def convolve(x: jax.Array, w: jax.Array, *epilogue: Any, **options: Any) -> jax.
 def convolve_and_save(
     x: jax.Array, w: jax.Array, bias: Any, residual: Any, **options: Any
 ) -> tuple[jax.Array, Any]:
-    """ReLU's derivative can be read from its result. Any other activation's input is kept."""
+    """Convolves, and saves the activation's input. ReLU's derivative needs only the result."""
     activation = options["activation"]
     results = _convolve(
         x, w[None], bias, residual, keeps=activation not in (None, "relu"), **options
@@ -65,7 +65,7 @@ def _convolve(
     target: Target,
     keeps: bool = False,
 ) -> tuple[jax.Array, ...]:
-    """With several sets of weights, the sets' rows alternate in the result."""
+    """Convolves with each set of weights. The sets' rows alternate in the result."""
     rewrite = Rewrite.choose(window, *w.shape[3:])
     bias = None if bias is None else rewrite.bias(bias)
     output = Output((rewrite.weights(w),), bias, residual, None, activation, residual_first=True)

@@ -19,7 +19,7 @@ def convolve(
     window: Window,
     activation: Activation | None,
 ) -> jax.Array:
-    """Stays in `x`'s dtype throughout, so that XLA can hand the epilogue to cuDNN too."""
+    """Convolves in `x`'s dtype throughout, so that XLA can hand the epilogue to cuDNN too."""
     y = lax.conv_general_dilated(
         x,
         w,

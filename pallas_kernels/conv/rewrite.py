@@ -70,7 +70,7 @@ class Rewrite:
         ]
 
     def weights(self, w: jax.Array) -> jax.Array:
-        """Of `[sets, height, width, in, out]`."""
+        """Rewrites weights of the shape `[sets, height, width, in, out]`."""
         step = self.original[1].stride
         last = self.group - 1
         shifts = ((i * step, (last - i) * step) for i in range(self.group))
@@ -100,7 +100,7 @@ def _folded(slide: Slide) -> Slide:
 
 
 def transposed(w: jax.Array, window: Window) -> tuple[jax.Array, Window]:
-    """The convolution of the cotangent that gives the input's gradient. Its stride is 1.
+    """Returns the convolution of the cotangent that gives the input's gradient, with stride 1.
 
     Each phase of the rows has a set of weights, and the phases of the columns are channels. So
     the weights are `[row phases, height, width, out, column phases * in]`.

@@ -33,7 +33,7 @@ class Sliding(Problem):
 
     @property
     def pixels(self) -> tuple[int, ...]:
-        """Of the convolution's result."""
+        """The result's batch, height and width."""
         return self.a.shape[0], *(slide.outputs for slide in self.window)
 
     @property
@@ -42,7 +42,7 @@ class Sliding(Problem):
 
     @property
     def panels(self) -> int:
-        """Of channels, for each tap."""
+        """How many panels of channels each tap has."""
         return cdiv(self.a.shape[-1], PANEL)
 
     @property
@@ -66,7 +66,7 @@ def convolve(
     target: Target,
     tiles: Tiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    """From weights `[sets, height, width, in, out]`, makes `[batch, height, sets, width, out]`.
+    """Convolves with `[sets, height, width, in, out]`, into `[batch, height, sets, width, out]`.
 
     A strided convolution's gradient has several sets, each for one phase of the rows.
     """
@@ -95,7 +95,7 @@ def convolve(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block(sm90.Block):
+class _Block(sm90.Block[None]):
     problem: Sliding
     target: Target
 
@@ -106,7 +106,7 @@ class _Block(sm90.Block):
         self, first_step: Index, batch: Index, first_k: Index, row: Index, index: int, column: Index
     ) -> None:
         problem = self.problem
-        down, across = self.problem.window
+        down, across = problem.window
         corners = [self.corner(row + i * MMA_ROWS) for i in range(sm90.CONSUMERS)]
 
         @pl.loop(0, problem.taps)
@@ -127,10 +127,12 @@ class _Block(sm90.Block):
                 b = operands.panel_of(w, matrix, column, self.tiles.n, panel, k_last=False)
                 self.fetch_shared(b, self.b[slot, 0].tma, slot)
 
-    def load_panel(self, source: Ref, where: sm90.Place, staging: Tile, landed: Ref) -> None:
+    def load_panel(self, source: Ref, where: sm90.PanelPlace, staging: Tile, landed: Ref) -> None:
         boxes.load(source, self._start(*where), self.problem.box, staging, landed, self.target)
 
-    def store_panel(self, value: jax.Array, staging: Tile, result: Ref, where: sm90.Place) -> None:
+    def store_panel(
+        self, value: jax.Array, staging: Tile, result: Ref, where: sm90.PanelPlace
+    ) -> None:
         boxes.store(value, staging, result, self._start(*where), self.problem.box, self.target)
 
     def _start(self, batch: Index, row: Index, column: Index) -> tuple[Index, ...]:

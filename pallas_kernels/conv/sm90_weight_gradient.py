@@ -31,7 +31,7 @@ _STEP_TIME = {64: 1.0, 32: 1.02, 16: 1.2, 8: 1.8}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Correlation(Sliding):
-    """The box is a strip, and the weights are the cotangent `[batch, height, width, out]`."""
+    """The weights' gradient as a matmul. The box is a strip, and B is the result's cotangent."""
 
     @property
     def batch(self) -> int:
@@ -49,7 +49,7 @@ class _Correlation(Sliding):
 def correlate(
     x: jax.Array, d_y: jax.Array, window: Window, target: Target, tiles: Tiles | None = None
 ) -> jax.Array:
-    """Returns float32 `[height, width, in, out]`."""
+    """Returns the weights' gradient, as float32 `[height, width, in, out]`."""
     strip = _choose_strip(d_y.shape[:3])
     blocks = [TMA_ALIGNMENT if side > 1 else 1 for side in strip]
     output = Output((pad_to_multiple(d_y, *blocks, PANEL),))
@@ -75,7 +75,7 @@ def _choose_strip(pixels: tuple[int, ...]) -> Box:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block(sm90.Block):
+class _Block(sm90.Block[None]):
     problem: _Correlation
     target: Target
 
@@ -83,10 +83,10 @@ class _Block(sm90.Block):
         self, first_step: Index, batch: Index, first_k: Index, row: Index, index: int, column: Index
     ) -> None:
         problem = self.problem
-        down, across = self.problem.window
+        down, across = problem.window
         strip = problem.box
         [d_y] = problem.outputs[0].weights
-        length = math.prod(problem.box)
+        length = math.prod(strip)
         sources = []
         for i in range(sm90.CONSUMERS):  # Past the last tap, the rows are never stored.
             tap, panel = (f(div(row, PANEL) + i, problem.panels) for f in (div, mod))

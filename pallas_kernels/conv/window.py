@@ -31,7 +31,7 @@ class Slide:
 
     @property
     def padding(self) -> tuple[int, int]:
-        """Before and after: the same if that gives these outputs, since cuDNN needs it so."""
+        """The padding before and after. It is symmetric where possible, which cuDNN needs."""
         least = (self.outputs - 1) * self.stride + self.reach - self.size - self.before
         return self.before, min(max(self.before, least), least + self.stride - 1)
 

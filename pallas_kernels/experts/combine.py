@@ -1,4 +1,4 @@
-"""Between tokens and their experts' rows. A sum has a fixed order, so it is repeatable."""
+"""Kernels that move values between tokens and their experts' rows, summing in a fixed order."""
 
 import functools
 
@@ -19,7 +19,7 @@ def combine(
     residual: jax.Array | None,
     target: Target,
 ) -> jax.Array:
-    """`residual + (shares[..., None] * rows[places]).sum(1)`, less the places out of bounds."""
+    """Returns `residual + (shares[..., None] * rows[places]).sum(1)`, skipping invalid places."""
     count, k = places.shape
 
     def body(tile: Registers, where: tuple[jax.Array, ...], *refs: Ref) -> None:
@@ -44,7 +44,7 @@ def combine(
 
 @functools.partial(jax.jit, static_argnames="target")
 def spread(x: jax.Array, places: jax.Array, shares: jax.Array | None, target: Target) -> jax.Array:
-    """The transpose of `combine`. It reads each token once, and leaves spare rows unwritten."""
+    """Computes the transpose of `combine`. It reads each token once, and skips spare rows."""
 
     def body(tile: Registers, where: tuple[jax.Array, ...], *refs: Ref) -> None:
         token, column = where

@@ -10,7 +10,7 @@ from pallas_kernels.activation.formulas import recovered
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Index, Ref, grid_index
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.grouped.gate import Gate
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
@@ -30,8 +30,8 @@ def pull_back(
     height, step = tile.shape
 
     def body(inputs: list[Ref], shares: Ref, d_both: Ref, d_shares: Ref) -> None:
-        def window(turn: Index) -> Rows:
-            return Rows(tile, width, (), grid_index("block") * height, turn * step)
+        def window(turn: Index) -> RowTile:
+            return RowTile(tile, width, (), grid_index("block") * height, turn * step)
 
         row = window(0).row
         share = tile.per_vector(tile.starts.load(shares, row))

@@ -34,7 +34,7 @@ def suits(layer: Layer) -> bool:
 def solve(
     layer: Layer, *scale: jax.Array, eps: float = 0.0, target: Target, tiles: Any = (None, None)
 ) -> jax.Array:
-    """With a scale, the experts take the RMSNorm of `layer.x`."""
+    """Runs the layer. With a scale, the experts take the RMSNorm of `layer.x`."""
     return _down(layer, _hidden(layer, scale, eps, target, tiles[0]), target, tiles[1])
 
 

@@ -157,7 +157,7 @@ def _checked_weights(op: str, x: jax.Array, gate_up: Any, down: Any) -> tuple[in
 
 
 def _with_bias(residual: Any, chosen: jax.Array, shares: jax.Array, bias: Any, dtype: Any) -> Any:
-    """The shares of the second matmul's biases need no GEMM, so they join the residual."""
+    """Adds the second matmul's biases, weighted by their shares, to the residual."""
     is_chosen = chosen[:, :, None] == jnp.arange(len(bias))
     every_share = jnp.where(is_chosen, shares[:, :, None], 0).sum(axis=1)
     total = (every_share[:, :, None] * bias).sum(axis=1)

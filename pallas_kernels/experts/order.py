@@ -12,11 +12,14 @@ _BLOCK = 256  # Choices that are compared with one another.
 
 
 class Order(NamedTuple):
-    """A choice is a flat index into `chosen`. Their count stands for none."""
+    """Which row each choice of an expert takes, when the rows are sorted by expert.
+
+    A choice is a flat index into `chosen`. The number of choices stands for no choice.
+    """
 
     places: jax.Array  # [tokens, k]: each choice's row.
     choices: jax.Array  # [tokens * k]: each row's choice.
-    ends: jax.Array  # [experts]: where each one's rows end.
+    ends: jax.Array  # [experts]: where each expert's rows end.
 
     @property
     def tokens(self) -> jax.Array:
@@ -24,7 +27,7 @@ class Order(NamedTuple):
 
 
 def order_of(chosen: jax.Array, experts: int) -> Order:
-    """It is stable, so every sum over an expert's rows is repeatable."""
+    """Sorts the choices by expert. The order is stable, so sums over rows are repeatable."""
     count = chosen.size
     flat = chosen.ravel()
     blocks = cdiv(count, _BLOCK)

@@ -16,14 +16,14 @@ from pallas_kernels.sharding import varying_like
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """See `expert_mlp`. Inside a kernel the arrays are refs."""
+    """The operands of `expert_mlp`. Inside a kernel the arrays are refs."""
 
     x: Any  # [tokens, width]
     chosen: Any  # [tokens, k]
     shares: Any  # Like `chosen`, in float32.
     gate_up: Any
     down: Any
-    bias: Any  # Of `gate_up`.
+    bias: Any  # The bias of `gate_up`.
     residual: Any
     gate: Gate = jax.tree.static()
 
@@ -42,9 +42,9 @@ class Layer:
 
 @jax.jit
 def mix(layer: Layer) -> jax.Array:
-    """An expert that any token chose multiplies all tokens, so this suits few of either."""
+    """Runs the layer. Each chosen expert multiplies all tokens, so this suits few of either."""
     x = layer.x
-    wide = jnp.promote_types(layer.x.dtype, jnp.float32)
+    wide = jnp.promote_types(x.dtype, jnp.float32)
 
     def times(rows: jax.Array, stack: Any, expert: jax.Array) -> jax.Array:
         w = jax.tree.map(lambda part: part[expert], stack)

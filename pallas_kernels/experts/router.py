@@ -13,7 +13,7 @@ from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 MOST_EXPERTS = 1024
-_TAKEN = -(2**31)  # Before every float.
+_TAKEN = -(2**31)  # Sorts before every float.
 
 
 @functools.partial(jax.jit, static_argnames=("k", "normalize", "target"))
@@ -46,6 +46,6 @@ def choose(logits: jax.Array, k: int, normalize: bool, target: Target) -> tuple[
 
 
 def _ordered(values: jax.Array) -> jax.Array:
-    """Integers in the floats' order. NaN is the largest, so that some value always is."""
+    """Returns integers in the floats' order. NaN is the largest, so that some value always is."""
     bits = lax.bitcast_convert_type(values, jnp.int32)
     return jnp.where(values != values, 0x7F800001, jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits))

@@ -14,7 +14,10 @@ from pallas_kernels.target import Target
 
 
 def row_tile(target: Target) -> Registers:
-    """For the indices of 64 rows. Eight threads share a row, and each copies 16 bytes of it."""
+    """Returns the tile for 64 rows' indices.
+
+    Eight threads share a row, and each copies 16 bytes.
+    """
     return Registers(8, 1, 1, target, stack=MMA_ROWS // 16)
 
 

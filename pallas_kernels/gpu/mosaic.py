@@ -28,7 +28,7 @@ type Index = int | jax.Array
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW = WGMMA.reduce(1)
 PER_COLUMN = WGMMA.reduce(0)
-THREADS = 128  # In a warpgroup.
+THREADS = 128  # Threads in a warpgroup.
 MMA_ROWS = 64  # One wgmma instruction always computes this many rows.
 FOLDED = 8  # Every thread of a row holds two of each 8 columns.
 PANEL = 64  # 16-bit values in one 128-byte swizzled row.
@@ -93,7 +93,7 @@ def launch(
             buffers[key] = Tile(tma, mma)
         body(*refs, **buffers)
 
-    # To the simulator, each store of `Registers` or `Window` rewrites its whole array, and races.
+    # A simulated store of `Registers` or `GlobalMatrix` rewrites its whole array, and so races.
     checked = detect_races and bool(scratch) and not target.portable
     kernel = plgpu.kernel(
         body_with_tiles,
@@ -140,7 +140,7 @@ def _aligned(x: jax.Array) -> jax.Array:
 
 
 def grid_index(axis: str) -> jax.Array:
-    """This thread block's place in the grid. The prefix avoids the names of a mesh's axes."""
+    """Returns this thread block's place in the grid. The prefix avoids a mesh's axis names."""
     return lax.axis_index(f"grid {axis}")
 
 
@@ -164,7 +164,7 @@ def _allocate(tile: TileType, target: Target) -> Any:
 
 
 def div(a: Index, b: Index) -> jax.Array:
-    """`a // b` for non-negative indices, without the instructions for Python's rounding."""
+    """Returns `a // b` for non-negative indices, without the instructions for Python's rounding."""
     return lax.div(jnp.int32(a), jnp.int32(b))
 
 
@@ -173,12 +173,15 @@ def mod(a: Index, b: Index) -> jax.Array:
 
 
 def unravel(index: jax.Array, sizes: tuple[int, ...]) -> list[jax.Array]:
-    """The place of a flat index among axes of such sizes, of which the last varies fastest."""
+    """Returns the place of a flat index among axes of these sizes. The last varies fastest."""
     return [mod(div(index, math.prod(sizes[i + 1 :])), size) for i, size in enumerate(sizes)]
 
 
 def span(start: Index, size: int) -> Any:
-    """A slice for TMA, which may pass the array's end. Pallas refuses that of a static one."""
+    """Returns a slice for TMA, which may pass the array's end.
+
+    Pallas refuses a static such slice.
+    """
     return pl.ds(lax.add(start, 0), size)
 
 
@@ -214,7 +217,7 @@ def store_global(ref: Ref, value: jax.Array) -> None:
 
 
 def take(array: jax.Array, indices: tuple[jax.Array, ...], fill: float = 0) -> jax.Array:
-    """For the simulator: `array[indices]`, with `fill` before the start or past the end."""
+    """Returns `array[indices]` in the simulator, with `fill` before the start or past the end."""
     return array.at[indices].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
@@ -225,7 +228,7 @@ def finish_reading(target: Target) -> None:
 
 
 def keep_order(target: Target) -> None:
-    """No instruction moves past here: see `ptx.keep_order`."""
+    """Stops the compiler from moving instructions past this point. See `ptx.keep_order`."""
     if not target.interpret:
         plgpu.inline_mgpu()(lambda _: ptx.keep_order())()
 

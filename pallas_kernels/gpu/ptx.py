@@ -1,4 +1,4 @@
-"""What inline code is written with, where a kernel drops from Pallas to one thread's instructions.
+"""Helpers for inline code, where a kernel drops from Pallas to one thread's instructions.
 
 This is the only module that uses JAX's unstable API: Mosaic GPU's utilities, the fields of its
 `FragmentedArray`, and MLIR. Those names are looked up only while a kernel is lowered, so a JAX
@@ -38,7 +38,8 @@ SCALAR = plgpu.Layout.WG_SPLAT(())
 READ_ONLY = plgpu.RefType(
     **dict[str, Any]({"write": False} if hasattr(plgpu.RefType, "write") else {})
 )
-COPY_OR_ZEROS = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, !$2;"  # If $2 is false.
+# Copies 16 bytes, or writes zeros if $2 is false.
+COPY_OR_ZEROS = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, !$2;"
 
 
 def scalar_types(scalars: Sequence[Any]) -> list[Any]:
@@ -50,7 +51,7 @@ def value(x: Int) -> Value:
 
 
 def thread() -> Int:
-    """This thread's place in its thread block."""
+    """Returns this thread's place in its thread block."""
     return mgpu.FragmentedArray.splat(mgpu.utils.thread_idx(), (), is_signed=True)
 
 
@@ -67,17 +68,20 @@ def array(registers: Sequence[Value], layout: Any, shape: tuple[int, ...], dtype
 
 
 def registers(tile: Array) -> np.ndarray:
-    """The converse of `array`. Each register is a vector, and the layout gives their order."""
+    """Returns a thread's registers of a tile.
+
+    Each is a vector, and the layout gives their order.
+    """
     return tile.registers
 
 
 def as_int(condition: Int) -> Int:
-    """1 where it is true, and else 0."""
+    """Returns 1 where the condition holds, and 0 elsewhere."""
     return condition.astype(_word(), is_signed=True) & 1
 
 
 def asm(code: str, *operands: Value, words: int = 0, floats: int = 0, **options: Any) -> Any:
-    """Inline PTX whose results, from `$0` on, are this many 32-bit `words` or `floats`."""
+    """Emits inline PTX whose results, from `$0` on, are this many 32-bit `words` or `floats`."""
     if results := [_word()] * words + [ir.F32Type.get()] * floats:
         options["result_types"] = results
     return mgpu.utils.inline_ptx(code, *operands, **options)
@@ -92,7 +96,7 @@ def warpgroup_barrier() -> None:
 
 
 def word(register: Value) -> Value:
-    """A register of 32 bits, as an integer."""
+    """Reinterprets a register of 32 bits as an integer."""
     return mgpu.utils.bitcast(register, _word())
 
 
@@ -114,7 +118,7 @@ def permuted(register: Value, order: Sequence[int]) -> Value:
 
 
 def transposed_in_fours(fragments: Sequence[Value]) -> list[Value]:
-    """Four neighbouring threads swap four 32-bit registers, so that thread i has each one's ith."""
+    """Swaps 32-bit registers among four threads, so that thread i has each one's ith."""
     parts = list(map(word, fragments))
     for bit, pairs in (1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3))):
         upper = value((thread() & bit) > 0)
@@ -130,7 +134,7 @@ def joined(registers: Sequence[Value]) -> Value:
 
 
 def parts(register: Value, count: int) -> list[Value]:
-    """The converse of `joined`."""
+    """Splits a vector register into `count` equal vectors."""
     if count == 1:
         return [register]
     size = ir.VectorType(register.type).shape[0] // count
@@ -168,7 +172,7 @@ def shared_address(memory: Value) -> Int:
 
 
 def address(memory: Value, indices: Sequence[Value]) -> tuple[Value, list[int]]:
-    """Where a value lies in global memory, and the array's strides in bytes."""
+    """Returns where a value lies in global memory, and the array's strides in bytes."""
     kind = ir.MemRefType(memory.type)
     i64 = ir.IntegerType.get_signless(64)
     itemsize = mgpu.utils.bytewidth(kind.element_type)
@@ -243,7 +247,7 @@ def _word() -> Any:
 
 
 def _access(size: int) -> tuple[Any, int, str, str]:
-    """For this many bytes: the type of a word, how many there are, and their PTX type and list."""
+    """Returns, for an access of `size` bytes, its word type and count, PTX type and operands."""
     bits = min(8 * size, 32)
     words = max(size // 4, 1)
     names = ", ".join(f"${i}" for i in range(words))

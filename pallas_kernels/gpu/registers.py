@@ -20,20 +20,23 @@ from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, filled, spread, take
 from pallas_kernels.target import Target
 
-type _Place = tuple[ptx.Value, ptx.Value]
+type _Access = tuple[ptx.Value, ptx.Value]
 
 
 def widest_vector(width: int, itemsize: int) -> int:
-    """How many values of a row one aligned access of up to 16 bytes can hold."""
+    """Returns how many values of a row one aligned access of up to 16 bytes can hold."""
     return math.gcd(width, 16 // itemsize)
 
 
 @dataclasses.dataclass(frozen=True)
 class Registers:
-    """Neighbouring threads hold neighbouring vectors of a row, so that their accesses coalesce."""
+    """The layout of a tile in one warpgroup's registers, with loads and stores for it.
+
+    Neighbouring threads hold neighbouring vectors of a row, so that their accesses coalesce.
+    """
 
     lanes: int  # Threads that share a row: 4, 8, 16, 32 or all 128.
-    vectors: int  # How many each thread holds.
+    vectors: int  # Vectors that each thread holds.
     vector: int  # Values in one vector.
     target: Target
     streams: bool = False  # Its accesses are marked evict-first.
@@ -72,7 +75,7 @@ class Registers:
 
     @property
     def transposed(self) -> "Registers":
-        """The tile of `transpose`."""
+        """The tile that `transpose` gives."""
         return dataclasses.replace(self, vector=self.stack, stack=self.vector)
 
     def iota(self, axis: int) -> jax.Array:
@@ -102,7 +105,7 @@ class Registers:
         return self._shuffled(values, self.layout, order)
 
     def transpose(self, values: jax.Array) -> jax.Array:
-        """Each thread transposes what it holds, which must be a stack of single vectors."""
+        """Transposes what each thread holds, which must be a stack of single vectors."""
         layout = self.transposed.layout
         shape = self.transposed.shape
         if self.target.interpret:
@@ -173,7 +176,7 @@ class Registers:
         return read(ref, *arrays)
 
     def store(self, ref: Ref, *indices: Index, value: jax.Array) -> None:
-        """The converse of `load`. Vectors out of bounds are dropped."""
+        """Writes the vectors that start at `ref[indices]`, and drops those out of bounds."""
         arrays = self._arrays(indices)
         value = value.astype(ref.dtype)
         if self.target.interpret:
@@ -218,8 +221,8 @@ class Registers:
 
         return shuffle(values)
 
-    def _accesses(self, memory: ptx.Value, indices: Sequence[ptx.Array]) -> list[Sequence[_Place]]:
-        """For each of a thread's vectors, the places at which it is read or written."""
+    def _accesses(self, memory: ptx.Value, indices: Sequence[ptx.Array]) -> list[Sequence[_Access]]:
+        """Returns the places at which each of a thread's vectors is read or written."""
         *leading, last = indices
         columns = [last] if self.aligned else [last + i for i in range(self.vector)]
         return list(zip(*(_places(memory, [*leading, each]) for each in columns), strict=True))
@@ -232,8 +235,8 @@ class Registers:
         return *leading, last + self.iota(1) % self.vector
 
 
-def _places(memory: ptx.Value, indices: Sequence[ptx.Array]) -> Iterator[_Place]:
-    """For each of a thread's vectors, its address and whether it is in bounds."""
+def _places(memory: ptx.Value, indices: Sequence[ptx.Array]) -> Iterator[_Access]:
+    """Yields the address of each of a thread's vectors, and whether it is in bounds."""
     for registers in zip(*(ptx.registers(index).flat for index in indices), strict=True):
         place = list(map(ptx.word, registers))
         yield ptx.address(memory, place)[0], ptx.in_bounds(memory, place)

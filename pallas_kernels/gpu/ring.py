@@ -14,14 +14,17 @@ from pallas_kernels.gpu.mosaic import Index, Ref, mod
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """Both sides count steps from 0 over the whole kernel; step `s` uses slot `s % slots`."""
+    """The barriers of a ring of slots.
+
+    Both sides count steps from 0 over the whole kernel. Step `s` uses slot `s % slots`.
+    """
 
     full: Ref  # Completes when a slot's copies have landed.
     empty: Ref  # Completes when every reader has finished with a slot.
 
     @staticmethod
     def barriers(slots: int, copies: int, readers: int, cluster: int = 1) -> tuple[Ref, Ref]:
-        """The scratch that a ring is made from, with this many copies and readers for each slot.
+        """Returns the scratch for a ring with this many copies and readers for each slot.
 
         A multicast overwrites the slot in every thread block of a `cluster`, so it waits for all.
         """
@@ -36,23 +39,23 @@ class Ring:
         return self.full.shape[0]
 
     def claim(self, step: Index) -> jax.Array:
-        """Producer: waits until the step's slot may be overwritten, and returns it."""
+        """Waits, in the producer, until the step's slot may be overwritten, and returns it."""
         slot = mod(step, self.slots)
         pl.when(step >= self.slots)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
         return slot
 
     def drain(self, steps: Index) -> None:
-        """Producer: stays until the last release, which may come from another thread block."""
+        """Keeps the producer until the last release, which may come from another thread block."""
         pl.loop(0, jnp.minimum(steps, self.slots))(
             lambda slot: plgpu.barrier_wait(self.empty.at[slot])
         )
 
     def wait(self, step: Index) -> jax.Array:
-        """Consumer: waits for the step's data, and returns its slot."""
+        """Waits, in a consumer, for the step's data, and returns its slot."""
         slot = mod(step, self.slots)
         plgpu.barrier_wait(self.full.at[slot])
         return slot
 
     def release(self, step: Index) -> None:
-        """Consumer: gives the step's slot back."""
+        """Gives the step's slot back to the producer."""
         plgpu.barrier_arrive(self.empty.at[mod(step, self.slots)])

@@ -12,7 +12,7 @@ from pallas_kernels.target import Target
 
 
 def choose_registers(rows: int, width: int, vector: int, target: Target) -> Registers:
-    """A row that stays within a warp needs no shared memory to be reduced."""
+    """Chooses a tile for whole rows. A row within one warp is reduced without shared memory."""
     if width > (1024 if rows >= 4 else 512):
         lanes = THREADS
     else:
@@ -21,8 +21,8 @@ def choose_registers(rows: int, width: int, vector: int, target: Target) -> Regi
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
-    """A window on arrays `[*leading, rows, width]`, which may reach past their ends."""
+class RowTile:
+    """Some rows of arrays `[*leading, rows, width]`, which may reach past the arrays' ends."""
 
     tile: Registers
     width: int
@@ -32,12 +32,12 @@ class Rows:
 
     @property
     def row(self) -> jax.Array:
-        """Of each vector."""
+        """The row of each vector."""
         return self.first_row + self.tile.starts.iota(0)
 
     @property
     def column(self) -> jax.Array:
-        """Where each vector starts."""
+        """The column at which each vector starts."""
         return self.first_column + self.tile.starts.iota(1) * self.tile.vector
 
     def load(self, ref: Ref, fill: float = 0) -> jax.Array:

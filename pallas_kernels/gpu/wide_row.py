@@ -14,17 +14,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import THREADS, Ref
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
-_WARP, _WARPS = 32, 4  # Threads in a warp, and warps in a warpgroup.
+_WARP = 32  # Threads in a warp.
+_WARPS = 4  # Warps in a warpgroup.
 _MOST_MEANS = 4
 
 
 def registers(width: int, vector: int, warpgroups: int, target: Target) -> Registers:
-    """Each row of the tile is one warp's piece. The simulator has all in one warpgroup, since its
-    stores rewrite whole arrays.
+    """Returns a tile in which each row is one warp's piece of the wide row.
+
+    The simulator has all pieces in one warpgroup, since its stores rewrite whole arrays.
     """
     vectors = cdiv(width, warpgroups * THREADS * vector)
     return Registers(_WARP, vectors, vector, target, stack=warpgroups if target.interpret else 1)
@@ -36,8 +38,10 @@ def launch_options(warpgroups: int, target: Target) -> dict[str, Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class WideRow(Rows):
-    """For `mean`, the warps exchange their partial sums through a slot of shared memory.
+class WideRow(RowTile):
+    """One row that several warpgroups share.
+
+    For `mean`, the warps exchange their partial sums through a slot of shared memory.
 
     Call it two to four times for each row. Each call has its own slot, and the next call's barrier
     keeps the following row from overwriting that slot while it is read.

@@ -14,20 +14,20 @@ from jax import lax
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Index, Ref, grid_index, unravel
 from pallas_kernels.gpu.registers import Registers, widest_vector
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 type _Arrays = Sequence[jax.Array]
 
-_LOADS = 8  # That a thread has in flight.
-_BLOCKS_PER_SM = 4  # For the sums.
+_LOADS = 8  # Loads that a thread has in flight.
+_BLOCKS_PER_SM = 4  # Thread blocks for each SM in the pass that sums.
 
 
 def sums(
     name: str, compute: Callable[..., _Arrays], arrays: _Arrays, vectors: _Arrays, target: Target
 ) -> list[jax.Array]:
-    """Of `compute`'s two results over the pixels. XLA adds up the threads' own sums."""
+    """Sums each of `compute`'s two results over the pixels. XLA adds up the threads' sums."""
     samples, pixels, channels = arrays[0].shape
     tile = _tile(arrays[0], target)
     height, width = tile.shape
@@ -39,7 +39,7 @@ def sums(
 
     def body(arrays: Sequence[Ref], vectors: Sequence[Ref], *outs: Ref) -> None:
         sample, worker, column = unravel(grid_index("block"), sizes)
-        own = Rows(tile, channels, (sample,), worker * height, column * width)
+        own = RowTile(tile, channels, (sample,), worker * height, column * width)
         constants = list(map(own.per_column, vectors))
 
         def add(turn: Index, totals: _Arrays) -> _Arrays:
@@ -61,7 +61,7 @@ def sums(
 def written(
     name: str, compute: Callable[..., jax.Array], arrays: _Arrays, vectors: _Arrays, target: Target
 ) -> jax.Array:
-    """The result of `compute`, like the first array."""
+    """Returns the result of `compute`, with the first array's shape and dtype."""
     samples, pixels, channels = arrays[0].shape
     tile = _tile(arrays[0], target)
     height, width = tile.shape
@@ -70,7 +70,7 @@ def written(
 
     def body(arrays: Sequence[Ref], vectors: Sequence[Ref], out: Ref) -> None:
         sample, group, column = unravel(grid_index("block"), sizes)
-        own = Rows(tile, channels, (sample,), 0, column * width)
+        own = RowTile(tile, channels, (sample,), 0, column * width)
         constants = list(map(own.per_column, vectors))
         for rows, values in _loaded(arrays, own, group * depth, depth):
             rows.store(out, compute(*values, *constants))
@@ -88,8 +88,13 @@ def _tile(x: jax.Array, target: Target) -> Registers:
     )
 
 
-def _loaded(arrays: Sequence[Ref], like: Rows, first: Index, count: int) -> list[tuple[Rows, Any]]:
-    """Several tiles of each array, from the `first` on. All loads start before any is used."""
+def _loaded(
+    arrays: Sequence[Ref], like: RowTile, first: Index, count: int
+) -> list[tuple[RowTile, Any]]:
+    """Loads `count` tiles of each array, from the `first` on.
+
+    All loads start before any is used.
+    """
     tops = ((first + i) * like.tile.shape[0] for i in range(count))
-    windows = [Rows(like.tile, like.width, like.leading, top, like.first_column) for top in tops]
+    windows = [RowTile(like.tile, like.width, like.leading, top, like.first_column) for top in tops]
     return [(rows, [rows.load(ref).astype(jnp.float32) for ref in arrays]) for rows in windows]

@@ -18,7 +18,7 @@ class Options:
 
 @functools.partial(jax.jit, static_argnames="options")
 def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array, *, options: Options) -> jax.Array:
-    """Of `x[samples, pixels, channels]`."""
+    """Normalizes `x[samples, pixels, channels]`."""
     y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     y = y.reshape(*x.shape[:2], options.groups, x.shape[2] // options.groups)
     y -= y.mean((1, 3), keepdims=True)

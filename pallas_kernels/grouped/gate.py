@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from pallas_kernels.activation import formulas
 from pallas_kernels.activation.reference import ACTIVATIONS, Activation
 
-_SHARPNESS = 1.702  # Of gpt-oss's sigmoid.
+_SHARPNESS = 1.702  # The factor inside gpt-oss's sigmoid.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Gate:
         return gate * (jnp.clip(up, -self.limit, self.limit) + 1)
 
     def divides(self, dtype: jnp.dtype) -> bool:
-        """Whether dividing the result by the activation gives `up`, which then need not be kept."""
+        """Says whether the result divided by the activation is `up`, so that it is not kept."""
         return self.limit is None and self.activation in ("silu", "gelu") and dtype == jnp.bfloat16
 
     def pulled_back(self, cotangent: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
-        """In a kernel: the gradients of `gate` and `up`."""
+        """Returns the gradients of `gate` and `up`, inside a kernel."""
         if (limit := self.limit) is None:
             return formulas.pulled_back(self.activation, cotangent, gate, up)
         clamped = jnp.minimum(gate, limit) * _SHARPNESS, jnp.clip(up, -limit, limit) + 1

@@ -85,7 +85,7 @@ def _forward(grouped: Grouped, target: Target) -> tuple[jax.Array, Grouped]:
 def _backward(grouped: Grouped, cotangent: jax.Array, target: Target) -> tuple[Grouped]:
     x = grouped.x
     ends = grouped.ends
-    d = cotangent.astype(grouped.x.dtype)
+    d = cotangent.astype(x.dtype)
     d_x = select.input_gradient(d, grouped.w, grouped.transpose_w, ends, target, fills=True)
     factors = (d, x) if grouped.transpose_w else (x, d)
     d_w = None if grouped.is_packed else select.weight_gradient(*factors, ends, target)

@@ -15,13 +15,13 @@ from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 
-_WIDEST_PART = 256  # That an epilogue finishes at once.
+_WIDEST_PART = 256  # The most columns that an epilogue finishes at once.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grouped:
-    """Row i of the result is `x[rows[i]] @ w[the group of i]`."""
+    """A grouped matmul, in which row i of the result is `x[rows[i]] @ w[the group of i]`."""
 
     x: Any  # [rows, K]
     w: Any  # [groups, K, N], dense or `Quantized`.
@@ -41,7 +41,7 @@ class Grouped:
 
     @property
     def n(self) -> int:
-        """Of the result."""
+        """The result's width."""
         return self.w.shape[1 if self.transpose_w else 2] // (2 if self.gate else 1)
 
     @property
@@ -57,7 +57,7 @@ class Grouped:
         )
 
     def like_plain(self, batch: int, m: int) -> Problem:
-        """For choosing tiles: a batch of plain matmuls with such rows."""
+        """Returns a batch of plain matmuls with `m` rows each, for which tiles can be chosen."""
         k = self.x.shape[1]
         dtype = self.x.dtype
         w: Any = jax.ShapeDtypeStruct((batch, k, self.n), dtype)
@@ -71,24 +71,27 @@ class Grouped:
         shape = 1, self.m, round_up(self.n, TMA_ALIGNMENT)
         return (jax.ShapeDtypeStruct(shape, self.out_dtype),) * (1 + self.keeps)
 
-    def extra(self, height: int, band: int) -> "Extra":
-        """For tiles of this many rows, of which `band` are swept together."""
+    def groups(self, height: int, band: int) -> "Groups":
+        """Returns the table for tiles of `height` rows, of which `band` are swept together."""
         bias = self.bias
         if bias is not None:
             bias = pad_to_multiple(bias.reshape(len(bias), 2, self.n), _WIDEST_PART)
         ends = jnp.append(self.ends, self.m) if self.fills else self.ends
         count = min(self.m // height + len(ends), self.m)
         table, counts = _row_tiles(ends, count, height, band)
-        return Extra(table, counts, self.rows, bias, self.n, self.gate, self.fills, self.keeps == 1)
+        return Groups(
+            table, counts, self.rows, bias, self.n, self.gate, self.fills, self.keeps == 1
+        )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Extra:
-    """What the main loops need besides the operands. Inside a kernel the arrays are refs."""
+class Groups:
+    """Where the groups' tiles lie, and their epilogue. Inside a kernel the arrays are refs."""
 
     table: Any  # See `_row_tiles`.
-    counts: Any  # Of the row tiles up to each group. With `fills`, the zeros are a last group.
+    # How many row tiles there are up to each group. With `fills`, the zeros are a last group.
+    counts: Any
     rows: Any
     bias: Any  # [groups, 2, padded N]
     n: int = jax.tree.static()
@@ -100,7 +103,10 @@ class Extra:
         return self.counts[self.counts.shape[0] - 1 - (self.fills and not with_zeros)]
 
     def locate(self, index: jax.Array, height: int, width: int) -> tuple[jax.Array, ...]:
-        """A tile's group, first row, group's end and first column: down a band, then across."""
+        """Returns a tile's group, first row, group's end and first column.
+
+        Tiles are numbered down a band, and then across.
+        """
         columns = cdiv(self.n, width)
         slot = jax.lax.div(index, columns)
         group, first, end, top, tall = (self.table[slot, i] for i in range(5))
@@ -133,7 +139,7 @@ def starts_of(ends: jax.Array) -> jax.Array:
 
 
 def running_sum(values: jax.Array) -> jax.Array:
-    """Along the first axis. For a few, XLA fuses this with its neighbours, unlike `cumsum`."""
+    """Returns the cumulative sum along the first axis, in a form that XLA can fuse if short."""
     if values.ndim > 1 or len(values) > 1024:
         return jnp.cumsum(values, axis=0, dtype=jnp.int32)
     index = jnp.arange(len(values))

@@ -15,7 +15,7 @@ from pallas_kernels.sharding import varying_like
 def solve(grouped: Any, precision: lax.PrecisionLike = None) -> jax.Array:
     x = grouped.x
     ends = grouped.ends
-    wide = jnp.promote_types(grouped.x.dtype, jnp.float32)
+    wide = jnp.promote_types(x.dtype, jnp.float32)
     groups = (ends <= jnp.arange(len(x))[:, None]).sum(axis=1, keepdims=True)
 
     @jax.checkpoint

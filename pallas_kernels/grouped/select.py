@@ -22,7 +22,7 @@ def solve(grouped: Grouped, target: Target) -> list[jax.Array]:
 def input_gradient(
     cotangent: jax.Array, w: Any, transpose_w: bool, ends: jax.Array, target: Target, **options: Any
 ) -> jax.Array:
-    """Packed weights are dequantized for it, since it sums across their rows."""
+    """Returns the rows' gradient. Packed weights are dequantized, as it sums across their rows."""
     if isinstance(w, Quantized):  # The barrier keeps XLA from doing so for all layers at once.
         w, cotangent = jax.lax.optimization_barrier((w, cotangent))
         w = dequantize(w).mT
@@ -34,7 +34,7 @@ def input_gradient(
 def weight_gradient(
     left: jax.Array, right: jax.Array, ends: jax.Array, target: Target, tiles: Any = None
 ) -> jax.Array:
-    """Each group's `left[its rows].T @ right[its rows]`."""
+    """Returns each group's `left[its rows].T @ right[its rows]`."""
     groups = len(ends)
     dtype = left.dtype
     m = left.shape[1]

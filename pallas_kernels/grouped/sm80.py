@@ -15,8 +15,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu.mosaic import Index, Ref, div, grid_index, mod
-from pallas_kernels.gpu.sm80.global_memory import Window
-from pallas_kernels.grouped.problem import Grouped
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
+from pallas_kernels.grouped.problem import Grouped, Groups
 from pallas_kernels.matmul.common.schedule import Schedule
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.quantized import sm80 as packed
@@ -27,7 +27,7 @@ from pallas_kernels.target import Target
 
 
 def tiles_for(grouped: Grouped, target: Target) -> Tiles:
-    """For few rows, a tile has room for more than the mean group, so that most take only one."""
+    """Chooses tiles with room for more than the mean group, so that most groups take only one."""
     groups = min(len(grouped.ends), grouped.m)
     rows = cdiv(3 * grouped.m, 2 * groups)
     return dataclasses.replace(choose_tiles(grouped.like_plain(groups, rows), target), splits=1)
@@ -37,13 +37,13 @@ def tiles_for(grouped: Grouped, target: Target) -> Tiles:
 def solve(grouped: Grouped, target: Target, tiles: Tiles | None = None) -> list[jax.Array]:
     target = dataclasses.replace(target, capability=8.0)
     tiles = tiles or tiles_for(grouped, target)
-    extra = grouped.extra(tiles.m, sm80.BAND // tiles.m)
-    rows = len(extra.table)
+    groups = grouped.groups(tiles.m, sm80.BAND // tiles.m)
+    rows = len(groups.table)
     columns = cdiv(grouped.n, tiles.block[1])
     block, name = (_Packed, "mma_grouped_quant") if grouped.is_packed else (_Block, "mma_grouped")
     schedule = Schedule.of(1, rows, columns, 1, rows * columns)
     types = grouped.out_types()
-    results = sm80.launch(block, name, grouped.problem, types, tiles, target, extra, schedule)
+    results = sm80.launch(block, name, grouped.problem, types, tiles, target, groups, schedule)
     return [y[0, :, : grouped.n] for y in results]
 
 
@@ -64,11 +64,11 @@ def weight_gradient(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block(sm80.Block):
-    """Its `batch` is its group."""
+class _Block(sm80.Block[Groups]):
+    """A thread block that multiplies one tile of one group, whose index is in `batch`."""
 
     end: Index = 0
-    rows: Any = None  # Those that it gathers.
+    rows: Any = None  # The rows that it gathers.
 
     def start(self, column_tile: jax.Array) -> None:
         extra = self.extra
@@ -101,7 +101,7 @@ class _Block(sm80.Block):
         slot = mod(step, self.tiles.stages)
         k = step * self.tiles.k
         if self.rows is None:
-            self.a[slot].fetch(Window(self.problem.a, (0, self.row, k), end=self.end))
+            self.a[slot].fetch(GlobalMatrix(self.problem.a, (0, self.row, k), end=self.end))
         else:
             self.a[slot].gather(self.problem.a, self.rows, k)
         for i, (w, buffers) in enumerate(zip(weights, self.b, strict=True)):
@@ -118,17 +118,20 @@ class _Block(sm80.Block):
         self, start: tuple[Index, ...], results: Sequence[Ref], parts: Sequence[jax.Array]
     ) -> None:
         for result, part in zip(results, parts, strict=False):
-            window = Window(result, (0, *start[1:]), end=self.end)
+            window = GlobalMatrix(result, (0, *start[1:]), end=self.end)
             window.store(part, self.tiles.warps.sums, self.copies.target)
 
 
-class _Packed(_Block, packed.Block):
+class _Packed(_Block, packed.Block[Groups]):
     pass
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gradient(sm80.Block):
-    """Its K is the rows of the group `batch`."""
+class _Gradient(sm80.Block[Ref]):
+    """A thread block of the weights' gradient, whose K is the rows of the group `batch`.
+
+    `extra` lists where each group starts, and where the last one ends.
+    """
 
     first: Index = 0
     end: Index = 0
@@ -145,6 +148,6 @@ class _Gradient(sm80.Block):
     def fetch(self, weights: Sequence[Any], column: Index, step: jax.Array) -> None:
         slot = mod(step, self.tiles.stages)
         k = self.first + step * self.tiles.k
-        self.a[slot].fetch(Window(self.problem.a, (0, k, self.row), end=self.end))
-        self.b[0][0][slot].fetch(Window(weights[0], (0, k, column), end=self.end))
+        self.a[slot].fetch(GlobalMatrix(self.problem.a, (0, k, self.row), end=self.end))
+        self.b[0][0][slot].fetch(GlobalMatrix(weights[0], (0, k, column), end=self.end))
         self.copies.commit()

@@ -20,8 +20,8 @@ from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.gather import gather, row_tile, wait_for_gathers
 from pallas_kernels.gpu.mosaic import MMA_ROWS, WGMMA, Index, Ref, Tile, div, grid_index, mod
 from pallas_kernels.gpu.sm80.fragments import TALL
-from pallas_kernels.gpu.sm80.global_memory import Window
-from pallas_kernels.grouped.problem import Grouped
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
+from pallas_kernels.grouped.problem import Grouped, Groups
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.common.schedule import Schedule
 from pallas_kernels.matmul.sm90 import gemm as sm90
@@ -43,21 +43,21 @@ def tiles_for(grouped: Grouped, target: Target) -> Tiles:
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(grouped: Grouped, target: Target, tiles: Tiles | None = None) -> list[jax.Array]:
     tiles = tiles or tiles_for(grouped, target)
-    extra = grouped.extra(BLOCK_ROWS, tiles.band)
-    most = len(extra.table), cdiv(grouped.n, tiles.n)
+    groups = grouped.groups(BLOCK_ROWS, tiles.band)
+    most = len(groups.table), cdiv(grouped.n, tiles.n)
     schedule = Schedule.of(1, *most, 1, target.sms // tiles.cluster)
     block = functools.partial(_Block, target=target)
     types = grouped.out_types()
     results = sm90.launch(
-        block, "grouped_gemm", grouped.problem, types, tiles, target, extra, schedule
+        block, "grouped_gemm", grouped.problem, types, tiles, target, groups, schedule
     )
     return [y[0, :, : grouped.n] for y in results]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block(sm90.Block):
+class _Block(sm90.Block[Groups]):
     target: Target
-    group: Index = 0  # Of the tile that is being stored.
+    group: Index = 0  # The group of the tile that is being stored.
     end: Index = 0
 
     @property
@@ -68,7 +68,7 @@ class _Block(sm90.Block):
         return self.extra.row_tiles(with_zeros) * self.schedule.columns
 
     def halved(self) -> jax.Array:
-        """If most SMs would sit out the last wave, its tiles are cut in two. This counts them."""
+        """Returns how many tiles are cut in two, because most SMs would sit out the last wave."""
         rest = mod(self.total(), self.blocks)
         return jnp.where(2 * rest <= self.blocks, rest, 0)
 
@@ -77,14 +77,14 @@ class _Block(sm90.Block):
         return div(count - grid_index("worker") + self.schedule.workers - 1, self.schedule.workers)
 
     def index(self, turn: Index, partner: int = 0) -> jax.Array:
-        """Of this thread block's tile, or of its partner's."""
+        """Returns the index of this thread block's tile, or of its partner's."""
         rank = lax.axis_index("cluster") ^ partner if self.tiles.cluster > 1 else 0
         return (turn * self.schedule.workers + grid_index("worker")) * self.tiles.cluster + rank
 
     def place(self, index: jax.Array) -> tuple[jax.Array, ...]:
-        """As `Extra.locate`. If the last tile has no partner, one with no rows stands in."""
+        """Locates a tile, as `Groups.locate` does. An empty tile partners an odd last one."""
         total = self.total()
-        halves = index - (total - self.halved())  # That come before this one.
+        halves = index - (total - self.halved())  # How many halves come before this tile.
         is_half = (halves >= 0) & (self.halved() > 0)
         index = jnp.where(is_half, index - div(halves + 1, 2), index)
         inside = jnp.minimum(index, total - 1)
@@ -105,7 +105,7 @@ class _Block(sm90.Block):
 
     @property
     def lag(self) -> int:
-        """No barrier sees a gather land, so the producer waits for it, this many steps later."""
+        """How many steps later the producer waits for a gather, which no barrier sees land."""
         return self.tiles.stages - 2
 
     def announce(self, step: jax.Array) -> None:
@@ -159,7 +159,7 @@ class _Block(sm90.Block):
         @pl.loop(0, turns)
         def _(turn: jax.Array) -> None:
             group, row, end, column = self.place(self.index(turn))
-            row = row + consumer * MMA_ROWS
+            row += consumer * MMA_ROWS
             first_step = turn * self.k_steps
 
             def work() -> None:
@@ -190,17 +190,21 @@ class _Block(sm90.Block):
     ) -> jax.Array:
         return self.extra.finish(self.group, parts, *place)
 
-    def store_panel(self, value: jax.Array, staging: Tile, result: Ref, where: sm90.Place) -> None:
-        """TMA cannot stop at a group's end, so its last rows go straight from registers."""
+    def store_panel(
+        self, value: jax.Array, staging: Tile, result: Ref, where: sm90.PanelPlace
+    ) -> None:
+        """Stores a panel. TMA cannot stop at a group's end, so its last rows go from registers."""
         value = value.astype(result.dtype)
         whole = functools.partial(super().store_panel, value, staging, result, where)
         part = functools.partial(self.store_rows, value, result, where, self.end)
         lax.cond(where[1] + MMA_ROWS <= self.end, whole, part)
 
-    def store_rows(self, value: jax.Array, result: Ref, where: sm90.Place, end: Index) -> None:
+    def store_rows(self, value: jax.Array, result: Ref, where: sm90.PanelPlace, end: Index) -> None:
         if not self.target.interpret:
-            return Window(result, where, end=end).store(value, TALL.sums, self.target)
-        top, column = where[1:]  # There a `Window` would rewrite the other consumer's rows too.
+            return GlobalMatrix(result, where, end=end).store(value, TALL.sums, self.target)
+        top, column = where[
+            1:
+        ]  # There a `GlobalMatrix` would rewrite the other consumer's rows too.
 
         @pl.loop(top, jnp.minimum(top + MMA_ROWS, end))
         def _(row: jax.Array) -> None:

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.gather import gather, row_tile, wait_for_gathers
-from pallas_kernels.gpu.mosaic import MMA_ROWS, TMA_ALIGNMENT, Index, div, span
+from pallas_kernels.gpu.mosaic import MMA_ROWS, TMA_ALIGNMENT, Index, Ref, div, span
 from pallas_kernels.grouped.problem import starts_of
 from pallas_kernels.matmul.common.schedule import Schedule
 from pallas_kernels.matmul.problem import Problem
@@ -46,7 +46,7 @@ def solve(
 
 
 def _by_size(ends: jax.Array) -> jax.Array:
-    """Each group's index, start and end, from the largest down, which evens out the SMs' shares."""
+    """Returns each group's index, start and end, largest first, which evens out the SMs' shares."""
     starts = starts_of(ends)
     index = jnp.arange(len(ends), dtype=jnp.int32)
     sizes = ends - starts
@@ -56,11 +56,13 @@ def _by_size(ends: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block(sm90.Block):
+class _Block(sm90.Block[Ref]):
+    """A thread block whose `extra` is the table of `_by_size`."""
+
     target: Target
 
     def steps_of(self, place: Index) -> jax.Array:
-        """An empty group takes one step, of zeros."""
+        """Returns how many steps of K a group takes. An empty group takes one, of zeros."""
         size = self.extra[place, 2] - self.extra[place, 1]
         return jnp.maximum(div(size + self.tiles.k - 1, self.tiles.k), 1)
 
@@ -100,7 +102,7 @@ class _Block(sm90.Block):
                 gather(a, rows, row + i * MMA_ROWS, self.a[slot, i], self.target)
             gather(b, rows, column, self.b[slot, 0], self.target)
             wait_for_gathers(self.target)
-            for _ in range(sm90.CONSUMERS + 1):  # As the three copies by TMA do.
+            for _ in range(sm90.CONSUMERS + 1):  # These stand for the three copies by TMA.
                 plgpu.barrier_arrive(full.at[slot])
 
         return first_step + steps

@@ -36,7 +36,7 @@ class _Known(NamedTuple):
 
 
 def losses(x: jax.Array, w: jax.Array, labels: jax.Array, **static: Any) -> jax.Array:
-    """As `reference.losses`."""
+    """Computes `reference.losses`."""
     return losses_forward(x, w, labels, **static)[0]
 
 
@@ -68,7 +68,7 @@ def losses_backward(
 def total_loss(
     x: jax.Array, w: jax.Array, labels: jax.Array, share: jax.Array, **static: Any
 ) -> jax.Array:
-    """As `reference.total_loss`."""
+    """Computes `reference.total_loss`."""
     return share * losses(x, w, labels, **static).sum()
 
 
@@ -103,7 +103,7 @@ def _gradients(
     options: Options,
     target: Target,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The summed loss without smoothing, and the gradients for `x` and `w`."""
+    """Returns the summed loss without smoothing, and the gradients for `x` and `w`."""
     rows = len(x)
     vocabulary = options.vocabulary(w)
     chunk_rows = choose_chunk_rows(rows, vocabulary)
@@ -119,8 +119,8 @@ def _gradients(
         # XLA must finish with one chunk before it starts the next, or it would hold both.
         chunk, total, d_xs, d_w = lax.optimization_barrier((chunk, total, d_xs, d_w))
         loss, d_x, d_w = _chunk(chunk, padded, own_labels, own, d_w, vocabulary, options, target)
-        total = total + loss
-        d_xs = [*d_xs, d_x]
+        total += loss
+        d_xs.append(d_x)
     return total, jnp.concatenate(d_xs), d_w[0, : w.shape[0], : w.shape[1]]
 
 
@@ -135,7 +135,7 @@ def _chunk(
     options: Options,
     target: Target,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The rows' summed loss, its gradient for them, and `d_w` plus its gradient for `w`."""
+    """Returns the rows' summed loss, its gradient for them, and `d_w` plus its gradient for `w`."""
     floors = known.lse if known else _floors(x, w, labels, options)
     offsets = None
     if options.smoothing:
@@ -152,7 +152,7 @@ def _chunk(
 
 
 def _merged(tiled: Tiled) -> tuple[jax.Array, jax.Array]:
-    """Each row's plain cross-entropy and log-sum-exp."""
+    """Returns each row's plain cross-entropy and log-sum-exp."""
     row_max = tiled.maxima.max(axis=0)
     above_peak = jnp.log((tiled.totals * jnp.exp(tiled.maxima - row_max)).sum(axis=0))
     return row_max - tiled.picked.sum(axis=0) + above_peak, row_max + above_peak
@@ -161,13 +161,13 @@ def _merged(tiled: Tiled) -> tuple[jax.Array, jax.Array]:
 def _with_z_loss(
     entropies: jax.Array, lse: jax.Array, labels: jax.Array, options: Options
 ) -> jax.Array:
-    """It is 0 for an ignored row."""
+    """Adds the z-loss to each row's cross-entropy. An ignored row gets 0."""
     full = entropies + options.z_loss * lse**2 if options.z_loss else entropies
     return jnp.where(labels < 0, 0, full)
 
 
 def _gains(lse: jax.Array, options: Options) -> jax.Array:
-    """The factor of a row's probabilities in its gradient. It is a divisor, so it is never 0."""
+    """Returns the factor of each row's probabilities in its gradient, which is never 0."""
     if not options.z_loss:
         return jnp.ones_like(lse)
     gains = 1 + 2 * options.z_loss * lse
@@ -175,7 +175,7 @@ def _gains(lse: jax.Array, options: Options) -> jax.Array:
 
 
 def _floors(x: jax.Array, w: jax.Array, labels: jax.Array, options: Options) -> jax.Array:
-    """A little above each label's logit, and so above nearly every row's maximum."""
+    """Returns a value a little above each label's logit, and so above most rows' maxima."""
     # Only bfloat16 has the range for exponentials that are far below 1.
     if x.dtype != jnp.bfloat16:
         return jnp.full(len(x), -jnp.inf, jnp.float32)
@@ -191,7 +191,7 @@ def _logit_gradients(
     options: Options,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
-    """`gain * probabilities - targets`, as a matrix and a factor for each of its rows.
+    """Returns `gain * probabilities - targets`, as a matrix and a factor for each of its rows.
 
     Where all of a row's tiles have their maximum clamped to the floor, its exponentials need no
     rescaling.

@@ -50,7 +50,7 @@ def reduce_logits(
     statistics: Ref,
     keep: Callable[[jax.Array, Index], None],
 ) -> None:
-    """For a tile of 64 rows. `keep` is shown each panel's exponentials and first column."""
+    """Reduces 64 rows of logits. `keep` is given each panel's exponentials and first column."""
     rows = pl.ds(row, MMA_ROWS)
     shape = MMA_ROWS, PANEL
     width = logits.shape[1]

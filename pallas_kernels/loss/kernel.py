@@ -19,11 +19,11 @@ from pallas_kernels.target import Target
 
 
 class Tiled(NamedTuple):
-    """Float32 `[tiles, rows]` each, and the exponentials `[rows, padded vocabulary]`."""
+    """The softmax's statistics of each tile, as float32 `[tiles, rows]`, and the exponentials."""
 
-    width: int  # Of a tile.
+    width: int  # Columns in a tile.
     maxima: jax.Array
-    totals: jax.Array  # Of exp(logit - maximum).
+    totals: jax.Array  # The sum of exp(logit - maximum).
     picked: jax.Array  # The label's logit, or 0.
     logit_sums: jax.Array | None  # For a smoothed loss, without its gradient.
     exponentials: jax.Array | None
@@ -39,7 +39,9 @@ def softmax_by_tile(
     floors: jax.Array | None = None,
     offsets: jax.Array | None = None,
 ) -> Tiled:
-    """`w` may be padded past the vocabulary, up to a multiple of 64.
+    """Computes the logits, and reduces each tile of them.
+
+    `w` may be padded past the vocabulary, up to a multiple of 64.
 
     For a gradient, give each row's floor, and the exponentials are kept, less any offsets.
     """
@@ -68,7 +70,7 @@ def softmax_by_tile(
     )
 
 
-class _HopperBlock(sm90.Block):
+class _HopperBlock(sm90.Block[Labels]):
     def store(
         self,
         products: list[jax.Array],
@@ -87,7 +89,7 @@ class _HopperBlock(sm90.Block):
         reduce_logits(products[0], row, column, self.extra, self.results[0], keep)
 
 
-class _PortableBlock(sm80.Block):
+class _PortableBlock(sm80.Block[Labels]):
     def store(self, products: list[jax.Array], index: int, row: Index, column: Index) -> None:
         for top in range(0, self.tiles.m, MMA_ROWS):
 

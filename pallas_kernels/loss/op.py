@@ -87,7 +87,7 @@ def linear_cross_entropy(
 def checked_labels(
     op: str, labels: ArrayLike, x: jax.Array, classes: int, reduction: str = "mean"
 ) -> tuple[jax.Array, jax.Array]:
-    """The labels of `x`'s rows, and the factor of their losses, which a wrong label makes NaN."""
+    """Returns the labels of `x`'s rows, and their losses' factor, which a wrong label makes NaN."""
     labels = checked_integers(op, "labels", labels, x.shape[:-1])
     counted = labels != _IGNORED
     wrong = counted & ((labels < 0) | (labels >= classes))

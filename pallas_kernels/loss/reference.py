@@ -22,7 +22,7 @@ class Options:
 
 @functools.partial(jax.jit, static_argnames="options")
 def losses(x: jax.Array, w: jax.Array, labels: jax.Array, *, options: Options) -> jax.Array:
-    """The loss of each row of `x[rows, D]`, which is 0 for a negative label."""
+    """Returns the loss of each row of `x[rows, D]`, which is 0 for a negative label."""
     logits = capped(_logits(x, w.T if options.transpose_w else w), options.softcap)
     picked = jnp.take_along_axis(logits, labels[:, None], axis=1, mode="clip")[:, 0]
     lse = jax.nn.logsumexp(logits, axis=1)
@@ -54,7 +54,7 @@ def _logits(x: jax.Array, w: jax.Array) -> jax.Array:
 def _logits_jvp(
     operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """The logits are float32, but their gradient's matmuls stay on the 16-bit tensor cores."""
+    """Keeps the gradient's matmuls on the 16-bit tensor cores, although the logits are float32."""
     x, w = operands
     d_x, d_w = tangents
     logits = _logits(x, w)

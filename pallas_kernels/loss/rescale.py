@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT, Ref, grid_index
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
@@ -25,7 +25,7 @@ def rescaled(
 
         @pl.loop(0, has_work[block] * cdiv(columns, width))
         def _(turn: jax.Array) -> None:
-            rows = Rows(tile, columns, (), block * height, turn * width)
+            rows = RowTile(tile, columns, (), block * height, turn * width)
             own = tile.starts.load(factors, rows.column >> tile_width.bit_length() - 1, rows.row)
             rows.store(values, rows.load(values).astype(jnp.float32) * tile.per_vector(own))
 

@@ -22,7 +22,7 @@ _LEAST = 127 - 50
 
 
 def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The least power of two that takes a float32 magnitude to at most 448, the largest code."""
+    """Returns the least power of two that scales a magnitude into fp8's 448, and its inverse."""
     bits = lax.bitcast_convert_type(largest, jnp.int32)
     exponent = (((bits + 0x1FFFFF) >> 23) & 0xFF) - 8  # 448 is 1.75 * 2**8.
     exponent = jnp.where(bits == 0, _ONE, jnp.maximum(exponent, _LEAST))
@@ -32,7 +32,7 @@ def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def rounded(x: jax.Array, rows: int) -> jax.Array:
-    """A matrix as float32, from its codes with a scale for each `rows` × 128 values."""
+    """Rounds a matrix to fp8 with a scale for each `rows` × 128 values, and returns float32."""
     padded = pad_to_multiple(lax.reduce_precision(x.astype(jnp.float32), 8, 7), rows, BLOCK)
     blocks = padded.reshape(len(padded) // rows, rows, padded.shape[1] // BLOCK, BLOCK)
     scale, inverse = scale_and_inverse(jnp.abs(blocks).max(axis=(1, 3), keepdims=True))
@@ -42,7 +42,7 @@ def rounded(x: jax.Array, rows: int) -> jax.Array:
 
 @jax.custom_vjp
 def product(x: jax.Array, w: jax.Array) -> jax.Array:
-    """`x[M, K] @ w[K, N]` in float32."""
+    """Returns `x[M, K] @ w[K, N]` of the rounded operands, in float32."""
     return rounded(x, 1) @ rounded(w, BLOCK)
 
 

@@ -23,7 +23,10 @@ type _Arrays = tuple[jax.Array, ...]
 
 
 def kernel(matmul: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = False) -> Kernel:
-    """It takes `(problem, *affine)`. With `keeps`, the rows as they came follow its results."""
+    """Returns a kernel of `(problem, *affine)` that normalizes the rows and multiplies them.
+
+    With `keeps`, the rows as they came follow its results.
+    """
     assert matmul.vjp
     multiply, pull_back = matmul.vjp
 
@@ -67,7 +70,7 @@ def kernel(matmul: Kernel, reader: type[gemv.Dense], eps: float, keeps: bool = F
 def through_norm(
     a: jax.Array, affine: _Arrays, cotangents: _Arrays, eps: float, target: Target
 ) -> _Arrays:
-    """The gradients of `a` and `affine`. A second cotangent is that of the kept rows."""
+    """Returns the gradients of `a` and `affine`. A second cotangent is that of the kept rows."""
     operands, options = _norm_operands(a, affine, eps, keeps=len(cotangents) > 1)
     saved = *operands, None
     d_a, *d_affine = backward.gradients(saved, cotangents, options=options, target=target)

@@ -301,7 +301,7 @@ def _checked_qk_norm(qk_norm: Any, rope: Any, head_dim: int) -> tuple[tuple[Any,
 
 
 def _checked_norm(op: str, norm: Norm | None, k: int) -> tuple[tuple[Any, ...], float]:
-    """The norm's arrays, of which there may be none, and its eps."""
+    """Returns the norm's arrays, of which there may be none, and its eps."""
     if norm is None:
         return (), 0.0
     if not isinstance(norm, tuple | list) or len(norm) not in (2, 3):

@@ -13,7 +13,9 @@ from pallas_kernels.rope import Rope
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """`rotate(norm(activation(a @ weights[0] + bias) * (a @ weights[1]) * gate)) + residual`.
+    """One result of a matmul, with its epilogue.
+
+    It is `rotate(norm(activation(a @ weights[0] + bias) * (a @ weights[1]) * gate)) + residual`.
 
     Every part but the first matmul is optional. Inside a kernel the arrays are refs.
     """
@@ -47,7 +49,8 @@ class Problem:
     # For the gradient of a single output: its matmuls, bias added, follow it as further results.
     keeps_products: bool = jax.tree.static(default=False)
     fp8: bool = jax.tree.static(default=False)  # The operands are rounded first.
-    quantizes_a: bool = jax.tree.static(default=False)  # To the 8-bit codes that the weights have.
+    # `a` is rounded to the weights' 8-bit codes.
+    quantizes_a: bool = jax.tree.static(default=False)
 
     @property
     def batch(self) -> int:

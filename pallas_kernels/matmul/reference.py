@@ -37,7 +37,7 @@ def _result(problem: Problem, output: Output) -> jax.Array:
 
 
 def finished(output: Output, dtype: Any, y: jax.Array, *ups: jax.Array) -> jax.Array:
-    """The epilogue, from the output's matmuls."""
+    """Applies an output's epilogue to its matmuls."""
     y = y.astype(jnp.promote_types(y.dtype, jnp.float32))
     if output.bias is not None:
         y += output.bias

@@ -33,7 +33,9 @@ def solve(
     eps: float = 0.0,
     keep: bool = False,
 ) -> tuple[jax.Array, ...]:
-    """`affine` is the scale of an RMSNorm of the rows, or the scale and bias of a LayerNorm.
+    """Dispatches a matmul, fused with its norm where a kernel can do both.
+
+    `affine` is the scale of an RMSNorm of the rows, or the scale and bias of a LayerNorm.
 
     With `keep`, `problem.a` is a last result.
     """

@@ -12,7 +12,7 @@ from pallas_kernels.shapes import cdiv, round_up
 from pallas_kernels.target import SMEM_BYTES, Target
 
 FEW_ROWS = 64  # Up to here, reading the weights takes longer than multiplying them.
-BLOCK_ROWS = 128  # Of the persistent kernel: 64 for each of two consumer warpgroups.
+BLOCK_ROWS = 128  # Rows in a tile of the persistent kernel: 64 for each of two consumers.
 
 # A tile's time on an H100 by its accumulators' width, relative to the widest that fits.
 _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.45}
@@ -27,7 +27,7 @@ _TAIL_STEPS = 6  # Launching a tail, and copying its rows.
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """For the persistent kernel, whose thread blocks compute `BLOCK_ROWS` by `n` at a time."""
+    """The persistent kernel's tiles. A thread block computes `BLOCK_ROWS` by `n` at a time."""
 
     n: int
     stages: int
@@ -41,13 +41,13 @@ class Tiles:
 
 @dataclasses.dataclass(frozen=True)
 class SplitKTiles:
-    """For the few-rows kernel. A cluster of `splits` thread blocks shares K for `n` columns."""
+    """The few-rows kernel's tiles. `splits` thread blocks share K for `n` columns."""
 
     m: int
     n: int
     splits: int
     stages: int
-    panels: int  # Of 128 bytes of K, in each stage.
+    panels: int  # Panels of 128 bytes of K in each stage.
 
 
 def has_few_rows(problem: Problem) -> bool:
@@ -60,12 +60,12 @@ def column_tiles(problem: Problem, tile_n: int) -> int:
 
 
 def residual_panels(problem: Problem, tile_n: int) -> int:
-    """Panels of 8 KiB for each consumer's residual, which is fetched whole, in advance."""
+    """Returns how many 8 KiB panels hold a consumer's residual, which is fetched in advance."""
     return tile_n * jnp.dtype(problem.out_dtype).itemsize // 128 if problem.has_residual else 0
 
 
 def staging_panels(problem: Problem, tile_n: int) -> int:
-    """Those, through which the result then leaves, and two in turns for any other result."""
+    """Returns how many panels stage results: the residual's, and two for any other result."""
     others = problem.keeps_products or not problem.has_residual
     return residual_panels(problem, tile_n) + (2 if others else 0)
 
@@ -76,7 +76,7 @@ def choose_tiles(problem: Problem, sms: int, may_split: bool = True, widest: int
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
-    """For the tuner: the heuristic's choice, its runners-up, and other orders of work."""
+    """Yields the tuner's options: the heuristic's choice, its runners-up, and other orders."""
     first, *others = _ranked(problem, target.sms, True, 256)
     yield from _with_tail(problem, first, target.sms)
     unsplit = [tiles for tiles in others if tiles.splits == 1][:2]
@@ -90,7 +90,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
 
 
 def _with_tail(problem: Problem, best: Tiles, sms: int) -> Iterator[Tiles]:
-    """Whole waves of the widest tiles and then a tail, if these end clearly before the `best`."""
+    """Yields whole waves of the widest tiles with a tail, if they end clearly before the `best`."""
     is_simple = len(problem.outputs) == problem.weights_per_output == problem.batch == 1
     is_narrow = problem.a.dtype.itemsize == problem.out_dtype.itemsize == 2
     if not (is_simple and is_narrow) or problem.transpose_a or problem.keeps_products:
@@ -149,7 +149,7 @@ def _time(problem: Problem, sms: int, tiles: Tiles) -> float:
 
 
 def time_of(problem: Problem, waves: int, steps: int, step_time: float, splits: int) -> float:
-    """In steps of the main loop at the widest tile."""
+    """Estimates a kernel's time, in steps of the main loop at the widest tile."""
     if splits == 1:
         return waves * (steps + _STORE_STEPS) * step_time
     summing = _SUM_STEPS + 4 * splits * problem.m * sum(problem.widths) / _SUM_BYTES_PER_STEP
@@ -157,7 +157,7 @@ def time_of(problem: Problem, waves: int, steps: int, step_time: float, splits: 
 
 
 def row_time(steps: int, n: int) -> float:
-    """For a row of tiles that is `n` wide, in steps of the main loop at the widest tile."""
+    """Estimates the time of a row of tiles that is `n` wide, in the unit of `time_of`."""
     return (steps + _STORE_STEPS) * min(cdiv(n, width) * time for width, time in _TILE_TIME.items())
 
 

@@ -52,7 +52,7 @@ def tiles_for[T](
     problem: Problem,
     *scale: jax.Array,
 ) -> T:
-    """The user's entry, or else the shipped one, or else the first candidate.
+    """Returns the user's tuned tiles, or else the shipped ones, or else the first candidate.
 
     An entry only ever selects a candidate, so no table can make a kernel that is wrong.
     """
@@ -74,7 +74,7 @@ def as_entry(tiles: Any) -> dict[str, int]:
 
 
 def _is_entry(tiles: Any, entry: Any) -> bool:
-    """An entry may be older than a field, and then has its default."""
+    """Says whether an entry names these tiles. An entry without a newer field has its default."""
     defaults = {f.name: f.default for f in dataclasses.fields(tiles) if isinstance(f.default, int)}
     return isinstance(entry, dict) and as_entry(tiles) == defaults | entry
 
@@ -117,7 +117,7 @@ def _file_name(target: Target) -> str:
 
 
 def _described(problem: Problem) -> str:
-    """All that bears on the time, such as "1x4096x14336 int4/128 silu gated"."""
+    """Describes all that bears on a matmul's time, such as "1x4096x14336 int4/128 silu gated"."""
     output = problem.outputs[0]
     batch = f"{problem.batch}x" * (problem.batch > 1)
     w = output.weights[0]

@@ -47,7 +47,7 @@ def product(
 def sum_of_products(
     pairs: Sequence[tuple[Factor, Factor]], target: Target, transposed: bool
 ) -> jax.Array:
-    """Hopper sums them in its registers. Otherwise each is added to the last one's result."""
+    """Sums several matmuls: on Hopper in registers, and otherwise each onto the last result."""
     terms = [_problem(*pair) for pair in pairs]
     has_kernel = not target.portable and terms[0].a.dtype.itemsize == 2 and terms[0].m > FEW_ROWS
     if len(terms) > 1 and has_kernel and not transposed:
@@ -103,7 +103,7 @@ def backward(saved: tuple[Problem, _Arrays], cotangents: _Arrays, target: Target
 def through_epilogue(
     problem: Problem, output: Output, kept: _Arrays, cotangent: jax.Array, target: Target
 ) -> tuple[_Arrays, Output]:
-    """The cotangents of the output's matmuls, and of its bias, residual and tables."""
+    """Returns the cotangents of the output's matmuls, and of its bias, residual and tables."""
     d_residual = None if output.residual is None else cotangent
     d_bias = d_rope = None
     if output.rope:

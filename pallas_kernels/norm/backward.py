@@ -16,14 +16,14 @@ from jax import lax
 from pallas_kernels.gpu import mosaic, wide_row
 from pallas_kernels.gpu.mosaic import Index, Ref, div, grid_index, mod
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.norm import reference, rotation
 from pallas_kernels.norm.reference import Options
 from pallas_kernels.rope import Rope
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
-_COLUMNS = 4096  # For each warpgroup, whose registers hold several values for each.
+_COLUMNS = 4096  # Columns for each warpgroup, whose registers hold several values for each column.
 
 
 @functools.partial(jax.jit, static_argnames=("options", "target", "tile"))
@@ -44,13 +44,14 @@ def gradients(
     if is_wide := warpgroups > 1:
         tile = wide_row.registers(width, tile.vector, warpgroups, target)
         height = 1
-        tile = dataclasses.replace(tile, ordered=warpgroups > 2)  # So the scale is not held.
+        # Ordered loads keep the scale out of the registers.
+        tile = dataclasses.replace(tile, ordered=warpgroups > 2)
     held = tile.vectors * tile.vector
     # About as many thread blocks as their registers let it hold.
     per_sm = 1 if is_wide else min(max(56 // held, 2), 8)
     groups = cdiv(count, height)
-    workers = min(groups, max(target.sms * per_sm // samples, 1))  # For each sample.
-    prefetch = warpgroups <= 2  # The next rows, if registers are left for them.
+    workers = min(groups, max(target.sms * per_sm // samples, 1))  # Thread blocks for each sample.
+    prefetch = warpgroups <= 2  # The next rows load early, if registers are left for them.
     eps = max(options.eps, 1e-30)  # The rows of zeros past the end must add no NaN to the sums.
 
     def body(
@@ -59,8 +60,8 @@ def gradients(
         sample = div(grid_index("block"), workers)
         worker = mod(grid_index("block"), workers)
 
-        def place(turn: Index) -> Rows:
-            kind: Any = functools.partial(wide_row.WideRow, **scratch) if is_wide else Rows
+        def place(turn: Index) -> RowTile:
+            kind: Any = functools.partial(wide_row.WideRow, **scratch) if is_wide else RowTile
             return kind(tile, width, (sample,), (turn * workers + worker) * height)
 
         def load(turn: Index) -> list[jax.Array]:

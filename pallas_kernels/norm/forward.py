@@ -13,7 +13,7 @@ from jax import lax
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref, div, grid_index, mod
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.norm import rotation
 from pallas_kernels.norm.reference import Options
 from pallas_kernels.rope import Rope
@@ -35,15 +35,15 @@ def normalize(
     target: Target,
     tile: Registers | None = None,
 ) -> tuple[jax.Array, ...]:
-    """As `reference.normalize`."""
+    """Computes `reference.normalize`."""
     samples, count, width = x.shape
     tile = tile or rotation.choose_tile(x, rope, options, target)
-    blocks = cdiv(count, tile.shape[0])  # For each sample.
+    blocks = cdiv(count, tile.shape[0])  # Thread blocks for each sample.
 
     def body(x: Ref, scale: Ref, bias: Ref, residual: Ref, rope: Any, out: Ref, *sums: Ref) -> None:
         block = grid_index("block")
         sample, block = (div(block, blocks), mod(block, blocks)) if samples > 1 else (0, block)
-        rows = Rows(tile, width, (sample,), block * tile.shape[0])
+        rows = RowTile(tile, width, (sample,), block * tile.shape[0])
         y = rows.load(x)
         gain = rows.per_column(scale)
         added: Any = None if residual is None else rows.load(residual)
@@ -69,8 +69,8 @@ def normalize(
     return (*results, x) if options.keeps else results
 
 
-def normalized(y: jax.Array, gain: jax.Array, rows: Rows, eps: float, center: bool) -> jax.Array:
-    """Of float32 rows in registers, before any bias."""
+def normalized(y: jax.Array, gain: jax.Array, rows: RowTile, eps: float, center: bool) -> jax.Array:
+    """Normalizes and scales float32 rows in registers. It adds no bias."""
     y = rows.centered(y) if center else y
     return y * (rows.tile.per_row(lax.rsqrt(rows.mean(y * y) + eps)) * gain)
 
@@ -83,6 +83,6 @@ def normalize_and_save(
     rope: Rope | None,
     **options: Any,
 ) -> tuple[tuple[jax.Array, ...], tuple[Any, ...]]:
-    """Also returns what `backward.gradients` needs."""
+    """Normalizes, and also returns what `backward.gradients` needs."""
     results = normalize(x, scale, bias, residual, rope, **options)
     return results, (x if residual is None or len(results) == 1 else results[1], scale, bias, rope)

@@ -17,7 +17,7 @@ from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtyp
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref, grid_index
 from pallas_kernels.gpu.registers import widest_vector
-from pallas_kernels.gpu.rows import Rows, choose_registers
+from pallas_kernels.gpu.rows import RowTile, choose_registers
 from pallas_kernels.norm.forward import MAX_WIDTH
 from pallas_kernels.norm.op import rms_norm
 from pallas_kernels.promotion import standard_promotion
@@ -77,7 +77,7 @@ def rotate_qk(
 
 
 def _width(x: jax.Array, scale: jax.Array | None) -> int:
-    """Of a row, which is what one norm covers."""
+    """Returns the width that one norm covers."""
     return x.shape[-1] if scale is None else len(scale)
 
 
@@ -95,7 +95,7 @@ def _reference(heads: _Pair, rope: Rope, scales: _Pair, *, eps: float) -> _Pair:
 
 
 def _forward(heads: _Pair, rope: Rope, scales: _Pair, *, eps: float, target: Target) -> Any:
-    """With a norm, the gradient is that of `rms_norm`'s kernels."""
+    """Runs the forward pass. With a norm, the gradient is that of `rms_norm`'s kernels."""
     if scales[0] is None:
         return _launch(heads, rope, scales, eps=eps, target=target), (heads, rope)
     how: Implementation = "interpret" if target.interpret else "pallas"
@@ -131,9 +131,9 @@ def _launch(heads: _Pair, rope: Rope, scales: _Pair, *, eps: float, target: Targ
     tiles = [choose_registers(len(x), x.shape[1], vector, target) for x in arrays]
     counts = [cdiv(len(x), tile.shape[0]) for x, tile in zip(arrays, tiles, strict=True)]
 
-    def rotate(rows: Rows, x: Ref, rope: tuple[Ref, Ref], scale: Ref, out: Ref) -> None:
+    def rotate(rows: RowTile, x: Ref, rope: tuple[Ref, Ref], scale: Ref, out: Ref) -> None:
         tile = rows.tile
-        full = functools.partial(rows.tile.starts.full, dtype=jnp.int32)
+        full = functools.partial(tile.starts.full, dtype=jnp.int32)
         token = lax.rem(lax.div(rows.row, full(x.shape[0] // tokens)), full(rope[0].shape[0]))
         place = lax.rem(rows.column, full(head_dim))
         # Past the rotated part, a pair is out of the tables' bounds, and so does not turn.
@@ -155,7 +155,7 @@ def _launch(heads: _Pair, rope: Rope, scales: _Pair, *, eps: float, target: Targ
 
     def body(arrays: list[Ref], rope: tuple[Ref, Ref], scales: _Pair, *outs: Ref) -> None:
         for i, block in enumerate((grid_index("block"), grid_index("block") - counts[0])):
-            rows = Rows(tiles[i], arrays[i].shape[1], (), block * tiles[i].shape[0])
+            rows = RowTile(tiles[i], arrays[i].shape[1], (), block * tiles[i].shape[0])
             pl.when((block >= 0) & (block < counts[i]))(
                 functools.partial(rotate, rows, arrays[i], rope, scales[i], outs[i])
             )

@@ -8,14 +8,14 @@ from jax import lax
 
 from pallas_kernels.gpu.mosaic import Ref
 from pallas_kernels.gpu.registers import Registers, widest_vector
-from pallas_kernels.gpu.rows import Rows, choose_registers
+from pallas_kernels.gpu.rows import RowTile, choose_registers
 from pallas_kernels.norm.reference import Options
 from pallas_kernels.rope import Rope, paired
 from pallas_kernels.target import Target
 
 
 def fuses(width: int, interleaved: bool) -> bool:
-    """Whether some tile lets one thread hold both elements of each pair."""
+    """Says whether some tile lets one thread hold both elements of each pair."""
     return interleaved or (width % 8 == 0 and width <= 512)
 
 
@@ -37,7 +37,7 @@ def widened(rope: Rope | None, options: Options) -> Rope | None:
 
 
 def rotated(
-    y: jax.Array, rows: Rows, rope: tuple[Ref, Ref], options: Options, back: bool = False
+    y: jax.Array, rows: RowTile, rope: tuple[Ref, Ref], options: Options, back: bool = False
 ) -> jax.Array:
     tile = rows.tile
     half = rows.width // 2

@@ -22,7 +22,7 @@ from pallas_kernels.target import Target
 
 type _Arrays = tuple[jax.Array, ...]
 
-MOST_TAPS = 2**15  # Of a maximum, whose winning tap is kept in 16 bits.
+MOST_TAPS = 2**15  # The winning tap of a maximum is kept in 16 bits.
 _MOST_UNROLLED = 49
 
 
@@ -31,7 +31,7 @@ def maximum(x: jax.Array, *, window: Window, target: Target) -> jax.Array:
 
 
 def maximum_and_save(x: jax.Array, *, window: Window, target: Target) -> _Arrays:
-    """Also returns the first tap of each window that holds its maximum."""
+    """Returns each window's maximum, and the first of its taps that holds it."""
     return _maximum(x, window, target, finds_winners=True)
 
 
@@ -102,7 +102,7 @@ def _gradient(
 
     def body(tile: Registers, where: _Arrays, refs: tuple[Ref, ...], d_x: Ref) -> None:
         def covering(slide: Slide, position: jax.Array, back: Index) -> _Arrays:
-            """An output, or -1 if its window ends too soon, and which of its taps this is."""
+            """Returns an output, or -1 if its window ends too soon, and this pixel's tap."""
             padded = position + slide.before
             output = lax.div(padded, tile.starts.full(slide.stride, jnp.int32)) - back
             tap = padded - output * slide.stride
@@ -148,7 +148,7 @@ def _weight(tile: Registers, window: Window, where: _Arrays, count_padding: bool
 
 
 def _repeat[T](rows: int, columns: int, step: Callable[[Index, Index, T], T], carry: T) -> T:
-    """Unrolled, all the loads are in flight together."""
+    """Calls `step` for each tap. Small windows are unrolled, so their loads overlap."""
     if rows * columns > _MOST_UNROLLED:
         return lax.fori_loop(
             0, rows * columns, lambda n, carry: step(div(n, columns), mod(n, columns), carry), carry

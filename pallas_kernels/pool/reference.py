@@ -25,7 +25,7 @@ def average(x: jax.Array, *, window: Window, count_padding: bool) -> jax.Array:
 
 
 def counted(slide: Slide, output: Any, count_padding: bool) -> Any:
-    """How many taps of these outputs count towards their averages."""
+    """Returns how many taps of these outputs count towards their averages."""
     if count_padding:
         return slide.taps
     start = output * slide.stride - slide.before

@@ -18,7 +18,8 @@ from pallas_kernels.quant.quantized import Bits
 from pallas_kernels.quant.rounding import Grid
 from pallas_kernels.shapes import pad_to_multiple
 
-_DAMPING = 0.1  # Of the mean energy, added to each input's. It keeps few samples from misleading.
+# This share of the mean energy is added to each input's, so that few samples do not mislead.
+_DAMPING = 0.1
 _BLOCK = 64  # Rows whose errors are passed on to the rest in one matmul.
 _CLIPPINGS = tuple(1 - 0.025 * i for i in range(13))
 
@@ -42,12 +43,12 @@ def clipped_grid(
 
 @jax.default_matmul_precision("highest")
 def compensated_codes(w: jax.Array, grid: Grid, moments: jax.Array, bits: Bits) -> jax.Array:
-    """Codes for `w[K, N]` on a grid of the same shape, given the inputs' `x.T @ x`."""
+    """Returns codes for `w[K, N]` on a grid of the same shape, given the inputs' `x.T @ x`."""
     k = len(w)
     order = jnp.argsort(-jnp.diag(moments))
     carry = pad_to_multiple(_carry(moments[order][:, order]), _BLOCK, _BLOCK)
     w, scales, zero_points = (pad_to_multiple(x[order], _BLOCK, 1) for x in (w, *grid))
-    scales = jnp.where(scales == 0, 1, scales)  # In the padding.
+    scales = jnp.where(scales == 0, 1, scales)  # The padding's scales are 0.
 
     def round_block(rest: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         def block(x: jax.Array, axis: int = 0) -> jax.Array:
@@ -68,7 +69,10 @@ def compensated_codes(w: jax.Array, grid: Grid, moments: jax.Array, bits: Bits) 
 
 
 def _carry(moments: jax.Array) -> jax.Array:
-    """How much of row i's error row j takes: the inverse's Cholesky factor, with unit diagonal."""
+    """Returns how much of row i's error row j takes.
+
+    That is the Cholesky factor of the moments' inverse, with a unit diagonal.
+    """
     identity = jnp.eye(len(moments), dtype=jnp.float32)
     mean = jnp.diag(moments).mean()
     damped = moments / jnp.where(mean > 0, mean, 1) + _DAMPING * identity

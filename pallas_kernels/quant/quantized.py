@@ -73,7 +73,7 @@ class Quantized:
     @property
     @standard_promotion()
     def codes(self) -> jax.Array:
-        """Unpacked, as `from_codes` takes them."""
+        """The unpacked codes, as `from_codes` takes them."""
         return self._unpacked().astype(code_dtype(self.bits))
 
     def _unpacked(self) -> jax.Array:
@@ -101,7 +101,7 @@ class Quantized:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
 
     def astype(self, dtype: DTypeLike) -> "Quantized":
-        """The same codes, for activations of another dtype. The scales are rounded to it."""
+        """Returns the same codes for activations of another dtype, to which the scales round."""
         tables = jax.tree.map(lambda x: x.astype(dtype), (self.scales, self.zero_points))
         return dataclasses.replace(self, scales=tables[0], zero_points=tables[1])
 
@@ -113,7 +113,7 @@ def code_dtype(bits: Bits) -> jnp.dtype:
 def checked_scheme(
     op: str, bits: Bits, group_size: int | None, axis: int, ndim: int, symmetric: bool
 ) -> int:
-    """Returns `axis`, counted from the end."""
+    """Checks a quantization scheme, and returns `axis` counted from the end."""
     if bits not in (4, 8, *MANTISSA_BITS):
         raise ValueError(f"{op}: bits must be 4, 8, 'fp8' or 'fp4', not {bits!r}")
     if group_size not in GROUP_SIZES:
@@ -150,7 +150,7 @@ def pack(codes: jax.Array, bits: Bits) -> jax.Array:
 
 
 def unpack(words: jax.Array, bits: Bits) -> jax.Array:
-    """fp4's codes come as float32."""
+    """Returns the codes that `pack` was given. Those of fp4 come as float32."""
     if width_of(bits) == 8:
         return _join_last(_split_last(words, PLANE, 2).mT, 3)
     planes = _split_last(words, 1, PLANE)
@@ -167,7 +167,7 @@ def width_of(bits: Bits) -> int:
 
 
 def planes_of(bits: Bits) -> int:
-    """How many codes share 16 bits."""
+    """Returns how many codes share 16 bits."""
     return 16 // width_of(bits)
 
 

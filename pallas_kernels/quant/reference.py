@@ -15,7 +15,7 @@ def spread_groups(values: jax.Array, group_size: int | None, k: int, axis: int) 
 
 
 def steps(q: Quantized, dtype: Any) -> jax.Array:
-    """`codes - zero_points`, which every 16-bit float holds exactly."""
+    """Returns `codes - zero_points`, which every 16-bit float holds exactly."""
     if q.zero_points is None:
         return q._unpacked().astype(dtype)
     zero_points = spread_groups(q.zero_points.astype(dtype), q.group_size, q._k, q.axis)

@@ -30,7 +30,7 @@ class Grid(NamedTuple):
 
 
 def in_groups(rows: jax.Array, group_size: int | None) -> jax.Array:
-    """`[..., K]` as float32 `[..., groups, group_size]`. Zeros, which every grid has, fill it."""
+    """Reshapes `[..., K]` to float32 `[..., groups, group_size]`, padded with zeros."""
     *others, k = rows.shape
     if group_size is None:
         return rows.astype(jnp.float32)[..., None, :]
@@ -39,7 +39,10 @@ def in_groups(rows: jax.Array, group_size: int | None) -> jax.Array:
 
 
 def covering(groups: jax.Array, bits: Bits, symmetric: bool, dtype: DTypeLike) -> Grid:
-    """The finest grid that reaches every value to within half a step, with scales in `dtype`."""
+    """Returns the finest grid that reaches every value to within half a step.
+
+    Its scales are values of `dtype`.
+    """
     first, last = RANGE[bits]
     low = groups.min(axis=-1, keepdims=True, initial=0)
     high = groups.max(axis=-1, keepdims=True, initial=0)

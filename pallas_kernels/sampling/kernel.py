@@ -25,7 +25,7 @@ _LANES = THREADS // _LIMITS
 
 @functools.partial(jax.jit, static_argnames="target")
 def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array, target: Target) -> jax.Array:
-    """As `reference.cutoff`."""
+    """Computes `reference.cutoff`."""
     batch, count = order.shape
     tile = Registers(_LANES, 16, _VECTOR, target)
     blocks = round_up(min(cdiv(count, tile.shape[1]), max(256 // batch, 1)), _LANES * _VECTOR)

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-BITS, PASSES = 5, 6  # The search finds this many bits of the cutoff in each of its passes.
+BITS = 5  # The search finds this many bits of the cutoff in each of its passes.
+PASSES = 6
 
 
 def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
-    """For each row, the least `order` up to which the weights add up to `needed`."""
+    """Returns, for each row, the least `order` up to which the weights add up to `needed`."""
     everything = jnp.full_like(needed, 2 ** (BITS * PASSES) - 1, jnp.int32)
     search = functools.partial(_search, order, weights, needed)
     return lax.cond(jnp.isinf(needed).all(), lambda: everything, search)

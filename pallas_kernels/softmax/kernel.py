@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.softmax.reference import picked
 from pallas_kernels.softmax.sweep import Arrays, Pass, sweep
 from pallas_kernels.target import Target
@@ -29,7 +29,7 @@ def softmax(x: jax.Array, **options: Any) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("log", "target"))
 def softmax_and_save(x: jax.Array, *, log: bool, target: Target) -> tuple[jax.Array, _Saved]:
-    def write(rows: Rows, statistics: Arrays, _: Arrays, chunks: Arrays) -> jax.Array:
+    def write(rows: RowTile, statistics: Arrays, _: Arrays, chunks: Arrays) -> jax.Array:
         row_max, total = statistics
         [x] = chunks
         if log:
@@ -47,7 +47,7 @@ def softmax_gradient(saved: _Saved, d_y: jax.Array, *, log: bool, target: Target
         x, d_y = chunks
         return [sums[0] + (d_y if log else d_y * _probabilities(tile, statistics, x)).sum(axis=1)]
 
-    def write(rows: Rows, sums: Arrays, statistics: Arrays, chunks: Arrays) -> jax.Array:
+    def write(rows: RowTile, sums: Arrays, statistics: Arrays, chunks: Arrays) -> jax.Array:
         x, d_y = chunks
         p = _probabilities(rows.tile, statistics, x)
         along = rows.tile.per_row(sums[0])
@@ -75,7 +75,7 @@ def losses_and_save(
 
 @functools.partial(jax.jit, static_argnames="target")
 def losses_gradient(saved: _Saved, d_losses: jax.Array, *, target: Target) -> tuple[Any, None]:
-    def write(rows: Rows, _: Arrays, given: Arrays, chunks: Arrays) -> jax.Array:
+    def write(rows: RowTile, _: Arrays, given: Arrays, chunks: Arrays) -> jax.Array:
         *statistics, label, weight = given
         tile = rows.tile
         p = _probabilities(tile, statistics, chunks[0])

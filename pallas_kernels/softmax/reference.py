@@ -14,7 +14,7 @@ def softmax(x: jax.Array, *, log: bool) -> jax.Array:
 
 @jax.jit
 def losses(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """Of each row. A negative label has none."""
+    """Returns each row's loss, which is 0 for a negative label."""
     wide = _widened(logits)
     return jnp.where(labels < 0, 0, -picked(jax.nn.log_softmax(wide), labels))
 

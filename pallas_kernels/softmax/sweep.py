@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, grid_index, load_global, mod
 from pallas_kernels.gpu.registers import Registers, widest_vector
-from pallas_kernels.gpu.rows import Rows, choose_registers
+from pallas_kernels.gpu.rows import RowTile, choose_registers
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
@@ -45,8 +45,8 @@ class Pass:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chunk(Rows):
-    """Its vectors from column `end` on are out of bounds."""
+class _Chunk(RowTile):
+    """A chunk of long rows, whose vectors from column `end` on are out of bounds."""
 
     end: Index = 0
 
@@ -71,25 +71,27 @@ def sweep(work: Pass, inputs: Arrays, given: Arrays, target: Target) -> tuple[An
         per_row = tile.layout.reduce(1)
         given = [load_global(ref.at[own], per_row) for ref in given]
 
-        def load(rows: Rows) -> list[jax.Array]:
+        def load(rows: RowTile) -> list[jax.Array]:
             fills = zip(inputs, (-jnp.inf, 0), strict=False)
             return [rows.load(ref, fill).astype(jnp.float32) for ref, fill in fills]
 
         # What is read only once: the whole rows, or the ends that lie outside the chunks.
-        held = [Rows(tile, width, (), first)] if chunks == 1 else []
+        held = [RowTile(tile, width, (), first)] if chunks == 1 else []
         middle: tuple[Index, Index] = 0, width
         if width % tile.vector:
             start = -mod(first, tile.vector) * width & tile.vector - 1
             middle = start, width - mod(width - start, tile.vector)
             edge = dataclasses.replace(tile, vectors=1, aligned=False)
-            held = [Rows(edge, width, (), first, at) for at in (start - edge.shape[1], middle[1])]
+            held = [
+                RowTile(edge, width, (), first, at) for at in (start - edge.shape[1], middle[1])
+            ]
         loaded = list(map(load, held))
 
         def repeat(step: Callable[..., Any], carry: Any, again: bool) -> Any:
             def one(index: Index, carry: Any) -> Any:
                 start = middle[0] + (chunks - 1 - index if again else index) * tile.shape[1]
                 place = dataclasses.replace(tile, streams=again), width, (), first, start
-                rows = _Chunk(*place, middle[1]) if held else Rows(*place)
+                rows = _Chunk(*place, middle[1]) if held else RowTile(*place)
                 return step(rows, load(rows), carry)
 
             carry = lax.fori_loop(0, chunks, one, carry) if chunks > 1 else carry

@@ -45,7 +45,7 @@ class Outcome:
 
 
 def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManager[Any]) -> Outcome:
-    """Holds `gpu` while it uses the device, but not while it compiles."""
+    """Finds a matmul's fastest tiles. It holds the lock `gpu`, except while it compiles."""
     heuristic = request.candidates[0]
     host_operands = _random(request)
     programs = {tiles: _compiled(request, target, tiles) for tiles in request.candidates}
@@ -107,6 +107,6 @@ def _reference(request: Request) -> Callable[..., tuple[jax.Array, ...]]:
 
 
 def _close(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:
-    """Both sides round to 8 bits, XLA's more than once. A wrong tile is off by far more."""
+    """Says whether results agree to 1/32 of the largest value. A wrong tile is off by far more."""
     pairs = jax.tree.map(lambda x: x.astype(jnp.float32), list(zip(results, expected, strict=True)))
     return jnp.all(jnp.array([(abs(a - b) <= abs(b).max() / 32).all() for a, b in pairs]))

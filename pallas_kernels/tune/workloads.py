@@ -80,7 +80,8 @@ class Workload:
     def _gpt2(self, preset: Sizes, x: Any) -> Iterator[_Call]:
         width = preset.width
         mlp_width = preset.mlp_width
-        transposed, vector = not self.gradients, _array(width)  # Only training keeps the layout.
+        transposed = not self.gradients  # Only training keeps the checkpoint's layout.
+        vector = _array(width)
         weight = functools.partial(self._weight, transposed=transposed)
         affine = [vector, vector] * (x.shape[1] == 1)
 

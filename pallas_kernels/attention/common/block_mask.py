@@ -16,14 +16,17 @@ from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, Index, div, indices, 
 
 
 class Visits(NamedTuple):
-    """`total` blocks of keys, from `last` down. With a list, `last` is a place in that."""
+    """The `total` blocks of keys that some queries visit, from `last` down.
+
+    With a list of blocks, `last` is a place in that list.
+    """
 
     last: jax.Array
     total: jax.Array
     listed: Any = None
 
     def block(self, i: Index) -> tuple[jax.Array, jax.Array | None]:
-        """The block of visit `i`, and whether a boolean mask hides any of it."""
+        """Returns the block of visit `i`, and whether a boolean mask hides any of it."""
         if self.listed is None:
             return self.last - i, None
         entry = self.listed[self.last - i]
@@ -34,17 +37,17 @@ class Place(NamedTuple):
     """Where a block of scores lies."""
 
     batch: Index
-    head: Index  # Of the queries.
+    head: Index  # The queries' head.
     row: Index
     column: Index
     offset: Index  # Row `i` stands at the position of column `i + offset`.
-    is_partly_hidden: Any = None  # By a boolean mask, if there is one.
+    is_partly_hidden: Any = None  # Whether a boolean mask, if there is one, hides any of it.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BlockMask:
-    mask: Mask  # With segment ids padded to whole blocks.
+    mask: Mask  # Its segment ids are padded to whole blocks.
     segment_spans: Any  # [batch, q_blocks, 2]: from which key to which its segments can lie.
     packed: PackedMask | None  # In place of `mask.visible`.
     q_len: int = jax.tree.static()
@@ -56,7 +59,10 @@ class BlockMask:
     def of(
         cls, mask: Mask, q_len: int, kv_len: int, block_q: int, block_kv: int, group: int = 1
     ) -> "BlockMask":
-        """Runs in XLA, before the kernel. Each `group` of heads visits the same blocks."""
+        """Prepares a mask in XLA, before the kernel.
+
+        Each `group` of heads visits the same blocks.
+        """
         spans = packed = None
         if mask.visible is not None:
             packed = PackedMask.of(mask.visible, kv_len, (block_q, block_kv), group)
@@ -82,7 +88,7 @@ class BlockMask:
     def of_chunk(
         cls, q_len: Any, kv_len: Any, window: int | None, block_q: int, block_kv: int
     ) -> "BlockMask":
-        """Inside a kernel: the causal mask of one of `paging.Chunks`, whose lengths are data."""
+        """Makes, inside a kernel, the causal mask of one of `paging.Chunks`."""
         return cls(Mask(causal=True, window=window), None, None, q_len, kv_len, block_q, block_kv)
 
     @property
@@ -99,11 +105,11 @@ class BlockMask:
         return self.kv_len if lengths is None else jnp.minimum(lengths[batch], self.kv_len)
 
     def valid_rows(self, batch: Index, row: Index) -> Index | None:
-        """How many queries from `row` on are no padding, if any can be."""
+        """Returns how many queries from `row` on are not padding, or None if none can be."""
         return None if self.mask.q_lengths is None else self.mask.q_lengths[batch] - row
 
     def visits(self, batch: Index, head: Index, q_block: Index) -> Visits:
-        """The blocks of keys that these queries can see.
+        """Returns the blocks of keys that these queries can see.
 
         There is always at least one, which may be wholly masked.
         """
@@ -128,7 +134,7 @@ class BlockMask:
         return Place(batch, head, row, block * self.block_kv, self.offset, is_partly_hidden)
 
     def _span(self, batch: Index, q_block: Index) -> tuple[jax.Array, jax.Array]:
-        """The first block of keys within reach, and the last."""
+        """Returns the first block of keys within reach, and the last."""
         mask = self.mask
         top = q_block * self.block_q
         start = jnp.int32(0)
@@ -168,7 +174,7 @@ class BlockMask:
     def apply_if_crossed(
         self, scores: jax.Array, place: Place, may_be_last: bool = True
     ) -> jax.Array:
-        """As `apply`, but at no cost for a block that no edge of the mask crosses."""
+        """Masks the scores, at no cost for a block that no edge of the mask crosses."""
         mask = self.mask
         start = place.column
         position = place.row + self.offset

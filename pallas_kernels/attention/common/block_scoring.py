@@ -27,20 +27,20 @@ from pallas_kernels.gpu.mosaic import (
     load_global,
     spread,
 )
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.shapes import pad_to_multiple
 from pallas_kernels.target import Target
 
 
 class Terms(NamedTuple):
-    """What is added to one block's scores."""
+    """The bias and the ALiBi slope that are added to one block's scores."""
 
     bias: Callable[[], jax.Array] | None  # Its loads may still be on their way.
     slope: jax.Array | None  # In multiples of `unit(scoring)`.
 
 
 def capped(scoring: Scoring, products: jax.Array) -> jax.Array:
-    """Scores in multiples of `unit(scoring)`."""
+    """Returns the scores after the soft cap, in multiples of `unit(scoring)`."""
     cap = scoring.softcap
     return products if cap is None else jnp.tanh(products * (scoring.scale / cap))
 
@@ -50,13 +50,16 @@ def unit(scoring: Scoring) -> float:
 
 
 def distances(shape: tuple[int, ...], place: Place) -> jax.Array:
-    """Between each row's position and each column's. Only 8 columns are converted to floats."""
+    """Returns the distance between each row's position and each column's.
+
+    Only 8 columns are converted from integers to floats.
+    """
     first = _ahead(shape[0], place)
     return jnp.abs(jnp.concatenate([first + i for i in range(0, shape[1], FOLDED)], axis=1))
 
 
 def _ahead(rows: int, place: Place) -> jax.Array:
-    """How far the first 8 columns lie after each row's position."""
+    """Returns how far the first 8 columns lie after each row's position."""
     shape = rows, FOLDED
     corner = place.column - place.row - place.offset
     return (indices(shape, 1) - indices(shape, 0) + corner).astype(jnp.float32)
@@ -65,8 +68,9 @@ def _ahead(rows: int, place: Place) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BlockScoring:
-    scoring: Scoring  # Padded to whole blocks. Its bias is a matrix or a vector for each head.
-    bias_axis: int | None = jax.tree.static()  # Of a block, along which a vector runs.
+    # The scoring is padded to whole blocks. Its bias is a matrix or a vector for each head.
+    scoring: Scoring
+    bias_axis: int | None = jax.tree.static()  # The block's axis that a vector bias runs along.
     keys_are_rows: bool = jax.tree.static()
     target: Target = jax.tree.static()
 
@@ -74,7 +78,7 @@ class BlockScoring:
     def of(
         cls, scoring: Scoring, rows: int, target: Target, keys_are_rows: bool = False
     ) -> "BlockScoring":
-        """Runs in XLA, before the kernel."""
+        """Pads a `Scoring`'s arrays to whole blocks. It runs in XLA, before the kernel."""
         bias = scoring.bias
         axis = None
         if bias is not None:
@@ -95,7 +99,7 @@ class BlockScoring:
 
     @property
     def gain(self) -> float:
-        """For sums of the weights that survive dropout."""
+        """The factor that makes up for the weights that dropout has removed."""
         return self.scoring.dropout.gain if self.scoring.dropout else 1.0
 
     def empty_softmax(self, rows: int, head: Index) -> Softmax:
@@ -103,7 +107,10 @@ class BlockScoring:
         return Softmax.empty(rows, None if sinks is None else sinks[head])
 
     def fetch(self, shape: tuple[int, int], place: Place) -> Terms:
-        """To be called before the matmul that gives the scores, which then hides the loads."""
+        """Starts loading a block's terms.
+
+        Call it before the scores' matmul, which hides the loads.
+        """
         bias = self.scoring.bias
         slopes = self.scoring.slopes
         axis = self.bias_axis
@@ -113,7 +120,7 @@ class BlockScoring:
         where = broadcast_index(bias, place.batch, place.head)
         if axis is not None:
             return Terms(lambda: _spread_from(bias.at[where], shape, axis, place), slope)
-        window = Window(bias, (*where, place.row, place.column))
+        window = GlobalMatrix(bias, (*where, place.row, place.column))
         return Terms(window.prefetch(shape, self.target), slope)
 
     def capped(self, products: jax.Array) -> jax.Array:
@@ -122,7 +129,7 @@ class BlockScoring:
     def update(
         self, softmax: Softmax, scores: jax.Array, terms: Terms, place: Place, causal: bool
     ) -> tuple[Softmax, jax.Array, jax.Array]:
-        """As `Softmax.update`, with zeros for the weights that are dropped."""
+        """Calls `Softmax.update` with the terms added, and zeroes the weights that are dropped."""
         if causal and terms.slope is not None and not terms.bias:
             # ALiBi is then linear, and the part that repeats every 8 columns joins the maximum.
             starts = range(0, scores.shape[1], FOLDED)
@@ -156,7 +163,7 @@ class BlockScoring:
         log_total, mean = (spread(x, scores.shape, int(self.keys_are_rows)) for x in statistics)
         shifted, factor = self._shifted(scores, terms, place)
         exponents = shifted * factor - log_total
-        if terms.bias:  # One such as -1e20 leaves rounding errors that would overflow.
+        if terms.bias:  # A bias such as -1e20 leaves rounding errors that would overflow.
             exponents = jnp.minimum(exponents, 0)
         weights = used = jnp.exp2(exponents)
         if self.scoring.dropout:
@@ -165,12 +172,12 @@ class BlockScoring:
             return None, used
         if self.scoring.dropout:
             d_weights = jnp.where(keeps, d_weights * self.gain, 0)
-        if self.scoring.softcap and through_cap:  # The maximum is for the masked ones, at -inf.
+        if self.scoring.softcap and through_cap:  # The maximum is for masked scores, at -inf.
             weights *= jnp.maximum(1 - scores * scores, 0)
         return weights * (d_weights - mean), used
 
     def _shifted(self, scores: jax.Array, terms: Terms, place: Place) -> tuple[jax.Array, float]:
-        """The whole scores, and the factor that brings them to base 2."""
+        """Returns the whole scores, and the factor that brings them to base 2."""
         factor = unit(self.scoring) * LOG2_E
         if terms.slope is not None:
             scores -= distances(scores.shape, place) * terms.slope

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from pallas_kernels.attention.tiles import PAGE_MULTIPLE
 from pallas_kernels.gpu.mosaic import Index, Ref, div, mod
 
-# From a key's position to its indices along the cache's first two axes.
+# A function from a key's position to its indices along the cache's first two axes.
 type Locate = Callable[[Index], tuple[Index, Index]]
 
 
 def through_pages(page_table: Ref, row: Index, length: Index, pages: Ref) -> Locate:
-    """A position past `length` leads into the row's last page, so no unused entry is read."""
+    """Returns a function that finds a row's keys through its page table.
+
+    A position past `length` leads into the row's last page, so no unused entry is read.
+    """
     count, page_size = pages.shape[:2]
     last = div(jnp.maximum(length, 1) - 1, page_size)
 
@@ -35,7 +38,7 @@ class DecodingRows:
     page_table: Any = None  # Without one, row i has all of `cache[i]`.
     # For a call that has prompts too:
     tokens: Any = None  # [rows]: where each one's query is among all, or -1 if it is not decoding.
-    prompt_places: tuple[Any, Any] | None = None  # As `Rows.places`, for the prompts' tokens.
+    prompt_places: tuple[Any, Any] | None = None  # `PagedRows.places` of the prompts' tokens.
 
     @property
     def count(self) -> int:

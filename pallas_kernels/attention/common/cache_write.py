@@ -28,7 +28,8 @@ def append(
 ) -> None:
     """If this thread block `writes`, stores one token's head, which its copies may then read."""
     tile = Registers(32, 1, TMA_ALIGNMENT, target, ordered=True)
-    column = tile.starts.iota(1) * TMA_ALIGNMENT + (tile.starts.iota(0) << 16)  # One warp's.
+    # Only the first warp is in bounds.
+    column = tile.starts.iota(1) * TMA_ALIGNMENT + (tile.starts.iota(0) << 16)
     values = [tile.load(ref, token, head, column) for ref in new]
 
     @pl.when(writes)
@@ -40,7 +41,7 @@ def append(
 
 
 def prompt_blocks(new: Any, target: Target) -> int:
-    """How many thread blocks `write_prompts` needs for `new[tokens, kv_heads, head_dim]`."""
+    """Returns how many thread blocks `write_prompts` needs for `new[tokens, kv_heads, dim]`."""
     return cdiv(new.shape[0] * new.shape[1], _heads_tile(new, target).shape[0])
 
 
@@ -62,6 +63,6 @@ def write_prompts(
 
 
 def _heads_tile(new: Any, target: Target) -> Registers:
-    """Each row of the tile is one head of one token."""
+    """Returns a tile in which each row is one head of one token."""
     lanes = next(n for n in (8, 16, 32) if n * TMA_ALIGNMENT >= new.shape[2])
     return Registers(lanes, 1, TMA_ALIGNMENT, target, stack=4)

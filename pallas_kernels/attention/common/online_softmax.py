@@ -21,7 +21,10 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int, sink: Any = None) -> "Softmax":
-        """A `sink`, for all rows or for each, is their first score."""
+        """Returns the state before any key.
+
+        A `sink`, for all rows or each, is their first score.
+        """
         first = NO_SCORE if sink is None else jnp.maximum(sink * LOG2_E, NO_SCORE)
         share = 0 if sink is None else 1 / FOLDED
         return cls(filled((rows,), first, PER_ROW), filled((rows, FOLDED), share, WGMMA))
@@ -47,11 +50,11 @@ class Softmax(NamedTuple):
         return Softmax(row_max, totals), weights, rescale
 
     def normalizer(self) -> jax.Array:
-        """1 / total. A row that saw any key has a total near 1 or above; others sum to 0."""
+        """Returns 1 / total. A row that saw any key has a total near 1 or above, and others 0."""
         return 1 / jnp.maximum(self.totals.sum(axis=1), 1e-30)
 
     def log_total(self) -> jax.Array:
-        """A weight is 2 to the power of its scaled score less this."""
+        """Returns the log-sum-exp in base 2. A weight is 2 ** (its scaled score less this)."""
         return self.row_max - jnp.log2(self.normalizer())
 
 
@@ -62,7 +65,7 @@ def scale_rows(sums: Sequence[jax.Array], factor: jax.Array) -> list[jax.Array]:
 def finished(
     sums: Sequence[jax.Array], softmax: Softmax, gain: float = 1, valid: Index | None = None
 ) -> list[jax.Array]:
-    """The result's panels, with zeros past the first `valid` rows."""
+    """Returns the result's panels, with zeros past the first `valid` rows."""
     panels = scale_rows(sums, softmax.normalizer() * gain)
     if valid is None:
         return panels

@@ -13,12 +13,15 @@ _WORD = 32
 
 
 def broadcast_index(ref: Ref, *index: Index) -> tuple[Index, ...]:
-    """An index into the leading axes of an array, in which those of size 1 broadcast."""
+    """Returns an index into the leading axes of an array, in which those of size 1 broadcast."""
     return tuple(i if size > 1 else 0 for i, size in zip(index, ref.shape, strict=False))
 
 
 class PackedMask(NamedTuple):
-    """Axes that the mask broadcasts keep their size of 1. In a kernel the arrays are refs."""
+    """A mask's bits and its lists of visible blocks.
+
+    Axes that the mask broadcasts keep their size of 1. In a kernel the arrays are refs.
+    """
 
     words: Any  # [batch, heads, words, rows], with a bit for each of a word's columns.
     # [batch, heads, row blocks, column blocks]: first the blocks in which anything is visible, each
@@ -30,7 +33,7 @@ class PackedMask(NamedTuple):
     def of(
         cls, visible: jax.Array, columns: int, block: tuple[int, int], group: int
     ) -> "PackedMask":
-        """Runs in XLA. Each `group` of heads shares its lists."""
+        """Packs a mask in XLA, before the kernel. Each `group` of heads shares its lists."""
         bits = min(_WORD, block[1])
         batch, heads, rows, own_columns = visible.shape
         height = block[0] if rows > 1 else 1
@@ -62,7 +65,8 @@ class PackedMask(NamedTuple):
         bits = min(_WORD, columns)
         narrow = rows, FOLDED
         for start in range(0, columns, bits):
-            is_shared = self.words.shape[2] == columns // bits  # By every block, or there is one.
+            # One block's words serve every block.
+            is_shared = self.words.shape[2] == columns // bits
             word = start // bits + (0 if is_shared else div(column, bits))
             where = *broadcast_index(self.words, batch, head), word
             if self.words.shape[3] == 1:

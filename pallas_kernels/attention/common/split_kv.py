@@ -36,19 +36,20 @@ from pallas_kernels.target import Target
 class Split(NamedTuple):
     """One thread block's work: `visits` blocks of one K/V head's keys, from position `start`."""
 
-    query: Index  # Of the group, in `q[tokens * kv_heads, group, 1, head_dim]`.
-    result: tuple[Index, Index]  # In each of the results `[splits, tokens * kv_heads, group, dim]`.
+    query: Index  # The group's index in `q[tokens * kv_heads, group, 1, head_dim]`.
+    # Its index in each result, of the shape `[splits, tokens * kv_heads, group, dim]`.
+    result: tuple[Index, Index]
     head: Index
     locate: Locate
     start: jax.Array
     visits: jax.Array
     first: jax.Array | None  # The first key inside the window, if that may come after `start`.
-    end: jax.Array  # Of the row's valid keys.
+    end: jax.Array  # Where the row's valid keys end.
     write_new: Callable[[], None]  # To be called before any key is fetched.
     scoring: Scoring  # Its slopes and sinks are `[kv_heads, 64]`, one for each row of a tile.
 
     def empty_softmax(self) -> Softmax:
-        """The sinks count in the first split."""
+        """Returns the softmax before any key. The sinks count in the first split only."""
         if (sinks := self.scoring.sinks) is None:
             return Softmax.empty(MMA_ROWS)
         sinks = mosaic.load_global(sinks.at[self.head], PER_ROW)
@@ -57,7 +58,7 @@ class Split(NamedTuple):
     def update(
         self, softmax: Softmax, products: jax.Array, position: jax.Array
     ) -> tuple[Softmax, jax.Array, jax.Array]:
-        """As `Softmax.update`, for the block of keys from `position` on."""
+        """Calls `Softmax.update` for the block of keys from `position` on."""
         scores = block_scoring.capped(self.scoring, products)
         unit = block_scoring.unit(self.scoring)
         column = mosaic.indices(scores.shape, 1)
@@ -79,7 +80,7 @@ class Split(NamedTuple):
 
 
 def reach(rows: DecodingRows, cache: jax.Array, window: int | None) -> int:
-    """The most keys that a query can see, which bounds the splits.
+    """Returns the most keys that a query can see, which bounds the splits.
 
     Beside prompts there is one split, since the merge would pass over every token's result.
     """
@@ -180,7 +181,7 @@ def _split(
     before = div(total * split, tiles.splits)
 
     def write_new() -> None:
-        """Only the last split reads the new entry, so it alone writes it."""
+        """Writes the new entry in the last split, which is the only one that reads it."""
         if new:
             writes = (split == tiles.splits - 1) & (length > 0) & (length == end)
             cache_write.append(caches, new, token, head, locate, length - 1, writes, target)

@@ -35,7 +35,7 @@ from pallas_kernels.gpu.mosaic import (
     unravel,
 )
 from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
 from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
@@ -55,7 +55,7 @@ def gradients(
     target: Target,
     tiles: PortableTiles | None = None,
 ) -> list[jax.Array]:
-    """As Hopper's `backward.gradients`."""
+    """Returns the `wanted` gradients, with the contract of Hopper's `backward.gradients`."""
     group = q.shape[2] // k.shape[2]
     copies = Copies(target)
     of_keys = wanted != "q"
@@ -100,7 +100,7 @@ def gradients(
             for source, smem in zip(streamed, streamed_smem, strict=True):
                 smem[mod(i, 2)].fetch(blocks.rows_of(source, batch, place.column, its_head))
             for source, smem in zip(statistics, statistics_smem, strict=False):
-                smem[mod(i, 2)].fetch(Window(source, (batch, its_head, place.column)))
+                smem[mod(i, 2)].fetch(GlobalMatrix(source, (batch, its_head, place.column)))
             copies.commit()
 
         def visit(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:

@@ -7,18 +7,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.mosaic import PANEL, Index, Ref
 from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Shared
 from pallas_kernels.shapes import round_up
 
 
 def buffer(slots: int, rows: int, like: jax.Array) -> Any:
-    """Shared memory for rows of one head. Zeros fill it past the head's size."""
+    """Returns the type of shared memory for rows of one head, which is padded with zeros."""
     return plgpu.SMEM((slots, rows, round_up(like.shape[-1], PANEL)), like.dtype)
 
 
-def rows_of(ref: Ref, batch: Index, row: Index, head: Index, end: Index | None = None) -> Window:
-    return Window(ref, (batch, row, head, 0), axis=1, end=end)
+def rows_of(
+    ref: Ref, batch: Index, row: Index, head: Index, end: Index | None = None
+) -> GlobalMatrix:
+    return GlobalMatrix(ref, (batch, row, head, 0), axis=1, end=end)
 
 
 def product(left: Shared, right: Shared, head_dim: int) -> jax.Array:
@@ -44,5 +46,8 @@ def add_product(sums: jax.Array, left: jax.Array, right: Shared) -> jax.Array:
 
 
 def _depth(right: Shared, whole: int) -> int:
-    """Thin slices of K save registers on a GPU. The simulator is faster with one thick slice."""
+    """Returns how much of K to multiply at once.
+
+    Thin slices save registers on a GPU. The simulator is faster with one thick slice.
+    """
     return whole if right.copies.target.interpret else DEPTH

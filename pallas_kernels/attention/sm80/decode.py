@@ -20,7 +20,7 @@ from pallas_kernels.attention.tiles import DecodeTiles, choose_portable_decode_t
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import MMA_ROWS, Ref, mod
 from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
 from pallas_kernels.shapes import round_up
 from pallas_kernels.target import Target
@@ -41,7 +41,7 @@ def decode(
     target: Target,
     tiles: DecodeTiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    """See `split_kv.launch`. With `new`, the head size must be a multiple of 8."""
+    """Attends as `split_kv.launch` says. With `new`, the head size must be a multiple of 8."""
     head_dim = q.shape[2]
     reach = split_kv.reach(rows, k, window)
     copies = Copies(target)
@@ -82,7 +82,7 @@ def decode(
         log_total = mosaic.spread(softmax.log_total(), sums.shape, 0)
         results = *scale_rows([sums], softmax.normalizer()), log_total
         for out, result in zip(outs, results, strict=False):
-            Window(out, (*split.result, 0, 0)).store(result, TALL.sums, target)
+            GlobalMatrix(out, (*split.result, 0, 0)).store(result, TALL.sums, target)
         copies.drain()
 
     scratch = {"buffers": [blocks.buffer(1, MMA_ROWS, q), *[blocks.buffer(stages, size, k)] * 2]}

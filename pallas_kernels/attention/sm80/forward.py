@@ -46,13 +46,13 @@ def attend(
     with_totals: bool = False,
     tiles: PortableTiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    """As Hopper's `forward.attend`."""
+    """Computes attention, with the contract of Hopper's `forward.attend`."""
     batches, q_len, heads, head_dim = q.shape
     _, kv_len, kv_heads, v_dim = v.shape
     tiles = tiles or choose_portable_forward_tiles(max(head_dim, v_dim), q_len, scoring.is_crowded)
     rows = tiles.rows
     size = tiles.block
-    q_blocks = cdiv(q_len, tiles.rows)
+    q_blocks = cdiv(q_len, rows)
     copies = Copies(target)
 
     def body(
@@ -111,7 +111,7 @@ def visit_keys(
     place: tuple[Index, Index, Index],
     scoring: BlockScoring,
 ) -> _State:
-    """The main loop, for the queries at `place`: their batch, head and block.
+    """Runs the main loop for the queries at `place`, which is their batch, head and block.
 
     `smem` has buffers for the queries, whose copy must have been started, the keys and the values.
     """

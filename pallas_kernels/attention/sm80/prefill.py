@@ -12,7 +12,7 @@ from pallas_kernels.attention.common.block_mask import BlockMask
 from pallas_kernels.attention.common.block_scoring import BlockScoring
 from pallas_kernels.attention.common.cache import through_pages
 from pallas_kernels.attention.common.online_softmax import finished
-from pallas_kernels.attention.paging import Chunks, Rows
+from pallas_kernels.attention.paging import Chunks, PagedRows
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm80 import blocks
 from pallas_kernels.attention.sm80.forward import Keys, visit_keys
@@ -30,13 +30,13 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    rows: Rows,
+    rows: PagedRows,
     scoring: Scoring,
     *,
     window: int | None,
     target: Target,
 ) -> jax.Array:
-    """As Hopper's `prefill.attend`."""
+    """Completes `out`, which has the results of the rows with one query."""
     tokens, heads, head_dim = q.shape
     copies = Copies(target)
     tiles = choose_portable_forward_tiles(head_dim, tokens)

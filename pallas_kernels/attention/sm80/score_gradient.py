@@ -21,7 +21,7 @@ from pallas_kernels.attention.tiles import choose_score_gradient_tiles
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import FOLDED, PER_ROW, TMA_ALIGNMENT, Ref, div, grid_index, unravel
 from pallas_kernels.gpu.sm80.fragments import TALL
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
 from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
@@ -29,7 +29,7 @@ from pallas_kernels.target import Target
 
 @functools.partial(jax.jit, static_argnames="target")
 def of_bias(operands: tuple[Any, ...], target: Target) -> jax.Array:
-    """Takes the operands of `backward.gradients`."""
+    """Returns the bias's gradient, given the operands of `backward.gradients`."""
     bias = operands[-1].bias
     owned = [size > 1 for size in bias.shape]
     if owned[2] and owned[3]:
@@ -43,7 +43,9 @@ def of_bias(operands: tuple[Any, ...], target: Target) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="target")
 def of_slopes(operands: tuple[Any, ...], row_sums: jax.Array, target: Target) -> jax.Array:
-    """`row_sums[batch, heads, q_len]` is what each query's cotangents of the scores add up to.
+    """Returns the gradient of the ALiBi slopes.
+
+    `row_sums[batch, heads, q_len]` is what each query's cotangents of the scores add up to.
 
     They miss it by the rounding of the saved result, an error that long distances would magnify.
     So the kernel also sums what it takes to remove that error.
@@ -123,7 +125,7 @@ def _sums(
 
         total = lax.fori_loop(0, math.prod(inner), visit, TALL.zeros(tiles.rows, width))
         corner = *own[:2], own[2] * tiles.rows, own[3] * tiles.block
-        Window(out, corner).store(total, TALL.sums, target)
+        GlobalMatrix(out, corner).store(total, TALL.sums, target)
 
     sources = [pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, d_out, v)]
     sizes = zip((tiles.rows, tiles.block) * 2, sources, strict=True)
@@ -136,7 +138,7 @@ def _sums(
         out_type=jax.ShapeDtypeStruct(shape, dtype),
         grid={"block": math.prod(outer)},
         scratch={"buffers": [blocks.buffer(1, *each) for each in sizes]},
-        detect_races=False,  # To the simulator, each `Window.store` rewrites its whole array.
+        detect_races=False,  # To the simulator, each `GlobalMatrix.store` rewrites its whole array.
     )
     block_mask = BlockMask.of(mask, q_len, kv_len, tiles.rows, tiles.block)
     return kernel(sources, statistics, block_mask, BlockScoring.of(scoring, q_len, target))

@@ -139,7 +139,7 @@ def launch(
 
 
 class Work(NamedTuple):
-    """One turn: held rows, and the blocks that they visit of each streamed head."""
+    """One turn of a thread block: the rows that it holds, and the blocks that they visit."""
 
     batch: jax.Array
     head: jax.Array
@@ -149,7 +149,7 @@ class Work(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """One thread block's view. Of a pair, the first is q or k, and the second d_out or v."""
+    """One thread block's refs and steps. Of a pair, the first is q or k, the second d_out or v."""
 
     CONSUMER_REGISTERS: ClassVar[int] = 240
 
@@ -179,7 +179,7 @@ class Block:
 
     @property
     def streamed_heads(self) -> int:
-        """For each held one."""
+        """How many streamed heads there are for each held head."""
         return max(self.streamed[0].shape[2] // self.held[0].shape[2], 1)
 
     def held_tiles(self, slot: Index, consumer: Index) -> list[Tile]:
@@ -188,7 +188,7 @@ class Block:
         return [self.held_smem[slot, consumer, part] for part in parts[: len(self.held)]]
 
     def unhoisted(self, slot: jax.Array, i: jax.Array) -> jax.Array:
-        """`slot`, in a form that the compiler must take to change with each visit `i`.
+        """Returns `slot` in a form that the compiler must take to change with each visit `i`.
 
         It would otherwise keep a descriptor for each wgmma of a wide head in registers, and spill.
         """
@@ -206,7 +206,7 @@ class Block:
         return Work(batch, head, block * BLOCK_Q, self.mask.visits(batch, head, block))
 
     def place(self, work: Work, i: jax.Array) -> Place:
-        """Of a turn's visit `i`."""
+        """Returns the place of a turn's visit `i`."""
         group = self.streamed_heads
         head = work.head * group + mod(i, group)
         return self.mask.place(work.batch, head, work.row, work.visits, div(i, group))
@@ -338,4 +338,4 @@ class Block:
         return self.mask.apply_if_crossed(scores, place)
 
     def pass_on(self, d_scores: jax.Array, consumer: jax.Array, step: jax.Array) -> None:
-        """For a subclass, while the tensor cores add to the gradients."""
+        """Lets a subclass use the scores' cotangents while the tensor cores are busy."""

@@ -25,7 +25,7 @@ from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.shapes import round_up
 from pallas_kernels.target import Target
 
-# The keys that a query can see. With fewer, clearing and rounding dQ cost too much.
+# The fewest keys that a query must see. With fewer, clearing and rounding dQ cost too much.
 _FEWEST_KEYS = 4096
 _TILES = BackwardTiles(MMA_ROWS, stages=4, held_stages=2)
 _SLOTS = 3
@@ -33,7 +33,10 @@ _HALF = PANEL // 2
 
 
 def suits(k: jax.Array, v: jax.Array, window: int | None) -> bool:
-    """Wider heads would leave no registers for the fourth warpgroup."""
+    """Says whether one launch is the faster.
+
+    Wide heads leave no registers for a fourth warpgroup.
+    """
     keys = min(k.shape[1], window or k.shape[1])
     return max(k.shape[3], v.shape[3]) <= PANEL and keys >= _FEWEST_KEYS
 

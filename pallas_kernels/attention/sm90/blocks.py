@@ -50,7 +50,7 @@ def fetch_head(
 
 
 def places_of(locate: Locate, start: Index, rows: int, pieces: int) -> list[tuple[Index, Index]]:
-    """Where this many equal pieces of a block of keys lie. Each is within one page."""
+    """Returns where each of a block's equal pieces of keys lies. Each is within one page."""
     return [locate(start + top) for top in range(0, rows, rows // pieces)]
 
 
@@ -62,7 +62,7 @@ def fetch_pieces(
     landed: Ref,
     multicast: bool = False,
 ) -> None:
-    """As `fetch_head`. Each panel of each piece arrives on `landed`."""
+    """Starts copying a block of keys in pieces. Each panel of each piece arrives on `landed`."""
     rows = tile.tma.shape[1] // len(places)
     for i, place in enumerate(places):
         piece = tile if len(places) == 1 else tile[:, pl.ds(i * rows, rows)]

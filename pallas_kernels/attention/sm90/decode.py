@@ -24,7 +24,7 @@ from pallas_kernels.attention.tiles import PAGE_MULTIPLE, DecodeTiles, choose_de
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, TileType, mod
 from pallas_kernels.gpu.sm80.fragments import TALL
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
@@ -42,12 +42,12 @@ def decode(
     target: Target,
     tiles: DecodeTiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    """See `split_kv.launch`. With `new`, the head size must be a multiple of 8."""
+    """Attends as `split_kv.launch` says. With `new`, the head size must be a multiple of 8."""
     head_dim = q.shape[2]
     reach = split_kv.reach(rows, k, window)
     in_fp8 = k.dtype != q.dtype
     q_dtype = q.dtype
-    dtype = jnp.float16 if in_fp8 else q_dtype  # Of the matmuls. The chip converts fp8 to this one.
+    dtype = jnp.float16 if in_fp8 else q_dtype  # The chip converts fp8 to float16.
     tiles = tiles or choose_decode_tiles(
         rows.count * k.shape[2], reach, head_dim, target.sms, in_fp8
     )
@@ -87,7 +87,7 @@ def decode(
         def taken(
             smem: Any, landed: Ref, slot: Index, refill: Callable[[], None], valid: Any = None
         ) -> Iterator[Tile]:
-            """A slot is refilled once it is read. Keys and values in fp8 share one wide block."""
+            """Lends a slot once it has landed, and then refills it. fp8 is widened first."""
             plgpu.barrier_wait(landed.at[slot])
             if in_fp8:
                 fp8_blocks.widen(smem.at[slot], scratch["wide"], valid, target)
@@ -130,10 +130,10 @@ def decode(
         results = scale_rows(sums, softmax.normalizer()), [log_total] * panels
         for out, result in zip(outs, results, strict=False):
             whole = jnp.concatenate(result, axis=1)
-            if target.interpret:  # Its `Window.store` would race with other thread blocks.
+            if target.interpret:  # Its `GlobalMatrix.store` would race with other thread blocks.
                 out[split.result] = whole[: out.shape[2], : out.shape[3]].astype(out.dtype)
             else:
-                Window(out, (*split.result, 0, 0)).store(whole, TALL.sums, target)
+                GlobalMatrix(out, (*split.result, 0, 0)).store(whole, TALL.sums, target)
 
     kv_type: Any = TileType((tiles.stages, panels, block_kv, PANEL), dtype)
     if in_fp8:

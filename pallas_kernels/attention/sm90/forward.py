@@ -62,7 +62,7 @@ def attend(
     with_totals: bool = False,
     tiles: ForwardTiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    """As `reference.attend`; and if asked, `Softmax.log_total` as `[batch, heads, rows]`."""
+    """Computes `reference.attend` and, if asked, `Softmax.log_total` as `[batch, heads, rows]`."""
     batch, q_len, heads, head_dim = q.shape
     _, kv_len, kv_heads, v_dim = v.shape
     tiles = tiles or choose_forward_tiles(max(head_dim, v_dim))
@@ -143,7 +143,7 @@ class Work(NamedTuple):
     visits: Visits
     mask: BlockMask
     locate: Locate
-    origin: Index = 0  # Of the rows, along the second axis of q and of the result.
+    origin: Index = 0  # Where the rows start, along the second axis of q and of the result.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +210,7 @@ class Block:
         self.v_ring.drain(steps)
 
     def fetch_blocks(self, work: Work, head: jax.Array, step: jax.Array) -> None:
-        """Of one K/V head's keys and values, for a whole turn."""
+        """Copies one K/V head's keys and values into the rings, for a whole turn."""
 
         @pl.loop(0, work.visits.total)
         def _(i: jax.Array) -> None:

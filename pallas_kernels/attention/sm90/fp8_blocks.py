@@ -93,7 +93,9 @@ def _as_float16(word: ptx.Value) -> list[ptx.Value]:
 
 
 def _as_bfloat16(word: ptx.Value) -> list[ptx.Value]:
-    """No instruction does this. Each code is sign-extended, and moved under the mantissa's top.
+    """Converts four fp8 codes to bfloat16, for which there is no instruction.
+
+    Each code is sign-extended, and moved under the mantissa's top.
 
     Then a product with 2 ** 120 corrects the exponent's bias, for subnormal codes too.
     """

@@ -19,7 +19,7 @@ from pallas_kernels.attention.common.block_mask import BlockMask
 from pallas_kernels.attention.common.block_scoring import BlockScoring
 from pallas_kernels.attention.common.cache import through_pages
 from pallas_kernels.attention.common.online_softmax import Softmax, finished
-from pallas_kernels.attention.paging import Rows
+from pallas_kernels.attention.paging import PagedRows
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks, forward, fp8_blocks, schedule
 from pallas_kernels.attention.tiles import (
@@ -30,7 +30,7 @@ from pallas_kernels.attention.tiles import (
 )
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, div, mod
 from pallas_kernels.gpu.sm80.fragments import TALL
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.shapes import round_up
 from pallas_kernels.target import Target
 
@@ -41,7 +41,7 @@ def attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    rows: Rows,
+    rows: PagedRows,
     scoring: Scoring,
     *,
     window: int | None,
@@ -80,7 +80,7 @@ class _Plan:
 
 
 class _Block(forward.Block):
-    """Its `schedule` is a `_Plan`, and its `mask` is the chunks with the page table."""
+    """A forward block whose `schedule` is a `_Plan`, and whose `mask` is the chunks and pages."""
 
     def each_turn(self, body: Callable[..., None]) -> tuple[Index, Index]:
         chunks, page_table = self.mask
@@ -119,7 +119,7 @@ class _Block(forward.Block):
         @pl.when((valid > 0) & (valid < MMA_ROWS))  # TMA would overwrite the next row's tokens.
         def _() -> None:
             for i, panel in enumerate(panels):
-                window = Window(self.out, (0, token, work.head, i * PANEL), 1, token + valid)
+                window = GlobalMatrix(self.out, (0, token, work.head, i * PANEL), 1, token + valid)
                 if self.schedule.target.interpret:
                     _store_row_by_row(panel, window, valid)
                 else:
@@ -128,7 +128,7 @@ class _Block(forward.Block):
 
 @dataclasses.dataclass(frozen=True)
 class _Fp8Block(_Block):
-    """A block of keys and one of values land in `codes`. The producer widens them from there."""
+    """A block whose keys and values land in `codes`, from where the producer widens them."""
 
     codes: Ref
     codes_landed: Ref
@@ -162,8 +162,8 @@ class _Fp8Block(_Block):
                 fetch(side, i + 1)
 
 
-def _store_row_by_row(panel: jax.Array, window: Window, count: Index) -> None:
-    """For the simulator, whose `Window.store` would race with the other consumer's copies."""
+def _store_row_by_row(panel: jax.Array, window: GlobalMatrix, count: Index) -> None:
+    """Stores rows in the simulator, where a whole store would race with the other consumer."""
     batch, token, head, column = window.start
     width = min(PANEL, window.ref.shape[3] - int(column))
 

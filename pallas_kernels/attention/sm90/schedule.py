@@ -41,11 +41,11 @@ class Schedule:
         return cls(batch, heads, q_blocks, section, min(sms, total * q_blocks), shares_bias)
 
     def turns(self) -> jax.Array:
-        """How many blocks this worker gets."""
+        """Returns how many blocks this worker gets."""
         return turns(self.batch * self.heads * self.q_blocks, self.workers)
 
     def block(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The sequence, the head and the block of queries of this worker's turn."""
+        """Returns the sequence, the head and the block of queries of this worker's turn."""
         index = dealt(turn, self.workers)
         total = self.batch * self.heads
         section = div(index, self.section * self.q_blocks)
@@ -62,12 +62,12 @@ class Schedule:
 
 
 def dealt(turn: jax.Array, workers: int) -> jax.Array:
-    """This worker's item of a list that is dealt forwards, then backwards, and so on."""
+    """Returns this worker's item of a list that is dealt forwards, then backwards, and so on."""
     worker = grid_index("worker")
     return turn * workers + jnp.where(mod(turn, 2) == 0, worker, workers - 1 - worker)
 
 
 def turns(items: Index, workers: int) -> jax.Array:
-    """How many items `dealt` gives this worker."""
+    """Returns how many items `dealt` gives this worker."""
     rounds = div(items, workers)
     return rounds + (dealt(rounds, workers) < items).astype(jnp.int32)

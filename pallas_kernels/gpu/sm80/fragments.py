@@ -20,8 +20,11 @@ DEPTH = 16  # Values of K in one instruction.
 
 
 @dataclasses.dataclass(frozen=True)
-class Deal:
-    """How a matrix is dealt to four warps: `rows` by 16 bytes to each in turn, or all to all."""
+class Partition:
+    """How a matrix is partitioned among four warps.
+
+    They take `rows` by 16 bytes in turn, or each gets all of it.
+    """
 
     rows: int  # 16 for a left operand or sums, 8 for a right operand, which is held as [N, K].
     axis: int | None  # The axis along which the warps take turns.
@@ -29,7 +32,7 @@ class Deal:
 
     @property
     def tile(self) -> tuple[int, int]:
-        """What the warps get in one round."""
+        """The part of the matrix that the warps take in one round."""
         return self.rows * (4 if self.axis == 0 else 1), self.pack * (16 if self.axis == 1 else 4)
 
     @property
@@ -43,13 +46,13 @@ class Deal:
         return plgpu.Layout.TILED(tiling, (warps,), lane_dims=(-3, -2), vector_dim=-1)
 
     def corners(self, shape: tuple[int, ...]) -> list[tuple[int, int]]:
-        """Where each of the first warp's fragments starts, in the order of its registers."""
+        """Returns where each of the first warp's fragments starts, in its registers' order."""
         rounds = (range(0, size, step) for size, step in zip(shape, self.tile, strict=True))
         places = itertools.product(*rounds, range(0, self.rows, 8))
         return [(row + half, column) for row, column, half in places]
 
     def warp_corner(self) -> tuple[ptx.Int, ptx.Int]:
-        """How much further on this warp's fragments lie."""
+        """Returns the offset of this warp's fragments from the first warp's."""
         warp = ptx.thread() >> 5 & 3
         return warp * self.rows * (self.axis == 0), warp * 4 * self.pack * (self.axis == 1)
 
@@ -63,9 +66,9 @@ class Deal:
 class Warps(NamedTuple):
     """How four warps share a matmul."""
 
-    left: Deal
-    right: Deal
-    sums: Deal
+    left: Partition
+    right: Partition
+    sums: Partition
 
     def zeros(self, rows: int, columns: int) -> jax.Array:
         return filled((rows, columns), 0, self.sums.layout)
@@ -87,7 +90,7 @@ class Warps(NamedTuple):
             return_type=self.sums.of_type(sums.shape, jnp.float32),
         )
         def mma(_: Any, *matrices: ptx.Array) -> ptx.Array:
-            c, a, b = map(Deal.by_corner, (self.sums, self.left, self.right), matrices)
+            c, a, b = map(Partition.by_corner, (self.sums, self.left, self.right), matrices)
             corners = sorted(self.sums.corners(sums.shape)[::2], key=lambda corner: corner[::-1])
             for k, (m, n) in itertools.product(range(0, left.shape[1], DEPTH), corners):
                 factors = a[m, k], a[m + 8, k], a[m, k + 8], a[m + 8, k + 8], b[n, k], b[n, k + 8]
@@ -107,5 +110,5 @@ class Warps(NamedTuple):
 
 
 # Each warp has rows of its own and reads all of the right operand, as with wgmma; or the converse.
-TALL = Warps(left=Deal(16, axis=0), right=Deal(8, axis=None), sums=Deal(16, axis=0))
-WIDE = Warps(left=Deal(16, axis=None), right=Deal(8, axis=0), sums=Deal(16, axis=1))
+TALL = Warps(left=Partition(16, axis=0), right=Partition(8, axis=None), sums=Partition(16, axis=0))
+WIDE = Warps(left=Partition(16, axis=None), right=Partition(8, axis=0), sums=Partition(16, axis=1))

@@ -13,15 +13,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import Index, Ref, take
-from pallas_kernels.gpu.sm80.fragments import TALL, Deal
+from pallas_kernels.gpu.sm80.fragments import TALL, Partition
 from pallas_kernels.target import Target
 
-type Place = tuple[ptx.Value, ptx.Value]  # An address, and whether it is in bounds.
+type Access = tuple[ptx.Value, ptx.Value]  # An address, and whether it is in bounds.
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """`ref` from `start` on, with rows along `axis` and columns along the last axis.
+class GlobalMatrix:
+    """The matrix in `ref` from `start` on, with rows along `axis` and columns along the last.
 
     What lies past the array's end, or from row `end` on, reads as zero and is not written. Rows
     must be whole multiples of 16 bytes.
@@ -34,14 +34,17 @@ class Window:
 
     @property
     def scalars(self) -> list[jax.Array]:
-        """What `places` needs."""
+        """The start and the last row, in the form that `places` takes."""
         end = self.ref.shape[self.axis] if self.end is None else self.end
         return [jnp.int32(each) for each in (*self.start, end)]
 
     def places(
         self, memory: ptx.Value, scalars: Sequence[ptx.Int], row: ptx.Int, column: ptx.Int
-    ) -> Callable[[int, int], Place]:
-        """In inline code: a function for places at fixed distances from a thread's own."""
+    ) -> Callable[[int, int], Access]:
+        """Returns a function for the places at fixed distances from a thread's own.
+
+        It is called in inline code.
+        """
         *indices, end = scalars
         indices[self.axis] += row
         indices[-1] += column
@@ -49,7 +52,7 @@ class Window:
         rows_left = end - indices[self.axis]
         columns_left = -indices[-1] + self.ref.shape[-1]
 
-        def place(down: int, across: int) -> Place:
+        def place(down: int, across: int) -> Access:
             offset = down * strides[self.axis] + across * strides[-1]
             inside = (rows_left > down) & (columns_left > across)
             return ptx.advanced(address, offset), ptx.value(inside)
@@ -59,19 +62,21 @@ class Window:
     def simulated(self, shape: tuple[int, ...]) -> jax.Array:
         return take(self.ref[...], self._every_index(shape))
 
-    def load(self, shape: tuple[int, ...], deal: Deal, target: Target) -> jax.Array:
+    def load(self, shape: tuple[int, ...], partition: Partition, target: Target) -> jax.Array:
         if target.interpret:
             return self.simulated(shape)
-        zeros = np.zeros(deal.pack, self.ref.dtype)
+        zeros = np.zeros(partition.pack, self.ref.dtype)
 
         @plgpu.inline_mgpu(
             arg_types=(ptx.READ_ONLY, ptx.scalar_types(self.scalars)),
-            return_type=deal.of_type(shape, self.ref.dtype),
+            return_type=partition.of_type(shape, self.ref.dtype),
         )
         def read(_: Any, memory: ptx.Value, scalars: list[ptx.Int]) -> ptx.Array:
-            place = self.places(memory, scalars, *_own_corner(deal, deal.pack))
-            registers = [ptx.read(*place(*corner), zeros, "nc") for corner in deal.corners(shape)]
-            return ptx.array(registers, deal.layout, shape, self.ref.dtype)
+            place = self.places(memory, scalars, *_own_corner(partition, partition.pack))
+            registers = [
+                ptx.read(*place(*corner), zeros, "nc") for corner in partition.corners(shape)
+            ]
+            return ptx.array(registers, partition.layout, shape, self.ref.dtype)
 
         return read(self.ref, self.scalars)
 
@@ -81,44 +86,48 @@ class Window:
         Each of a row's four threads reads one fragment's 16 bytes, and they swap only at the end.
         Wider values would hold too many registers meanwhile, so they are read at the end.
         """
-        deal = TALL.sums
+        partition = TALL.sums
         dtype = self.ref.dtype
         if target.interpret or dtype.itemsize != 2 or shape[1] % 32:
-            return lambda: self.load(shape, deal, target)
-        corners = deal.corners(shape)
-        kind = deal.of_type(shape, dtype)
+            return lambda: self.load(shape, partition, target)
+        corners = partition.corners(shape)
+        kind = partition.of_type(shape, dtype)
         fours = [[(r, c + i) for i in range(0, 32, 8)] for r, c in corners if c % 32 == 0]
 
         def array(registers: Iterable[Sequence[ptx.Value]]) -> ptx.Array:
             by_corner = dict(zip(chain(*fours), chain(*registers), strict=True))
-            return ptx.array([by_corner[each] for each in corners], deal.layout, shape, dtype)
+            return ptx.array([by_corner[each] for each in corners], partition.layout, shape, dtype)
 
         @plgpu.inline_mgpu(
             arg_types=(ptx.READ_ONLY, ptx.scalar_types(self.scalars)), return_type=kind
         )
         def read(_: Any, memory: ptx.Value, scalars: list[ptx.Int]) -> ptx.Array:
-            place = self.places(memory, scalars, *_own_corner(deal, 8))
+            place = self.places(memory, scalars, *_own_corner(partition, 8))
             zeros = np.zeros(8, dtype)
             return array(ptx.words(ptx.read(*place(*four[0]), zeros, "nc", True)) for four in fours)
 
-        @plgpu.inline_mgpu(arg_types=(deal.layout,), return_type=kind)
+        @plgpu.inline_mgpu(arg_types=(partition.layout,), return_type=kind)
         def swap(_: Any, matrix: ptx.Array) -> ptx.Array:
-            own = deal.by_corner(matrix)
+            own = partition.by_corner(matrix)
             return array(ptx.transposed_in_fours([own[each] for each in four]) for four in fours)
 
         return functools.partial(swap, read(self.ref, self.scalars))
 
-    def store(self, value: jax.Array, deal: Deal, target: Target) -> None:
+    def store(self, value: jax.Array, partition: Partition, target: Target) -> None:
         value = value.astype(self.ref.dtype)
         if target.interpret:
             self.ref[...] = self.ref[...].at[self._every_index(value.shape)].set(value, mode="drop")
             return
-        in_fours = value.dtype.itemsize == 2 and deal.axis == 0 and value.shape[1] % 32 == 0
+        in_fours = value.dtype.itemsize == 2 and partition.axis == 0 and value.shape[1] % 32 == 0
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.scalar_types(self.scalars), deal.layout))
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), ptx.scalar_types(self.scalars), partition.layout)
+        )
         def write(_: Any, memory: ptx.Value, scalars: list[ptx.Int], matrix: Any) -> None:
-            place = self.places(memory, scalars, *_own_corner(deal, 8 if in_fours else deal.pack))
-            for (row, column), register in (fragments := deal.by_corner(matrix)).items():
+            place = self.places(
+                memory, scalars, *_own_corner(partition, 8 if in_fours else partition.pack)
+            )
+            for (row, column), register in (fragments := partition.by_corner(matrix)).items():
                 if not in_fours:
                     ptx.write(*place(row, column), register, "wb")
                 elif column % 32 == 0:
@@ -136,8 +145,8 @@ class Window:
         return tuple(indices)
 
 
-def _own_corner(deal: Deal, width: int) -> tuple[ptx.Int, ptx.Int]:
-    """Of this thread's first access, if each is `width` values. Four threads share a row."""
-    row, column = deal.warp_corner()
+def _own_corner(partition: Partition, width: int) -> tuple[ptx.Int, ptx.Int]:
+    """Returns the row and column of this thread's first access. Four threads share a row."""
+    row, column = partition.warp_corner()
     thread = ptx.thread()
     return row + (thread >> 2 & 7), column + (thread & 3) * width

@@ -19,8 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, take
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.gpu.sm80.fragments import Deal
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.fragments import Partition
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.target import Target
 
 _CHUNK = 16  # Bytes in one copy, and in one row of a fragment.
@@ -44,7 +44,7 @@ class Copies:
             plgpu.inline_mgpu()(lambda _: ptx.asm("cp.async.commit_group;"))()
 
     def drain(self) -> None:
-        """A loop prefetches to its end, and a thread block must not exit with copies in flight."""
+        """Waits for all copies. Loops prefetch past their end, and none may outlive the block."""
         if not self.target.interpret:
             plgpu.inline_mgpu()(lambda _: ptx.asm("cp.async.wait_all;"))()
 
@@ -65,7 +65,7 @@ class Copies:
             plgpu.barrier_wait(self.barrier)
 
     def storing(self, store: Callable[[], None]) -> None:
-        """Simulated warpgroups take turns, since a `Window`'s store rewrites its whole array."""
+        """Calls `store`, in turns if simulated, since there a store rewrites its whole array."""
         if self.barrier is None:
             return store()
 
@@ -85,7 +85,7 @@ class Shared:
     ref: Ref
     copies: Copies
     slot: Index = 0
-    transposed: bool = False  # For `load`.
+    transposed: bool = False  # `load` then reads the transpose.
 
     def __getitem__(self, slot: Index) -> "Shared":
         return dataclasses.replace(self, slot=slot)
@@ -94,7 +94,7 @@ class Shared:
     def T(self) -> "Shared":
         return dataclasses.replace(self, transposed=not self.transposed)
 
-    def fetch(self, source: Window) -> None:
+    def fetch(self, source: GlobalMatrix) -> None:
         """Starts filling the matrix. All of the thread block's threads take part."""
         _, rows, columns = self.ref.shape
         copies = self.copies
@@ -130,7 +130,7 @@ class Shared:
         copy(self.ref, jnp.int32(self.slot), source.ref, source.scalars)
 
     def gather(self, source: Ref, rows: jax.Array, column: Index) -> None:
-        """As `fetch`, for the rows of `source[0]` that `row_tile` holds. Others read as zeros."""
+        """Starts filling the matrix with chosen rows of `source[0]`. Others read as zeros."""
         width = self.ref.shape[2]
         copies = self.copies
         tile = self.row_tile
@@ -153,7 +153,7 @@ class Shared:
 
     @property
     def row_tile(self) -> Registers:
-        """For the rows' indices. Each warpgroup has a share of the rows, from `first_row` on."""
+        """The tile of `gather`'s row indices. Each warpgroup has a share, from `first_row` on."""
         stack = self.ref.shape[1] // 16 // self.copies.warpgroups
         return Registers(8, 1, 1, self.copies.target, stack=stack)
 
@@ -163,7 +163,12 @@ class Shared:
         return warpgroup * self.row_tile.shape[0]
 
     def load(
-        self, deal: Deal, shape: tuple[int, int], row: Index, column: Index, repeat: bool = False
+        self,
+        partition: Partition,
+        shape: tuple[int, int],
+        row: Index,
+        column: Index,
+        repeat: bool = False,
     ) -> jax.Array:
         """Reads `shape` values from a fragment's corner on.
 
@@ -176,14 +181,14 @@ class Shared:
             return jnp.broadcast_to(values.T if self.transposed else values, shape)
         # What is known now becomes a constant offset, which costs no register.
         fixed = [x if isinstance(x, int) and not repeat else 0 for x in (row, column)]
-        corners = [[fixed[0] + r, fixed[1] + c][turn] for r, c in deal.corners(shape)]
+        corners = [[fixed[0] + r, fixed[1] + c][turn] for r, c in partition.corners(shape)]
 
         @plgpu.inline_mgpu(
             arg_types=(ptx.READ_ONLY, *[ptx.SCALAR] * 3),
-            return_type=deal.of_type(shape, self.ref.dtype),
+            return_type=partition.of_type(shape, self.ref.dtype),
         )
         def read(_: Any, smem: ptx.Value, slot: ptx.Int, *start: ptx.Int) -> ptx.Array:
-            top, left = [a + b for a, b in zip(start, deal.warp_corner(), strict=True)][turn]
+            top, left = [a + b for a, b in zip(start, partition.warp_corner(), strict=True)][turn]
             if not repeat:
                 top += ptx.thread() & 7
             registers: list[ptx.Value] = []
@@ -198,7 +203,7 @@ class Shared:
                     own_left += chosen * (c - across)
                 address = self._addresses(smem, slot, own_top, own_left)(down, across)
                 registers += _ldmatrix(address, count, self.transposed)
-            return ptx.array(registers, deal.layout, shape, self.ref.dtype)
+            return ptx.array(registers, partition.layout, shape, self.ref.dtype)
 
         starts = (jnp.int32(x - known) for x, known in zip((row, column), fixed, strict=True))
         return read(self.ref, jnp.int32(self.slot), *starts)
@@ -210,7 +215,10 @@ class Shared:
     def _addresses(
         self, smem: ptx.Value, slot: ptx.Int, row: ptx.Int, column: ptx.Int
     ) -> Callable[[int, int], ptx.Value]:
-        """In inline code: a function for chunks that lie whole fragments from (row, column)."""
+        """Returns a function for the addresses of chunks, whole fragments from (row, column).
+
+        It is called in inline code.
+        """
         itemsize = self.ref.dtype.itemsize
         rows = self.ref.shape[1]
         pitch = self.ref.shape[2] * itemsize
@@ -236,6 +244,6 @@ def _ldmatrix(address: ptx.Value, count: int, transposed: bool) -> tuple[ptx.Val
         f"{{{names}}}, [${count}];",
         address,
         words=count,
-        has_side_effects=True,  # So that it stays between its barriers.
+        has_side_effects=True,  # This keeps it between its barriers.
         convergent=True,
     )

@@ -10,7 +10,7 @@ from pallas_kernels.activation.reference import Activation
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref, grid_index, unravel
 from pallas_kernels.gpu.registers import Registers, widest_vector
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
@@ -44,8 +44,8 @@ def pull_back(
     def body(inputs: list[Ref], results: list[Ref], sums: list[Ref]) -> None:
         row, column = unravel(grid_index("block"), (rows, columns))
 
-        def window(index: jax.Array) -> Rows:
-            return Rows(tile, n, (), index * height, column * width)
+        def window(index: jax.Array) -> RowTile:
+            return RowTile(tile, n, (), index * height, column * width)
 
         def take_turn(turn: jax.Array, total: jax.Array) -> jax.Array:
             windows = [window((turn * rows + row) * parts + i) for i in range(parts)]

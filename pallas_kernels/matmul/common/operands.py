@@ -81,7 +81,7 @@ def summed_over_shares(
 
 
 def panel_shape(size: int, k_last: bool, k: int = PANEL) -> tuple[int, int]:
-    """The stored shape of `size` rows of A, or columns of B, by one panel of K."""
+    """Returns the stored shape of `size` rows of A, or columns of B, by one panel of K."""
     return (size, k) if k_last else (k, size)
 
 

@@ -13,7 +13,7 @@ from pallas_kernels.shapes import cdiv
 class Schedule:
     """Deals tiles out to workers (clusters) in turn, down a band of rows and then across."""
 
-    batch: int  # Or shares of K.
+    batch: int  # Or the number of shares, if K is split.
     rows: int
     columns: int
     band: int
@@ -21,23 +21,23 @@ class Schedule:
 
     @classmethod
     def of(cls, batch: int, rows: int, columns: int, band: int, most_workers: int) -> "Schedule":
-        """If a few workers less take no more turns, they are left out. Then all end together."""
+        """Makes a schedule without the few workers that would save no turn, so all end together."""
         tiles = batch * rows * columns
         fewest = cdiv(tiles, cdiv(tiles, most_workers))
         workers = fewest if fewest >= 0.96 * most_workers else min(tiles, most_workers)
         return cls(batch, rows, columns, min(band, rows), workers)
 
     def turns(self) -> jax.Array:
-        """How many tiles this worker gets."""
+        """Returns how many tiles this worker gets."""
         total = self.batch * self.rows * self.columns
         return div(total - grid_index("worker") + self.workers - 1, self.workers)
 
     def tile(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The batch, row tile and column tile of this worker's turn."""
+        """Returns the batch, row tile and column tile of this worker's turn."""
         index = turn * self.workers + grid_index("worker")
         batch = div(index, self.rows * self.columns)
         index = mod(index, self.rows * self.columns)
         top = div(index, self.band * self.columns) * self.band
-        index = index - top * self.columns
+        index -= top * self.columns
         height = jnp.minimum(self.band, self.rows - top)
         return batch, top + mod(index, height), div(index, height)

@@ -22,14 +22,16 @@ from pallas_kernels.matmul.fp8_reference import BLOCK, CODE, scale_and_inverse
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
-_LANES, _VECTOR, _STACK = 16, 8, 16  # Threads across a row; each one's columns, and its rows.
-_GROUPS = BLOCK // _STACK  # Of threads that share rows.
+_LANES = 16  # Threads across a row.
+_VECTOR = 8  # Columns that each thread holds.
+_STACK = 16  # Rows that each thread holds.
+_GROUPS = BLOCK // _STACK  # Sets of threads that share rows.
 _LINE_BYTES = 128
 _PART = 4  # A thread computes this many of its rows at a time, which bounds its registers.
 
 
 class Scaled(NamedTuple):
-    """An operand of the GEMM, with K padded by zeros to whole blocks."""
+    """An fp8 operand of the GEMM and its scales, with K padded by zeros to whole blocks."""
 
     codes: Any  # [1, rows, K]
     scales: Any  # Float32 [K / 128, rows], with the rows padded to whole blocks too.
@@ -46,7 +48,7 @@ _BOTH = Cast(True, True)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Window:
+class _Part:
     """Some of the rows that each thread has. What lies outside an array is zero."""
 
     tile: Registers
@@ -65,8 +67,8 @@ class _Window:
 
 @functools.partial(jax.jit, static_argnames=("target", "layouts", "is_weight"))
 def cast(x: jax.Array, target: Target, layouts: Cast = _BOTH, is_weight: bool = False) -> Cast:
-    def compute(window: _Window, x: Ref) -> list[jax.Array]:
-        return [window.load(x)]
+    def compute(part: _Part, x: Ref) -> list[jax.Array]:
+        return [part.load(x)]
 
     return _launch("fp8_cast", compute, [_aligned(x)], x.shape, 1, target, layouts, is_weight)[0]
 
@@ -75,16 +77,16 @@ def cast(x: jax.Array, target: Target, layouts: Cast = _BOTH, is_weight: bool = 
 def normalized(
     x: jax.Array, *affine: jax.Array, eps: float, target: Target, layouts: Cast = _BOTH
 ) -> Cast:
-    """Of the RMSNorm of `x`, or with a bias its LayerNorm. XLA finds the rows' statistics."""
+    """Rounds the RMSNorm of `x`, or with a bias its LayerNorm. XLA finds the rows' statistics."""
     wide = x.astype(jnp.float32)
     means = [wide.mean(axis=1)] if len(affine) == 2 else []
     centered = wide - means[0][:, None] if means else wide
     inverse = jax.lax.rsqrt((centered * centered).mean(axis=1) + eps)
 
-    def compute(window: _Window, x: Ref, inverse: Ref, means: Any, affine: Any) -> list[jax.Array]:
-        y = window.load(x) - window.per_row(means[0]) if means else window.load(x)
-        y = y * window.per_row(inverse) * window.per_column(affine[0])
-        return [y + window.per_column(affine[1]) if means else y]
+    def compute(part: _Part, x: Ref, inverse: Ref, means: Any, affine: Any) -> list[jax.Array]:
+        y = part.load(x) - part.per_row(means[0]) if means else part.load(x)
+        y = y * part.per_row(inverse) * part.per_column(affine[0])
+        return [y + part.per_column(affine[1]) if means else y]
 
     inputs = _aligned(x), inverse, means, _aligned(affine)
     return _launch("fp8_norm", compute, inputs, x.shape, 1, target, layouts)[0]
@@ -94,10 +96,10 @@ def normalized(
 def through_activation(
     cotangent: jax.Array, *kept: jax.Array, activation: Activation, divides: bool, target: Target
 ) -> list[Cast]:
-    """Of the cotangents that `epilogue_gradient.pull_back` gives."""
+    """Rounds the cotangents that `epilogue_gradient.pull_back` would give."""
 
-    def compute(window: _Window, *refs: Ref) -> list[jax.Array]:
-        values = [window.load(ref) for ref in refs]
+    def compute(part: _Part, *refs: Ref) -> list[jax.Array]:
+        values = [part.load(ref) for ref in refs]
         if divides:
             values[2] = recovered(activation, *values[1:])
         return pulled_back(activation, *values)
@@ -121,7 +123,7 @@ def _launch(
     layouts: Cast = _BOTH,
     is_weight: bool = False,
 ) -> list[Cast]:
-    """`compute(window, *inputs)` gives a part of each of `count` matrices."""
+    """Computes and rounds `count` matrices. `compute(part, *inputs)` gives a part of each."""
     blocks = tuple(cdiv(size, BLOCK) for size in shape)
     tile = Registers(_LANES, 1, _VECTOR, target, stack=_STACK)
 
@@ -133,9 +135,11 @@ def _launch(
         later = grid_index("block") + (target.sms if len(matrices) == 1 else 0)
         for ref in matrices:
             _prefetch(ref, (div(later, blocks[1]), mod(later, blocks[1])), target)
-        part = dataclasses.replace(tile, stack=_PART)
-        windows = (_window(part, place, first) for first in range(0, _STACK, part.stack))
-        parts = [[y.astype(jnp.bfloat16) for y in compute(w, *inputs)] for w in windows]
+        part_tile = dataclasses.replace(tile, stack=_PART)
+        own_parts = (
+            _part_of(part_tile, place, first) for first in range(0, _STACK, part_tile.stack)
+        )
+        parts = [[y.astype(jnp.bfloat16) for y in compute(w, *inputs)] for w in own_parts]
         for result, *own in zip(results, *parts, strict=True):
             _store(jnp.concatenate(own), tile, place, result, is_weight)
 
@@ -150,23 +154,23 @@ def _launch(
 
 
 def _prefetch(ref: Ref, place: Sequence[jax.Array], target: Target) -> None:
-    """One thread for each row of a block."""
+    """Asks L2 for a block, with one thread for each row."""
     threads = Registers(BLOCK, 1, 1, target)
     for column in range(0, BLOCK, _LINE_BYTES // ref.dtype.itemsize):
         threads.prefetch(ref, place[0] * BLOCK + threads.iota(1), place[1] * BLOCK + column)
 
 
-def _window(tile: Registers, place: Sequence[jax.Array], first: int = 0) -> _Window:
-    """A thread's rows are neighbours, so that they make one vector when transposed."""
+def _part_of(tile: Registers, place: Sequence[jax.Array], first: int = 0) -> _Part:
+    """Returns each thread's rows. They are neighbours, so they make one vector when transposed."""
     index = tile.starts.iota(0)
     row = place[0] * BLOCK + (index & (_GROUPS - 1)) * _STACK + (index >> 3) + first
-    return _Window(tile, row, place[1] * BLOCK + tile.starts.iota(1) * _VECTOR)
+    return _Part(tile, row, place[1] * BLOCK + tile.starts.iota(1) * _VECTOR)
 
 
 def _store(
     values: jax.Array, tile: Registers, place: Sequence[jax.Array], result: Cast, is_weight: bool
 ) -> None:
-    window = _window(tile, place)
+    part = _part_of(tile, place)
     starts = tile.starts
     maxima = jnp.abs(values).max(axis=1).astype(jnp.float32)
     maximum = maxima.max()
@@ -179,8 +183,8 @@ def _store(
 
     if result.plain:
         codes, scale = divided(of_block if is_weight else of_rows)
-        tile.store(result.plain.codes, 0, window.row, window.column, value=codes)
-        once = jnp.where(starts.iota(1) == 0, window.row, starts.full(-1, jnp.int32))
+        tile.store(result.plain.codes, 0, part.row, part.column, value=codes)
+        once = jnp.where(starts.iota(1) == 0, part.row, starts.full(-1, jnp.int32))
         starts.store(result.plain.scales, place[1], once, value=scale)
     if result.transposed:
         turned = tile.transposed

@@ -44,7 +44,7 @@ type _Arrays = list[jax.Array]
 
 @functools.partial(jax.jit, static_argnames="target")
 def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
-    """Its `a` and weights are `Scaled`. A weight's scales must be those of whole blocks."""
+    """Solves a problem with `Scaled` operands. A weight's scales must be those of whole blocks."""
     codes = dataclasses.replace(problem.with_weights(lambda w: w.codes), a=problem.a.codes)
     tiles = _tiles(codes, target, may_split=True)
     weights = zip(*(output.weights for output in problem.outputs), strict=True)
@@ -60,7 +60,7 @@ def solve(problem: Problem, target: Target) -> tuple[jax.Array, ...]:
 def sum_of_products(
     pairs: Sequence[tuple[Scaled, Scaled]], dtype: Any, target: Target
 ) -> jax.Array:
-    """`[1, M, N]`, the sum of each `left @ right.T`."""
+    """Returns the sum of each `left @ right.T`, as `[1, M, N]`."""
     first, *others = (
         Problem(a.codes, (Output((b.codes,)),), dtype, transpose_b=True) for a, b in pairs
     )
@@ -77,7 +77,7 @@ def _tiles(codes: Problem, target: Target, may_split: bool) -> Tiles:
 
 
 def _by_block(scales: jax.Array, tiles: Tiles) -> jax.Array:
-    """A weight's scales, with one for each block, in whole tiles."""
+    """Returns one of a weight's scales for each block, padded to whole tiles."""
     blocks = scales[:, ::BLOCK]
     return jnp.pad(blocks, ((0, 0), (0, -blocks.shape[1] % (tiles.n // BLOCK))), mode="edge")
 
@@ -91,7 +91,7 @@ class _Scales:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block(sm90.Block):
+class _Block(sm90.Block[_Scales]):
     @property
     def runs(self) -> int:
         return cdiv(cdiv(self.extra.rows.shape[0], self.tiles.splits) * BLOCK, _RUN)
@@ -112,7 +112,7 @@ class _Block(sm90.Block):
             return run(0)
 
         def add(index: Index, totals: _Arrays) -> _Arrays:
-            """In bfloat16, which fits the registers and is far finer than the codes."""
+            """Adds a run's sums in bfloat16, which fits the registers and is far finer than fp8."""
             return [(a + b).astype(b.dtype) for a, b in zip(run(index), totals, strict=True)]
 
         zeros = [filled((MMA_ROWS, self.tiles.n), 0, WGMMA, jnp.bfloat16)] * len(self.extra.columns)
@@ -143,7 +143,10 @@ class _Block(sm90.Block):
             return jnp.concatenate(parts, axis=1)
 
         def take_step(k: Index, state: Any) -> Any:
-            """Time any change of order here: ptxas may then wait for scales between two wgmmas."""
+            """Multiplies one step of K, and converts the sums to the next step's scales.
+
+            Time any change of order here: ptxas may then wait for scales between two wgmmas.
+            """
             tiles, own, following = state
             step = functools.partial(self.step, first_step, consumer, k=k)
             tiles = pl.run_state(step)([plgpu.ACC.init(tile) for tile in tiles])
@@ -159,7 +162,7 @@ class _Block(sm90.Block):
         return tiles
 
 
-class _SummedBlock(_Block, summed.Block):
+class _SummedBlock(_Block, summed.Block[_Scales]):
     @property
     def others(self) -> Sequence[Problem]:
         return self.extra.terms

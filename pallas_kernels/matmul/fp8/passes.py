@@ -76,7 +76,7 @@ def _backward(saved: Any, cotangents: _Arrays, *, eps: float, keeps: bool, targe
 def _rounded(
     problem: Problem, affine: _Arrays, eps: float, target: Target, both: bool = True
 ) -> Problem:
-    """With a `Cast` for each operand. A weight's is of `[N, K]`."""
+    """Returns the problem with a `Cast` for each operand. A weight's is of `[N, K]`."""
     order = 1 if problem.transpose_b else -1
 
     def weight(w: jax.Array) -> Cast:
@@ -95,7 +95,7 @@ def _solve(rounded: Problem, target: Target) -> _Arrays:
 def _through_epilogue(
     problem: Problem, output: Output, kept: _Arrays, cotangent: jax.Array, target: Target
 ) -> tuple[list[Cast], Output]:
-    """As `dense.through_epilogue`. A bias's gradient needs cotangents that are not rounded."""
+    """Does `dense.through_epilogue`, and rounds. A bias's gradient takes unrounded cotangents."""
     if not output.activation or output.bias is not None:
         d_products, d_output = dense.through_epilogue(problem, output, kept, cotangent, target)
         return [cast.cast(d[0], target) for d in d_products], d_output

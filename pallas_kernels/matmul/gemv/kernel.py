@@ -20,7 +20,7 @@ from pallas_kernels.activation.formulas import activate
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, div, grid_index, mod
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.gpu.rows import Rows
+from pallas_kernels.gpu.rows import RowTile
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.gemv.tiles import VECTOR, Tiles, candidates, values_per_load
 from pallas_kernels.matmul.problem import Output, Problem
@@ -61,7 +61,7 @@ def solve(
     target: Target,
     tiles: Tiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    """With a scale it multiplies the RMSNorm of `problem.a`, and with a bias too the LayerNorm."""
+    """Multiplies one row: `problem.a`, its RMSNorm given a scale, or with a bias its LayerNorm."""
     tiles = tiles or tiles_for(reader.kernel, candidates, target, problem, *affine)
     width = tiles.pairs * 2 // problem.weights_per_output
 
@@ -102,7 +102,7 @@ class Block:
         return Registers(THREADS // self.tiles.pairs, 1, 1, self.target, ordered=True)
 
     def columns(self, tile: Registers) -> _Arrays:
-        """Of the pairs' first members and of their second. With a gate, these are the same."""
+        """Returns the columns of the pairs' first and second members. With a gate they are one."""
         if len(self.output.weights) == 2:
             return [self.column + tile.starts.iota(0)]
         apart = self.output.rope[0].shape[1] if self.output.rope else self.tiles.pairs
@@ -113,7 +113,7 @@ class Block:
     def sums(
         self, reader: Callable[..., Any], x: Ref, k: int, affine: tuple[Ref, ...], eps: float
     ) -> jax.Array:
-        """Each thread's share of the pairs' first members, and then of their second."""
+        """Returns each thread's share of the pairs' first members, and then of their second."""
         pairs, lanes, depth, doubled = dataclasses.astuple(self.tiles)
         weights = self.output.weights
         row = Registers(lanes, 1, VECTOR, self.target, ordered=True)
@@ -122,7 +122,7 @@ class Block:
         count = values_per_load(weights[0])
         readers = [reader(weights[i], tile, columns[i]) for i in (0, -1)]
         # RMSNorm's factor can wait for the sums. LayerNorm's statistics must be known first.
-        whole = Rows(dataclasses.replace(row, vectors=cdiv(k, lanes * VECTOR)), k, (0,), 0)
+        whole = RowTile(dataclasses.replace(row, vectors=cdiv(k, lanes * VECTOR)), k, (0,), 0)
         whole_row = whole.tile.load(x, 0, 0, whole.column) if len(affine) == 2 else None
 
         def load_step(step: Index) -> Any:
@@ -191,9 +191,9 @@ class Block:
         ]
 
     def store(self, sums: _Arrays, extras: list[_Arrays], result: Ref) -> None:
-        """The epilogue, as `Output` defines it."""
+        """Applies the epilogue that `Output` defines, and writes the result."""
         tile = self.last_tile
-        columns = self.columns(self.last_tile)
+        columns = self.columns(tile)
         biases, rope, residuals = jax.tree.map(lambda x: x.astype(jnp.float32), extras)
         ys = sums[: len(columns)]
         ups = sums[len(columns) :]
@@ -212,9 +212,9 @@ class Block:
 
 
 def _standardizer(
-    rows: Rows, values: jax.Array, part: Registers, eps: float
+    rows: RowTile, values: jax.Array, part: Registers, eps: float
 ) -> Callable[[jax.Array], jax.Array]:
-    """From the whole row, a function that centres and scales a `part` of it."""
+    """Returns a function that centres and scales a `part` of a row as the whole row."""
     values = values.astype(jnp.float32)
     mean = rows.mean(values)
     centered = rows.centered(values)

@@ -14,14 +14,14 @@ VECTOR = 8  # 16-bit words in a load.
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    pairs: int  # Of sums, in a thread block: 4, 8 or 16.
+    pairs: int  # Pairs of sums in a thread block: 4, 8 or 16.
     lanes: int  # Threads that share a column: 32, or all 128.
     depth: int  # Loads that a thread has in flight for each of its columns.
     doubled: bool = False  # It starts the next loads before it uses the last.
 
 
 def suits(problem: Problem) -> bool:
-    """Whether it is one 16-bit row, and each column's weights lie together and aligned."""
+    """Says whether the problem has one 16-bit row, and each column's weights are contiguous."""
     packed = isinstance(problem.outputs[0].weights[0], Quantized)
     has_codes = isinstance(problem.a, Quantized) or problem.quantizes_a
     if has_codes or problem.transpose_a or problem.keeps_products:
@@ -42,7 +42,7 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
 
 
 def tiles_of(w: Any, k: int, sums: int, target: Target) -> Tiles:
-    """Short columns go to single warps, so that few threads are idle."""
+    """Chooses the tiles. Short columns go to single warps, so that few threads are idle."""
     loads = cdiv(k, count := values_per_load(w))
     lanes = 128 if loads >= 96 else 32
     if count == VECTOR and 256 < loads <= 384:  # A second turn of two loads would be half idle.
@@ -56,7 +56,7 @@ def tiles_of(w: Any, k: int, sums: int, target: Target) -> Tiles:
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
-    """For the tuner: the heuristic's choice first."""
+    """Yields the tiles that the tuner tries, with the heuristic's choice first."""
     yield choose_tiles(problem, target)
     w = problem.outputs[0].weights[0]
     loads = cdiv(problem.k, values_per_load(w))

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Index, Ref, grid_index
-from pallas_kernels.gpu.rows import Rows, choose_registers
+from pallas_kernels.gpu.rows import RowTile, choose_registers
 from pallas_kernels.norm.forward import MAX_WIDTH, normalized
 from pallas_kernels.quant.quantized import PLANE, Bits, Quantized, code_dtype
 from pallas_kernels.quant.rounding import LEAST_SCALE, RANGE
@@ -29,17 +29,17 @@ _PACKED_ORDER = [i // 2 + i % 2 * PLANE for i in range(_VECTOR)]  # See `pack`.
 def quantize(
     x: jax.Array, *affine: jax.Array, bits: Bits, eps: float = 0.0, target: Target
 ) -> Quantized:
-    """Of `x[1, rows, K]`, or with a scale its RMSNorm, or with a bias too its LayerNorm."""
+    """Quantizes `x[1, rows, K]`, its RMSNorm given a scale, or with a bias its LayerNorm."""
     _, count, k = x.shape
     chunks = cdiv(k, MAX_WIDTH)
     tile = choose_registers(count, cdiv(k, chunks), _VECTOR, target)
     height, width = tile.shape
 
     def body(x: Ref, affine: Any, codes: Ref, scales: Ref) -> None:
-        def window(chunk: Index) -> Rows:
-            return Rows(tile, k, (0,), grid_index("block") * height, chunk * width)
+        def window(chunk: Index) -> RowTile:
+            return RowTile(tile, k, (0,), grid_index("block") * height, chunk * width)
 
-        def load(rows: Rows) -> jax.Array:
+        def load(rows: RowTile) -> jax.Array:
             y = rows.load(x).astype(jnp.float32)
             gains = list(map(rows.per_column, affine))
             if gains:
@@ -49,7 +49,7 @@ def quantize(
         def higher(chunk: Index, largest: jax.Array) -> jax.Array:
             return jnp.maximum(largest, jnp.abs(load(window(chunk))).max(axis=1))
 
-        def store(rows: Rows, y: jax.Array) -> None:
+        def store(rows: RowTile, y: jax.Array) -> None:
             y *= tile.per_row(1 / scale)
             rows.store(codes, tile.permuted(y if bits == "fp8" else jnp.round(y), _PACKED_ORDER))
 

@@ -32,7 +32,7 @@ _EXPONENT_BITS = {"fp8": 4, "fp4": 2}
 
 @dataclasses.dataclass(frozen=True)
 class Packed(Dense):
-    """As `Dense`, for a `Quantized` weight. All of a load's codes are in one group."""
+    """How threads read and multiply a `Quantized` weight. A load's codes are all in one group."""
 
     kernel = "quant_gemv"
 
@@ -43,7 +43,7 @@ class Packed(Dense):
     def load(self, vectors: jax.Array) -> Any:
         w = self.w
         starts = dataclasses.replace(self.tile.starts, streams=False)
-        loads = (w.group_size or 0) // values_per_load(w)  # In a group.
+        loads = (w.group_size or 0) // values_per_load(w)  # Loads in a group.
         groups = vectors >> (loads.bit_length() - 1) if loads else 0
         stack = (self.batch,) * (w.ndim - 2)
         words = self.words.load(w._words, *stack, self.columns, vectors * self.words.vector)
@@ -63,7 +63,7 @@ class Packed(Dense):
         """Dots each load's unsigned codes with the row, which has a tile for each plane of them."""
         bits = self.w.bits
         tile = self.tile
-        starts = self.tile.starts
+        starts = tile.starts
         if tile.target.interpret:  # The simulator has no subnormal numbers.
             codes = unpack(words, bits).astype(jnp.float32) + _OFFSETS[bits]
             planes = codes.reshape(-1, len(xs), VECTOR)
@@ -90,14 +90,14 @@ class Packed(Dense):
 
 
 def _unit(bits: Bits, plane: int) -> float:
-    """What a code of 1 reads as."""
+    """Returns the subnormal float that a code of 1 reads as."""
     if isinstance(bits, str):
         return 2.0 ** (2 ** (_EXPONENT_BITS[bits] - 1) - 128)
     return 2.0 ** (bits * plane - 149)
 
 
 def _subnormals(register: ptx.Value, bits: Bits) -> list[ptx.Value]:
-    """The codes of 16 bytes, in the order of K."""
+    """Returns the codes in 16 bytes as subnormal floats, in the order of K."""
     words = ptx.words(register)
     return [
         ptx.asm(_instructions(bits, plane, half), word, floats=1)[0]
@@ -106,7 +106,7 @@ def _subnormals(register: ptx.Value, bits: Bits) -> list[ptx.Value]:
 
 
 def _instructions(bits: Bits, plane: int, half: int) -> str:
-    """PTX that makes the float `$0` from a code in one half of the register `$1`."""
+    """Returns PTX that makes the float `$0` from a code in one half of the register `$1`."""
     if isinstance(bits, str):  # The sign goes to the top, and the rest to the exponent's low end.
         width = width_of(bits)
         shift = 8 - _EXPONENT_BITS[bits]

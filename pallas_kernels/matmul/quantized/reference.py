@@ -17,7 +17,7 @@ def is_quantized(x: Any) -> bool:
 
 
 def dequantized(problem: Problem) -> Problem:
-    """The dense problem, with the quantized operands as constants and K last, as it is packed."""
+    """Returns the dense problem, with the quantized operands as constants and K last."""
     a = jax.lax.stop_gradient(dequantize(problem.a)) if is_quantized(problem.a) else problem.a
     problem = problem.with_weights(lambda w: jax.lax.stop_gradient(dequantize(w)).T[None])
     return dataclasses.replace(problem, a=a, transpose_b=True)

@@ -46,7 +46,7 @@ def kernel(problem: Problem) -> Kernel:
 def solve(
     problem: Problem, target: Target, affine: tuple[jax.Array, ...] = (), eps: float = 0.0
 ) -> tuple[jax.Array, ...]:
-    """The kernel that quantizes the rows can take a norm, whose arrays are `affine`."""
+    """Runs the kernel that suits. The one that quantizes rows can apply a norm's `affine`."""
     if problem.quantizes_a:
         bits = problem.outputs[0].weights[0].bits
         rows = activations.quantize(problem.a, *affine, bits=bits, eps=eps, target=target)
@@ -64,7 +64,7 @@ def solve(
 def _backward(
     saved: tuple[Problem, tuple[jax.Array, ...]], cotangents: tuple[jax.Array, ...], target: Target
 ) -> tuple[Problem]:
-    """The dense gradient, on weights that are dequantized only for as long as it needs them.
+    """Computes the dense gradient, on weights that are dequantized only while it needs them.
 
     It sums over N, across the packed rows, which no thread could unpack into its own operands.
     """

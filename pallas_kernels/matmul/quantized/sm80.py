@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.mosaic import Index, div
 from pallas_kernels.gpu.sm80.fragments import DEPTH
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Shared
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.problem import Problem
@@ -32,8 +32,8 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     return operands.summed_over_shares(run, problem, tiles.splits)
 
 
-class Block(sm80.Block):
-    """A weight's buffers hold its words, its scales, and any zero points."""
+class Block[Extra](sm80.Block[Extra]):
+    """A thread block whose buffers hold each weight's words, scales and any zero points."""
 
     @staticmethod
     def weight_buffers(problem: Problem, tiles: Tiles) -> list[Any]:
@@ -48,24 +48,26 @@ class Block(sm80.Block):
     ) -> None:
         stack = (batch,) * (w.ndim - 2)
         group = div(k, w.group_size) if w.group_size else 0
-        buffers[0].fetch(Window(w._words, (*stack, column, div(k, codes_per_word(w)))))
+        buffers[0].fetch(GlobalMatrix(w._words, (*stack, column, div(k, codes_per_word(w)))))
         for table, buffer in zip(tables(w), buffers[1:], strict=True):
-            buffer.fetch(Window(table, (*stack, group, column)))
+            buffer.fetch(GlobalMatrix(table, (*stack, group, column)))
 
     def weight_slices(self, buffers: list[Shared], across: Index) -> Iterator[jax.Array]:
         w = self.problem.outputs[0].weights[0]
         n = self.tiles.n
-        deal = self.tiles.warps.right
-        packed = dataclasses.replace(deal, pack=4 // w._words.dtype.itemsize)
+        partition = self.tiles.warps.right
+        packed = dataclasses.replace(partition, pack=4 // w._words.dtype.itemsize)
         words = buffers[0].load(packed, (n, self.tiles.k // codes_per_word(w)), across, 0)
 
         @functools.cache
         def group(index: int) -> list[jax.Array]:
-            columns = (b.T.load(deal, (n, 8), across, index, repeat=True) for b in buffers[1:])
+            columns = (b.T.load(partition, (n, 8), across, index, repeat=True) for b in buffers[1:])
             return [jnp.concatenate([column] * (_RUN // 8), axis=1) for column in columns]
 
         for k in range(0, self.tiles.k, _RUN):
             run = words[:, k // codes_per_word(w) : (k + _RUN) // codes_per_word(w)]
             values = group(k // w.group_size if w.group_size else 0)
-            weights = dequantize(w, run, values, (packed.layout, deal.layout), self.copies.target)
+            weights = dequantize(
+                w, run, values, (packed.layout, partition.layout), self.copies.target
+            )
             yield from (weights[:, i : i + DEPTH] for i in range(0, _RUN, DEPTH))

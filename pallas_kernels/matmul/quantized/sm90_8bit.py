@@ -7,7 +7,7 @@ Hopper has no 4-bit wgmma, so XLA first widens 4-bit codes, less their zero poin
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
         return pad_to_multiple(scales, tile)
 
     columns = [[by_part(w, w.scales, tiles.n) for w in each.weights] for each in problem.outputs]
-    scales = by_part(x, x.scales[0].T, BLOCK_ROWS), columns
+    scales = _Scales(by_part(x, x.scales[0].T, BLOCK_ROWS), columns)
     block = functools.partial(_Block, parts=parts)
     out_type = operands.result_types(codes)
     results = sm90.launch(block, "gemm_8bit", codes, out_type, tiles, target, scales)
@@ -71,16 +71,23 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
 
 def _codes(q: Quantized) -> jax.Array:
-    """`[1, rows, K]` in 8 bits. Both operands have K in the same packed order."""
+    """Returns 8-bit codes `[1, rows, K]`. Both operands have K in the same packed order."""
     words = q._words
     if q.bits == 4:
         words = pack(jnp.moveaxis(reference.steps(q, jnp.int8), q.axis, -1), 8)
     return words.reshape(1, *words.shape[-2:])
 
 
+class _Scales(NamedTuple):
+    """The operands' scales, with one row for all of K or one for each part."""
+
+    rows: Ref
+    columns: list[list[Ref]]  # A table for each weight of each output.
+
+
 @dataclasses.dataclass(frozen=True)
-class _Block(sm90.Block):
-    """`extra` is the scales of the rows, and of each output's weights: for all K, or each part."""
+class _Block(sm90.Block[_Scales]):
+    """A thread block that multiplies codes, and scales the sums of each of `parts` parts of K."""
 
     parts: int
 
@@ -89,9 +96,9 @@ class _Block(sm90.Block):
         return round_up(cdiv(self.problem.k, self.tiles.k), self.parts)
 
     def column_scales(self, weight: int, part: Index, column: Index) -> jax.Array:
-        """`column` counts through all outputs, each of which is padded to whole tiles."""
+        """Loads a tile's column scales. `column` counts through all outputs, in whole tiles."""
         scales: Any = None
-        for output in self.extra[1]:
+        for output in self.extra.columns:
             table = output[weight]
             start = jnp.clip(column, 0, table.shape[1] - self.tiles.n)
             own = _load(table, part, pl.ds(start, self.tiles.n), PER_COLUMN)
@@ -108,7 +115,7 @@ class _Block(sm90.Block):
 
         def scaled(part: Index) -> list[jax.Array]:
             # The scales arrive while the tensor cores work.
-            rows = _load(self.extra[0], part, pl.ds(row, MMA_ROWS), PER_ROW)
+            rows = _load(self.extra.rows, part, pl.ds(row, MMA_ROWS), PER_ROW)
             columns = [self.column_scales(weight, part, column) for weight in weights]
             multiply = functools.partial(self.multiply, step + part * steps, steps, consumer)
             products = pl.run_scoped(multiply, *[plgpu.ACC(shape, dtype) for _ in weights])

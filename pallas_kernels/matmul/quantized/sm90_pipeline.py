@@ -40,7 +40,7 @@ from pallas_kernels.target import Target
 
 
 def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
-    """What a `Pipeline` is made from, if this many consumers read each step."""
+    """Returns the scratch of a `Pipeline` in which this many consumers read each step."""
     w = problem.outputs[0].weights[0]
     count = problem.weights_per_output
     slots = tiles.stages, count
@@ -56,7 +56,7 @@ def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
 
 
 def in_panels(problem: Problem) -> Problem:
-    """With activations `[1, M, K / 64, 64]`, from which one copy can fill several panels.
+    """Reshapes the activations to `[1, M, K / 64, 64]`, so one copy can fill several panels.
 
     There are two at least. Mosaic GPU drops an axis of size 1 from a copy, which then gives the
     first panel again in place of the zeros past the end.
@@ -83,7 +83,7 @@ class Strip:
     def panel(self, index: int, target: Target) -> jax.Array:
         """Dequantizes 64 values of K."""
         w = self.w
-        count = PANEL // codes_per_word(self.w)
+        count = PANEL // codes_per_word(w)
 
         def by_group(values: list[jax.Array]) -> jax.Array:
             width = min(w.group_size or PANEL, PANEL)
@@ -102,7 +102,7 @@ def _packed_layout(w: Quantized) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """One thread block's view. `turn` counts the tiles that the thread block has done before."""
+    """One thread block's rings and main loop. `turn` counts the tiles that it has done before."""
 
     problem: Problem
     tiles: Tiles
@@ -123,12 +123,12 @@ class Pipeline:
 
     @property
     def scheme(self) -> Quantized:
-        """Any of the weights: they are all packed alike."""
+        """One of the weights, which are all packed alike."""
         return self.problem.outputs[0].weights[0]
 
     @property
     def steps(self) -> int:
-        """In this thread block's share of K. Past the end of K, TMA supplies zeros."""
+        """Steps in this thread block's share of K. Past the end of K, TMA supplies zeros."""
         teams = self.tiles.teams
         return teams * cdiv(self.scheme._k, step_size(self.scheme) * self.tiles.splits * teams)
 
@@ -144,7 +144,7 @@ class Pipeline:
         split: Index = 0,
         steps: tuple[Index, Index] | None = None,
     ) -> None:
-        """Producer: copies the operands of one tile, or of this range of its `steps`."""
+        """Copies, in the producer, the operands of one tile or of this range of its `steps`."""
 
         def from_output(index: int, column: jax.Array) -> None:
             @pl.loop(*steps or (0, self.steps))
@@ -191,7 +191,7 @@ class Pipeline:
         *accumulators: Ref,
         after_step: Callable[[Index], None] = lambda step: None,
     ) -> list[jax.Array]:
-        """Consumer: the sums `[64, m]` of its `own` strips of a tile, over its team's steps."""
+        """Returns a consumer's sums `[64, m]` of its `own` strips, over its team's steps."""
         parts = self.x_steps_per_step
         panels = self.tiles.x_panels
 

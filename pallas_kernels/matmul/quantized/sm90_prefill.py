@@ -116,7 +116,7 @@ class _Consumer:
     pipeline: Pipeline
     index: jax.Array
     results: tuple[Ref, ...]
-    staging: Tile  # One for each part of the residual, and two more for any other result.
+    staging: Tile  # A tile for each part of the residual, and two more for any other result.
     residual_landed: Ref
 
     def do(self, turn: jax.Array, share: Index, row_tile: Index, column_tile: jax.Array) -> None:

@@ -21,13 +21,16 @@ _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.37}
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """A thread block computes `m` rows by `n` columns. A *strip* is 64 columns of one weight."""
+    """The tiles of a weight-only kernel, whose thread blocks compute `m` rows by `n` columns.
+
+    A *strip* is 64 columns of one weight.
+    """
 
     m: int
     n: int
-    stages: int  # Of the weights' ring, each a step of K.
+    stages: int  # Slots in the weights' ring, each a step of K.
     x_stages: int
-    x_panels: int  # Of 64 values of K, in each stage of the activations' ring.
+    x_panels: int  # Panels of 64 values of K in each slot of the activations' ring.
     splits: int = 1  # Thread blocks of a cluster, each with a share of K.
     teams: int = 1  # Sets of consumers in a thread block, which take its steps in turns.
     # One warpgroup copies and takes every strip, so that several thread blocks fit on an SM.
@@ -35,7 +38,7 @@ class Tiles:
 
 
 def step_size(w: Quantized) -> int:
-    """This many values of K fill one 128-byte row of shared memory."""
+    """Returns how many values of K fill one 128-byte row of shared memory."""
     return 256 if width_of(w.bits) == 4 else 128
 
 
@@ -48,7 +51,7 @@ def strips(problem: Problem, tile_n: int) -> int:
 
 
 def suits_decode(problem: Problem) -> bool:
-    """Past 32 rows, a gated tile's four consumers would not have the registers."""
+    """Says whether the rows are few. Past 32, a gated tile's four consumers lack the registers."""
     return has_few_rows(problem) and problem.m * problem.weights_per_output <= FEW_ROWS
 
 
@@ -70,7 +73,7 @@ def choose_decode_tiles(problem: Problem, sms: int) -> Tiles:
 
 
 def _evener_tiles(problem: Problem, sms: int) -> Iterator[Tiles]:
-    """Several small thread blocks on each SM, as many as the registers allow, or one large one.
+    """Yields tiles that load every SM evenly: several small thread blocks, or one large one.
 
     With 4 bits an SM unpacks no faster than its share of the memory reads, so none may idle.
     """
@@ -89,7 +92,7 @@ def _evener_tiles(problem: Problem, sms: int) -> Iterator[Tiles]:
 
 
 def decode_candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
-    """For the tuner: the heuristic's choice first."""
+    """Yields the tiles that the tuner tries, with the heuristic's choice first."""
     yield (first := choose_decode_tiles(problem, target.sms))
     for n, splits, teams in itertools.product((64, 128), (1, 2, 4), (1, 2)):
         fits = n >= problem.head_dim and teams * strips(problem, n) <= (4 if first.m <= 32 else 2)
@@ -111,7 +114,7 @@ def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
 
 
 def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
-    """First are the height and the splits whose waves of tiles end soonest."""
+    """Returns the tiles that the tuner tries, with those whose waves end soonest first."""
     weights = problem.weights_per_output
     n = PREFILL_COLUMNS
     step = step_size(problem.outputs[0].weights[0])
@@ -138,7 +141,10 @@ def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
 
 
 def staging_tiles(problem: Problem, tile_m: int) -> int:
-    """Of 64 by 64 values, for each consumer: its whole residual, and two for any other result."""
+    """Returns how many tiles of 64 by 64 values each consumer stages its results in.
+
+    They hold its whole residual, and there are two for any other result.
+    """
     others = problem.keeps_products or not problem.has_residual
     return (tile_m // MMA_ROWS if problem.has_residual else 0) + (2 if others else 0)
 

@@ -55,12 +55,12 @@ def dequantize(
 
 
 def _unit(dtype: Any) -> int:
-    """The float whose unit in the last place is 1."""
+    """Returns the float whose unit in the last place is 1."""
     return 1 << jnp.finfo(dtype).nmant
 
 
 def _instructions(bits: Bits, dtype: Any, plane: int) -> str:
-    """PTX that makes a pair of floats, `$0`, from one code in each half of the register `$1`.
+    """Returns PTX that makes two floats, `$0`, from one code in each half of the register `$1`.
 
     Integers are masked into the mantissa of `_unit`, which is far quicker than converting them.
     The table 0xEA is `a & b | c`. Ampere has no arithmetic on bfloat16 but `fma`.
@@ -92,7 +92,7 @@ def _instructions(bits: Bits, dtype: Any, plane: int) -> str:
 def _biased_codes(
     words: jax.Array, bits: Bits, like: jax.Array, layouts: tuple[Any, Any]
 ) -> jax.Array:
-    """The codes as floats; 4-bit ones plus `_unit(dtype) + 8`.
+    """Returns the codes as floats. 4-bit ones have `_unit(dtype) + 8` added.
 
     This works on whole 32-bit registers, which Pallas cannot express.
     """

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Index, Ref, filled, mod
 from pallas_kernels.gpu.sm80.fragments import DEPTH
-from pallas_kernels.gpu.sm80.global_memory import Window
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.common.epilogue import finish
@@ -41,14 +41,14 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     return operands.summed_over_shares(run, problem, tiles.splits)
 
 
-def launch(
-    block_class: Any,
+def launch[Extra](
+    block_class: type["Block[Extra]"],
     name: str,
     problem: Problem,
     out_type: tuple[jax.ShapeDtypeStruct, ...],
     tiles: Tiles,
     target: Target,
-    extra: Any = None,
+    extra: Extra | None = None,
     schedule: Schedule | None = None,
 ) -> tuple[jax.Array, ...]:
     """Runs the main loop. A subclass of `Block` can read weights or store its own way."""
@@ -58,7 +58,7 @@ def launch(
     columns = column_tiles(problem, width)
     order = schedule or Schedule.of(batch, rows, columns, BAND // height, batch * rows * columns)
 
-    def body(refs: Problem, extra: Any, *results: Ref, barrier: Ref, **buffers: Any) -> None:
+    def body(refs: Problem, extra: Extra, *results: Ref, barrier: Ref, **buffers: Any) -> None:
         copies = Copies(target, tiles.warpgroups, barrier)
         shared = jax.tree.map(lambda ref: Shared(ref, copies), buffers)
         batch, row_tile, column_tile = order.tile(jnp.int32(0))
@@ -83,15 +83,15 @@ def launch(
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class Block[Extra]:
     """One thread block's view of the kernel: global refs, its place, and shared memory."""
 
     problem: Problem
-    extra: Any
+    extra: Extra  # What a subclass needs besides the operands. Its arrays are refs.
     results: tuple[Ref, ...]
     tiles: Tiles
     copies: Copies
-    batch: Index  # Or its share of K.
+    batch: Index  # Or its share, if K is split.
     row: Index
     a: Shared
     b: list[list[Shared]]  # The buffers of each weight.
@@ -113,7 +113,7 @@ class Block:
     def run(self, index: int, column: Index) -> None:
         """Makes the tile of output `index` that starts at `column`."""
         tiles = self.tiles
-        warps = self.tiles.warps
+        warps = tiles.warps
         target = self.copies.target
         across = lax.axis_index("warpgroup") * tiles.n if tiles.warpgroups > 1 else 0
         fetch = functools.partial(self.fetch, self.problem.outputs[index].weights, column)
@@ -150,7 +150,7 @@ class Block:
         slot = mod(step, self.tiles.stages)
         k = (first + step) * self.tiles.k
         start = (k, self.row) if self.problem.transpose_a else (self.row, k)
-        self.a[slot].fetch(Window(self.problem.a, (batch, *start)))
+        self.a[slot].fetch(GlobalMatrix(self.problem.a, (batch, *start)))
         for w, buffers in zip(weights, self.b, strict=True):
             self.fetch_weight(w, [each[slot] for each in buffers], batch, k, column)
         self.copies.commit()
@@ -159,7 +159,7 @@ class Block:
         self, w: Any, buffers: list[Shared], batch: Index, k: jax.Array, column: Index
     ) -> None:
         start = (column, k) if self.problem.transpose_b else (k, column)
-        buffers[0].fetch(Window(w, (batch, *start)))
+        buffers[0].fetch(GlobalMatrix(w, (batch, *start)))
 
     def slices(self, slot: Index, across: Index) -> Iterator[_Arrays]:
         """Reads a slot's A and each weight into registers, 16 values of K at a time."""
@@ -176,21 +176,25 @@ class Block:
             yield b.load(tiles.warps.right, (tiles.n, DEPTH), across, k)
 
     def store(self, products: _Arrays, index: int, row: Index, column: Index) -> None:
-        """The epilogue, for one round of the warps at a time, which bounds its registers."""
+        """Applies the epilogue to one round of the warps at a time, which bounds its registers."""
         output = self.problem.outputs[index]
-        deal = self.tiles.warps.sums
+        partition = self.tiles.warps.sums
         kept = self.results[1:] if self.problem.keeps_products else ()
-        for top in range(0, self.tiles.m, height := deal.tile[0]):
+        for top in range(0, self.tiles.m, height := partition.tile[0]):
             start = self.batch, row + top, column
             parts = [product[top : top + height] for product in products]
             send = functools.partial(self.send, start)
-            y = self.finish(parts, output, *start[1:], deal.layout, functools.partial(send, kept))
+            y = self.finish(
+                parts, output, *start[1:], partition.layout, functools.partial(send, kept)
+            )
             if self.problem.has_residual:
-                y += Window(output.residual, start).load(y.shape, deal, self.copies.target)
+                y += GlobalMatrix(output.residual, start).load(
+                    y.shape, partition, self.copies.target
+                )
             send([self.results[index]], [y])
 
     def send(
         self, start: tuple[Index, ...], results: Sequence[Ref], parts: Sequence[jax.Array]
     ) -> None:
         for result, part in zip(results, parts, strict=False):
-            Window(result, start).store(part, self.tiles.warps.sums, self.copies.target)
+            GlobalMatrix(result, start).store(part, self.tiles.warps.sums, self.copies.target)

@@ -19,16 +19,18 @@ _SPEEDS = {
     (64, 128, 1): 0.65,
     (64, 64, 1): 0.57,
 }
-_STORE_STEPS, _SUM_STEPS = 2, 8  # Storing a tile, and summing the shares of K, in steps of 64.
+# What storing a tile takes, and summing the shares of K, in steps of 64 values of K.
+_STORE_STEPS = 2
+_SUM_STEPS = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """Each warpgroup computes `m` by `n` for each weight, `k` at a step."""
+    """The portable GEMM's tiles. Each warpgroup computes `m` by `n` of each weight, `k` a step."""
 
     m: int
     n: int
-    warpgroups: int = 1  # Side by side.
+    warpgroups: int = 1  # They lie side by side.
     k: int = 64
     stages: int = 2
     warps: Warps = TALL
@@ -40,19 +42,19 @@ class Tiles:
 
 
 def has_few_rows(problem: Problem) -> bool:
-    """With the warps side by side, each would hold a part of both halves of a head of 32."""
+    """Says whether the warps should lie side by side. They would split a head of 32's halves."""
     return problem.m <= FEW_ROWS and not problem.transpose_a and problem.head_dim != 32
 
 
 def choose_tiles(problem: Problem, target: Target, least_n: int = 0) -> Tiles:
-    """With `least_n`, for another epilogue, which gets whole rows in each warp and all of K."""
+    """Chooses the tiles. `least_n` is for an epilogue that needs whole rows in each warp."""
     if has_few_rows(problem) and not least_n:
         return _for_few_rows(problem, target)
     return _ranked(problem, target, least_n)[0]
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
-    """For the tuner: the heuristic's choice, its runners-up, and other numbers of stages."""
+    """Yields the tuner's options: the heuristic's choice, its runners-up, and other stages."""
     if has_few_rows(problem):
         first = _for_few_rows(problem, target)
         widths = (n for n in (first.n, 32, 64) if n >= problem.head_dim)
@@ -89,7 +91,7 @@ def _ranked(problem: Problem, target: Target, least_n: int) -> list[Tiles]:
 
 
 def _for_few_rows(problem: Problem, target: Target) -> Tiles:
-    """Narrow tiles give every SM a thread block or two, each of which walks all of K."""
+    """Chooses narrow tiles, so that every SM has a thread block or two that walk all of K."""
     many = problem.batch * column_tiles(problem, 64) >= target.sms
     m = round_up(problem.m, 16)
     n = max(64 if many else 32, problem.head_dim)

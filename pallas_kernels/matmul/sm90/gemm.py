@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +35,7 @@ from pallas_kernels.target import Target
 
 CONSUMERS = BLOCK_ROWS // MMA_ROWS
 
-type Place = tuple[Index, Index, Index]  # Of a panel of a result: its batch, row and column.
+type PanelPlace = tuple[Index, Index, Index]  # A result panel's batch, row and column.
 
 
 def solve_with(
@@ -46,14 +45,14 @@ def solve_with(
     return operands.summed_over_shares(run, problem, tiles.splits)
 
 
-def launch(
-    block_class: Callable[..., "Block"],
+def launch[Extra](
+    block_class: Callable[..., "Block[Extra]"],
     name: str,
     problem: Problem,
     out_type: tuple[jax.ShapeDtypeStruct, ...],
     tiles: Tiles,
     target: Target,
-    extra: Any = None,
+    extra: Extra | None = None,
     schedule: Schedule | None = None,
 ) -> tuple[jax.Array, ...]:
     """Runs the main loop. A subclass of `Block` can fetch or store its own way, with `extra`."""
@@ -68,7 +67,7 @@ def launch(
     copies = tiles.pieces * (CONSUMERS + weights)
 
     def body(
-        refs: Problem, extra: Any, *results: Ref, ring: tuple[Ref, Ref], **scratch: Ref
+        refs: Problem, extra: Extra, *results: Ref, ring: tuple[Ref, Ref], **scratch: Ref
     ) -> None:
         block = block_class(refs, extra, results, tiles, schedule, Ring(*ring), **scratch)
         warpgroup = lax.axis_index("warpgroup")
@@ -97,7 +96,7 @@ def launch(
 
 
 def _part_width(problem: Problem) -> int:
-    """The epilogue finishes this many columns at a time, which bounds its registers."""
+    """Returns how many columns the epilogue finishes at a time, which bounds its registers."""
     return max(PANEL, problem.head_dim)
 
 
@@ -110,11 +109,11 @@ def _schedule(problem: Problem, tiles: Tiles, sms: int) -> Schedule:
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class Block[Extra]:
     """One thread block's view of the kernel: global refs, shared memory and barriers."""
 
     problem: Problem
-    extra: Any
+    extra: Extra  # What a subclass needs besides the operands. Its arrays are refs.
     results: tuple[Ref, ...]
     tiles: Tiles
     schedule: Schedule
@@ -131,7 +130,7 @@ class Block:
         return cdiv(self.problem.k, self.tiles.k * self.tiles.splits)
 
     def locate(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The batch, this thread block's first row, and the column tile."""
+        """Returns the batch, this thread block's first row, and the column tile."""
         batch, row_tile, column_tile = self.schedule.tile(turn)
         rank = lax.axis_index("cluster") if self.tiles.cluster > 1 else 0
         return batch, (row_tile * self.tiles.cluster + rank) * BLOCK_ROWS, column_tile
@@ -170,7 +169,7 @@ class Block:
                 self.fetch_shared(b, self.b[slot, i].tma, slot)
 
     def fetch_shared(self, source: Ref, destination: Ref, slot: Index) -> None:
-        """For B, of which each thread block of a cluster reads a share for all."""
+        """Starts copying a tile of B. Each thread block of a cluster reads a share for all."""
         multicast = "cluster" if self.tiles.cluster > 1 else None
         landed = self.ring.full.at[slot]
         plgpu.copy_gmem_to_smem(source, destination, landed, collective_axes=multicast)
@@ -193,7 +192,7 @@ class Block:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def products(self, step: Index, consumer: Index, row: Index, column: Index) -> list[jax.Array]:
-        """One consumer's part of the tile at (row, column), whose operands start at `step`."""
+        """Returns one consumer's part of the tile at (row, column), from ring step `step` on."""
         accumulator = plgpu.ACC((MMA_ROWS, self.tiles.n), jnp.float32)
         multiply = functools.partial(self.multiply, step, self.k_steps, consumer)
         return pl.run_scoped(multiply, *[accumulator] * self.problem.weights_per_output)
@@ -201,7 +200,7 @@ class Block:
     def multiply(
         self, first_step: Index, steps: Index, consumer: Index, *accumulators: Ref
     ) -> list[jax.Array]:
-        """The main loop: one tile's accumulators over this many steps of K."""
+        """Runs the main loop for this many steps of K, and returns the tile's sums."""
         pl.loop(0, steps)(functools.partial(self.step, first_step, consumer, accumulators))
         products = [accumulator[...] for accumulator in accumulators]
         self.ring.release(first_step + steps - 1)
@@ -233,10 +232,10 @@ class Block:
             landed = self.residual_landed.at[consumer]
             self.load_panel(self.problem.outputs[0].residual, where, staging, landed)
 
-    def load_panel(self, source: Ref, where: Place, staging: Tile, landed: Ref) -> None:
+    def load_panel(self, source: Ref, where: PanelPlace, staging: Tile, landed: Ref) -> None:
         plgpu.copy_gmem_to_smem(_panel(source, where, staging), staging.tma, landed)
 
-    def store_panel(self, value: jax.Array, staging: Tile, result: Ref, where: Place) -> None:
+    def store_panel(self, value: jax.Array, staging: Tile, result: Ref, where: PanelPlace) -> None:
         mosaic.store_panel(value, staging, _panel(result, where, staging))
 
     def store(
@@ -248,9 +247,9 @@ class Block:
         index: int,
         column: Index,
     ) -> None:
-        """The epilogue: finishes the tile part by part, and sends it out panel by panel."""
+        """Applies the epilogue part by part, and sends the tile out panel by panel."""
         problem = self.problem
-        part_width = _part_width(self.problem)
+        part_width = _part_width(problem)
         send = self.sender(consumer, batch, row)
         kept = self.results[1:] if problem.keeps_products else ()
 
@@ -293,6 +292,6 @@ class Block:
         return send
 
 
-def _panel(ref: Ref, where: Place, staging: Tile) -> Ref:
+def _panel(ref: Ref, where: PanelPlace, staging: Tile) -> Ref:
     batch, row, column = where
     return ref.at[batch, span(row, MMA_ROWS), span(column, staging.mma.shape[-1])]

@@ -26,7 +26,7 @@ def suits(problem: Problem, tiles: Tiles) -> bool:
     return problem.is_plain and narrow and short and tiles.n == _PANELS * PANEL
 
 
-class Block(sm90.Block):
+class Block(sm90.Block[None]):
     def consume(self, consumer: jax.Array) -> None:
         plgpu.set_max_registers(232, action="increase")
         [result] = self.results

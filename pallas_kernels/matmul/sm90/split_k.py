@@ -169,7 +169,7 @@ def _multiply(
     w: Tile,
     full: Ref,
 ) -> list[jax.Array]:
-    """This thread block's share of `weights.T @ a.T`. Past the end of K, TMA supplies zeros."""
+    """Returns this thread block's share of `weights.T @ a.T`. Past K, TMA supplies zeros."""
     width = mosaic.panel_width(problem.a.dtype)
     steps = cdiv(cdiv(problem.k, width * tiles.panels), tiles.splits)
     panel_of = functools.partial(operands.panel_of, k=width)
