@@ -1,4 +1,7 @@
-"""Embedding lookup, in plain XLA."""
+"""Embedding lookup, in plain XLA.
+
+The gradient is XLA's scatter, which takes only 0.2% of GPT-2's training step.
+"""
 
 import jax
 import jax.numpy as jnp

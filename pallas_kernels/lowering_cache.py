@@ -59,6 +59,7 @@ def kept(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _key(jaxpr: Any) -> str:
+    """Hashes the trace and its constants, our sources, JAX's version and settings, and the GPU."""
     makers = _SOURCE_HASH, jax.__version__, jax.lib.__version__, jax.devices()[0].device_kind
     text = re.sub(r" at 0x\w+", "", f"{makers}{jax.config.values}{jaxpr.pretty_print()}")
     key = hashlib.sha256(text.encode())

@@ -111,6 +111,7 @@ class Memory:
             # Unread tokens do not count: a draft model takes back its wrong guesses.
             settled = min(sequence.computed, len(sequence.tokens) - 1)
             pool.free_before(slot, pool.first_read(settled - sequence.offset))
+        self._note_reach(sequence)
 
     def trim(self, sequence: Sequence) -> None:
         """Frees the pages past the sequence's last token, which held only a rejected draft."""
@@ -157,9 +158,15 @@ class Memory:
         sequence.computed = sequence.offset = max(sequence.length - self._limits.context, 0)
 
     def _note_reach(self, sequence: Sequence) -> None:
-        assert sequence.slot is not None
-        pages = min(pool.end(sequence.slot) for pool in self.pools)
-        self._reach[sequence.slot] = sequence.offset + pages * self._page_size
+        """Notes where the sequence's pages end, and up to which length they stay as they are."""
+        slot = sequence.slot
+        assert slot is not None
+        reach = min(pool.end(slot) for pool in self.pools) * self._page_size
+        changes = [reach, self._limits.context, *(pool.next_freed(slot) for pool in self._windowed)]
+        if not sequence.offset:
+            changes.append((self._published[slot] + 1) * self._page_size)
+        self._reach[slot] = sequence.offset + reach
+        sequence.same_pages_until = sequence.offset + min(changes)
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         """Returns the keys of the pages before the first position whose logits are wanted."""

@@ -73,6 +73,11 @@ class Pool:
         window = self.size.window
         return max(position - window + 1, 0) // self._page_size if window else 0
 
+    def next_freed(self, slot: int) -> int:
+        """Returns the first position whose window has left the slot's first page behind."""
+        assert self.size.window
+        return (self.first[slot] + 1) * self._page_size + self.size.window - 1
+
     def end(self, slot: int) -> int:
         """Returns the index after that of the slot's last page."""
         return self.first[slot] + len(self.held[slot])

@@ -21,7 +21,9 @@ class Sequence:
     computed: int = 0  # The states of the tokens before this are cached, or scheduled to be.
     offset: int = 0  # Tokens before this have slid out of the context.
     slot: int | None = None  # Its index in the device's per-sequence arrays, while it runs.
-    page_keys: list[bytes] = dataclasses.field(default_factory=list)  # `Memory` fills it in.
+    # `Memory` fills in these two.
+    page_keys: list[bytes] = dataclasses.field(default_factory=list)
+    same_pages_until: int = 0  # Up to this length, it has no page to take, to share or to free.
 
     def __post_init__(self) -> None:
         self.length = len(self.tokens)

@@ -58,6 +58,8 @@ def pairs_up(heads: int, q_len: int, sms: int) -> bool:
 
     A head's blocks of queries must be even in number, and all of them together more than one
     wave. `heads` counts those of the whole batch.
+
+    On an H100 single ones are up to 6% slower at 4608 keys, and up to 20% at a few hundred.
     """
     q_blocks = cdiv(q_len, BLOCK_Q)
     return q_blocks % 2 == 0 and heads * q_blocks > sms

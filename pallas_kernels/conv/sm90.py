@@ -2,6 +2,8 @@
 
 K runs over the taps and the channels. For each tap the producer copies the same box, shifted, so
 the patch matrix exists only in shared memory.
+
+Thread blocks share no weights by multicast, which is slower at 128 channels.
 """
 
 import dataclasses

@@ -82,6 +82,9 @@ def launch(
     and a warpgroup's place in its thread block is the axis "warpgroup". Sums across warps go
     through `reduction_bytes` of shared memory. The body may write its first `in_place` inputs, and
     the kernel then returns them after its outputs; `vmap` launches such a kernel in a loop.
+
+    There is no programmatic dependent launch, which gains nothing inside XLA's CUDA graphs.
+    Prefetching the next kernel's weights into L2 made decoding up to 4% slower on an H200.
     """
     scratch = scratch or {}
     tiles = {key: each for key, each in scratch.items() if isinstance(each, TileType)}

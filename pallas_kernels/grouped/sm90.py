@@ -3,6 +3,8 @@
 A tile starts wherever its group does, which TMA can load. It may reach into the next group, whose
 rows are multiplied in vain and not stored. The two thread blocks of a cluster take neighbours in
 the list, and share the weights if these are the same, so a group needs no even number of tiles.
+
+Pairing only within a group would waste twice the rows, and gain nothing over single thread blocks.
 """
 
 import dataclasses

@@ -3,6 +3,10 @@
 A scale covers 128 values of the axis that a matmul sums over, so it depends neither on the rest of
 the array nor on an earlier step. Activations and gradients have one for each token, except in the
 weights' gradient, which sums over tokens. There, and for weights, 128 × 128 values share one.
+
+One scale for a tensor would need a pass to find it, or a history in the checkpoint. Scales for
+whole rows and columns make the GEMM up to 14% faster, but no kernel that holds a tile can know
+them.
 """
 
 import jax

@@ -3,6 +3,9 @@
 A single row takes one kernel, and rows that are quantized share that kernel with their norm. The
 backward pass recomputes the norm. Its arrays, `affine`, are a scale for RMSNorm, or a scale and a
 bias for LayerNorm.
+
+Saving the norm instead would take 2 GiB in Llama-3.2-1B's training step, for 0.5% less time. With
+several rows the norm is a launch of its own, since fusing it gains under 1% of a step at batch 32.
 """
 
 import dataclasses

@@ -136,6 +136,9 @@ def pack(codes: jax.Array, bits: Bits) -> jax.Array:
     the 16-bit word `j` holds those at `j`, `8 + j`, `16 + j` and `24 + j`, from its low bits up. Of
     every 16 8-bit codes, those at `j` and `8 + j` are neighbours, which changes no dot product of
     two packed rows. Either way rows are padded to the 16 bytes that TMA needs.
+
+    Weights are stored row by row. Contiguous tiles are about 3% faster for few rows, but would need
+    K padded to 256.
     """
     codes = codes.astype(jnp.float32) if bits == "fp4" else codes
     planes = _split_last(pad_to_multiple(codes, PLANE * planes_of(bits)), planes_of(bits), PLANE)

@@ -3,6 +3,8 @@
 A pass tries 32 limits, one in each row of a tile, and every thread block sums the weights below
 them in its share of the vocabulary. The next launch starts by adding those sums up, in every thread
 block.
+
+With a sort in its program, decoding would lose a third of its speed.
 """
 
 import functools

@@ -6,6 +6,8 @@ backwards, and its accesses are the first to be evicted.
 
 If long rows start at no multiple of 16 bytes, the chunks cover the aligned middle of each, and its
 two ends are read value by value.
+
+Keeping a long row in shared memory instead gains under 1% on an H100.
 """
 
 import dataclasses

@@ -72,7 +72,7 @@ def _parse(arguments: Sequence[str] | None) -> tuple[Workload, int]:
     add("--quantize", type=str.lower, choices=SCHEMES, help="of the weights")
     add("--transpose_b", action="store_true", help="the shapes' weights are stored as [N, K]")
     add("--gradients", action="store_true", help="as in training: forward and backward")
-    add("--jobs", default=min(os.cpu_count() or 1, 4), type=_count, help="processes that compile")
+    add("--jobs", default=min(os.cpu_count() or 1, 4), type=_count, help="compiling processes (4)")
     try:
         given = parser.parse_args(arguments)
     except argparse.ArgumentError as error:

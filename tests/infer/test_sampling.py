@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from infer.engine.device.sampling import Sampler, Scores, sequence_key
+from infer.engine.device.sampling import Sampler, logprobs_of, sequence_key
 from infer.engine.options import Options
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -50,5 +50,5 @@ def test_keys_are_those_of_numpys_spawned_sequences(seed):
 def test_the_likeliest_tokens_of_a_large_vocabulary():
     logits = np.random.default_rng(0).standard_normal((2, 5001), np.float32)
     logits[0, 130:160] += 9  # All in one block.
-    scores = jax.jit(Scores.of)(logits, np.array([0, 5000]))
-    np.testing.assert_array_equal(scores.top_ids, np.argsort(-logits)[:, :20])
+    found = jax.jit(logprobs_of)(logits, np.array([0, 5000]))
+    np.testing.assert_array_equal(found.top_ids, np.argsort(-logits)[:, :20])

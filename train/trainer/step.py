@@ -1,4 +1,8 @@
-"""The jitted programs of training: updates, and one validation batch."""
+"""The jitted programs of training: updates, and one validation batch.
+
+A step's kernels run one after another. XLA's concurrent CUDA graphs made GPT-2's step 11% slower on
+an H200.
+"""
 
 import math
 from collections.abc import Callable

@@ -18,7 +18,7 @@ from models.text.state import PAGE_SIZE, StateSpec, pages_for
 _SHARE_OF_FREE_MEMORY = 0.85
 _BYTES_WITHOUT_STATISTICS = 2**30  # A CPU reports no free memory.
 _BYTES_IN_A_CALL = 72 * 10**9  # An H100 reads this in 24 ms.
-_LONGEST_BURST = 8
+_LONGEST_BURST = 8  # Steps in a call. The host's work for a call outlasts a small model's step.
 _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.
 
 

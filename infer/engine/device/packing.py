@@ -163,6 +163,12 @@ class Packer:
         outputs: list[LogitsRow] = []
         columns: list[tuple[int, int, int | None, int]] = []
         for sequence, start, size, scored, samples, _, draft in spans:
+            if size == 1 and samples:  # A decoding row, as most are.
+                columns.append((len(tokens), start + 1, sequence.slot, -1))
+                tokens.append(_token(sequence, start))
+                positions.append(start - sequence.offset)
+                outputs.append((sequence, 1))
+                continue
             end = start + size - len(draft)
             shift = len(tokens) - start  # Turns a position into an index on the flat axis.
             tokens += [*sequence.tokens[start : end - 1], _token(sequence, end - 1), *draft]

@@ -110,6 +110,8 @@ class BlockScoring:
         """Starts loading a block's terms.
 
         Call it before the scores' matmul, which hides the loads.
+
+        Reading even ALiBi's one slope later, inside the ping-pong, costs a third of the speed.
         """
         bias = self.scoring.bias
         slopes = self.scoring.slopes

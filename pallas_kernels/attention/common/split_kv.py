@@ -1,6 +1,8 @@
 """Split-KV decoding: several thread blocks share one row of the cache, and a kernel merges them.
 
 Each split writes its log-sum-exp beside every value, so that merging is elementwise.
+
+Splitting repays that launch even for one row of a few hundred keys.
 """
 
 import functools

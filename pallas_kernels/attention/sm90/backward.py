@@ -5,6 +5,9 @@ softmax weights from each query's saved log-sum-exp. Holding q and the output's 
 streaming k and v, gives q's gradient. The mirror image gives k's and v's, summed over the group's
 heads; for heads above 128, in a launch each. Each gradient is summed in one place, so the result is
 deterministic.
+
+There is no ping-pong. It gains only with narrow heads and many keys, where `backward_fused` gains
+more.
 """
 
 import dataclasses

@@ -5,6 +5,9 @@ warpgroup streams keys and values through shared memory. Each consumer warpgroup
 and visits their keys from last to first, so that the block on the causal diagonal is outside the
 loop. The two consumers alternate, as in FlashAttention-3's ping-pong. Without a mask, pairs of
 thread blocks visit the same keys, and share them by multicast.
+
+Each consumer waits for its own matmuls. Overlapping them with its softmax as well is slower than
+the ping-pong alone, and so are three consumers.
 """
 
 import dataclasses

@@ -2,6 +2,8 @@
 
 wgmma could multiply the keys' codes, but only by queries in fp8. It cannot take the values' codes
 at all, since it transposes no 8-bit operand.
+
+Decoding widens a block and then multiplies it. Widening during the matmul before is 3% slower.
 """
 
 import itertools

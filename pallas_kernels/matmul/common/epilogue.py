@@ -29,6 +29,8 @@ def finish(
     part wholly outside the result reads the last one inside instead: it is never stored.
     `keep` is shown the accumulators as the activation and the gate get them. Transposed tiles,
     whose `column_axis` is 0, cannot be rotated.
+
+    RoPE's tables are read only now, since holding them during the main loop spills registers.
     """
     y, *ups = products
     rows = y.shape[1 - column_axis]

@@ -1,4 +1,8 @@
-"""Takes a cotangent back through a GEMM's gate, activation and bias, in one pass."""
+"""Takes a cotangent back through a GEMM's gate, activation and bias, in one pass.
+
+Doing so in the epilogue of the GEMM before would save 1% to 2% of GPT-2's training step, but needs
+an op for a whole MLP.
+"""
 
 import functools
 

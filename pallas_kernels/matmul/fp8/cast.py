@@ -96,7 +96,10 @@ def normalized(
 def through_activation(
     cotangent: jax.Array, *kept: jax.Array, activation: Activation, divides: bool, target: Target
 ) -> list[Cast]:
-    """Rounds the cotangents that `epilogue_gradient.pull_back` would give."""
+    """Rounds the cotangents that `epilogue_gradient.pull_back` would give.
+
+    One thread block rounds both of a gate's gradients. One for each takes a third longer.
+    """
 
     def compute(part: _Part, *refs: Ref) -> list[jax.Array]:
         values = [part.load(ref) for ref in refs]

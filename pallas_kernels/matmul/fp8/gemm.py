@@ -3,6 +3,9 @@
 The usual way adds each step's scaled result to a second accumulator, which halves the tile. Here
 there is only one. After each step it is multiplied by that step's scales over the next step's, and
 after the last by its scales alone. Meanwhile the other consumer has the tensor cores.
+
+A slot is freed a step late, as in the dense kernel. Freeing it at once made Llama's training step
+4% slower on an H100.
 """
 
 import dataclasses

@@ -3,6 +3,9 @@
 There is one persistent thread block per SM, which loops over output tiles. Its *producer* warpgroup
 only issues TMA copies into a ring of shared-memory slots, and runs ahead into the next tile. Its
 two *consumer* warpgroups multiply what lands with wgmma, and write the results.
+
+The consumers share each tile. Taking alternate tiles would hide the epilogue, but is slower at
+large shapes. A small result with a long K, such as a weight's gradient, is split along K.
 """
 
 import dataclasses
