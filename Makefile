@@ -15,11 +15,12 @@ TIERED := $(wildcard tests/kernels/test_*attention*.py tests/kernels/test_*matmu
 	tests/kernels/test_loss.py tests/kernels/test_experts.py tests/kernels/test_diffusion_epilogues.py
 TIERED_USERS := tests/test_tune.py::test_every_candidate_is_right \
 	tests/infer/test_engine.py::test_end_to_end_on_the_kernels
+COMMIT ?= $(shell git rev-parse HEAD)
 
 # These compile for NVIDIA's GPUs without one.
 compilers = $(if $(filter Linux,$(shell uname)),jax-cuda13-plugin==$(1) nvidia-cuda-nvcc,pip)
 
-.PHONY: generate test test-all test-rest lint benchmark
+.PHONY: generate test test-all test-rest test-ci lint benchmark
 
 generate: .venv/installed
 	@.venv/bin/python -m infer.generate $(ARGS)
@@ -33,12 +34,16 @@ test-all: test test-rest
 
 # The other cases, the hub and the notebooks; machine code; and a sample on the oldest JAX.
 test-rest: .venv/dev .venv/compilers .venv-oldest/installed
-	.venv/bin/python $(PYTEST) -m slow --ignore tests/test_machine_code.py
-	$(PORTABLE) .venv/bin/python $(PYTEST) -m slow $(TIERED)
-	$(PORTABLE) .venv/bin/python $(PYTEST) $(TIERED_USERS)
-	JAX_PLATFORMS=cpu PYTHONPATH=.venv/compilers .venv/bin/python $(PYTEST) tests/test_machine_code.py
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) -m "not slow" tests/kernels tests/test_lowering.py
+	.venv/bin/python $(PYTEST) $(SHARE) -m slow --ignore tests/test_machine_code.py
+	$(PORTABLE) .venv/bin/python $(PYTEST) $(SHARE) -m slow $(TIERED) $(TIERED_USERS)
+	JAX_PLATFORMS=cpu PYTHONPATH=.venv/compilers .venv/bin/python $(PYTEST) $(SHARE) tests/test_machine_code.py
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) $(OLDEST_SHARE) -m "not slow" tests/kernels tests/test_lowering.py
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_machine_code.py -k "86 or 90"
+
+# What CI runs of that, after `make test`.
+test-ci: SHARE = --commit $(COMMIT)
+test-ci: OLDEST_SHARE = --one-case-per-kernel
+test-ci: test-rest
 
 lint: .venv/dev
 	.venv/bin/ruff check

@@ -89,7 +89,7 @@ def load_with_folders(
             lora.install(model, checkpoint.dtype, only)
         for name, layer in linears(model).items():
             if not layer.transposed and re.match(only, name):
-                layer.transpose()
+                layer.transpose()  # The GEMV of decoding reads each output's weights together.
 
     if mesh is None:
         read("")

@@ -1,5 +1,5 @@
-import collections
 import ctypes
+import fcntl
 import gc
 import os
 import platform
@@ -8,7 +8,7 @@ import hypothesis
 import jax
 import pytest
 
-pytest_plugins = ["tests.launches"]
+pytest_plugins = ["tests.launches", "tests.selection"]
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
@@ -31,27 +31,27 @@ def private_compilation_cache(tmp_path_factory):
     os.environ["PALLAS_KERNELS_TILES"] = str(tmp_path_factory.mktemp("tiles"))
 
 
-@pytest.fixture(autouse=True)
-def release_real_models(request):
-    """Or each worker keeps up to 10 GB of dead weights and freed heap until the run ends."""
+def release_memory():
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_programs():
+    """Or each worker's compiled programs add up to 5 GB."""
     yield
-    if request.node.get_closest_marker("hub"):
-        gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+    jax.clear_caches()
+    release_memory()
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Marks as slow what needs the hub, and all but an even spread of each sampled test's cases."""
-    sampled = collections.defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("hub"):
-            item.add_marker("slow")
-        runs = not any(mark.args[0] for mark in item.iter_markers("skipif"))
-        if runs and (mark := item.get_closest_marker("sample")):
-            sampled[item.function, mark.args[0]].append(item)
-    for (_, count), cases in sampled.items():
-        chosen = {(2 * i + 1) * len(cases) // (2 * count) for i in range(count)}
-        for i in set(range(len(cases))) - chosen:
-            cases[i].add_marker("slow")
+@pytest.fixture(autouse=True)
+def one_real_model_at_a_time(request, tmp_path_factory):
+    """Each takes up to 10 GB, so the workers take turns, and give the memory back."""
+    if not request.node.get_closest_marker("hub"):
+        yield
+        return
+    with (tmp_path_factory.getbasetemp().parent / "real-models.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        release_memory()

@@ -1,10 +1,11 @@
 """A pytest plugin: with `--every-kernel`, a run fails if its tests leave a kernel unlaunched.
 
 A kernel is a call of some `launch` in the source. With PALLAS_KERNELS_ARCH set, the portable tier's
-kernels are checked, and otherwise all the rest.
+kernels are checked, and otherwise all the rest. Each case's kernels are kept in pytest's cache.
 """
 
 import ast
+import collections
 import traceback
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from tests.support import ON_GPU, TARGET
 
 _PACKAGE = Path(mosaic.__file__).parent.parent
 _launched = set()  # In the process that runs the tests, since the last one ended.
-_reported = set()  # In the process that collects their reports.
+_reported = {}  # By case, in the process that collects their reports.
+_seconds = collections.Counter()
+_RECORDS = f"launches/{'portable' if TARGET.portable else 'hopper'}"
 
 
 def _place(file, line):
@@ -30,6 +33,11 @@ def kernels():
         for node in ast.walk(ast.parse(file.read_bytes()))
         if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == "launch"
     }
+
+
+def recorded(config):
+    """Maps each case of the last run with `--every-kernel` to its "seconds" and its "kernels"."""
+    return config.cache.get(_RECORDS, {})
 
 
 def pytest_addoption(parser):
@@ -57,14 +65,23 @@ def report_launches(request):
 
 
 def pytest_runtest_logreport(report):
-    _reported.update(dict(report.user_properties).get("launched", ()))
+    _seconds[report.nodeid] += report.duration
+    if launched := dict(report.user_properties).get("launched"):
+        _reported[report.nodeid] = set(launched)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session):
     result = yield
-    checks = session.config.option.every_kernel and not hasattr(session.config, "workerinput")
-    if checks and (missing := kernels() - _reported):
+    if not session.config.option.every_kernel or hasattr(session.config, "workerinput"):
+        return result
+    wanted = kernels()
+    records = {
+        case: {"seconds": _seconds[case], "kernels": sorted(launched & wanted)}
+        for case, launched in _reported.items()
+    }
+    session.config.cache.set(_RECORDS, records)
+    if missing := wanted.difference(*_reported.values()):
         session.shouldfail = f"no test launched the kernel at {', '.join(sorted(missing))}"
         raise session.Failed(session.shouldfail)
     return result

@@ -20,6 +20,9 @@ _TOO_OLD = not ON_GPU and not TARGET.portable and jax.__version_info__ < (0, 12)
 
 full_size = pytest.mark.skipif(not ON_GPU, reason="too large to interpret")
 hopper_only = pytest.mark.skipif(TARGET.portable, reason="the portable tier has no such kernel")
+same_on_both_tiers = pytest.mark.skipif(
+    TARGET.portable and not ON_GPU, reason="it launches no portable kernel"
+)
 runs_attention = pytest.mark.skipif(_TOO_OLD, reason="JAX 0.11 cannot interpret attention")
 unpacks_in_registers = pytest.mark.skipif(_TOO_OLD, reason="JAX 0.11 cannot interpret this wgmma")
 

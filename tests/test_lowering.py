@@ -100,6 +100,7 @@ def padded_weights(text):
     return re.findall(r"stablehlo\.pad .* : \(tensor<(?:1x)?(\d+x\d+)xbf16>", text)
 
 
+@pytest.mark.rotated
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "batch", "seq"),
@@ -304,6 +305,7 @@ def test_flux_at_full_size():
     assert_only_kernels(lambda vae, x: vae.encode(vae.decode(x)), autoencoder, tokens)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("test", "arguments"),

@@ -15,7 +15,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin"),
 ]
-# The most bytes, where these do spill.
+# The most bytes, where these do spill. Raise a limit only with a timing that shows no loss.
 SPILLS = {
     90: {
         "loss": 32,
@@ -42,9 +42,9 @@ SPILLS = {
 }
 
 
-def compiled(module, argument):
+def compiled(module, *arguments):
     result = subprocess.run(
-        [sys.executable, "-m", module, str(argument)],
+        [sys.executable, "-m", module, *map(str, arguments)],
         cwd=Path(__file__).parent.parent,
         env=os.environ | {"JAX_PLATFORMS": "cpu", "PALLAS_KERNELS_ARCH": "auto"},
         stdout=subprocess.PIPE,
@@ -56,8 +56,9 @@ def compiled(module, argument):
 
 
 @pytest.mark.parametrize("sm", SHARED_KIB)
-def test_every_kernel_fits_shared_memory_and_registers(sm):
-    output = compiled("tests.compile_for", sm)
+def test_every_kernel_fits_shared_memory_and_registers(sm, pytestconfig):
+    only_fp8 = sm == 89 and pytestconfig.option.commit  # In all else it is like sm_86.
+    output = compiled("tests.compile_for", sm, *(["fp8_few_rows"] if only_fp8 else []))
     assert not re.search(r"^W\d+ .*", output, re.MULTILINE)  # XLA's warnings.
     _, *cases = re.split("^case ", output, flags=re.MULTILINE)
     assert cases

@@ -69,6 +69,7 @@ def timed_in_order(monkeypatch, time_of):
     monkeypatch.setattr(timing, "kernel_microseconds", fake)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @unpacks_in_registers
 @pytest.mark.parametrize("quantize", [None, "int4"])

@@ -226,6 +226,7 @@ def test_a_longer_match_earns_a_longer_draft_even_past_an_unread_burst(matched, 
     assert Ngrams().draft({sequence: None}, 2, None)[sequence] == (matched + 8, matched + 9)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @runs_attention
 def test_a_draft_is_checked_on_the_kernels(folder):

@@ -7,7 +7,16 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.attention.tiles import pairs_up
-from tests.support import KERNEL, TARGET, assert_parity, full, hopper_only, normals, runs_attention
+from tests.support import (
+    KERNEL,
+    TARGET,
+    assert_parity,
+    full,
+    hopper_only,
+    normals,
+    runs_attention,
+    same_on_both_tiers,
+)
 
 BOTH = pytest.mark.parametrize(
     "implementation", ["xla", pytest.param(KERNEL, marks=runs_attention)]
@@ -145,6 +154,7 @@ def test_empty(q_len, kv_len):
     np.testing.assert_array_equal(out, np.zeros((1, q_len, 2, 8)))
 
 
+@same_on_both_tiers
 def test_the_reference_agrees_with_jax():
     q, k, v = qkv(2, 9, 9, 4, 2, 8, jnp.float32)
     with jax.default_matmul_precision("highest"):
@@ -153,6 +163,7 @@ def test_the_reference_agrees_with_jax():
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@same_on_both_tiers
 def test_rope_angles_are_float32():
     cos, sin = pk.rope_tables(np.array([4095]), 64)
     angles = 4095 * 10_000.0 ** -(np.arange(32) / 32)
@@ -161,6 +172,7 @@ def test_rope_angles_are_float32():
     )
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize(
     ("call", "message"),
     [

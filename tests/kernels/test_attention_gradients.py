@@ -9,7 +9,14 @@ import pallas_kernels as pk
 from pallas_kernels.attention import vjp
 from pallas_kernels.attention.sm90 import backward_fused
 from tests.kernels.test_attention import attention, qkv
-from tests.support import KERNEL, assert_gradient_parity, full, hopper_only, runs_attention
+from tests.support import (
+    KERNEL,
+    assert_gradient_parity,
+    full,
+    hopper_only,
+    runs_attention,
+    same_on_both_tiers,
+)
 
 
 @pytest.mark.sample(1)
@@ -147,6 +154,7 @@ def test_one_pass_gives_no_weight_to_keys_past_the_end(one_pass, lengths):
         np.testing.assert_allclose(given, expected, rtol=2e-3, atol=1e-4, equal_nan=False)
 
 
+@same_on_both_tiers
 def test_dropout_is_unbiased_and_uncorrelated():
     def kept(seed):
         zeros, v = (
@@ -167,6 +175,7 @@ def test_dropout_is_unbiased_and_uncorrelated():
     assert abs((corners * np.roll(corners, 1, 3)).mean()) < 0.001
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"dropout_rate": 0.1}, "needs a dropout_key"), ({"dropout_rate": 1}, "below 1, not 1")],

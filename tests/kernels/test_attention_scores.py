@@ -18,6 +18,7 @@ from tests.support import (
     full_size,
     normals,
     runs_attention,
+    same_on_both_tiers,
 )
 
 LARGE = (2, 1000, 1077, 4, 2, 128)
@@ -181,6 +182,7 @@ def test_paged(case):
     assert_parity(lambda *x: step(*x[:-1], q_lengths, x[-1], softcap=3, **options), *operands, new)
 
 
+@same_on_both_tiers
 def test_the_references_are_the_formula():
     (q, k, v), [bias] = map(np.float64, qkv(2, 5, 7, 4, 2, 8)), normals((4, 5, 7), dtype="f")
     mask, terms = blocky(2, 1, 5, 7) | np.eye(5, 7, dtype=bool), per_head(4) | {"softcap": 2}
@@ -206,6 +208,7 @@ def test_the_references_are_the_formula():
         np.testing.assert_allclose(result, value, atol=1e-5)
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize(
     ("lengths", "options"),
     [
@@ -228,6 +231,7 @@ def test_in_place_of_jax_s_own(lengths, options):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 def test_as_flax_s_attention_fn(batch):
     [x] = normals((*batch, 5, 16), dtype=jnp.float32)
@@ -245,6 +249,7 @@ def test_as_flax_s_attention_fn(batch):
         assert (ours(x, deterministic=False) != ours(x, deterministic=True)).any()
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize(
     ("options", "message"),
     [

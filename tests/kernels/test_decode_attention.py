@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.support import assert_parity, full, normals, runs_attention
+from tests.support import assert_parity, full, normals, runs_attention, same_on_both_tiers
 
 
 def operands(lengths, capacity, heads, kv_heads, head_dim, dtype=jnp.bfloat16):
@@ -93,6 +93,7 @@ def test_a_scan_over_stacked_caches():
     assert_parity(layers, q, jnp.stack([k, -k]), jnp.stack([v, 2 * v]), new)
 
 
+@same_on_both_tiers
 def test_a_new_entry_of_the_wrong_shape():
     q, *rest = operands([7], 16, 4, 2, 8)
     with pytest.raises(ValueError, match=r"each of new must have shape \(1, 2, 8\)"):
@@ -112,6 +113,7 @@ def test_vmap():
     assert_parity(jax.vmap(pk.decode_attention, (0, None, None, None)), jnp.stack([q, -q]), *rest)
 
 
+@same_on_both_tiers
 def test_the_reference_is_attention_of_the_last_query():
     q, k, v, lengths = operands([6], 16, 4, 2, 8, jnp.float32)
     with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):

@@ -14,6 +14,7 @@ from tests.support import (
     assert_parity,
     full,
     normals,
+    same_on_both_tiers,
     unpacks_in_registers,
 )
 
@@ -54,6 +55,7 @@ def test_qk_norm(scheme, seq, head_dim):
     assert_parity(lambda *operands: heads(*operands, **options), x, weights, scales)
 
 
+@same_on_both_tiers
 def test_the_references_are_the_formulas():
     shapes = (1, 70, 16), (16, 64), (64,), (1, 70, 64), (32,), (32,)
     x, w, gate, residual, *scales = normals(*shapes, dtype=jnp.float32)
@@ -74,6 +76,7 @@ def test_gradients():
     assert all(np.float32(d).any() for d in assert_gradient_parity(both, *operands))
 
 
+@same_on_both_tiers
 def test_bad_arguments():
     x, w, scale = normals((1, 2, 8), (8, 8), (4,))
     with pytest.raises(ValueError, match=r"gate must have shape \(8,\)"):

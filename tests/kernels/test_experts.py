@@ -7,7 +7,14 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.experts.order import order_of
-from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, normals
+from tests.support import (
+    KERNEL,
+    assert_gradient_parity,
+    assert_parity,
+    full,
+    normals,
+    same_on_both_tiers,
+)
 
 
 def layer(tokens, width, hidden, experts, k, dtype=jnp.bfloat16):
@@ -75,8 +82,8 @@ SCHEMES = [None, (4, 32), ("fp4", 32), (8, None), ("fp8", None)]
     "sizes",
     [
         (11, 96, 64, 4, 2),
-        (1, 96, 32, 4, 3),
-        (1, 64, 96, 4, 2),
+        pytest.param((1, 96, 32, 4, 3), marks=same_on_both_tiers),
+        pytest.param((1, 64, 96, 4, 2), marks=same_on_both_tiers),
         full((1, 2048, 768, 16, 8)),
         full((300, 2880, 2880, 5, 4)),
     ],
@@ -103,6 +110,7 @@ def test_the_gradient_through_packed_weights():
     assert_gradient_parity(mix, x, shares)
 
 
+@same_on_both_tiers
 def test_the_reference_is_the_definition():
     chosen, (x, shares, gate_up, down) = layer(5, 6, 3, 4, 2, jnp.float32)
     gate, up = np.split(np.einsum("tw,tkhw->tkh", x, gate_up[chosen]), 2, axis=2)
@@ -114,6 +122,7 @@ def test_the_reference_is_the_definition():
         pk.expert_mlp(x, chosen, shares, gate_up[:, :4], down)
 
 
+@same_on_both_tiers
 def test_the_order_is_that_of_a_stable_sort():
     chosen = np.random.default_rng(0).integers(-1, 8, (211, 3), np.int32)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
@@ -124,6 +133,7 @@ def test_the_order_is_that_of_a_stable_sort():
     assert np.ravel(order.places)[expected].tolist() == list(range(len(valid)))
 
 
+@same_on_both_tiers
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("shape", "k", "normalize"),
@@ -144,6 +154,7 @@ def test_choosing(shape, k, normalize):
     assert_gradient_parity(lambda logits: choose(logits)[1], logits)
 
 
+@same_on_both_tiers
 def test_nan_logits_still_choose_distinct_experts():
     logits = jnp.array([[1, jnp.nan, 2, jnp.nan], [jnp.nan] * 4])
     chosen, shares = pk.choose_experts(logits, 3, implementation=KERNEL)

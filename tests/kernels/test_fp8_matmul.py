@@ -9,7 +9,15 @@ import pallas_kernels as pk
 from pallas_kernels.matmul import fp8_reference as reference
 from pallas_kernels.matmul.fp8 import cast
 from pallas_kernels.testing import with_gradients
-from tests.support import KERNEL, TARGET, full, hopper_only, normals, unpacks_in_registers
+from tests.support import (
+    KERNEL,
+    TARGET,
+    full,
+    hopper_only,
+    normals,
+    same_on_both_tiers,
+    unpacks_in_registers,
+)
 
 matmul = functools.partial(pk.matmul, fp8=True)
 
@@ -111,6 +119,7 @@ def test_norms_and_epilogues(function, m, k, n):
     assert_near_the_reference(0.03, function, uneven(m, k), uneven(n, k, seed=1) / 4, uneven(k))
 
 
+@same_on_both_tiers
 def test_all_three_matmuls_are_rounded_at_any_scale():
     """Three bits of mantissa leave an error of about 4%, where bfloat16's is 0.2%."""
     d_y, x, w = normals((64, 48), (64, 96), (96, 48))
@@ -123,12 +132,14 @@ def test_all_three_matmuls_are_rounded_at_any_scale():
     assert error(y[4:], exact[0][4:]) < 0.05
 
 
+@same_on_both_tiers
 def test_no_rows_and_zeros():
     for rows in 0, 2:
         zeros = (jnp.zeros(shape) for shape in ((rows, 3), (rows, 8), (8, 3)))
         assert not any(result.any() for result in results("xla", matmul, *zeros))
 
 
+@same_on_both_tiers
 def test_bad_arguments():
     with pytest.raises(ValueError, match="one matrix"):
         matmul(*normals((2, 2, 8), (2, 8, 3)))

@@ -7,7 +7,15 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.grouped import sm90
-from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
+from tests.support import (
+    KERNEL,
+    assert_gradient_parity,
+    assert_parity,
+    full,
+    hopper_only,
+    normals,
+    same_on_both_tiers,
+)
 
 
 def uneven(groups, rows):
@@ -82,6 +90,7 @@ def test_float32_results_and_vmap_over_sizes():
     assert assert_parity(multiply, *normals((2, 80, 64), (2, 2, 64, 64))).dtype == jnp.float32
 
 
+@same_on_both_tiers
 def test_it_is_ragged_dot_and_says_what_is_wrong():
     (x, w), sizes = normals((9, 4), (3, 4, 5), dtype=jnp.float32), jnp.array([2, 0, 6])
     ours = pk.grouped_matmul(x, w, sizes, "highest", implementation="xla")

@@ -8,7 +8,15 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.loss import chunks
-from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, full_size, normals
+from tests.support import (
+    KERNEL,
+    assert_gradient_parity,
+    assert_parity,
+    full,
+    full_size,
+    normals,
+    same_on_both_tiers,
+)
 
 BOTH = pytest.mark.parametrize("implementation", ["xla", KERNEL])
 
@@ -152,6 +160,7 @@ def test_labels_that_are_no_class(implementation, label, expected):
     assert label != -100 or not gradient.any()
 
 
+@same_on_both_tiers
 def test_a_wrong_label_spoils_only_its_own_loss():
     x, w, _ = problem(3, 8, 5)
     losses = pk.linear_cross_entropy(x, w, [-100, 5, 4], reduction="none", implementation="xla")
@@ -183,6 +192,7 @@ def test_more_than_two_billion_logits():
     np.testing.assert_allclose(last_row(KERNEL, x, w, labels), expected, atol=4e-3)
 
 
+@same_on_both_tiers
 def test_the_reference_is_the_formula():
     x, w, labels = problem(6, 8, 5, dtype=jnp.float32)
     logits = np.float64(x) @ np.float64(w)
@@ -196,6 +206,7 @@ def test_the_reference_is_the_formula():
     assert loss == pytest.approx(np.mean(losses), 1e-5)
 
 
+@same_on_both_tiers
 def test_the_options_are_those_of_optax():
     x, w, labels = problem(6, 8, 5, dtype=jnp.float32)
     options = {"softcap": 2, "z_loss": 0.1, "label_smoothing": 0.2, "implementation": "xla"}
@@ -214,6 +225,7 @@ def test_the_options_are_those_of_optax():
     assert total == pytest.approx(expected.sum(), 1e-5)
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize(
     ("call", "message"),
     [

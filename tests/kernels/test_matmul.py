@@ -13,7 +13,16 @@ from pallas_kernels.matmul import select
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.sm90 import short_k
 from pallas_kernels.matmul.tiles import Tiles, candidates
-from tests.support import KERNEL, TARGET, assert_parity, full, full_size, hopper_only, normals
+from tests.support import (
+    KERNEL,
+    TARGET,
+    assert_parity,
+    full,
+    full_size,
+    hopper_only,
+    normals,
+    same_on_both_tiers,
+)
 
 BOTH_DESIGNS = pytest.mark.parametrize("m", [5, 129], ids=["few_rows", "persistent"])
 
@@ -149,6 +158,7 @@ def test_more_than_two_billion_results():
     np.testing.assert_allclose(np.float32(last), np.float32(b) @ np.float32(a[-1]), 1e-2, 1e-2)
 
 
+@same_on_both_tiers
 def test_the_reference_is_the_formula():
     a, b, bias, residual = normals((3, 4), (4, 5), (5,), (3, 5), dtype=jnp.float32)
     with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
@@ -158,6 +168,7 @@ def test_the_reference_is_the_formula():
     np.testing.assert_allclose(gated, 2 * product**2 / (1 + np.exp(-product)), atol=1e-4)
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.support import KERNEL, assert_parity, full, hopper_only, normals, runs_attention
+from tests.support import (
+    KERNEL,
+    assert_parity,
+    full,
+    hopper_only,
+    normals,
+    runs_attention,
+    same_on_both_tiers,
+)
 
 FP8 = jnp.float8_e4m3fn
 
@@ -153,6 +161,7 @@ def test_more_rows_than_a_grid_has_along_y_or_z(rows):
     assert_parity(pk.decode_attention, q, pages, -pages, lengths)
 
 
+@same_on_both_tiers
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(("page_size", "window"), [(64, None), (5, 40)])
 def test_the_reference_is_causal_attention_of_each_row(page_size, window):
@@ -169,6 +178,7 @@ def test_the_reference_is_causal_attention_of_each_row(page_size, window):
     assert not out[-3:].any()
 
 
+@same_on_both_tiers
 def test_the_reference_holds_no_array_of_queries_by_keys():
     q, pages = (jax.ShapeDtypeStruct(s, jnp.float32) for s in [(10_000, 2, 8), (160, 64, 1, 8)])
     table, lengths = np.zeros((64, 160), np.int32), np.zeros(64, np.int32)
@@ -178,6 +188,7 @@ def test_the_reference_holds_no_array_of_queries_by_keys():
     assert program.compile().memory_analysis().temp_size_in_bytes < 10_000**2 / 10 + workspace
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -21,6 +21,7 @@ from tests.support import (
     full,
     hopper_only,
     normals,
+    same_on_both_tiers,
     unpacks_in_registers,
 )
 
@@ -68,7 +69,7 @@ def test_float16(scheme):
 @pytest.mark.parametrize(
     ("m", "k", "n"),
     [
-        (1, 1, 1),
+        pytest.param(1, 1, 1, marks=same_on_both_tiers),
         (17, 100, 37),
         (64, 300, 192),
         (65, 33, 129),
@@ -272,6 +273,7 @@ def test_empty_operands(m, k, n):
 X, W = jnp.ones((2, 64), jnp.bfloat16), jnp.ones((64, 64), jnp.bfloat16)
 
 
+@same_on_both_tiers
 @pytest.mark.parametrize(
     ("call", "message"),
     [

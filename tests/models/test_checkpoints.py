@@ -52,6 +52,7 @@ def test_logits_match_transformers(name):
     assert_matches_transformers(CHECKPOINTS / name)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize(

@@ -90,6 +90,7 @@ def test_every_tensor_of_the_full_size_has_its_place(part):
         assert weights.stored_shapes(outline) == stored
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @hopper_only
 @runs_attention
@@ -100,6 +101,7 @@ def test_the_denoiser_on_the_kernels(quantize):
     assert_parity(lambda *x: velocity(*x).astype(x[-1].dtype), denoiser, TOKENS, text)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @hopper_only
 def test_the_autoencoder_on_the_kernels():

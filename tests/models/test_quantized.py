@@ -46,6 +46,7 @@ def test_logits_match_the_tools_own(name):
     assert_matches_transformers(QUANTIZED / name)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @unpacks_in_registers
 @pytest.mark.parametrize("name", ["gptq-desc-act", "awq"])

@@ -88,6 +88,7 @@ def test_a_quantized_checkpoint_takes_the_parts_alone_and_its_cache_scales_are_l
     assert 0 < error(logits_of(model, TOKENS), logits_of(plain, TOKENS)) < 0.2
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @hopper_only
 @runs_attention

@@ -318,6 +318,7 @@ def test_a_model_without_a_template_gets_one(tmp_path):
     assert (answer.text[:4], answer.finish_reason) == (" no ", "eos")
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["gpt2", "gemma2", "phi3", "olmo2", "qwen3-moe", "granitemoe", "gpt-oss"]

@@ -74,6 +74,7 @@ def test_a_model_from_a_later_release_is_refused(tmp_path):
         models.load(folder)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @runs_attention
 @pytest.mark.parametrize("family", ["gpt2", full("llama")])

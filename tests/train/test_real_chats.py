@@ -22,6 +22,7 @@ def test_the_first_loss_is_that_of_transformers(tmp_path):
     assert run(tmp_path / "run", settings) == pytest.approx([golden["loss"]], 1e-3)
 
 
+@pytest.mark.rotated
 def test_grpo_raises_the_reward():
     first, *_, last = grpo.train(first_served(SMOLLM2[0]), 6)
     assert last > first + 0.25
