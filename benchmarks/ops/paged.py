@@ -26,7 +26,7 @@ def cases() -> Iterator[Case]:
 
 
 class _Fp8Case(Case):
-    """Its operands are the queries, and the pages in bfloat16 and then in fp8."""
+    """A case whose operands are the queries, and the pages in bfloat16 and then in fp8."""
 
     def operands(self) -> list[jax.Array]:
         *others, k, v = super().operands()

@@ -46,7 +46,8 @@ def launch(
         indices: list[jax.Array] = []
         for size in sizes[:0:-1]:
             whole = lax.div(rest, tile.starts.full(size, rest.dtype))
-            rest, indices = whole, [rest - whole * size, *indices]
+            indices.insert(0, rest - whole * size)
+            rest = whole
         *outer, last = rest, *indices
         body(tile, (*outer, last * tile.vector), *refs)
 

@@ -26,7 +26,7 @@ def append(
     writes: jax.Array,
     target: Target,
 ) -> None:
-    """If this thread block `writes`, stores one token's head, which its copies may then read."""
+    """Stores one token's head if this thread block `writes`. Its own copies may then read it."""
     tile = Registers(32, 1, TMA_ALIGNMENT, target, ordered=True)
     # Only the first warp is in bounds.
     column = tile.starts.iota(1) * TMA_ALIGNMENT + (tile.starts.iota(0) << 16)

@@ -310,10 +310,8 @@ class Block:
             self.second_ring.release(step)
             [scores] = blocks.products((held[0], first))
         else:
-            scores, d_weights, *_ = (
-                *blocks.products(*zip(held, (first, second), strict=False)),
-                None,
-            )
+            scores, *others = blocks.products(*zip(held, (first, second), strict=False))
+            d_weights = others[0] if others else None  # dV alone needs none.
             if "v" not in self.wanted:  # Only dV reads the second again.
                 self.second_ring.release(step)
 
