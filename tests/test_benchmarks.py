@@ -75,7 +75,8 @@ def test_a_chat_holds_less_than_all_of_its_pages():
     tiny = random_llama.resized(6, family="gemma3_text", vocabulary=64, **sizes)
     peak, decoding, whole = cache.mebibytes(tiny, 4096)
     pages = np.array([peak, decoding]) / whole * 6 * 64
-    assert pages.round().tolist() == [64 + 5 * 21, 64 + 5 * 17]  # Five layers have a window.
+    # Five layers hold a window of 17 pages, and 4 more for a step of the last prompt, which has 63.
+    assert pages.round().tolist() == [63 + 5 * 21, 64 + 5 * 17]
 
 
 @pytest.mark.slow

@@ -118,6 +118,7 @@ def test_a_padded_weight_would_be_noticed():
     assert padded_weights(text) == ["576x100"]
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "batch", "scheme"),
@@ -191,6 +192,7 @@ def test_quant_matmul_with_every_option(m, dtype):
         assert_only_kernels(with_gradients(multiply), y, x, w, abstract(2001), y)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rate"), [("SmolLM2-135M", 0), ("GPT-2", 0.1), ("gpt-oss-20b", 0)]
@@ -221,6 +223,7 @@ def test_training_on_packed_rows_with_each_tokens_loss(fp8):
     assert "dot_general" not in text and ("gemm_fp8" in text) == fp8
 
 
+@pytest.mark.rotated
 @pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "case",
@@ -282,6 +285,7 @@ def test_matmul_with_every_option(m, dtype):
     assert_only_kernels(multiply, abstract(m, 4099), abstract(4099, 2001), abstract(2001), residual)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "size", "batch"), [("alexnet", 224, 256), ("resnet18", 97, 3), ("mlp", 28, 128)]
@@ -296,6 +300,7 @@ def test_classifiers(family, size, batch):
     assert_only_kernels(jax.grad(loss), model, abstract(batch, size, size, 3))
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_flux_at_full_size():
     denoiser, autoencoder = (full_size(part)[0] for part in ("transformer", "vae"))

@@ -10,6 +10,7 @@ from tests.hub import on_a_served_model
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "printed"),

@@ -29,6 +29,7 @@ def run_script(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "quantize", "prompt"),

@@ -55,6 +55,7 @@ def test_logits(golden):
     np.testing.assert_allclose(np.array(logits)[case["top5_ids"]], case["top5_logits"], atol=2e-3)
 
 
+@pytest.mark.rotated
 def test_a_model_with_experts():
     golden = json.loads((FIXTURES / "golden" / "granite-3.1-1b-a400m-instruct.json").read_bytes())
     before = jax.config.read("jax_disable_most_optimizations")

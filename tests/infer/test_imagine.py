@@ -74,6 +74,7 @@ def test_a_large_reference_is_shrunk_to_a_megapixel_of_whole_tokens():
     assert reference_pixels(Image.new("L", (3000, 2000)), 16).shape == (832, 1248, 3)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(("quantize", "most"), [("int8", 1), ("int4", 8), ("fp8+activations", 4)])
 def test_quantized(quantize, most):

@@ -70,6 +70,7 @@ def assert_alike(engine, alone, **options):
         np.testing.assert_allclose(ours.prompt_logprobs, theirs.prompt_logprobs, atol=2e-4)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kv_heads", "count", "scheme"),
@@ -91,6 +92,7 @@ def test_each_family_gives_what_one_device_does(family, kv_heads, count, scheme)
     assert_alike(engine_of(model, count), engine_of(model))
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "within", "options"),

@@ -142,6 +142,7 @@ def test_a_zero_point_of_0_borrows_from_its_neighbour_in_the_first_gptq_format(t
     assert (weight.zero_points[0, :8] + 8).tolist() == list(range(8))
 
 
+@pytest.mark.rotated
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["llama3", "qwen3", "llama-biased-sharded", "gpt2"])
 @pytest.mark.parametrize("scheme", ["int8", "INT4", "fp8"])

@@ -39,6 +39,7 @@ def test_what_cannot_be_done_is_refused(quantize, message):
         models.load(QUANTIZED / "base", quantize=quantize)
 
 
+@pytest.mark.rotated
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["gpt2", "qwen3", "phi3", "qwen3-moe"])
 @pytest.mark.parametrize(("scheme", "most"), [("int8", 0.05), ("fp8", 0.2)])
@@ -60,6 +61,7 @@ def test_the_cache_is_fp8(name):
     assert 0 < error(jax.tree.leaves(ours)[-1], jax.tree.leaves(exact)[-1]) < 0.1
 
 
+@pytest.mark.rotated
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["gpt2", "gpt2-untied", "gemma2"])
 @pytest.mark.parametrize("scheme", ["int4", "fp8"])

@@ -149,7 +149,8 @@ def test_a_client_that_stops_reading_is_dropped(server):
 
 @pytest.mark.slow
 def test_health_waits_for_the_warm_up_and_sigterm_for_the_requests(folder):
-    patch = "own = serve.Engine.warm_up; serve.Engine.warm_up = lambda e: (own(e), input())"
+    patch = "own = serve.Engine.warm_up\n"
+    patch += "serve.Engine.warm_up = lambda *a, **k: (own(*a, **k), input())"
     with serving(folder, "--cache_tokens", "8192", patch=patch) as server:
         assert server.send("/health")[0] == server.send("/v1/completions", LONG)[0] == 503
         print(file=server.process.stdin, flush=True)

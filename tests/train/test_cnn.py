@@ -179,6 +179,7 @@ def test_it_learns_and_classify_opens_the_result(tmp_path, capsys):
     assert capsys.readouterr().out.split()[-1] == "ünder"
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @on_cpu
 @pytest.mark.parametrize("family", ["alexnet", "resnet18"])
