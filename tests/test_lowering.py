@@ -170,6 +170,7 @@ def test_every_portable_gemm_has_two_stages_in_99_kib():
         assert sm80_tiles.choose_tiles(problem, Target(84, False, 8.6, 99 * 1024)).stages >= 2
 
 
+@pytest.mark.rotated
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("case", list(quantized.cases()), ids=lambda case: case.name)
 def test_quantized_benchmark_cases(case):
@@ -208,6 +209,7 @@ def test_training(name, rate):
     assert not re.search(r"stablehlo\.transpose .*xbf16>", text)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("fp8", [False, True])
 def test_training_on_packed_rows_with_each_tokens_loss(fp8):

@@ -34,6 +34,7 @@ def assert_golden(result, case):
         assert (result.text, result.finish_reason) == (case["new_text"], "length")
 
 
+@pytest.mark.rotated
 def test_generation(golden):
     engine, cases = Engine.load(golden["model"], "float32"), golden["cases"]
     results = engine.generate([case["prompt"] for case in cases], max_new_tokens=24)

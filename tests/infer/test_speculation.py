@@ -171,6 +171,7 @@ def test_it_backs_off_from_wrong_drafts_and_large_batches(guided):
         assert len(engine._loop.speculator.candidates(scheduler)) == (rows if rows <= 8 else 0)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_sampled_tokens_keep_their_distribution(folder, similar):
     """A chi-squared test of the third token, which is drawn after a drafted one."""

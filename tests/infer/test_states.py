@@ -118,6 +118,7 @@ def test_with_windows_in_all_layers_a_prompt_may_be_longer_than_the_cache():
         engine_of(model, cache_tokens=64).stream(ids(400))
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @runs_attention
 def test_freed_windows_on_the_kernels():

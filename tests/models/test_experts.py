@@ -92,6 +92,7 @@ def test_calibrated_with_zero_points(tmp_path):
     assert 0 < np.abs(errors).mean() < 0.03 * np.abs(logits).mean()
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_balancing_evens_out_the_load(tmp_path):
     options = {"model.family": "llama", "model.experts": 4, "steps": 40, "remat": True}
@@ -104,6 +105,7 @@ def test_balancing_evens_out_the_load(tmp_path):
     assert len(stacks(models.load(tmp_path / "balanced" / "model"))) == 2
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "rank"), [("granitemoe", 0), ("gpt-oss", 4)])
 def test_fine_tuning_saves_what_it_trained(name, rank, tmp_path):

@@ -36,6 +36,7 @@ def test_generating_with_frequencies_that_depend_on_the_length(name, monkeypatch
             np.testing.assert_allclose([r.logprobs for r in results], np.max(wanted, 2), atol=1e-4)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "rank"), [("gemma3-multimodal", 0), ("phi3", 4)])
 def test_the_saved_model_is_the_trained_one(name, rank, tmp_path):
@@ -49,6 +50,7 @@ def test_the_saved_model_is_the_trained_one(name, rank, tmp_path):
     assert loss == pytest.approx(rows(tmp_path / "run")[-1]["validation_loss"], 1e-4)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma2", "phi3"])
 def test_calibrated_quantization(name, tmp_path):

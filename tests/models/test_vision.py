@@ -35,6 +35,7 @@ def test_logits_match_transformers(name):
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-5)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_a_resnet_on_the_kernels():
     images = load_file(FIXTURES / "basic" / "expected.safetensors")["images"]

@@ -275,6 +275,7 @@ def test_slices_with_unequal_numbers_of_labels_give_the_whole_batchs_gradient(tm
             assert sliced[key] == pytest.approx(whole[key], 1e-4)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @on_cpu
 def test_resuming_with_dropout_in_the_adapter(tmp_path):

@@ -230,6 +230,7 @@ def test_bad_settings(options, message, tmp_path):
         run(tmp_path / "run", write_idx(tmp_path / "data"), options)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("head_only", [False, True])
 def test_fine_tuning(head_only, tmp_path, capsys):

@@ -45,6 +45,7 @@ def test_two_processes(one_device, tmp_path):
     assert (tmp_path / "run" / "model" / "model.safetensors").exists()
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_experts_on_four_devices(tmp_path):
     options = OPTIONS | {"model.experts": 4, "steps": 3}
@@ -53,6 +54,7 @@ def test_experts_on_four_devices(tmp_path):
     assert ours == pytest.approx(losses(tmp_path / "one"), 1e-4)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_muon_on_four_devices_and_resumed(tmp_path):
     options = OPTIONS | {"model.experts": 4, "optimizer.name": "muon", "optimizer.decay_steps": 6}
@@ -62,6 +64,7 @@ def test_muon_on_four_devices_and_resumed(tmp_path):
     assert split[-1] < split[0]
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_fp8_follows_the_plain_run(family, tmp_path):

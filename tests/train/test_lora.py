@@ -25,6 +25,7 @@ def options(tmp_path, name="base", within=QUANTIZED, **others):
     return {"model.pretrained": base, "lora.rank": 4, "optimizer.learning_rate": 0.02} | others
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "within", "quantize"),
@@ -54,6 +55,7 @@ def test_targets_and_alpha(tmp_path):
     assert Engine.load(tmp_path / "base", adapter=folder).generate("ab", max_new_tokens=2)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @on_cpu
 def test_resuming_and_sharding_change_nothing(tmp_path):
@@ -85,6 +87,7 @@ def test_an_adapter_saved_in_format_1_opens():
     np.testing.assert_allclose(logits_of(model, tokens), logits, atol=1e-4)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @unpacks_in_registers
 def test_an_adapted_layers_gradients_on_the_kernels():

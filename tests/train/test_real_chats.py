@@ -13,6 +13,7 @@ from tests.train.test_chats import written
 pytestmark = pytest.mark.hub
 
 
+@pytest.mark.rotated
 def test_the_first_loss_is_that_of_transformers(tmp_path):
     golden = json.loads((FIXTURES / "golden" / "chat-loss.json").read_text())
     path = written(tmp_path, [{"messages": each} for each in golden["chats"]])

@@ -79,6 +79,7 @@ def at_step(monkeypatch, when, action, steps_per_call=1):
     monkeypatch.setattr(step, "steps_per_call", lambda *_: steps_per_call)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @on_cpu
 @pytest.mark.parametrize("options", [{"fsdp": True, "accumulation": 2}, {}])
