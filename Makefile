@@ -38,7 +38,7 @@ test-rest: .venv/dev .venv/compilers .venv-oldest/installed
 	$(PORTABLE) .venv/bin/python $(PYTEST) $(SHARE) -m slow $(TIERED) $(TIERED_USERS)
 	JAX_PLATFORMS=cpu PYTHONPATH=.venv/compilers .venv/bin/python $(PYTEST) $(SHARE) tests/test_machine_code.py
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) $(OLDEST_SHARE) -m "not slow" tests/kernels tests/test_lowering.py
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_machine_code.py -k "86 or 90"
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) $(SHARE) tests/test_machine_code.py -k "86 or 90"
 
 # What CI runs of that, after `make test`.
 test-ci: SHARE = --commit $(COMMIT)

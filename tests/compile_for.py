@@ -193,6 +193,10 @@ def cases():
     }
 
 
+def names_for(sm):
+    return [name for name in cases() if sm == 90 or name not in HOPPER_ONLY]
+
+
 def absent_gpus(sm, count=1):
     major, minor = divmod(sm, 10)
     features = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
@@ -220,7 +224,7 @@ def compile_for(sm, function, *operands):
 if __name__ == "__main__":
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     sm, *chosen = sys.argv[1:]
-    for name, case in cases().items():
-        if name in chosen or (not chosen and (sm == "90" or name not in HOPPER_ONLY)):
-            print(f"case {name}", flush=True)
-            compile_for(int(sm), *case)
+    every_case = cases()
+    for name in chosen or names_for(int(sm)):
+        print(f"case {name}", flush=True)
+        compile_for(int(sm), *every_case[name])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.compile_for import SHARED_KIB
+from tests.compile_for import SHARED_KIB, names_for
 
 pytestmark = [
     pytest.mark.slow,
@@ -55,10 +55,16 @@ def compiled(module, *arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize("sm", SHARED_KIB)
-def test_every_kernel_fits_shared_memory_and_registers(sm, pytestconfig):
-    only_fp8 = sm == 89 and pytestconfig.option.commit  # In all else it is like sm_86.
-    output = compiled("tests.compile_for", sm, *(["fp8_few_rows"] if only_fp8 else []))
+@pytest.mark.parametrize(
+    "sm",
+    [sm if sm in (89, 90) else pytest.param(sm, marks=pytest.mark.rotated) for sm in SHARED_KIB],
+)
+@pytest.mark.parametrize("half", [0, 1])  # Each worker can take one.
+def test_every_kernel_fits_shared_memory_and_registers(sm, half, pytestconfig):
+    names = names_for(sm)[half::2]
+    if sm == 89 and pytestconfig.option.commit:  # In all but fp8 it is like sm_86.
+        names = [name for name in names if "fp8" in name] or pytest.skip("no case has fp8")
+    output = compiled("tests.compile_for", sm, *names)
     assert not re.search(r"^W\d+ .*", output, re.MULTILINE)  # XLA's warnings.
     _, *cases = re.split("^case ", output, flags=re.MULTILINE)
     assert cases
