@@ -305,6 +305,7 @@ class Block:
         slot = self.first_ring.wait(step)
         first = self.first_smem[slot]
         second = self.second_smem[self.unhoisted(self.second_ring.wait(step), i)]
+        d_weights: jax.Array | None
         if self.tiles.is_tight:  # The one slot is given back as soon as it can be.
             [d_weights] = blocks.products((held[1], second))
             self.second_ring.release(step)
