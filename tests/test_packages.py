@@ -56,6 +56,7 @@ def test_the_ops_package_holds_the_kernels_alone(tmp_path):
         for folder in ("ops-package", ".")
     )
     assert ours["version"] == full["version"]
+    assert {*ours["dependencies"]} <= {*full["dependencies"]}
     assert {path.name.split("-")[0] for path in site.iterdir()} == {
         "pallas_kernels",
         "pallas_kernels_ops",

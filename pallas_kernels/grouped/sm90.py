@@ -204,11 +204,18 @@ class _Block(sm90.Block[Groups]):
     def store_rows(self, value: jax.Array, result: Ref, where: sm90.PanelPlace, end: Index) -> None:
         if not self.target.interpret:
             return GlobalMatrix(result, where, end=end).store(value, TALL.sums, self.target)
-        top, column = where[
-            1:
-        ]  # There a `GlobalMatrix` would rewrite the other consumer's rows too.
+        # In the simulator a `GlobalMatrix` rewrites the whole array, which races with other panels.
+        _, top, left = where
+        rows = jnp.clip(end - top, 0, MMA_ROWS)
+        columns = result.shape[-1]
 
-        @pl.loop(top, jnp.minimum(top + MMA_ROWS, end))
-        def _(row: jax.Array) -> None:
-            columns = column + jnp.arange(value.shape[1])
-            result[0, row] = result[0, row].at[columns].set(value[row - top], mode="drop")
+        def store(width: int) -> None:
+            @pl.loop(0, rows)
+            def _(row: jax.Array) -> None:
+                result[0, top + row, pl.ds(left, width)] = value[row, :width]
+
+        whole = value.shape[1]
+        if whole <= columns:
+            pl.when(left + whole <= columns)(functools.partial(store, whole))
+        if rest := columns % whole:
+            pl.when(left + rest == columns)(functools.partial(store, rest))

@@ -19,7 +19,7 @@ from pallas_kernels.sharding import over_batch
 @standard_promotion()
 def rms_norm(
     x: jax.Array,
-    scale: jax.Array,
+    scale: jax.Array | None,
     eps: float = 1e-6,
     residual: jax.Array | None = None,
     *,
@@ -36,6 +36,7 @@ def rms_norm(
     Args:
       x: `[..., width]`.
       scale: `[width]`; or `[batch, 1, ..., 1, width]`, with `x`'s rank, for one to each sample.
+        None is no scale.
       eps: a Python number.
       residual: like `x`. With it, `x + residual` is normalised, and the result is the pair
         `(normalised, x + residual)`.
@@ -60,7 +61,7 @@ def rms_norm(
 @standard_promotion()
 def layer_norm(
     x: jax.Array,
-    scale: jax.Array,
+    scale: jax.Array | None,
     bias: jax.Array | None = None,
     eps: float = 1e-5,
     residual: jax.Array | None = None,
@@ -82,7 +83,7 @@ def _normalize(
     implementation: Implementation,
     options: Options,
     x: jax.Array,
-    scale: jax.Array,
+    scale: jax.Array | None,
     bias: jax.Array | None,
     residual: jax.Array | None,
     rope: Rope | None,
@@ -90,6 +91,8 @@ def _normalize(
     if x.ndim == 0:
         raise ValueError(f"{op}: x must have at least one axis")
     width = x.shape[-1]
+    if scale is None:
+        scale = jnp.ones(width, x.dtype) if bias is None else jnp.ones_like(bias)
     batched = x.ndim > 1
     paired = options.keeps or (residual is not None and not options.adds_after)
     check_same_float_dtype(op, x=x, **({} if residual is None else {"residual": residual}))

@@ -28,6 +28,12 @@ def test_rms_norm(shape):
     assert_parity(pk.rms_norm, *normals(shape, shape[-1:]))
 
 
+@pytest.mark.parametrize("norm", [pk.rms_norm, pk.layer_norm])
+def test_no_scale(norm):
+    [x] = normals((2, 7, 64))
+    np.testing.assert_array_equal(norm(x, None), norm(x, jnp.ones(64, x.dtype)))
+
+
 @pytest.mark.sample(1)
 @SHAPES
 def test_layer_norm_with_residual(shape):
