@@ -50,11 +50,12 @@ def rollouts(prompts: list[list[int]], answers: list[Completion], rewards: np.nd
     batch = Rollouts(np.zeros(shape, int), np.full(shape, -100), np.zeros(shape), np.zeros(shape))
     for row, answer in enumerate(answers):
         prompt = prompts[row // GROUP]
-        new = answer.token_ids
+        ends = answer.end_token_id is not None  # The choice to stop is trained too.
+        new = answer.token_ids + [answer.end_token_id] * ends
         batch.tokens[row, : len(prompt) + len(new)] = prompt + new
         drawn = row, slice(len(prompt) - 1, len(prompt) - 1 + len(new))
         batch.labels[drawn] = new
-        batch.logprobs[drawn] = answer.logprobs
+        batch.logprobs[drawn] = [*(answer.logprobs or ()), *[answer.end_logprob] * ends]
         batch.advantages[drawn] = advantages.flat[row]
     return batch
 

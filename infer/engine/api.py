@@ -5,7 +5,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -48,8 +48,8 @@ class Stream:
     def __init__(self, loop: Loop, state: RequestState) -> None:
         self._loop = loop
         self._state = state
-        loop.submit([state])
         weakref.finalize(self, loop.cancel, [state])
+        loop.submit([state])
 
     def __iter__(self) -> "Stream":
         return self
@@ -83,6 +83,8 @@ class Engine:
 
     `generate`, `chat` and the two streams wait for their results. A server instead calls `prepare`
     and `submit` for each request, and `run_until` on one thread.
+
+    Its memory is freed when it and its streams are dropped, by `close`, or at the end of `with`.
     """
 
     def __init__(
@@ -134,6 +136,16 @@ class Engine:
         tokenizer = Tokenizer.read(*folders)
         drafter = setup.opened(speculate, dtype, tokenizer)
         return cls(model, tokenizer, progress, cache_tokens=cache_tokens, speculate=drafter)
+
+    def close(self) -> None:
+        """Cancels all requests, and frees the weights and the cache. No request can follow."""
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -212,10 +224,12 @@ class Engine:
         On one device the arrays are shared, not copied. Nothing that the old weights computed is
         reused.
         """
+        self._loop.check_open()
         self._loop.set_weights(self._loop.runner.checked_weights(model))
 
     def explain(self, prompt_length: int) -> dict[str, list[pk.Choice]]:
         """Returns the ops that would read such a prompt and decode after it, by their program."""
+        self._loop.check_open()
         return self._loop.runner.explain(prompt_length)
 
     def statistics(self) -> Statistics:

@@ -23,6 +23,8 @@ class Completion:
     The times leave out compilation, and pauses in which nobody was reading. Log-probabilities are
     the model's own, before temperature and penalties, and are None unless they were asked for. Two
     completions are equal if their text, tokens and reason are: the floats are not compared.
+
+    If an EOS or a stop id ended the text, it is `end_token_id`, and `end_logprob` is its own.
     """
 
     text: str
@@ -33,6 +35,8 @@ class Completion:
     logprobs: list[float] | None = dataclasses.field(default=None, compare=False)
     top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, compare=False)
     prompt_logprobs: list[float] | None = dataclasses.field(default=None, compare=False)
+    end_token_id: int | None = dataclasses.field(default=None, compare=False)
+    end_logprob: float | None = dataclasses.field(default=None, compare=False)
 
 
 class TokenLogprob(NamedTuple):
@@ -90,9 +94,12 @@ class RequestState:
         self.key = key  # The key of its random numbers.
         self.limit = min(options.max_new_tokens, room)
         self.constraint = constraint
-        self._detokenizer = Detokenizer(tokenizer, prompt, options.stops)
+        self._tokenizer = tokenizer
         self._follows_text = streams or bool(options.stops)
-        self._text: list[str] = []
+        self._start_text()
+        self._shown = 0  # The characters that have gone into `pieces`.
+        self._end_token: int | None = None
+        self._is_changing = False  # It stays set if an interrupt cuts a change short.
         self._endings: dict[int, FinishReason] = dict.fromkeys(options.stop_token_ids, "stop")
         if constraint or not options.ignore_eos:
             self._endings |= dict.fromkeys(tokenizer.eos_ids, "eos")
@@ -136,18 +143,36 @@ class RequestState:
             return self._finish(self._at_limit)
         if self.constraint and self.constraint.error:
             raise self.constraint.error
+        self._is_changing = True
         self.drawn += 1
         if self.options.logprobs is not None:
             self.logprobs.append(self._logprob(token, logprobs, row))
-        if (reason := self._endings.get(token)) is None:
-            self.token_ids.append(token)
-            self._detokenizer.push(token)
-            if self.constraint and self.constraint.is_complete:
-                reason = "eos"
-            elif len(self.token_ids) == self.limit:
-                reason = self._at_limit
-        if reason or self._follows_text:
+        if reason := self._endings.get(token):
+            self._end_token = token
             self._show(reason)
+        else:
+            self.token_ids.append(token)
+            self._spell(token, self._reason_to_end())
+        self._is_changing = False
+
+    def resume(self) -> None:
+        """Goes back to `token_ids`, after the steps in flight were dropped.
+
+        The constraint may have taken a token that is now lost. If an interrupt cut `push` short,
+        the text is made again too, and what has been shown is not shown twice.
+        """
+        if self.completion:
+            return
+        if self.constraint:
+            self.constraint = self.constraint.after(self.token_ids)
+        if self._is_changing:
+            self.drawn = len(self.token_ids)
+            del self.logprobs[self.drawn :]
+            self._end_token = None
+            self._start_text()
+            for count, token in enumerate(self.token_ids, 1):
+                self._spell(token, self._reason_to_end() if count == self.drawn else None)
+            self._is_changing = False
 
     def push_prompt_logprob(self, logprobs: StepLogprobs | None, row: int) -> None:
         token = self.prompt[len(self.prompt_logprobs) + 1]
@@ -155,6 +180,7 @@ class RequestState:
 
     def cancel(self) -> None:
         if not self.completion:
+            self._is_changing = True
             self._show("cancelled")
 
     def fail(self, error: Exception) -> None:
@@ -168,10 +194,29 @@ class RequestState:
         ids, top = (each[row, :count].tolist() for each in (logprobs.top_ids, logprobs.top))
         return TokenLogprob(token, float(logprobs.chosen[row]), dict(zip(ids, top, strict=True)))
 
+    def _reason_to_end(self) -> FinishReason | None:
+        if self.constraint and self.constraint.is_complete:
+            return "eos"
+        return self._at_limit if len(self.token_ids) == self.limit else None
+
+    def _start_text(self) -> None:
+        self._detokenizer = Detokenizer(self._tokenizer, self.prompt, self.options.stops)
+        self._text: list[str] = []
+        self._length = 0
+
+    def _spell(self, token: int, reason: FinishReason | None) -> None:
+        self._detokenizer.push(token)
+        if reason or self._follows_text:
+            self._show(reason)
+
     def _show(self, reason: FinishReason | None) -> None:
         if piece := self._detokenizer.take(final=reason is not None):
             self._text.append(piece)
-            self.pieces.append(piece)
+            self._length += len(piece)
+            if (new := self._length - self._shown) > 0:
+                # An interrupt comes only at a call or a loop, so it cannot part these two lines.
+                self.pieces += [piece[-new:]]
+                self._shown = self._length
         if reason := "stop" if self._detokenizer.has_stopped else reason:
             self._finish(reason)
 
@@ -180,7 +225,7 @@ class RequestState:
         has_logprobs = self.options.logprobs is not None
         logprobs = self.logprobs[: len(self.token_ids)]
         prompt_logprobs = [each.logprob for each in self.prompt_logprobs]
-        self.constraint = None
+        has_end_logprob = has_logprobs and self._end_token is not None
         self.completion = Completion(
             "".join(self._text),
             self.token_ids,
@@ -190,4 +235,7 @@ class RequestState:
             [each.logprob for each in logprobs] if has_logprobs else None,
             [each.top for each in logprobs] if has_logprobs else None,
             prompt_logprobs if self.options.prompt_logprobs else None,
+            self._end_token,
+            self.logprobs[-1].logprob if has_end_logprob else None,
         )
+        self.constraint = None

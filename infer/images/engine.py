@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -53,6 +53,16 @@ class ImageEngine:
         _padding_id(tokenizer)  # A bad tokenizer should cost no loading.
         return cls(parts.read(folder, dtype, quantize), tokenizer)
 
+    def close(self) -> None:
+        """Frees the weights, as dropping the engine does. No picture can follow."""
+        vars(self).clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def generate(
         self,
         prompts: str | Sequence[str],
@@ -91,6 +101,8 @@ class ImageEngine:
         progress: Progress = iter,
     ) -> Iterator[Image.Image]:
         """Yields the pictures of `generate` one at a time, after checking all arguments."""
+        if not vars(self):
+            raise ValueError("this engine is closed")
         multiple = self._pipeline.autoencoder.config.token_pixels
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         images: Any = [] if image is None else image

@@ -136,11 +136,15 @@ def test_penalties_and_biases(engine, folder):
 
 def test_stop_ids_and_ignoring_eos(tmp_path):
     engine = small_engine(with_chat("mistral", tmp_path))
-    [ended] = engine.generate("a", logit_bias={27: 99})
+    [ended] = engine.generate("a", logit_bias={27: 99}, logprobs=0)
+    logprob = jax.nn.log_softmax(logits_of(tmp_path / "mistral", encode("a"))[-1])[27]
+    assert (ended.logprobs, ended.end_token_id) == ([], 27)
+    assert ended.end_logprob == pytest.approx(float(logprob), abs=1e-4)
     [going] = engine.generate("a", logit_bias={27: 99}, ignore_eos=True, max_new_tokens=3)
     [stopped] = engine.generate("a", logit_bias={5: 99}, stop_token_ids=[5])
     assert (ended.finish_reason, going.token_ids) == ("eos", [27] * 3)
     assert (stopped.finish_reason, stopped.token_ids, stopped.text) == ("stop", [], "")
+    assert (stopped.end_token_id, stopped.end_logprob, going.end_token_id) == (5, None, None)
 
 
 def test_stop_strings_and_streaming(engine):

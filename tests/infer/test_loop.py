@@ -49,12 +49,11 @@ def fake_masks(monkeypatch):
     monkeypatch.setattr(grammar, "update_masks", lambda each: [c.update() for c in each])
 
 
-def request_for(prompt, tokenizer=None, constraint=None, **options):
+def request_for(prompt, tokenizer=None, constraint=None, streams=False, **options):
     room = 999 if options.get("slide") else CONTEXT - len(prompt)
     key = np.zeros(2, np.uint32)
-    return RequestState(
-        tokenizer or Digits(), prompt, Options(**options), key, room, constraint=constraint
-    )
+    tokenizer = tokenizer or Digits()
+    return RequestState(tokenizer, prompt, Options(**options), key, room, streams, constraint)
 
 
 def advance(loop):
@@ -85,6 +84,9 @@ def assert_as_if_alone(request, is_masked=False, threshold=10**6):
         tokens.append(token)
         wanted.append(logits[token])
     result = request.result()
+    stop = request.options.stop
+    text = "".join(map(str, request.token_ids))
+    assert "".join(request.pieces) == result.text == (text.partition(stop)[0] if stop else text)
     if request.options.logprobs is not None:
         assert result.logprobs == wanted
     if result.finish_reason in ("length", "context"):
@@ -109,6 +111,7 @@ def random_request(rng, is_long):
         prompt,
         Broken() if rng.random() < 0.05 else None,
         FakeConstraint() if rng.random() < 0.12 else None,
+        streams=rng.random() < 0.5,
         max_new_tokens=rng.randint(1, 36),
         slide=not is_long and rng.random() < 0.15,
         prompt_logprobs=rng.random() < 0.2,
@@ -144,12 +147,11 @@ def run_at_random(seed, seen):
         if rng.random() < 0.07:
             loop.set_weights([])
     finish(loop)
-    loop._fetcher.shutdown()
 
     for scheduler in loop.roster.scheduler, draft_model._scheduler:
         assert not any(any(pool.allocator.users) for pool in scheduler.memory.pools)
     for request in is_masked:
-        if isinstance(request._detokenizer._tokenizer, Broken):
+        if isinstance(request._tokenizer, Broken):
             assert isinstance(request.error, RuntimeError)
         else:
             assert_as_if_alone(request, is_masked[request], THRESHOLD if is_long else 10**6)

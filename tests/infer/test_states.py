@@ -130,7 +130,7 @@ def test_freed_windows_on_the_kernels():
 
 @pytest.mark.parametrize("gibibytes", [0.25, 3, 20, 100])
 def test_the_default_pools_fit_the_memory_and_take_no_shorter_sequence(gibibytes, monkeypatch):
-    monkeypatch.setattr(capacity, "_budget", lambda _: int(gibibytes * 2**30))
+    monkeypatch.setattr(capacity, "_budget", lambda *_: int(gibibytes * 2**30))
     model = nnx.eval_shape(lambda: random_llama.build(MODELS["gemma-3-4b"]))
     limits = capacity.limits([model], capacity.Buckets((256,), (2048,)), None, None)
     windowed, full = limits.pools

@@ -17,6 +17,8 @@ from models.text.state import PAGE_SIZE, StateSpec, pages_for
 
 _SHARE_OF_FREE_MEMORY = 0.85
 _BYTES_WITHOUT_STATISTICS = 2**30  # A CPU reports no free memory.
+# The two tables of penalties, the logits of the two steps in flight, and four for a second draw.
+_LOGITS_SIZED_ARRAYS = 8
 _BYTES_IN_A_CALL = 72 * 10**9  # An H100 reads this in 24 ms.
 _LONGEST_BURST = 8  # Steps in a call. The host's work for a call outlasts a small model's step.
 _TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.
@@ -73,6 +75,22 @@ def _bytes_read(model: LanguageModel, rows: int) -> int:
     return (_bytes(model) - int(sum(unread))) // (model.mesh.size if model.mesh else 1)
 
 
+def affordable(sizes: Buckets, model: LanguageModel, device: Any) -> Buckets:
+    """Drops the largest numbers of rows while a step would need over half of the free memory."""
+    free = _free_bytes(device)
+    while free and len(sizes.rows) > 1 and 2 * step_bytes(model, sizes) > free:
+        sizes = dataclasses.replace(sizes, rows=sizes.rows[:-1])
+    return sizes
+
+
+def step_bytes(model: LanguageModel, sizes: Buckets) -> int:
+    """Returns a bound on what steps need beside the weights and the cache, with any options."""
+    hidden = max(each.mlp.width * getattr(each.mlp, "chosen", 1) for each in model.config.layers)
+    chosen = max(getattr(each.mlp, "chosen", 1) for each in model.config.layers)
+    activations = sizes.tokens[-1] * (3 * hidden + (8 + chosen) * model.config.width)
+    return 4 * (_LOGITS_SIZED_ARRAYS * (sizes.rows[-1] + 1) * model.vocabulary + activations)
+
+
 def limits(
     models: Sequence[LanguageModel], sizes: Buckets, device: Any, cache_tokens: int | None
 ) -> Limits:
@@ -101,7 +119,8 @@ def limits(
         pools.append(PoolSize(min(pages, usable), spec.window, _page_bytes(model, [spec])))
     if cache_tokens is None:
         beside = sum(_page_bytes(each, each.config.state_specs) for each in others)
-        pools = _fitted(pools, specs.index(widest), beside, _budget(device), result)
+        budget = _budget(device, sum(step_bytes(each, sizes) for each in models))
+        pools = _fitted(pools, specs.index(widest), beside, budget, result)
     return dataclasses.replace(result, pools=tuple(pools))
 
 
@@ -137,12 +156,18 @@ def check_cache_tokens(cache_tokens: object) -> None:
         raise ValueError(f"cache_tokens must be 1 to {2**27}, not {cache_tokens!r}")
 
 
-def _budget(device: Any) -> int:
+def _budget(device: Any, for_steps: int) -> int:
     """Returns the bytes that a cache of the default size may take."""
+    if (free := _free_bytes(device)) is None:
+        return _BYTES_WITHOUT_STATISTICS
+    return max(min(int(free * _SHARE_OF_FREE_MEMORY), free - for_steps), 0)
+
+
+def _free_bytes(device: Any) -> int | None:
     statistics = device.memory_stats() or {}
     if device.platform == "cpu" or not statistics.get("bytes_limit"):
-        return _BYTES_WITHOUT_STATISTICS
-    return int((statistics["bytes_limit"] - statistics["bytes_in_use"]) * _SHARE_OF_FREE_MEMORY)
+        return None
+    return statistics["bytes_limit"] - statistics["bytes_in_use"]
 
 
 def _page_bytes(model: LanguageModel, specs: Sequence[StateSpec]) -> int:

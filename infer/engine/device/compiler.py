@@ -19,10 +19,9 @@ class _Table:
 
 
 class Compiler:
-    """A table of compiled programs. `lower(key)` gives a program, and `str(key)` describes it."""
+    """A table of compiled programs, in which `str(key)` describes each."""
 
-    def __init__(self, lower: Callable[[Any], jax.stages.Lowered], progress: Progress) -> None:
-        self._lower = lower
+    def __init__(self, progress: Progress) -> None:
         self._progress = progress
         # JAX traces this anew for each state of the settings that change a program, such as
         # `pk.use_implementation`, so each state gets a table of its own.
@@ -39,7 +38,7 @@ class Compiler:
     def lacks(self, keys: Iterable[Hashable]) -> bool:
         return any(key not in self._programs for key in keys)
 
-    def compile(self, keys: Iterable[Hashable]) -> None:
+    def compile(self, keys: Iterable[Hashable], lower: Callable[[Any], jax.stages.Lowered]) -> None:
         """Compiles the missing programs. That frees the GIL, so it overlaps the next lowering."""
         self.follow_settings()
         if not (missing := [key for key in keys if key not in self._programs]):
@@ -49,7 +48,7 @@ class Compiler:
             self._progress(f"Compiling {what}"),
             concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
         ):
-            futures = {key: pool.submit(_compiled, self._lower(key)) for key in missing}
+            futures = {key: pool.submit(_compiled, lower(key)) for key in missing}
             self._programs.update({key: future.result() for key, future in futures.items()})
 
 

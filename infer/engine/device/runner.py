@@ -74,23 +74,23 @@ class Runner:
         device = self._placement.first_device
         self._vocabulary = vocabulary
         self._logits_width = model.vocabulary
-        self._buckets = resize(capacity.buckets(model, device))
+        self._buckets = capacity.affordable(resize(capacity.buckets(model, device)), model, device)
         self.ropes = model.config.ropes
         self.limits = capacity.limits([model, *beside], self._buckets, device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)
-        self.compiler = Compiler(self._lower, progress)
+        self.compiler = Compiler(progress)
         pools = zip(model.config.state_specs, self.limits.pools, strict=True)
         share = jax.eval_shape(lambda: model.new_states({spec: p.pages for spec, p in pools}))
         self._cache_types = jax.tree.map(self._placement.end_to_end, share)
         is_quantized = any(layer.is_quantized for layer in linears(model).values())
         self.warning = _SLOW_ON_A_CPU if is_quantized and device.platform == "cpu" else None
-        self._open_masks: dict[int, jax.Array] = {}  # By the number of rows.
         self.forget()
 
     def forget(self) -> None:
         """Drops the state on the device."""
         self._cache: States | None = None
         self._penalties: Penalties | None = None
+        self._open_masks: dict[int, jax.Array] = {}  # By the number of rows.
         self._last: Array = np.zeros(self.limits.rows, np.int32)  # Each slot's latest token.
 
     def warm_up(self) -> None:
@@ -100,13 +100,13 @@ class Runner:
         follow_ups = [
             FollowUp(name, n) for name in ("sampling", "masks", "log-probabilities") for n in rows
         ]
-        self.compiler.compile([*shapes, *follow_ups, FollowUp("penalties")])
+        self.compiler.compile([*shapes, *follow_ups, FollowUp("penalties")], self._lower)
         self._allocate()
 
     def compile(self, wanted: Iterable[Program]) -> None:
         for program in wanted:
             with _blaming(program):
-                self.compiler.compile([program])
+                self.compiler.compile([program], self._lower)
 
     def launch(self, packed: Packed) -> Launched:
         """Starts a step whose programs are compiled."""
@@ -176,11 +176,14 @@ class Runner:
             return jax.jit(function, donate_argnums=donated).lower(*operands)
 
     def _step(self, shape: Shape) -> _Call:
+        # JAX's caches may outlive the engine, so the function must not hold the runner.
         widths = self.packer.table_widths
+        structure = self._structure
+        vocabulary = self._vocabulary
 
         def step(weights: list[jax.Array], *operands: Any) -> Any:
-            model = jax.tree.unflatten(self._structure, weights)
-            return programs.step(shape, widths, self._vocabulary, model, *operands)
+            model = jax.tree.unflatten(structure, weights)
+            return programs.step(shape, widths, vocabulary, model, *operands)
 
         last = self._array(self.limits.rows)
         buffer = self._array(Batch.size(shape, widths))

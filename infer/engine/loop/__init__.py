@@ -6,17 +6,19 @@ any other call, and errors and Ctrl-C reach a caller.
 
 An error in a request's own work, or in a program that only some requests need, ends just those
 requests. Any other error reaches the driving thread, and the requests go on from a cleared cache.
+Ctrl-C can come at any point, so no handler is trusted with that: a turn that did not reach its end
+leaves a mark, and the next turn recovers first.
 """
 
 import collections
-import concurrent.futures
 import functools
 from collections.abc import Callable, Iterable
 
 import jax
 
 from infer.engine.device.runner import FollowUpError, Runner
-from infer.engine.loop.clock import Clock
+from infer.engine.loop.clock import DRIVER, Clock
+from infer.engine.loop.fetcher import Fetcher
 from infer.engine.loop.pipeline import Pipeline
 from infer.engine.loop.roster import Roster
 from infer.engine.loop.turns import Turns
@@ -34,17 +36,27 @@ class Loop:
         self._turns = Turns()
         self._inbox = collections.deque[Callable[[], None]]()  # Only the driver takes from it.
         # It copies each step's results as soon as they exist, even if no reader is waiting.
-        self._fetcher = concurrent.futures.ThreadPoolExecutor(1, "pallas-kernels")
+        self._fetcher = Fetcher()
         self._pipeline = self._new_pipeline()
+        self._needs_recovery = False
+        self._is_closed = False
 
     @property
     def is_idle(self) -> bool:
-        return not (self._inbox or self.roster.requests) and self._pipeline.is_empty
+        has_work = self._inbox or self.roster.requests or self._needs_recovery
+        return not has_work and self._pipeline.is_empty
+
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise ValueError("this engine is closed")
 
     def submit(self, requests: list[RequestState]) -> None:
+        self.check_open()
+        roster = self.roster  # The inbox must not hold the loop, or only a collection frees it.
+        clock = self._clock
         for request in requests:
-            request.begin(self._clock.now())
-        self._inbox.append(lambda: self.roster.add(requests, self._clock.now()))
+            request.begin(clock.now())
+        self._inbox.append(lambda: roster.add(requests, clock.now()))
 
     def cancel(self, requests: Iterable[RequestState]) -> None:
         """Ends the requests before the next step. It takes no lock, so a finalizer may call it."""
@@ -72,34 +84,57 @@ class Loop:
 
         self._turns.run_next(lambda: self._drive(prepare))
 
+    def close(self) -> None:
+        """Cancels every request, and drops all that is on the device."""
+
+        def close() -> None:
+            if self._is_closed:
+                return
+            self._recover()
+            self._read_inbox()
+            for request in list(self.roster.requests.values()):
+                self.roster.cancel(request)
+            for runner in self._runners:
+                runner.set_weights([])
+            self._is_closed = True
+            self._fetcher.close()
+
+        self._turns.run_next(close)
+
     def _drive(self, action: Callable[[], None]) -> None:
-        self._clock.hold()
+        self.check_open()
+        if self._needs_recovery:
+            self._recover()
+        self._needs_recovery = True
         try:
+            self._clock.hold(DRIVER)
             action()
         except FollowUpError as failure:
             self._recover()
             for request in list(self.roster.requests.values()):
                 if failure.program.serves(request):
                     self.roster.fail(request, failure.cause)
-        except BaseException:
-            self._recover()
-            raise
         finally:
-            self._clock.release()
+            self._clock.release(DRIVER)
+        self._needs_recovery = False
 
     def _advance(self) -> None:
         if self._inbox:
             for runner in self._runners:
                 runner.compiler.follow_settings()
+            self._read_inbox()
+        self._pipeline.advance()
+
+    def _read_inbox(self) -> None:
         while self._inbox:
             self._inbox[0]()  # It stays in the inbox if it is interrupted.
             self._inbox.popleft()
-        self._pipeline.advance()
 
     def _recover(self) -> None:
         """Drops the state on the device, which a failed call may have taken with it."""
         for runner in self._runners:
             runner.forget()
+        self._clock.stop()
         self._restart()
 
     def _restart(self) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Set
+
+DRIVER = "the driving thread"
 
 
 class Clock:
@@ -11,7 +13,7 @@ class Clock:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._holders = 0
+        self._holders: Set[Hashable] = frozenset()
         self._before = 0.0  # The time on this clock when the holders last changed.
         self._since = 0.0  # The time on the system's clock then.
 
@@ -19,24 +21,28 @@ class Clock:
         with self._lock:
             return self._before + (time.perf_counter() - self._since if self._holders else 0)
 
-    def hold(self) -> None:
-        self._change_holders(1)
+    def hold(self, holder: Hashable) -> None:
+        with self._lock:
+            self._set_holders(self._holders | {holder})
 
-    def release(self) -> None:
-        self._change_holders(-1)
+    def release(self, holder: Hashable) -> None:
+        with self._lock:
+            self._set_holders(self._holders - {holder})
+
+    def stop(self) -> None:
+        """Ends every hold, since an interrupt may have kept some from being released."""
+        with self._lock:
+            self._set_holders(frozenset())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Gives up the caller's hold for the length of a block."""
-        self.release()
-        try:
-            yield
-        finally:
-            self.hold()
+        """Gives up the driving thread's hold for the length of a block."""
+        self.release(DRIVER)
+        yield
+        self.hold(DRIVER)
 
-    def _change_holders(self, change: int) -> None:
-        with self._lock:
-            now = time.perf_counter()
-            self._before += now - self._since if self._holders else 0
-            self._holders += change
-            self._since = now
+    def _set_holders(self, holders: Set[Hashable]) -> None:
+        now = time.perf_counter()
+        self._before += now - self._since if self._holders else 0
+        self._holders = holders
+        self._since = now

@@ -1,11 +1,11 @@
 """Keeps the masks of constrained requests up to date, off the thread that launches steps."""
 
-from concurrent.futures import Executor, Future
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from infer.engine.device.runner import Results
+from infer.engine.loop.fetcher import Fetcher, Pending
 
 if TYPE_CHECKING:
     from infer.engine.grammar import Constraint
@@ -14,14 +14,14 @@ type Constraints = dict[int, Constraint]  # By row of logits.
 
 
 class Masks:
-    """A mask needs the last token, so a helper makes it while the next forward pass runs.
+    """A mask needs the last token, so the fetcher makes it while the next forward pass runs.
 
     Only the draw that follows that pass waits for it.
     """
 
-    def __init__(self, helper: Executor) -> None:
-        self._helper = helper
-        self._update: Future[None] | None = None
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+        self._update: Pending[None] | None = None
 
     def stacked(self, constraints: Constraints, rows: int) -> np.ndarray:
         """Waits for the latest masks, and returns one for each row."""
@@ -31,7 +31,7 @@ class Masks:
             self._update.result()
         return grammar.stacked_masks(constraints, rows)
 
-    def follow(self, constraints: Constraints, fetched: Future[Results]) -> Future[Results]:
+    def follow(self, constraints: Constraints, fetched: Pending[Results]) -> Pending[Results]:
         """Returns the same results, which arrive once the constraints have taken their tokens."""
         from infer.engine import grammar
 
@@ -41,6 +41,6 @@ class Masks:
                 constraint.take(max(tokens[row], 0))
             return fetched.result()
 
-        taken = self._helper.submit(take)
-        self._update = self._helper.submit(grammar.update_masks, constraints.values())
+        taken = self._fetcher.submit(take)
+        self._update = self._fetcher.submit(lambda: grammar.update_masks(constraints.values()))
         return taken

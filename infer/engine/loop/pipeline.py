@@ -5,7 +5,6 @@ too many, whose tokens are dropped.
 """
 
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ import numpy as np
 from infer.engine.device.packing import Packed, Program
 from infer.engine.device.runner import Launched, Results, Runner
 from infer.engine.loop.clock import Clock
+from infer.engine.loop.fetcher import Fetcher, Pending
 from infer.engine.loop.masks import Masks
 from infer.engine.loop.roster import Roster
 from infer.engine.scheduler import Drafts
@@ -22,7 +22,7 @@ from infer.engine.speculation.speculator import Speculator
 
 class _Unread(NamedTuple):
     packed: Packed
-    results: Future[Results]
+    results: Pending[Results]
 
 
 class Pipeline:
@@ -34,7 +34,7 @@ class Pipeline:
         roster: Roster,
         speculator: Speculator | None,
         clock: Clock,
-        fetcher: Executor,
+        fetcher: Fetcher,
     ) -> None:
         self._runner = runner
         self._roster = roster
@@ -93,16 +93,21 @@ class Pipeline:
 
     def _finish(
         self, packed: Packed, launched: Launched, masks: np.ndarray | None = None
-    ) -> Future[Results]:
+    ) -> Pending[Results]:
         """Starts the programs that follow the step, and the copy of their results to the host."""
         results = self._runner.finish(packed, launched, masks)
         clock = self._clock
-        clock.hold()
-        fetched = self._fetcher.submit(jax.device_get, results)
-        fetched.add_done_callback(lambda _: clock.release())
-        return fetched
 
-    def _finish_masked(self, packed: Packed, launched: Launched) -> Future[Results]:
+        def fetch() -> Results:
+            try:
+                return jax.device_get(results)
+            finally:
+                clock.release(id(results))
+
+        clock.hold(id(results))
+        return self._fetcher.submit(fetch)
+
+    def _finish_masked(self, packed: Packed, launched: Launched) -> Pending[Results]:
         self.read()
         constraints = {
             row: request.constraint

@@ -24,11 +24,14 @@ class Roster:
         self.scheduler = Scheduler(limits)
         self.requests: dict[Sequence, RequestState] = {}
         self.on_progress: Callable[[RequestState], object] = lambda _: None
+        # In order of arrival. A request is listed first and struck last, so no interrupt loses it.
+        self._unfinished: dict[RequestState, None] = {}
         self._sequences: dict[RequestState, Sequence] = {}
         self._ropes = ropes
         self._speculator = speculator
 
     def add(self, requests: list[RequestState], now: float) -> None:
+        self._unfinished.update((each, None) for each in requests if not each.completion)
         for request in requests:
             self._enqueue(request)
         added = [self._sequences[each] for each in requests if each in self._sequences]
@@ -78,26 +81,31 @@ class Roster:
 
     def restart(self) -> None:
         """Forgets all that the cache holds, and queues the unfinished requests again."""
-        unfinished = list(self._sequences)
         self._sequences = {}
         self.requests = {}
         self.scheduler = Scheduler(self.scheduler.limits)
         if self._speculator:
             self._speculator.forget()
-        for request in unfinished:
-            self._enqueue(request, rewinds=True)
+        for request in list(self._unfinished):
+            try:
+                request.resume()
+            except Exception as error:
+                request.fail(error)
+            if request.completion:
+                self._report(request)
+            self._enqueue(request)
 
     def _report(self, request: RequestState) -> None:
         if request.completion and request in self._sequences:
             self._remove(request)
         self.on_progress(request)
+        if request.completion:
+            self._unfinished.pop(request, None)
 
-    def _enqueue(self, request: RequestState, rewinds: bool = False) -> None:
+    def _enqueue(self, request: RequestState) -> None:
         if request.completion or request in self._sequences:
             return
         try:
-            if rewinds and request.constraint:  # It may have taken a token that is now lost.
-                request.constraint = request.constraint.after(request.token_ids)
             sequence = self._sequence_of(request)
         except Exception as error:
             return self.fail(request, error)
