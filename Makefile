@@ -32,8 +32,8 @@ test: .venv/dev
 
 test-all: test test-rest
 
-# The other cases, the hub and the notebooks; machine code; and a sample on the oldest JAX.
-test-rest: .venv/dev .venv/compilers .venv-oldest/installed
+# The other cases, the hub, the notebooks and the peers; machine code; and a sample on the oldest JAX.
+test-rest: .venv/dev .venv/compilers .venv-oldest/installed .venv-peers/installed
 	.venv/bin/python $(PYTEST) $(SHARE) -m slow --ignore tests/test_machine_code.py
 	$(PORTABLE) .venv/bin/python $(PYTEST) $(SHARE) -m slow $(TIERED) $(TIERED_USERS)
 	JAX_PLATFORMS=cpu PYTHONPATH=.venv/compilers .venv/bin/python $(PYTEST) $(SHARE) tests/test_machine_code.py
@@ -71,4 +71,10 @@ benchmark: .venv/dev
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q --no-compile -e '.[dev]' jax==0.11.2 $(call compilers,0.11.2)
+	@touch $@
+
+# The libraries that must open what we write. They run in a process of their own, on any Python.
+.venv-peers/installed:
+	python3 -m venv .venv-peers
+	.venv-peers/bin/pip install -q --no-compile torch==2.13.0 transformers peft compressed-tensors pillow
 	@touch $@

@@ -32,6 +32,7 @@ from benchmarks.serving import offline, over_http, soak
 from benchmarks.training import chat_lora, pretraining
 from benchmarks.vision import classifiers, pictures
 from pallas_kernels.target import capability, current_target
+from pallas_kernels.tune.flags import StoreOnce
 
 type _Cases = dict[str, Callable[[], Result]]
 
@@ -59,9 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     parser = argparse.ArgumentParser("benchmarks", description=__doc__, allow_abbrev=False)
     parser.add_argument("names", nargs="*", type=str.lower, metavar="NAME", help=f"any of {known}")
-    parser.add_argument(
-        "--json", type=Path, default="benchmark-results/results.json", metavar="FILE"
-    )
+    results = "benchmark-results/results.json"
+    parser.add_argument("--json", action=StoreOnce, type=Path, default=results, metavar="FILE")
     options = parser.parse_args(arguments)
     if unknown := set(options.names) - set(groups.values()):
         sys.exit(f"error: there is no benchmark {', '.join(sorted(unknown))}; these exist: {known}")

@@ -3,9 +3,11 @@
 import contextlib
 import io
 import os
+import signal
 import sys
+import threading
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import rich.progress
 import pallas_kernels as pk
 from models.files import new_folder as files
 
+_NAMED = 8
 _EXPECTED = OSError, ValueError, MemoryError, FloatingPointError, jax.errors.JaxRuntimeError
 
 
@@ -24,12 +27,28 @@ def plain_errors() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model can write what no legacy locale has.
     try:
-        yield
+        with _orderly_termination():
+            yield
     except _EXPECTED as error:
         sys.exit("error: " + " ".join((str(error) or type(error).__name__).split()))
     except KeyboardInterrupt:
         print()
         sys.exit(130)
+
+
+@contextlib.contextmanager
+def _orderly_termination() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP exit as Ctrl-C does, so that half-written files are removed."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [each for each in signal.Signals if is_main and each.name in ("SIGTERM", "SIGHUP")]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def implementation(name: str) -> contextlib.AbstractContextManager[Any]:
@@ -58,3 +77,9 @@ def track[T](items: Iterable[T], label: str, total: int | None = None) -> Iterab
 
 def note(text: str) -> None:
     print(text, file=sys.stderr)
+
+
+def some(items: Sequence[object]) -> str:
+    """Returns the first few items for a message, and counts the others."""
+    others = f" and {len(items) - _NAMED:,} more" if len(items) > _NAMED else ""
+    return ", ".join(map(str, items[:_NAMED])) + others

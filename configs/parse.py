@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
@@ -41,11 +41,16 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 def parse[T](
-    settings: type[T], command: str, arguments: Sequence[str] | None = None, positional: str = ""
+    settings: type[T],
+    command: str,
+    arguments: Sequence[str] | None = None,
+    positional: str = "",
+    defaults: Sequence[Mapping[str, Any] | Path] = (),
 ) -> T:
     """Returns the settings. Bad input is a ValueError.
 
-    The presets are the files in this package's folder `command`.
+    The presets are the files in this package's folder `command`. Flags win over `--config`, and
+    that over `defaults`. Those are values or config files, of which the later win.
 
     The field `positional` takes the arguments that follow no flag, wherever they stand.
     """
@@ -70,20 +75,24 @@ def parse[T](
 
     flags, plain = _flags(sys.argv[1:] if arguments is None else arguments, parser)
     _check_sections({key: values for key, values in flags.items() if key in sections}, sections)
-    stored = None
-    texts: dict[str, Any] = {}
-    # The last file is read first, so that a flag wins wherever it stands.
-    for name in flags.pop("config", [])[-1:]:
+    if repeated := [key for key, values in flags.items() if values[1:] and key not in lists]:
+        raise ValueError(f"--{repeated[0]} is given more than once, and takes one value")
+    layers: list[tuple[object, Mapping[str, Any] | Traversable]] = [(x, x) for x in defaults]
+    for name in flags.pop("config", []):
         file: Traversable = presets.get(name.lower(), Path(name).expanduser())
         if not file.is_file():
             raise ValueError(f"--config {name!r} is no file, and no preset: {names}")
+        layers.append((name, file))
+    stored = None
+    texts: dict[str, Any] = {}
+    for label, layer in layers:
         try:
-            values = _read(file)
+            values = dict(layer) if isinstance(layer, Mapping) else read(layer)
             _check_sections({key: values.get(key, {}) for key in sections}, sections)
-            texts = {key: values.pop(key) for key in lists if key in values}
-            stored = parser.parse_object(values)
+            texts |= {key: values.pop(key) for key in lists if key in values}
+            stored = parser.parse_object(values, stored)
         except (ValueError, argparse.ArgumentError, yaml.YAMLError) as error:
-            raise ValueError(f"{name}: {error}") from None
+            raise ValueError(f"{label}: {error}") from None
     texts |= {key: flags.pop(key) for key in lists if key in flags}
     given = [f"--{key}={value}" for key, values in flags.items() for value in values]
     made = parser.instantiate(_parsed(parser, given + ([] if positional else plain), stored))
@@ -92,12 +101,18 @@ def parse[T](
     return settings(**parsed, **({positional: tuple(plain)} if positional else {}))
 
 
+def several(values: str | tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the values of a field whose flag may be repeated. A file may give just one."""
+    return (values,) if isinstance(values, str) else values
+
+
 def dump(values: dict[str, Any]) -> str:
     """Returns the text of a file that `parse` reads back."""
     return yaml.safe_dump({"version": FORMAT_VERSION, **values}, sort_keys=False)
 
 
-def _read(file: Traversable) -> dict[str, Any]:
+def read(file: Traversable) -> dict[str, Any]:
+    """Returns a config file's values, as text."""
     values = yaml.load(file.read_bytes(), _TextLoader)
     if not isinstance(values, dict):
         raise ValueError("the file must hold lines of `key: value`")

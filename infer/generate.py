@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,15 +17,18 @@ if __name__ == "__main__":
 
     exit_if_hidden()
 
-from configs.command import implementation, note, plain_errors, track
+from configs.command import implementation, note, plain_errors, some
 from configs.parse import parse
-from infer.engine import jsonl
+from infer.data import prompts, results
+from infer.data.answering import answer
 from infer.engine.api import Engine, Stream
 from infer.engine.intake import is_chat
 from infer.engine.options import Options, Request
-from infer.text.chat_template import parsed_flag
+from infer.text.chat_template import parsed_flag, unused
 
 _TEXT_ON_TERMINAL = threading.Event()
+# These settings may differ when a rerun goes on with an unfinished --output.
+_INCIDENTAL = "input", "output", "prompt", "dtype", "implementation", "cache_tokens", "speculate"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +47,10 @@ class Command(Options):
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       explain: List each op with its shapes and implementation, instead of generating.
-      input: A JSONL file with a prompt or a chat on each line, or - for standard input.
-      output: A new file for the results of --input; by default standard output.
+      input: A JSONL file with a prompt or a chat on each line, a JSON array of those, or - for
+        standard input.
+      output: A file for the results of --input; by default standard output. If the same command
+        left it unfinished, it goes on.
       cache_tokens: The size of the KV cache; by default it follows the free memory.
       template_arguments: For the chat template, such as {"enable_thinking": false}.
       speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
@@ -82,13 +86,12 @@ class Command(Options):
 
     def check(self) -> None:
         Options(**self.options).check()
+        parsed_flag("template_arguments", self.template_arguments)
         if self.input and self.interactive:
             raise ValueError("give either --input or --interactive")
         scored = self.logprobs is not None or self.prompt_logprobs
         if not self.input and (self.output or self.n > 1 or scored):
             raise ValueError("--output, --n and log-probabilities need --input, which writes JSONL")
-        if self.output and Path(self.output).expanduser().exists():
-            raise ValueError(f"{self.output} exists: choose another --output")
 
     @property
     def opening(self) -> list[dict[str, str]]:
@@ -104,8 +107,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(command: Command) -> None:
-    lines = jsonl.read(command.input) if command.input else []
-    chat_options = command.chat_options  # A bad value should cost no loading.
+    if not command.input or command.explain:
+        with _engine(command) as engine:
+            return _answer(engine, command)
+    lines = prompts.read(command.input)
+    settings = {k: v for k, v in dataclasses.asdict(command).items() if k not in _INCIDENTAL}
+    expected = results.expected(lines, settings)
+    with results.opened(command.output, expected) as out, _engine(command) as engine:
+        given = [line.request for line in lines]
+        prepared = engine.prepare(_as_chats(engine, command, given), **command.options)
+        failures = answer(engine, lines, prepared, expected, out)
+    if failures:
+        raise ValueError(f"{len(failures):,} of {len(lines):,} lines failed. {failures[0]}")
+
+
+@contextlib.contextmanager
+def _engine(command: Command) -> Iterator[Engine]:
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     engine = Engine.load(
         command.model,
@@ -119,21 +136,32 @@ def _run(command: Command) -> None:
     )
     if engine.warning:
         note(engine.warning)
-    _answer(engine, command, lines, chat_options)
+    if keys := unused(engine.tokenizer.templates, command.chat_options["template_arguments"]):
+        note(f"The chat template does not read {some(sorted(keys))}.")
+    yield engine
     if command.speculate and not command.explain:
         counts = engine.statistics()
         accepted = f"{counts.accepted_tokens:,} of {counts.drafted_tokens:,}"
         note(f"{accepted} drafted tokens were accepted")
 
 
-def _answer(
-    engine: Engine, command: Command, lines: list[jsonl.Line], chat_options: dict[str, Any]
-) -> None:
-    has_template = engine.tokenizer.template is not None
+def _answer(engine: Engine, command: Command) -> None:
     if command.interactive and not command.explain:
-        if not has_template:
+        if engine.tokenizer.template is None:
             raise ValueError(f"--interactive needs a chat template, and {command.model} has none")
         return _converse(engine, command)
+    [request] = _as_chats(engine, command, [Request(command.prompt)])
+    if command.explain:
+        [[state, *_]] = engine.prepare([request], **command.options)
+        _explain(engine, len(state.prompt))
+    else:
+        stream = engine.stream_chat if is_chat(request.prompt) else engine.stream
+        _show(stream(request, **command.options))
+
+
+def _as_chats(engine: Engine, command: Command, requests: list[Request]) -> list[Request]:
+    """Applies --chat, --system and --template_arguments to the requests that can take them."""
+    has_template = engine.tokenizer.template is not None
     if command.chat and not has_template:
         note("This model has no chat template, so it continues the prompt as it is.")
 
@@ -144,40 +172,14 @@ def _answer(
         if not is_chat(prompt):
             return request
         opening = [] if prompt[0].get("role") == "system" else command.opening
-        return Request([*opening, *prompt], **chat_options | request.options)
+        return Request([*opening, *prompt], **command.chat_options | request.options)
 
-    request = with_chat_settings(Request(command.prompt))
-    if command.explain:
-        [[state, *_]] = engine.prepare([request], **command.options)
-        _explain(engine, len(state.prompt))
-    elif command.input:
-        _answer_file(engine, command, lines, [with_chat_settings(each.request) for each in lines])
-    else:
-        stream = engine.stream_chat if is_chat(request.prompt) else engine.stream
-        _show(stream(request, **command.options))
-
-
-def _answer_file(
-    engine: Engine, command: Command, lines: list[jsonl.Line], requests: list[Request]
-) -> None:
-    """Checks every line, and then writes each result as soon as those before it are written."""
-    prepared = engine.prepare(requests, **command.options)
-    rows = []
-    for line in lines:
-        with jsonl.blaming(line.place):
-            rows += [(line, state) for state in next(prepared)]
-    start = time.perf_counter()
-    tokens = 0
-    with (
-        Path(command.output).expanduser().open("x", encoding="utf-8")
-        if command.output
-        else contextlib.nullcontext(sys.stdout)
-    ) as out:
-        results = track(engine.completions([state for _, state in rows]), "Generating", len(rows))
-        for result, (line, _) in zip(results, rows, strict=True):
-            print(jsonl.formatted(line, result), file=out, flush=True)
-            tokens += len(result.token_ids)
-    note(f"{len(rows)} completions, {tokens} tokens, in {time.perf_counter() - start:.1f} s")
+    requests = list(map(with_chat_settings, requests))
+    if (command.system or command.template_arguments) and not any(
+        is_chat(each.prompt) for each in requests
+    ):
+        note("--system and --template_arguments have no effect on a plain prompt; see --chat.")
+    return requests
 
 
 def _converse(engine: Engine, command: Command) -> None:

@@ -16,7 +16,7 @@ if __name__ == "__main__":
     exit_if_hidden()
 
 from configs.command import implementation, note, plain_errors, track
-from configs.parse import parse
+from configs.parse import parse, several
 from infer.images.engine import ImageEngine
 from infer.images.job import Job, reference_pixels
 from models.vision.preprocessing import read_image
@@ -33,6 +33,7 @@ class Command:
       prompt: What to draw, or how to edit the image. Repeat the flag for several pictures.
       output: A PNG file. With several prompts, cat.png becomes cat-1.png, cat-2.png and so on.
       overwrite: Replace files that exist.
+      store_prompt: Put the prompt and the references' names in the file, for anyone to read.
       model: A Hugging Face hub id, or a folder, in diffusers' layout.
       image: A picture to edit or to draw on. Repeat the flag for up to 8.
       height: A multiple of 16. By default that of the first image, or 1024.
@@ -49,6 +50,7 @@ class Command:
     prompt: str | tuple[str, ...] = ()
     output: str = ""
     overwrite: bool = False
+    store_prompt: bool = False
     model: str = "black-forest-labs/FLUX.2-klein-4B"
     image: str | tuple[str, ...] = ()
     height: int | None = None
@@ -67,13 +69,13 @@ class Command:
     @property
     def files(self) -> list[Path]:
         path = Path(self.output).expanduser()
-        count = len(_several(self.prompt))
+        count = len(several(self.prompt))
         return (
             [path] if count == 1 else [path.with_stem(f"{path.stem}-{i + 1}") for i in range(count)]
         )
 
     def check(self) -> None:
-        if not _several(self.prompt):
+        if not several(self.prompt):
             raise ValueError("say what to draw with --prompt")
         if Path(self.output).suffix.lower() != ".png":
             raise ValueError(f"--output must name a .png file, not {self.output!r}")
@@ -85,10 +87,6 @@ class Command:
                 raise FileExistsError(f"{file} exists; give another --output, or --overwrite")
 
 
-def _several(values: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (values,) if isinstance(values, str) else values
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     with plain_errors():
         command = parse(Command, "imagine", arguments)
@@ -98,12 +96,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(command: Command) -> None:
-    images = [_reference(Path(name).expanduser()) for name in _several(command.image)]
+    images = [_reference(Path(name).expanduser()) for name in several(command.image)]
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     engine = ImageEngine.load(command.model, command.dtype, command.quantize)
     progress = functools.partial(track, label="Denoising")
     start = time.perf_counter()
-    pictures = engine.pictures(_several(command.prompt), command.job, images, None, progress)
+    pictures = engine.pictures(several(command.prompt), command.job, images, None, progress)
     for file, picture in zip(command.files, pictures, strict=True):
         _save(picture, file, command)
         note(f"Seed {picture.info['seed']}, {time.perf_counter() - start:.2f} s")
@@ -130,11 +128,11 @@ def _save(picture: Image.Image, file: Path, command: Command) -> None:
         "pallas_kernels_format": _METADATA_VERSION,
         "model": Path(command.model).expanduser().resolve().name if is_local else command.model,
         "quantize": command.quantize,
-        "image": ", ".join(Path(name).name for name in _several(command.image)) or None,
+        "image": ", ".join(Path(name).name for name in several(command.image)) or None,
     }
     metadata = PngImagePlugin.PngInfo()
     for key, value in *facts.items(), *picture.info.items():
-        if value is not None:
+        if value is not None and (command.store_prompt or key not in ("prompt", "image")):
             metadata.add_text(str(key), str(value))
     if file.exists() and not command.overwrite:
         raise FileExistsError(f"{file} has appeared meanwhile, and is left as it is")

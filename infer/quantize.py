@@ -14,6 +14,7 @@ if __name__ == "__main__":
 
 from configs.command import implementation, new_folder, note, plain_errors, track
 from configs.parse import parse
+from infer.data.reader import ChatReader, looks_like_chats
 from infer.engine.api import keep_compiled_programs
 from infer.text.files import Reader
 from infer.text.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ class Command:
       group_size: 32, 64 or 128 inputs share a scale. By default all do for int8 and fp8, and for
         int4 the most that divide the model's widths.
       zero_points: Give each group of integers a zero point too.
-      calibration: A UTF-8 file of typical text. With it, the model loses far less.
+      calibration: A UTF-8 file of typical text, or of chats. With it, the model loses far less.
       calibration_tokens: How much of it to use, in windows spread over the file.
       dtype: For calibrating; auto suits the device.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
@@ -94,15 +95,22 @@ def _run(command: Command, scheme: Scheme, head: bool, folder: Path) -> None:
     save_quantized(checkpoint, folder)
     copy_tokenizer([checkpoint.folder], folder)
     before = sum(file.stat().st_size for file in {t.file for t in checkpoint.stored.values()})
-    after = (folder / "model.safetensors").stat().st_size
+    after = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     groups = f"groups of {scheme.group_size}" if scheme.group_size else "a scale for each output"
     note(f"{scheme.name} with {groups}: {after / 2**20:,.1f} MiB, from {before / 2**20:,.1f} MiB")
 
 
 def _windows(command: Command, checkpoint: Checkpoint) -> np.ndarray:
     model = checkpoint.model
-    reader = Reader(Tokenizer.read(checkpoint.folder))
-    tokens = reader.tokens(command.calibration, model.vocabulary, 64 * command.calibration_tokens)
+    tokenizer = Tokenizer.read(checkpoint.folder)
+    most = 64 * command.calibration_tokens
+    if looks_like_chats(file := Path(command.calibration).expanduser()):
+        chats = ChatReader(tokenizer, {}, model.context)
+        tokens = np.array([i for each in chats.sequences([file], most) for i in each.ids], np.int32)
+        chats.report()
+        tokenizer.check_embedded(int(tokens.max(initial=0)), model.vocabulary)
+    else:
+        tokens = Reader(tokenizer).tokens(command.calibration, model.vocabulary, most)
     size = min(_WINDOW, model.context, command.calibration_tokens)
     if len(tokens) < size:
         raise ValueError(f"{command.calibration} has {len(tokens)} tokens; a window needs {size}")

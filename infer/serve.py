@@ -3,6 +3,7 @@
 import dataclasses
 import ipaddress
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ if __name__ == "__main__":
     exit_if_hidden()
 
 from configs.command import implementation, note, plain_errors
-from configs.parse import parse
+from configs.parse import parse, several
 from infer.engine.api import Engine
 from infer.engine.device.capacity import check_cache_tokens
 from infer.server import markup, process
+from infer.server.access import Access
 from infer.server.served import defaults_of
 
 _KEY_VARIABLE = "PALLAS_KERNELS_API_KEY"
@@ -33,6 +35,10 @@ class Command:
       host: The address to listen on. 0.0.0.0 lets other machines connect.
       port: The port to listen on; 0 takes a free one.
       api_key: Guards every route but /health. By default it is that variable, if it is set.
+      allowed_hosts: A further name by which clients may reach it, such as *.example.com. Addresses,
+        localhost and this machine's name always serve. Repeat the flag for several.
+      allowed_origins: A web page that may call it, such as http://localhost:3000, or * for all.
+        Repeat the flag for several.
       dtype: bfloat16, float16 or float32; auto suits the device.
       quantize: int8, int4 or fp8, to round the weights as they load. Join activations, cache or
         head to it with +, or give those alone, to round them too.
@@ -40,7 +46,7 @@ class Command:
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       cache_tokens: The size of the KV cache; by default it follows the free memory.
       max_queue: The most choices that may run or wait. Requests beyond them get a 429.
-      client_timeout: Seconds in which a client must send its body, and read some of its reply.
+      client_timeout: Seconds in which a client must send its headers, its body, or read its reply.
       speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
       tensor_parallel: How many of this host's GPUs share the model and the cache.
     """
@@ -50,6 +56,8 @@ class Command:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str = f"${_KEY_VARIABLE}"
+    allowed_hosts: str | tuple[str, ...] = ()
+    allowed_origins: str | tuple[str, ...] = ()
     dtype: str = "auto"
     quantize: str | None = None
     adapter: str = ""
@@ -64,6 +72,20 @@ class Command:
     def key(self) -> str | None:
         key = os.environ.get(_KEY_VARIABLE) if self.api_key == Command.api_key else self.api_key
         return key and key.strip()
+
+    @property
+    def access(self) -> Access:
+        hosts = tuple(each.lower() for each in several(self.allowed_hosts))
+        origins = tuple(each.lower().rstrip("/") for each in several(self.allowed_origins))
+        for name in hosts:
+            if not name or {*name} & {*":/, "}:
+                raise ValueError(f"allowed_hosts takes one name with no port, not {name!r}")
+        for origin in origins:
+            if not re.fullmatch(r"\*|[\w+.-]+://[^/*, ]+", origin):
+                raise ValueError(f"allowed_origins takes one SCHEME://HOST[:PORT], not {origin!r}")
+        if hosts or self.key is None:
+            hosts = *hosts, self.host.lower()
+        return Access(self.key, hosts, origins)
 
     def check(self) -> None:
         check_cache_tokens(self.cache_tokens)
@@ -87,6 +109,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(command: Command) -> None:
+    access = command.access
     listener = process.listen(command.host, command.port)
     name = command.name or command.model
     host, port, *_ = listener.getsockname()
@@ -98,7 +121,7 @@ def _run(command: Command) -> None:
         listener,
         lambda: _load(command),
         name,
-        api_key=command.key,
+        access=access,
         max_queue=command.max_queue,
         client_timeout=command.client_timeout,
         on_ready=lambda: note(f"Ready: serving {name} on {url}"),

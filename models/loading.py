@@ -37,8 +37,8 @@ def load(
     Only safetensors are read. A checkpoint that cannot be used raises ValueError or OSError.
 
     Args:
-      dtype: "bfloat16", "float16" or "float32". "auto" is float32 on a CPU, float16 on a GPU
-        before Ampere, and else bfloat16.
+      dtype: "bfloat16", "float16" or "float32". "auto" is bfloat16, but float32 on a CPU. On a GPU
+        before Ampere it is float16 for a language model that is stored so, and else float32.
       quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read. Join
         "activations", "cache" or "head" to it with "+", or give those alone, to round them too.
       adapter: a LoRA adapter in PEFT's format, to put on this model.

@@ -9,6 +9,7 @@ import pytest
 
 import pallas_kernels as pk
 from models.checkpoint.read import resolve_dtype
+from models.files.json_config import Settings
 from pallas_kernels import dispatch
 from pallas_kernels.target import as_gpu
 from tests.support import KERNEL, lower_for_cuda, normals, runs_attention
@@ -68,7 +69,7 @@ def test_a_t4_gives_one_notice_for_all_ops():
 
 
 @pytest.mark.parametrize(
-    ("device", "to_infer", "to_train"),
+    ("device", "if_stored_in_float16", "otherwise"),
     [
         ({"platform": "gpu", "compute_capability": "7.5"}, "float16", "float32"),
         ({"platform": "gpu", "compute_capability": "12.0"}, "bfloat16", "bfloat16"),
@@ -76,9 +77,11 @@ def test_a_t4_gives_one_notice_for_all_ops():
         ({"platform": "tpu"}, "bfloat16", "bfloat16"),
     ],
 )
-def test_the_automatic_dtype_suits_the_device(device, to_infer, to_train, monkeypatch):
+def test_the_automatic_dtype_suits_the_device(device, if_stored_in_float16, otherwise, monkeypatch):
     monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(**device)])
-    assert (resolve_dtype("auto"), resolve_dtype("auto", training=True)) == (to_infer, to_train)
+    half, wide = (Settings({"torch_dtype": name}, "") for name in ("float16", "bfloat16"))
+    assert resolve_dtype("auto", half) == if_stored_in_float16
+    assert resolve_dtype("auto", wide) == resolve_dtype("auto") == otherwise
 
 
 def test_a_forced_architecture_is_part_of_the_jit_cache_key():

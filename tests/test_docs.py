@@ -10,7 +10,11 @@ from train import nanogpt
 
 ROOT = Path(__file__).parent.parent
 TINY_FLUX = ROOT / "tests" / "fixtures" / "flux" / "tiny"
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
+]
 
 
 def examples(page, language):

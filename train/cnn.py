@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 if __name__ == "__main__":
     from pallas_kernels.shadowing import exit_if_hidden
@@ -13,7 +14,7 @@ from train.command import start
 from train.trainer import devices
 from train.trainer.loop import train
 from train.trainer.run_folder import RunFolder
-from train.trainer.settings import Run
+from train.trainer.settings import Run, changed
 from train.vision.augment import Augment
 from train.vision.dataset import Data, ImageSet
 from train.vision.task import Model, classification_task
@@ -37,6 +38,18 @@ class Command(Run):
     data: Data = Data()
     augment: Augment = Augment()
 
+    def fitting_defaults(self) -> dict[str, Any]:
+        optimizer = {"learning_rate": 1e-3, "warmup_steps": 20, "weight_decay": 0.05}
+        return {"optimizer": optimizer} if self.model.pretrained else {}
+
+    def unused(self) -> list[str]:
+        names = super().unused()
+        if self.model.pretrained:
+            names += changed(self.model, "model.", "family")
+        if self.model.pretrained or self.model.family.lower().startswith("resnet"):
+            names += changed(self.model, "model.", "layers", "width")
+        return names
+
     def check(self) -> None:
         super().check()
         if self.remat:
@@ -58,9 +71,9 @@ def _run(command: Command, folder: RunFolder) -> None:
     task = classification_task(command, command.model, images, command.augment)
     if devices.is_first_host():
         note(f"{images.describe()}, from {command.data.path or command.data.download}")
-    last = train(command, task, folder)
-    if last and devices.is_first_host():
-        print(f"Validation accuracy {last['validation_accuracy']:.2%} at step {last['step']}")
+    saved = train(command, task, folder)
+    if saved and devices.is_first_host():
+        print(f"Validation accuracy {saved['validation_accuracy']:.2%} at step {saved['step']}")
 
 
 if __name__ == "__main__":

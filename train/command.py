@@ -5,12 +5,13 @@ import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 
-from configs.command import implementation, plain_errors
+from configs.command import implementation, note, plain_errors
 from configs.parse import parse
 from infer.engine.api import keep_compiled_programs
 from train.trainer import devices
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
+from train.upgrade import upgrade
 
 
 def start[T: Run](
@@ -21,20 +22,30 @@ def start[T: Run](
 ) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     with plain_errors():
-        command = parse(settings, name, arguments)
+        command = _settled(settings, name, arguments)
         folder = RunFolder(command.out_dir)
-        if command.resume:  # A --config among the arguments comes later, and so wins.
-            command = parse(settings, name, ["--config", str(folder.stored_settings()), *arguments])
-        flags = {argument.partition("=")[0] for argument in arguments}
-        if {"--steps", "--epochs"} <= flags:
-            raise ValueError("choose one of --steps and --epochs")
-        if "--steps" in flags:
-            command = dataclasses.replace(command, epochs=None)
-        command.check()
         with implementation(command.implementation):
             devices.connect(command.hosts)
             with folder.owned() if devices.is_first_host() else contextlib.nullcontext():
                 devices.wait_for_hosts()
                 folder.check(command)
                 keep_compiled_programs()
+                if command.resume and upgrade(command, folder):
+                    command = _settled(settings, name, arguments)
+                if (unused := command.unused()) and devices.is_first_host():
+                    note(f"These settings have no effect here: {', '.join(unused)}")
                 run(command, folder)
+
+
+def _settled[T: Run](settings: type[T], name: str, arguments: Sequence[str]) -> T:
+    """Returns the checked settings, over the stored ones or else the defaults that fit them."""
+    given = parse(settings, name, arguments, defaults=[{"steps": 0}])
+    under = RunFolder(given.out_dir).stored_settings() if given.resume else given.fitting_defaults()
+    command = parse(settings, name, arguments, defaults=[under])
+    flags = {argument.partition("=")[0] for argument in arguments}
+    if {"--steps", "--epochs"} <= flags:
+        raise ValueError("choose one of --steps and --epochs")
+    if "--steps" in flags or (given.steps and given.epochs is None):
+        command = dataclasses.replace(command, epochs=None)
+    command.check()
+    return command

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 if __name__ == "__main__":
     from pallas_kernels.shadowing import exit_if_hidden
@@ -10,22 +11,21 @@ if __name__ == "__main__":
     exit_if_hidden()
 
 from configs.command import note
-from configs.parse import parse
 from infer.engine.api import Engine
 from train.command import start
 from train.language.chats.dataset import Chats
 from train.language.corpus import Corpus
 from train.language.lora import Lora
 from train.language.model import Model
-from train.language.source import Data, files, looks_like_chats
+from train.language.source import Data, format_of, token_folder
 from train.language.task import next_token_task
 from train.trainer import devices
-from train.trainer.checkpoints import has_weight
 from train.trainer.loop import train
 from train.trainer.run_folder import RunFolder
-from train.trainer.settings import Run, check_range
+from train.trainer.settings import Run, changed, check_range
 
 _PROMPT_TOKENS = 16
+_CHAT_CONTEXT = 1024
 _MOST_VALIDATED = 2**24  # Sequences.
 
 
@@ -44,6 +44,35 @@ class Command(Run):
     data: Data = Data()
     sample_tokens: int = 500
     lora: Lora = Lora()
+
+    def fitting_defaults(self) -> dict[str, Any]:
+        """Returns the defaults for fine-tuning, which follow the presets for it."""
+        if not self.model.pretrained:
+            return {}
+        self.model.check()
+        self.data.check()
+        rate = 5e-4 if self.lora.rank else 5e-5
+        optimizer = {"learning_rate": rate, "warmup_steps": 10, "weight_decay": 0}
+        values = {"steps": 200, "validate_every": 20, "keep": "best", "optimizer": optimizer}
+        if format_of(self.data, RunFolder(self.out_dir)) == "text":
+            return values
+        context = min(_CHAT_CONTEXT, self.model.pretrained_context())
+        return values | {"epochs": 3, "batch_size": 4, "model": {"context": context}}
+
+    def unused(self) -> list[str]:
+        names = super().unused()
+        if self.model.pretrained:
+            sizes = "layers", "heads", "kv_heads", "width", "mlp_width", "experts"
+            names += changed(self.model, "model.", "family", *sizes)
+        if self.model.pretrained or not self.model.experts:
+            names += changed(self.model, "model.", "experts_per_token")
+        if self.lora.rank:
+            names += changed(self.model, "model.", "tied")
+        path = Path(self.data.path).expanduser()
+        if self.data.path and token_folder(path):
+            return names + changed(self.data, "data.", "validation", "pattern")
+        is_folder = self.data.path and path.is_dir()
+        return names + changed(self.data, "data.", "bits", *[] if is_folder else ["pattern"])
 
     def check(self) -> None:
         super().check()
@@ -70,7 +99,7 @@ def _run(command: Command, folder: RunFolder) -> None:
     if command.lora.rank and folder.holds(Path(base).expanduser()):
         raise ValueError(f"the adapter would replace its base, {base}: choose another --out_dir")
     data = dataclasses.replace(command.data, tokenizer=command.data.tokenizer or base)
-    data = dataclasses.replace(data, format=_format(data, command.resume, folder))
+    data = dataclasses.replace(data, format=format_of(data, folder))
     command = dataclasses.replace(
         command, data=dataclasses.replace(command.data, format=data.format)
     )
@@ -79,13 +108,9 @@ def _run(command: Command, folder: RunFolder) -> None:
         corpus = Chats.open(data, folder, command.model.context)
     else:
         corpus = Corpus.open(data, folder)
-    # The first release trained a stored copy of a tied head apart, and such runs go on that way.
-    unties = command.resume and has_weight(folder.checkpoints, "lm_head.weight")
-    task = next_token_task(command, command.model, corpus, command.lora, unties)
-    if isinstance(corpus, Corpus):
-        task = dataclasses.replace(
-            task, former_identity=lambda: {"data": Corpus.open(data, folder, True).fingerprint()}
-        )
+        if data.template_arguments:
+            note("data.template_arguments has no effect on text")
+    task = next_token_task(command, command.model, corpus, command.lora)
     if devices.is_first_host():
         source = data.path or data.url or "Python's standard library"
         note(f"{corpus.describe()}, from {source}")
@@ -97,20 +122,6 @@ def _run(command: Command, folder: RunFolder) -> None:
             print(_answer(command, corpus, folder))
         else:
             print(_sample(command, corpus, folder))
-
-
-def _format(data: Data, resumes: bool, folder: RunFolder) -> str:
-    """Returns the data's format.
-
-    A run that has stored none is from a release that read only text.
-    """
-    if data.format:
-        return data.format.lower()
-    if resumes:
-        stored = parse(Command, "nanogpt", ["--config", str(folder.stored_settings())])
-        return stored.data.format or "text"
-    found = files(data, folder) if data.path and data.names_a_tokenizer else []
-    return "chats" if found and all(map(looks_like_chats, found)) else "text"
 
 
 def _answer(command: Command, chats: Chats, folder: RunFolder) -> str:

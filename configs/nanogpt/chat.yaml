@@ -5,6 +5,7 @@ epochs: 3
 batch_size: 4
 validate_every: 50
 save_every: 200
+keep: last
 sample_tokens: 200
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct

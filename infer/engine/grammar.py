@@ -13,6 +13,7 @@ import llguidance
 import llguidance.numpy
 import numpy as np
 
+from infer.engine.schema import make_enforceable
 from infer.text.tokenizer import Tokenizer
 
 LARGEST_SCHEMA = 2**16  # Characters of JSON.
@@ -40,6 +41,7 @@ def json_rule(schema: Mapping[str, Any] | str, lenient: bool = False) -> str:
         raise ValueError("the schema must be a JSON object")
     if len(text) > LARGEST_SCHEMA:
         raise ValueError(f"the schema has {len(text)} characters; the limit is {LARGEST_SCHEMA}")
+    make_enforceable(values)
     # With unlimited white space, a model that dislikes its choices can write nothing else.
     settings = {"whitespace_pattern": " ", "lenient": lenient}
     return "%json " + json.dumps(values | {"x-guidance": settings})
@@ -62,7 +64,8 @@ class Constraint:
 
     def take(self, token: int) -> None:
         """Takes the text's next token. `mask` is then stale until `update_masks`."""
-        if self.matcher.consume_token(token):
+        # A matcher that has failed allows only EOS, and takes it.
+        if not self.matcher.is_error() and self.matcher.consume_token(token):
             self.is_complete = self.matcher.is_stopped()
         else:
             self.error = ValueError(

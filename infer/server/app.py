@@ -1,9 +1,8 @@
-"""The routes, the API key, and the way of a reply to its client."""
+"""The routes, and the way of a reply to its client."""
 
 import asyncio
 import contextlib
 import functools
-import hmac
 import json
 import time
 from collections.abc import Callable
@@ -17,7 +16,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from infer.server import chat, completions
+from infer.server.access import Access
+from infer.server.bodies import Body, ChatBody, CompletionBody
 from infer.server.errors import ApiError
+from infer.server.preparing import Preparer
 from infer.server.reply import Reply
 from infer.server.served import Served
 from infer.server.service import Job, Service
@@ -27,24 +29,27 @@ _dumps = json.JSONEncoder(separators=(",", ":")).encode
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
-def make_app(service: Service, api_key: str | None, client_timeout: float) -> ASGIApp:
+def make_app(service: Service, access: Access, client_timeout: float) -> ASGIApp:
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
+    preparer = Preparer()
 
-    async def answer(request: Request, prepare: Callable[[Served, bytes], Reply]) -> Response:
+    async def answer[B: Body](
+        request: Request, kind: type[B], prepare: Callable[[Served, B], Reply]
+    ) -> Response:
         arrival = time.monotonic()
         served = service.served
         service.check_room()
         content = await _body(request, client_timeout)
-        # Tokenizing and compiling a schema can take long enough to hold up every stream.
-        return _Answer(service, await asyncio.to_thread(prepare, served, content), arrival)
+        reply = await preparer.run(kind, content, functools.partial(prepare, served))
+        return _Answer(service, reply, arrival)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await answer(request, completions.prepare)
+        return await answer(request, CompletionBody, completions.prepare)
 
     @app.post("/v1/chat/completions")
     async def converse(request: Request) -> Response:
-        return await answer(request, chat.prepare)
+        return await answer(request, ChatBody, chat.prepare)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -82,17 +87,13 @@ def make_app(service: Service, api_key: str | None, client_timeout: float) -> AS
         app.add_exception_handler(kind, refuse)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if api_key is None or scope["path"] == "/health" or _has_key(scope, api_key):
-            return await app(scope, receive, send)
-        error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-        await (await refuse(Request(scope), error))(scope, receive, send)
+        try:
+            access.check(scope)
+        except ApiError as error:
+            return await (await refuse(Request(scope), error))(scope, receive, send)
+        await app(scope, receive, send)
 
-    return guarded
-
-
-def _has_key(scope: Scope, api_key: str) -> bool:
-    scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), api_key.encode())
+    return access.with_cors(guarded)
 
 
 async def _body(request: Request, seconds: float) -> bytes:

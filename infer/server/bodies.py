@@ -10,7 +10,11 @@ from infer.server.errors import ApiError, bad
 
 _Count = Annotated[int, Field(ge=0)]
 _TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
-_Stop = Annotated[str, Field(max_length=256)]
+_Stops = Annotated[
+    list[Annotated[str, Field(max_length=256)]],
+    Field(max_length=64),
+    pydantic.BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
 
 
 class _Part(BaseModel):
@@ -79,7 +83,7 @@ class Sampling(_Part):
     frequency_penalty: float | None = None
     logit_bias: dict[Annotated[str, Field(max_length=10)], float] | None = None
     seed: int | None = None
-    stop: Annotated[list[_Stop], Field(max_length=64)] | _Stop | None = None
+    stop: _Stops = Field([])
     stop_token_ids: list[int] | None = Field(None, max_length=256)
     ignore_eos: bool = False
     n: int = Field(1, ge=1, le=128)
@@ -113,8 +117,11 @@ class Body(Sampling):
             values |= {"top_p": 1e-30}
         if self.seed is not None:
             values["seed"] %= 2**64
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return values | {"stop": tuple(filter(None, stops))}
+        return values | {"stop": tuple(filter(None, self.stop))}
+
+    @property
+    def may_need_a_grammar(self) -> bool:
+        return self.response_format is not None
 
     @property
     def token_limit(self) -> int | None:
@@ -165,6 +172,10 @@ class ChatBody(Body):
     service_tier: Any = None
     store: Any = None
     verbosity: Any = None
+
+    @property
+    def may_need_a_grammar(self) -> bool:
+        return super().may_need_a_grammar or bool(self.tools)
 
 
 def _described(error: pydantic.ValidationError) -> ApiError:

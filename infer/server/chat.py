@@ -15,8 +15,7 @@ from infer.text import chat_template
 from infer.text.tokenizer import Tokenizer
 
 
-def prepare(served: Served, content: bytes) -> Reply:
-    body = ChatBody.parse(content)
+def prepare(served: Served, body: ChatBody) -> Reply:
     engine = served.engine
     tokenizer = engine.tokenizer
     served.check_name(body.model)

@@ -16,8 +16,7 @@ MOST_ECHOED_LOGPROBS = 2**20
 _DEFAULT_LIMIT = 16  # OpenAI's.
 
 
-def prepare(served: Served, content: bytes) -> Reply:
-    body = CompletionBody.parse(content)
+def prepare(served: Served, body: CompletionBody) -> Reply:
     engine = served.engine
     served.check_name(body.model)
     if body.best_of not in (None, 1, body.n):

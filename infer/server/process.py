@@ -13,6 +13,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from infer.engine.api import Engine
+from infer.server.access import Access
 from infer.server.app import make_app
 from infer.server.served import Served
 from infer.server.service import Service
@@ -35,7 +36,7 @@ def serve(
     load: Callable[[], tuple[Engine, dict[str, Any]]],
     name: str,
     *,
-    api_key: str | None = None,
+    access: Access = Access(),  # noqa: B008
     max_queue: int = 4096,
     client_timeout: float = 30,
     on_ready: Callable[[], None] = lambda: None,
@@ -47,7 +48,7 @@ def serve(
     """
     service = Service(max_queue)
     config = uvicorn.Config(
-        make_app(service, api_key, client_timeout),
+        make_app(service, access, client_timeout),
         http=_impatient(client_timeout),
         interface="asgi3",
         ws="none",
@@ -87,13 +88,39 @@ def serve(
 
 def _impatient(seconds: float) -> type[H11Protocol]:
     class Protocol(H11Protocol):
-        """Drops a connection whose client takes none of the waiting bytes for so many seconds."""
+        """Drops a client that takes so many seconds to send its headers, or to read any bytes."""
 
         _timer: asyncio.TimerHandle
+        _awaiting_headers: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:  # type: ignore[override]
             super().connection_made(transport)
             transport.set_write_buffer_limits(0)
+            self._time_headers()
+
+        def handle_events(self) -> None:
+            answered = self.cycle
+            super().handle_events()
+            if self.cycle is not answered:
+                self._stop_timing_headers()
+
+        def data_received(self, data: bytes) -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                self._time_headers()
+            super().data_received(data)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._stop_timing_headers()
+            super().connection_lost(exc)
+
+        def _time_headers(self) -> None:
+            if self._awaiting_headers is None:
+                self._awaiting_headers = self.loop.call_later(seconds, self.transport.abort)
+
+        def _stop_timing_headers(self) -> None:
+            if self._awaiting_headers:
+                self._awaiting_headers.cancel()
+                self._awaiting_headers = None
 
         def pause_writing(self) -> None:
             super().pause_writing()

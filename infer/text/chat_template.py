@@ -3,7 +3,8 @@
 import datetime
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
@@ -35,6 +36,11 @@ def parsed_flag(name: str, text: str) -> Mapping[str, Any]:
         return checked(json.loads(text or "null"))
     except ValueError as error:
         raise ValueError(f"{name} must be a JSON object: {error}") from None
+
+
+def unused(templates: str, names: Iterable[str]) -> set[str]:
+    """Returns the names of variables or keys that the templates never mention."""
+    return set(names) - set(re.findall(r"\w+", templates))
 
 
 def checked_tools(template: str, tools: Any) -> Sequence[Any]:

@@ -6,6 +6,9 @@ from typing import Any
 
 type Messages = Sequence[Mapping[str, Any]]
 
+_DEEPEST = 128
+_TOO_DEEP = f"values may be nested at most {_DEEPEST} deep"
+
 
 def normalized(messages: Any) -> list[dict[str, Any]]:
     """Returns messages in which each content is one string, and each call's arguments an object."""
@@ -20,13 +23,17 @@ def normalized(messages: Any) -> list[dict[str, Any]]:
     return results
 
 
-def map_text(change: Callable[[str], str], value: Any) -> Any:
+def map_text(change: Callable[[str], str], value: Any, depth: int = 0) -> Any:
     """Changes every string inside lists and dicts."""
-    if isinstance(value, Mapping):
-        return {map_text(change, key): map_text(change, each) for key, each in value.items()}
+    if isinstance(value, str):
+        return change(value)
+    if (depth := depth + 1) > _DEEPEST:
+        raise ValueError(_TOO_DEEP)
     if isinstance(value, list | tuple):
-        return [map_text(change, each) for each in value]
-    return change(value) if isinstance(value, str) else value
+        return [map_text(change, each, depth) for each in value]
+    if isinstance(value, Mapping):
+        return {map_text(change, key): map_text(change, x, depth) for key, x in value.items()}
+    return value
 
 
 def _is_message(message: Any) -> bool:
@@ -58,5 +65,7 @@ def _call(call: Any) -> dict[str, Any]:
                 parsed = json.loads(arguments or "{}")
             except ValueError as error:
                 raise ValueError(f"a tool call's arguments are not JSON: {error}") from None
+            except RecursionError:
+                raise ValueError(_TOO_DEEP) from None
             return {**call, "function": {**function, "arguments": parsed}}
     return dict(call)

@@ -10,15 +10,20 @@ from typing import Any
 import tokenizers
 
 from infer.text import chat_template
+from infer.text.escaping import Escaper
 from infer.text.messages import Messages, map_text, normalized
 from infer.text.token_bytes import token_bytes
 from infer.text.tokenizer_files import TokenizerFiles
+from models.files import hub
 from models.files.hub import TOOLS_TEMPLATE
 from models.files.json_config import Settings
 
-# Put inside a special token's name, it keeps the name from being recognized. It is a noncharacter,
-# which Unicode reserves for a program's own use.
-_ESCAPE = "\ufdd0"
+# A text with more bytes than this for each token of the context is first counted piece by piece,
+# since tokenizing it whole takes 200 times its size in memory.
+_USUAL_BYTES_PER_TOKEN = 6
+_PIECE = 2**15  # Characters.
+_TOKENS_PER_CUT = 64  # The most by which cutting a text is taken to add to its tokens.
+_KEPT_SETTINGS = "model_max_length", "padding_side", "truncation_side"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +47,8 @@ class Tokenizer:
             return next((folder for folder in folders if (folder / name).exists()), folders[-1])
 
         files = TokenizerFiles.open(folder_with("tokenizer.json"))
-        model, generation = (
-            Settings.read(folder_with(name) / name, optional=True)
-            for name in ("config.json", "generation_config.json")
-        )
+        model = Settings.read(folder_with("config.json") / "config.json", optional=True)
+        generation = hub.generation_config(folders)
         backend = files.backend(model.get("model_type", str, ""))
         names = files.named_tokens(backend)
 
@@ -75,14 +78,22 @@ class Tokenizer:
     def write(self, folder: Path) -> None:
         """Writes files that `read` and transformers both open."""
         self.backend.save(str(folder / "tokenizer.json"))
-        own = {"tokenizer_class": "PreTrainedTokenizerFast", **self.template_tokens}
-        for name, values in ("tokenizer_config", own), ("generation_config", self.special_ids):
+        stored = self.files.settings.values if self.files else {}
+        own = {key: stored[key] for key in _KEPT_SETTINGS if key in stored}
+        own |= {"tokenizer_class": "PreTrainedTokenizerFast", **self.template_tokens}
+        generation = {**self.generation.values, **self.special_ids}
+        for name, values in ("tokenizer_config", own), ("generation_config", generation):
             (folder / f"{name}.json").write_text(json.dumps(values, indent=2) + "\n")
         templates = {"chat_template.jinja": self.template, TOOLS_TEMPLATE: self.tools_template}
         for name, template in templates.items():
             if template:
                 (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).write_text(template, "utf-8")
+
+    @property
+    def templates(self) -> str:
+        """The text of all its chat templates."""
+        return f"{self.template or ''}\n{self.tools_template or ''}"
 
     @property
     def special_ids(self) -> dict[str, Any]:
@@ -111,7 +122,9 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int) -> list[int]:
         """Adds the tokens that the model expects around a text. An empty text becomes BOS."""
-        self._check(text, limit)
+        if not isinstance(text, str):
+            raise TypeError(f"a prompt must be a string, not {type(text).__name__}")
+        self._check_length(text, limit, self.backend)
         self.check_characters(text)
         ids = self.backend.encode_batch_fast([text])[0].ids  # Unlike `encode`, it frees the GIL.
         if not ids and not text and self.bos_id is not None:
@@ -124,42 +137,34 @@ class Tokenizer:
         self, messages: Messages, limit: int, tools: Any = None, template_arguments: Any = None
     ) -> list[int]:
         """Applies the template. A special token's name inside a message stays plain text."""
-        return self.encode_rendered([self.render(messages, limit, tools, template_arguments)])[0]
+        text = self.render(messages, tools, template_arguments)
+        self._check_length(text, limit, self._escaper.backend_for([text]))
+        return self.encode_rendered([text])[0]
 
-    def render(
-        self, messages: Messages, limit: int, tools: Any = None, template_arguments: Any = None
-    ) -> str:
+    def render(self, messages: Messages, tools: Any = None, template_arguments: Any = None) -> str:
         """Returns the text for `encode_rendered`.
 
         Only the template's special tokens count in it.
         """
         if (template := (tools and self.tools_template) or self.template) is None:
             raise ValueError("this model has no chat template; give it a plain prompt")
-        variables = {**self.template_tokens, **chat_template.checked(template_arguments)}
-        given = {"messages": normalized(messages)}
+        given = {**chat_template.checked(template_arguments), "messages": normalized(messages)}
         if tools:
             given["tools"] = list(chat_template.checked_tools(template, tools))
-
-        def escape(text: str) -> str:
-            self._check(text, limit)
-            return self.escaped(text)
-
-        return chat_template.render(template, variables | map_text(escape, given))
+        variables = {**self.template_tokens, **map_text(self._escaper.escaped, given)}
+        return chat_template.render(template, variables)
 
     def escaped(self, text: str) -> str:
         """Keeps `encode_rendered` from reading special tokens in a user's text."""
-        if any(start in text for start in self._special_starts):
-            for name in self.special_tokens.values():
-                text = text.replace(name, name[0] + _ESCAPE + name[1:])
-        return text
+        return self._escaper.escaped(text)
 
     def encode_rendered(self, texts: list[str]) -> list[list[int]]:
-        backend = self._unescaping if any(_ESCAPE in text for text in texts) else self.backend
-        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self._escaper.backend_for(texts).encode_batch_fast
+        return [each.ids for each in encodings(texts, add_special_tokens=False)]
 
     @functools.cached_property
-    def _special_starts(self) -> set[str]:
-        return {name[0] for name in self.special_tokens.values()}
+    def _escaper(self) -> Escaper:
+        return Escaper(self.backend, self.special_tokens.values())
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -170,17 +175,6 @@ class Tokenizer:
     def hidden_tokens(self) -> dict[int, str]:
         """The special tokens that `decode` leaves out."""
         return {i: name for i, name in self.special_tokens.items() if i not in self.shown}
-
-    @functools.cached_property
-    def _unescaping(self) -> tokenizers.Tokenizer:
-        """A backend that finds the special tokens, and then drops the escapes between them."""
-        values = json.loads(self.backend.to_str())
-        drop = {"type": "Replace", "pattern": {"String": _ESCAPE}, "content": ""}
-        steps = [drop, *filter(None, [values["normalizer"]])]
-        values["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        for token in values["added_tokens"]:
-            token["normalized"] &= not token["special"]
-        return tokenizers.Tokenizer.from_str(json.dumps(values))
 
     def decode(self, ids: Sequence[int]) -> str:
         if not self.shown:
@@ -211,12 +205,16 @@ class Tokenizer:
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
 
-    def _check(self, text: str, limit: int) -> None:
-        if not isinstance(text, str):
-            raise TypeError(f"a prompt must be a string, not {type(text).__name__}")
-        if len(text) > limit and len(text) > limit * self._longest_token:
-            raise ValueError(f"{len(text)} characters cannot fit the context of {limit} tokens")
-        text.encode()  # This raises for a lone surrogate, which is what undecodable input becomes.
+    def _check_length(self, text: str, limit: int, backend: tokenizers.Tokenizer) -> None:
+        """Refuses a text that is far past the limit, after tokenizing little more than fits."""
+        # Encoding raises for a lone surrogate, which is what undecodable input becomes.
+        if len(text.encode()) <= max(_USUAL_BYTES_PER_TOKEN * limit, _PIECE):
+            return
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            [piece] = backend.encode_batch_fast([text[start : start + _PIECE]])
+            if (count := count + len(piece) - _TOKENS_PER_CUT) > limit:
+                raise ValueError(f"{len(text)} characters cannot fit the context of {limit} tokens")
 
 
 def _ids(settings: Settings, key: str) -> list[int]:

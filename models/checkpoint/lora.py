@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, check_format
+from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, Checkpoint, check_format
 from models.files import hub
 from models.files.json_config import Settings
 from models.files.tensors import (
@@ -22,14 +22,15 @@ from models.files.tensors import (
     read_metadata,
     write_tensors,
 )
+from models.nn.experts import stacks
 from models.nn.linear import linears, with_adapter
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
-from models.text.families import family_of
 from models.text.families.family import Family
 
 _CONFIG, _WEIGHTS = hub.ADAPTER
 _WRAPPER = "base_model.model."
+_LANGUAGE_MODEL = "model.language_model."  # Its place in a multimodal model of transformers.
 # Each of these changes what the two matrices mean.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "lora_bias"),
@@ -114,7 +115,7 @@ class Adapter:
 
 
 def save_adapter(
-    config: Mapping[str, Any],
+    checkpoint: Checkpoint,
     base: str,
     scheme: Scheme | None,
     alpha: float,
@@ -122,11 +123,16 @@ def save_adapter(
     weights: Mapping[str, np.ndarray],
     folder: Path,
 ) -> None:
-    """Writes an adapter. `config` is the base's, and the weights have their names in the model."""
-    family = family_of(Settings(config, "config.json"))
-    tensors = {
-        f"{_WRAPPER}{family.stored_name(name)}.weight": weight for name, weight in weights.items()
-    }
+    """Writes an adapter for the checkpoint `base`. The weights have their names in the model."""
+    names = {name: checkpoint.family.stored_name(name) for name in weights}
+    targets: Any = sorted({name.split(".")[-2] for name in weights})
+    if checkpoint.is_multimodal:  # PEFT opens the whole model, whose vision tower has such layers.
+        names = {own: _LANGUAGE_MODEL + name.removeprefix("model.") for own, name in names.items()}
+        targets = rf"{re.escape(_LANGUAGE_MODEL)}.*\.({'|'.join(targets)})"
+    elif stacks(checkpoint.model) and any(".mlp." in name for name in names):
+        # PEFT would take the short names of a plain MLP for those of the experts too.
+        targets = sorted({name.rpartition(".")[0] for name in names.values()})
+    tensors = {f"{_WRAPPER}{names[name]}.weight": weight for name, weight in weights.items()}
     # PEFT warns of any key in its config that it does not know, so ours go with the tensors.
     facts = {FORMAT_KEY: str(FORMAT_VERSION), "quantize": scheme.name if scheme else ""}
     write_tensors(folder / _WEIGHTS, tensors, **facts)
@@ -137,7 +143,7 @@ def save_adapter(
         "r": next(len(weight) for name, weight in weights.items() if name.endswith("lora_A")),
         "lora_alpha": alpha,
         "lora_dropout": dropout,
-        "target_modules": sorted({name.split(".")[-2] for name in weights}),
-        "fan_in_fan_out": config["model_type"].lower() == "gpt2",
+        "target_modules": targets,
+        "fan_in_fan_out": checkpoint.settings.get("model_type", str).lower() == "gpt2",
     }
     (folder / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n")

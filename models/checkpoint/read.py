@@ -16,10 +16,11 @@ from jax.typing import DTypeLike
 from models.checkpoint import experts
 from models.files import hub
 from models.files.json_config import Settings
-from models.files.tensors import Expected, StoredTensor, check_tensors, list_tensors
+from models.files.tensors import FLOATS, Expected, StoredTensor, check_tensors, list_tensors
 from models.nn.experts import stacks
 from models.nn.layers import Init, Matrix, named
 from models.nn.linear import linears
+from models.quantization import cache_scales
 from models.quantization.config import parse_packing
 from models.quantization.formats import Packing
 from models.quantization.scheme import Scheme
@@ -29,10 +30,12 @@ from models.text.families.family import Family
 
 FORMAT_KEY = "pallas_kernels_format"  # The config.json that we write has it.
 FORMAT_VERSION = 1
+WEIGHTS_KEY = "pallas_kernels_weights"  # It names a file that transformers must not find.
 _DTYPES = ("bfloat16", "float16", "float32")
 _READERS = 8
 _HEAD = "lm_head.weight"
-_CACHE_SCALE = re.compile(r"\.(k|v|kv|q|prob)_(scale|zero_point)$")  # Our fp8 cache has none.
+# If activations are quantized here, each row finds its own scale.
+_STATIC_SCALE = re.compile(r".*\.(input_scale|input_zero_point|activation_scale)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Checkpoint:
     """Files that have been checked against their config, and the model that `read` fills."""
 
     folder: Path
-    settings: Settings
+    settings: Settings  # The language model's part of config.json.
+    is_multimodal: bool
     family: Family
     model: LanguageModel
     dtype: jnp.dtype
@@ -56,17 +60,14 @@ class Checkpoint:
         source: hub.Source,
         dtype: DTypeLike,
         quantizing: bool = False,
-        unties: bool = False,
         quantizes_head: bool = False,
     ) -> "Checkpoint":
         """Checks a checkpoint's files against its config, and reads no weights yet.
 
-        With `unties`, a stored head is a weight of its own even if it equals the embedding.
-
         A head that is to be quantized is always a weight of its own.
         """
-        dtype = resolve_dtype(dtype)
         whole = Settings.read(hub.config_file(source))
+        dtype = resolve_dtype(dtype, whole)
         family = family_of(whole)
         check_format(whole, int)
         settings = family.text_part(whole)
@@ -76,24 +77,37 @@ class Checkpoint:
             raise settings.error("this model is quantized already, so leave out quantize")
 
         folder = hub.folder(source)
-        tensors = list_tensors(folder, whole.get("transformers_weights", str, ""))
+        file = whole.get(WEIGHTS_KEY, str, "") or whole.get("transformers_weights", str, "")
+        tensors = list_tensors(folder, file)
         stored = {name: t for t in tensors if (name := family.own_name(t.name))}
         table = "wte.weight" if "wpe.weight" in stored else "embed_tokens.weight"
+        config = cache_scales.applied(config, stored)
+        stored = {name: t for name, t in stored.items() if not cache_scales.TENSOR.fullmatch(name)}
         if packing:
-            stored = {name: t for name, t in stored.items() if not _CACHE_SCALE.search(name)}
+            stored = {packing.own_name(name): t for name, t in stored.items()}
         if packing and f"lm_head.{packing.marker}" in stored:
             config = dataclasses.replace(config, tied=False)
         elif config.tied and (_HEAD in stored or (quantizes_head and table in stored)):
             head = stored[_HEAD] = stored.get(_HEAD) or stored[table]
             embedding = stored.setdefault(table, head)
-            unties = unties or quantizes_head
-            if not unties and (head is embedding or np.array_equal(head.read(), embedding.read())):
+            may_tie = not quantizes_head
+            if may_tie and (head is embedding or np.array_equal(head.read(), embedding.read())):
                 del stored[_HEAD]
             config = dataclasses.replace(config, tied=_HEAD not in stored)
         model = nnx.eval_shape(lambda: family.model(config, Init(dtype, nnx.Rngs(0))))
         sources = experts.sources(model, family, stored, packing, dtype)
+        is_a_part = settings is not whole
         checkpoint = cls(
-            folder, settings, family, model, dtype, stored, packing, sources, quantizes_head
+            folder,
+            settings,
+            is_a_part,
+            family,
+            model,
+            dtype,
+            stored,
+            packing,
+            sources,
+            quantizes_head,
         )
         check_tensors(folder, "config.json", stored, checkpoint._expected())
         return checkpoint
@@ -164,6 +178,8 @@ class Checkpoint:
 
     def _expected(self) -> dict[str, Expected]:
         expected = {name: Expected(p.shape) for name, p in named_parameters(self.model).items()}
+        unused = Expected(None, (*FLOATS, "I8", "F8_E4M3"))
+        expected |= dict.fromkeys(filter(_STATIC_SCALE.fullmatch, self.stored), unused)
         for name, source in self.sources.items():
             del expected[name]
             expected |= source.tensors
@@ -195,18 +211,24 @@ def named_parameters(model: nnx.Module) -> dict[str, nnx.Param]:
     return named(model, nnx.Param)
 
 
-def resolve_dtype(dtype: DTypeLike, training: bool = False) -> jnp.dtype:
+def resolve_dtype(dtype: DTypeLike, config: Settings | None = None) -> jnp.dtype:
+    """Checks a dtype, and chooses one for "auto".
+
+    That is float16 only for a model whose `config` says so, since others can overflow it.
+    """
     name = dtype.lower() if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name == "auto":
-        name = _suited_dtype(jax.devices()[0], training)
+        values = config.values if config else {}
+        is_float16 = (values.get("dtype") or values.get("torch_dtype")) == "float16"
+        name = _suited_dtype(jax.devices()[0], is_float16)
     if name not in _DTYPES:
         raise ValueError(f"dtype must be auto, {', '.join(_DTYPES)}, not {name!r}")
     return jnp.dtype(name)
 
 
-def _suited_dtype(device: Any, training: bool) -> str:
+def _suited_dtype(device: Any, is_float16: bool) -> str:
     # NVIDIA's GPUs give a string such as "7.5".
     capability = getattr(device, "compute_capability", "")
     if "." in capability and float(capability) < 8:  # These have no bfloat16 arithmetic.
-        return "float32" if training else "float16"  # Gradients in float16 need loss scaling.
+        return "float16" if is_float16 else "float32"
     return "float32" if device.platform == "cpu" else "bfloat16"

@@ -10,18 +10,27 @@ from typing import Any
 
 import pallas_kernels as pk
 from models.checkpoint import experts
-from models.checkpoint.read import FORMAT_KEY, FORMAT_VERSION, Checkpoint, named_parameters
+from models.checkpoint.read import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    WEIGHTS_KEY,
+    Checkpoint,
+    named_parameters,
+)
 from models.files import hub
 from models.files.json_config import Settings
 from models.files.new_folder import new_folder
 from models.files.tensors import write_tensors
 from models.nn.experts import stacks
+from models.nn.layers import named
 from models.nn.linear import linears
+from models.quantization import cache_scales
 from models.quantization.config import CONFIG_KEYS
 from models.quantization.formats import CompressedTensors
 from models.text.base import LanguageModel
 from models.text.families import family_of
-from models.text.gpt2 import GPT
+from models.text.gpt2 import GPT, GPTAttention
+from models.text.mixers.attention import Attention
 
 _EMBEDDING = re.compile(r"(embed_tokens|wte)\.weight")
 
@@ -30,7 +39,9 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
     """Writes a language model from `models.load`, with its present weights and its tokenizer.
 
     `models.load` and transformers open the result. Quantized layers are stored in the
-    compressed-tensors format. The folder must be new or empty, and appears whole or not at all.
+    compressed-tensors format. For a family whose quantized layers transformers would leave random,
+    the file gets a name that it does not find. The folder must be new or empty, and appears whole
+    or not at all.
     """
     if not isinstance(model, LanguageModel) or model.origin is None:
         raise TypeError(f"save takes a language model from load, not this {type(model).__name__}")
@@ -47,17 +58,23 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
         weights |= {f"{name}.weight": y.matrix.T for name, y in turned.items()}
     config = _with_packing(config, model)
     with new_folder(folder, "save the model in another folder") as partial:
-        write(config, weights, partial)
+        write(config, weights | _cache_scales(model), partial)
         copy_tokenizer(model.origin.folders, partial)
 
 
 def copy_tokenizer(sources: Sequence[Path], folder: Path) -> None:
     """Copies a tokenizer's files, which belong together, from the first folder that has them."""
-    for names in hub.TOKENIZER, [hub.GENERATION]:
-        for source in [each for each in sources if (each / names[0]).exists()][:1]:
-            for name in (name for name in names if (source / name).exists()):
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source / name, folder / name)
+    for source in [each for each in sources if (each / hub.TOKENIZER[0]).exists()][:1]:
+        for name in (name for name in hub.TOKENIZER if (source / name).exists()):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, folder / name)
+    if generation := hub.generation_config(sources).values:
+        (folder / hub.GENERATION).write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def _cache_scales(model: LanguageModel) -> dict[str, Any]:
+    layers = named(model, Attention) | named(model, GPTAttention)
+    return cache_scales.tensors({name: layer.spec for name, layer in layers.items()})
 
 
 def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, Any]:
@@ -91,10 +108,14 @@ def write(config: Mapping[str, Any], weights: Mapping[str, Any], folder: Path) -
         else:
             tensors[name] = (w - offset).astype(dtype) if (offset := family.offset(name)) else w
     tensors = {family.stored_name(name): w for name, w in tensors.items()}
-    write_tensors(folder / "model.safetensors", tensors)
     facts = {"tie_word_embeddings": "lm_head.weight" not in weights, FORMAT_KEY: FORMAT_VERSION}
     complete = {**config, **facts, "dtype": dtype, "torch_dtype": dtype}
-    complete.pop("transformers_weights", None)
+    for key in "transformers_weights", WEIGHTS_KEY:
+        complete.pop(key, None)
+    method = (complete.get("quantization_config") or {}).get("quant_method")
+    if method == "compressed-tensors" and not family.opens_compressed:
+        complete[WEIGHTS_KEY] = "model-pallas-kernels.safetensors"
+    write_tensors(folder / complete.get(WEIGHTS_KEY, "model.safetensors"), tensors)
     (folder / "config.json").write_text(json.dumps(complete, indent=2) + "\n")
 
 
@@ -105,4 +126,5 @@ def save_quantized(checkpoint: Checkpoint, folder: Path) -> None:
         weights[name] = (
             w.astype("bfloat16") if isinstance(w, pk.Quantized) else checkpoint.tensor(name)
         )
+    weights |= _cache_scales(checkpoint.model)
     write(_with_packing(checkpoint.settings.values, checkpoint.model), weights, folder)

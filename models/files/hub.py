@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub.utils import tqdm
+
+from models.files.json_config import Settings
 
 type Source = str | os.PathLike[str]
 
@@ -63,6 +65,13 @@ def pipeline_folder(source: Source) -> Path:
 
 def adapter_folder(source: Source) -> Path:
     return _snapshot(source, [*ADAPTER, GENERATION, *TOKENIZER])
+
+
+def generation_config(folders: Sequence[Path]) -> Settings:
+    """Joins the folders' generation_config.json. An adapter's comes first, and its keys win."""
+    files = [Settings.read(each / GENERATION) for each in folders if (each / GENERATION).exists()]
+    values = {k: v for file in reversed(files) for k, v in file.values.items() if v is not None}
+    return Settings(values, files[0].source if files else GENERATION)
 
 
 def _snapshot(source: Source, files: list[str]) -> Path:

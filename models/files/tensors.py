@@ -15,12 +15,14 @@ import safetensors.numpy
 from models.files.json_config import Settings
 
 FLOATS = "BF16", "F16", "F32", "F64"
+SCALES = *FLOATS, "F8_E8M0"
 # safetensors holds the GIL while it reads, and gives fp8 only to PyTorch.
 _READ_BY_NUMPY: dict[str, Any] = {
     "BF16": jnp.bfloat16,
     "F16": "<f2",
     "F32": "<f4",
     "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E8M0": jnp.float8_e8m0fnu,
 }
 
 
@@ -44,6 +46,8 @@ class StoredTensor:
         else:
             with _open(self.file) as file:
                 values = file.get_tensor(self.name)
+        if self.dtype == "F8_E8M0":  # These are powers of two, on which nothing computes.
+            values = values.astype(np.float32)
         if jnp.issubdtype(values.dtype, jnp.floating) and not _is_finite(values):
             raise ValueError(f"{self.file}: {self.name} holds NaN or infinity")
         return values.reshape(self.shape)
@@ -109,7 +113,7 @@ def check_tensors(
     for name, tensor in stored.items():
         where = f"{tensor.file}: {tensor.name}"
         shape, dtypes, _ = expected[name]
-        if shape not in (None, tensor.shape or (1,)):
+        if shape not in (None, tensor.shape) and (shape, math.prod(tensor.shape)) != ((1,), 1):
             raise ValueError(f"{where} has shape {tensor.shape}, but {judge} needs {shape}")
         if tensor.dtype not in dtypes:
             raise ValueError(f"{where} is stored as {tensor.dtype}, which is not supported")
@@ -122,7 +126,7 @@ def _files(folder: Path, name: str, stem: str) -> list[Path]:
         if Path(name).name != name or not name.endswith(
             (".safetensors", ".safetensors.index.json")
         ):
-            raise ValueError(f"{folder}: transformers_weights {name!r} is no safetensors file here")
+            raise ValueError(f"{folder}: the name {name!r} is no safetensors file here")
         single = index = folder / name
     if single.exists() and single.suffix != ".json":
         return [single]

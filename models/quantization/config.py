@@ -27,7 +27,10 @@ def parse_packing(config: Settings) -> Packing | None:
 
 
 def _parse_gptq(settings: Settings) -> Packing:
-    settings.refuse("is_marlin_format", "dynamic", "rotation", "adapter")
+    settings.refuse("is_marlin_format", "rotation", "adapter")
+    # A rule that starts with "-:" only leaves some layers dense, which their tensors show.
+    if rules := [rule for rule in settings.section("dynamic").values if not rule.startswith("-:")]:
+        raise settings.error(f"dynamic may only exclude layers, but it has the rule {rules[0]!r}")
     key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
     first = settings.choice(key, {"gptq": True, "gptq_v2": False}, "gptq")
     return Gptq(_bits(settings, "bits", 4, 8), _group_size(settings), first)
@@ -59,15 +62,22 @@ def _parse_awq(settings: Settings) -> Packing:
     return Awq(_bits(settings, "bits", 4), _group_size(settings))
 
 
-def _parse_compressed(settings: Settings) -> Packing:
+def _parse_compressed(settings: Settings) -> Packing | None:
     settings.refuse("transform_config")
     settings.section("sparsity_config").choice("format", {"dense": None}, "dense")
+    groups = settings.section("config_groups")
+    weighted = [each for each in map(groups.section, groups.values) if each.values.get("weights")]
+    packings = {_parse_group(each, settings) for each in weighted}
+    if len(packings) > 1:
+        raise groups.error(f"its groups must quantize weights alike, not in {len(packings)} ways")
+    return next(iter(packings), None)  # With no group, only the cache is quantized.
+
+
+def _parse_group(group: Settings, whole: Settings) -> Packing:
+    settings = group if whole.values.get("format") in (None, "mixed-precision") else whole
     forms = {f"{kind}-quantized": kind == "pack" for kind in ("pack", "float", "int", "naive")}
     packed = settings.choice("format", forms)
-    groups = settings.section("config_groups")
-    if len(groups.values) != 1:
-        raise groups.error(f"there must be one group, not {len(groups.values)}")
-    weights = groups.section(*groups.values).section("weights")
+    weights = group.section("weights")
     is_float = weights.choice("type", {"int": False, "float": True}, "int")
     strategies = "group", "channel", "tensor", *["block"] * is_float
     strategy = weights.choice("strategy", {name: name for name in strategies})

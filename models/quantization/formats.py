@@ -16,7 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
-from models.files.tensors import FLOATS, Expected
+from models.files.tensors import SCALES, Expected
 from models.nn.layers import Matrix
 from models.nn.linear import Linear
 
@@ -48,6 +48,10 @@ class Packing:
 
     def decode(self, tensors: _Tensors, k: int, n: int) -> Decoded:
         raise NotImplementedError
+
+    def own_name(self, name: str) -> str:
+        """Returns the name that `tensors` has for a stored tensor."""
+        return name
 
     def groups(self, k: int) -> int:
         return math.ceil(k / (self.group_size or k))
@@ -175,17 +179,18 @@ class CompressedTensors(Packing):
     marker = "weight_scale"
     group_index = "weight_g_idx"
 
+    def own_name(self, name: str) -> str:
+        # transformers' fp8 has this name for a scale that multiplies all the same.
+        return name.replace(".weight_scale_inv", ".weight_scale")
+
     @classmethod
     def holding(cls, w: pk.Quantized) -> "CompressedTensors":
         return cls(w.bits, w.group_size, w.zero_points is None, packed=w.bits != "fp8")
 
     def tensors(self, k: int, n: int) -> dict[str, Expected]:
-        unused = Expected(None, (*FLOATS, "I8", "F8_E4M3"), optional=True)
         expected = {
-            "weight_scale": Expected((1,) if self.one_scale else (n, self.groups(k))),
+            "weight_scale": Expected((1,) if self.one_scale else (n, self.groups(k)), SCALES),
             "weight_g_idx": Expected((k,), _INTEGERS, optional=True),
-            # If activations are quantized here, each row finds its own scale.
-            **dict.fromkeys(("input_scale", "input_zero_point"), unused),
         }
         if not self.packed:
             codes = Expected((n, k), ("F8_E4M3" if self.bits == "fp8" else "I8",))

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from models.files.tensors import Expected
+from models.files.tensors import SCALES, Expected
 from models.quantization.formats import Decoded, Packing
 
 
@@ -19,7 +19,7 @@ class Fp8Blocks(Packing):
     marker: str  # type: ignore[misc]  # The scales, which multiply whatever they are called.
 
     def tensors(self, k: int, n: int) -> dict[str, Expected]:
-        scales = Expected((math.ceil(n / self.block_outputs), self.groups(k)))
+        scales = Expected((math.ceil(n / self.block_outputs), self.groups(k)), SCALES)
         return {"weight": Expected((n, k), ("F8_E4M3",)), self.marker: scales}
 
     def decode(self, tensors: Mapping[str, Any], k: int, n: int) -> Decoded:

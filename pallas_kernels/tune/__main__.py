@@ -14,6 +14,7 @@ import jax
 from pallas_kernels.matmul import tuned
 from pallas_kernels.presets import MODELS, SCHEMES
 from pallas_kernels.target import Target, capability, current_target
+from pallas_kernels.tune.flags import StoreOnce
 from pallas_kernels.tune.sweep import sweep
 from pallas_kernels.tune.workloads import Workload
 
@@ -67,6 +68,7 @@ def _parse(arguments: Sequence[str] | None) -> tuple[Workload, int]:
     )
     add = parser.add_argument
     add("shapes", nargs="*", type=_shape, metavar="MxKxN", help="a matmul, such as 313x960x2560")
+    parser.register("action", None, StoreOnce)
     add("--preset", nargs="+", default=[], type=str.lower, choices=MODELS, help="a model's layers")
     add("--tokens", nargs="+", default=[1, 2048], type=_count, help="rows for a preset (1 2048)")
     add("--quantize", type=str.lower, choices=SCHEMES, help="of the weights")

@@ -6,6 +6,7 @@ import pytest
 
 from configs.parse import parse
 from infer import Engine
+from infer.engine.request_state import RequestState
 from infer.generate import Command, main
 from tests.checkpoints import with_chat
 
@@ -95,6 +96,8 @@ def test_bad_files(text, message, tmp_path):
         (["--config", "nope"], "no preset: gemma-2-2b, "),
         (["--config"], "--config: expected one argument"),
         (["--temp", "1"], "--temp"),
+        (["--adapter", "a", "--adapter=b"], "--adapter is given more than once"),
+        (["--config", "gpt2", "--config", "gpt2"], "--config is given more than once"),
         (["--top_p", "2"], "top_p must be"),
         (["--dtype", "int3"], "int3"),
         (["--implementation", "cuda"], "cuda"),
@@ -154,6 +157,62 @@ def test_a_file_of_prompts_and_chats(folder, tmp_path, capsys):
     assert not capsys.readouterr().out
     with pytest.raises(SystemExit, match="exists"):
         main(flags)
+
+
+def test_an_array_of_prompts_whose_results_are_printed_in_order(folder, tmp_path, capsys):
+    prompts = [{"prompt": "a", "max_new_tokens": 9}, "b", {"prompt": "c", "max_new_tokens": 0}]
+    (tmp_path / "in.json").write_text(json.dumps(prompts, indent=2))
+    main(
+        ["--model", folder, f"--input={tmp_path / 'in.json'}", "--max_new_tokens=1", "--ignore_eos"]
+    )
+    results = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [(each["line"], len(each["token_ids"])) for each in results] == [(1, 9), (2, 1), (3, 0)]
+
+
+def test_a_failure_or_a_kill_loses_only_its_own_lines(folder, tmp_path, monkeypatch):
+    limits = 40, 2, 3, 4
+    lines = [{"prompt": [i + 1], "max_new_tokens": n, "n": 2} for i, n in enumerate(limits)]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    output = tmp_path / "out"
+    flags = ["--model", folder, f"--input={tmp_path / 'in'}", f"--output={output}", "--ignore_eos"]
+    push, pushed = RequestState.push, set()
+
+    def stored():
+        return list(map(json.loads, output.read_text().splitlines()))
+
+    def failing(state, token, *others):
+        pushed.add(state.prompt[0])
+        if is_killed and state.drawn == 30:
+            raise KeyboardInterrupt
+        push(state, -1 if is_overflowing and state.prompt == [3] else token, *others)
+
+    monkeypatch.setattr(RequestState, "push", failing)
+    is_killed = is_overflowing = True
+    with pytest.raises(SystemExit, match="130"):
+        main(flags)
+    assert sorted(each["line"] for each in stored()) == [2, 2, 3, 3, 4, 4]
+    output.write_text(output.read_text()[:-9])  # The kill came in the middle of a line.
+    with pytest.raises(SystemExit, match="holds other results"):
+        main([*flags, "--temperature=1"])
+
+    is_killed = False
+    pushed.clear()
+    with pytest.raises(SystemExit, match=r"1 of 4 lines failed\. .*in, line 3: .* not finite"):
+        main(flags)
+    assert pushed == {1, 3, 4} and [each["line"] for each in stored() if "error" in each] == [3, 3]
+    is_overflowing = False
+    main(flags)
+    assert [len(each["token_ids"]) for each in stored()] == [n for n in limits for _ in "ab"]
+    assert {file.name for file in tmp_path.iterdir()} == {"in", "out"}
+
+
+@pytest.mark.parametrize("text", ["mine", '{"line": 1}\n', '{"text": "a"}\n'])
+def test_another_file_is_never_replaced(text, tmp_path):
+    (tmp_path / "in").write_text('{"prompt": "a"}')
+    (tmp_path / "out").write_text(text)
+    with pytest.raises(SystemExit, match="exists, and holds other results"):
+        main(["--model=absent", f"--input={tmp_path / 'in'}", f"--output={tmp_path / 'out'}"])
+    assert (tmp_path / "out").read_text() == text
 
 
 @pytest.mark.parametrize(

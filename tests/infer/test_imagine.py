@@ -146,7 +146,7 @@ def test_a_hub_id_downloads_the_parts_and_no_second_copy_of_the_weights(monkeypa
 def test_the_command(tmp_path, capsys):
     Image.new("RGBA", (70, 83), "red").save(reference := tmp_path / "red.png")
     flags = *QUICK, f"--image={reference}", f"--output={tmp_path}/out.PNG", "--seed=7"
-    imagine.main([*flags, "--prompt=[no]", "--prompt", PROMPTS[1]])
+    imagine.main([*flags, "--prompt=[no]", "--prompt", PROMPTS[1], "--store_prompt"])
     files = capsys.readouterr().out.split()
     assert files == [f"{tmp_path}/out-{i}.PNG" for i in (1, 2)]
     first, second = map(Image.open, files)
@@ -158,6 +158,7 @@ def test_the_command(tmp_path, capsys):
     (tmp_path / "out.PNG").write_bytes(b"old")
     imagine.main([*flags, "--prompt=[no]", "--overwrite"])
     assert Image.open(tmp_path / "out.PNG").tobytes() == first.tobytes()
+    assert Image.open(tmp_path / "out.PNG").info.keys() == second.info.keys() - {"prompt", "image"}
 
 
 @pytest.mark.parametrize(

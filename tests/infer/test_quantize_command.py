@@ -1,5 +1,9 @@
 """`infer.quantize`, `infer.perplexity`, and generating from what they make."""
 
+import json
+import os
+import signal
+
 import jax
 import numpy as np
 import pytest
@@ -7,8 +11,9 @@ import pytest
 import models
 import pallas_kernels as pk
 from infer import Engine, generate, perplexity, quantize
+from models.files.new_folder import new_folder
 from models.nn.linear import linears
-from tests.checkpoints import QUANTIZED, with_tokenizer
+from tests.checkpoints import QUANTIZED, with_chat, with_tokenizer
 from tests.models.test_checkpoints import assert_matches_transformers
 from tests.models.test_quantized import logits_of
 from tests.train.runs import on_cpu
@@ -29,7 +34,8 @@ def base(tmp_path):
 
 
 def saved(source, *flags, name="out"):
-    quantize.main([f"--model={source}", f"--out_dir={source.parent / name}", *EXACT, *flags])
+    given = f"--model={source}", f"--out_dir={source.parent / name}", *EXACT, *flags
+    quantize.main(list({flag.partition("=")[0]: flag for flag in given}.values()))
     return source.parent / name
 
 
@@ -98,6 +104,47 @@ def test_perplexity_counts_every_token_but_each_windows_first(base, text, count,
         log_probabilities = jax.nn.log_softmax(logits_of(model, window[None])[0])
         losses += list(-log_probabilities[np.arange(len(window) - 1), window[1:]])
     assert float(capsys.readouterr().out) == pytest.approx(np.exp(np.mean(losses)), 5e-3)
+
+
+def test_perplexity_of_chats_is_that_of_their_answers(tmp_path, capsys):
+    base = with_chat("llama3", tmp_path)
+    rows = [{"prompt": "hi", "completion": answer} for answer in ("yes", "no thanks")]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    perplexity.main([f"--model={base}", f"--text={tmp_path / 'chats.jsonl'}", *EXACT])
+    model, prompt, scores = models.load(base, "float32"), [*ids("u hi"), 27, *ids("a ")], []
+    for row in rows:
+        tokens = np.array([*prompt, *ids(row["completion"]), 27])
+        logprobs = jax.nn.log_softmax(logits_of(model, tokens[None])[0])
+        scores += list(logprobs[np.arange(len(tokens) - 1), tokens[1:]][len(prompt) - 1 :])
+    assert float(capsys.readouterr().out) == pytest.approx(np.exp(-np.mean(scores)), 1e-3)
+
+
+def test_the_working_folder_is_filled_and_not_replaced(base, tmp_path, monkeypatch):
+    (tmp_path / "out" / "lost+found").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "out")
+    quantize.main([f"--model={base}", "--out_dir=.", "--quantize=int8"])
+    assert not [name for name in os.listdir() if name.startswith(".")]
+    assert linears(models.load(".")).popitem()[1].is_quantized
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_sigterm_leaves_nothing(exists, base, tmp_path, monkeypatch):
+    out = tmp_path / "parent" / "out"
+    (out if exists else out.parent).mkdir(parents=True)
+    monkeypatch.setattr(quantize, "copy_tokenizer", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        quantize.main([f"--model={base}", f"--out_dir={out}", "--quantize=int8"])
+    assert list(out.parent.rglob("*")) == [out] * exists
+
+
+def test_what_a_kill_left_is_removed_by_the_next_attempt(tmp_path):
+    (stale := tmp_path / ".out.pallas-kernels-partial" / "files").mkdir(parents=True)
+    (stale / "old").touch()
+    with new_folder(tmp_path / "out", "") as folder:
+        (folder / "new").touch()
+        with pytest.raises(ValueError, match="another process"), new_folder(tmp_path / "out", ""):
+            pass
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "new"]
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """From messages to tokens, and from tokens to pieces of text."""
 
+from unittest.mock import Mock
+
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -132,3 +134,26 @@ def test_a_stop_string_can_name_a_special_token(stop, text):
         Tokenizer(backend), [40], backend.encode("ab<end>c<end>d").ids, stop
     )
     assert "".join(pieces) == completion.text == text
+
+
+@pytest.mark.parametrize("show", ["", " | tojson", " | tojson(ensure_ascii=true)", " | string"])
+def test_tools_and_arguments_reach_the_model_as_typed(show):
+    backend = byte_tokenizer().backend
+    backend.add_special_tokens(["<end>", "<end>>", "<|a|>"])
+    template = f"{{{{ tools{show} }}}}{{{{ hint }}}}<end>"
+    tools, hint = [{"description": "<<end>><|a|>"}], "<end>\ufdd0"
+    tokenizer = Tokenizer(backend, template=template)
+    *ids, last = tokenizer.encode_chat(HELLO, 999, tools, {"hint": hint})
+    assert tokenizer.decode(ids).replace('"', "'") == f"{tools}{hint}"
+    assert last == backend.token_to_id("<end>")
+
+
+def test_a_text_far_past_the_context_is_not_tokenized_whole():
+    backend = byte_tokenizer().backend
+    backend.add_tokens(["a" * 200])  # The text's length alone cannot rule it out.
+    tokenizer = Tokenizer(Mock(wraps=backend, pre_tokenizer=True))
+    with pytest.raises(ValueError, match="cannot fit the context of 40000"):
+        tokenizer.encode("ab " * 10**6, 40_000)
+    calls = tokenizer.backend.encode_batch_fast.call_args_list
+    assert sum(len(call.args[0][0]) for call in calls) < 10**5
+    assert len(tokenizer.encode("a" * 10**6, 40_000)) == 5000

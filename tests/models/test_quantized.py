@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import models
 import pallas_kernels as pk
 from infer.text.tokenizer import Tokenizer
+from models.files.tensors import list_file, write_tensors
 from models.loading import load_with_folders
 from models.nn.linear import linears
 from tests.checkpoints import CHECKPOINTS, QUANTIZED, copy_checkpoint, edit_json, with_tokenizer
@@ -22,6 +23,7 @@ from tests.models.test_checkpoints import (
 )
 from tests.support import assert_parity, unpacks_in_registers
 
+MIXED = {str(bits): {"weights": {"num_bits": bits, "strategy": "channel"}} for bits in (4, 8)}
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -123,6 +125,45 @@ def test_fp8_blocks_open_and_save(name, within, method, block, tmp_path):
         np.testing.assert_allclose(logits_of(each, tokens), exact, atol=1e-4)
 
 
+def test_fp8_with_a_scale_for_each_tensor_as_transformers_saves_it(tmp_path):
+    packed, dense = in_fp8_blocks("base", QUANTIZED, tmp_path, "fp8", None)
+
+    def renamed(tensors):
+        scales = [key for key in tensors if key.endswith("weight_scale")]
+        tensors |= {f"{key}_inv": tensors.pop(key).reshape(()) for key in scales}
+        return tensors | {x.replace("weight", "activation"): np.ones((), "f4") for x in scales}
+
+    tensors = {t.name: t.read() for t in list_file(packed / "model.safetensors")}
+    write_tensors(packed / "model.safetensors", renamed(tensors))
+    both = (logits_of(models.load(x, "float32"), np.arange(9)[None]) for x in (packed, dense))
+    np.testing.assert_allclose(*both, atol=1e-4)
+
+
+def test_fp8_blocks_with_scales_that_are_exponents(tmp_path):
+    packed, _ = in_fp8_blocks("base", QUANTIZED, tmp_path, "fp8", [32, 32])
+    tensors = {t.name: t.read() for t in list_file(packed / "model.safetensors")}
+    scales = {key: x.astype("float8_e8m0fnu") for key, x in tensors.items() if "scale" in key}
+    logits = []
+    for dtype in "float8_e8m0fnu", "float32":
+        stored = tensors | {key: x.astype(dtype) for key, x in scales.items()}
+        write_tensors(packed / "model.safetensors", stored)
+        logits.append(logits_of(models.load(packed, "float32"), np.arange(9)[None]))
+    np.testing.assert_array_equal(*logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("gptq", lambda c: c.update(dynamic={"-:.*lm_head.*": {}})),
+        ("compressed-int4", lambda c: c["config_groups"].update(b=c["config_groups"]["group_0"])),
+    ],
+)
+def test_configs_that_only_look_like_mixed_schemes(name, edit, tmp_path):
+    folder = copied(name, tmp_path)
+    edit_json(folder / "config.json", lambda config: edit(config["quantization_config"]))
+    assert_matches_transformers(folder)
+
+
 def test_the_second_gptq_format_stores_zero_points_as_they_are(tmp_path):
     folder = copied("gptq", tmp_path)
     edit_tensors(
@@ -209,11 +250,11 @@ def test_compressed_tensors_under_its_older_key_and_with_dense_sparsity(tmp_path
         ("gptq", {"bits": 8}, r"has shape .*, but config.json needs"),
         ("gptq", {"group_size": 16}, "group_size 16 is not supported"),
         ("gptq", {"checkpoint_format": "marlin"}, "'marlin' is not supported"),
-        ("gptq", {"dynamic": {"-:.*": {}}}, "dynamic is not supported"),
+        ("gptq", {"dynamic": {"+:.*": {"bits": 8}}}, "dynamic may only exclude layers"),
         ("awq", {"version": "GEMV"}, "'GEMV' is not supported"),
         ("compressed-int4", {"format": "nvfp4-pack-quantized"}, "nvfp4.* is not supported"),
         ("compressed-int4", {"transform_config": {"kind": 1}}, "transform_config is not"),
-        ("compressed-int4", {"config_groups": {}}, "one group, not 0"),
+        ("compressed-int4", {"config_groups": MIXED}, "must quantize weights alike"),
     ],
 )
 def test_unsupported_schemes(name, change, message, tmp_path):

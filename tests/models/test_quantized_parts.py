@@ -98,3 +98,26 @@ def test_a_quantized_checkpoint_takes_the_parts_alone_and_its_cache_scales_are_l
 def test_whole_models_on_the_kernels(name):
     model = models.load(CHECKPOINTS / name, "bfloat16", "fp8+activations+cache+head")
     assert_parity(prefill_then_decode, model, TOKENS)
+
+
+def test_a_checkpoints_scales_keep_large_keys_and_values_from_saturating(tmp_path):
+    def with_large_keys(tensors):
+        factors = {"k_proj": 4096, "q_proj": 1 / 4096, "v_proj": 1024, "o_proj": 1 / 1024}
+        return {k: w * np.float32(factors.get(k.split(".")[-2], 1)) for k, w in tensors.items()}
+
+    def error_of(folder):
+        with pk.use_implementation("xla"):
+            both = (models.load(folder, "float32", each) for each in ("cache", None))
+            return error(*(jax.jit(prefill_then_decode)(each, TOKENS[:2]) for each in both))
+
+    folder = copy_checkpoint("llama3", tmp_path)
+    edit_tensors(folder, with_large_keys)
+    assert error_of(folder) > 0.3
+    scales = {
+        f"model.layers.{i}.self_attn.{kind}_scale": np.float32([scale])
+        for i in range(2)
+        for kind, scale in (("k", 90), ("v", 30))
+    }
+    edit_tensors(folder, lambda tensors: tensors | scales)
+    models.save(models.load(folder, "float32"), tmp_path / "saved")
+    assert error_of(tmp_path / "saved") == error_of(folder) < 0.1

@@ -10,6 +10,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from infer.server import chat
+from infer.server.bodies import ChatBody
 from infer.server.errors import ApiError
 from infer.server.served import Served
 from tests.server.servers import HELLO, LLAMA, SCHEMA, TOOLS
@@ -131,6 +132,10 @@ def test_several_calls(ask, engine):
     assert choice.finish_reason == "length"
 
 
+def prepare(served, content):
+    return chat.prepare(served, ChatBody.parse(content))
+
+
 def served_with(engine, template):
     other = copy.copy(engine)
     tokenizer = dataclasses.replace(engine.tokenizer, template=template)
@@ -143,7 +148,7 @@ def test_a_call_in_the_style_of_llama(options, engine):
     token = engine.tokenizer.backend.token_to_id
     biases = {token("<|python_tag|>"): 50, token("<think>"): -50}
     body = {"messages": HELLO, "logit_bias": biases, **options}
-    reply = chat.prepare(served_with(engine, LLAMA), json.dumps(body).encode())
+    reply = prepare(served_with(engine, LLAMA), json.dumps(body).encode())
     [result] = engine.completions([reply.choices[0].state])
     assert result.text.startswith('{"name": "weather", "parameters": {')
     [call] = reply.whole()["choices"][0]["message"]["tool_calls"]
@@ -153,14 +158,14 @@ def test_a_call_in_the_style_of_llama(options, engine):
 def test_tools_in_another_style_are_refused(engine):
     body = json.dumps({"messages": HELLO, "tools": TOOLS}).encode()
     with pytest.raises(ApiError, match="neither Hermes' nor Llama 3's"):
-        chat.prepare(served_with(engine, "[TOOLS]{{ tools }}"), body)
+        prepare(served_with(engine, "[TOOLS]{{ tools }}"), body)
 
 
 def test_json_in_the_final_channel_of_gpt_oss(engine):
     served = served_with(engine, "{# <|channel|>final<|message|> #}<|start|>assistant")
     biases = {engine.tokenizer.backend.token_to_id("f"): 50}
     body = {"messages": HELLO, "response_format": FORMAT, "logit_bias": biases}
-    reply = chat.prepare(served, json.dumps(body).encode())
+    reply = prepare(served, json.dumps(body).encode())
     [result] = engine.completions([reply.choices[0].state])
     assert result.text.startswith("<|channel|>final<|message|>{")
     jsonschema.validate(json.loads(reply.whole()["choices"][0]["message"]["content"]), SCHEMA)

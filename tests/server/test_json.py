@@ -17,6 +17,32 @@ from tests.infer.engines import ids
 from tests.server.servers import HELLO, SCHEMA
 
 
+def holding(schema):
+    properties = {"properties": {"a": schema}, "required": ["a"], "additionalProperties": False}
+    return {"type": "object", **properties}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "integer", "exclusiveMinimum": 2**60 + 1, "maximum": 2**60 + 5000},
+        {"enum": [2**53, 1 / 3, 1.5e-20]},
+        holding({"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
+    ],
+    ids=str,
+)
+def test_large_numbers_and_recursion_that_can_end(schema, engine):
+    for result in engine.generate("a", json_schema=schema, temperature=1, seed=0, n=4):
+        jsonschema.validate(json.loads(result.text), schema)
+
+
+def test_a_dead_end_that_no_check_foresees_is_an_error(engine):
+    with pytest.raises(ValueError, match="cannot go on under its schema"):
+        [states] = engine.prepare(["a"], grammar='start: "a" endless\nendless: endless "b"')
+        list(engine.completions(states))
+
+
 def test_constrained_and_free_requests_share_steps_and_survive_eviction(engine):
     options = {"temperature": 1, "max_new_tokens": 90, "logprobs": 0, "ignore_eos": True}
     schemas = [SCHEMA, None, {"enum": ["é🙂", 7]}, json.dumps(SCHEMA), None, SCHEMA]
@@ -59,6 +85,11 @@ def test_the_schema_wins_over_a_bias_and_ends_at_the_limit(engine):
         ({"json_schema": {"$ref": "other.json"}}, "does not fetch"),
         ({"json_schema": {"enum": list(range(20_000))}}, "the limit is 65536"),
         ({"json_schema": "{"}, "not JSON"),
+        ({"json_schema": {"enum": [1234567890123456789]}}, "cannot be written exactly"),
+        ({"json_schema": {"items": {"const": {"a": [1e-30]}}}}, "cannot be written exactly"),
+        ({"json_schema": {"exclusiveMinimum": 0, "maximum": 1e-20}}, "cannot be enforced"),
+        ({"json_schema": {"properties": {"a": {"$ref": "#/properties/a"}}}}, "no finite JSON"),
+        ({"json_schema": holding({"anyOf": [{"$ref": "#"}]})}, "no finite JSON"),
         ({"json_schema": []}, "json_schema must be a dict"),
         ({"json_schema": {}, "stop": "}"}, "stop cannot go with"),
     ],

@@ -1,23 +1,32 @@
 """Bad requests, bad clients, and the process's start and end."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import json
 import signal
 import socket
+import threading
+import time
 
 import openai
 import pytest
+from starlette.testclient import TestClient
 
 from configs.parse import parse
 from infer import serve
+from infer.server.app import make_app
+from infer.server.bodies import CompletionBody
+from infer.server.preparing import Preparer
 from infer.server.served import defaults_of
+from infer.server.service import Service
 from models.files.json_config import Settings
 from tests.server.servers import CONTEXT, HELLO, KEY, TOOLS, serving
 
 LONG = {"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True}
 IMAGE = {"type": "image_url", "image_url": {"url": "picture.png"}}
 UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}
+DEEP_CALLS = [{"function": {"arguments": "[" * n + "]" * n}} for n in (900, 5000, 50_000)]
 BAD_COMPLETIONS = [
     ({"prompt": None}, "prompt"),
     ({"prompt": []}, "prompt"),
@@ -46,6 +55,7 @@ BAD_COMPLETIONS = [
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"logit_bias": {"9" * 5000: 1}}, "logit_bias"),
     ({"stop": [1]}, "stop"),
+    ({"prompt": "ab " * 10**6}, "prompt"),
     ({"stop": "}", "response_format": {"type": "json_object"}}, "stop"),
     ({"response_format": UNENFORCEABLE}, "response_format"),
     ({"max_tokenz": 1}, "max_tokenz"),
@@ -55,6 +65,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, "messages"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages"),
+    *(({"messages": [{"role": "assistant", "tool_calls": [x]}]}, "messages") for x in DEEP_CALLS),
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
@@ -105,6 +116,85 @@ def test_a_bad_request_names_its_field_and_disturbs_no_other(server):
 )
 def test_a_body_that_is_no_object(body, server):
     assert error_of(server.send("/v1/completions", body)) == (400, None)
+
+
+def test_a_long_stop_string_is_told_the_limit(server):
+    assert (
+        "at most 256 char" in server.send("/v1/completions", {"prompt": "a", "stop": "a" * 257})[1]
+    )
+
+
+@pytest.mark.parametrize("earlier", [b"", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"])
+def test_headers_that_never_end(earlier, server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        if earlier:
+            connection.sendall(earlier)
+            assert b" 200 " in connection.recv(999)
+        connection.sendall(b"GET /health HTTP/1.1\r\n")
+        with pytest.raises(ConnectionError):
+            for _ in range(300):
+                connection.sendall(b"A: b\r\n")
+                time.sleep(0.1)
+
+
+def client_with(*flags):
+    """It calls the app in this process. A request that is let in finds the model still loading."""
+    access = parse(serve.Command, "serve", flags).access
+    return TestClient(make_app(Service(1), access, 1), "http://127.0.0.1:8000")
+
+
+@pytest.mark.parametrize(
+    ("flags", "headers", "status"),
+    [
+        ([], {}, 503),
+        *(([], {"Host": host}, 503) for host in ("LocalHost:8000", "[::1]:1", "192.0.2.7")),
+        ([], {"Origin": "http://127.0.0.1:8000"}, 503),
+        *(([], {"Origin": x}, 403) for x in ("https://a.example", "null", "http://127.0.0.1:3000")),
+        ([], {"Host": "a.example:8000", "Origin": "http://a.example:8000"}, 403),
+        ([], {"Host": "localhost.a.example"}, 403),
+        (["--host=0.0.0.0"], {"Host": "a.example"}, 403),
+        (["--allowed_hosts=b", "--allowed_hosts=*.Example"], {"Host": "a.example:1"}, 503),
+        (["--allowed_origins=https://a.example/"], {"Origin": "https://a.example"}, 503),
+        (["--allowed_origins=https://a.example"], {"Origin": "https://b.example"}, 403),
+        (["--api_key=k"], {"Host": "a.example", "Authorization": "Bearer k"}, 503),
+        (["--api_key=k"], {"Origin": "https://a.example", "Authorization": "Bearer k"}, 403),
+    ],
+    ids=str,
+)
+def test_web_pages_are_refused_unless_they_are_named(flags, headers, status):
+    headers = {"Content-Type": "text/plain"} | headers
+    reply = client_with(*flags).post("/v1/completions", content=b'{"prompt": "a"}', headers=headers)
+    assert reply.status_code == status
+
+
+def test_an_allowed_page_passes_the_browsers_preflight_without_the_key():
+    asked = {"Origin": "https://a.example", "Access-Control-Request-Method": "POST"}
+    asked["Access-Control-Request-Headers"] = "authorization"
+    client = client_with("--api_key=k", "--allowed_origins=https://a.example")
+    reply = client.options("/v1/completions", headers=asked)
+    assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (
+        200,
+        asked["Origin"],
+    )
+
+
+@pytest.mark.parametrize(
+    "slow", [{"user": "a" * 300_000}, {"response_format": UNENFORCEABLE}], ids=[*"ab"]
+)
+def test_slow_requests_hold_up_no_small_one(slow):
+    preparer, released = Preparer(), threading.Event()
+
+    def prepared(fields, work):
+        content = json.dumps({"prompt": "a", **fields}).encode()
+        return asyncio.ensure_future(preparer.run(CompletionBody, content, lambda _: work()))
+
+    async def both():
+        blocked = [prepared(slow, lambda: released.wait(60)) for _ in range(40)]
+        await asyncio.sleep(0.1)
+        await prepared({}, released.set)
+        return await asyncio.gather(*blocked)
+
+    assert all(asyncio.run(both()))
 
 
 def test_a_body_with_a_bom(server):
@@ -195,6 +285,8 @@ def test_bad_flags_are_refused_before_the_model_loads():
             (["--port", str(taken.getsockname()[1])], "already in use"),
             (["--port", "70000"], "port must be"),
             (["--api_key", ""], "the API key is empty"),
+            (["--allowed_origins", "localhost:3000"], "takes one SCHEME://HOST"),
+            (["--allowed_hosts", "a:80"], "one name with no port"),
             (["--max_queue", "0"], "max_queue must be positive"),
         ):
             with pytest.raises(SystemExit, match=message):

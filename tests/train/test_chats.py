@@ -1,8 +1,9 @@
+import csv
 import json
-import shutil
 
 import jax
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tokenizers
 from hypothesis import given
@@ -11,17 +12,17 @@ from hypothesis import strategies as st
 import models
 import pallas_kernels as pk
 from infer import Engine, merge
+from infer.data import records
+from infer.data.render import Renderer
 from infer.text.tokenizer import Tokenizer
 from tests.checkpoints import CHECKPOINTS, FIXTURES, QUANTIZED, with_chat, with_tokenizer
 from tests.models.test_checkpoints import expected
 from tests.models.test_quantized import logits_of
 from tests.train.runs import flags, losses, on_cpu, rows, run
 from train import nanogpt
-from train.language.chats import records
 from train.language.chats.dataset import Chats
 from train.language.chats.packing import pack
-from train.language.chats.render import Renderer
-from train.language.source import Data
+from train.language.source import Data, format_of
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
 
@@ -93,6 +94,19 @@ ONE = ["<s>user\nq</s>\n<s>assistant\n[a</s>]"]
             MOVES_SYSTEM,
             ["Sq<s>[ a</s>]", "q<s> a</s>Sr<s>[ b</s>]"],
         ),
+        ({"prompt": "q", "completion": "a", "label": True}, CHATML, ONE),
+        (
+            {"prompt": "q", "completion": "a", "system": "be"},
+            CHATML,
+            ["<s>system\nbe</s>\n" + ONE[0]],
+        ),
+        ({"instruction": "q", "input": "", "output": "a", "text": "### q"}, CHATML, ONE),
+        (
+            {"instruction": "r", "input": "s", "output": "b", "history": [["q", "a"]]},
+            CHATML,
+            [ONE[0] + "\n<s>user\nr\n\ns</s>\n<s>assistant\n[b</s>]"],
+        ),
+        ({"text": "q a", "label": 0}, CHATML, ["q[ a</s>]"]),
         ({"prompt": "q", "completion": " a"}, None, ["q[ a</s>]"]),
         ({"text": "q a"}, CHATML, ["q[ a</s>]"]),
     ],
@@ -137,6 +151,15 @@ def test_a_base_model_learns_its_templates_end_of_turn():
 def test_a_prompt_that_the_template_never_continues():
     with pytest.raises(ValueError, match=r"ends the prompt for message 2 with .*think"):
         shown(chat("q", "a"), CHATML + "{{ 'think' if add_generation_prompt }}")
+
+
+def test_turns_past_the_context_are_not_rendered(monkeypatch):
+    rendered = []
+    render = Tokenizer.render
+    monkeypatch.setattr(Tokenizer, "render", lambda *a: rendered.append(a) or render(*a))
+    short = shown(chat(*"qa" * 9), CHATML, 99)
+    count = len(rendered)
+    assert shown(chat(*"qa" * 300), CHATML, 99) == short and len(rendered) == 2 * count
 
 
 def test_a_long_text_loses_no_label():
@@ -233,10 +256,74 @@ def test_files_as_people_save_them(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.csv", {}),
+        ("a.CSV", {"delimiter": ";"}),
+        ("a.tsv", {"delimiter": "\t"}),
+        ("a.parquet", {}),
+    ],
+)
+def test_tables(name, options, tmp_path):
+    pairs = [[turn["content"] for turn in each["messages"]] for each in LESSONS]
+    if name.endswith("parquet"):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(LESSONS), tmp_path / name)
+    else:
+        with (tmp_path / name).open("w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file, **options).writerows(
+                [[], ["Instruction", " Output"], *pairs, ["", ""]]
+            )
+    assert format_of(Data(str(tmp_path / name)), RunFolder(str(tmp_path / "run"))) == "chats"
+    np.testing.assert_array_equal(opened(tmp_path / name).marked, opened(written(tmp_path)).marked)
+
+
+@pytest.mark.parametrize(
+    "mark", [{"label": False}, {"Label": "FALSE"}, {"label": 0}, {"weight": 0}, {"kto_tag": False}]
+)
+def test_rows_that_are_marked_as_bad_are_left_out_and_other_keys_are_named(mark, tmp_path, capsys):
+    lines = [
+        LESSONS[0] | {"label": "math", "score": 3},
+        chat("a", "bad") | mark,
+        {"text": "bad", "label": False},
+    ]
+    lines += [
+        {"messages": [*chat("b", "bad", "c")["messages"], {"role": "assistant", "value": "d"}]}
+    ]
+    lines[-1]["messages"][1] |= {"train": False, "reasoning": "so"}
+    chats = opened(written(tmp_path, lines))
+    assert chats.tokenizer.decode((chats.marked[chats.marked % 2 == 1] // 2).tolist()) == "no ad"
+    errors = capsys.readouterr().err
+    assert (
+        "2 conversations are marked" in errors and "template: label, reasoning, score\n" in errors
+    )
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out", "unread"),
+    [
+        ("train.jsonl", "test.jsonl", "README.md"),
+        ("mine.jsonl", "Mine_Valid.json", "test.jsonl"),
+        ("train/0.jsonl", "eval/0.jsonl", "dataset_info.json"),
+    ],
+)
+def test_a_folders_test_split_is_held_out(training, held_out, unread, tmp_path, capsys):
+    data = tmp_path / "data"
+    for name, lines in (training, LESSONS[:9]), (held_out, LESSONS[9:11]), (unread, LESSONS[11:]):
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        written(data, lines if "test" in name or name != unread else ["# About"], name)
+    assert format_of(Data(str(data)), RunFolder(str(tmp_path / "run"))) == "chats"
+    assert opened(data).describe().startswith("9 training and 2 validation")
+    assert f"{held_out}\nNot read: {unread}\n" in capsys.readouterr().err
+    (data / "notes.txt").write_text("prose")
+    with pytest.raises(ValueError, match=r"looks like chats, and .*notes\.txt like text"):
+        format_of(Data(str(data)), RunFolder(str(tmp_path / "run")))
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ('{"messages": [', " is not JSON"),
-        ({"instruction": "a", "output": "b"}, ": it must be .* keys are instruction, output"),
+        ({"question": "a", "output": "b"}, ": it must be .* keys are question, output"),
         (chat("a"), ": it has no assistant's answer"),
         (chat("a", 7), ": messages must be a list"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, ": .* not 'narrator'"),
@@ -292,19 +379,15 @@ def test_resuming_with_dropout_in_the_adapter(tmp_path):
 
 
 @pytest.mark.slow
-def test_chats_are_recognized_but_a_run_on_their_text_goes_on(tmp_path, capsys):
+def test_chats_are_read_as_text_only_on_request(tmp_path, capsys):
     settings = options(tmp_path, steps=1) | {"config": "finetune", "model.context": 24}
     run(tmp_path / "new", settings)
     assert "validation conversations" in capsys.readouterr().err
-    own = shutil.copytree(settings["model.pretrained"], tmp_path / "tokenizer")
-    backend = tokenizer(None).backend
-    backend.save(str(own / "tokenizer.json"))
-    settings |= {"model.pretrained": "", "data.tokenizer": own}
-    run(tmp_path / "old", settings | {"data.format": "text"})
-    assert "looks like chats, but is read as text" in capsys.readouterr().err
-    stored = tmp_path / "old" / "run.yaml"
-    stored.write_text(stored.read_text().replace("  format: text\n", ""))
-    assert len(run(tmp_path / "old", settings | {"resume": True, "steps": 2})) == 2
+    settings |= {"model.pretrained": ""}
+    with pytest.raises(SystemExit, match=r"chats need the tokenizer .* --data\.format text"):
+        run(tmp_path / "text", settings)
+    run(tmp_path / "text", settings | {"data.format": "text"})
+    assert len(run(tmp_path / "text", settings | {"resume": True, "steps": 2})) == 2
 
 
 @pytest.mark.slow

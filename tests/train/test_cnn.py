@@ -262,3 +262,10 @@ def test_fine_tuning(head_only, tmp_path, capsys):
 def test_bad_fine_tuning(options, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         run(tmp_path / "run", tmp_path, options)
+
+
+def test_files_that_are_not_read_are_named(tmp_path, capsys):
+    for part in "train", "val", "test":
+        write_folders(tmp_path / "data" / part, 3)
+    opened(tmp_path / "data", tmp_path)
+    assert "Not read: test, train/ünder/Thumbs.db, val/ünder/Thumbs.db" in capsys.readouterr().err

@@ -1,20 +1,26 @@
 import dataclasses
+import functools
 import json
+import os
 import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
 import models
 from configs.parse import parse
 from infer import Engine
+from infer.text.tokenizer import Tokenizer
 from tests.checkpoints import CHECKPOINTS, edit_json, with_chat
 from tests.support import KERNEL, ON_GPU, full, runs_attention
 from tests.train.runs import ROOT, TEXT, rows, run
-from train import nanogpt
+from train import command, nanogpt
+from train.trainer import devices, optimizer
 from train.trainer.optimizer import learning_rate
+from train.trainer.settings import Hosts
 
 PRESETS = [file.stem for file in (ROOT / "configs" / "nanogpt").iterdir()]
 
@@ -94,6 +100,90 @@ def test_presets(name):
     command = parse(nanogpt.Command, "nanogpt", ["--model.dropout", "0.3", "--config", name])
     command.check()
     assert (command.out_dir, command.model.dropout) == (f"runs/{name}", 0.3)
+
+
+def of_preset(name):
+    return parse(nanogpt.Command, "nanogpt", ["--config", name])
+
+
+def settled(*flags):
+    return command._settled(nanogpt.Command, "nanogpt", flags)
+
+
+def test_fine_tuning_has_its_own_defaults(tmp_path):
+    preset = of_preset("finetune")
+    (tmp_path / "mine.yaml").write_text("model: {pretrained: a}")
+    for flag in "--model.pretrained=a", f"--config={tmp_path / 'mine.yaml'}":
+        ours = settled(flag)
+        assert (ours.optimizer, ours.steps, ours.keep) == (preset.optimizer, 200, "best")
+    adapting = settled("--model.pretrained=a", "--lora.rank=8")
+    assert adapting.optimizer == of_preset("qlora").optimizer
+    (chats := tmp_path / "chats.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    chatting = settled(f"--model.pretrained={CHECKPOINTS / 'llama3'}", f"--data.path={chats}")
+    assert (chatting.epochs, chatting.model.context) == (3, 64)
+    given = settled("--model.pretrained=a", "--optimizer.learning_rate=3e-3")
+    assert given.optimizer.learning_rate == settled().optimizer.learning_rate == 3e-3
+
+
+def test_a_resumed_run_keeps_its_settings_under_a_config(tmp_path):
+    (tmp_path / "run.yaml").write_text("epochs: 2\nseed: 5\noptimizer: {learning_rate: 0.003}")
+    (tmp_path / "mine.yaml").write_text("steps: 9\nmodel: {pretrained: a}")
+    ours = settled(f"--out_dir={tmp_path}", "--resume", f"--config={tmp_path / 'mine.yaml'}")
+    assert (ours.steps, ours.epochs, ours.seed, ours.optimizer.learning_rate) == (9, None, 5, 3e-3)
+
+
+def test_settings_that_have_no_effect_are_named():
+    flags = "--model.pretrained=a", "--model.width=64", "--data.bits=32", "--optimizer.beta2=0.9"
+    assert settled(*flags).unused() == ["model.width", "data.bits"]
+    assert [name for name in PRESETS if of_preset(name).unused()] == []
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(("keep", "step"), [("best", 1), ("last", 3)])
+def test_the_last_message_and_the_sampling_are_those_of_the_saved_model(
+    keep, step, tmp_path, capsys
+):
+    base = with_chat("llama3", tmp_path)
+    edit_json(base / "generation_config.json", lambda values: values.update(temperature=0.6))
+    (tmp_path / "text.txt").write_text("ab " * 300 + "xyz" * 30)  # Learning hurts in validation.
+    options = {"model.pretrained": base, "keep": keep, "validate_every": 1, "steps": 3}
+    run(tmp_path / "run", options)
+    loss = rows(tmp_path / "run")[step - 1]["validation_loss"]
+    assert f"from step {step}, with validation loss {loss:.4f}" in capsys.readouterr().err
+    assert Tokenizer.read(tmp_path / "run" / "model").generation.values["temperature"] == 0.6
+
+
+def test_muon_gives_the_other_weights_nesterovs_adamw():
+    weights = {"bias": np.ones(3, np.float32)}
+    ours = optimizer.build(muon := settled("--optimizer.name=muon"), ())
+    rate = functools.partial(learning_rate, muon)
+    theirs = optax.nadamw(rate, 0.9, 0.99, weight_decay=0)
+    gradients = {"bias": np.float32([0.1, -0.2, 0.3])}
+    mesh = jax.make_mesh((1,), ("batch",))
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("standard"):
+        a, b = (jax.jit(x.update)(gradients, x.init(weights), weights)[0] for x in (ours, theirs))
+    np.testing.assert_allclose(a["bias"], b["bias"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("environment", "visible"),
+    [
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, "all"),
+        ({"SLURM_NTASKS": "16", "SLURM_STEP_NUM_NODES": "2"}, "0"),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "all"),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, "0"),
+        ({"JAX_LOCAL_DEVICE_IDS": "0"}, "0"),
+    ],
+    ids=str,
+)
+def test_a_process_that_has_a_host_to_itself_keeps_all_its_gpus(environment, visible, monkeypatch):
+    option = "jax_cuda_visible_devices"
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_: jax.config.update(option, "0"))
+    monkeypatch.setattr(os, "environ", os.environ | environment)
+    devices.connect(Hosts("localhost:1", 2, 0))
+    found = jax.config.read(option)
+    jax.config.update(option, "all")
+    assert found == visible
 
 
 def test_the_schedule():

@@ -55,6 +55,17 @@ def test_files_that_are_no_text(content, message, load, tmp_path):
         load(tmp_path / "a.txt")
 
 
+def test_a_folders_test_file_is_held_out_but_not_a_file_about_tests(load, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name, text in ("wiki.train.raw", "aaaa"), ("wiki.test.raw", "bbb"):
+        (data / name).write_text(text)
+    assert (load(data).training.tolist(), load(data).validation.tolist()) == ([0] * 4, [1] * 3)
+    (data / "notes").write_text("cc")
+    assert len(load(data, validation=0).training) == 9
+    (data / "Test.txt").write_text("d")
+    assert load(data).validation.tolist() == [3]
+
+
 def test_a_folder_less_hidden_files_and_the_run(load, tmp_path):
     for name in "b.TXT", "a/c.txt", "d.md", ".git/e.txt", "run/model/f.txt":
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)

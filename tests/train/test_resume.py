@@ -6,17 +6,12 @@ import signal
 import types
 
 import jax
-import numpy as np
 import pytest
 import safetensors.numpy
 
-import models
-from tests import tokenizer_cases
-from tests.checkpoints import FIXTURES, edit_json
-from tests.models.test_checkpoints import edit_tensors
+from tests.checkpoints import edit_json
 from tests.train.runs import finish, losses, on_cpu, rows, run, start
 from train import nanogpt
-from train.language import tokenize
 from train.trainer import step
 from train.trainer.run_folder import RunFolder
 
@@ -218,34 +213,9 @@ def test_a_damaged_or_later_checkpoint_is_named(finished):
     (checkpoint / "state" / "manifest.ocdbt").write_bytes(b"broken")
     with pytest.raises(SystemExit, match="checkpoints/20 is damaged"):
         resume(finished)
-    edit_json(checkpoint / "progress" / "metadata", lambda facts: facts.update(version=2))
-    with pytest.raises(SystemExit, match="has format 2, but this release reads 1"):
+    edit_json(checkpoint / "progress" / "metadata", lambda facts: facts.update(version=3))
+    with pytest.raises(SystemExit, match="has format 3, but this release reads 2"):
         resume(finished)
-
-
-def test_a_run_stored_in_format_1_goes_on(tmp_path, monkeypatch):
-    """The fixture stopped at step 4 of 6. Its metrics hold the losses that came next."""
-    shutil.copytree(FIXTURES / "run-format-1", tmp_path / "run")
-    monkeypatch.chdir(tmp_path / "run")
-    expected = losses(tmp_path / "run")
-    resume(tmp_path / "run")
-    assert os.listdir("checkpoints") == ["6"]
-    assert losses(tmp_path / "run") == pytest.approx(expected, 1e-3)
-
-
-@pytest.mark.slow
-def test_a_run_with_the_first_release_s_tokens_and_untied_head_goes_on(tmp_path, monkeypatch):
-    base = tokenizer_cases.written("prepend, not legacy", tmp_path)
-    run(tmp_path / "first", {"data.tokenizer": base, "model.family": "llama", "steps": 1})
-    base = shutil.copytree(tmp_path / "first" / "model", tmp_path / "base")
-    edit_tensors(base, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].copy()})
-    with monkeypatch.context() as patch:
-        patch.setattr(tokenize, "documents", tokenize.former_documents)
-        patch.setattr(np, "array_equal", lambda *_: False)
-        run(tmp_path / "run", {"model.pretrained": base, "data.tokenizer": tmp_path, "steps": 1})
-    assert models.load(tmp_path / "run" / "model").lm_head is not None
-    resume(tmp_path / "run", "--steps", "2")
-    assert len(losses(tmp_path / "run")) == 2
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from configs.command import note
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from train.language import source, tokenize
@@ -25,25 +24,24 @@ class Corpus:
     tokenizer: Tokenizer
 
     @classmethod
-    def open(cls, data: Data, folder: RunFolder, former: bool = False) -> "Corpus":
-        """Reads the data.
-
-        `former` gives the first release's tokens, by which its runs know their data.
-        """
+    def open(cls, data: Data, folder: RunFolder) -> "Corpus":
         path = Path(data.path).expanduser()
-        if data.path and path.exists() and (tokens := _token_folder(path)):
+        if data.path and path.exists() and (tokens := source.token_folder(path)):
             tokenizer = _tokenizer_of_tokens(tokens, data.tokenizer)
             training, validation = (
                 _map(tokens / name, data.bits, tokenizer.size) for name in ("train.bin", "val.bin")
             )
             return cls(training, validation, tokenizer)
         folder.path.mkdir(parents=True, exist_ok=True)
-        files = source.files(data, folder)
-        if not former and (chats := next(filter(source.looks_like_chats, files), None)):
-            note(f"warning: {chats} looks like chats, but is read as text; see --config chat")
-        tokenizer = _tokenizer(data.tokenizer or CHARACTERS, files)
-        documents = tokenize.former_documents if former else tokenize.documents
-        ids = tokenize.stored(documents(files, tokenizer), tokenizer.size, folder.path)
+        splits = source.splits(data, folder, are_chats=False)
+        splits.report(data)
+        tokenizer = _tokenizer(data.tokenizer or CHARACTERS, source.files(data, folder))
+        ids, held_out = (
+            tokenize.stored(tokenize.documents(files, tokenizer), tokenizer.size, folder.path)
+            for files in (splits.training, splits.validation)
+        )
+        if splits.validation:
+            return cls(ids, held_out, tokenizer)
         split = int(len(ids) * (1 - data.validation))
         return cls(ids[:split], ids[split:], tokenizer)
 
@@ -97,12 +95,6 @@ class Corpus:
                 "tokens; name the right one with --data.tokenizer"
             )
         return windows.astype(np.int32)
-
-
-def _token_folder(path: Path) -> Path | None:
-    if path.name == "train.bin":
-        return path.parent
-    return path if (path / "train.bin").exists() else None
 
 
 def _map(path: Path, bits: int | None, vocabulary: int) -> np.ndarray:

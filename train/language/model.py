@@ -13,10 +13,12 @@ from jax.typing import DTypeLike
 from infer.text.tokenizer import Tokenizer
 from models.checkpoint import read as checkpoint
 from models.checkpoint.lora import has_adapter
+from models.files import hub
 from models.files.json_config import Settings
 from models.nn.layers import MAX_LAYERS, Init, Matrix, named
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
+from models.text.families import family_of
 from train.trainer.settings import check_choice, check_range
 
 
@@ -32,6 +34,7 @@ class Model:
       kv_heads: For llama; by default as many as heads.
       width: Of the residual stream.
       mlp_width: By default 4 times the width for gpt2, and about 8/3 times for llama.
+      tied: With false, the head is trained apart from the embedding, in a pretrained model too.
       context: Tokens in each training sequence.
       dropout: On the embeddings, the attention weights and each residual branch.
       quantize: int8, int4 or fp8, to round the pretrained weights under a LoRA adapter.
@@ -51,6 +54,7 @@ class Model:
     kv_heads: int | None = None
     width: int = 128
     mlp_width: int | None = None
+    tied: bool = True
     context: int = 128
     dropout: float = 0.0
     quantize: str | None = None
@@ -88,20 +92,27 @@ class Model:
         if self.family.lower() == "gpt2" and self.kv_heads not in (None, self.heads):
             raise ValueError("model.kv_heads needs model.family llama")
 
-    def build(
-        self, tokenizer: Tokenizer, seed: int, unties: bool = False
-    ) -> tuple[LanguageModel, Mapping[str, Any]]:
+    def pretrained_context(self) -> int:
+        whole = Settings.read(hub.config_file(self.pretrained))
+        family = family_of(whole)
+        return family.config(family.text_part(whole)).context
+
+    def build(self, tokenizer: Tokenizer, seed: int) -> tuple[LanguageModel, Mapping[str, Any]]:
         """Returns the model to train whole, in float32, and what its config.json holds."""
         if self.pretrained:
-            opened = self.open(tokenizer, jnp.float32, unties)
+            opened = self.open(tokenizer, jnp.float32)
             if opened.packing:
                 raise ValueError(f"{self.pretrained} is quantized, so it needs lora.rank to train")
-            return opened.read(), opened.settings.values
+            pretrained: Any = opened.read()
+            if pretrained.config.tied and not self.tied:
+                pretrained.lm_head = nnx.data(nnx.clone(pretrained.head()[1]))
+                pretrained.config = dataclasses.replace(pretrained.config, tied=False)
+            return pretrained, opened.settings.values
 
         config = self._gpt2() if self.family.lower() == "gpt2" else self._llama()
         config |= {
             "vocab_size": tokenizer.size,
-            "tie_word_embeddings": True,
+            "tie_word_embeddings": self.tied,
             **tokenizer.special_ids,
         }
         model = checkpoint.fresh(
@@ -112,11 +123,9 @@ class Model:
                 layer.weight[...] /= math.sqrt(2 * self.layers)
         return model, config
 
-    def open(
-        self, tokenizer: Tokenizer, dtype: DTypeLike, unties: bool = False
-    ) -> checkpoint.Checkpoint:
+    def open(self, tokenizer: Tokenizer, dtype: DTypeLike) -> checkpoint.Checkpoint:
         """Returns the pretrained checkpoint, which is not yet read."""
-        opened = checkpoint.Checkpoint.open(self.pretrained, dtype, self.scheme is not None, unties)
+        opened = checkpoint.Checkpoint.open(self.pretrained, dtype, self.scheme is not None)
         context = opened.model.context
         vocabulary = opened.model.vocabulary
         if self.context > context:

@@ -5,16 +5,18 @@ import re
 import sysconfig
 from pathlib import Path
 
+from configs.command import note, some
+from infer.data import tables
+from infer.data.reader import looks_like_chats
 from infer.text.chat_template import parsed_flag
-from train.download import download
+from train.download import temporary_copy
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import check_choice, check_range
 
 CHARACTERS = "char"
-_CHAT = re.compile(
-    rb'(\xef\xbb\xbf)?\s*\[?\s*\{.*"(messages|conversations|prompt|completion|text)"\s*:',
-    re.DOTALL | re.IGNORECASE,
-)
+# The names of splits that are never trained on. The first that a folder has is for validation.
+_HELD_OUT = "val", "valid", "validation", "dev", "eval", "test"
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)\b", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +25,13 @@ class Data:
 
     Args:
       path: A UTF-8 text file, a folder of them, or a folder with nanoGPT's train.bin and val.bin.
-        Or a JSONL file of chats, or a folder of those.
+        Or chats as JSONL, JSON, CSV or Parquet, or a folder of those.
       url: Downloaded if there is no path. With neither, the text is Python's standard library.
       pattern: Which files of a folder and its subfolders to read. Hidden ones never are.
       tokenizer: char, or a Hugging Face hub id or folder. By default it is the pretrained model's,
         or else char for text and gpt2 for train.bin.
       validation: The share that is held out: of a text, from its end; or of the conversations.
+        A folder's files that are named for validation or testing take its place.
       bits: Of each id in train.bin and val.bin: 16, 32 or 64. By default 16.
       format: text or chats. By default chats if the files at the path look like them.
       template_arguments: For the chat template, such as {"enable_thinking": false}.
@@ -57,10 +60,52 @@ class Data:
             raise ValueError(f"data.url must start with http:// or https://, not {self.url!r}")
 
 
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    """The data's files, by their use."""
+
+    training: list[Path]
+    validation: list[Path] = dataclasses.field(default_factory=list)
+    skipped: list[Path] = dataclasses.field(default_factory=list)
+
+    def report(self, data: Data) -> None:
+        def names(paths: list[Path]) -> str:
+            return some([path.relative_to(Path(data.path).expanduser()) for path in paths])
+
+        if self.validation:
+            note(f"Held out for validation, in place of data.validation: {names(self.validation)}")
+        if self.skipped:
+            note(f"Not read: {names(self.skipped)}")
+
+
+def format_of(data: Data, folder: RunFolder) -> str:
+    """Returns "text" or "chats", from `data.format` or else from the files."""
+    path = Path(data.path).expanduser()
+    if data.format or not (data.path or data.url) or (data.path and token_folder(path)):
+        return data.format.lower() or "text"
+    found = files(data, folder)
+    chats = list(filter(looks_like_chats, found))
+    texts = [each for each in {*found} - {*chats} if not _is_about_the_data(each)]
+    if chats and texts:
+        raise ValueError(
+            f"{chats[0]} looks like chats, and {min(texts)} like text: say which to read with "
+            "--data.format chats or text"
+        )
+    return "chats" if chats else "text"
+
+
+def token_folder(path: Path) -> Path | None:
+    """Returns the folder with nanoGPT's train.bin, if the path names one."""
+    if path.name == "train.bin":
+        return path.parent
+    return path if (path / "train.bin").exists() else None
+
+
 def files(data: Data, folder: RunFolder) -> list[Path]:
+    """Returns the files that the settings name, but for hidden ones and those of the run."""
     path = Path(data.path).expanduser()
     if not data.path and data.url:
-        return [download(data.url)]
+        return [temporary_copy(data.url)]
     if not data.path:
         return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     if not path.exists():
@@ -81,6 +126,37 @@ def files(data: Data, folder: RunFolder) -> list[Path]:
     return found
 
 
-def looks_like_chats(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return bool(_CHAT.match(stream.read(2**16)))
+def splits(data: Data, folder: RunFolder, are_chats: bool) -> Splits:
+    """Sorts a folder's files by their names, so that none named for testing is trained on.
+
+    Among texts, a name such as `test_parser.py` counts only if every file is named for a split.
+    """
+    found = files(data, folder)
+    path = Path(data.path).expanduser()
+    if not (data.path and path.is_dir()):
+        return Splits(found)
+    skipped = sorted(path.glob(".*"))
+    if are_chats and data.pattern == "*":
+        skipped += [file for file in found if not _holds_chats(file)]
+        found = list(filter(_holds_chats, found))
+    names = {file: _split_named(str(file.relative_to(path))) for file in found}
+    if not (are_chats or all(name or _is_about_the_data(file) for file, name in names.items())):
+        names = {file: file.stem.lower() if file.parent == path else "" for file in found}
+    if not (training := [file for file in found if names[file] not in _HELD_OUT]):
+        return Splits(found, [], skipped)
+    chosen = next((name for name in _HELD_OUT if name in names.values()), None)
+    others = [file for file in found if names[file] in _HELD_OUT and names[file] != chosen]
+    return Splits(training, [file for file in found if names[file] == chosen], skipped + others)
+
+
+def _split_named(name: str) -> str:
+    words = re.findall("[a-z]+", name.lower())
+    return next((word for word in reversed(words) if word in ("train", *_HELD_OUT)), "")
+
+
+def _is_about_the_data(file: Path) -> bool:
+    return bool(_ABOUT_THE_DATA.match(file.name))
+
+
+def _holds_chats(file: Path) -> bool:
+    return file.suffix.lower() in tables.SUFFIXES and not _is_about_the_data(file)

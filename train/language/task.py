@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from models.checkpoint.lora import save_adapter
-from models.checkpoint.read import named_parameters
+from models.checkpoint.read import named_parameters, resolve_dtype
 from models.checkpoint.write import write
+from models.files import hub
 from models.files.tensors import checksum
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.experts import Mixture, Routing, stacks
@@ -29,28 +30,29 @@ from train.trainer.task import IGNORED, Notes, Task, Weights, outline_of, with_w
 _ADAPTERS = 2**31 - 1  # The place of the adapters' dropout, which differs from every layer's.
 
 
-def next_token_task(
-    run: Run, settings: Model, corpus: Corpus | Chats, lora: Lora, unties: bool = False
-) -> Task:
+def next_token_task(run: Run, settings: Model, corpus: Corpus | Chats, lora: Lora) -> Task:
     context = settings.context
     batches = corpus.batches(run, context)
     adapter = {f"lora.{key}": value for key, value in dataclasses.asdict(lora).items()}
     del adapter["lora.dropout"]
     adapter["model.quantize"] = settings.scheme and settings.scheme.name
     if lora.rank:
-        base = settings.open(corpus.tokenizer, run.dtype)
+        base = settings.open(corpus.tokenizer, resolve_dtype(run.dtype))
         adapter["model.pretrained"] = f"weights of checksum {checksum(base.stored):08x}"
         lora.attach(base.model, run.seed)
         model = base.read(settings.scheme, only="(?!.*lora_)")
         config = base.settings.values
     else:
-        model, config = settings.build(corpus.tokenizer, run.seed, unties)
+        model, config = settings.build(corpus.tokenizer, run.seed)
     if settings.fp8 and any(layer.is_quantized for layer in linears(model).values()):
         raise ValueError("model.fp8 needs weights that are not quantized")
     values = jax.device_get({name: p.get_value() for name, p in named_parameters(model).items()})
     frozen = {name: w for name, w in values.items() if lora.rank and ".lora_" not in name}
     first = {name: w for name, w in values.items() if name not in frozen}
     outline = outline_of(model)
+    # The sampling defaults are those of the pretrained model, whichever tokenizer reads the data.
+    folders = [hub.folder(settings.pretrained, weights=False)] if settings.pretrained else []
+    tokenizer = dataclasses.replace(corpus.tokenizer, generation=hub.generation_config(folders))
 
     def loss(weights: Weights, batch: Batch, key: Any) -> tuple[jax.Array, Notes]:
         model = with_weights(outline, named_parameters, weights)
@@ -77,10 +79,10 @@ def next_token_task(
             path = Path(settings.pretrained).expanduser()
             source = str(path.absolute()) if path.is_dir() else settings.pretrained
             recipe = settings.scheme, lora.settled_alpha, lora.dropout
-            save_adapter(config, source, *recipe, weights, folder)
+            save_adapter(base, source, *recipe, weights, folder)
         else:
             write(config, weights, folder)
-        corpus.tokenizer.write(folder)
+        tokenizer.write(folder)
 
     shape = {key: value for key, value in config.items() if not key.endswith("_pdrop")}
     return Task(

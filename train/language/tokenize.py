@@ -26,15 +26,6 @@ def documents(files: Iterable[Path], tokenizer: Tokenizer) -> Iterator[list[int]
         yield sorted(tokenizer.eos_ids)[:1]
 
 
-def former_documents(files: Iterable[Path], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Yields the first release's ids: by tokenizer.json alone, piece by piece, and with no BOS."""
-    backend = tokenizer.files.stored() if tokenizer.files else tokenizer.backend
-    backend.encode_special_tokens = True
-    for file in files:
-        yield from (backend.encode(piece, add_special_tokens=False).ids for piece in pieces(file))
-        yield sorted(tokenizer.eos_ids)[:1]
-
-
 def stored(runs: Iterable[list[int]], vocabulary: int, folder: Path) -> np.ndarray:
     """Returns the tokens, mapped from a nameless file in `folder`."""
     dtype = np.uint16 if vocabulary <= 2**16 else np.uint32

@@ -6,7 +6,7 @@ import logging
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,36 +17,35 @@ import orbax.checkpoint as ocp
 from models.files.json_config import Settings
 from train.trainer.step import State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass
 class Progress:
     step: int = 0
     best_loss: float = math.inf  # The lowest validation loss.
+    model_step: int = 0  # The step whose weights the model folder has.
+    model_loss: float | None = None  # Their validation loss, if they had one.
 
 
 class Checkpoints:
     """A run's checkpoints. Only the newest is kept: the one before goes once it is complete."""
 
-    def __init__(
-        self, folder: Path, identity: Mapping[str, Any], former: Callable[[], Mapping[str, Any]]
-    ) -> None:
+    def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
         self._folder = folder
         self._identity = dict(identity)
-        self._former = former
 
     def save(self, state: State, progress: Progress) -> None:
         facts = {"version": FORMAT_VERSION, "identity": self._identity, **vars(progress)}
-        facts["checksum"] = int(_checksum(state))
+        facts["checksum"] = int(checksum(state))
         items = ocp.args.Composite(
             state=ocp.args.StandardSave(_by_name(state)), progress=ocp.args.JsonSave(facts)
         )
-        with _one_error(f"cannot save step {progress.step} in {self._folder}"):
+        with one_error(f"cannot save step {progress.step} in {self._folder}"):
             self._manager.save(progress.step, args=items)
             self._manager.wait_until_finished()
 
@@ -57,7 +56,7 @@ class Checkpoints:
         damaged = f"the checkpoint {self._folder / str(step)} is damaged"
 
         def read(**item: Any) -> Any:
-            with _one_error(damaged):
+            with one_error(damaged):
                 [value] = self._manager.restore(step, args=ocp.args.Composite(**item)).values()
             return value
 
@@ -67,8 +66,7 @@ class Checkpoints:
                 f"{self._folder} has format {version}, but this release reads {FORMAT_VERSION}"
             )
         for name, saved in facts.get("identity", dict).items():
-            now = self._identity.get(name)
-            if now != saved and self._former().get(name, now) != saved:
+            if (now := self._identity.get(name)) != saved:
                 raise ValueError(
                     f"cannot resume: the run's {name} was {saved!r}, and is now {now!r}"
                 )
@@ -78,24 +76,20 @@ class Checkpoints:
         state = jax.tree.unflatten(
             jax.tree.structure(first), [arrays[name] for name in _by_name(first)]
         )
-        checksum = int(_checksum(state))
-        if facts.get("checksum", int, checksum) != checksum:  # The first release stored none.
+        if facts.get("checksum", int) != int(checksum(state)):
             raise facts.error("its arrays do not match their checksum")
-        return state, Progress(step, facts.get("best_loss", float))
-
-
-def has_weight(folder: Path, name: str) -> bool:
-    return any(f"weights:{name}" in file.read_text() for file in folder.glob("*/state/_METADATA"))
+        exported = facts.get("model_step", int), facts.values.get("model_loss")
+        return state, Progress(step, facts.get("best_loss", float), *exported)
 
 
 @jax.jit
-def _checksum(state: State) -> jax.Array:
+def checksum(state: Any) -> jax.Array:
     """Returns the sum of all 32-bit words, which does not depend on how the devices share them."""
     return jnp.stack([array.view(jnp.uint32).sum() for array in jax.tree.leaves(state)]).sum()
 
 
 @contextlib.contextmanager
-def _one_error(what: str) -> Iterator[None]:
+def one_error(what: str) -> Iterator[None]:
     """Turns any failure of Orbax into one OSError, and silences its tracebacks.
 
     It raises no specific exception, and logs each write that fails.

@@ -1,5 +1,6 @@
 """Places weights and batches on all the devices of all the hosts."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,22 @@ _AXIS = "batch"
 
 def connect(hosts: Hosts) -> None:
     """Joins the other hosts. It must come before anything else touches a device."""
-    if hosts.coordinator:
-        address = None if hosts.coordinator.lower() == "auto" else hosts.coordinator
-        jax.distributed.initialize(address, hosts.count, hosts.index)
+    if not hosts.coordinator:
+        return
+    address = None if hosts.coordinator.lower() == "auto" else hosts.coordinator
+    visible = jax.config.read("jax_cuda_visible_devices")
+    jax.distributed.initialize(address, hosts.count, hosts.index)
+    # Under a launcher JAX gives each process one GPU, even if it has its host to itself.
+    if not (_shares_its_host() or os.environ.get("JAX_LOCAL_DEVICE_IDS")):
+        jax.config.update("jax_cuda_visible_devices", visible)
+
+
+def _shares_its_host() -> bool:
+    """Returns whether Slurm or Open MPI has started several of the processes on one host."""
+    if local := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return int(local) > 1
+    nodes = os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_JOB_NUM_NODES")
+    return bool(nodes) and int(os.environ.get("SLURM_NTASKS", 1)) > int(nodes or 1)
 
 
 def is_first_host() -> bool:

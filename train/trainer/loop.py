@@ -26,7 +26,7 @@ _CALLS_BETWEEN_POLLS = 10
 
 
 def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
-    """Trains up to `run.steps`, and returns the last step's metrics, if it made any step.
+    """Trains up to `run.steps`, and returns the metrics of the model that it exported, if any.
 
     After a signal it saves, and raises KeyboardInterrupt.
     """
@@ -67,7 +67,7 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
 
     keeps_best = run.keep.lower() == "best"
     pending = None
-    row: dict[str, Any] = {}
+    exported: dict[str, Any] = {}
     state = trainer.packed(state)
     with report.shown(), _deferred_signals() as signalled:
         for call, steps in enumerate(_calls(run, progress.step, trainer.steps_per_call), 1):
@@ -98,6 +98,9 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
                 progress.best_loss = row["validation_loss"]
             if improves if keeps_best else saves:
                 export()
+                exported = row
+                progress.model_step = step
+                progress.model_loss = row.get("validation_loss")
             if saves:
                 checkpoints.save(state, progress)
                 saved = step
@@ -109,8 +112,18 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
                 raise KeyboardInterrupt
             state = trainer.packed(state)
             report.restart_clock()
-    report.note(f"Best validation loss {progress.best_loss:.4f}. The model is {folder.model}")
-    return row
+    report.note(_about_the_model(progress, folder))
+    return exported
+
+
+def _about_the_model(progress: Progress, folder: RunFolder) -> str:
+    text = f"The model is {folder.model}, from step {progress.model_step}"
+    if progress.model_loss is None:
+        return text
+    text += f", with validation loss {progress.model_loss:.4f}"
+    if progress.best_loss < progress.model_loss:
+        text += ". An earlier step did better, and --keep best would have saved that one"
+    return text
 
 
 def _calls(run: Run, done: int, longest: int) -> Iterator[range]:
@@ -134,7 +147,7 @@ def _open(
     devices.wait_for_hosts()
     identity = {"seed": run.seed, "batch_size": run.batch_size, **task.identity}
     identity["optimizer.name"] = run.optimizer.name.lower()
-    checkpoints = Checkpoints(folder.checkpoints, identity, task.former_identity)
+    checkpoints = Checkpoints(folder.checkpoints, identity)
     state, progress = checkpoints.restore(state)
     if progress.step > run.steps:
         raise ValueError(f"the run is at step {progress.step}, past the {run.steps} asked for")

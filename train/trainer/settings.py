@@ -14,6 +14,11 @@ def check_range(settings: Any, prefix: str, least: float, below: float, *names: 
             raise ValueError(f"{prefix}{name} must be at least {least}{upper}, not {value}")
 
 
+def changed(settings: Any, prefix: str, *names: str) -> list[str]:
+    """Returns the flags of those named fields that are not at their defaults."""
+    return [prefix + x for x in names if getattr(settings, x) != getattr(type(settings), x)]
+
+
 def check_choice(name: str, value: str, options: Collection[str]) -> None:
     if value.lower() not in options:
         raise ValueError(f"{name} must be one of {', '.join(options)}, not {value!r}")
@@ -24,8 +29,9 @@ class Optimizer:
     """The optimizer and its schedule.
 
     Args:
-      name: adamw, sgd or muon. Muon takes the hidden matrices, and AdamW the other weights.
-      learning_rate: The peak, reached after the warm-up.
+      name: adamw, sgd or muon. Muon takes the hidden matrices, and AdamW with Nesterov's momentum
+        the other weights.
+      learning_rate: The peak, reached after the warm-up. Fine-tuning has a lower default.
       min_learning_rate: Where the cosine decay ends; by default a tenth of the peak.
       warmup_steps: Steps over which the rate rises linearly.
       decay_steps: The step at which the decay ends; by default the last.
@@ -82,7 +88,7 @@ class Run:
 
     Args:
       out_dir: The folder for metrics, checkpoints and the model.
-      resume: Continue the run in out_dir. Without --config, its own settings are the defaults.
+      resume: Continue the run in out_dir. Its own settings are then the defaults.
       overwrite: Replace the run in out_dir.
       steps: Updates of the weights.
       epochs: Passes over the training data. It sets the steps, unless the flag --steps is given.
@@ -121,6 +127,15 @@ class Run:
     peak_tflops: float | None = None
     optimizer: Optimizer = Optimizer()
     hosts: Hosts = Hosts()
+
+    def unused(self) -> list[str]:
+        """Returns the settings that were changed, but have no effect beside the others."""
+        is_sgd = self.optimizer.name.lower() == "sgd"
+        return changed(self.optimizer, "optimizer.", "beta2") if is_sgd else []
+
+    def fitting_defaults(self) -> dict[str, Any]:
+        """Returns the defaults that suit these settings better than the fields' own."""
+        return {}
 
     def check(self) -> None:
         counts = "steps", "batch_size", "accumulation", "validation_batches"

@@ -53,7 +53,7 @@ class Trainer:
         self._run = run
         self._task = task
         self._placement = Placement(run)
-        self._dtype = resolve_dtype(run.dtype, training=True)
+        self._dtype = resolve_dtype(run.dtype)
         self._optimizer = optimizer.build(run, task.hidden_matrices)
         self._frozen = jax.tree.map(self._placement.weight, task.frozen)
         self._jitted_update = jax.jit(self._update, donate_argnums=0)

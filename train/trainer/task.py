@@ -39,8 +39,6 @@ class Task:
     hidden_matrices: frozenset[str]  # The weights that Muon suits: no embedding, head or vector.
     # More weights for the loss, which are not trained.
     frozen: Weights = dataclasses.field(default_factory=dict)
-    # Values that an earlier release gave the same run, where they differ from `identity`.
-    former_identity: Callable[[], Mapping[str, Any]] = dict
 
 
 @functools.lru_cache(4)

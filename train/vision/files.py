@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from configs.command import track
+from configs.command import note, some, track
 from models.vision.preprocessing import FORMATS, Preprocessing, read_image
 
 _LARGEST_DEFAULT = 224
@@ -175,6 +175,9 @@ def _read_folders(
             cut = round(len(files) * held_out)
             validation[name] = shuffled[:cut]
             training[name] = shuffled[cut:]
+    used = {file for part in (training, validation) for files in part.values() for file in files}
+    if skipped := [str(path.relative_to(folder)) for path in _unused(folder, used)]:
+        note(f"Not read: {some(skipped)}")
     classes = list(training)
     first = next(
         file for part in (training, validation) for files in part.values() for file in files
@@ -190,6 +193,15 @@ def _read_folders(
         )
 
     return split(training), split(validation), classes
+
+
+def _unused(folder: Path, used: set[Path]) -> list[Path]:
+    """Returns the outermost files and folders that hold none of the used files."""
+    holders = {
+        parent for each in {file.parent for file in used} for parent in (each, *each.parents)
+    }
+    inside = (path for each in holders if each.is_relative_to(folder) for path in _visible(each))
+    return sorted(path for path in inside if path not in used and path not in holders)
 
 
 def _by_class(folder: Path) -> dict[str, list[Path]]:

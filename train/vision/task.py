@@ -111,7 +111,7 @@ def classification_task(run: Run, settings: Model, images: ImageSet, augment: Au
     frozen = {}
     identity = {"data": images.fingerprint(), "model.head_only": settings.head_only, **config}
     if settings.head_only:  # The body runs as in inference, with its BatchNorms folded.
-        model = checkpoint.for_inference(model, resolve_dtype(run.dtype, training=True))
+        model = checkpoint.for_inference(model, resolve_dtype(run.dtype))
         frozen = {name: w for name, w in _values(model).items() if not name.startswith(_HEAD)}
         identity["model.pretrained"] = f"weights of checksum {_checksum(stored):08x}"
     first = {name: w for name, w in stored.items() if not frozen or name.startswith(_HEAD)}

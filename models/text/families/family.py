@@ -27,6 +27,8 @@ class Family:
     model: Callable[[DecoderConfig, Init], LanguageModel] = Llama
     # How it writes its experts: see `models.checkpoint.experts`.
     experts: Literal["separate", "numbered", "granite", "interleaved"] = "separate"
+    # Whether transformers reads its compressed-tensors. If not, it makes those layers random.
+    opens_compressed: bool = True
 
     def config(self, settings: Settings) -> DecoderConfig:
         settings.refuse("use_bidirectional_attention", "add_cross_attention", "per_layer_config")

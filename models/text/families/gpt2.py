@@ -45,5 +45,9 @@ def _gpt2(settings: Settings) -> DecoderConfig:
 
 
 GPT2 = Family(
-    _gpt2, prefixes=("transformer.", "model."), unused=r".*\.attn\.(masked_)?bias", model=GPT
+    _gpt2,
+    prefixes=("transformer.", "model."),
+    unused=r".*\.attn\.(masked_)?bias",
+    model=GPT,
+    opens_compressed=False,
 )

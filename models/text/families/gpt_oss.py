@@ -26,4 +26,5 @@ GPT_OSS = Family(
     | {"sliding_window": 128, "rms_norm_eps": 1e-5, "attention_bias": True}
     | {"num_local_experts": 128, "num_experts_per_tok": 4, "rope_parameters": _YARN},
     experts="interleaved",
+    opens_compressed=False,
 )

@@ -34,4 +34,5 @@ GRANITE_MOE = Family(
     {**GRANITE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
     {"block_sparse_moe": "mlp"},
     experts="granite",
+    opens_compressed=False,
 )

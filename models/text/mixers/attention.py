@@ -34,6 +34,8 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     joined: bool = False  # Whether the q, k and v projections are one weight.
+    # An fp8 cache holds the keys and the values divided by these powers of two.
+    cache_scales: tuple[float, float] | None = None
 
     @property
     def state(self) -> Paged:
@@ -73,9 +75,15 @@ class AttentionSpec:
     ) -> tuple[jax.Array, State]:
         """Returns the heads side by side, `[batch, seq, heads * head_dim]`, and the new state."""
         scale = self.scale or self.head_dim**-0.5
+        scales = self.cache_scales if state and state[0].dtype.itemsize == 1 else None
+        if scales:
+            q, k, v = qkv
+            qkv = q, k / scales[0], v / scales[1]
+            scale *= scales[0]
         out, state = step.layout.attend(
             qkv, self.state, state, step.dropout, scale=scale, softcap=self.softcap, sinks=sinks
         )
+        out = out * scales[1] if scales else out
         return out.reshape(*out.shape[:2], self.heads * self.head_dim), state
 
 

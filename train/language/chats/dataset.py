@@ -1,32 +1,26 @@
 """Tokenizes files of conversations, and makes packed batches of them."""
 
-import collections
 import dataclasses
 import itertools
-import json
 import math
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
-from configs.command import note, track
-from infer.engine.jsonl import blaming
+from configs.command import note
+from infer.data.reader import ChatReader
 from infer.text.chat_template import parsed_flag
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from train.language import source, tokenize
 from train.language.batch import Batch, Batches
-from train.language.chats import records
 from train.language.chats.packing import pack
-from train.language.chats.render import PLAIN_TEMPLATE, Renderer
 from train.language.source import Data
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
 from train.trainer.task import IGNORED, shuffled
 
-_SUFFIXES = ".json", ".jsonl", ".ndjson"  # A folder's files need one of these.
 _SHOWN = 500  # Characters of each part of the example.
 
 
@@ -45,39 +39,61 @@ class Chats:
         if not (data.path or data.url):
             raise ValueError("give the conversations with --data.path")
         if not data.names_a_tokenizer:
-            raise ValueError("chats need the tokenizer of model.pretrained, or a data.tokenizer")
-        files = _files(data, folder)
+            raise ValueError(
+                "chats need the tokenizer of model.pretrained, or a data.tokenizer. To train on "
+                "the file's own characters, give --data.format text"
+            )
+        splits = source.splits(data, folder, are_chats=True)
+        splits.report(data)
         tokenizer = Tokenizer.read(hub.folder(data.tokenizer, weights=False))
         arguments = parsed_flag("data.template_arguments", data.template_arguments)
-        reader = _Reader(Renderer(tokenizer, arguments, context + 1))
-        marked = tokenize.stored(reader.marked(files), 2 * tokenizer.size, folder.path)
+        reader = ChatReader(tokenizer, arguments, context + 1)
+        lengths: list[int] = []  # One for each sequence.
+        sequences: list[int] = []  # How many each conversation has.
+        is_in_training_files: list[bool] = []
+
+        def runs() -> Iterator[list[int]]:
+            for files in splits.training, splits.validation:
+                for conversation in reader.conversations(files):
+                    sequences.append(len(conversation))
+                    is_in_training_files.append(files is splits.training)
+                    for ids, trained in conversation:
+                        lengths.append(len(ids))
+                        yield [2 * token + mark for token, mark in zip(ids, trained, strict=True)]
+
+        marked = tokenize.stored(runs(), 2 * tokenizer.size, folder.path)
+        reader.report()
         tokenizer = reader.tokenizer()
         counts = reader.counts
-        if not reader.owners:
+        if not any(is_in_training_files):
             raise ValueError(
                 f"all {counts['read']} conversations are cut before their first trained token: "
                 f"raise model.context from {context}"
-                if counts["read"]
-                else f"{data.path or data.url} holds no conversations"
+                if counts["read"] > len(sequences)
+                else f"{data.path or data.url} holds no conversations to train on"
             )
 
-        kept = reader.owners[-1] + 1
-        held = min(max(round(kept * data.validation), data.validation > 0), kept - 1)
-        is_held = np.random.default_rng(0).permutation(kept)[reader.owners] < held
+        kept = len(sequences)
+        is_held = ~np.array(is_in_training_files)
+        if not is_held.any():
+            share = min(max(round(kept * data.validation), data.validation > 0), kept - 1)
+            is_held = np.random.default_rng(0).permutation(kept) < share
+        held = int(is_held.sum())
+        trained = sum(int((part & 1).sum()) for part in np.array_split(marked, 64))
         summary = (
             f"{kept - held:,} training and {held:,} validation conversations, with "
-            f"{counts['trained']:,} of {len(marked):,} tokens trained; {counts['cut']:,} cut at "
+            f"{trained:,} of {len(marked):,} tokens trained; {counts['cut']:,} cut at "
             f"the context of {context}, and {counts['read'] - kept:,} left out with no trained "
             "token in it"
         )
         if not held:
             note("No conversation is held out, so validation reads those of training")
+        is_held = is_held.repeat(sequences)
         training = np.flatnonzero(~is_held)
         validation = np.flatnonzero(is_held if held else ~is_held)
-        # The checksum leaves out the tokens, since some templates print today's date.
-        facts = tokenizer.template, tokenizer.size, data.validation, data.template_arguments
+        facts = tokenizer.template, tokenizer.size, data.template_arguments, kept, held
         checksum = zlib.crc32(ascii(facts).encode(), reader.checksum)
-        starts = np.cumsum([0, *reader.lengths])
+        starts = np.cumsum([0, *lengths])
         return cls(marked, starts, training, validation, tokenizer, summary, checksum)
 
     def describe(self) -> str:
@@ -139,54 +155,3 @@ class Chats:
                 batch.segment_ids[place] = segment
                 batch.labels[place] = np.where(trained, ids, IGNORED)[1:]
         return batch
-
-
-def _files(data: Data, folder: RunFolder) -> list[Path]:
-    files = source.files(data, folder)
-    if data.path and Path(data.path).expanduser().is_dir() and data.pattern == "*":
-        return [file for file in files if file.suffix.lower() in _SUFFIXES]
-    return files
-
-
-class _Reader:
-    """Goes through the files once, and keeps count."""
-
-    def __init__(self, renderer: Renderer) -> None:
-        self._renderer = renderer
-        self._has_template = renderer.tokenizer.template is not None
-        self.counts = collections.Counter[str]()
-        self.checksum = 0
-        self.lengths: list[int] = []  # One for each sequence.
-        # Each sequence's conversation, numbered among those that are kept.
-        self.owners: list[int] = []
-
-    def marked(self, files: list[Path]) -> Iterator[list[int]]:
-        values = itertools.chain.from_iterable(map(records.read, files))
-        for place, value in track(values, "Reading conversations"):
-            with blaming(place):
-                record = records.parse(value, self._has_template)
-                if isinstance(record, records.Chat) and self._renderer.tokenizer.template is None:
-                    self._add_template()
-                # Encoding also names a lone surrogate, which no tokenizer takes.
-                content = json.dumps(value, ensure_ascii=False).encode()
-                sequences, is_cut = self._renderer.sequences(record)
-            self.checksum = zlib.crc32(content, self.checksum)
-            self.counts.update(read=1, cut=int(is_cut and bool(sequences)))
-            self.owners += [self.owners[-1] + 1 if self.owners else 0] * len(sequences)
-            for ids, trained in sequences:
-                self.lengths.append(len(ids))
-                self.counts["trained"] += sum(trained)
-                yield [2 * token + mark for token, mark in zip(ids, trained, strict=True)]
-
-    def tokenizer(self) -> Tokenizer:
-        """Returns the tokenizer that the trained model needs, with any new EOS."""
-        tokenizer = self._renderer.tokenizer
-        ends = self._renderer.turn_ends
-        for token in sorted(ends):
-            note(f"{tokenizer.special_tokens[token]} ends the answers, so it becomes an EOS token")
-        return dataclasses.replace(tokenizer, eos_ids=tokenizer.eos_ids | ends)
-
-    def _add_template(self) -> None:
-        note('The model has no chat template, so it gets one with "User:" and "Assistant:"')
-        renderer = self._renderer
-        renderer.tokenizer = dataclasses.replace(renderer.tokenizer, template=PLAIN_TEMPLATE)

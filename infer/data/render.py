@@ -6,11 +6,12 @@ template rewrites earlier turns, as Qwen3's drops their thinking, a new sequence
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from infer.data.records import Chat, Plain
 from infer.text.tokenizer import Tokenizer
-from train.language.chats.records import Chat, Plain
 
 # A model with no template gets this one, which is saved with it.
 PLAIN_TEMPLATE = (
@@ -18,7 +19,6 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-_NO_LIMIT = 2**26
 _ANCHOR = "\0"  # No token joins it to what follows.
 
 
@@ -68,14 +68,22 @@ class Renderer:
         return self.tokenizer.opening + prompt_ids, answer_ids + self._eos
 
     def _turns(self, chat: Chat) -> Iterator[tuple[list[int], list[int]]]:
-        """Yields the prompt of each trained answer, and that answer up to its end of turn."""
+        """Yields the prompt of each trained answer, and that answer up to its end of turn.
+
+        It ends once the prompts fill a sequence. Only a user's turn can make them shorter again,
+        since a template may then drop the thinking before it.
+        """
 
         def rendered(count: int, prompts: bool) -> str:
             arguments = {**self.template_arguments, **chat.template_arguments}
             arguments["add_generation_prompt"] = prompts
-            return self.tokenizer.render(chat.messages[:count], _NO_LIMIT, chat.tools, arguments)
+            return self.tokenizer.render(chat.messages[:count], chat.tools, arguments)
 
-        for index in chat.trained:
+        is_full = False
+        for last, index in itertools.pairwise([0, *chat.trained]):
+            follows_user = any(each["role"] == "user" for each in chat.messages[last:index])
+            if is_full and not follows_user:
+                continue
             prompt = rendered(index, True)
             answer = self._after(prompt, rendered(index + 1, False), index)
             for call in chat.messages[index].get("tool_calls", ()):
@@ -83,6 +91,8 @@ class Renderer:
                     raise ValueError("this model's chat template does not write tool calls")
             prompt_ids, answer_ids = self._split(prompt, answer)
             yield prompt_ids, self._ended(answer_ids)
+            if (is_full := len(prompt_ids) >= self.longest) and follows_user:
+                return
 
     def _after(self, prompt: str, whole: str, index: int) -> str:
         """Returns the text that an answer adds to its prompt.

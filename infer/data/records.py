@@ -1,0 +1,154 @@
+"""Reads the usual forms of a conversation."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Set
+from typing import Any
+
+from infer.text import chat_template
+from infer.text.messages import normalized
+
+_FORMS = (
+    '"messages", "conversations", "prompt" and "completion", "instruction" and "output", or "text"'
+)
+# OpenAI's and ShareGPT's names.
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+# The keys by which other trainers mark a row or a message, with the value that lets it be trained.
+MARKS = {
+    **dict.fromkeys(("weight", "label", "kto_tag", "train", "training", "loss"), True),
+    "masked": False,
+}
+_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    trained: list[int]  # The indices of the trained messages.
+    tools: Any
+    template_arguments: Mapping[str, Any]
+    unread: Set[str]  # The row's other keys.
+
+    @property
+    def template_keys(self) -> set[str]:
+        """The further keys that only a template can give a meaning."""
+        keys = {key for message in self.messages for key in message.keys() - _marks(message)}
+        return {*keys, *self.template_arguments} - {"role", "content", "tool_calls", "tool_call_id"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    """Text with no template. Only the completion is trained."""
+
+    prompt: str
+    completion: str
+    unread: Set[str] = frozenset()
+
+
+def parse(value: Any, has_template: bool) -> Chat | Plain | None:
+    """Reads one row, or returns None if it is marked as not to be learned.
+
+    Without a template, a prompt and a completion are joined as they are.
+    """
+    row = _keyed(value)  # Each key is removed from it as it is read.
+    first = 1  # The first message that can be trained. An opening greeting answers nothing.
+
+    def unread() -> set[str]:
+        return row.keys() - _marks(row)
+
+    match row:
+        case {"messages": turns} | {"conversations": turns}:
+            del row["messages" if "messages" in row else "conversations"]
+            messages = _messages(_decoded("messages", turns))
+        case {"prompt": prompt, "completion": completion}:
+            del row["prompt"], row["completion"]
+            if isinstance(prompt, str) and isinstance(completion, str) and not has_template:
+                return Plain(prompt, completion, unread()) if _is_wanted(row) else None
+            messages = _messages(prompt, "user")
+            first = len(messages)
+            messages = messages + _messages(completion, "assistant")
+        case {"instruction": str(), "output": str()}:
+            messages = _alpaca(row)
+        case {"text": str(text)}:
+            # A number beside a plain text is its class, as in data for classifiers.
+            if str(row.get("label")).isdecimal():
+                row["label"] = "a class"
+            return Plain("", text, unread() - {"text"}) if _is_wanted(row) else None
+        case _:
+            keys = ", ".join(row) or "none"
+            raise ValueError(f"it must be an object with {_FORMS}, but its keys are {keys:.200}")
+    if not _is_wanted(row):
+        return None
+    if messages[0]["role"] != "system" and (system := row.pop("system", "")):
+        messages = _messages(system, "system") + messages
+        first += 1
+    answers = (i for i in range(first, len(messages)) if messages[i]["role"] == "assistant")
+    if not (trained := [i for i in answers if _is_wanted(messages[i])]):
+        raise ValueError("it has no assistant's answer to train on")
+    key = "template_arguments" if "template_arguments" in row else "chat_template_kwargs"
+    arguments = chat_template.checked(_decoded(key, row.pop(key, None)))
+    tools = _decoded("tools", row.pop("tools", None) or None)
+    return Chat(messages, trained, tools, arguments, unread())
+
+
+def _keyed(value: Any) -> dict[str, Any]:
+    """Lowers the keys' case and drops nulls, which exports from tables write for absent keys."""
+    if not isinstance(value, dict):
+        return {}
+    return {key.lower(): each for key, each in value.items() if each is not None}
+
+
+def _alpaca(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Takes Alpaca's keys from a row, and any `history` of earlier questions and answers."""
+    question = "\n\n".join(
+        str(x) for x in (row.pop("instruction"), row.pop("input", "")) if x != ""
+    )
+    pairs = [*_decoded("history", row.pop("history", None) or []), (question, row.pop("output"))]
+    messages = []
+    for asked, answered in pairs:
+        messages += _messages(asked, "user") + _messages(answered, "assistant")
+    return messages
+
+
+def _messages(turns: Any, role_of_text: str = "") -> list[dict[str, Any]]:
+    if role_of_text and isinstance(turns, str):
+        turns = [{"role": role_of_text, "content": turns}]
+    return normalized(list(map(_message, turns)) if isinstance(turns, list) else None)
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    message = _keyed(turn)
+    role = message.pop("from", message.get("role"))
+    content = message.pop("value", None)
+    if (name := str(role).lower()) not in _ROLES:
+        raise ValueError(f"a message's role must be system, user, assistant or tool, not {role!r}")
+    if message.get("weight", 1) not in (0, 1):
+        raise ValueError(f"a message's weight must be 0 or 1, not {message['weight']!r}")
+    if name == "function_call":
+        call = {"type": "function", "function": _decoded(name, content or "")}
+        return message | {"role": "assistant", "content": "", "tool_calls": [call]}
+    return {"content": content} | message | {"role": _ROLES[name]}
+
+
+def _decoded(name: str, value: Any) -> Any:
+    """Returns a value that may be stored as the text of its JSON, as in a cell of a table."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"its {name} must be JSON: {error}") from None
+
+
+def _is_wanted(values: Mapping[str, Any]) -> bool:
+    """Returns whether the marks of a row or a message let it be trained."""
+    return all(truth == MARKS[key] for key, truth in _marks(values).items())
+
+
+def _marks(values: Mapping[str, Any]) -> dict[str, bool]:
+    """Returns the marks that are true or false. With another value, a key is not read."""
+    found = {key: str(values[key]).strip().lower() for key in MARKS if key in values}
+    return {key: _TRUTH[text] for key, text in found.items() if text in _TRUTH}

@@ -1,0 +1,29 @@
+"""Prepares requests off the HTTP thread, so that the slow ones hold up only each other."""
+
+import asyncio
+import bisect
+import collections
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from infer.server.bodies import Body
+
+_SIZES = 2**14, 2**18  # The bytes of a body at which the next class starts.
+
+
+class Preparer:
+    """Keeps a pool of threads for each class of size, with and without a grammar to compile."""
+
+    def __init__(self) -> None:
+        self._pools: dict[tuple[int, bool], ThreadPoolExecutor] = collections.defaultdict(
+            lambda: ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "prepare")
+        )
+
+    async def run[B: Body, T](self, kind: type[B], content: bytes, prepare: Callable[[B], T]) -> T:
+        run = asyncio.get_running_loop().run_in_executor
+        if size := bisect.bisect(_SIZES, len(content)):
+            body = await run(self._pools[size, False], kind.parse, content)
+        else:
+            body = kind.parse(content)
+        return await run(self._pools[size, body.may_need_a_grammar], prepare, body)

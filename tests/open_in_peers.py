@@ -1,0 +1,54 @@
+"""Opens folders in transformers and PEFT, as their users would, and stores what they compute.
+
+`test_peers.py` runs it with the Python of `.venv-peers`, on a JSON file that lists the folders.
+"""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from PIL import Image
+
+
+def opened(kind, folder, **options):
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    return model.eval(), [key for key in report["missing_keys"] if "num_batches_tracked" not in key]
+
+
+def language_model(folder, tokens, base=None):
+    auto = transformers.AutoModelForCausalLM
+    model, missing = opened(auto, base or folder, dtype=torch.float32, attn_implementation="eager")
+    if base:
+        with warnings.catch_warnings(record=True) as caught:
+            model = peft.PeftModel.from_pretrained(model, folder).eval()
+        missing = [str(each.message) for each in caught if "missing" in str(each.message)]
+    result = {"logits": model(torch.tensor(tokens)).logits.tolist(), "missing": missing}
+    if Path(folder, "tokenizer_config.json").exists():
+        result["ids"] = transformers.AutoTokenizer.from_pretrained(folder)("ab ba").input_ids
+    if Path(folder, "generation_config.json").exists():
+        result["temperature"] = transformers.GenerationConfig.from_pretrained(folder).temperature
+    return result
+
+
+def classifier(folder, image):
+    model, missing = opened(transformers.AutoModelForImageClassification, folder)
+    inputs = transformers.AutoImageProcessor.from_pretrained(folder)(Image.open(image))
+    pixels = torch.as_tensor(inputs.pixel_values[0])[None]
+    return {"logits": model(pixels).logits.tolist(), "missing": missing}
+
+
+def result_of(job):
+    try:
+        with torch.no_grad():
+            return (classifier if "image" in job else language_model)(**job)
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+if __name__ == "__main__":
+    jobs = json.loads(Path(sys.argv[1]).read_text())
+    Path(sys.argv[2]).write_text(json.dumps({name: result_of(job) for name, job in jobs.items()}))
