@@ -19,12 +19,12 @@ if __name__ == "__main__":
 
 from configs.command import implementation, note, plain_errors, some
 from configs.parse import parse
+from infer.chat.template import parsed_flag, unused
 from infer.data import prompts, results
 from infer.data.answering import answer
 from infer.engine.api import Engine, Stream
 from infer.engine.intake import is_chat
 from infer.engine.options import Options, Request
-from infer.text.chat_template import parsed_flag, unused
 
 _TEXT_ON_TERMINAL = threading.Event()
 # These settings may differ when a rerun goes on with an unfinished --output.
@@ -94,7 +94,7 @@ class Command(Options):
             raise ValueError("--output, --n and log-probabilities need --input, which writes JSONL")
 
     @property
-    def opening(self) -> list[dict[str, str]]:
+    def opening(self) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system}] if self.system else []
 
 
@@ -199,7 +199,7 @@ def _converse(engine: Engine, command: Command) -> None:
                 note(f"error: {error}. The chat is as it was; /reset starts a new one.")
                 continue
             _show(stream)
-            messages = [*asked, {"role": "assistant", "content": stream.completion.text}]
+            messages = [*asked, stream.completion.message or {}]
 
 
 def _show(stream: Stream) -> None:

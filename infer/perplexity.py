@@ -16,11 +16,11 @@ if __name__ == "__main__":
 import pallas_kernels as pk
 from configs.command import implementation, note, plain_errors, track
 from configs.parse import parse
+from infer.chat.template import parsed_flag
 from infer.data import tables
 from infer.data.reader import ChatReader, looks_like_chats
 from infer.data.render import Example
 from infer.engine.api import keep_compiled_programs
-from infer.text.chat_template import parsed_flag
 from infer.text.files import Reader, pieces
 from infer.text.tokenizer import Tokenizer
 from models.loading import load_with_folders

@@ -18,7 +18,7 @@ from configs.command import implementation, note, plain_errors
 from configs.parse import parse, several
 from infer.engine.api import Engine
 from infer.engine.device.capacity import check_cache_tokens
-from infer.server import markup, process
+from infer.server import process
 from infer.server.access import Access
 from infer.server.served import defaults_of
 
@@ -27,7 +27,7 @@ _KEY_VARIABLE = "PALLAS_KERNELS_API_KEY"
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """Serves a language model through OpenAI's API.
+    """Serves a language model through OpenAI's and Anthropic's APIs.
 
     Args:
       model: A Hugging Face hub id, or a folder.
@@ -140,7 +140,6 @@ def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
         tensor_parallel=command.tensor_parallel,
     )
     defaults = defaults_of(engine.tokenizer.generation)
-    engine.keep_special_tokens(markup.tags(engine.tokenizer.template))
     if engine.warning:
         note(engine.warning)
     note("Compiling")

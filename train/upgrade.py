@@ -7,7 +7,7 @@ This is the only code that knows format 1. Such a run may differ from a new one 
 - It trained a stored copy of a tied head apart from the embedding.
 - It took its vocabulary and its BOS and EOS ids from fewer of the tokenizer's files.
 - It knows its data by another reading: with no BOS and by tokenizer.json alone, with test files
-  among the training data, or with rows that are now left out.
+  among the training data, with rows that are now left out, or with less of a chat in its prompts.
 """
 
 import dataclasses
@@ -24,6 +24,8 @@ import orbax.checkpoint as ocp
 import yaml
 
 from configs.command import note, some
+from infer.chat.encoder import ChatEncoder
+from infer.chat.template import render
 from infer.data import records, tables
 from infer.data.render import PLAIN_TEMPLATE
 from infer.text.files import pieces
@@ -159,18 +161,39 @@ def _old_chats(
     template = tokenizer.template
     checksum = 0
     changed = 0
+    repaired = 0
+    chats = ChatEncoder(tokenizer)
     for row in itertools.chain.from_iterable(map(tables.read, files)):
         checksum = zlib.crc32(json.dumps(row.value, ensure_ascii=False).encode(), checksum)
         old = records.parse(_as_once_read(row.value), tokenizer.template is not None)
         new = records.parse(row.value, tokenizer.template is not None)
         changed += _meaning(old) != _meaning(new)
+        if tokenizer.template and isinstance(new, records.Chat):
+            repaired += _is_rendered_otherwise(new, row.value, chats)
         template = template or (PLAIN_TEMPLATE if isinstance(old, records.Chat) else None)
     changes = [f"{changed:,} rows follow keys that were ignored, such as label"] * bool(changed)
+    if repaired:
+        changes.append(f"{repaired:,} conversations are shown whole, and as the server shows them")
     if added := [file for file in splits.training if file not in files]:
         changes.append(f"these files are trained too: {some(added)}")
     facts = template, tokenizer.size, data.validation, data.template_arguments
     checksum = zlib.crc32(ascii(facts).encode(), checksum)
     yield f"conversations of checksum {checksum:08x}", changes
+
+
+def _is_rendered_otherwise(chat: records.Chat, row: Any, chats: ChatEncoder) -> bool:
+    """Returns whether a chat's text differs from what its template alone would give."""
+    own = chats.tokenizer
+    turns = [x for each in row.values() if isinstance(each, list) for x in each]
+    contents = (turn.get("content") for turn in turns if isinstance(turn, dict))
+    if any(isinstance(content, list) and len(content) > 1 for content in contents):
+        return True  # Its parts were joined with nothing between them.
+    variables = {**own.template_tokens, "messages": chat.messages, "tools": chat.tools}
+    try:
+        before = render((chat.tools and own.tools_template) or own.template or "", variables)
+        return before != own.unescaped(chats.render(chat.messages, chat.tools))
+    except ValueError:
+        return True
 
 
 def _as_once_read(row: dict[str, Any]) -> dict[str, Any]:

@@ -77,8 +77,9 @@ class Exchange(asyncio.Protocol):
     def events(self) -> Iterator[tuple[float, Any]]:
         rest = b""
         for arrival, data in self.body():
-            *lines, rest = (rest + data).split(b"\n\n")
-            yield from ((arrival, json.loads(line[6:])) for line in lines if line[6:] != b"[DONE]")
+            *events, rest = (rest + data).split(b"\n\n")
+            texts = (event.partition(b"data: ")[2] for event in events)
+            yield from ((arrival, json.loads(text)) for text in texts if text != b"[DONE]")
 
 
 async def send(port: int, path: str, body: bytes = b"", leaves: bool = False) -> Exchange:

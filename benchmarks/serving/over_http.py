@@ -1,12 +1,14 @@
-"""The mixed workload through the server: all at once, under a schema, and at a Poisson rate."""
+"""The mixed workload through the server: on each route, under a schema, and at a Poisson rate."""
 
 import asyncio
+import dataclasses
 import functools
 import gc
 import itertools
 import json
 import random
 import statistics
+import string
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,13 +41,16 @@ _SCHEMA = {
         "additionalProperties": False,
     },
 }
+_COMPLETIONS = "/v1/completions"
+CHAT_ROUTES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _STREAMED = "http Llama-3.1-8B, 256 streams"
 _CONSTRAINED = "http Llama-3.1-8B, under a schema"
 
 
 def cases() -> dict[str, Callable[[], Result]]:
     measured = functools.cache(lambda: {result.name: result for result in measure()})
-    names = _STREAMED, _CONSTRAINED, *map(_at_load, LOADS)
+    names = _STREAMED, *map(_on_route, CHAT_ROUTES), _CONSTRAINED, *map(_at_load, LOADS)
     return {name: functools.partial(lambda name: measured()[name], name) for name in names}
 
 
@@ -53,12 +58,23 @@ def measure() -> Iterator[Result]:
     shifts = itertools.count(RUNS)  # No prompt is ever found in the cache.
     schema = {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}}
     with loopback.server(_engine, "pallas") as (port, offline):
-        runs = [[_rate(port, next(shifts), extra) for extra in ({}, schema)] for _ in range(RUNS)]
-        free, held = map(statistics.median, zip(*runs, strict=True))
+
+        def rate(route: str, extra: dict[str, Any]) -> float:
+            return statistics.median(_rate(port, route, next(shifts), extra) for _ in range(RUNS))
+
+        free = rate(_COMPLETIONS, {})
         yield Result(_STREAMED, "tokens/s", free, {"offline": offline}, free / offline)
+        for route in CHAT_ROUTES:
+            ours = rate(route, {})
+            yield Result(_on_route(route), "tokens/s", ours, {"offline": offline}, ours / offline)
+        held = rate(_COMPLETIONS, schema)
         yield Result(_CONSTRAINED, "tokens/s", held, {"unconstrained": free}, held / free)
         for load in LOADS:
             yield _latency(port, shifts, load, free)
+
+
+def _on_route(route: str) -> str:
+    return f"{_STREAMED} on {route}"
 
 
 def _at_load(load: int) -> str:
@@ -67,28 +83,40 @@ def _at_load(load: int) -> str:
 
 def _engine() -> tuple[Engine, float]:
     model = random_llama.build(random_llama.LLAMA_8B)
-    engine = Engine(model, random_llama.random_pieces(model.vocabulary))
+    tokenizer = random_llama.random_pieces(model.vocabulary)
+    engine = Engine(model, dataclasses.replace(tokenizer, template=_TEMPLATE))
     engine.warm_up()
     return engine, statistics.median(tokens_per_second(engine, shift) for shift in range(RUNS))
 
 
-def _requests(shift: int, extra: dict[str, Any]) -> list[tuple[bytes, int]]:
+def _requests(route: str, shift: int, extra: dict[str, Any]) -> list[tuple[bytes, int]]:
     common: dict[str, Any] = {"temperature": TEMPERATURE, "ignore_eos": True, "stream": True}
-    common |= {"stream_options": {"include_usage": True}, **extra}
     return [
-        (json.dumps(common | {"prompt": prompt, "max_tokens": count}).encode(), count)
+        (json.dumps(common | extra | _fields(route, prompt, count)).encode(), count)
         for prompt, count in zip(*workload(shift), strict=True)
     ]
 
 
+def _fields(route: str, prompt: list[int], count: int) -> dict[str, Any]:
+    """Returns a request's own fields. A chat has a letter, and so a token, for each id."""
+    text = "".join(string.ascii_letters[token % 52] for token in prompt)
+    if route == "/v1/responses":
+        return {"input": text, "max_output_tokens": count}
+    fields: dict[str, Any] = {"messages": [{"role": "user", "content": text}]}
+    if route == "/v1/messages":
+        return fields | {"max_tokens": count}
+    fields = {"prompt": prompt} if route == _COMPLETIONS else fields
+    return fields | {"max_tokens": count, "stream_options": {"include_usage": True}}
+
+
 def _token_times(
-    port: int, requests: list[tuple[bytes, int]], delays: list[float]
+    port: int, route: str, requests: list[tuple[bytes, int]], delays: list[float]
 ) -> list[np.ndarray]:
     """Returns for each request when it was sent, and then when each piece of its text came."""
 
     async def client(body: bytes, delay: float) -> loopback.Exchange:
         await asyncio.sleep(delay)
-        return await loopback.send(port, "/v1/completions", body)
+        return await loopback.send(port, route, body)
 
     async def clients() -> list[loopback.Exchange]:
         return await asyncio.gather(*map(client, (body for body, _ in requests), delays))
@@ -100,15 +128,18 @@ def _token_times(
     finally:
         gc.enable()
     for exchange, (_, count) in zip(exchanges, requests, strict=False):
-        *pieces, (_, last) = exchange.events()
-        assert last["usage"]["completion_tokens"] == count, last
+        *pieces, last = exchange.events()
+        usage = next(
+            filter(None, (e.get("response", e).get("usage") for _, e in (last, pieces[-1])))
+        )
+        assert usage.get("completion_tokens", usage.get("output_tokens")) == count, last
         times.append(np.array([exchange.start, *(arrival for arrival, _ in pieces)]))
     return times
 
 
-def _rate(port: int, shift: int, extra: dict[str, Any]) -> float:
-    requests = _requests(shift, extra)
-    times = np.concatenate(_token_times(port, requests, [0] * len(requests)))
+def _rate(port: int, route: str, shift: int, extra: dict[str, Any]) -> float:
+    requests = _requests(route, shift, extra)
+    times = np.concatenate(_token_times(port, route, requests, [0] * len(requests)))
     return sum(count for _, count in requests) / np.ptp(times)
 
 
@@ -117,10 +148,10 @@ def _latency(port: int, shifts: Iterator[int], load: int, full_rate: float) -> R
     rng = random.Random(0)
     arrivals = itertools.accumulate(iter(lambda: rng.expovariate(per_second), None))
     delays = list(itertools.takewhile(lambda t: t < SECONDS, arrivals))
-    requests = _requests(next(shifts), {})
+    requests = _requests(_COMPLETIONS, next(shifts), {})
     while len(requests) < len(delays):
-        requests += _requests(next(shifts), {})
-    times = _token_times(port, requests, delays)
+        requests += _requests(_COMPLETIONS, next(shifts), {})
+    times = _token_times(port, _COMPLETIONS, requests, delays)
     # Only the steady part counts: neither the filling of the batch nor its emptying.
     start, end = (times[0][0] - delays[0] + seconds for seconds in (SETTLING, SECONDS))
     first = [each[1] - each[0] for each in times if each[0] > start]

@@ -61,4 +61,4 @@ def _as_they_finish(engine: Engine, states: Mapping[int, list[RequestState]]) ->
 def _record(state: RequestState) -> Record:
     if state.error:
         return {"error": str(state.error)}
-    return {name: value for name, value in vars(state.completion).items() if value is not None}
+    return {name: value for name, value in vars(state.result()).items() if value is not None}

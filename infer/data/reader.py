@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from configs.command import note, some, track
+from infer.chat import template
 from infer.data import records, tables
 from infer.data.render import PLAIN_TEMPLATE, Example, Renderer
-from infer.text import chat_template
 from infer.text.tokenizer import Tokenizer
 
 _KEYS = b"messages|conversations|prompt|completion|instruction|text"
@@ -78,7 +78,7 @@ class ChatReader:
             note(f"{bad:,} conversations are marked as not to be learned, and are left out")
         if count := self.counts["templated"]:
             note(f"{count:,} texts name special tokens, which stay text; give chats as messages")
-        unknown = chat_template.unused(self._renderer.tokenizer.templates, self._for_the_template)
+        unknown = template.unused(self._renderer.tokenizer.templates, self._for_the_template)
         if unread := sorted(self._unread | unknown):
             note(f"These keys are not read, here or by the chat template: {some(unread)}")
 
@@ -101,7 +101,7 @@ class ChatReader:
             if renderer.tokenizer.template is None:
                 note('The model has no chat template, so it gets one with "User:" and "Assistant:"')
                 plain = dataclasses.replace(renderer.tokenizer, template=PLAIN_TEMPLATE)
-                renderer.tokenizer = plain
+                renderer = self._renderer = dataclasses.replace(renderer, tokenizer=plain)
         else:
             text = record.prompt + record.completion
             self.counts["templated"] += renderer.tokenizer.escaped(text) != text

@@ -5,19 +5,12 @@ import json
 from collections.abc import Mapping, Set
 from typing import Any
 
-from infer.text import chat_template
-from infer.text.messages import normalized
+from infer.chat import template
+from infer.chat.messages import ROLES, THINKING, normalized
 
 _FORMS = (
     '"messages", "conversations", "prompt" and "completion", "instruction" and "output", or "text"'
 )
-# OpenAI's and ShareGPT's names.
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-}
 # The keys by which other trainers mark a row or a message, with the value that lets it be trained.
 MARKS = {
     **dict.fromkeys(("weight", "label", "kto_tag", "train", "training", "loss"), True),
@@ -38,7 +31,13 @@ class Chat:
     def template_keys(self) -> set[str]:
         """The further keys that only a template can give a meaning."""
         keys = {key for message in self.messages for key in message.keys() - _marks(message)}
-        return {*keys, *self.template_arguments} - {"role", "content", "tool_calls", "tool_call_id"}
+        return {*keys, *self.template_arguments} - {
+            "role",
+            "content",
+            "tool_calls",
+            "tool_call_id",
+            THINKING,
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +90,7 @@ def parse(value: Any, has_template: bool) -> Chat | Plain | None:
     if not (trained := [i for i in answers if _is_wanted(messages[i])]):
         raise ValueError("it has no assistant's answer to train on")
     key = "template_arguments" if "template_arguments" in row else "chat_template_kwargs"
-    arguments = chat_template.checked(_decoded(key, row.pop(key, None)))
+    arguments = template.checked(_decoded(key, row.pop(key, None)))
     tools = _decoded("tools", row.pop("tools", None) or None)
     return Chat(messages, trained, tools, arguments, unread())
 
@@ -125,14 +124,15 @@ def _message(turn: Any) -> dict[str, Any]:
     message = _keyed(turn)
     role = message.pop("from", message.get("role"))
     content = message.pop("value", None)
-    if (name := str(role).lower()) not in _ROLES:
+    if (name := str(role).lower()) not in (*ROLES, "function_call"):
         raise ValueError(f"a message's role must be system, user, assistant or tool, not {role!r}")
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f"a message's weight must be 0 or 1, not {message['weight']!r}")
     if name == "function_call":
-        call = {"type": "function", "function": _decoded(name, content or "")}
-        return message | {"role": "assistant", "content": "", "tool_calls": [call]}
-    return {"content": content} | message | {"role": _ROLES[name]}
+        calls = _decoded(name, content or "")
+        calls = calls if isinstance(calls, list) else [calls]
+        return message | {"role": "assistant", "content": "", "tool_calls": calls}
+    return {"content": content} | message | {"role": ROLES[name]}
 
 
 def _decoded(name: str, value: Any) -> Any:

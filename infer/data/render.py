@@ -6,10 +6,12 @@ template rewrites earlier turns, as Qwen3's drops their thinking, a new sequence
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from infer.chat.encoder import ChatEncoder
 from infer.data.records import Chat, Plain
 from infer.text.tokenizer import Tokenizer
 
@@ -19,6 +21,7 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
+_IS_TRAINED = "is trained"
 _ANCHOR = "\0"  # No token joins it to what follows.
 
 
@@ -73,43 +76,28 @@ class Renderer:
         It ends once the prompts fill a sequence. Only a user's turn can make them shorter again,
         since a template may then drop the thinking before it.
         """
-
-        def rendered(count: int, prompts: bool) -> str:
-            arguments = {**self.template_arguments, **chat.template_arguments}
-            arguments["add_generation_prompt"] = prompts
-            return self.tokenizer.render(chat.messages[:count], chat.tools, arguments)
-
+        arguments = {**self.template_arguments, **chat.template_arguments}
+        messages = list(chat.messages)
+        for index in chat.trained:  # The mark stays on each turn into which a message is split.
+            messages[index] = messages[index] | {_IS_TRAINED: True}
+        turns = self._chats.turns(messages)
+        trained = [index for index, turn in enumerate(turns) if turn.pop(_IS_TRAINED, False)]
         is_full = False
-        for last, index in itertools.pairwise([0, *chat.trained]):
-            follows_user = any(each["role"] == "user" for each in chat.messages[last:index])
+        for last, index in itertools.pairwise([0, *trained]):
+            follows_user = any(each["role"] == "user" for each in turns[last:index])
             if is_full and not follows_user:
                 continue
-            prompt = rendered(index, True)
-            answer = self._after(prompt, rendered(index + 1, False), index)
-            for call in chat.messages[index].get("tool_calls", ()):
-                if str(call.get("function", call).get("name")) not in answer:
-                    raise ValueError("this model's chat template does not write tool calls")
+            prompt, answer = self._chats.prompt_and_answer(
+                turns[: index + 1], chat.tools, arguments
+            )
             prompt_ids, answer_ids = self._split(prompt, answer)
             yield prompt_ids, self._ended(answer_ids)
             if (is_full := len(prompt_ids) >= self.longest) and follows_user:
                 return
 
-    def _after(self, prompt: str, whole: str, index: int) -> str:
-        """Returns the text that an answer adds to its prompt.
-
-        The prompt may not start the whole: Mistral's template moves the system's text to the last
-        message.
-        """
-        if whole.startswith(prompt):
-            return whole[len(prompt) :]
-        last_special = max(map(prompt.rfind, self.tokenizer.special_tokens.values()), default=-1)
-        ending = prompt[max(last_special, 0) :]
-        if len(parts := whole.split(ending, prompt.count(ending))) <= prompt.count(ending):
-            raise ValueError(
-                f"the chat template ends the prompt for message {index + 1} with {ending[-60:]!r}, "
-                "but does not write that message after it. See data.template_arguments"
-            )
-        return parts[-1]
+    @functools.cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer)
 
     def _split(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
         """Returns the ids of both.

@@ -1,7 +1,6 @@
 """`Engine` and `Stream`: generation from text to text."""
 
 import contextlib
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,15 +11,16 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
+from infer.chat.messages import Messages
+from infer.chat.prompt import ChatPrompt
 from infer.engine.device.capacity import check_cache_tokens
 from infer.engine.device.compiler import Progress
 from infer.engine.intake import Intake, as_batch, is_chat
 from infer.engine.loop import Loop
-from infer.engine.options import Options, Request, RequestOptions, SingleOptions, given
+from infer.engine.options import ChatOptions, Options, Request, RequestOptions, SingleOptions, given
 from infer.engine.request_state import Completion, RequestState
 from infer.engine.speculation import setup
 from infer.engine.statistics import Statistics
-from infer.text.messages import Messages
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from models.loading import load_with_folders
@@ -197,8 +197,9 @@ class Engine:
     ) -> Completion | list[Completion]:
         """Answers a list of `{"role": ..., "content": ...}` through the model's chat template.
 
-        It also takes `tools` and `template_arguments`. A list of chats, or an `n` above 1, gives a
-        list of completions.
+        It also takes `tools`, `template_arguments` and `continue_final_message`. A completion's
+        `message` has its thinking and its calls apart, and can be appended to the chat. A list of
+        chats, or an `n` above 1, gives a list of completions.
         """
         first = messages[0] if isinstance(messages, list | tuple) and messages else None
         is_batch = isinstance(first, list | tuple | Request)
@@ -216,7 +217,8 @@ class Engine:
         """
         self._loop.warm_up()
         if grammars:
-            _ = self._intake.grammars
+            for for_chats in False, True:
+                self._intake.grammars(for_chats)
 
     def update_weights(self, model: LanguageModel) -> None:
         """Takes the weights of a model of the same shapes and dtypes, with no compilation.
@@ -236,35 +238,51 @@ class Engine:
         """Returns the present load, and the counts of drafted tokens."""
         return Statistics.of(self._loop.roster.scheduler, self._loop.speculator)
 
-    def keep_special_tokens(self, names: Iterable[str]) -> None:
-        """Has later requests' text include these special tokens, such as a tool call's tags."""
-        self._intake = dataclasses.replace(self._intake, tokenizer=self.tokenizer.showing(names))
+    def tokenize(
+        self,
+        prompt: str | Messages,
+        add_special_tokens: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
+        """Returns the ids that `generate` would give a text, or `chat` a list of messages.
+
+        It counts up to twice the context, or 65,536 tokens. Without `add_special_tokens`, a text
+        gets no BOS.
+        """
+        limit = max(2 * self.context, 2**16)
+        if not isinstance(prompt, str):
+            return self._intake.chats.prompt(prompt, limit, **options).ids
+        if options:
+            raise TypeError(f"{next(iter(options))} is an option of chats, not of plain prompts")
+        return self.tokenizer.encode(prompt, limit, add_special_tokens)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """Returns the text of token ids, with the names of any special tokens."""
+        return self.tokenizer.backend.decode(self.encode(ids), skip_special_tokens=False)
+
+    def render_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> str:
+        """Returns the text of the prompt that `chat` would give the model."""
+        return self.tokenizer.unescaped(self._intake.chats.render(messages, **options))
 
     def encode(self, prompt: str | Sequence[int]) -> list[int]:
-        """Returns a prompt's token ids, as `generate` would read them."""
-        return self._intake.encode(prompt, None, slides=False)
+        """Returns a prompt's checked ids, for `prepare`."""
+        return self._intake.encode(prompt, self.context)
 
-    def encode_chat(
-        self,
-        messages: Messages,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        template_arguments: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """Returns a chat's token ids, as `chat` would read them."""
-        template = {"tools": tools, "template_arguments": template_arguments}
-        return self._intake.encode(messages, template, slides=False)
+    def encode_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> ChatPrompt:
+        """Returns a chat's prompt for `prepare`. It also reads the answer, as that arrives."""
+        return self._intake.chats.prompt(messages, self.context, **options)
 
     def check_options(self, **options: Any) -> None:
         """Raises the error that these options would give. It starts with the option's name."""
         self._intake.check(Options(**given(options)))
 
-    def check_grammar(self, grammar: str) -> None:
+    def check_grammar(self, grammar: str, for_chats: bool = False) -> None:
         """Compiles a grammar in llguidance's Lark syntax, or raises a ValueError."""
-        self._intake.grammars.check(grammar)
+        self._intake.grammars(for_chats).check(grammar)
 
     def prepare(
         self,
-        prompts: Iterable[Prompt | Messages],
+        prompts: Iterable[Prompt | Messages | ChatPrompt],
         *,
         stream: bool = False,
         grammar: str = "",

@@ -3,20 +3,16 @@
 import concurrent.futures
 import functools
 import itertools
-import json
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import llguidance
 import llguidance.numpy
 import numpy as np
 
-from infer.engine.schema import make_enforceable
 from infer.text.tokenizer import Tokenizer
 
-LARGEST_SCHEMA = 2**16  # Characters of JSON.
 # llguidance compiles by recursion, so a chain of 1000 references overflows a thread's usual stack.
 _STACK_BYTES = 2**29
 _STACK_LOCK = threading.Lock()
@@ -28,27 +24,6 @@ _LEXERS = min(4 * (os.cpu_count() or 1), 64)
 _LONG = 4096  # A grammar of this many characters takes long to compile, so it gets fewer.
 _LEXERS_IF_LONG = 4
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=30_000, verbose_errors=False)
-
-
-def json_rule(schema: Mapping[str, Any] | str, lenient: bool = False) -> str:
-    """Returns a schema as the body of a Lark rule. `lenient` skips what cannot be enforced."""
-    try:
-        text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
-        values = json.loads(text)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"the schema is not JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise ValueError("the schema must be a JSON object")
-    if len(text) > LARGEST_SCHEMA:
-        raise ValueError(f"the schema has {len(text)} characters; the limit is {LARGEST_SCHEMA}")
-    make_enforceable(values)
-    # With unlimited white space, a model that dislikes its choices can write nothing else.
-    settings = {"whitespace_pattern": " ", "lenient": lenient}
-    return "%json " + json.dumps(values | {"x-guidance": settings})
-
-
-def schema_grammar(schema: Mapping[str, Any] | str) -> str:
-    return f"start: {json_rule(schema)}"
 
 
 class Constraint:

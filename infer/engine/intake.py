@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from infer.chat.encoder import ChatEncoder
+from infer.chat.prompt import ChatPrompt
+from infer.chat.tools import Toolbox
 from infer.engine.device.sampling import sequence_key
 from infer.engine.limits import Limits
 from infer.engine.options import CHAT_OPTIONS, Options, Request, given
@@ -18,6 +21,8 @@ from infer.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from infer.engine.grammar import Grammars
 
+_LONGEST_SLIDING = 2**24  # Tokens in a prompt.
+
 
 def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
@@ -25,7 +30,7 @@ def is_chat(prompt: Any) -> bool:
 
 def as_batch(prompts: Any) -> list[Any]:
     """Returns a list of prompts. One prompt, as text, ids or a `Request`, is a batch of one."""
-    if isinstance(prompts, str | Request) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str | Request | ChatPrompt) or not isinstance(prompts, Iterable):
         return [prompts]
     batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
@@ -46,16 +51,18 @@ class Intake:
         return Call(self, given(options), streams)
 
     @functools.cached_property
-    def grammars(self) -> "Grammars":
-        from infer.engine.grammar import Grammars  # Loaded only if some output is constrained.
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer)
 
-        return Grammars(self.tokenizer, min(self.vocabulary, self.tokenizer.size))
+    def grammars(self, for_chats: bool) -> "Grammars":
+        """Returns the grammars' compiler. A chat's answer may show tags that other texts hide."""
+        is_apart = for_chats and self.chats.tokenizer is not self.tokenizer
+        return self._chat_grammars if is_apart else self._grammars
 
-    def encode(self, prompt: Any, chat: Mapping[str, Any] | None, slides: bool) -> list[int]:
-        """Returns a prompt's ids. `chat` has the template's options, or is None for plain text."""
-        limit = 2**24 if slides else self.context
-        if chat is not None:
-            ids = self.tokenizer.encode_chat(prompt, limit, **chat)
+    def encode(self, prompt: Any, limit: int) -> list[int]:
+        """Returns the checked ids of a text, of ids or of a rendered chat."""
+        if isinstance(prompt, ChatPrompt):
+            ids = prompt.ids
         elif isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt, limit)
         else:
@@ -94,6 +101,19 @@ class Intake:
             if (largest := max(ids, default=0)) >= drawn:
                 raise ValueError(f"{name} has the id {largest}, but the ids end at {drawn - 1}")
 
+    @functools.cached_property
+    def _grammars(self) -> "Grammars":
+        return self._grammars_for(self.tokenizer)
+
+    @functools.cached_property
+    def _chat_grammars(self) -> "Grammars":
+        return self._grammars_for(self.chats.tokenizer)
+
+    def _grammars_for(self, tokenizer: Tokenizer) -> "Grammars":
+        from infer.engine.grammar import Grammars  # Loaded only if some output is constrained.
+
+        return Grammars(tokenizer, min(self.vocabulary, tokenizer.size))
+
     def _checked_ids(self, prompt: Any) -> list[int]:
         if is_chat(prompt):
             raise TypeError("a prompt must be a string or token ids; messages go to chat")
@@ -120,7 +140,7 @@ class Call:
     def states(self, request: Any, chat: bool, grammar: str = "") -> list[RequestState]:
         """Returns a state for each of the request's `n` completions.
 
-        A Lark `grammar` replaces that of `json_schema`.
+        A Lark `grammar` replaces that of the options, or of a chat's tools.
         """
         intake = self._intake
         request = request if isinstance(request, Request) else Request(request)
@@ -130,22 +150,25 @@ class Call:
             raise TypeError(f"{next(iter(template))} is an option of chats, not of plain prompts")
         options = Options(**values)
         intake.check(options)
-        ids = intake.encode(request.prompt, template if chat else None, options.slide)
+        limit = _LONGEST_SLIDING if options.slide else intake.context
+        prompt = intake.chats.prompt(request.prompt, limit, **template) if chat else request.prompt
+        rendered = prompt if isinstance(prompt, ChatPrompt) else None
+        ids = intake.encode(prompt, limit)
         room = intake.room(len(ids), options)
         first = 0
         if "seed" not in request.options:
             first = self._repeats[tuple(ids)]
             self._repeats[tuple(ids)] += options.n
-        if options.json_schema is not None and not grammar:
-            from infer.engine.grammar import schema_grammar
-
-            grammar = schema_grammar(options.json_schema)
+        if not grammar and options.rule:
+            grammar = f"start: {options.rule}"
+            rendered = rendered and rendered.expecting(thinking="none", tools=Toolbox())
+        grammar = grammar or (rendered.grammar if rendered else "")
+        tokenizer = rendered.tokenizer if rendered else intake.tokenizer
 
         def state(repeat: int) -> RequestState:
             key = sequence_key(options.seed, ids, repeat)
-            constraint = intake.grammars.start(grammar) if grammar else None
-            return RequestState(
-                intake.tokenizer, ids, options, key, room, self._streams, constraint
-            )
+            constraint = intake.grammars(bool(rendered)).start(grammar) if grammar else None
+            streams = self._streams
+            return RequestState(tokenizer, ids, options, key, room, streams, constraint, rendered)
 
         return [state(first + i) for i in range(options.n)]

@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, TypedDict, Unpack
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from infer.text.messages import Messages
+from infer.chat.messages import Messages
+from infer.text.rules import choices_rule, json_rule, regex_rule
 
 COLDEST = 1e-30  # Up to this temperature, decoding is greedy.
 MOST_LOGPROBS = 20
 MOST_COPIES = 4096
-CHAT_OPTIONS = "tools", "template_arguments"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,9 @@ class Options:
       prompt_logprobs: Give the log-probability of each prompt token after the first.
       slide: Go on past the model's context, reading only the last tokens that fit.
       json_schema: Write only JSON that fits this schema. With {} it is any JSON.
+      regex: Write only a text that this regular expression matches as a whole.
+      choices: Write only one of these texts. Repeat the flag for each.
+      min_tokens: No EOS, stop id or stop string ends the text before it has this many tokens.
     """
 
     max_new_tokens: int = 256
@@ -63,6 +66,18 @@ class Options:
     prompt_logprobs: bool = False
     slide: bool = False
     json_schema: Any = None
+    regex: str = ""
+    choices: str | tuple[str, ...] = ()
+    min_tokens: int = 0
+
+    @functools.cached_property
+    def rule(self) -> str:
+        """The body of the Lark rule that the text must fit, if there is one."""
+        if self.json_schema is not None:
+            return json_rule(self.json_schema)
+        if self.regex:
+            return regex_rule(self.regex)
+        return choices_rule([self.choices] if isinstance(self.choices, str) else self.choices)
 
     @functools.cached_property
     def stops(self) -> tuple[str, ...]:
@@ -90,6 +105,12 @@ class Options:
             name = str(error.errors()[0]["loc"][0])
             value = getattr(self, name)
             raise ValueError(f"{name} must be {_wanted(name)}, not {value!r:.80}") from None
+        if (self.json_schema is not None) + bool(self.regex) + bool(len(self.choices)) > 1:
+            raise ValueError("json_schema, regex and choices exclude each other")
+        if self.min_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"min_tokens must not exceed the limit of {self.max_new_tokens} tokens"
+            )
         if self.json_schema is not None and (self.stops or len(self.stop_token_ids)):
             name = "stop" if self.stops else "stop_token_ids"
             raise ValueError(f"{name} cannot go with a JSON schema, whose text it could cut short")
@@ -117,7 +138,18 @@ _Switch = Annotated[bool | Literal[0, 1], _PLAIN, "true or false"]
 _Finite = Annotated[float, Field(ge=-_LARGEST, le=_LARGEST), _PLAIN, "a finite number"]
 
 
-class SingleOptions(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """The keywords that only chats take, which decide the prompt."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    template_arguments: Mapping[str, Any] | None
+    continue_final_message: bool
+
+
+CHAT_OPTIONS = tuple(ChatOptions.__annotations__)
+
+
+class SingleOptions(ChatOptions, total=False):
     """The keywords of a request that has one completion. `Options` says what they mean."""
 
     max_new_tokens: Annotated[_Count, _WHOLE]
@@ -137,9 +169,9 @@ class SingleOptions(TypedDict, total=False):
     prompt_logprobs: _Switch
     slide: _Switch
     json_schema: Annotated[Mapping[Any, Any] | str | None, "a dict, or its JSON"]
-    # Only chats take these two, which go to the template.
-    tools: Sequence[Mapping[str, Any]] | None
-    template_arguments: Mapping[str, Any] | None
+    regex: Annotated[str, "a string"]
+    choices: Annotated[_Text | Sequence[_Text], _PLAIN, "strings that are not empty"]
+    min_tokens: Annotated[_Count, _WHOLE]
 
 
 class RequestOptions(SingleOptions, total=False):

@@ -2,10 +2,13 @@
 
 import collections
 import dataclasses
+import functools
+import math
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from infer.chat.prompt import ChatPrompt
 from infer.engine.options import Options
 from infer.text.detokenizer import Detokenizer
 from infer.text.tokenizer import Tokenizer
@@ -24,7 +27,8 @@ class Completion:
     the model's own, before temperature and penalties, and are None unless they were asked for. Two
     completions are equal if their text, tokens and reason are: the floats are not compared.
 
-    If an EOS or a stop id ended the text, it is `end_token_id`, and `end_logprob` is its own.
+    If an EOS or a stop id ended the text, it is `end_token_id`, and `end_logprob` is its own. A
+    chat's answer also has a `message` in OpenAI's form, with any thinking and calls apart.
     """
 
     text: str
@@ -37,6 +41,7 @@ class Completion:
     prompt_logprobs: list[float] | None = dataclasses.field(default=None, compare=False)
     end_token_id: int | None = dataclasses.field(default=None, compare=False)
     end_logprob: float | None = dataclasses.field(default=None, compare=False)
+    message: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
 
 class TokenLogprob(NamedTuple):
@@ -67,7 +72,9 @@ class RequestState:
       drawn: How many tokens were drawn, with any closing EOS or stop id.
       logprobs: A `(token, logprob, top)` for each drawn token, if they were asked for.
       prompt_logprobs: The same for each prompt token after the first.
-      completion: None until the request ends.
+      cached_tokens: How many of the prompt's tokens the prefix cache had, once a token is drawn.
+      stop_string: The stop string that ended the text, if one did.
+      completion: None until the request ends. `result` adds a chat's message to it.
       error: What ended it, if it failed.
     """
 
@@ -80,6 +87,7 @@ class RequestState:
         room: int,
         streams: bool = False,
         constraint: "Constraint | None" = None,
+        chat: ChatPrompt | None = None,
     ) -> None:
         """`room` limits the new tokens. Text is made on the way only if it `streams`."""
         self.prompt = prompt
@@ -89,12 +97,15 @@ class RequestState:
         self.drawn = 0
         self.logprobs: list[TokenLogprob] = []
         self.prompt_logprobs: list[TokenLogprob] = []
+        self.cached_tokens = 0
+        self.stop_string: str | None = None
         self.completion: Completion | None = None
         self.error: Exception | None = None
         self.key = key  # The key of its random numbers.
         self.limit = min(options.max_new_tokens, room)
         self.constraint = constraint
         self._tokenizer = tokenizer
+        self._chat = chat
         self._follows_text = streams or bool(options.stops)
         self._start_text()
         self._shown = 0  # The characters that have gone into `pieces`.
@@ -110,14 +121,36 @@ class RequestState:
         """Returns the completion of a request that has ended, or raises the error that ended it."""
         if self.error:
             raise self.error
+        return self._result
+
+    @functools.cached_property
+    def _result(self) -> Completion:
         assert self.completion
-        return self.completion
+        if self._chat is None:
+            return self.completion
+        return dataclasses.replace(
+            self.completion, message=self._chat.message(self.completion.text)
+        )
 
     def ends_at(self, token: int) -> bool:
         """Returns whether this token is an EOS or a stop id that ends the request."""
         return token in self._endings
 
     # The engine calls the methods from here on.
+
+    @property
+    def must_go_on(self) -> bool:
+        """Whether it has yet to reach `min_tokens`."""
+        return len(self.token_ids) < self.options.min_tokens
+
+    @property
+    def penalizes(self) -> bool:
+        return self.options.penalizes or self.must_go_on
+
+    @property
+    def biases(self) -> dict[int, float]:
+        banned = self._endings if self.must_go_on else ()
+        return self.options.biases | dict.fromkeys(banned, -math.inf)
 
     def begin(self, now: float) -> None:
         self._start_time = self._first_time = self._last_time = now
@@ -200,7 +233,10 @@ class RequestState:
         return self._at_limit if len(self.token_ids) == self.limit else None
 
     def _start_text(self) -> None:
-        self._detokenizer = Detokenizer(self._tokenizer, self.prompt, self.options.stops)
+        # An answer is a text of its own, so SentencePiece drops the space before its first word.
+        before = [] if self._chat and not self._chat.expected.continues else self.prompt
+        options = self.options
+        self._detokenizer = Detokenizer(self._tokenizer, before, options.stops, options.min_tokens)
         self._text: list[str] = []
         self._length = 0
 
@@ -217,7 +253,8 @@ class RequestState:
                 # An interrupt comes only at a call or a loop, so it cannot part these two lines.
                 self.pieces += [piece[-new:]]
                 self._shown = self._length
-        if reason := "stop" if self._detokenizer.has_stopped else reason:
+        self.stop_string = self._detokenizer.stopped_at
+        if reason := "stop" if self.stop_string else reason:
             self._finish(reason)
 
     def _finish(self, reason: FinishReason) -> None:

@@ -174,6 +174,7 @@ class Scheduler:
             return None
         del self.waiting[sequence]
         self.running.append(sequence)
+        sequence.reused = sequence.computed
         span = self._prompt_span(sequence, min(tokens, reach - sequence.computed), logits)
         return span._replace(is_admitted=True)
 

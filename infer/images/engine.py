@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from PIL import Image
 
+from infer.chat.encoder import ChatEncoder
 from infer.engine.api import keep_compiled_programs
 from infer.images import programs
 from infer.images.job import MOST_REFERENCES, Job, reference_pixels
@@ -31,7 +32,7 @@ class ImageEngine:
     def __init__(self, pipeline: parts.Pipeline, tokenizer: Tokenizer) -> None:
         self._pipeline = pipeline
         self._programs = programs.Programs(pipeline)
-        self._tokenizer = tokenizer
+        self._chats = ChatEncoder(tokenizer)
         self._padding = _padding_id(tokenizer)
 
     @classmethod
@@ -147,7 +148,7 @@ class ImageEngine:
         if not isinstance(prompt, str):
             raise TypeError(f"a prompt must be a string, not {type(prompt).__name__}")
         messages = [{"role": "user", "content": prompt}]
-        ids = self._tokenizer.encode_chat(messages, TOKENS, None, {"enable_thinking": False})
+        ids = self._chats.prompt(messages, TOKENS, None, {"enable_thinking": False}).ids
         if len(ids) > TOKENS:
             raise ValueError(
                 f"a prompt takes {len(ids)} tokens with its template, and {TOKENS} fit"

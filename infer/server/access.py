@@ -35,8 +35,11 @@ class Access:
             raise ApiError(403, f"the origin {origin[:100]!r} is not among --allowed_origins")
         if self.api_key is not None and scope["path"] != "/health":
             scheme, _, key = headers.get("authorization", "").encode("latin-1").partition(b" ")
-            is_right = hmac.compare_digest(key.strip(), self.api_key.encode())
-            if scheme.lower() != b"bearer" or not is_right:
+            keys = (
+                key * (scheme.lower() == b"bearer"),
+                headers.get("x-api-key", "").encode("latin-1"),
+            )
+            if not any(hmac.compare_digest(each.strip(), self.api_key.encode()) for each in keys):
                 raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:

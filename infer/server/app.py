@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,17 +14,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from infer.server import chat, completions
 from infer.server.access import Access
-from infer.server.bodies import Body, ChatBody, CompletionBody
+from infer.server.bodies import ChatBody, CompletionBody, RequestBody
 from infer.server.errors import ApiError
 from infer.server.preparing import Preparer
-from infer.server.reply import Reply
+from infer.server.reply import Json, Reply, dumps
+from infer.server.routes import chat, completions, messages, responses, tokens
 from infer.server.served import Served
 from infer.server.service import Job, Service
 
 LARGEST_BODY = 4 * 2**20
-_dumps = json.JSONEncoder(separators=(",", ":")).encode
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -33,23 +31,24 @@ def make_app(service: Service, access: Access, client_timeout: float) -> ASGIApp
     app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
     preparer = Preparer()
 
-    async def answer[B: Body](
-        request: Request, kind: type[B], prepare: Callable[[Served, B], Reply]
-    ) -> Response:
-        arrival = time.monotonic()
-        served = service.served
-        service.check_room()
-        content = await _body(request, client_timeout)
-        reply = await preparer.run(kind, content, functools.partial(prepare, served))
-        return _Answer(service, reply, arrival)
+    def route[B: RequestBody](kind: type[B], work: Callable[[Served, B], Reply | Json]) -> Any:
+        async def respond(request: Request) -> Response:
+            arrival = time.monotonic()
+            served = service.served
+            service.check_room()
+            content = await _body(request, client_timeout)
+            result = await preparer.run(kind, content, functools.partial(work, served))
+            return _Answer(service, result, arrival) if isinstance(result, Reply) else _json(result)
 
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await answer(request, CompletionBody, completions.prepare)
+        return respond
 
-    @app.post("/v1/chat/completions")
-    async def converse(request: Request) -> Response:
-        return await answer(request, ChatBody, chat.prepare)
+    app.post("/v1/completions")(route(CompletionBody, completions.prepare))
+    app.post("/v1/chat/completions")(route(ChatBody, chat.prepare))
+    app.post("/v1/responses")(route(responses.ResponsesBody, responses.prepare))
+    app.post("/v1/messages")(route(messages.MessagesBody, messages.prepare))
+    app.post("/v1/messages/count_tokens")(route(messages.CountBody, messages.count_tokens))
+    app.post("/tokenize")(route(tokens.TokenizeBody, tokens.tokenize))
+    app.post("/detokenize")(route(tokens.DetokenizeBody, tokens.detokenize))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -81,7 +80,9 @@ def make_app(service: Service, access: Access, client_timeout: float) -> ASGIApp
             error = ApiError(500, "the server failed on this request")
         service.metrics.refused.labels(error.status).inc()
         headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
-        return _json(error.body, error.status, headers.get(error.status))
+        is_anthropics = request.scope["path"].startswith("/v1/messages")
+        body = error.anthropic_body if is_anthropics else error.body
+        return _json(body, error.status, headers.get(error.status))
 
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, refuse)
@@ -113,7 +114,7 @@ async def _body(request: Request, seconds: float) -> bytes:
 
 
 def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_dumps(value), status, headers, "application/json")
+    return Response(dumps(value), status, headers, "application/json")
 
 
 class _Answer(Response):
@@ -140,15 +141,15 @@ class _Answer(Response):
 
     async def _stream(self, job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        reply = self._reply
         goes_on = True
         while goes_on:
             try:
                 await job.wait()
-                events = list(self._reply.events())
-                goes_on = not self._reply.is_finished
+                lines = list(map(reply.line, reply.events()))
+                goes_on = not reply.is_finished
             except ApiError as error:
-                events = [error.body]
+                lines = [reply.line(reply.failure(error))]
                 goes_on = False
-            lines = [*map(_dumps, events), *([] if goes_on else ["[DONE]"])]
-            if body := "".join([f"data: {line}\n\n" for line in lines]).encode():
+            if body := "".join(lines if goes_on else [*lines, reply.last_line]).encode():
                 await send({"type": "http.response.body", "body": body, "more_body": goes_on})

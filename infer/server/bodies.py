@@ -6,18 +6,20 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
 from infer.engine.options import MOST_LOGPROBS
-from infer.server.errors import ApiError, bad
+from infer.server.errors import ApiError, bad, blaming
+from infer.text.rules import choices_rule, json_rule, regex_rule
 
-_Count = Annotated[int, Field(ge=0)]
-_TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
-_Stops = Annotated[
+Count = Annotated[int, Field(ge=0)]
+TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+Stops = Annotated[
     list[Annotated[str, Field(max_length=256)]],
     Field(max_length=64),
     pydantic.BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
 ]
 
 
-class _Part(BaseModel):
+class Object(BaseModel):
     """An object in a request. A null stands for the default, and unknown keys are ignored."""
 
     model_config = ConfigDict(strict=True)
@@ -30,48 +32,49 @@ class _Part(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
 
-class StreamOptions(_Part):
+class StreamOptions(Object):
     include_usage: bool = False
 
 
-class NamedSchema(_Part):
+class NamedSchema(Object):
     definition: dict[str, Any] = Field({}, alias="schema")
+    strict: bool = False
 
 
-class ResponseFormat(_Part):
+class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class Function(_Part):
+class Function(Object):
     name: str = Field(pattern=r"^[\w.:-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(_Part):
+class Tool(Object):
     type: Literal["function"]
     function: Function
 
 
-class ToolList(_Part):
+class ToolList(Object):
     mode: Literal["auto", "required"]
     tools: list[Tool]
 
 
-class AllowedTools(_Part):
+class AllowedTools(Object):
     type: Literal["allowed_tools"]
     allowed_tools: ToolList
 
 
-class Message(_Part):
+class Message(Object):
     model_config = ConfigDict(extra="allow")  # The template reads the other keys.
 
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
 
 
-class Sampling(_Part):
+class Sampling(Object):
     """The fields that have the names and meanings of the engine's options."""
 
     temperature: float | None = None
@@ -83,22 +86,16 @@ class Sampling(_Part):
     frequency_penalty: float | None = None
     logit_bias: dict[Annotated[str, Field(max_length=10)], float] | None = None
     seed: int | None = None
-    stop: _Stops = Field([])
+    stop: Stops = Field([])
     stop_token_ids: list[int] | None = Field(None, max_length=256)
     ignore_eos: bool = False
-    n: int = Field(1, ge=1, le=128)
+    min_tokens: Count = 0
+    regex: str | None = None
+    choices: Choices | None = None
 
 
-class Body(Sampling):
-    model_config = ConfigDict(extra="forbid")
-
+class RequestBody(Object):
     model: str | None = None
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
-    response_format: ResponseFormat | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    user: str | None = None
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -108,9 +105,37 @@ class Body(Sampling):
             raise _described(error) from None
 
     @property
+    def may_need_a_grammar(self) -> bool:
+        return False
+
+
+class StructuredOutputs(Object):
+    """vLLM's way to ask for a constrained text."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    definition: dict[str, Any] | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Choices | None = None
+
+
+class Body(RequestBody, Sampling):
+    model_config = ConfigDict(extra="forbid")
+
+    n: int = Field(1, ge=1, le=128)
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str | None = None
+
+    @property
     def sampling(self) -> dict[str, Any]:
         """The options that were given, with other servers' spellings turned into the engine's."""
-        values = self.model_dump(include={*Sampling.model_fields}, exclude_none=True)
+        names = {*Sampling.model_fields, "n"} - {"regex", "choices"}
+        values = self.model_dump(include=names, exclude_none=True)
         if self.top_k == -1:
             values["top_k"] = 0
         if self.top_p == 0:
@@ -121,7 +146,7 @@ class Body(Sampling):
 
     @property
     def may_need_a_grammar(self) -> bool:
-        return self.response_format is not None
+        return bool(self._constraints())
 
     @property
     def token_limit(self) -> int | None:
@@ -139,13 +164,38 @@ class Body(Sampling):
                 if named is None:
                     raise bad("response_format.json_schema", "it is required with this type")
                 return named.definition
-        return None
+        return self.structured_outputs.definition
+
+    @property
+    def content_field(self) -> str:
+        """The field that constrains the text, to name in an error."""
+        return next(iter(self._constraints()), "response_format")
+
+    def content_rule(self) -> str:
+        """Returns the body of the Lark rule that the text must fit, if there is one."""
+        if len(fields := self._constraints()) > 1:
+            raise bad(fields[1], f"it cannot go with {fields[0]}")
+        with blaming(self.content_field):
+            if (schema := self.answer_schema) is not None:
+                named = self.response_format and self.response_format.json_schema
+                return json_rule(schema, strict=not named or named.strict)
+            if (pattern := self.regex or self.structured_outputs.regex) is not None:
+                return regex_rule(pattern)
+            return choices_rule(self.choices or self.structured_outputs.choice or ())
+
+    def _constraints(self) -> list[str]:
+        has_format = self.response_format and self.response_format.type != "text"
+        others = self.structured_outputs.model_dump(exclude_none=True)
+        given = {"response_format": has_format, "regex": self.regex, "choices": self.choices}
+        return [name for name, value in given.items() if value] + ["structured_outputs"] * len(
+            others
+        )
 
 
 class CompletionBody(Body):
     prompt: Any
     echo: bool = False
-    logprobs: _TopCount | None = None
+    logprobs: TopCount | None = None
     best_of: int | None = None
     suffix: Literal[""] = ""
 
@@ -153,7 +203,7 @@ class CompletionBody(Body):
 class ChatBody(Body):
     messages: list[Message] = Field(min_length=1, max_length=10_000)
     logprobs: bool = False
-    top_logprobs: _TopCount | None = None
+    top_logprobs: TopCount | None = None
     tools: list[Tool] = Field([], max_length=128)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
@@ -161,6 +211,8 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = Field(
         {}, validation_alias=pydantic.AliasChoices("chat_template_kwargs", "template_arguments")
     )
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     modalities: list[Literal["text"]] = Field([])
     # Hints to OpenAI's own service, which change nothing here.
     metadata: Any = None
@@ -173,6 +225,16 @@ class ChatBody(Body):
     store: Any = None
     verbosity: Any = None
 
+    @classmethod
+    def of(cls, other: Any, **fields: Any) -> Self:
+        """Returns the translation of another API's body, whose model and sampling it keeps."""
+        try:
+            return cls.model_validate(
+                other.model_dump(include={"model", *Sampling.model_fields}) | fields
+            )
+        except pydantic.ValidationError as error:
+            raise _described(error) from None
+
     @property
     def may_need_a_grammar(self) -> bool:
         return super().may_need_a_grammar or bool(self.tools)
@@ -184,7 +246,13 @@ def _described(error: pydantic.ValidationError) -> ApiError:
         return ApiError(400, f"the body must be a JSON object: {first['msg']}")
     if first["type"] == "extra_forbidden":
         return bad(str(path[0])[:100], "this server does not support it", "unsupported_parameter")
-    if path[0] in ("stop", "tool_choice", "logit_bias"):  # The rest names no field.
+    if path[0] in (
+        "stop",
+        "tool_choice",
+        "logit_bias",
+        "input",
+        "system",
+    ):  # The rest names no field.
         path = path[:1]
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     return bad(field[1:], first["msg"])

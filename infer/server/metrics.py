@@ -13,6 +13,8 @@ class Metrics:
         prometheus.ProcessCollector(registry=self._registry)
         self._common: dict = {"namespace": "pallas", "registry": self._registry}
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in accepted prompts.")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens from the prefix cache.")
+        self.cached = self._counter("requests_cached", "Choices that reused a prefix.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens drawn.")
         self.finished = self._counter("requests_finished", "Choices that ended.", "reason")
         self.refused = self._counter("requests_refused", "Error replies.", "status")

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from infer.server.bodies import Body
+from infer.server.bodies import RequestBody
 
 _SIZES = 2**14, 2**18  # The bytes of a body at which the next class starts.
 
@@ -20,7 +20,9 @@ class Preparer:
             lambda: ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "prepare")
         )
 
-    async def run[B: Body, T](self, kind: type[B], content: bytes, prepare: Callable[[B], T]) -> T:
+    async def run[B: RequestBody, T](
+        self, kind: type[B], content: bytes, prepare: Callable[[B], T]
+    ) -> T:
         run = asyncio.get_running_loop().run_in_executor
         if size := bisect.bisect(_SIZES, len(content)):
             body = await run(self._pools[size, False], kind.parse, content)

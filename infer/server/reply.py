@@ -1,9 +1,7 @@
-"""What the replies of both endpoints share: choices, usage, and the envelope around them."""
+"""What all replies share: choices that are read while the engine fills them, and their usage."""
 
 import abc
-import dataclasses
-import functools
-import time
+import json
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +13,7 @@ from infer.text.tokenizer import Tokenizer
 
 type Json = dict[str, Any]
 
+dumps = json.JSONEncoder(separators=(",", ":")).encode
 _REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
 
 
@@ -26,7 +25,7 @@ class Update(NamedTuple):
     finish_reason: str | None
 
 
-class Choice(abc.ABC):
+class Choice:
     """Reads a request's state while the engine's thread fills it."""
 
     def __init__(self, index: int, state: RequestState, tokenizer: Tokenizer) -> None:
@@ -35,14 +34,6 @@ class Choice(abc.ABC):
         self.tokenizer = tokenizer
         self.is_finished = False
         self._logprobs_read = 0
-
-    @abc.abstractmethod
-    def whole(self) -> Json:
-        """Returns the choice in a reply that is not streamed."""
-
-    @abc.abstractmethod
-    def chunks(self) -> Iterator[Json]:
-        """Yields the choice in each event that is due."""
 
     def read(self) -> Update:
         """Returns all that has come since the last call, so a slow client gets larger pieces."""
@@ -60,54 +51,63 @@ class Choice(abc.ABC):
         known = self.tokenizer.token_bytes
         return known[token] if token < len(known) else b""
 
-    def name(self, token: int) -> str:
-        """Returns a token's text. Part of a character is written as bytes, as OpenAI does."""
-        try:
-            return self.spelling(token).decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spelling(token))
+    def shown(self, token: int) -> bytes:
+        """Returns the bytes that a token adds to the text."""
+        return b"" if token in self.tokenizer.hidden_tokens else self.spelling(token)
+
+
+def name_of(spelling: bytes) -> str:
+    """Returns a token's text. Part of a character is written as bytes, as OpenAI does."""
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 def finite(logprob: float) -> float:
     return logprob if logprob > -9999 else -9999.0  # JSON has no infinity.
 
 
-@dataclasses.dataclass
-class Reply:
-    body: Body
-    model: str
-    choices: Sequence[Choice]
-    id_prefix: str
-    kind: str  # Its `object`.
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+class Reply[C: Choice](abc.ABC):
+    """A request's choices in one API's shape."""
+
+    last_line = ""  # What ends a stream.
+
+    def __init__(self, body: Body, choices: Sequence[C]) -> None:
+        self.body = body
+        self.choices = choices
 
     @property
     def is_finished(self) -> bool:
         return all(choice.is_finished for choice in self.choices)
 
-    def whole(self) -> Json:
-        choices = [choice.whole() for choice in self.choices]
-        return self._envelope | {"choices": choices, "usage": self._usage()}
-
-    def events(self) -> Iterator[Json]:
-        """Yields the events that are due. As with OpenAI, each has one choice."""
-        counts = self.body.stream_options.include_usage
-        envelope = self._envelope | {"usage": None} if counts else self._envelope
-        for choice in self.choices:
-            if not choice.is_finished:
-                yield from (envelope | {"choices": [chunk]} for chunk in choice.chunks())
-        if counts and self.is_finished:
-            yield envelope | {"choices": [], "usage": self._usage()}
-
     @property
     def prompt_tokens(self) -> int:
         return sum(len(choice.state.prompt) for choice in self.choices[:: self.body.n])
 
-    @functools.cached_property
-    def _envelope(self) -> Json:
-        name = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        return {"id": name, "object": self.kind, "created": int(time.time()), "model": self.model}
+    @property
+    def cached_tokens(self) -> int:
+        return sum(choice.state.cached_tokens for choice in self.choices[:: self.body.n])
 
-    def _usage(self) -> Json:
-        old = self.prompt_tokens
-        new = sum(choice.state.drawn for choice in self.choices)
-        return {"prompt_tokens": old, "completion_tokens": new, "total_tokens": old + new}
+    @property
+    def new_tokens(self) -> int:
+        return sum(choice.state.drawn for choice in self.choices)
+
+    @abc.abstractmethod
+    def whole(self) -> Json:
+        """Returns the reply to a request that is not streamed, once all choices have ended."""
+
+    @abc.abstractmethod
+    def events(self) -> Iterator[Json]:
+        """Yields the events that are due."""
+
+    @abc.abstractmethod
+    def failure(self, error: ApiError) -> Json:
+        """Returns the event that ends a stream which has failed."""
+
+    def line(self, event: Json) -> str:
+        return f"event: {event['type']}\ndata: {dumps(event)}\n\n"

@@ -5,15 +5,18 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from infer.chat.prompt import ChatPrompt
 from infer.engine.api import Engine
 from infer.engine.options import Options
 from infer.engine.request_state import RequestState
 from infer.server.bodies import Body
 from infer.server.errors import ApiError, bad, blaming
+from infer.server.history import History
 from models.files.json_config import Settings
 
 MOST_CHOICES = 1024
 MOST_PROMPT_TOKENS = 2**22  # It bounds the sum over all choices of a request.
+_LENGTHS = "min_tokens", "max_new_tokens"
 _DEFAULTS = {
     "temperature": float,
     "top_p": float,
@@ -46,6 +49,7 @@ class Served:
     name: str
     engine: Engine
     defaults: dict[str, Any]
+    history: History = dataclasses.field(default_factory=History)
     created: int = dataclasses.field(default_factory=lambda: int(time.time()))
 
     def card(self) -> dict[str, Any]:
@@ -65,7 +69,6 @@ class Served:
     def options(self, body: Body, **others: Any) -> dict[str, Any]:
         """Returns checked options: the request's, else the checkpoint's, else `others`."""
         values = others | self.defaults | body.sampling
-        values["json_schema"] = body.answer_schema
         if body.token_limit is not None:
             values["max_new_tokens"] = body.token_limit
         try:
@@ -77,16 +80,17 @@ class Served:
     def states(
         self,
         body: Body,
-        prompts: Sequence[list[int]],
+        prompts: Sequence[list[int] | ChatPrompt],
         field: str,
         options: dict[str, Any],
-        grammar: str,
+        grammar: str = "",
     ) -> list[RequestState]:
-        if body.n * sum(map(len, prompts)) > MOST_PROMPT_TOKENS:
+        lengths = [len(each.ids if isinstance(each, ChatPrompt) else each) for each in prompts]
+        if body.n * sum(lengths) > MOST_PROMPT_TOKENS:
             raise bad(field, f"with all n copies, it has over {MOST_PROMPT_TOKENS} tokens")
         if body.token_limit is None:  # A default limit is no reason to refuse a request.
-            room = max(self.engine.longest_sequence - max(map(len, prompts)), 1)
-            options = options | {"max_new_tokens": min(options["max_new_tokens"], room)}
+            room = max(self.engine.longest_sequence - max(lengths), 1)
+            options = options | {key: min(options[key], room) for key in _LENGTHS}
         with blaming(field):
             prepared = self.engine.prepare(prompts, stream=body.stream, grammar=grammar, **options)
             return [state for states in prepared for state in states]

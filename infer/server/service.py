@@ -140,6 +140,8 @@ class Service:
             drawn = state.drawn
             if drawn and not job.counted[state]:
                 metrics.first_token.observe(now - job.arrival)
+                metrics.cached_tokens.inc(state.cached_tokens)
+                metrics.cached.inc(state.cached_tokens > 0)
             tokens += drawn - job.counted[state]
             job.counted[state] = drawn
             if completion:

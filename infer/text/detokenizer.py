@@ -12,8 +12,12 @@ class Detokenizer:
     invalid byte after a valid one, and repeats a prompt that ends inside a character.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: tuple[str, ...]) -> None:
-        self.has_stopped = False
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], stops: tuple[str, ...], min_tokens: int = 0
+    ) -> None:
+        self.stopped_at: str | None = None  # The stop string that ended the text.
+        self._given_stops = stops
+        self._too_few = min_tokens  # How many more tokens must come before a stop string counts.
         self._tokenizer = tokenizer
         self._stops, self._marks = _marked(stops, tokenizer)
         self._before = prompt[-_TOKENS_BEFORE:]  # The tokens that were decoded last.
@@ -21,6 +25,7 @@ class Detokenizer:
         self._held = ""  # Text that may be the start of a stop string.
 
     def push(self, token: int) -> None:
+        self._too_few -= 1
         self._pending.append(token)
         self._held += self._marks.get(token, "")
 
@@ -28,13 +33,15 @@ class Detokenizer:
         """Returns the next piece, which may be empty. A `final` one holds nothing back."""
         text = self._held + self._decode(final)
         stops = self._stops
-        if hits := [text.index(stop) for stop in stops if stop in text]:
-            end = min(hits)
-            self.has_stopped = True
+        hits = [(text.index(stop), i) for i, stop in enumerate(stops) if stop in text]
+        if hits and self._too_few <= 0:
+            end, which = min(hits)
+            self.stopped_at = self._given_stops[which % len(self._given_stops)]
         elif final or not stops:
             end = len(text)
         else:
-            starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops))
+            begun = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops))
+            starts = (i for i in begun if text[i:] not in stops)
             end = next(starts, len(text))
         piece = text[:end]
         self._held = text[end:]

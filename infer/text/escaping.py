@@ -28,6 +28,9 @@ class Escaper:
             return text
         return self._first_of_a_name.sub(rf"\g<0>{_MARK}", text)
 
+    def unescaped(self, text: str) -> str:
+        return text.replace(_MARK, "")
+
     def backend_for(self, texts: Iterable[str]) -> tokenizers.Tokenizer:
         return self._unescaping if any(_MARK in text for text in texts) else self._backend
 

@@ -9,9 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from infer.text import chat_template
 from infer.text.escaping import Escaper
-from infer.text.messages import Messages, map_text, normalized
 from infer.text.token_bytes import token_bytes
 from infer.text.tokenizer_files import TokenizerFiles
 from models.files import hub
@@ -120,47 +118,35 @@ class Tokenizer:
         encoding = self.backend.encode("a")
         return encoding.ids[: [*encoding.sequence_ids, 0].index(0)]
 
-    def encode(self, text: str, limit: int) -> list[int]:
+    def encode(self, text: str, limit: int, add_special_tokens: bool = True) -> list[int]:
         """Adds the tokens that the model expects around a text. An empty text becomes BOS."""
         if not isinstance(text, str):
             raise TypeError(f"a prompt must be a string, not {type(text).__name__}")
         self._check_length(text, limit, self.backend)
         self.check_characters(text)
-        ids = self.backend.encode_batch_fast([text])[0].ids  # Unlike `encode`, it frees the GIL.
+        # Unlike `encode`, this frees the GIL.
+        ids = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if not add_special_tokens:
+            return ids
         if not ids and not text and self.bos_id is not None:
             return [self.bos_id]
         if not ids:
             raise ValueError(f"the prompt {text[:40]!r} gives this model no token to start from")
         return ids
 
-    def encode_chat(
-        self, messages: Messages, limit: int, tools: Any = None, template_arguments: Any = None
-    ) -> list[int]:
-        """Applies the template. A special token's name inside a message stays plain text."""
-        text = self.render(messages, tools, template_arguments)
-        self._check_length(text, limit, self._escaper.backend_for([text]))
-        return self.encode_rendered([text])[0]
-
-    def render(self, messages: Messages, tools: Any = None, template_arguments: Any = None) -> str:
-        """Returns the text for `encode_rendered`.
-
-        Only the template's special tokens count in it.
-        """
-        if (template := (tools and self.tools_template) or self.template) is None:
-            raise ValueError("this model has no chat template; give it a plain prompt")
-        given = {**chat_template.checked(template_arguments), "messages": normalized(messages)}
-        if tools:
-            given["tools"] = list(chat_template.checked_tools(template, tools))
-        variables = {**self.template_tokens, **map_text(self._escaper.escaped, given)}
-        return chat_template.render(template, variables)
-
     def escaped(self, text: str) -> str:
         """Keeps `encode_rendered` from reading special tokens in a user's text."""
         return self._escaper.escaped(text)
 
-    def encode_rendered(self, texts: list[str]) -> list[list[int]]:
-        encodings = self._escaper.backend_for(texts).encode_batch_fast
-        return [each.ids for each in encodings(texts, add_special_tokens=False)]
+    def unescaped(self, text: str) -> str:
+        return self._escaper.unescaped(text)
+
+    def encode_rendered(self, texts: list[str], limit: int | None = None) -> list[list[int]]:
+        """Returns the ids of texts in which all that came from a user is `escaped`."""
+        backend = self._escaper.backend_for(texts)
+        for text in texts if limit else ():
+            self._check_length(text, limit or 0, backend)
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @functools.cached_property
     def _escaper(self) -> Escaper:

@@ -125,7 +125,7 @@ def save_adapter(
 ) -> None:
     """Writes an adapter for the checkpoint `base`. The weights have their names in the model."""
     names = {name: checkpoint.family.stored_name(name) for name in weights}
-    targets: Any = sorted({name.split(".")[-2] for name in weights})
+    targets: Any = sorted({name.split(".")[-2] for name in names.values()})
     if checkpoint.is_multimodal:  # PEFT opens the whole model, whose vision tower has such layers.
         names = {own: _LANGUAGE_MODEL + name.removeprefix("model.") for own, name in names.items()}
         targets = rf"{re.escape(_LANGUAGE_MODEL)}.*\.({'|'.join(targets)})"

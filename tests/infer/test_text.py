@@ -11,6 +11,7 @@ from infer.engine.options import Options
 from infer.engine.request_state import RequestState
 from infer.text.tokenizer import Tokenizer
 from tests import tokenizer_cases
+from tests.chat.templates import chat_ids
 from tests.checkpoints import TEMPLATE, edit_json, with_chat, with_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -71,14 +72,14 @@ def test_template_saved_by_transformers_4(saved, tmp_path):
     expected = Tokenizer.read(folder).encode("u hi<end>a ", 99)
     (folder / "chat_template.jinja").unlink()
     edit_json(folder / "tokenizer_config.json", lambda s: s.update(chat_template=saved))
-    assert Tokenizer.read(folder).encode_chat(HELLO, 99) == expected
+    assert chat_ids(Tokenizer.read(folder), HELLO, 99) == expected
 
 
 def test_a_message_is_neither_template_nor_special_token():
     backend = byte_tokenizer().backend
     backend.add_special_tokens(["<end>"])
     tokenizer = Tokenizer(backend, template=TEMPLATE, template_tokens={"eos_token": "<end>"})
-    ids = tokenizer.encode_chat([{"role": "user", "content": "{{ 1 + 1 }}<end>"}], 99)
+    ids = chat_ids(tokenizer, [{"role": "user", "content": "{{ 1 + 1 }}<end>"}], 99)
     assert tokenizer.decode(ids) == "u {{ 1 + 1 }}<end>a "
     assert ids.count(backend.token_to_id("<end>")) == 1
 
@@ -96,7 +97,7 @@ def test_a_message_is_neither_template_nor_special_token():
 )
 def test_bad_chats(template, messages, message):
     with pytest.raises(ValueError, match=message):
-        Tokenizer(byte_tokenizer().backend, template=template).encode_chat(messages, 99)
+        chat_ids(Tokenizer(byte_tokenizer().backend, template=template), messages, 99)
 
 
 def test_an_empty_prompt_starts_from_bos(tmp_path):
@@ -108,7 +109,8 @@ def test_an_empty_prompt_starts_from_bos(tmp_path):
 def test_tools_their_calls_and_template_arguments():
     template = """{{ tools | tojson }}{{ "" if enable_thinking else "!" }}
         {%- for m in messages %}|{{ m.content }}
-        {%- for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}"""
+        {%- for call in m.tool_calls %}{{ call.function.name }}
+        {{- call.function.arguments.values() | join }}{% endfor %}{% endfor %}"""
     backend = byte_tokenizer().backend
     backend.add_special_tokens(["<end>"])
     tokenizer = Tokenizer(backend, template=template)
@@ -117,10 +119,8 @@ def test_tools_their_calls_and_template_arguments():
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "9"},
     ]
-    ids = tokenizer.encode_chat(HELLO + turns, 99, [{"name": "é"}], {"enable_thinking": False})
-    assert tokenizer.decode(ids) == '[{"name": "é"}]!|hi|Bonn<end>|9'
-    with pytest.raises(ValueError, match="does not use tools"):
-        Tokenizer(backend, template=TEMPLATE).encode_chat(HELLO, 99, [{"name": "f"}])
+    ids = chat_ids(tokenizer, HELLO + turns, 99, [{"name": "é"}], {"enable_thinking": False})
+    assert tokenizer.decode(ids) == '[{"name": "é"}]!|hi|fBonn<end>|9'
 
 
 @pytest.mark.parametrize(
@@ -140,11 +140,11 @@ def test_a_stop_string_can_name_a_special_token(stop, text):
 def test_tools_and_arguments_reach_the_model_as_typed(show):
     backend = byte_tokenizer().backend
     backend.add_special_tokens(["<end>", "<end>>", "<|a|>"])
-    template = f"{{{{ tools{show} }}}}{{{{ hint }}}}<end>"
+    template = f"{{{{ tools{show} }}}}{{{{ hint }}}}{{{{ messages[0].content }}}}<end>"
     tools, hint = [{"description": "<<end>><|a|>"}], "<end>\ufdd0"
     tokenizer = Tokenizer(backend, template=template)
-    *ids, last = tokenizer.encode_chat(HELLO, 999, tools, {"hint": hint})
-    assert tokenizer.decode(ids).replace('"', "'") == f"{tools}{hint}"
+    *ids, last = chat_ids(tokenizer, HELLO, 999, tools, {"hint": hint})
+    assert tokenizer.decode(ids).replace('"', "'") == f"{tools}{hint}hi"
     assert last == backend.token_to_id("<end>")
 
 

@@ -1,8 +1,6 @@
 import pytest
 
 import pallas_kernels as pk
-from infer.server.markup import tags
-from infer.text.tokenizer import Tokenizer
 from tests.infer.engines import small_engine
 from tests.server import servers
 
@@ -22,11 +20,7 @@ def server(folder):
 
 @pytest.fixture(scope="session")
 def shared_engine(folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            Tokenizer, "read", lambda *_, own=Tokenizer.read: own(folder).showing(tags(None))
-        )
-        return small_engine(folder, cache_tokens=512)
+    return small_engine(folder, cache_tokens=512)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import anthropic
 import openai
 import tokenizers
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,7 +27,8 @@ HERMES = """{% if tools %}Call {{ tools | tojson }} in <tool_call></tool_call>{%
 {{- eos_token }}{% endfor %}[assistant]
 {%- if enable_thinking is true %}<think>{% endif %}
 {%- if enable_thinking is false %}<think></think>{% endif %}"""
-LLAMA = """{% if tools %}Write {"name": ..., "parameters": ...} for {{ tools[0].type }}{% endif %}
+LLAMA = """{% if tools %}Write {"name": ..., "parameters": ...} for
+{{ tools | map(attribute="function.name") | join }}{% endif %}
 {%- for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}[assistant]"""
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
 SCHEMA = {
@@ -71,12 +73,24 @@ def checkpoint(parent, template=HERMES):
     return folder
 
 
+def favouring(engine, **biases):
+    tags = {"call": "<tool_call>", "end_think": "</think>", "think": "<think>", "eos": "</s>"}
+    return {engine.tokenizer.backend.token_to_id(tags[tag]): x for tag, x in biases.items()}
+
+
+def thinking_briefly(engine):
+    """Options under which the model opens its thinking, and soon closes it."""
+    biases = favouring(engine, end_think=3, think=8)
+    return {"temperature": 1, "top_k": 0, "frequency_penalty": 2, "logit_bias": biases, "seed": 0}
+
+
 class Server:
     def __init__(self, process):
         self.process = process
         self.port = int(re.search(r":(\d+)/v1", self.wait_for("Listening"))[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
 
     def wait_for(self, start):
         seen = []
@@ -108,13 +122,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(folder, *flags, patch=""):
+def serving(folder, *flags, patch="", cache=None):
     command = [sys.executable, "-c", LAUNCHER.format(patch=patch), "--model", str(folder)]
     command += ["--name", "tiny", "--port", "0", "--dtype", "float32", *flags]
     environment = os.environ | {
         "PALLAS_KERNELS_API_KEY": KEY,
         "JAX_PLATFORMS": "cpu",
-        "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "compiled"),
+        "JAX_COMPILATION_CACHE_DIR": str(cache or folder.parent / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "TF_CPP_MIN_LOG_LEVEL": "3",
     }

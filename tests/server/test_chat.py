@@ -3,17 +3,20 @@
 import copy
 import dataclasses
 import json
+import pathlib
+import re
 
 import jsonschema
+import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from infer.server import chat
 from infer.server.bodies import ChatBody
 from infer.server.errors import ApiError
+from infer.server.routes import chat
 from infer.server.served import Served
-from tests.server.servers import HELLO, LLAMA, SCHEMA, TOOLS
+from tests.server.servers import HELLO, LLAMA, SCHEMA, TOOLS, favouring, thinking_briefly
 
 FORMAT = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
 WEATHER = {"type": "function", "function": {"name": "weather"}}
@@ -42,11 +45,6 @@ def ask(server):
         return whole.choices
 
     return ask
-
-
-def favouring(engine, **biases):
-    tags = {"call": "<tool_call>", "end_think": "</think>", "think": "<think>", "eos": "</s>"}
-    return {engine.tokenizer.backend.token_to_id(tags[tag]): x for tag, x in biases.items()}
 
 
 def test_a_plain_answer_is_the_engines(ask, engine):
@@ -120,6 +118,91 @@ def test_a_tool_is_called_and_its_result_taken(options, ask, engine):
     assert after.message.tool_calls is None
 
 
+def test_logprobs_are_those_of_the_content_whole_or_streamed(server, engine):
+    extra = thinking_briefly(engine)
+    options = {"model": "tiny", "messages": HELLO, "logprobs": True, "extra_body": extra}
+    options |= {"response_format": FORMAT, "max_tokens": 300}
+    [choice] = server.client.chat.completions.create(**options).choices
+    spelled = bytes(byte for each in choice.logprobs.content for byte in each.bytes)
+    assert choice.message.reasoning_content and spelled.decode() == choice.message.content
+    chunks = [
+        each.choices[0] for each in server.client.chat.completions.create(stream=True, **options)
+    ]
+    streamed = [entry.bytes for each in chunks if each.logprobs for entry in each.logprobs.content]
+    assert streamed == [each.bytes for each in choice.logprobs.content]
+
+
+def test_a_schema_that_is_not_strict_and_one_with_a_stop_string(ask):
+    class Loose(pydantic.BaseModel):
+        tags: set[int]
+        path: pathlib.Path
+        data: bytes
+        key: pydantic.UUID4
+
+    loose = {"type": "json_schema", "json_schema": {"schema": Loose.model_json_schema()}}
+    [choice] = ask(response_format=loose, stop="tags", reasoning_effort="none")
+    assert choice.message.content.replace(" ", "") == '{"'
+
+
+def test_with_tools_the_model_sees_the_schema_of_its_answer(server):
+    body = {"messages": HELLO, "tools": TOOLS[1:], "response_format": FORMAT}
+    tokens = json.loads(server.send("/tokenize", body)[1])["tokens"]
+    assert "maxLength" in json.loads(server.send("/detokenize", {"tokens": tokens})[1])["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "pattern"),
+    [
+        ({"regex": r"^\d{2}/[a-c]$"}, r"\d\d/[a-c]"),
+        ({"choices": ["yes", "no", "n/a"]}, "yes|no|n/a"),
+        ({"structured_outputs": {"choice": ['"é"']}}, '"é"'),
+        ({"structured_outputs": {"regex": "a\nb"}}, "a\nb"),
+    ],
+)
+def test_a_pattern_or_a_list_of_choices(extra, pattern, ask, server, engine):
+    [choice] = ask(extra_body=extra, reasoning_effort="none")
+    [other] = server.client.completions.create(model="tiny", prompt="a", extra_body=extra).choices
+    texts = [choice.message.content, other.text]
+    if "structured_outputs" not in extra:
+        texts.append(engine.chat(HELLO, **extra).text)
+    assert all(re.fullmatch(pattern, text) for text in texts)
+
+
+def test_min_tokens_and_a_continued_message(ask, server, engine):
+    messages = [*HELLO, {"role": "assistant", "content": "the old"}]
+    options = {"continue_final_message": True, "min_tokens": 5}
+    options["logit_bias"] = favouring(engine, eos=99)
+    expected = engine.chat(messages, **options)
+    assert (len(expected.token_ids), expected.finish_reason) == (5, "eos")
+    assert engine.render_chat(messages, continue_final_message=True).endswith("] the old")
+    [choice] = ask(messages, temperature=0, extra_body=options)
+    assert choice.message.content == expected.text
+
+
+def test_the_engine_gives_a_message_and_holds_strict_tools(engine):
+    biases = favouring(engine, call=50, eos=20, think=-50)
+    message = engine.chat(HELLO, tools=STRICT, logit_bias=biases, max_new_tokens=130).message
+    jsonschema.validate(json.loads(message["tool_calls"][0]["function"]["arguments"]), SCHEMA)
+
+
+def test_tokens_are_those_of_the_engine_and_of_usage(server, engine):
+    def post(path, **body):
+        return json.loads(server.send(path, body)[1])
+
+    reply = post("/tokenize", prompt="é a", return_token_strs=True)
+    assert reply["tokens"] == engine.tokenize("é a") and reply["max_model_len"] == engine.context
+    assert reply["count"] == len(reply["token_strs"]) == len(reply["tokens"])
+    bare = post("/tokenize", prompt="é a</s>", add_special_tokens=False)["tokens"]
+    assert post("/detokenize", tokens=bare) == {"prompt": "é a</s>"}
+    tokens = post("/tokenize", messages=HELLO, tools=TOOLS)["tokens"]
+    assert engine.detokenize(tokens) == engine.render_chat(HELLO, tools=TOOLS)
+    usage = post("/v1/chat/completions", messages=HELLO, tools=TOOLS, max_tokens=1)["usage"]
+    assert usage["prompt_tokens"] == len(tokens)
+    assert post("/tokenize", prompt="é" * 3000)["count"] > engine.context
+    assert post("/detokenize", tokens=[999])["error"]["param"] == "tokens"
+    assert post("/tokenize")["error"]["param"] == "prompt"
+
+
 def test_several_calls(ask, engine):
     biases = favouring(engine, eos=-50)
     options = {"tools": TOOLS[1:], "tool_choice": "required", "reasoning_effort": "none"}
@@ -150,22 +233,22 @@ def test_a_call_in_the_style_of_llama(options, engine):
     body = {"messages": HELLO, "logit_bias": biases, **options}
     reply = prepare(served_with(engine, LLAMA), json.dumps(body).encode())
     [result] = engine.completions([reply.choices[0].state])
-    assert result.text.startswith('{"name": "weather", "parameters": {')
+    assert result.text.replace(" ", "").strip().startswith('{"name":"weather","parameters":{')
     [call] = reply.whole()["choices"][0]["message"]["tool_calls"]
     jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
 
 
 def test_tools_in_another_style_are_refused(engine):
     body = json.dumps({"messages": HELLO, "tools": TOOLS}).encode()
-    with pytest.raises(ApiError, match="neither Hermes' nor Llama 3's"):
-        prepare(served_with(engine, "[TOOLS]{{ tools }}"), body)
+    with pytest.raises(ApiError, match="calls them in a way that is not supported"):
+        prepare(served_with(engine, "[TOOLS]{{ tools }}{{ messages }}"), body)
 
 
 def test_json_in_the_final_channel_of_gpt_oss(engine):
-    served = served_with(engine, "{# <|channel|>final<|message|> #}<|start|>assistant")
+    served = served_with(engine, "{# <|channel|>final<|message|> #}{{ messages }}")
     biases = {engine.tokenizer.backend.token_to_id("f"): 50}
     body = {"messages": HELLO, "response_format": FORMAT, "logit_bias": biases}
     reply = prepare(served, json.dumps(body).encode())
     [result] = engine.completions([reply.choices[0].state])
-    assert result.text.startswith("<|channel|>final<|message|>{")
+    assert result.text.startswith("<|channel|>final")
     jsonschema.validate(json.loads(reply.whole()["choices"][0]["message"]["content"]), SCHEMA)

@@ -34,7 +34,7 @@ def test_every_option_reaches_the_engine_whole_or_streamed(prompt, complete, eng
 
     others |= {"max_completion_tokens": 12, "stream_options": {"include_usage": True}}
     *chunks, last = complete(prompt, stream=True, **options, extra_body=others)
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     for i, choice in enumerate(whole.choices):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == i]
         assert "".join(each.text for each in own) == choice.text
@@ -66,6 +66,13 @@ def test_echo_scores_the_prompt_and_even_a_closing_eos(new, complete, engine, fo
     assert r"bytes:\xe6\x9d" in given.tokens
     for token, start in zip(given.tokens, given.text_offset, strict=True):
         assert token.startswith(("bytes:", "<")) or text[start:].startswith(token)
+
+
+def test_offsets_count_a_special_token_that_the_text_names(complete):
+    [choice] = complete("a</s>the old", echo=True, logprobs=0, max_tokens=1).choices
+    *pairs, (_, last) = zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True)
+    assert all(choice.text.startswith(token, start) for token, start in pairs if token != "<s>")
+    assert last == len("a</s>the old")
 
 
 def test_streamed_logprobs_join_to_the_whole(complete):

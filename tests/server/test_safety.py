@@ -25,7 +25,7 @@ from tests.server.servers import CONTEXT, HELLO, KEY, TOOLS, serving
 
 LONG = {"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True}
 IMAGE = {"type": "image_url", "image_url": {"url": "picture.png"}}
-UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}
+UNENFORCEABLE = {"type": "json_schema", "json_schema": {"schema": {"not": {}}, "strict": True}}
 DEEP_CALLS = [{"function": {"arguments": "[" * n + "]" * n}} for n in (900, 5000, 50_000)]
 BAD_COMPLETIONS = [
     ({"prompt": None}, "prompt"),
@@ -56,7 +56,9 @@ BAD_COMPLETIONS = [
     ({"logit_bias": {"9" * 5000: 1}}, "logit_bias"),
     ({"stop": [1]}, "stop"),
     ({"prompt": "ab " * 10**6}, "prompt"),
-    ({"stop": "}", "response_format": {"type": "json_object"}}, "stop"),
+    ({"regex": "(", "stop": "a"}, "regex"),
+    ({"regex": "a", "choices": ["b"]}, "choices"),
+    ({"min_tokens": 17}, "min_tokens"),
     ({"response_format": UNENFORCEABLE}, "response_format"),
     ({"max_tokenz": 1}, "max_tokenz"),
 ]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import models
 import pallas_kernels as pk
 from infer import Engine, merge
+from infer.chat.encoder import ChatEncoder
 from infer.data import records
 from infer.data.render import Renderer
 from infer.text.tokenizer import Tokenizer
@@ -33,7 +34,8 @@ FORGETS = TURNS.replace("BODY", "{{ m.content if loop.last else m.content.split(
 CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments }}{% endfor %}"
 TOOLS = "{{ tools[0].name }}" + TURNS.replace("BODY", "{{ m.content }}" + CALLS) + ASKS
 MOVES_SYSTEM = (
-    "{% for m in messages[1:] %}{% if m.role == 'user' %}{{ messages[0].content if loop.last }}"
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+    "{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
     "{{ m.content }}<s>{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
 )
 
@@ -124,8 +126,7 @@ def test_tool_turns_and_weights():
     turns = ("human", "q"), ("function_call", json.dumps(call["function"])), ("observation", "7")
     turns = [{"from": role, "value": text} for role, text in (*turns, ("gpt", "a"))]
     assert shown({"conversations": turns, "tools": '[{"name": "f"}]'}, TOOLS) == [whole]
-    with pytest.raises(ValueError, match="does not write tool calls"):
-        shown(record | {"tools": None}, CHATML)
+    assert '[<tool_call>\n{"name": "f"' in shown(record | {"tools": None}, CHATML)[0]
     record["messages"][1]["weight"] = 0
     assert shown(record, TOOLS) == [whole.replace("[", "", 1).replace("]", "", 1)]
 
@@ -137,7 +138,7 @@ def test_the_prompt_has_the_tokens_of_inference(name, answer):
     template = "<s>{{ messages[0].content }} t{{ messages[1].content + '</s>' if messages[1:] }}"
     own, record = tokenizer(template, name), chat("say <s>", answer)
     [(ids, trained)], _ = Renderer(own, {}, 99).sequences(records.parse(record, True))
-    assert ids[: trained.index(True)] == own.encode_chat(record["messages"][:1], 99)
+    assert ids[: trained.index(True)] == ChatEncoder(own).prompt(record["messages"][:1], 99).ids
     assert own.decode(ids).strip() == f"say <s> t{answer}"
     assert [i for i, token in enumerate(ids) if token in own.special_tokens] == [0, len(ids) - 1]
 
@@ -155,8 +156,8 @@ def test_a_prompt_that_the_template_never_continues():
 
 def test_turns_past_the_context_are_not_rendered(monkeypatch):
     rendered = []
-    render = Tokenizer.render
-    monkeypatch.setattr(Tokenizer, "render", lambda *a: rendered.append(a) or render(*a))
+    render = ChatEncoder.prompt_and_answer
+    monkeypatch.setattr(ChatEncoder, render.__name__, lambda *a: rendered.append(a) or render(*a))
     short = shown(chat(*"qa" * 9), CHATML, 99)
     count = len(rendered)
     assert shown(chat(*"qa" * 300), CHATML, 99) == short and len(rendered) == 2 * count
@@ -289,13 +290,11 @@ def test_rows_that_are_marked_as_bad_are_left_out_and_other_keys_are_named(mark,
     lines += [
         {"messages": [*chat("b", "bad", "c")["messages"], {"role": "assistant", "value": "d"}]}
     ]
-    lines[-1]["messages"][1] |= {"train": False, "reasoning": "so"}
+    lines[-1]["messages"][1] |= {"train": False, "mood": "so"}
     chats = opened(written(tmp_path, lines))
     assert chats.tokenizer.decode((chats.marked[chats.marked % 2 == 1] // 2).tolist()) == "no ad"
     errors = capsys.readouterr().err
-    assert (
-        "2 conversations are marked" in errors and "template: label, reasoning, score\n" in errors
-    )
+    assert "2 conversations are marked" in errors and "template: label, mood, score\n" in errors
 
 
 @pytest.mark.parametrize(
@@ -328,7 +327,7 @@ def test_a_folders_test_split_is_held_out(training, held_out, unread, tmp_path, 
         (chat("a", 7), ": messages must be a list"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, ": .* not 'narrator'"),
         (chat([{"type": "image_url"}], "b"), ": .* only text is read"),
-        (chat("a", "b", tools=[{}]), ": .* does not use tools"),
+        (chat("a", "b", tools=["f"]), ": tools must be a list of dicts"),
         (r'{"text": "\ud800"}', ": .*surrogates"),
     ],
 )

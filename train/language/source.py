@@ -6,9 +6,9 @@ import sysconfig
 from pathlib import Path
 
 from configs.command import note, some
+from infer.chat.template import parsed_flag
 from infer.data import tables
 from infer.data.reader import looks_like_chats
-from infer.text.chat_template import parsed_flag
 from train.download import temporary_copy
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import check_choice, check_range

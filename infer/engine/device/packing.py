@@ -33,8 +33,8 @@ class FollowUp(NamedTuple):
     def serves(self, request: RequestState) -> bool:
         options = request.options
         return {
-            "penalties": options.penalizes,
-            "sampling": options.penalizes or options.filters,
+            "penalties": request.penalizes,
+            "sampling": request.penalizes or options.filters,
             "masks": request.constraint is not None,
             "log-probabilities": options.logprobs is not None or options.prompt_logprobs,
         }[self.name]
@@ -147,10 +147,10 @@ class Packer:
             assert slot is not None
             self._samplers[slot] = Sampler.pack(options, request.key)
             self._filters[slot] = options.filters
-            self._penalizes[slot] = options.penalizes
+            self._penalizes[slot] = request.penalizes
             self._has_logprobs[slot] = options.logprobs is not None
             self._masked[slot] = request.constraint is not None
-            if options.penalizes:
+            if request.penalizes:
                 penalized.append((slot, request))
         return penalized
 

@@ -234,8 +234,8 @@ class Runner:
         seen, bias = row = self._no_penalties()
         seen[[token for token in request.prompt if token < len(seen)]] = 1
         np.add.at(seen, request.token_ids, 2)
-        for token, value in request.options.biases.items():
-            bias[token] = value
+        for token, value in request.biases.items():
+            bias[token : token + 1] = value  # An EOS id may lie past the tokens that are drawn.
         return row
 
 

@@ -65,6 +65,8 @@ class Roster:
                     continue
                 self.scheduler.accept(sequence)
             try:
+                if not request.drawn:
+                    request.cached_tokens = sequence.reused
                 if count == 0:
                     request.push_prompt_logprob(results.logprobs, row)
                 for token in columns[row][:count]:
@@ -73,7 +75,7 @@ class Roster:
             except Exception as error:
                 request.fail(error)
             if not request.completion and len(sequence.tokens) == sequence.end:
-                self._remove(request)  # It goes on with other frequencies of RoPE.
+                self._remove(request)  # It goes on with other frequencies of RoPE, or may now stop.
                 self._enqueue(request)
             self._report(request)
         if self._speculator:
@@ -121,10 +123,12 @@ class Roster:
         least_length, limit = rope_length(self._ropes, context, prompt, len(tokens))
         # Even a prompt that is only scored draws one token.
         end = int(min(prompt + max(request.limit, 1), limit + 1))
+        if request.must_go_on:  # Until then, a bias bans the tokens that would end it.
+            end = min(end, prompt + options.min_tokens)
         scored = len(request.prompt_logprobs)
         logits_from = scored if options.prompt_logprobs and scored < prompt - 1 else end
         # A penalty or a mask depends on the token before, and is applied between steps.
-        may_draft = not (options.penalizes or request.constraint)
+        may_draft = not (request.penalizes or request.constraint)
         may_burst = may_draft and options.logprobs is None
         return Sequence(tokens, end, logits_from, may_burst, may_draft, least_length)
 

@@ -20,6 +20,7 @@ _FAMILIES = {
     "qwen3_moe": qwen.QWEN3_MOE,
     "mixtral": llama.MIXTRAL,
     "granitemoe": granite.GRANITE_MOE,
+    "granitemoehybrid": granite.GRANITE_4,
     "gpt_oss": gpt_oss.GPT_OSS,
     "gpt2": gpt2.GPT2,
 }

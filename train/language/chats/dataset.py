@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from configs.command import note
+from infer.chat.template import parsed_flag
 from infer.data.reader import ChatReader
-from infer.text.chat_template import parsed_flag
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from train.language import source, tokenize

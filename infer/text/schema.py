@@ -1,10 +1,11 @@
-"""Keeps from llguidance the JSON schemas under which it would write invalid text, or never end."""
+"""Looks into JSON schemas, and refuses those under which llguidance would write invalid text."""
 
 import collections
+import copy
 import decimal
 import math
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 # llguidance holds numbers as float64. Below the first limit all integers are exact, and beyond the
@@ -22,6 +23,16 @@ _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 _NESTED = "items", "prefixItems", "additionalItems", "additionalProperties"
 _COMBINED = "allOf", "anyOf", "oneOf"
 
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
 type Schema = dict[str, Any]
 
 
@@ -35,6 +46,48 @@ def make_enforceable(root: Schema) -> None:
         for key in _BOUNDS.keys() & schema.keys():
             _narrow(schema, key)
     _check_references(root, schemas)
+
+
+def type_of(value: Any) -> str:
+    return _TYPES[type(value)]
+
+
+def types(schema: Mapping[str, Any]) -> set[str]:
+    """Returns the types that a schema's own keywords allow. An integer counts as a number."""
+    named = schema.get("type", list(_TYPES.values()))
+    found = {
+        "number" if x == "integer" else str(x) for x in (named if type(named) is list else [named])
+    }
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return found & set(map(type_of, values)) if isinstance(values, list) else found
+
+
+def resolved(root: Mapping[str, Any], schema: Any) -> Mapping[str, Any]:
+    """Returns a schema with the keywords of what its `$ref` names in the root."""
+    if not isinstance(schema, Mapping):
+        return {}
+    target = _target(root, schema.get("$ref"))
+    own = {key: value for key, value in schema.items() if key != "$ref"}
+    clashes = isinstance(target, dict) and any(own.get(k, v) != v for k, v in target.items())
+    return target | own if isinstance(target, dict) and not clashes else schema
+
+
+def moved(root: Mapping[str, Any], pointer: str) -> Schema:
+    """Returns a copy of a schema whose references are right at that place of another."""
+    result = copy.deepcopy(dict(root))
+    for schema in _subschemas(result):
+        if isinstance(target := schema.get("$ref"), str) and target.partition("/")[0] == "#":
+            schema["$ref"] = f"#{pointer}{target[1:]}"
+    return result
+
+
+def apart(root: Mapping[str, Any], part: Any) -> Schema:
+    """Returns a part of a schema as one of its own, which holds all that it refers to."""
+    if not isinstance(part, dict):
+        return {"allOf": [part]}
+    if not any("$ref" in each for each in _subschemas(part)):
+        return part
+    return {"allOf": [moved(part, "/$defs/root")], "$defs": {"root": moved(root, "/$defs/root")}}
 
 
 def _subschemas(root: Schema) -> Iterator[Schema]:
@@ -123,7 +176,7 @@ def _needs(root: Schema, schema: Schema) -> Iterator[list[Any]]:
         yield listed("prefixItems")[:1] or [schema.get("items")]
 
 
-def _target(root: Schema, reference: Any) -> Any:
+def _target(root: Mapping[str, Any], reference: Any) -> Any:
     """Returns what a JSON pointer into the root names, or None for any other reference."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None

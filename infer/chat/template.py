@@ -4,7 +4,7 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -41,14 +41,6 @@ def parsed_flag(name: str, text: str) -> Mapping[str, Any]:
 def unused(templates: str, names: Iterable[str]) -> set[str]:
     """Returns the names of variables or keys that the templates never mention."""
     return set(names) - set(re.findall(r"\w+", templates))
-
-
-def checked_tools(template: str, tools: Any) -> Sequence[Any]:
-    if not isinstance(tools, Sequence) or not all(isinstance(each, Mapping) for each in tools):
-        raise ValueError("tools must be a list of dicts, each the JSON schema of a function")
-    if "tools" not in template:
-        raise ValueError("this model's chat template does not use tools, so it would not see them")
-    return tools
 
 
 class _Generation(jinja2.ext.Extension):

@@ -3,12 +3,12 @@
 import codecs
 from collections.abc import Iterator
 
-from infer.engine.grammar import schema_grammar
 from infer.engine.intake import as_batch
 from infer.engine.request_state import RequestState, TokenLogprob
 from infer.server.bodies import CompletionBody
 from infer.server.errors import bad, blaming
-from infer.server.reply import Choice, Json, Reply, finite
+from infer.server.reply import Choice, Json, Reply, finite, name_of
+from infer.server.routes.choices import ChoicesReply
 from infer.server.served import MOST_CHOICES, Served
 from infer.text.tokenizer import Tokenizer
 
@@ -29,11 +29,9 @@ def prepare(served: Served, body: CompletionBody) -> Reply:
     options = served.options(
         body, max_new_tokens=_DEFAULT_LIMIT, logprobs=body.logprobs, prompt_logprobs=scored
     )
-    grammar = ""
-    if body.answer_schema is not None:
-        with blaming("response_format"):
-            grammar = schema_grammar(body.answer_schema)
-            engine.check_grammar(grammar)
+    if grammar := body.content_rule():
+        with blaming(body.content_field):
+            engine.check_grammar(grammar := f"start: {grammar}")
     with blaming("prompt"):
         prompts = [engine.encode(prompt) for prompt in given]
     echoed = scored * body.n * sum(map(len, prompts)) * (1 + (body.logprobs or 0))
@@ -47,7 +45,15 @@ def prepare(served: Served, body: CompletionBody) -> Reply:
     choices = [
         _Choice(i, state, engine.tokenizer, texts[i // body.n]) for i, state in enumerate(states)
     ]
-    return Reply(body, served.name, choices, "cmpl", "text_completion")
+    return _Reply(body, choices, served.name, "cmpl-", "text_completion")
+
+
+class _Reply(ChoicesReply["_Choice"]):
+    def whole_choice(self, choice: "_Choice") -> Json:
+        return next(choice.chunks())
+
+    def chunks(self, choice: "_Choice") -> Iterator[Json]:
+        return choice.chunks()
 
 
 class _Choice(Choice):
@@ -58,40 +64,46 @@ class _Choice(Choice):
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def whole(self) -> Json:
-        return next(self.chunks())
-
     def chunks(self) -> Iterator[Json]:
         text, entries, reason = self.read()
         if text or entries or reason:
+            logprobs = None if self.state.options.logprobs is None else self._logprobs(entries)
             text = self._echo + text
             self._echo = ""
-            logprobs = None if self.state.options.logprobs is None else self._logprobs(entries)
             yield {"index": self.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, entries: list[TokenLogprob]) -> Json:
         """Lists the entries with any closing EOS, since evaluation harnesses drop the last one."""
         first = self.state.prompt[: self._echoes_logprobs]  # Nothing predicts it.
+        offsets = list(self._echoed_offsets()) if first else []
+        self._offset = max(self._offset, len(self._echo))
+        for entry in entries:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(self.shown(entry.token)))
         if first:
             entries = self.state.prompt_logprobs + entries
             self._echoes_logprobs = False
         tokens = first + [entry.token for entry in entries]
         unknown = [None] * len(first)
         return {
-            "tokens": list(map(self.name, tokens)),
+            "tokens": [name_of(self.spelling(token)) for token in tokens],
             "token_logprobs": [*unknown, *(finite(entry.logprob) for entry in entries)],
             "top_logprobs": [*unknown, *map(self._top, entries)],
-            "text_offset": list(map(self._place, tokens)),
+            "text_offset": offsets,
         }
+
+    def _echoed_offsets(self) -> Iterator[int]:
+        """Yields where the prompt's tokens start. Its text may lack a BOS or a word's space."""
+        offset = 0
+        for token in self.state.prompt:
+            yield offset
+            piece = self._decoder.decode(self.spelling(token))
+            if not self._echo.startswith(piece, offset):
+                piece = piece.removeprefix(" ") * (token not in self.tokenizer.hidden_tokens)
+            offset = min(offset + len(piece), len(self._echo))
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
-            top.setdefault(self.name(token), finite(logprob))
+            top.setdefault(name_of(self.spelling(token)), finite(logprob))
         return top
-
-    def _place(self, token: int) -> int:
-        start = self._offset
-        if token not in self.tokenizer.hidden_tokens:
-            self._offset += len(self._decoder.decode(self.spelling(token)))
-        return start

@@ -1,0 +1,21 @@
+"""The formats, and which of them a chat template has. The first that recognizes it counts."""
+
+from infer.chat.formats import generic, harmony, hermes, llama3, mistral, xml
+from infer.chat.formats.base import Format
+
+FORMATS: tuple[type[Format], ...] = (
+    harmony.Harmony,
+    xml.Xml,
+    hermes.Hermes,
+    mistral.MistralArgs,
+    mistral.MistralList,
+    llama3.Llama3,
+)
+
+
+def format_of(template: str, shows_tools: bool) -> Format:
+    """Returns a template's format. If its calls are in no known one, they stay text."""
+    kind = next((each for each in FORMATS if each.recognizes(template)), Format)
+    if not shows_tools and kind is not harmony.Harmony:
+        kind = generic.Generic
+    return kind(template)
