@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 import models
 from infer import Engine, quantize
 from infer.text.tokenizer import Tokenizer
-from tests.checkpoints import CHECKPOINTS, with_tokenizer
+from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json, with_tokenizer
 from tests.infer.engines import BUCKETS, exact_arithmetic  # noqa: F401
 from tests.models.test_checkpoints import expected
 from tests.models.test_quantized import logits_of
@@ -61,3 +61,14 @@ def test_calibrated_quantization(name, tmp_path):
     tokens, logits = expected(CHECKPOINTS / name)
     errors = logits_of(models.load(tmp_path / "out", "float32"), tokens) - logits
     assert 0 < np.abs(errors).mean() < 0.03 * np.abs(logits).mean()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"layer_types": ["mamba", "attention"]}, "Mamba"), ({"num_local_experts": 4}, "experts")],
+)
+def test_granite_4_opens_only_with_attention_and_plain_mlps(changes, message, tmp_path):
+    folder = copy_checkpoint("granite4", tmp_path)
+    edit_json(folder / "config.json", lambda config: config.update(changes))
+    with pytest.raises(ValueError, match=message):
+        models.load(folder)
