@@ -92,12 +92,12 @@ def _engine() -> tuple[Engine, float]:
 def _requests(route: str, shift: int, extra: dict[str, Any]) -> list[tuple[bytes, int]]:
     common: dict[str, Any] = {"temperature": TEMPERATURE, "ignore_eos": True, "stream": True}
     return [
-        (json.dumps(common | extra | _fields(route, prompt, count)).encode(), count)
+        (json.dumps(common | extra | _own_fields(route, prompt, count)).encode(), count)
         for prompt, count in zip(*workload(shift), strict=True)
     ]
 
 
-def _fields(route: str, prompt: list[int], count: int) -> dict[str, Any]:
+def _own_fields(route: str, prompt: list[int], count: int) -> dict[str, Any]:
     """Returns a request's own fields. A chat has a letter, and so a token, for each id."""
     text = "".join(string.ascii_letters[token % 52] for token in prompt)
     if route == "/v1/responses":

@@ -156,6 +156,10 @@ class Body(RequestBody, Sampling):
         return next(iter(limits), None)
 
     @property
+    def chose_its_limit(self) -> bool:
+        return self.token_limit is not None
+
+    @property
     def answer_schema(self) -> dict[str, Any] | None:
         match self.response_format:
             case ResponseFormat(type="json_object"):

@@ -88,7 +88,7 @@ class Served:
         lengths = [len(each.ids if isinstance(each, ChatPrompt) else each) for each in prompts]
         if body.n * sum(lengths) > MOST_PROMPT_TOKENS:
             raise bad(field, f"with all n copies, it has over {MOST_PROMPT_TOKENS} tokens")
-        if body.token_limit is None:  # A default limit is no reason to refuse a request.
+        if not body.chose_its_limit:  # A default limit is no reason to refuse a request.
             room = max(self.engine.longest_sequence - max(lengths), 1)
             options = options | {key: min(options[key], room) for key in _LENGTHS}
         with blaming(field):

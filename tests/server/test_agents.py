@@ -11,6 +11,7 @@ from tests.server.servers import KEY, serving
 pytestmark = [pytest.mark.hub, pytest.mark.rotated]
 
 MODEL = "ibm-granite/granite-4.0-350m"
+EVENTS = asyncio.Runner()  # The clients keep their connections from one run to the next.
 QUESTIONS = "What is the weather in Bonn?", "What is the weather in Cork?"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_weather", "description": "Get the current weather in a city."}
@@ -115,7 +116,7 @@ def with_openai_agents(server, streams, output_type=None):
             found.append(result.final_output)
         return found
 
-    return asyncio.run(answers())
+    return EVENTS.run(answers())
 
 
 def with_pydantic_ai(server, streams, provider="openai"):
@@ -133,7 +134,7 @@ def with_pydantic_ai(server, streams, provider="openai"):
             history = result.all_messages()
         return found
 
-    return asyncio.run(answers())
+    return EVENTS.run(answers())
 
 
 def with_pydantic_ai_as_anthropic(server, streams):

@@ -72,6 +72,13 @@ def test_thinking_a_call_and_its_result(ask, server, engine):
     assert usage.cache_read_input_tokens >= 64
 
 
+def test_a_limit_past_the_context_ends_the_answer_there(server):
+    messages = [{"role": "user", "content": "é" * 2000}]
+    body = {"messages": messages, "max_tokens": 32_000, "ignore_eos": True}
+    reply = json.loads(server.send("/v1/messages", body)[1])
+    assert reply["stop_reason"] == "model_context_window_exceeded"
+
+
 def test_json_by_schema(ask):
     [block] = ask(output_config={"format": {"type": "json_schema", "schema": SCHEMA}}).content
     jsonschema.validate(json.loads(block.text), SCHEMA)

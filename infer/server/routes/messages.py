@@ -87,6 +87,12 @@ class MessagesBody(CountBody):
     max_tokens: Count
 
 
+class _Chat(ChatBody):
+    @property
+    def chose_its_limit(self) -> bool:
+        return False  # The API demands one, so clients send the largest that Claude takes.
+
+
 def prepare(served: Served, body: MessagesBody) -> Reply:
     with renaming(_FIELDS):
         chat = _as_chat(body)
@@ -111,7 +117,7 @@ def _as_chat(body: CountBody) -> ChatBody:
     schema = output and {"schema": output.definition, "strict": True}
     thinks = {"enable_thinking": body.thinking.type != "disabled"}
     last = messages[-1] if messages else {}
-    return ChatBody.of(
+    return _Chat.of(
         body,
         messages=messages,
         tools=[_tool(tool, f"tools[{i}]") for i, tool in enumerate(body.tools)],
@@ -247,7 +253,7 @@ class _Reply(Reply[Answer]):
         if state.stop_string and reason == "stop":
             return {"stop_reason": "stop_sequence", "stop_sequence": state.stop_string}
         name = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}[reason]
-        is_full = state.completion and state.completion.finish_reason == "context"
+        is_full = reason == "length" and state.drawn < (self.body.max_tokens or 0)
         return {
             "stop_reason": "model_context_window_exceeded" if is_full else name,
             "stop_sequence": None,
