@@ -43,6 +43,16 @@ def map_text(change: Callable[[str], str], value: Any, depth: int = 0) -> Any:
     return value
 
 
+def append_joined(messages: list[Message], message: Message) -> None:
+    """Appends a message, or joins it to the last if that has the same role and is no result."""
+    if not messages or not messages[-1]["role"] == message["role"] != "tool":
+        return messages.append(message)
+    last = messages[-1]
+    for key in {"content", THINKING} & message.keys():
+        last[key] = "\n".join(filter(None, (last.get(key), message[key])))
+    last.setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
+
+
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 

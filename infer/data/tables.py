@@ -70,7 +70,9 @@ def _csv(text: io.TextIOWrapper, name: str) -> Iterator[Row]:
     header = next((line for line in text if line.strip(',;\t" \n')), "")
     text.seek(0)
     csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(text, delimiter=max(",;\t", key=header.count), strict=True)
+    delimiter = max(",;\t", key=header.count)
+    is_spaced = f"{delimiter} " in header
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     columns: list[str] = []
     try:
         for cells in (cells for cells in reader if any(map(str.strip, cells))):

@@ -9,12 +9,14 @@ import re
 import jsonschema
 import pydantic
 import pytest
+from anthropic.types import ErrorResponse
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import ResponseFailedEvent
 
 from infer.server.bodies import ChatBody
 from infer.server.errors import ApiError
-from infer.server.routes import chat
+from infer.server.routes import chat, messages, responses
 from infer.server.served import Served
 from tests.server.servers import HELLO, LLAMA, SCHEMA, TOOLS, favouring, thinking_briefly
 
@@ -236,6 +238,23 @@ def test_a_call_in_the_style_of_llama(options, engine):
     assert result.text.replace(" ", "").strip().startswith('{"name":"weather","parameters":{')
     [call] = reply.whole()["choices"][0]["message"]["tool_calls"]
     jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "kind"),
+    [
+        (responses, responses.ResponsesBody(input="a", stream=True), ResponseFailedEvent),
+        (messages, messages.MessagesBody(messages=HELLO, max_tokens=9), ErrorResponse),
+    ],
+    ids=["responses", "messages"],
+)
+def test_a_failure_ends_a_stream_in_its_apis_shape(route, body, kind, engine):
+    reply = route.prepare(Served("tiny", engine, {}), body)
+    reply.choices[0].state.fail(FloatingPointError("not finite"))
+    with pytest.raises(ApiError) as caught:
+        list(reply.events())
+    name, data, *_ = reply.line(reply.failure(caught.value)).splitlines()
+    assert name == f"event: {kind.model_validate_json(data[6:]).type}" and "not finite" in data
 
 
 def test_tools_in_another_style_are_refused(engine):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from infer.chat.messages import THINKING
+from infer.chat.messages import THINKING, append_joined
 from infer.chat.scanner import Part
 from infer.server.answers import Answer, answers
 from infer.server.bodies import ChatBody, Count, Object, RequestBody, Sampling, Stops
@@ -110,7 +110,7 @@ def _as_chat(body: CountBody) -> ChatBody:
     messages = [{"role": "system", "content": system}] if system else []
     for i, turn in enumerate(body.messages):
         for message in _messages(turn, f"messages[{i}]"):
-            _append(messages, message)
+            append_joined(messages, message)
     choice = body.tool_choice
     named = {"type": "function", "function": {"name": choice.name}}
     output = body.output_config.format or body.output_format
@@ -171,16 +171,6 @@ def _messages(turn: Turn, field: str) -> Iterator[Json]:
                 yield {"role": turn.role, "content": _text([block], field)}
     if not turn.content and turn.content != "":
         yield {"role": turn.role, "content": ""}
-
-
-def _append(messages: list[Json], message: Json) -> None:
-    """Appends a message, or joins it to the last if that has the same role."""
-    if not messages or not messages[-1]["role"] == message["role"] != "tool":
-        return messages.append(message)
-    last = messages[-1]
-    for key in {"content", THINKING} & message.keys():
-        last[key] = "\n".join(filter(None, (last.get(key), message[key])))
-    last.setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
 
 
 class _Reply(Reply[Answer]):

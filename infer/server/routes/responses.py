@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from infer.chat.messages import THINKING
+from infer.chat.messages import THINKING, append_joined
 from infer.server.answers import answers
 from infer.server.bodies import ChatBody, Count, Object, RequestBody, Sampling, TopCount
 from infer.server.errors import bad, renaming
@@ -31,7 +31,7 @@ class Reasoning(Object):
 class ResponsesBody(RequestBody, Sampling):
     model_config = ConfigDict(extra="forbid")
 
-    input: str | list[dict[str, Any]] = Field([], max_length=4 * 2**20)
+    input: str | list[dict[str, Any]] = Field([])
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -120,13 +120,10 @@ def _messages(items: list[Json], stored: int) -> list[Json]:
     messages: list[Json] = []
     for i, item in enumerate(items):
         message = _message(item, f"input[{i - stored}]")
-        if not (messages and messages[-1]["role"] == message["role"] == "assistant"):
+        if message["role"] == "assistant":
+            append_joined(messages, message)
+        else:
             messages.append(message)
-            continue
-        last = messages[-1]
-        for key in {"content", THINKING} & message.keys():
-            last[key] = "\n".join(filter(None, (last.get(key), message[key])))
-        last.setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
     return messages
 
 
