@@ -13,6 +13,7 @@ This is the only code that knows format 1. Such a run may differ from a new one 
 import dataclasses
 import itertools
 import json
+import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,6 +65,9 @@ def upgrade(command: Any, folder: RunFolder) -> bool:
         has_head = "weights:lm_head.weight" in (checkpoint / "state" / "_METADATA").read_text()
         settings["model"]["tied"] = not has_head
         changes = _upgrade_data(command, settings["data"], values["identity"], folder)
+    if changes and settings["keep"].lower() == "best":  # The losses before are of other tokens.
+        values["best_loss"] = math.inf
+        changes.append("the next validation replaces the model, and later ones compare with it")
     devices.wait_for_hosts()
     if devices.is_first_host():  # The version goes last, so a kill only repeats the upgrade.
         text = yaml.safe_dump(settings, sort_keys=False)

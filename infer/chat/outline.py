@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from infer.chat.messages import THINKING, Message
 
 _MARKER = re.compile(r"q\d+x")
-_FUNCTION = {"name": "q0x", "description": "a", "parameters": {"type": "object", "properties": {}}}
+MARKER = "q0x"
+QUESTION = {"role": "user", "content": "?"}
+_FUNCTION = {"name": MARKER, "description": "a", "parameters": {"type": "object", "properties": {}}}
 TOOL = {"type": "function", "function": _FUNCTION, **_FUNCTION}  # Templates take either form.
 
 

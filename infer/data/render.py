@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from infer.chat.encoder import ChatEncoder
+from infer.chat.targets import prompt_and_answer
 from infer.data.records import Chat, Plain
 from infer.text.tokenizer import Tokenizer
 
@@ -87,8 +88,8 @@ class Renderer:
             follows_user = any(each["role"] == "user" for each in turns[last:index])
             if is_full and not follows_user:
                 continue
-            prompt, answer = self._chats.prompt_and_answer(
-                turns[: index + 1], chat.tools, arguments
+            prompt, answer = prompt_and_answer(
+                self._chats, turns[: index + 1], chat.tools, arguments
             )
             prompt_ids, answer_ids = self._split(prompt, answer)
             yield prompt_ids, self._ended(answer_ids)

@@ -122,7 +122,7 @@ def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> tuple[llguidanc
         matcher = made.result()
     mask = matcher.compute_bitmask()
     if matcher.is_error() or matcher.is_stopped():
-        raise ValueError(f"the schema cannot be enforced: {_error(matcher)}")
+        raise ValueError(f"the schema or pattern cannot be enforced: {_error(matcher)}")
     return matcher, mask
 
 

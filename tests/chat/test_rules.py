@@ -11,6 +11,7 @@ import pytest
 from infer.chat.formats import FORMATS
 from infer.chat.formats.generic import Generic
 from infer.chat.prompt import as_message
+from infer.chat.targets import prompt_and_answer
 from infer.chat.tools import Function, Toolbox
 from infer.data import records
 from infer.data.render import Renderer
@@ -49,7 +50,7 @@ def call(port):
 
 def written(encoder, answer):
     """What the model writes for an answer, as the parser gets it."""
-    _, text = encoder.prompt_and_answer(encoder.turns([QUESTION, answer]), TOOLS, {})
+    _, text = prompt_and_answer(encoder, encoder.turns([QUESTION, answer]), TOOLS, {})
     ids = encoder.tokenizer.encode_rendered([text])[0]
     ids = list(itertools.takewhile(lambda token: token not in encoder.tokenizer.eos_ids, ids))
     return encoder.tokenizer.decode(ids)

@@ -156,7 +156,7 @@ def test_a_prompt_that_the_template_never_continues():
 
 def test_turns_past_the_context_are_not_rendered(monkeypatch):
     rendered = []
-    render = ChatEncoder.prompt_and_answer
+    render = ChatEncoder.render
     monkeypatch.setattr(ChatEncoder, render.__name__, lambda *a: rendered.append(a) or render(*a))
     short = shown(chat(*"qa" * 9), CHATML, 99)
     count = len(rendered)

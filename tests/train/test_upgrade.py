@@ -98,5 +98,6 @@ def test_chats_whose_bad_answers_and_test_file_were_trained(tmp_path, capsys):
     resume(folder, "--steps=2")
     errors = capsys.readouterr().err
     assert "From step 1, 16 rows follow keys" in errors and "no longer trained" in errors
+    assert "the next validation replaces the model" in errors and "from step 2, with" in errors
     facts = json.loads((folder / "checkpoints" / "2" / "progress" / "metadata").read_text())
     assert facts["version"] == 2

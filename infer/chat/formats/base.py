@@ -78,6 +78,13 @@ class Format:
     def with_thinking(self, thinking: str, content: str) -> str:
         return f"{self.think[0]}\n{thinking}\n{self.think[1]}\n\n{content}"
 
+    def without_thinking_tags(self, prompt: str) -> tuple[str, Thinking]:
+        """Returns a prompt without any thinking tags at its end, and what they would allow."""
+        start, opening, rest = prompt.rpartition(self.think[0])
+        if not opening or rest.strip() not in ("", self.think[1]):
+            return prompt, "optional"
+        return start, "none" if rest.strip() else "open"
+
     def read(self, answer: Scanner, expected: Expected) -> Waiting[None]:
         """Takes an answer apart. A call that is not well formed stays content."""
         opening, closing = self.think
