@@ -62,6 +62,7 @@ def quantized(source, folder, *flags):
     return folder
 
 
+@pytest.mark.rotated
 def test_every_family_as_saved(tmp_path):
     for name in FAMILIES:
         models.save(models.load(CHECKPOINTS / name, "float32"), tmp_path / name)
@@ -86,6 +87,7 @@ def test_every_familys_adapter(tmp_path):
     assert_open_alike({name: tmp_path / name for name in FAMILIES}, tmp_path, bases)
 
 
+@pytest.mark.rotated
 def test_new_models_in_every_scheme(tmp_path):
     sizes = {"model.width": 64, "model.mlp_width": 64, "steps": 1}
     folders = {}
