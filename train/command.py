@@ -39,6 +39,7 @@ def start[T: Run](
 
 def _settled[T: Run](settings: type[T], name: str, arguments: Sequence[str]) -> T:
     """Returns the checked settings, over the stored ones or else the defaults that fit them."""
+    # With a default of 0, `given.steps` says whether a flag or the config set the steps.
     given = parse(settings, name, arguments, defaults=[{"steps": 0}])
     under = RunFolder(given.out_dir).stored_settings() if given.resume else given.fitting_defaults()
     command = parse(settings, name, arguments, defaults=[under])

@@ -22,7 +22,10 @@ class ChatPrompt:
     tokenizer: Tokenizer  # Its `decode` keeps the format's tags.
 
     def expecting(self, **changes: Any) -> "ChatPrompt":
-        return dataclasses.replace(self, expected=dataclasses.replace(self.expected, **changes))
+        expected = dataclasses.replace(self.expected, **changes)
+        if expected.tools.is_required:  # The answer is calls alone, so no rule for content applies.
+            expected = dataclasses.replace(expected, content="")
+        return dataclasses.replace(self, expected=expected)
 
     @functools.cached_property
     def grammar(self) -> str:
@@ -33,8 +36,6 @@ class ChatPrompt:
         holds_calls = tools.functions and (is_held or any(x.strict for x in tools.functions))
         if not (expected.content or holds_calls):
             return ""
-        if tools.is_required:
-            expected = dataclasses.replace(expected, content="")
         rules = Rules(self.tokenizer)
         return rules.grammar(self.format.grammar(expected, rules))
 

@@ -31,13 +31,8 @@ class Chat:
     def template_keys(self) -> set[str]:
         """The further keys that only a template can give a meaning."""
         keys = {key for message in self.messages for key in message.keys() - _marks(message)}
-        return {*keys, *self.template_arguments} - {
-            "role",
-            "content",
-            "tool_calls",
-            "tool_call_id",
-            THINKING,
-        }
+        known = {"role", "content", "tool_calls", "tool_call_id", THINKING}
+        return {*keys, *self.template_arguments} - known
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,14 +39,14 @@ def answers(served: Served, body: ChatBody) -> list["Answer"]:
         raise bad("top_logprobs", "it needs logprobs to be true")
     logprobs = body.top_logprobs or 0 if body.logprobs else None
     options = served.options(body, max_new_tokens=engine.context, logprobs=logprobs)
-    tools = _toolbox(body)
+    tools = toolbox_of(body)
     content = body.content_rule()
-    messages, chat_options = chat_of(body)
+    messages, chat_options = chat_of(body, tools)
     with blaming("messages"):
         prompt = engine.encode_chat(messages, **chat_options)
     if tools.functions and not prompt.format.reads_calls:
         raise bad("tools", "this model's chat template calls them in a way that is not supported")
-    prompt = prompt.expecting(tools=tools, content="" if tools.is_required else content)
+    prompt = prompt.expecting(tools=tools, content=content)
     with blaming("tools" if tools.functions else body.content_field):
         if prompt.grammar:
             engine.check_grammar(prompt.grammar, for_chats=True)
@@ -54,7 +54,7 @@ def answers(served: Served, body: ChatBody) -> list["Answer"]:
     return [Answer(i, state, prompt) for i, state in enumerate(states)]
 
 
-def chat_of(body: ChatBody) -> tuple[list[Json], ChatOptions]:
+def chat_of(body: ChatBody, tools: Toolbox) -> tuple[list[Json], ChatOptions]:
     """Returns the messages and the options that decide a request's prompt."""
     with blaming("messages"):
         messages = normalized([each.model_dump() for each in body.messages])
@@ -62,7 +62,7 @@ def chat_of(body: ChatBody) -> tuple[list[Json], ChatOptions]:
         template_arguments=_template_arguments(body),
         continue_final_message=body.continue_final_message,
     )
-    if (tools := _toolbox(body)).functions:
+    if tools.functions:
         options["tools"] = [tool.model_dump() for tool in body.tools]
         if body.answer_schema is not None and not tools.is_required:
             schema = json.dumps(body.answer_schema, ensure_ascii=False)
@@ -80,7 +80,7 @@ def _template_arguments(body: ChatBody) -> Any:
         return template.checked(values | body.chat_template_kwargs)
 
 
-def _toolbox(body: ChatBody) -> Toolbox:
+def toolbox_of(body: ChatBody) -> Toolbox:
     known = {tool.function.name: Function.of(tool.model_dump()) for tool in body.tools}
     if len(known) < len(body.tools):
         raise bad("tools", "two functions have the same name")

@@ -191,9 +191,8 @@ class Body(RequestBody, Sampling):
         has_format = self.response_format and self.response_format.type != "text"
         others = self.structured_outputs.model_dump(exclude_none=True)
         given = {"response_format": has_format, "regex": self.regex, "choices": self.choices}
-        return [name for name, value in given.items() if value] + ["structured_outputs"] * len(
-            others
-        )
+        named = [name for name, value in given.items() if value]
+        return named + ["structured_outputs"] * len(others)
 
 
 class CompletionBody(Body):
@@ -250,13 +249,7 @@ def _described(error: pydantic.ValidationError) -> ApiError:
         return ApiError(400, f"the body must be a JSON object: {first['msg']}")
     if first["type"] == "extra_forbidden":
         return bad(str(path[0])[:100], "this server does not support it", "unsupported_parameter")
-    if path[0] in (
-        "stop",
-        "tool_choice",
-        "logit_bias",
-        "input",
-        "system",
-    ):  # The rest names no field.
-        path = path[:1]
+    if path[0] in ("stop", "tool_choice", "logit_bias", "input", "system"):
+        path = path[:1]  # The rest of the path names no field.
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     return bad(field[1:], first["msg"])

@@ -144,8 +144,9 @@ class Tokenizer:
     def encode_rendered(self, texts: list[str], limit: int | None = None) -> list[list[int]]:
         """Returns the ids of texts in which all that came from a user is `escaped`."""
         backend = self._escaper.backend_for(texts)
-        for text in texts if limit else ():
-            self._check_length(text, limit or 0, backend)
+        if limit:
+            for text in texts:
+                self._check_length(text, limit, backend)
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @functools.cached_property

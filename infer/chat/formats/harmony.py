@@ -60,7 +60,7 @@ class Harmony(Format):
                 answer.skip(len(_END) if answer.text else 0)
                 continue
             kind: Any = "thinking" if channel == "analysis" else "content"
-            if kind in kinds:
+            if kind in kinds:  # No token spells this separator, so its start is negative.
                 answer.parts.append(Part(kind, "\n\n", -2))
             kinds.add(kind)
             if channel == "final":

@@ -2,7 +2,7 @@
 
 from pydantic import ConfigDict, Field
 
-from infer.server.answers import chat_of
+from infer.server.answers import chat_of, toolbox_of
 from infer.server.bodies import ChatBody, Message, RequestBody
 from infer.server.errors import bad, blaming
 from infer.server.reply import Json
@@ -39,7 +39,7 @@ def tokenize(served: Served, body: TokenizeBody) -> Json:
 def chat_ids(served: Served, body: ChatBody) -> list[int]:
     """Returns the ids of the prompt that this request would have."""
     served.check_name(body.model)
-    messages, options = chat_of(body)
+    messages, options = chat_of(body, toolbox_of(body))
     with blaming("messages"):
         return served.engine.tokenize(messages, **options)
 
