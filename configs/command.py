@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 import rich.console
 import rich.progress
@@ -65,6 +66,24 @@ def new_folder(out_dir: str) -> Iterator[Path]:
     with files.new_folder(out_dir, "choose another --out_dir") as folder:
         yield folder
     print(Path(out_dir).expanduser().resolve())
+
+
+@contextlib.contextmanager
+def claimed(output: str) -> Iterator[Path]:
+    """Gives the path of `--output`, which no other process may write meanwhile."""
+    path = Path(os.path.realpath(Path(output).expanduser()))
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise ValueError(f"--output {output} must be a file in a folder that exists")
+    lock_file = path.with_name(f".{path.name}.lock")
+    try:
+        lock = filelock.FileLock(lock_file).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"another process is writing {output}") from None
+    with lock:
+        try:
+            yield path
+        finally:
+            lock_file.unlink(missing_ok=True)
 
 
 def track[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:

@@ -1,15 +1,25 @@
-"""Generating text and pictures. The names below are the whole public interface."""
+"""Generating and embedding. The names below are the whole public interface."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from infer.encoder.api import Encoder
     from infer.engine.api import Completion, Engine, Request, RequestState, Statistics, Stream
     from infer.images.engine import ImageEngine
 
 # A user's own folder of this name, with no `__init__.py`, stays importable, and imports no JAX.
 __path__ = pkgutil.extend_path(__path__, __name__)
-__all__ = ["Completion", "Engine", "ImageEngine", "Request", "RequestState", "Statistics", "Stream"]
+__all__ = [
+    "Completion",
+    "Encoder",
+    "Engine",
+    "ImageEngine",
+    "Request",
+    "RequestState",
+    "Statistics",
+    "Stream",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,5 +28,5 @@ def __getattr__(name: str) -> Any:
     from pallas_kernels import shadowing
 
     shadowing.raise_if_hidden("models")
-    module = "images.engine" if name == "ImageEngine" else "engine.api"
+    module = {"Encoder": "encoder.api", "ImageEngine": "images.engine"}.get(name, "engine.api")
     return pkgutil.resolve_name(f"infer.{module}:{name}")

@@ -1,13 +1,15 @@
 """The command `python -m infer.serve`."""
 
+import contextlib
 import dataclasses
+import functools
 import ipaddress
 import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 
 if __name__ == "__main__":
     from pallas_kernels.shadowing import exit_if_hidden
@@ -16,21 +18,27 @@ if __name__ == "__main__":
 
 from configs.command import implementation, note, plain_errors
 from configs.parse import parse, several
+from infer.encoder.api import Encoder
 from infer.engine.api import Engine
 from infer.engine.device.capacity import check_cache_tokens
 from infer.server import process
 from infer.server.access import Access
-from infer.server.served import defaults_of
+from infer.server.catalog import Catalog, ServedEncoder
+from infer.server.served import Served, defaults_of
+from models.encoder.folder import is_encoder
 
 _KEY_VARIABLE = "PALLAS_KERNELS_API_KEY"
+_ENGINE_FLAGS = "quantize", "adapter", "cache_tokens", "speculate", "tensor_parallel"
 
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """Serves a language model through OpenAI's and Anthropic's APIs.
+    """Serves a language model, encoders or both, through OpenAI's and Anthropic's APIs.
 
     Args:
-      model: A Hugging Face hub id, or a folder.
+      model: A language model or an encoder: a Hugging Face hub id, or a folder.
+      embedding_model: An embedding model or a reranker to serve beside it, under this same name.
+        Repeat the flag for several.
       name: What requests call the model; by default the same as --model.
       host: The address to listen on. 0.0.0.0 lets other machines connect.
       port: The port to listen on; 0 takes a free one.
@@ -45,13 +53,14 @@ class Command:
       adapter: A LoRA adapter to put on the model: a hub id, or a folder.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       cache_tokens: The size of the KV cache; by default it follows the free memory.
-      max_queue: The most choices that may run or wait. Requests beyond them get a 429.
+      max_queue: The most choices, or requests to encoders, that may run or wait. More get a 429.
       client_timeout: Seconds in which a client must send its headers, its body, or read its reply.
       speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
       tensor_parallel: How many of this host's GPUs share the model and the cache.
     """
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    embedding_model: str | tuple[str, ...] = ()
     name: str = ""
     host: str = "127.0.0.1"
     port: int = 8000
@@ -87,7 +96,14 @@ class Command:
             hosts = *hosts, self.host.lower()
         return Access(self.key, hosts, origins)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What requests call the model, and each encoder beside it."""
+        return self.name or self.model, *several(self.embedding_model)
+
     def check(self) -> None:
+        if len({*self.names}) < len(self.names):
+            raise ValueError(f"two models have the same name: {', '.join(self.names)}")
         check_cache_tokens(self.cache_tokens)
         if self.key == "":  # As from a shell variable that was never set.
             raise ValueError(f"the API key is empty; set --api_key or ${_KEY_VARIABLE}, or neither")
@@ -111,7 +127,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(command: Command) -> None:
     access = command.access
     listener = process.listen(command.host, command.port)
-    name = command.name or command.model
     host, port, *_ = listener.getsockname()
     if command.key is None and not ipaddress.ip_address(host).is_loopback:
         note(f"warning: anyone who reaches {host} can use this server; set --api_key")
@@ -120,15 +135,43 @@ def _run(command: Command) -> None:
     process.serve(
         listener,
         lambda: _load(command),
-        name,
         access=access,
         max_queue=command.max_queue,
         client_timeout=command.client_timeout,
-        on_ready=lambda: note(f"Ready: serving {name} on {url}"),
+        on_ready=lambda: note(f"Ready: serving {', '.join(command.names)} on {url}"),
     )
 
 
-def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
+def _load(command: Command) -> Catalog:
+    name, *others = command.names
+    if is_encoder(command.model):
+        for flag in _ENGINE_FLAGS:
+            if getattr(command, flag) != getattr(Command, flag):
+                raise ValueError(f"{command.model} is an encoder, which takes no --{flag}")
+        first = _load_encoder(command, command.model, name)
+        return Catalog(None, (first, *(_load_encoder(command, each, each) for each in others)))
+    encoders = tuple(_load_encoder(command, each, each) for each in others)
+    with _room_kept_for(encoders):
+        return Catalog(_load_generator(command, name), encoders)
+
+
+def _load_encoder(command: Command, source: str, name: str) -> ServedEncoder:
+    note(f"Loading and compiling {source} on {jax.devices()[0].device_kind}")
+    encoder = Encoder.load(source, command.dtype)
+    encoder.warm_up()
+    return ServedEncoder(name, encoder, functools.partial(implementation, command.implementation))
+
+
+@contextlib.contextmanager
+def _room_kept_for(encoders: Sequence[ServedEncoder]) -> Iterator[None]:
+    """Occupies the GPU's memory that their batches need, while the KV cache takes what is free."""
+    sizes = [each.encoder.runner.working_bytes() for each in encoders]
+    held = [jnp.zeros(size, jnp.uint8) for size in sizes if jax.default_backend() != "cpu"]
+    jax.block_until_ready(held)
+    yield
+
+
+def _load_generator(command: Command, name: str) -> Served:
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     engine = Engine.load(
         command.model,
@@ -143,7 +186,7 @@ def _load(command: Command) -> tuple[Engine, dict[str, Any]]:
     if engine.warning:
         note(engine.warning)
     note("Compiling")
-    return engine, defaults
+    return Served(name, engine, defaults)
 
 
 if __name__ == "__main__":

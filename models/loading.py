@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from models.checkpoint.lora import Adapter, has_adapter
 from models.checkpoint.read import Checkpoint
+from models.encoder.bert_checkpoint import is_bert
 from models.files import hub
 from models.files.json_config import Settings
 from models.nn.linear import linears
@@ -77,6 +78,8 @@ def load_with_folders(
         scheme = scheme if plan.weights else lora.scheme
     elif adapter:
         lora = Adapter.open(adapter)
+    if is_bert(Settings.read(hub.config_file(source))):
+        raise ValueError(f"{source} is an encoder, so it is for infer.embed and infer.Encoder")
     checkpoint = Checkpoint.open(source, dtype, scheme is not None, quantizes_head=plan.head)
     if lora:
         lora = lora.named_for(checkpoint.family)

@@ -39,12 +39,15 @@ def server(setup: Setup, implementation: pk.Implementation) -> Iterator[tuple[in
 
 def _serve(setup: Setup, implementation: pk.Implementation, pipe: Connection) -> None:
     from infer.server import process
+    from infer.server.catalog import Catalog
+    from infer.server.served import Served
 
     with pk.use_implementation(implementation):
         listener = process.listen(_HOST, 0)
         engine, offline = setup()
         news = listener.getsockname()[1], offline
-        process.serve(listener, lambda: (engine, {}), "random", on_ready=lambda: pipe.send(news))
+        catalog = Catalog(Served("random", engine, {}))
+        process.serve(listener, lambda: catalog, on_ready=lambda: pipe.send(news))
 
 
 @dataclasses.dataclass

@@ -4,13 +4,11 @@ import collections
 import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import filelock
-
+from configs.command import claimed
 from infer.data.prompts import Line
 
 type Record = dict[str, Any]
@@ -90,20 +88,9 @@ def opened(output: str, expected: Mapping[int, Expected]) -> Iterator[Results]:
     if not output:
         yield Printed(expected)
         return
-    path = Path(os.path.realpath(Path(output).expanduser()))
-    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-        raise ValueError(f"--output {output} must be a file in a folder that exists")
-    lock_file = path.with_name(f".{path.name}.lock")
-    try:
-        lock = filelock.FileLock(lock_file).acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"another process is writing {output}") from None
-    with lock:
-        try:
-            yield (stored := Stored(path, expected))
-            stored.sort()
-        finally:
-            lock_file.unlink(missing_ok=True)
+    with claimed(output) as path:
+        yield (stored := Stored(path, expected))
+        stored.sort()
 
 
 def _text(records: list[Record]) -> str:

@@ -34,7 +34,6 @@ class Progress(NamedTuple):
 def answers(served: Served, body: ChatBody) -> list["Answer"]:
     """Checks and tokenizes a request, and returns its `n` answers, which are not yet submitted."""
     engine = served.engine
-    served.check_name(body.model)
     if body.top_logprobs and not body.logprobs:
         raise bad("top_logprobs", "it needs logprobs to be true")
     logprobs = body.top_logprobs or 0 if body.logprobs else None

@@ -16,10 +16,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from infer.server.access import Access
 from infer.server.bodies import ChatBody, CompletionBody, RequestBody
+from infer.server.catalog import Catalog
 from infer.server.errors import ApiError
 from infer.server.preparing import Preparer
 from infer.server.reply import Json, Reply, dumps
-from infer.server.routes import chat, completions, messages, responses, tokens
+from infer.server.routes import chat, completions, encoding, messages, responses, tokens
 from infer.server.served import Served
 from infer.server.service import Job, Service
 
@@ -34,11 +35,31 @@ def make_app(service: Service, access: Access, client_timeout: float) -> ASGIApp
     def route[B: RequestBody](kind: type[B], work: Callable[[Served, B], Reply | Json]) -> Any:
         async def respond(request: Request) -> Response:
             arrival = time.monotonic()
-            served = service.served
+            catalog = service.catalog
             service.check_room()
             content = await _body(request, client_timeout)
-            result = await preparer.run(kind, content, functools.partial(work, served))
+            result = await preparer.run(
+                kind, content, lambda body: work(catalog.for_generating(body.model), body)
+            )
             return _Answer(service, result, arrival) if isinstance(result, Reply) else _json(result)
+
+        return respond
+
+    def encoder_route[B: RequestBody](
+        kind: type[B], work: Callable[[Catalog, B], encoding.Encoding]
+    ) -> Any:
+        async def respond(request: Request) -> Response:
+            catalog = service.catalog
+            content = await _body(request, client_timeout)
+            prepared = await preparer.run(kind, content, functools.partial(work, catalog))
+            with service.encoding(prepared) as results:
+                # After the body, only a disconnect can come.
+                leaving = asyncio.ensure_future(request.receive())
+                await asyncio.wait((results, leaving), return_when=asyncio.FIRST_COMPLETED)
+                leaving.cancel()
+                if not results.done():
+                    return Response()
+            return await asyncio.to_thread(lambda: _json(prepared.reply(results.result())))
 
         return respond
 
@@ -47,22 +68,24 @@ def make_app(service: Service, access: Access, client_timeout: float) -> ASGIApp
     app.post("/v1/responses")(route(responses.ResponsesBody, responses.prepare))
     app.post("/v1/messages")(route(messages.MessagesBody, messages.prepare))
     app.post("/v1/messages/count_tokens")(route(messages.CountBody, messages.count_tokens))
+    app.post("/v1/embeddings")(encoder_route(encoding.EmbeddingsBody, encoding.embeddings))
+    for path in "/v1/rerank", "/v2/rerank":  # Cohere's SDK calls the second.
+        app.post(path)(encoder_route(encoding.RerankBody, encoding.rerank))
     app.post("/tokenize")(route(tokens.TokenizeBody, tokens.tokenize))
     app.post("/detokenize")(route(tokens.DetokenizeBody, tokens.detokenize))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return _json({"object": "list", "data": [service.served.card()]})
+        return _json({"object": "list", "data": list(service.catalog.cards().values())})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        service.served.check_name(name)
-        return _json(service.served.card())
+        return _json(service.catalog.card(name))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         try:
-            _ = service.served
+            _ = service.catalog
         except ApiError as error:  # No request has been refused, so it is not counted.
             return _json(error.body, error.status)
         return _json({"status": "ok"})

@@ -18,6 +18,10 @@ class Metrics:
         self.generated_tokens = self._counter("generated_tokens", "Tokens drawn.")
         self.finished = self._counter("requests_finished", "Choices that ended.", "reason")
         self.refused = self._counter("requests_refused", "Error replies.", "status")
+        self.encoder_tokens = self._counter("encoder_tokens", "Tokens accepted for encoders.")
+        self.encoder_requests = prometheus.Gauge(
+            "encoder_requests", "Requests that encoders have not finished.", **self._common
+        )
         self.first_token = prometheus.Histogram(
             "time_to_first_token_seconds",
             "From a request's arrival to each choice's first token.",

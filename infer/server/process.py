@@ -12,10 +12,9 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from infer.engine.api import Engine
 from infer.server.access import Access
 from infer.server.app import make_app
-from infer.server.served import Served
+from infer.server.catalog import Catalog
 from infer.server.service import Service
 
 _SEND_BUFFER = 2**17  # The system's own megabytes would hide a client that has stopped reading.
@@ -33,8 +32,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 def serve(
     listener: socket.socket,
-    load: Callable[[], tuple[Engine, dict[str, Any]]],
-    name: str,
+    load: Callable[[], Catalog],
     *,
     access: Access = Access(),  # noqa: B008
     max_queue: int = 4096,
@@ -43,8 +41,8 @@ def serve(
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once the accepted requests have finished.
 
-    `load` gives the engine and its default options, while `/health` already answers. The engine
-    runs on this thread, which must be the main one, so JAX's per-thread settings apply.
+    `load` gives the models, while `/health` already answers. The engine runs on this thread, which
+    must be the main one, so JAX's per-thread settings apply.
     """
     service = Service(max_queue)
     config = uvicorn.Config(
@@ -75,12 +73,13 @@ def serve(
     http = threading.Thread(target=run_http, name="http", daemon=True)
     http.start()
     try:
-        engine, defaults = load()
-        engine.warm_up(grammars=True)
+        catalog = load()
+        if catalog.generator:
+            catalog.generator.engine.warm_up(grammars=True)
         gc.freeze()  # A full collection of JAX's objects would stop every stream for a while.
         sys.setswitchinterval(_SWITCH_SECONDS)
         is_ready = True
-        service.drive(Served(name, engine, defaults), on_ready)
+        service.drive(catalog, on_ready)
     finally:
         server.should_exit = True
         http.join(_FAREWELL_SECONDS)

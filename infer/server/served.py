@@ -1,7 +1,6 @@
-"""The model as clients see it: its name, its default options, and the limits of one request."""
+"""The model that generates, as clients see it: its default options, and a request's limits."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,21 +49,6 @@ class Served:
     engine: Engine
     defaults: dict[str, Any]
     history: History = dataclasses.field(default_factory=History)
-    created: int = dataclasses.field(default_factory=lambda: int(time.time()))
-
-    def card(self) -> dict[str, Any]:
-        return {
-            "id": self.name,
-            "object": "model",
-            "created": self.created,
-            "owned_by": "pallas-kernels",
-            "max_model_len": self.engine.context,
-        }
-
-    def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
-            message = f"there is no model {name[:100]!r} here; this server has {self.name!r}"
-            raise ApiError(404, message, "model", "model_not_found")
 
     def options(self, body: Body, **others: Any) -> dict[str, Any]:
         """Returns checked options: the request's, else the checkpoint's, else `others`."""

@@ -7,16 +7,21 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
+from infer.engine.api import Engine
 from infer.engine.request_state import RequestState
+from infer.server.catalog import Catalog
 from infer.server.errors import ApiError, bad
 from infer.server.metrics import Metrics
 from infer.server.reply import Reply
-from infer.server.served import Served
+from infer.server.routes.encoding import Encoding
 
 # Sending an event holds the GIL for about 60 µs. So that this never starves the engine's thread,
 # each stream beyond the first few adds a pause, and an event then carries several steps' tokens.
 _UNPAUSED = 48
 _PAUSE_SECONDS = 250e-6
+_MOST_ENCODER_TOKENS = 2**24  # In all requests that wait for encoders. Each takes 40 bytes.
 
 
 class Job:
@@ -48,18 +53,19 @@ class Service:
     def __init__(self, max_queue: int) -> None:
         self.metrics = Metrics()
         self._max_queue = max_queue
-        self._served: Served | None = None
+        self._catalog: Catalog | None = None
         self._absence = "the model is still loading"
         self._jobs: dict[RequestState, Job] = {}  # By unfinished choice.
+        self._encodings: dict[asyncio.Future[np.ndarray], int] = {}  # The tokens of each.
         self._events: asyncio.AbstractEventLoop | None = None
         self._woken = threading.Event()
         self._is_closed = False
 
     @property
-    def served(self) -> Served:
-        if self._served is None:
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
             raise ApiError(503, self._absence)
-        return self._served
+        return self._catalog
 
     def check_room(self, choices: int = 1) -> None:
         if choices > self._max_queue:
@@ -73,7 +79,7 @@ class Service:
         """Submits a request. Leaving the block cancels whatever has not finished."""
         # This comes first: if the engine stops after the next line, `drive` can still end the job.
         self._events = asyncio.get_running_loop()
-        engine = self.served.engine
+        engine = self.catalog.for_generating(None).engine
         self.check_room(len(reply.choices))
         job = Job(reply, arrival)
         states = list(job.counted)
@@ -91,9 +97,41 @@ class Service:
                 del self._jobs[state]
                 self.metrics.finished.labels("cancelled").inc()
 
-    def drive(self, served: Served, on_ready: Callable[[], None]) -> None:
-        """Runs the engine until `close`. If it fails, so does every request, and this raises."""
-        engine = served.engine
+    @contextlib.contextmanager
+    def encoding(self, request: Encoding) -> Iterator[asyncio.Future[np.ndarray]]:
+        """Submits a request to its encoder. Leaving the block cancels whatever has not run."""
+        waiting = self._encodings
+        if len(waiting) >= self._max_queue or sum(waiting.values()) > _MOST_ENCODER_TOKENS:
+            raise ApiError(429, "the encoders' queue is full; try again later", code="queue_full")
+        results = request.model.batcher.submit(request.inputs)
+        waiting[results] = request.tokens
+        self.metrics.encoder_tokens.inc(waiting[results])
+        try:
+            with self.metrics.encoder_requests.track_inprogress():
+                yield results
+        finally:
+            results.cancel()
+            del waiting[results]
+
+    def drive(self, catalog: Catalog, on_ready: Callable[[], None]) -> None:
+        """Serves until `close`. If the engine fails, so does every request, and this raises."""
+
+        def admit() -> None:
+            self._catalog = catalog
+            on_ready()
+
+        try:
+            if catalog.generator:
+                self._drive(catalog.generator.engine, admit)
+            else:
+                admit()
+                self._woken.wait()
+        finally:
+            self._absence = "the engine has stopped"
+            self._catalog = None
+            self._on_http_thread(self._end_all)
+
+    def _drive(self, engine: Engine, on_ready: Callable[[], None]) -> None:
         changed: dict[RequestState, None] = {}
         published = 0.0
         engine.on_progress(changed.setdefault)
@@ -103,22 +141,16 @@ class Service:
             return bool(changed) and time.monotonic() > published + pause
 
         self.metrics.watch(engine)
-        self._served = served
-        try:
-            on_ready()
-            while not self._is_closed:
-                if engine.is_idle:
-                    self._woken.wait()
-                    self._woken.clear()
-                engine.run_until(lambda: is_due() or engine.is_idle)
-                if changed:
-                    self._on_http_thread(self._publish, list(changed))
-                    published = time.monotonic()
-                    changed.clear()
-        finally:
-            self._absence = "the engine has stopped"
-            self._served = None
-            self._on_http_thread(self._end_all)
+        on_ready()
+        while not self._is_closed:
+            if engine.is_idle:
+                self._woken.wait()
+                self._woken.clear()
+            engine.run_until(lambda: is_due() or engine.is_idle)
+            if changed:
+                self._on_http_thread(self._publish, list(changed))
+                published = time.monotonic()
+                changed.clear()
 
     def close(self) -> None:
         self._is_closed = True

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from models.files.hub import TOOLS_TEMPLATE
 from models.files.json_config import Settings
@@ -62,6 +62,10 @@ class TokenizerFiles:
         backend = self.stored()
         if self._class == "llamatokenizer" and model_type.lower() not in _KEEP_THEIR_FILE:
             self._rebuild_as_llama(backend)
+        elif self._class in ("berttokenizer", "mpnettokenizer"):
+            self._rebuild_as_bert(backend)
+        elif self._class == "xlmrobertatokenizer":
+            self._rebuild_as_xlm_roberta(backend)
         added = self.settings.section("added_tokens_decoder")
         if not all(key.isdecimal() for key in added.values):
             raise added.error("its keys must be ids")
@@ -98,6 +102,12 @@ class TokenizerFiles:
             return {s.get("name", str): s.get("template", str) for s in named}.get(name)
         return self.settings.get("chat_template", str, "") or None if name == "default" else None
 
+    def gives_token_types(self, model_type: str) -> bool:
+        """Returns whether the model is told to which text of a pair each token belongs."""
+        usual = (self._class or f"{model_type.lower()}tokenizer") == "berttokenizer"
+        names = self.settings.get("model_input_names", list, ["token_type_ids"] * usual)
+        return "token_type_ids" in names
+
     @property
     def _class(self) -> str:
         return self.settings.get("tokenizer_class", str, "").lower().removesuffix("fast")
@@ -122,6 +132,22 @@ class TokenizerFiles:
         )
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(prefixes))])
+
+    def _rebuild_as_bert(self, backend: tokenizers.Tokenizer) -> None:
+        """Takes the case and the accents from tokenizer_config.json, as BertTokenizer does."""
+        if isinstance(backend.normalizer, normalizers.BertNormalizer):
+            lowers = self.settings.get("do_lower_case", bool, True)
+            backend.normalizer = normalizers.BertNormalizer(
+                handle_chinese_chars=self.settings.get("tokenize_chinese_chars", bool, True),
+                strip_accents=self.settings.get("strip_accents", bool, lowers),
+                lowercase=lowers,
+            )
+
+    def _rebuild_as_xlm_roberta(self, backend: tokenizers.Tokenizer) -> None:
+        """Splits at whitespace first, as XLMRobertaTokenizer does, so a last space is no token."""
+        scheme = "always" if self.settings.get("add_prefix_space", bool, True) else "never"
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace("▁", scheme)]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
 
 
 def _content(token: Any) -> str | None:

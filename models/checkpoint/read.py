@@ -61,10 +61,12 @@ class Checkpoint:
         dtype: DTypeLike,
         quantizing: bool = False,
         quantizes_head: bool = False,
+        with_head: bool = True,
     ) -> "Checkpoint":
         """Checks a checkpoint's files against its config, and reads no weights yet.
 
-        A head that is to be quantized is always a weight of its own.
+        A head that is to be quantized is always a weight of its own. Without `with_head` the
+        files need have none, and the model's logits mean nothing.
         """
         whole = Settings.read(hub.config_file(source))
         dtype = resolve_dtype(dtype, whole)
@@ -85,7 +87,10 @@ class Checkpoint:
         stored = {name: t for name, t in stored.items() if not cache_scales.TENSOR.fullmatch(name)}
         if packing:
             stored = {packing.own_name(name): t for name, t in stored.items()}
-        if packing and f"lm_head.{packing.marker}" in stored:
+        if not with_head:
+            stored = {name: t for name, t in stored.items() if not name.startswith("lm_head.")}
+            config = dataclasses.replace(config, tied=True)
+        elif packing and f"lm_head.{packing.marker}" in stored:
             config = dataclasses.replace(config, tied=False)
         elif config.tied and (_HEAD in stored or (quantizes_head and table in stored)):
             head = stored[_HEAD] = stored.get(_HEAD) or stored[table]

@@ -27,6 +27,7 @@ TOKENIZER = [
     TOOLS_TEMPLATE,
 ]
 GENERATION = "generation_config.json"
+MODULES = "modules.json"  # It lists the stages of a sentence-transformers model.
 
 
 class _LateBar(tqdm):
@@ -61,6 +62,13 @@ def pipeline_folder(source: Source) -> Path:
     """Fetches a folder in diffusers' layout, without any second copy of the weights in one file."""
     weights = [f"*/{prefix}{name}" for prefix in ("", "diffusion_pytorch_") for name in _WEIGHTS]
     return _snapshot(source, ["*.json", *(f"tokenizer/{name}" for name in TOKENIZER), *weights])
+
+
+def encoder_folder(source: Source, weights: bool = True) -> Path:
+    """Fetches a folder in sentence-transformers' layout, whose stages have numbered folders."""
+    files = [MODULES, "config.json", "config_sentence_transformers.json", "sentence_*_config.json"]
+    files += [*TOKENIZER, *_WEIGHTS] if weights else []
+    return _snapshot(source, [*files, *(f"[0-9]*_*/{name}" for name in files)])
 
 
 def adapter_folder(source: Source) -> Path:

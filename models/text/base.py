@@ -61,14 +61,60 @@ class Forward(NamedTuple):
     routings: list[Routing]  # One for each layer that has experts.
 
 
-class LanguageModel(nnx.Module):
+class LayerStack(nnx.Module):
+    """The layers of a decoder or an encoder, and the loop over them."""
+
+    config: DecoderConfig
+
+    def forward(
+        self,
+        x: jax.Array,
+        step: Step,
+        states: States | None = None,
+        taps: Collection[int] = (),
+        tracing: Tracing = "once",
+    ) -> Forward:
+        """Runs the layers on embeddings `x[batch, seq, width]`.
+
+        `taps` names the layers whose outputs are wanted too, counting from 1.
+        """
+        layers = self.decoder_layers()
+        run = _layer_runner(tracing)
+        new_states = []
+        tapped = []
+        routings = []
+        pairs = zip(layers, states or [()] * len(layers), strict=True)
+        for number, (layer, state) in enumerate(pairs, 1):
+            x, state, routing = run(layer, x, step.at(number), state)
+            new_states.append(state)
+            if number in taps:
+                tapped.append(scaled(x, self.config.branch_scale))
+            if routing is not None:
+                routings.append(routing)
+        return Forward(scaled(x, self.config.branch_scale), new_states, tapped, routings)
+
+    def make_step(
+        self,
+        positions: jax.Array,
+        layout: AttentionLayout,
+        rope_lengths: ArrayLike | None = None,
+        dropout: Dropout = NO_DROPOUT,
+    ) -> Step:
+        """Returns what `forward` takes. For `rope_lengths`, see `rope.rope_length`."""
+        tables = ((rope, rope.tables(positions, rope_lengths)) for rope in self.config.ropes)
+        return Step(positions, layout, collections.OrderedDict(tables), dropout)
+
+    def decoder_layers(self) -> Sequence[DecoderLayer]:
+        raise NotImplementedError
+
+
+class LanguageModel(LayerStack):
     """A decoder-only transformer.
 
     `context`, `vocabulary`, calling it, `hidden_states`, `logits` and `loss` are public. The rest
     is for this project's engine, trainer and quantizer, and may change.
     """
 
-    config: DecoderConfig
     origin: Origin | None = None
     mesh: jax.sharding.Mesh | None = None  # Set if the model is split: see `models.parallel.split`.
     cache_dtype: DTypeLike | None = None  # The default is the dtype of the weights.
@@ -146,44 +192,6 @@ class LanguageModel(nnx.Module):
         loss = head.loss(rows, jnp.asarray(labels), softcap=self.config.logit_softcap, **terms)
         return loss, result.routings
 
-    def forward(
-        self,
-        x: jax.Array,
-        step: Step,
-        states: States | None = None,
-        taps: Collection[int] = (),
-        tracing: Tracing = "once",
-    ) -> Forward:
-        """Runs the layers on embeddings `x[batch, seq, width]`.
-
-        `taps` names the layers whose outputs are wanted too, counting from 1.
-        """
-        layers = self.decoder_layers()
-        run = _layer_runner(tracing)
-        new_states = []
-        tapped = []
-        routings = []
-        pairs = zip(layers, states or [()] * len(layers), strict=True)
-        for number, (layer, state) in enumerate(pairs, 1):
-            x, state, routing = run(layer, x, step.at(number), state)
-            new_states.append(state)
-            if number in taps:
-                tapped.append(scaled(x, self.config.branch_scale))
-            if routing is not None:
-                routings.append(routing)
-        return Forward(scaled(x, self.config.branch_scale), new_states, tapped, routings)
-
-    def make_step(
-        self,
-        positions: jax.Array,
-        layout: AttentionLayout,
-        rope_lengths: ArrayLike | None = None,
-        dropout: Dropout = NO_DROPOUT,
-    ) -> Step:
-        """Returns what `forward` takes. For `rope_lengths`, see `rope.rope_length`."""
-        tables = ((rope, rope.tables(positions, rope_lengths)) for rope in self.config.ropes)
-        return Step(positions, layout, collections.OrderedDict(tables), dropout)
-
     def new_states(self, pages: int | Mapping[StateSpec, int]) -> States:
         """Returns an empty cache. `pages` is the size of every pool, or of each."""
         dtype = self.cache_dtype or self.head()[1].matrix.dtype
@@ -205,9 +213,6 @@ class LanguageModel(nnx.Module):
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         """Returns the first layer's input."""
-        raise NotImplementedError
-
-    def decoder_layers(self) -> Sequence[DecoderLayer]:
         raise NotImplementedError
 
     def head(self) -> tuple[Norm, Embedding]:

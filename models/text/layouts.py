@@ -1,4 +1,4 @@
-"""How a step's tokens form sequences, and causal attention for each such layout."""
+"""How a step's tokens form sequences, and attention for each such layout."""
 
 import collections
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ class ScoreOptions(TypedDict, total=False):
 
 
 class AttentionLayout(Protocol):
-    """Says which earlier tokens each token of a step attends to. It is a pytree."""
+    """Says which tokens each token of a step attends to. It is a pytree."""
 
     def attend(
         self,
@@ -63,6 +63,24 @@ class WholeLayout(NamedTuple):
             deterministic=False,
             **options,
         )
+        return out, state
+
+
+class BidirectionalLayout(NamedTuple):
+    """Each row holds whole sequences, in which every token sees every other, as in BERT."""
+
+    segment_ids: jax.Array  # [batch, seq]
+    bias: jax.Array | None = None  # [heads, seq, seq]. It is added to the scores of every layer.
+
+    def attend(
+        self,
+        qkv: QKV,
+        spec: StateSpec,
+        state: State,
+        dropout: Dropout,
+        **options: Unpack[ScoreOptions],
+    ) -> tuple[jax.Array, State]:
+        out = pk.flash_attention(*qkv, segment_ids=self.segment_ids, bias=self.bias, **options)
         return out, state
 
 

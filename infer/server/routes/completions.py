@@ -18,7 +18,6 @@ _DEFAULT_LIMIT = 16  # OpenAI's.
 
 def prepare(served: Served, body: CompletionBody) -> Reply:
     engine = served.engine
-    served.check_name(body.model)
     if body.best_of not in (None, 1, body.n):
         raise bad("best_of", "this server does not rank choices, so it must equal n")
     if not isinstance(body.prompt, str | list) or body.prompt == []:

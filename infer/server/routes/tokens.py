@@ -23,7 +23,6 @@ class DetokenizeBody(RequestBody):
 
 
 def tokenize(served: Served, body: TokenizeBody) -> Json:
-    served.check_name(body.model)
     engine = served.engine
     if (body.prompt is None) == (not body.messages):
         raise bad("prompt", "give either a prompt or messages")
@@ -38,13 +37,11 @@ def tokenize(served: Served, body: TokenizeBody) -> Json:
 
 def chat_ids(served: Served, body: ChatBody) -> list[int]:
     """Returns the ids of the prompt that this request would have."""
-    served.check_name(body.model)
     messages, options = chat_of(body, toolbox_of(body))
     with blaming("messages"):
         return served.engine.tokenize(messages, **options)
 
 
 def detokenize(served: Served, body: DetokenizeBody) -> Json:
-    served.check_name(body.model)
     with blaming("tokens"):
         return {"prompt": served.engine.detokenize(body.tokens)}

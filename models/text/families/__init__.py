@@ -24,6 +24,7 @@ _FAMILIES = {
     "gpt_oss": gpt_oss.GPT_OSS,
     "gpt2": gpt2.GPT2,
 }
+MODEL_TYPES = tuple(_FAMILIES)
 
 
 def family_of(settings: Settings) -> Family:

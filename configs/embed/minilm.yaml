@@ -1,0 +1,2 @@
+version: 1
+model: sentence-transformers/all-MiniLM-L6-v2

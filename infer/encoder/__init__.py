@@ -1,0 +1,1 @@
+"""Embedding and reranking: `inputs` tokenizes, `packing` fills batches, and `runner` runs them."""
