@@ -18,6 +18,7 @@ from benchmarks.harness import report
 from benchmarks.harness.result import Result
 from benchmarks.inference import (
     cache,
+    embedding,
     experts,
     generation,
     loading,
@@ -53,7 +54,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu |= {case.name: case.run for case in vision.cases()}
     on_gpu |= grouped.cases() | classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory
-    cases = on_gpu | {name: functools.partial(loading.run, name) for name in loading.CASES}
+    cases = (
+        embedding.cases()
+        | on_gpu
+        | {name: functools.partial(loading.run, name) for name in loading.CASES}
+    )
     cases |= {soak.NAME: soak.run} | speculation.cases()
     groups = {name: name.split()[0] for name in cases}
     known = ", ".join(dict.fromkeys(groups.values()))
@@ -81,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     if (capability(device := jax.devices()[0]) or 0) < 8:
         kind = device.device_kind
-        others = "`load`, `soak` and `speculate`"
+        others = "`embed`, `load`, `soak` and `speculate`"
         leave_out(on_gpu, f"all but {others} need a GPU from Ampere on; this is a {kind}")
     if current_target().portable:
         reason = "`conv`, `tf32`, `cnn` and `imagine` need a Hopper GPU"
@@ -95,6 +100,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         leave_out((*in_groups("train", "scores", "grouped", "portable"), *int4), message)
     if not importlib.util.find_spec("peft"):
         leave_out([chat_lora.NAME], "`chat` needs PEFT: install the bench extra")
+    if not importlib.util.find_spec("sentence_transformers"):
+        leave_out(
+            in_groups("embed"), "`embed` needs sentence-transformers: install the bench extra"
+        )
     if not importlib.util.find_spec("jax_triton"):
         leave_out(in_groups("triton"), "`triton` needs jax-triton: install the bench extra")
     try:

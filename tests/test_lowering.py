@@ -15,6 +15,10 @@ from benchmarks.ops import dense as kernels
 from benchmarks.ops import gradients, paged, quantized, vision
 from benchmarks.random_llama import QWEN3_30B, settings
 from models.checkpoint.read import fresh
+from models.encoder import stages
+from models.encoder.bert import Bert
+from models.encoder.bert_checkpoint import bert_config
+from models.encoder.model import EncoderModel, PackedTexts
 from models.files.json_config import Settings
 from models.nn.dropout import Dropout
 from models.nn.layers import Init
@@ -334,6 +338,35 @@ def test_flux_at_full_size():
 def test_on_the_portable_tier_with_the_least_shared_memory(test, arguments):
     with pk.use_architecture("sm_86"):
         test(*arguments)
+
+
+def encoder_outline(model_type, width, labels=0):
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 12}
+    values = {"model_type": model_type, "vocab_size": 30522, "num_hidden_layers": 1, **sizes}
+
+    def build():
+        init = Init(jnp.bfloat16, nnx.Rngs(0))
+        model = Bert(bert_config(Settings(values, model_type)), init)
+        last = stages.Dense(width, labels, jnp.tanh, init) if labels else stages.Normalize()
+        return EncoderModel(model, stages.Pooling(("mean",)), [last])
+
+    return nnx.eval_shape(build)
+
+
+def encode(model, tokens):
+    return model(PackedTexts(*[tokens] * 4), tokens.size // 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_86"])
+@pytest.mark.parametrize(
+    ("model", "shape"), [(("bert", 384, 1), (1, 64)), (("mpnet", 768), (64, 512))], ids=str
+)
+def test_encoders(model, shape, architecture):
+    with pk.use_architecture(architecture), pk.explain() as choices:
+        text = lower_for_cuda(encode, encoder_outline(*model), abstract(*shape, dtype=jnp.int32))
+    assert {choice.implementation for choice in choices} == {"pallas"}
+    assert "dot_general" not in text
 
 
 def test_memory_bound_ops_on_ampere():

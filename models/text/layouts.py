@@ -80,8 +80,16 @@ class BidirectionalLayout(NamedTuple):
         dropout: Dropout,
         **options: Unpack[ScoreOptions],
     ) -> tuple[jax.Array, State]:
-        out = pk.flash_attention(*qkv, segment_ids=self.segment_ids, bias=self.bias, **options)
-        return out, state
+        def together(qkv: QKV, bias: jax.Array | None) -> jax.Array:
+            return pk.flash_attention(*qkv, segment_ids=self.segment_ids, bias=bias, **options)
+
+        def head_by_head(qkv: QKV, bias: jax.Array | None) -> jax.Array:
+            """Keeps the scores within a CPU's cache, which makes XLA several times faster."""
+            heads = tuple(jnp.moveaxis(x, 2, 0)[:, :, :, None] for x in qkv)
+            out = lax.map(lambda one: together(*one), (heads, bias))
+            return jnp.moveaxis(out[:, :, :, 0], 0, 2)
+
+        return lax.platform_dependent(qkv, self.bias, cpu=head_by_head, default=together), state
 
 
 class PageTable(NamedTuple):

@@ -127,6 +127,7 @@ def _masked_attention(
         query_words = dropout.query_words.reshape(*scores.shape[:-1], 1)
         keeps = dropout.keeps(query_words, dropout.key_words[:, None, None, None])
         weights = jnp.where(keeps, weights * dropout.gain, 0)
-    out = jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
+    # Asked for the final order, einsum would swap its operands, which is slower on a CPU.
+    out = jnp.einsum("bhgqk,bkhd->bhgqd", weights.astype(v.dtype), v).transpose(0, 3, 1, 2, 4)
     lse = jnp.where(total == 0, -jnp.inf, row_max + jnp.log(divisor)).reshape(batch, heads, q_len)
     return out.reshape(batch, q_len, heads, v.shape[3]), lse.swapaxes(1, 2)
