@@ -1,6 +1,7 @@
 """What surrounds every command: its choice of implementation, and one-line errors."""
 
 import contextlib
+import importlib.util
 import io
 import os
 import signal
@@ -92,6 +93,13 @@ def track[T](items: Iterable[T], label: str, total: int | None = None) -> Iterab
     options: Any = {"transient": True, "redirect_stdout": sys.stdout.isatty()}
     with rich.progress.Progress(console=console, disable=not console.is_terminal, **options) as bar:
         yield from bar.track(items, total, description=label)
+
+
+def extra(module: str, name: str) -> Any:
+    """Imports a module that the package's extra of this name installs."""
+    if not importlib.util.find_spec(module):
+        raise ValueError(f"this needs {module}: pip install 'pallas-kernels[{name}]'")
+    return importlib.import_module(module)
 
 
 def note(text: str) -> None:

@@ -358,13 +358,14 @@ def encode(model, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["sm_90", "sm_86"])
+@pytest.mark.parametrize("capability", [9.0, 8.6])
 @pytest.mark.parametrize(
     ("model", "shape"), [(("bert", 384, 1), (1, 64)), (("mpnet", 768), (64, 512))], ids=str
 )
-def test_encoders(model, shape, architecture):
-    with pk.use_architecture(architecture), pk.explain() as choices:
-        text = lower_for_cuda(encode, encoder_outline(*model), abstract(*shape, dtype=jnp.int32))
+def test_encoders(model, shape, capability):
+    operands = encoder_outline(*model), abstract(*shape, dtype=jnp.int32)
+    with pk.explain() as choices:
+        text = lower_for_cuda(lambda *x: encode(*x), *operands, capability=capability)
     assert {choice.implementation for choice in choices} == {"pallas"}
     assert "dot_general" not in text
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from configs.command import implementation, note, plain_errors
 from configs.parse import parse
 from infer.engine.api import keep_compiled_programs
-from train.trainer import devices
+from train.trainer import curves, devices
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
 from train.upgrade import upgrade
@@ -23,6 +23,8 @@ def start[T: Run](
     arguments = sys.argv[1:] if arguments is None else arguments
     with plain_errors():
         command = _settled(settings, name, arguments)
+        if command.curves:
+            curves.library(command)  # A missing one should cost no loading.
         folder = RunFolder(command.out_dir)
         with implementation(command.implementation):
             devices.connect(command.hosts)

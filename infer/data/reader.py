@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from infer.data import records, tables
 from infer.data.render import PLAIN_TEMPLATE, Example, Renderer
 from infer.text.tokenizer import Tokenizer
 
-_KEYS = b"messages|conversations|prompt|completion|instruction|text"
+_KEYS = b"messages|conversations|prompt|completion|instruction|text|chosen"
 _JSON_ROW = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{.*"(%b)"\s*:' % _KEYS, re.DOTALL | re.I)
 _CSV_HEADER = re.compile(
     rb'(\xef\xbb\xbf)?[\s,;]*(.*[,;\t])?[ "]*(%b)[ "]*[,;\t\r\n]' % _KEYS, re.I
@@ -27,9 +27,9 @@ _CSV_HEADER = re.compile(
 def looks_like_chats(file: Path) -> bool:
     if file.exists() and not file.is_file():  # Looking into a pipe would use up its start.
         return False
-    with file.open("rb") as stream:
+    with tables.opened(file) as stream:
         start = stream.read(2**16)
-    pattern = _CSV_HEADER if file.suffix.lower() in (".csv", ".tsv") else _JSON_ROW
+    pattern = _CSV_HEADER if tables.suffix(file) in (".csv", ".tsv") else _JSON_ROW
     return start.startswith(b"PAR1") or bool(pattern.match(start))
 
 
@@ -53,15 +53,13 @@ class ChatReader:
 
     def conversations(self, files: Iterable[Path]) -> Iterator[list[Example]]:
         """Yields the sequences of each conversation that has a trained token within the limit."""
-        rows = (row for file in files for row in tables.read(file))
-        for row in track(rows, "Reading conversations"):
-            with tables.blaming(row.place):
-                # Encoding also names a lone surrogate, which no tokenizer takes.
-                content = json.dumps(row.value, ensure_ascii=False, default=str).encode()
-                sequences = self._sequences(records.parse(row.value, self._has_template))
-            self.checksum = zlib.crc32(content, self.checksum)
-            if sequences:
-                yield sequences
+        return self._read(
+            files, lambda row: self._sequences(records.parse(row, self._has_template))
+        )
+
+    def pairs(self, files: Iterable[Path]) -> Iterator[list[Example]]:
+        """Yields each pair's chosen and rejected sequence, if both have a trained token."""
+        return self._read(files, self._pair)
 
     def sequences(self, files: Iterable[Path], most_tokens: int | None) -> Iterator[Example]:
         """Yields the sequences of all conversations, and cuts the one that reaches the limit."""
@@ -89,6 +87,32 @@ class ChatReader:
         for token in sorted(ends):
             note(f"{tokenizer.special_tokens[token]} ends the answers, so it becomes an EOS token")
         return dataclasses.replace(tokenizer, eos_ids=tokenizer.eos_ids | ends)
+
+    def _pair(self, row: Any) -> list[Example]:
+        if (pair := records.parse_pair(row, self._has_template)) is None:
+            return self._sequences(None)
+        counts = self.counts.copy()
+        chosen, rejected = map(self._sequences, pair)
+        if chosen[1:] or rejected[1:]:
+            raise ValueError("an answer does not make one sequence, so it cannot be compared")
+        both = chosen + rejected if chosen and rejected else []
+        counts.update(read=1, cut=int(bool(both) and self.counts["cut"] > counts["cut"]))
+        counts["templated"] = self.counts["templated"]
+        self.counts = counts
+        return both
+
+    def _read(
+        self, files: Iterable[Path], sequences_of: Callable[[Any], list[Example]]
+    ) -> Iterator[list[Example]]:
+        rows = (row for file in files for row in tables.read(file))
+        for row in track(rows, "Reading conversations"):
+            with tables.blaming(row.place):
+                # Encoding also names a lone surrogate, which no tokenizer takes.
+                content = json.dumps(row.value, ensure_ascii=False, default=str).encode()
+                sequences = sequences_of(row.value)
+            self.checksum = zlib.crc32(content, self.checksum)
+            if sequences:
+                yield sequences
 
     def _sequences(self, record: records.Chat | records.Plain | None) -> list[Example]:
         if record is None:

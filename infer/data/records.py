@@ -1,8 +1,9 @@
-"""Reads the usual forms of a conversation."""
+"""Reads the usual forms of a conversation, of a pair of answers, and of a prompt."""
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from infer.chat import template
@@ -44,6 +45,17 @@ class Plain:
     unread: Set[str] = frozenset()
 
 
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """A prompt with no answer."""
+
+    given: Any  # The string or the messages, as the row has them.
+    messages: list[dict[str, Any]]
+    tools: Any
+    template_arguments: Mapping[str, Any]
+    columns: dict[str, Any]  # The row's other values, under their keys as it spells them.
+
+
 def parse(value: Any, has_template: bool) -> Chat | Plain | None:
     """Reads one row, or returns None if it is marked as not to be learned.
 
@@ -56,6 +68,8 @@ def parse(value: Any, has_template: bool) -> Chat | Plain | None:
         return row.keys() - _marks(row)
 
     match row:
+        case {"chosen": _, "rejected": _} if not row.keys() & {"messages", "completion"}:
+            raise ValueError("it is a pair of a chosen and a rejected answer, so it is for DPO")
         case {"messages": turns} | {"conversations": turns}:
             del row["messages" if "messages" in row else "conversations"]
             messages = _messages(_decoded("messages", turns))
@@ -84,10 +98,65 @@ def parse(value: Any, has_template: bool) -> Chat | Plain | None:
     answers = (i for i in range(first, len(messages)) if messages[i]["role"] == "assistant")
     if not (trained := [i for i in answers if _is_wanted(messages[i])]):
         raise ValueError("it has no assistant's answer to train on")
+    tools, arguments = _for_the_template(row)
+    return Chat(messages, trained, tools, arguments, unread())
+
+
+def parse_pair(value: Any, has_template: bool) -> list[Chat | Plain] | None:
+    """Reads the chosen and the rejected answer, each after the prompt, as `parse` reads a row.
+
+    Where the two hold the prompt themselves, it is the start that they share.
+    """
+    row = _keyed(value)
+    if not {"chosen", "rejected"} <= row.keys():
+        keys = ", ".join(row) or "none"
+        raise ValueError(f'it must have "chosen" and "rejected", but its keys are {keys:.200}')
+    answers = [row.pop("chosen"), row.pop("rejected")]
+    prompt = row.pop("prompt", None)
+    if all(isinstance(each, str) for each in answers):
+        if prompt is None:  # It is a text with its own marks for the turns.
+            prompt = "".join(_shared_start(*answers)).removesuffix(" ")
+            answers = [each[len(prompt) :] for each in answers]
+            has_template = False
+    else:
+        answers = [_messages(each, "assistant") for each in answers]
+        if prompt is None or answers[0][0]["role"] != "assistant":
+            prompt = _shared_start(*(each[:-1] for each in answers))
+            answers = [each[len(prompt) :] for each in answers]
+    if not prompt:
+        raise ValueError("it has no prompt, and its two answers start differently")
+    others = {key: row.pop(key) for key in ("messages", "conversations") if key in row}
+    pair = []
+    for answer in answers:
+        if (one := parse(row | {"prompt": prompt, "completion": answer}, has_template)) is None:
+            return None
+        pair.append(dataclasses.replace(one, unread={*one.unread, *others}))
+    return pair
+
+
+def parse_question(value: Any) -> Question:
+    row = _keyed(value)
+    if "prompt" not in row:
+        raise ValueError(
+            f'it must have a "prompt", but its keys are {", ".join(row) or "none":.200}'
+        )
+    messages = _messages(row["prompt"], "user")
+    if messages[0]["role"] != "system" and (system := row.get("system")):
+        messages = _messages(system, "system") + messages
+    columns = {key: each for key, each in value.items() if key.lower() != "prompt"}
+    return Question(row["prompt"], messages, *_for_the_template(row), columns)
+
+
+def _shared_start[T](one: Iterable[T], other: Iterable[T]) -> list[T]:
+    pairs = zip(one, other, strict=False)
+    return [item for item, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+
+
+def _for_the_template(row: dict[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """Takes the tools and the template's arguments from a row."""
     key = "template_arguments" if "template_arguments" in row else "chat_template_kwargs"
     arguments = template.checked(_decoded(key, row.pop(key, None)))
-    tools = _decoded("tools", row.pop("tools", None) or None)
-    return Chat(messages, trained, tools, arguments, unread())
+    return _decoded("tools", row.pop("tools", None) or None), arguments
 
 
 def _keyed(value: Any) -> dict[str, Any]:

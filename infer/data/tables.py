@@ -1,14 +1,19 @@
-"""Reads the rows of JSON lines, a JSON array, CSV or Parquet."""
+"""Reads the rows of JSON lines, a JSON array, CSV or Parquet, which may be compressed."""
 
+import bz2
 import contextlib
 import csv
+import gzip
 import io
 import json
+import lzma
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 SUFFIXES = ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"
+_COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -28,8 +33,23 @@ def blaming(place: str) -> Iterator[None]:
         raise ValueError(f"{place}: {error}") from None
 
 
+def suffix(path: Path) -> str:
+    """Returns the suffix in lower case, before any that names a compression."""
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file's bytes, and decompresses them if its name says so."""
+    with _COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
+        try:
+            yield file
+        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+            raise ValueError(f"cannot read {path}: {error}") from None
+
+
 def read(path: Path) -> Iterator[Row]:
-    with path.open("rb") as file:  # A pipe cannot go back to its start.
+    with opened(path) as file:  # A pipe cannot go back to its start.
         yield from read_stream(file if file.seekable() else io.BytesIO(file.read()), str(path))
 
 
@@ -41,7 +61,7 @@ def read_stream(file: BinaryIO, name: str) -> Iterator[Row]:
         yield from _parquet(file, name)
         return
     is_array = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"[")
-    rows = _csv if name.lower().endswith((".csv", ".tsv")) else _array if is_array else _lines
+    rows = _csv if suffix(Path(name)) in (".csv", ".tsv") else _array if is_array else _lines
     try:
         with io.TextIOWrapper(file, "utf-8-sig") as text:
             yield from rows(text, name)

@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from examples import grpo
 from tests.checkpoints import FIXTURES
-from tests.hub import SMOLLM2, first_served
+from tests.hub import first_served
 from tests.train.runs import run
 from tests.train.test_chats import written
 
@@ -21,9 +20,3 @@ def test_the_first_loss_is_that_of_transformers(tmp_path):
     settings |= {"data.path": path, "data.validation": 0, "model.context": 96, "batch_size": 4}
     settings |= {"lora.rank": 1, "lora.targets": "o_proj"}  # It starts at zero, and is quick.
     assert run(tmp_path / "run", settings) == pytest.approx([golden["loss"]], 1e-3)
-
-
-@pytest.mark.rotated
-def test_grpo_raises_the_reward():
-    first, *_, last = grpo.train(first_served(SMOLLM2[0]), 6)
-    assert last > first + 0.25

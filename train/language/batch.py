@@ -19,8 +19,8 @@ class Batch(NamedTuple):
 
 
 class Batches(NamedTuple):
-    training: Callable[[int], Batch]  # It takes the step.
-    validation: Callable[[int], Batch]
+    training: Callable[[int], Any]  # It takes the step.
+    validation: Callable[[int], Any]
     validation_count: int
     steps_per_epoch: float
     tokens_per_step: int  # The average, without padding.

@@ -27,6 +27,8 @@ class Corpus:
     def open(cls, data: Data, folder: RunFolder) -> "Corpus":
         path = Path(data.path).expanduser()
         if data.path and path.exists() and (tokens := source.token_folder(path)):
+            if data.validation_path:
+                raise ValueError("train.bin takes no data.validation_path: val.bin is beside it")
             tokenizer = _tokenizer_of_tokens(tokens, data.tokenizer)
             training, validation = (
                 _map(tokens / name, data.bits, tokenizer.size) for name in ("train.bin", "val.bin")
@@ -35,7 +37,8 @@ class Corpus:
         folder.path.mkdir(parents=True, exist_ok=True)
         splits = source.splits(data, folder, are_chats=False)
         splits.report(data)
-        tokenizer = _tokenizer(data.tokenizer or CHARACTERS, source.files(data, folder))
+        everything = source.files(data, folder) + splits.validation
+        tokenizer = _tokenizer(data.tokenizer or CHARACTERS, everything)
         ids, held_out = (
             tokenize.stored(tokenize.documents(files, tokenizer), tokenizer.size, folder.path)
             for files in (splits.training, splits.validation)

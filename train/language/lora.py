@@ -6,9 +6,11 @@ import math
 import jax
 import numpy as np
 
+from models.checkpoint.lora import Adapter
 from models.nn.dropout import ProductDropout
 from models.nn.linear import linears
 from models.text.base import LanguageModel
+from train.language.model import Model
 from train.trainer.settings import check_range
 
 
@@ -27,6 +29,15 @@ class Lora:
     alpha: float | None = None
     targets: str = ""
     dropout: float = 0.0
+
+    @classmethod
+    def for_reading(cls, model: Model) -> "Lora":
+        """Returns settings under which a model is frozen, and computes as it was stored."""
+        return cls.of(model.adapter) if model.adapter else cls(rank=1)
+
+    @classmethod
+    def of(cls, adapter: Adapter) -> "Lora":
+        return cls(adapter.rank, adapter.scale * adapter.rank)
 
     def check(self) -> None:
         check_range(self, "lora.", 0, 4097, "rank")
@@ -55,6 +66,14 @@ class Lora:
                 a = random.uniform(-1, 1, (self.rank, layer.inputs)) / math.sqrt(layer.inputs)
                 b = np.zeros((layer.outputs, self.rank), np.float32)
                 layer.adapt(a.astype(np.float32), b, self.settled_alpha / self.rank)
+
+    def attach_stored(self, model: LanguageModel, adapter: Adapter) -> None:
+        """Gives the layers that a stored adapter has its factors, in float32."""
+        adapter.check(model)
+        for name, layer in linears(model).items():
+            if f"{name}.lora_A.weight" in adapter.stored:
+                a, b = (adapter.stored[f"{name}.lora_{part}.weight"].read() for part in "AB")
+                layer.adapt(a.astype(np.float32), b.astype(np.float32), adapter.scale)
 
     def drop_inputs(self, model: LanguageModel, key: jax.Array) -> None:
         if not self.dropout:

@@ -1,8 +1,10 @@
 """The language model to train: a new GPT-2 or Llama of a given size, or a pretrained one."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ from jax.typing import DTypeLike
 
 from infer.text.tokenizer import Tokenizer
 from models.checkpoint import read as checkpoint
-from models.checkpoint.lora import has_adapter
+from models.checkpoint.lora import Adapter, has_adapter
 from models.files import hub
 from models.files.json_config import Settings
 from models.nn.layers import MAX_LAYERS, Init, Matrix, named
@@ -21,13 +23,16 @@ from models.text.base import LanguageModel
 from models.text.families import family_of
 from train.trainer.settings import check_choice, check_range
 
+_CHAT_CONTEXT = 1024
+
 
 @dataclasses.dataclass(frozen=True)
 class Model:
     """The model.
 
     Args:
-      pretrained: A hub id or folder to fine-tune. Then the family and sizes do not apply.
+      pretrained: A hub id or folder to fine-tune, or a folder with an adapter to train further.
+        Then the family and sizes do not apply.
       family: gpt2 or llama.
       layers: How many layers.
       heads: Attention heads in each.
@@ -73,9 +78,30 @@ class Model:
     def scheme(self) -> Scheme | None:
         return Scheme.named(self.quantize)
 
+    @functools.cached_property
+    def adapter(self) -> Adapter | None:
+        """The adapter that `pretrained` holds, if it holds one."""
+        is_one = self.pretrained and has_adapter(self.pretrained)
+        return Adapter.open(self.pretrained) if is_one else None
+
+    @property
+    def base(self) -> hub.Source:
+        """The pretrained checkpoint, under any adapter."""
+        return self.adapter.base if self.adapter else self.pretrained
+
+    def folders(self) -> list[Path]:
+        """Returns the folders of any adapter and of the base, which have no weights yet."""
+        base = [hub.folder(self.base, weights=False)] if self.pretrained else []
+        return [self.adapter.folder, *base] if self.adapter else base
+
+    def with_its_adapters_scheme(self) -> "Model":
+        """Returns settings that round the base as it was when its adapter was trained."""
+        scheme = self.adapter and self.adapter.scheme
+        return dataclasses.replace(self, quantize=scheme.name) if scheme else self
+
     def check(self) -> None:
-        if self.pretrained and has_adapter(self.pretrained):
-            raise ValueError(f"{self.pretrained} holds an adapter; --resume trains one further")
+        if isinstance(self.base, hub.Revision) and self.base.name:
+            raise ValueError(f"{self.pretrained} needs one revision of its base: merge it first")
         check_choice("model.family", self.family, ("gpt2", "llama"))
         check_range(self, "model.", 1, MAX_LAYERS + 1, "layers")
         check_range(self, "model.", 1, 2**17, "heads", "kv_heads", "width", "mlp_width")
@@ -92,10 +118,10 @@ class Model:
         if self.family.lower() == "gpt2" and self.kv_heads not in (None, self.heads):
             raise ValueError("model.kv_heads needs model.family llama")
 
-    def pretrained_context(self) -> int:
-        whole = Settings.read(hub.config_file(self.pretrained))
+    def usual_chat_context(self) -> int:
+        whole = Settings.read(hub.config_file(self.base))
         family = family_of(whole)
-        return family.config(family.text_part(whole)).context
+        return min(family.config(family.text_part(whole)).context, _CHAT_CONTEXT)
 
     def build(self, tokenizer: Tokenizer, seed: int) -> tuple[LanguageModel, Mapping[str, Any]]:
         """Returns the model to train whole, in float32, and what its config.json holds."""
@@ -125,7 +151,7 @@ class Model:
 
     def open(self, tokenizer: Tokenizer, dtype: DTypeLike) -> checkpoint.Checkpoint:
         """Returns the pretrained checkpoint, which is not yet read."""
-        opened = checkpoint.Checkpoint.open(self.pretrained, dtype, self.scheme is not None)
+        opened = checkpoint.Checkpoint.open(self.base, dtype, self.scheme is not None)
         context = opened.model.context
         vocabulary = opened.model.vocabulary
         if self.context > context:

@@ -5,11 +5,13 @@ import re
 import sysconfig
 from pathlib import Path
 
+import numpy as np
+
 from configs.command import note, some
 from infer.chat.template import parsed_flag
 from infer.data import tables
 from infer.data.reader import looks_like_chats
-from train.download import temporary_copy
+from train.download import dataset_copy, temporary_copy
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import check_choice, check_range
 
@@ -32,6 +34,9 @@ class Data:
         or else char for text and gpt2 for train.bin.
       validation: The share that is held out: of a text, from its end; or of the conversations.
         A folder's files that are named for validation or testing take its place.
+      validation_path: A file or a folder of validation data, in place of either.
+      dataset: A data set of the Hugging Face hub, in place of a path. The pattern picks its splits.
+      subset: Which of the data set's configurations to read.
       bits: Of each id in train.bin and val.bin: 16, 32 or 64. By default 16.
       format: text or chats. By default chats if the files at the path look like them.
       template_arguments: For the chat template, such as {"enable_thinking": false}.
@@ -45,13 +50,30 @@ class Data:
     bits: int | None = None
     format: str = ""
     template_arguments: str = ""
+    validation_path: str = ""
+    dataset: str = ""
+    subset: str = ""
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.path or self.url)
 
     @property
     def names_a_tokenizer(self) -> bool:
         """Whether it names a real tokenizer. Chats need one, since characters have no template."""
         return self.tokenizer.lower() not in ("", CHARACTERS)
 
+    def located(self) -> "Data":
+        """Returns the settings with any data set as a folder of its splits."""
+        if not self.dataset:
+            return self
+        return dataclasses.replace(self, path=str(dataset_copy(self.dataset, self.subset)))
+
     def check(self) -> None:
+        if self.dataset and self.is_given:
+            raise ValueError("data.dataset takes the place of data.path and data.url: give one")
+        if self.subset and not self.dataset:
+            raise ValueError("data.subset needs data.dataset")
         check_range(self, "data.", 0, 1, "validation")
         check_choice("data.bits", str(self.bits or 16), ("16", "32", "64"))
         check_choice("data.format", self.format or "text", ("text", "chats"))
@@ -72,7 +94,7 @@ class Splits:
         def names(paths: list[Path]) -> str:
             return some([path.relative_to(Path(data.path).expanduser()) for path in paths])
 
-        if self.validation:
+        if self.validation and not data.validation_path:
             note(f"Held out for validation, in place of data.validation: {names(self.validation)}")
         if self.skipped:
             note(f"Not read: {names(self.skipped)}")
@@ -81,7 +103,7 @@ class Splits:
 def format_of(data: Data, folder: RunFolder) -> str:
     """Returns "text" or "chats", from `data.format` or else from the files."""
     path = Path(data.path).expanduser()
-    if data.format or not (data.path or data.url) or (data.path and token_folder(path)):
+    if data.format or not data.is_given or (data.path and token_folder(path)):
         return data.format.lower() or "text"
     found = files(data, folder)
     chats = list(filter(looks_like_chats, found))
@@ -126,7 +148,34 @@ def files(data: Data, folder: RunFolder) -> list[Path]:
     return found
 
 
+def held_out(count: int, share: float) -> np.ndarray:
+    """Returns whether each of so many examples is for validation. At least one is not."""
+    held = min(max(round(count * share), share > 0), count - 1)
+    if not held:
+        note("Nothing is held out, so validation reads the data of training")
+    return np.random.default_rng(0).permutation(count) < held
+
+
 def splits(data: Data, folder: RunFolder, are_chats: bool) -> Splits:
+    """Returns the files for training and for validation. None is for both."""
+    named = _splits_by_name(data, folder, are_chats)
+    if not data.validation_path:
+        return named
+    if not Path(data.validation_path).expanduser().exists():
+        raise ValueError(f"data.validation_path {data.validation_path} does not exist")
+    found = files(dataclasses.replace(data, path=data.validation_path), folder)
+    validation = list(filter(_holds_chats, found)) if are_chats and found[1:] else found
+    given = {file.resolve() for file in validation}
+    training, skipped = (
+        [file for file in part if file.resolve() not in given]
+        for part in (named.training, named.validation + named.skipped)
+    )
+    if not training or not validation:
+        raise ValueError("data.path and data.validation_path must each have files of their own")
+    return Splits(training, validation, skipped)
+
+
+def _splits_by_name(data: Data, folder: RunFolder, are_chats: bool) -> Splits:
     """Sorts a folder's files by their names, so that none named for testing is trained on.
 
     Among texts, a name such as `test_parser.py` counts only if every file is named for a split.
@@ -159,4 +208,4 @@ def _is_about_the_data(file: Path) -> bool:
 
 
 def _holds_chats(file: Path) -> bool:
-    return file.suffix.lower() in tables.SUFFIXES and not _is_about_the_data(file)
+    return tables.suffix(file) in tables.SUFFIXES and not _is_about_the_data(file)

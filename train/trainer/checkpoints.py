@@ -26,6 +26,9 @@ class Progress:
     best_loss: float = math.inf  # The lowest validation loss.
     model_step: int = 0  # The step whose weights the model folder has.
     model_loss: float | None = None  # Their validation loss, if they had one.
+    # The metrics of the validation before the first step, and of that of the model folder.
+    initial: dict[str, float] = dataclasses.field(default_factory=dict)
+    model_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class Checkpoints:
@@ -79,7 +82,8 @@ class Checkpoints:
         if facts.get("checksum", int) != int(checksum(state)):
             raise facts.error("its arrays do not match their checksum")
         exported = facts.get("model_step", int), facts.values.get("model_loss")
-        return state, Progress(step, facts.get("best_loss", float), *exported)
+        metrics = (facts.get(key, dict, {}) for key in ("initial", "model_metrics"))
+        return state, Progress(step, facts.get("best_loss", float), *exported, *metrics)
 
 
 @jax.jit

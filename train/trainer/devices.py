@@ -55,6 +55,11 @@ def gather(tree: Any) -> Any:
     )
 
 
+def on_first_device(weight: Any) -> jax.Array:
+    """Returns a placed weight whole on one device. It is not copied, unless FSDP has split it."""
+    return jax.device_put(weight, weight.sharding.update(spec=jax.P())).addressable_data(0)
+
+
 class Placement:
     """One explicit mesh axis, along which the batch is split, and with FSDP the matrices."""
 

@@ -19,7 +19,7 @@ from train.trainer.report import Report
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
 from train.trainer.step import State, Trainer
-from train.trainer.task import Task, Weights
+from train.trainer.task import BatchError, Task, Weights
 
 # Several hosts ask one another this often, since all must stop at the same step.
 _CALLS_BETWEEN_POLLS = 10
@@ -57,6 +57,8 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
             require_finite("loss", row["loss"], step)
             require_finite("gradient's norm", row["gradient_norm"], step)
             epoch = round(step / task.steps_per_epoch, 4)
+            if step == 1:
+                row |= {f"initial_validation_{k}": v for k, v in progress.initial.items()}
             rows.append({"step": step, "epoch": epoch, **row, **speed})
         return rows
 
@@ -65,6 +67,18 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
         if devices.is_first_host():
             folder.replace(folder.model, functools.partial(task.export, weights))
 
+    def save() -> None:
+        nonlocal saved
+        checkpoints.save(state, progress)
+        saved = progress.step
+        if devices.is_first_host():
+            folder.forget_previous()
+        report.plot()
+
+    if not progress.step:
+        progress.initial = trainer.validate(state.weights)
+        report.note(f"step 0: {report.validation(progress.initial)}")
+        report.restart_clock()
     keeps_best = run.keep.lower() == "best"
     pending = None
     exported: dict[str, Any] = {}
@@ -72,7 +86,18 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
     with report.shown(), _deferred_signals() as signalled:
         for call, steps in enumerate(_calls(run, progress.step, trainer.steps_per_call), 1):
             # The next call is started before the last one is waited for, so the GPU never idles.
-            state, metrics = trainer.advance(state, steps[0] - 1, len(steps))
+            try:
+                state, metrics = trainer.advance(state, steps[0] - 1, len(steps))
+            except BatchError as error:
+                report.record(finish(*pending) if pending else [])
+                progress.step = steps[0] - 1
+                if progress.step > saved:
+                    state = trainer.unpacked(state)
+                    save()
+                kept = (
+                    f"step {saved} is saved, and --resume goes on" if saved else "no step was made"
+                )
+                raise BatchError(f"{error}; {kept}") from None
             step = steps[-1]
             if pending:
                 report.record(finish(*pending))
@@ -89,8 +114,9 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
             report.record(earlier)
             state = trainer.unpacked(state)
             require_finite("largest weight", float(_largest(state.weights)), step)
+            validation = trainer.validate(state.weights) if validates else {}
             if validates:
-                row |= {f"validation_{k}": v for k, v in trainer.validate(state.weights).items()}
+                row |= {f"validation_{k}": v for k, v in validation.items()}
                 require_finite("validation loss", row["validation_loss"], step)
             report.record([row])
             improves = row.get("validation_loss", math.inf) < progress.best_loss
@@ -100,30 +126,17 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
                 export()
                 exported = row
                 progress.model_step = step
-                progress.model_loss = row.get("validation_loss")
+                progress.model_loss = validation.get("loss")
+                progress.model_metrics = validation
             if saves:
-                checkpoints.save(state, progress)
-                saved = step
-                if devices.is_first_host():
-                    folder.forget_previous()
-                report.plot()
+                save()
             if stops:
                 report.note(f"Saved step {step}. To go on: --out_dir {folder.path} --resume true")
                 raise KeyboardInterrupt
             state = trainer.packed(state)
             report.restart_clock()
-    report.note(_about_the_model(progress, folder))
+    report.conclude(progress)
     return exported
-
-
-def _about_the_model(progress: Progress, folder: RunFolder) -> str:
-    text = f"The model is {folder.model}, from step {progress.model_step}"
-    if progress.model_loss is None:
-        return text
-    text += f", with validation loss {progress.model_loss:.4f}"
-    if progress.best_loss < progress.model_loss:
-        text += ". An earlier step did better, and --keep best would have saved that one"
-    return text
 
 
 def _calls(run: Run, done: int, longest: int) -> Iterator[range]:

@@ -23,13 +23,13 @@ def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def plot(runs: Mapping[str, Path], path: Path) -> None:
-    """Draws the loss of each named file of metrics, and its accuracy if it has one."""
+    """Draws the loss of each named file of metrics, and any accuracy or reward."""
     tables = {
         name: [json.loads(line) for line in file.read_bytes().splitlines()]
         for name, file in runs.items()
     }
     rows = list(itertools.chain.from_iterable(tables.values()))
-    drawn = ["loss", "accuracy"] if any("accuracy" in row for row in rows) else ["loss"]
+    drawn = ["loss", *(name for name in ("accuracy", "reward") if any(name in row for row in rows))]
     figure = Figure(figsize=(8, 4.5 * len(drawn)), layout="constrained")
     for metric, [axes] in zip(drawn, figure.subplots(len(drawn), squeeze=False), strict=True):
         for (name, rows), style in zip(tables.items(), itertools.cycle(("o-", "x--"))):

@@ -3,14 +3,15 @@
 import collections
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from train.trainer import metrics
+from train.trainer import checkpoints, metrics
+from train.trainer.curves import curves
 from train.trainer.devices import is_first_host
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
@@ -52,6 +53,11 @@ class Report:
         self._since = time.perf_counter()
         self._compiled = False
         self._calls = collections.deque[tuple[float, int]](maxlen=20)
+        self._curves: contextlib.AbstractContextManager[Any] = contextlib.nullcontext(
+            lambda _: None
+        )
+        if run.curves and is_first_host():
+            self._curves = curves(run, folder, step)
         if is_first_host():
             metrics.rewind(folder.metrics, step)
         size = sum(weight.size for weight in task.weights.values())
@@ -63,7 +69,7 @@ class Report:
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
-        with self._bar:
+        with self._curves as self._add_to_curves, self._bar:
             yield
 
     def note(self, text: str) -> None:
@@ -93,14 +99,35 @@ class Report:
         mfu = "n/a" if row["mfu"] is None else f"{row['mfu']:.1%}"
         unit = self._task.unit
         text = f"loss {row['loss']:.4f}, {row[f'{unit}_per_second']:,.0f} {unit}/s, MFU {mfu}"
+        text += self._others(row) if self._task.drawing else ""
         self._bar.update(self._row, completed=row["step"], description=text)
         if "validation_loss" in row:
-            text += f", validation loss {row['validation_loss']:.4f}"
-            if "validation_accuracy" in row:
-                text += f", accuracy {row['validation_accuracy']:.2%}"
-            self.note(f"step {row['step']}: {text}")
+            own = {k.removeprefix("validation_"): v for k, v in row.items() if "validation_" in k}
+            self.note(f"step {row['step']}: {text}, {self.validation(own)}")
         if is_first_host():
             metrics.append(self._folder.metrics, rows)
+        for each in rows:
+            self._add_to_curves(each)
+
+    def validation(self, values: Mapping[str, float]) -> str:
+        return f"validation loss {values['loss']:.4f}{self._others(values)}"
+
+    def conclude(self, progress: checkpoints.Progress) -> None:
+        """Says which step the saved model is from, and compares it with the start."""
+        text = f"The model is {self._folder.model}, from step {progress.model_step}"
+        if (loss := progress.model_loss) is None:
+            return self.note(text)
+        text += f", with {self.validation({'loss': loss, **progress.model_metrics})}"
+        if initial := progress.initial:
+            text += f". The start had {self.validation(initial)}"
+            text += ", so training has not helped" * (initial["loss"] <= loss)
+        if progress.best_loss < loss:
+            text += ". An earlier step did better, and --keep best would have saved that one"
+        self.note(text)
+
+    def _others(self, values: Mapping[str, float]) -> str:
+        names = [name for name in self._task.shown if name in values]
+        return "".join(f", {x} {values[x]:{'.2%' if x == 'accuracy' else '.4f'}}" for x in names)
 
     def plot(self) -> None:
         if is_first_host():

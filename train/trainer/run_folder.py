@@ -12,7 +12,11 @@ from configs.parse import dump
 from train.trainer.settings import Run
 
 # These settings may be paths.
-_INPUTS = ("data", "path"), ("data", "tokenizer"), ("model", "pretrained")
+_INPUTS = (
+    *(("data", key) for key in ("path", "validation_path", "dataset", "tokenizer")),
+    ("model", "pretrained"),
+    ("dpo", "reference"),
+)
 
 
 class RunFolder:
@@ -23,6 +27,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.plot = self.path / "loss.png"
+        self.events = self.path / "tensorboard-events"
         self._partial = self.path / ".partial"
         # An overwritten run waits in the first. It has the second name while files move in or out.
         self._previous = self.path / ".previous"
@@ -30,7 +35,8 @@ class RunFolder:
 
     @property
     def own(self) -> list[Path]:
-        return [self.settings, self.metrics, self.checkpoints, self.model, self.plot, self._partial]
+        results = self.metrics, self.checkpoints, self.model, self.plot, self.events
+        return [self.settings, *results, self._partial]
 
     def holds(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to(each.resolve()) for each in self.own)

@@ -104,6 +104,7 @@ class Run:
       dtype: Of the computation, bfloat16 or float32; auto suits the device.
       implementation: auto, pallas (the kernels, or an error), interpret or xla.
       peak_tflops: One device's dense 16-bit peak, for MFU. Known for the A100, H100 and H200.
+      curves: tensorboard or wandb, to send the metrics there too.
       optimizer: The optimizer and its schedule.
       hosts: For a run of several processes.
     """
@@ -127,6 +128,7 @@ class Run:
     peak_tflops: float | None = None
     optimizer: Optimizer = Optimizer()
     hosts: Hosts = Hosts()
+    curves: str = ""
 
     def unused(self) -> list[str]:
         """Returns the settings that were changed, but have no effect beside the others."""
@@ -145,6 +147,7 @@ class Run:
         check_range(self, "", 0.001, math.inf, "peak_tflops")
         check_choice("keep", self.keep, ("last", "best"))
         check_choice("dtype", self.dtype, ("auto", "bfloat16", "float32"))
+        check_choice("curves", self.curves or "wandb", ("tensorboard", "wandb"))
         if self.resume and self.overwrite:
             raise ValueError("choose one of --resume and --overwrite")
         self.optimizer.check()

@@ -31,11 +31,22 @@ def steps_per_call(run: Run, task: Task) -> int:
     The host needs longer to launch a small one than a GPU to run it.
     """
     most = int(_FLOPS_IN_A_CALL * jax.device_count() / max(task.flops_per_step, 1))
-    if most < 2 or jax.default_backend() == "cpu":
+    if most < 2 or task.drawing or jax.default_backend() == "cpu":
         return 1
     period = min(run.validate_every, run.save_every)
     calls = math.ceil(period / min(most, _MOST_STEPS_IN_A_CALL))
     return max(math.ceil(period / calls), 2)  # XLA would compile a loop of one step differently.
+
+
+def for_computing(weights: Weights, dtype: jnp.dtype) -> Weights:
+    """Returns the weights as the model gets them: matrices in `dtype`, and vectors as they are."""
+
+    def cast(weight: Any) -> jax.Array:
+        if isinstance(weight, split_weights.Halves):
+            return weight.rounded
+        return weight.astype(dtype) if weight.ndim > 1 else weight
+
+    return {name: cast(weight) for name, weight in weights.items()}
 
 
 class State(NamedTuple):
@@ -62,8 +73,11 @@ class Trainer:
         self._jitted_evaluate = jax.jit(self._evaluate)
         self._jitted_pack = jax.jit(self._pack)
 
+    def first_weights(self) -> Weights:
+        return jax.tree.map(self._placement.weight, self._task.weights)
+
     def first_state(self) -> State:
-        weights = jax.tree.map(self._placement.weight, self._task.weights)
+        weights = self.first_weights()
         with jax.set_mesh(self._placement.mesh):
             return State(weights, self._optimizer.init(weights))
 
@@ -77,14 +91,18 @@ class Trainer:
 
     def check(self, state: State) -> None:
         """Traces a step, so that an op can refuse its operands. The first step reuses the trace."""
-        function, operands = self._call(0, 1)
+        drawing = self._task.drawing
+        function, operands = self._call(
+            [drawing.blank_batch] if drawing else self._batches(0, 1), 0
+        )
         with jax.set_mesh(self._placement.mesh):
             weights = jax.eval_shape(lambda w: jax.tree.map(self._pack, w), state.weights)
             function.trace(State(weights, state.optimizer), *operands)
 
     def advance(self, state: State, step: int, count: int) -> tuple[State, dict[str, jax.Array]]:
         """Starts up to `steps_per_call` steps. A metric's first `count` values are theirs."""
-        function, operands = self._call(step, count)
+        self._show(state.weights)
+        function, operands = self._call(self._batches(step, count), step)
         with jax.set_mesh(self._placement.mesh):
             return function(state, *operands)
 
@@ -101,18 +119,28 @@ class Trainer:
 
     def validate(self, weights: Weights) -> dict[str, float]:
         """Returns the loss and the task's other metrics, as means over the examples."""
-        batches = map(self._task.validation_batch, range(self._task.validation_batches))
-        with jax.set_mesh(self._placement.mesh):
-            placed = map(self._placement.batch, batches)
-            parts = [self._jitted_evaluate(weights, self._frozen, each) for each in placed]
+        self._show(weights)
+        parts = []
+        for index in range(self._task.validation_batches):
+            batch = self._placement.batch(self._task.validation_batch(index))
+            with jax.set_mesh(self._placement.mesh):
+                parts.append(self._jitted_evaluate(weights, self._frozen, batch))
         means, shares = zip(*jax.device_get(parts), strict=True)
         return jax.tree.map(lambda *each: float(np.average(each, weights=shares)), *means)
 
-    def _call(self, step: int, count: int) -> tuple[Any, tuple[Any, ...]]:
-        """Returns the program for these steps, and its operands after the state."""
+    def _show(self, weights: Weights) -> None:
+        if self._task.drawing:
+            self._task.drawing.show_weights(for_computing(weights, self._dtype) | self._frozen)
+
+    def _batches(self, step: int, count: int) -> list[Any]:
+        return [self._task.training_batch(step + i) for i in range(count)]
+
+    def _call(self, batches: list[Any], step: int) -> tuple[Any, tuple[Any, ...]]:
+        """Returns the program for these batches, and its operands after the state."""
         if self.steps_per_call == 1:
-            return self._jitted_update, (self._frozen, self.batch(step), np.int32(step))
-        batches = [self._task.training_batch(step + i) for i in range(count)]
+            batch = self._placement.batch(batches[0])
+            return self._jitted_update, (self._frozen, batch, np.int32(step))
+        count = len(batches)
         stacked = self._placement.batches(batches + batches[:1] * (self.steps_per_call - count))
         return self._jitted_updates, (self._frozen, stacked, np.array([step, count], np.int32))
 
@@ -134,7 +162,7 @@ class Trainer:
     def _update(
         self, state: State, frozen: Weights, batch: Any, step: jax.Array
     ) -> tuple[State, dict[str, jax.Array]]:
-        narrow = self._cast(state.weights)
+        narrow = for_computing(state.weights, self._dtype)
         weights = {name: split_weights.joined(weight) for name, weight in state.weights.items()}
         key = jax.random.fold_in(jax.random.key(self._run.seed), step)
 
@@ -160,21 +188,13 @@ class Trainer:
 
     def _evaluate(self, weights: Weights, frozen: Weights, batch: Any) -> Any:
         """Returns the metrics, and the share of the examples that count."""
-        narrow = self._cast(weights) | frozen
+        narrow = for_computing(weights, self._dtype) | frozen
 
         def evaluate(examples: Any, _: Any) -> Any:
             loss, notes = self._task.loss(narrow, examples, None)
             return {"loss": loss, **notes.metrics}, notes.share
 
         return self._mean(evaluate, batch)
-
-    def _cast(self, weights: Weights) -> Weights:
-        def cast(weight: Any) -> jax.Array:
-            if isinstance(weight, split_weights.Halves):
-                return weight.rounded
-            return weight.astype(self._dtype) if weight.ndim > 1 else weight
-
-        return {name: cast(weight) for name, weight in weights.items()}
 
     def _pack(self, weight: jax.Array) -> Any:
         return (

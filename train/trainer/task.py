@@ -22,12 +22,28 @@ class Notes(NamedTuple):
     statistics: Mapping[str, Any] = {}  # New values for weights that no gradient trains.
 
 
+# It takes the weights, a batch, and a random key that is None in validation.
+type Loss = Callable[[Weights, Any, jax.Array | None], tuple[jax.Array, Notes]]
+
+
+class Drawing(NamedTuple):
+    """What a task has if it draws its batches from the model under training."""
+
+    # It gets all weights before batches are made. They are given up in the next step.
+    show_weights: Callable[[Weights], None]
+    blank_batch: Any  # It has a batch's shapes.
+
+
+class BatchError(ValueError):
+    """A batch could not be made, and the state is still whole."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     weights: Weights  # The initial weights, in float32 on the host.
-    # The key is None in validation.
-    loss: Callable[[Weights, Any, jax.Array | None], tuple[jax.Array, Notes]]
-    training_batch: Callable[[int], Any]  # A pure function of the step, so a resume needs no state.
+    loss: Loss
+    # A pure function of the step and any shown weights, so a resume needs no more state.
+    training_batch: Callable[[int], Any]
     validation_batch: Callable[[int], Any]
     validation_batches: int
     steps_per_epoch: float
@@ -39,6 +55,8 @@ class Task:
     hidden_matrices: frozenset[str]  # The weights that Muon suits: no embedding, head or vector.
     # More weights for the loss, which are not trained.
     frozen: Weights = dataclasses.field(default_factory=dict)
+    shown: tuple[str, ...] = ("accuracy",)  # The metrics that messages give, if it has them.
+    drawing: Drawing | None = None
 
 
 @functools.lru_cache(4)

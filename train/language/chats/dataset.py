@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from configs.command import note
 from infer.chat.template import parsed_flag
 from infer.data.reader import ChatReader
 from infer.text.tokenizer import Tokenizer
@@ -24,6 +23,13 @@ from train.trainer.task import IGNORED, shuffled
 _SHOWN = 500  # Characters of each part of the example.
 
 
+def rows_of_batch(rows: list[np.ndarray], size: int, seed: int, index: int) -> list[np.ndarray]:
+    """Returns up to `size` rows. An epoch has each once, in an order of its own."""
+    epoch, place = divmod(index, count := math.ceil(len(rows) / size))
+    chosen = shuffled(count * size, seed, epoch)[place * size : (place + 1) * size]
+    return [rows[i] for i in chosen if i < len(rows)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Chats:
     marked: np.ndarray  # The sequences end to end: twice each id, plus 1 if it is trained.
@@ -35,8 +41,9 @@ class Chats:
     checksum: int
 
     @classmethod
-    def open(cls, data: Data, folder: RunFolder, context: int) -> "Chats":
-        if not (data.path or data.url):
+    def open(cls, data: Data, folder: RunFolder, context: int, are_pairs: bool = False) -> "Chats":
+        """Reads the files. A pair is a conversation of two sequences, the chosen one first."""
+        if not data.is_given:
             raise ValueError("give the conversations with --data.path")
         if not data.names_a_tokenizer:
             raise ValueError(
@@ -54,7 +61,7 @@ class Chats:
 
         def runs() -> Iterator[list[int]]:
             for files in splits.training, splits.validation:
-                for conversation in reader.conversations(files):
+                for conversation in (reader.pairs if are_pairs else reader.conversations)(files):
                     sequences.append(len(conversation))
                     is_in_training_files.append(files is splits.training)
                     for ids, trained in conversation:
@@ -75,19 +82,19 @@ class Chats:
 
         kept = len(sequences)
         is_held = ~np.array(is_in_training_files)
+        if data.validation_path and not is_held.any():
+            raise ValueError(f"{data.validation_path} has no trained token within model.context")
         if not is_held.any():
-            share = min(max(round(kept * data.validation), data.validation > 0), kept - 1)
-            is_held = np.random.default_rng(0).permutation(kept) < share
+            is_held = source.held_out(kept, data.validation)
         held = int(is_held.sum())
         trained = sum(int((part & 1).sum()) for part in np.array_split(marked, 64))
+        kind = "pairs" if are_pairs else "conversations"
         summary = (
-            f"{kept - held:,} training and {held:,} validation conversations, with "
+            f"{kept - held:,} training and {held:,} validation {kind}, with "
             f"{trained:,} of {len(marked):,} tokens trained; {counts['cut']:,} cut at "
             f"the context of {context}, and {counts['read'] - kept:,} left out with no trained "
             "token in it"
         )
-        if not held:
-            note("No conversation is held out, so validation reads those of training")
         is_held = is_held.repeat(sequences)
         training = np.flatnonzero(~is_held)
         validation = np.flatnonzero(is_held if held else ~is_held)
@@ -119,10 +126,6 @@ class Chats:
         return marked >> 1, marked % 2 == 1
 
     def batches(self, run: Run, context: int) -> Batches:
-        """Returns batches.
-
-        An epoch shows each row once, in an order fixed by its number and the seed.
-        """
         size = run.batch_size
         lengths = np.diff(self.starts) - 1  # The last token is no input.
         training, validation = (
@@ -132,9 +135,7 @@ class Chats:
         steps = math.ceil(len(training) / size)
 
         def batch(rows: list[np.ndarray], seed: int, index: int) -> Batch:
-            epoch, place = divmod(index, count := math.ceil(len(rows) / size))
-            chosen = shuffled(count * size, seed, epoch)[place * size : (place + 1) * size]
-            return self._packed([rows[i] for i in chosen if i < len(rows)], size, context)
+            return self.packed(rows_of_batch(rows, size, seed, index), size, context)
 
         return Batches(
             lambda step: batch(training, run.seed, step),
@@ -144,7 +145,7 @@ class Chats:
             round(lengths[self.training].sum() / steps),
         )
 
-    def _packed(self, rows: list[np.ndarray], size: int, context: int) -> Batch:
+    def packed(self, rows: list[np.ndarray], size: int, context: int) -> Batch:
         """Packs rows of sequences into a batch. Padding has the segment id 0, and no labels."""
         batch = Batch(*(np.full((size, context), fill, np.int32) for fill in (0, IGNORED, 0)))
         for i, row in enumerate(rows):

@@ -1,0 +1,1 @@
+"""Group relative policy optimization (Shao et al., 2024)."""
