@@ -68,8 +68,6 @@ def parse(value: Any, has_template: bool) -> Chat | Plain | None:
         return row.keys() - _marks(row)
 
     match row:
-        case {"chosen": _, "rejected": _} if not row.keys() & {"messages", "completion"}:
-            raise ValueError("it is a pair of a chosen and a rejected answer, so it is for DPO")
         case {"messages": turns} | {"conversations": turns}:
             del row["messages" if "messages" in row else "conversations"]
             messages = _messages(_decoded("messages", turns))
@@ -87,6 +85,8 @@ def parse(value: Any, has_template: bool) -> Chat | Plain | None:
             if str(row.get("label")).isdecimal():
                 row["label"] = "a class"
             return Plain("", text, unread() - {"text"}) if _is_wanted(row) else None
+        case {"chosen": _, "rejected": _}:
+            raise ValueError("it is a pair of a chosen and a rejected answer, so it is for DPO")
         case _:
             keys = ", ".join(row) or "none"
             raise ValueError(f"it must be an object with {_FORMS}, but its keys are {keys:.200}")

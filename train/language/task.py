@@ -44,7 +44,7 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus | Chats, lora: Lor
         balancing = settings.settled_balancing * metrics["balancing_loss"]
         return entropy + balancing, notes._replace(metrics=metrics)
 
-    return student.task(loss, batches, {"data": corpus.fingerprint()})
+    return student.task(loss, batches, {"method": "sft", "data": corpus.fingerprint()})
 
 
 def _routing_metrics(routings: list[Routing]) -> dict[str, jax.Array]:

@@ -64,7 +64,7 @@ def dpo_task(run: Run, settings: Model, chats: Chats, lora: Lora, dpo: Dpo) -> T
     )
     stored = other.open(chats.tokenizer, "float32").stored
     stored = stored | (other.adapter.stored if other.adapter else {})
-    identity = {"data": chats.fingerprint(), "dpo.beta": dpo.beta}
+    identity = {"method": "dpo", "data": chats.fingerprint(), "dpo.beta": dpo.beta}
     identity["dpo.reference"] = f"weights of checksum {checksum(stored):08x}"
     return dataclasses.replace(student.task(loss, batches, identity), shown=("margin", "accuracy"))
 

@@ -165,7 +165,7 @@ def grpo_task(
         len(prompts.training) / groups,
         run.batch_size * length,
     )
-    identity = {"data": prompts.fingerprint(), "grpo.answers": grpo.answers}
+    identity = {"method": "grpo", "data": prompts.fingerprint(), "grpo.answers": grpo.answers}
     drawing = Drawing(sampler.show_weights, Rollouts.blank(run.batch_size, length))
     task = student.task(loss, batches, identity)
     return dataclasses.replace(task, shown=("reward",), drawing=drawing)
