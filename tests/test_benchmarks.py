@@ -44,7 +44,7 @@ def test_the_roofline_takes_what_counts_operations_and_bytes(tmp_path):
 
 
 def test_unknown_name():
-    with pytest.raises(SystemExit, match=r"no benchmark gemv; these exist: train, .*matmul, "):
+    with pytest.raises(SystemExit, match=r"no benchmark gemv; these exist: embed, .*matmul, "):
         main(["gemv"])
 
 

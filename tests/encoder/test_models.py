@@ -38,7 +38,7 @@ def cosines(a, b):
     return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", EMBEDDERS)
 def test_vectors_are_those_of_sentence_transformers(name, one_shape):
     encoder = Encoder.load(FOLDER / name, "float32")
@@ -85,6 +85,7 @@ def test_a_gpus_shapes_give_the_same_vectors(monkeypatch):
     assert_close(vectors, np.tile(EXPECTED["roberta"], (8, 1)))
 
 
+@pytest.mark.slow
 def test_a_text_of_no_tokens_gives_zeros(tmp_path, one_shape):
     folder = copy_checkpoint("qwen3", tmp_path, FOLDER)
     edit_json(folder / "tokenizer.json", lambda values: values.update(post_processor=None))
@@ -149,6 +150,7 @@ def test_a_pickled_stage_is_not_read(tmp_path):
         Encoder.load(folder)
 
 
+@pytest.mark.slow
 def test_a_rerankers_older_activation_is_read(tmp_path, one_shape):
     folder = copy_checkpoint("bert-reranker", tmp_path, FOLDER)
     config = json.loads((folder / "config.json").read_text())

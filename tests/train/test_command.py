@@ -97,7 +97,8 @@ def test_the_kernels_train_as_xla_does(family, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_presets(name):
-    command = parse(nanogpt.Command, "nanogpt", ["--model.dropout", "0.3", "--config", name])
+    needed = ["--reward=exact", "--model.context=1024"] if name == "grpo" else []
+    command = parse(nanogpt.Command, "nanogpt", ["--model.dropout=0.3", "--config", name, *needed])
     command.check()
     assert (command.out_dir, command.model.dropout) == (f"runs/{name}", 0.3)
 

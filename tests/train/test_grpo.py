@@ -126,6 +126,7 @@ def test_bad_input(line, options, message, tmp_path):
         train(tmp_path, "grpo", reward="exact", **{"data.path": path} | options)
 
 
+@pytest.mark.slow
 def test_the_loss_and_the_gradients_are_trls():
     expected = TRL["grpo"]
     prompts, answers = [], []

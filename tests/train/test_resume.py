@@ -99,7 +99,7 @@ def test_several_steps_in_a_call(options, tmp_path, monkeypatch):
 )
 def test_how_many_steps_a_gpu_gets_in_a_call(flops, period, expected, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    task = types.SimpleNamespace(flops_per_step=flops * jax.device_count())
+    task = types.SimpleNamespace(flops_per_step=flops * jax.device_count(), drawing=None)
     assert step.steps_per_call(nanogpt.Command(validate_every=period), task) == expected
 
 
