@@ -362,6 +362,7 @@ def encode(model, tokens):
 @pytest.mark.parametrize(
     ("model", "shape"), [(("bert", 384, 1), (1, 64)), (("mpnet", 768), (64, 512))], ids=str
 )
+@pytest.mark.rotated
 def test_encoders(model, shape, capability):
     operands = encoder_outline(*model), abstract(*shape, dtype=jnp.int32)
     with pk.explain() as choices:

@@ -97,6 +97,7 @@ def test_a_text_is_not_cut_in_silence(encoder):
         (lambda _: Encoder.load(FOLDER / "roberta", max_tokens=49), ValueError, "be 3 to 48"),
     ],
 )
+@pytest.mark.sample(3)
 def test_bad_arguments(call, error, message, encoder):
     with pytest.raises(error, match=message):
         call(encoder)
@@ -143,6 +144,7 @@ def lines(texts):
         ("a.csv", "ID;Body\r\n1;a b\r\n;\r\n2;c\r\n", ["--field=body"]),
     ],
 )
+@pytest.mark.sample(1)
 def test_the_command_reads_the_usual_forms(name, content, flags, command, encoder):
     assert_close(command(content, *flags, name=name), encoder.embed(["a b", "c"]))
 

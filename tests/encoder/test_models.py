@@ -62,6 +62,7 @@ def test_real_vectors_in_float32_and_bfloat16(name):
 
 
 @pytest.mark.hub
+@pytest.mark.rotated
 def test_real_scores():
     assert_close(scores(Encoder.load(REAL_RERANKER, "float32")), EXPECTED[REAL_RERANKER])
 
@@ -136,6 +137,7 @@ def setting(**changes):
         ("config_sentence_transformers.json", setting(default_prompt_name="q"), "'q' is not among"),
     ],
 )
+@pytest.mark.sample(3)
 def test_what_is_unknown_is_refused_by_name(file, edit, message, tmp_path):
     folder = copy_checkpoint("bert-old", tmp_path, FOLDER)
     edit_json(folder / file, edit)

@@ -177,6 +177,7 @@ def test_a_request_fails_alone_and_a_cancelled_one_stops():
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_an_encoder_alone_with_the_openai_sdk_and_langchain(tmp_path):
     from langchain_openai import OpenAIEmbeddings
 
@@ -195,6 +196,7 @@ def test_an_encoder_alone_with_the_openai_sdk_and_langchain(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_encoders_beside_a_chat_model(tmp_path):
     embedder = str(FOLDER / "qwen3")
     flags = "--embedding_model", embedder, "--embedding_model", RERANKER

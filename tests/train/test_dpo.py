@@ -57,6 +57,7 @@ def test_two_texts_share_their_start_and_take_no_template():
         (PAIRS[0], {"data.validation_path": "absent"}, "validation_path absent does not exist"),
     ],
 )
+@pytest.mark.sample(2)
 def test_bad_input(line, options, message, tmp_path):
     path = written(tmp_path, [PAIRS[0], line], "bad.jsonl")
     with pytest.raises(SystemExit, match=message):
@@ -89,6 +90,7 @@ def evaluated(capsys, *flags):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_it_learns_held_out_pairs_and_evaluation_agrees(tmp_path, capsys):
     held = tmp_path / "held.jsonl.GZ"
     lines = [{"prompt": word, "chosen": "yes", "rejected": "no"} for word in ("pig", "ram", "ox")]

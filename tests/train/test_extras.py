@@ -66,6 +66,7 @@ def events(path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_tensorboard_gets_the_start_and_each_step(tmp_path, capsys):
     losses = run(folder := tmp_path / "run", {"curves": "TensorBoard", "steps": 2})
     [path] = (folder / "tensorboard-events").iterdir()

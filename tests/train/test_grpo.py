@@ -120,6 +120,7 @@ def test_a_config_cannot_name_a_rewards_file(tmp_path):
         (PROMPTS[1], {"grpo.max_new_tokens": 30}, "no training prompt has at most 2 tokens"),
     ],
 )
+@pytest.mark.sample(1)
 def test_bad_input(line, options, message, tmp_path):
     path = written(tmp_path, [PROMPTS[0], line], "bad.jsonl")
     with pytest.raises(SystemExit, match=message):
@@ -144,6 +145,7 @@ def test_the_loss_and_the_gradients_are_trls():
 
 
 @pytest.mark.slow
+@pytest.mark.rotated
 def test_the_reward_rises_with_no_later_compilation(file, tmp_path, capsys, caplog):
     (tmp_path / "counting.py").write_text(
         "import logging\n"
