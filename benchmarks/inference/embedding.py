@@ -1,4 +1,4 @@
-"""From texts to vectors, with the tokenizing, beside sentence-transformers at its best batch size.
+"""Times tokenizing and embedding, beside sentence-transformers at its best batch size.
 
 The texts are passages of Python's language reference, which comes with the interpreter. The models
 have their true shapes and random weights, and a WordPiece tokenizer that is trained on the texts.

@@ -44,7 +44,7 @@ class _Request:
 
 
 class Batcher:
-    """Its methods belong to the HTTP thread. A thread of its own waits for the device."""
+    """An encoder's queue. The HTTP thread calls it, and its own thread waits for the device."""
 
     def __init__(self, runner: Runner, settings: JaxSettings) -> None:
         self._runner = runner

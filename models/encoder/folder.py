@@ -145,7 +145,7 @@ class EncoderFolder:
         return Checkpoint.open(self.folder, dtype, with_head=False).read()
 
     def _score_activation(self, labels: int) -> stages.Activation:
-        """Finds it where the newest version keeps it, or else where an older one did."""
+        """Returns a reranker's activation, from the newest place that names one."""
         places = (
             (self.general, "activation_fn"),
             (self.config.section("sentence_transformers"), "activation_fn"),

@@ -10,7 +10,7 @@ METHODS = "sft", "dpo", "grpo"
 
 @dataclasses.dataclass(frozen=True)
 class Dpo:
-    """For the method dpo.
+    """The settings of DPO.
 
     Args:
       beta: How strongly the model is held to the reference.
@@ -26,7 +26,7 @@ class Dpo:
 
 @dataclasses.dataclass(frozen=True)
 class Grpo:
-    """For the method grpo.
+    """The settings of GRPO.
 
     Args:
       answers: Drawn for each prompt. A step has batch_size answers in all.

@@ -30,7 +30,7 @@ def curves(run: Run, folder: RunFolder, step: int) -> Iterator[Callable[[Mapping
 
 
 def library(run: Run) -> Any:
-    """Imports the one that the run asks for, or says how to install it."""
+    """Imports the library that `run.curves` names, or says how to install it."""
     name = run.curves.lower()
     return extra({"tensorboard": "tensorboardX"}.get(name, name), name)
 

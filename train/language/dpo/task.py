@@ -17,9 +17,8 @@ from configs.command import track
 from models.checkpoint.read import resolve_dtype
 from models.files.tensors import checksum
 from models.text.base import LanguageModel
-from train.language.batch import Batches
 from train.language.chats.dataset import Chats
-from train.language.dpo.pairs import PairBatch, PairBatches
+from train.language.dpo.pairs import PairBatch, pair_batches
 from train.language.lora import Lora
 from train.language.method import Dpo
 from train.language.model import Model
@@ -31,9 +30,9 @@ from train.trainer.task import Notes, Task, Weights
 
 
 def dpo_task(run: Run, settings: Model, chats: Chats, lora: Lora, dpo: Dpo) -> Task:
-    packed = PairBatches.of(chats, run, settings.context)
+    packed = pair_batches(chats, run, settings.context)
     steps = math.ceil(run.epochs * packed.steps_per_epoch) if run.epochs else run.steps
-    seen = [(packed.training, step) for step in range(min(steps, packed.steps_per_epoch))]
+    seen = [(packed.training, step) for step in range(int(min(steps, packed.steps_per_epoch)))]
     seen += [(packed.validation, index) for index in range(packed.validation_count)]
 
     def scored_by(model: Student) -> np.ndarray:
@@ -55,12 +54,9 @@ def dpo_task(run: Run, settings: Model, chats: Chats, lora: Lora, dpo: Dpo) -> T
         own = log_probabilities(student.model(weights), batch, run.remat)
         return preference_loss(own, batch, dpo.beta)
 
-    batches = Batches(
-        lambda step: with_reference(packed.training(step)),
-        lambda index: with_reference(packed.validation(index)),
-        packed.validation_count,
-        packed.steps_per_epoch,
-        packed.tokens_per_step,
+    batches = packed._replace(
+        training=lambda step: with_reference(packed.training(step)),
+        validation=lambda index: with_reference(packed.validation(index)),
     )
     stored = other.open(chats.tokenizer, "float32").stored
     stored = stored | (other.adapter.stored if other.adapter else {})
@@ -70,7 +66,7 @@ def dpo_task(run: Run, settings: Model, chats: Chats, lora: Lora, dpo: Dpo) -> T
 
 
 def log_probabilities(model: LanguageModel, batch: PairBatch, remat: bool = False) -> jax.Array:
-    """Returns that of each answer, as `[rows, 2, most pairs]`."""
+    """Returns the log-probability of each answer, as `[rows, 2, most pairs]`."""
     rows, _, context = batch.tokens.shape
     tokens, labels, segment_ids = (x.reshape(2 * rows, context) for x in batch[:3])
     losses = model.loss(tokens, labels, segment_ids=segment_ids, reduction="none", remat=remat)

@@ -65,7 +65,7 @@ class Prompts:
         return self.summary
 
     def fingerprint(self) -> str:
-        """Covers the rows and not their tokens, since some templates print today's date."""
+        """Returns a checksum of the rows, not their tokens: some templates print the date."""
         checksum = zlib.crc32(ascii((self.tokenizer.template, len(self.training))).encode())
         for each in *self.training, *self.validation:
             checksum = zlib.crc32(json.dumps(each[1:3], default=str).encode(), checksum)

@@ -150,7 +150,7 @@ def grpo_task(
         return rollouts([prompts.validation[i] for i in order], (1, index), _SAMPLES * (not index))
 
     def loss(weights: Weights, batch: Rollouts, key: Any) -> tuple[jax.Array, Notes]:
-        """In validation it is the negative reward, since the policy's loss says nothing there."""
+        """Returns the policy's loss in training, and the negative reward in validation."""
         count = (batch.lengths > 0).sum(dtype=jnp.float32)
         reward, size = (x.sum() / jnp.maximum(count, 1) for x in (batch.rewards, batch.lengths))
         notes = Notes({"reward": reward, "answer_tokens": size}, count / len(batch.lengths))
