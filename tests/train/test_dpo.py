@@ -145,3 +145,12 @@ def test_it_follows_a_supervised_adapter_over_a_quantized_base(tmp_path, capsys)
     assert loss < 0.69
     with pytest.raises(SystemExit, match=r"has lora\.rank 2 and lora\.alpha 4"):
         train(tmp_path, "dpo", "other", **{"model.pretrained": first, "lora.rank": 3})
+
+
+@pytest.mark.slow
+@pytest.mark.rotated
+def test_an_adapters_default_reference_is_rounded_as_in_training(tmp_path, capsys):
+    options = {"lora.rank": 2, "model.quantize": "int4", "optimizer.learning_rate": 0, "steps": 1}
+    model = train(tmp_path, "dpo", **options) / "model"
+    flags = f"--model={model}", f"--data={tmp_path / 'chats.jsonl'}", "--method=dpo"
+    assert evaluated(capsys, *flags)["margin"] == pytest.approx(0, abs=1e-6)

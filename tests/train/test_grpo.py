@@ -191,3 +191,15 @@ def test_a_failed_reward_loses_no_step_and_the_resume_is_exact(
     with pytest.raises(SystemExit, match="only the command line can name it"):
         train(tmp_path, "grpo", "broken", "--resume", **options)
     assert figures(train(tmp_path, "grpo", "broken", "--resume", reward, **options)) == whole
+
+
+@pytest.mark.slow
+@pytest.mark.rotated
+def test_a_reward_that_fails_in_validation_loses_no_step(tmp_path):
+    code = "calls = []\ndef f(completions):\n    calls.append(0)\n"
+    (tmp_path / "f.py").write_text(code + "    return [1 / (4 - len(calls))] * len(completions)")
+    with pytest.raises(SystemExit, match=r"ZeroDivisionError.*; step 2 is saved"):
+        train(tmp_path, "grpo", "run", f"--reward={tmp_path}/f.py:f", steps=2)
+    assert [row["step"] for row in rows(tmp_path / "run")] == [1, 2]
+    assert (tmp_path / "run/checkpoints/2").exists()
+    assert (tmp_path / "run/model/model.safetensors").exists()

@@ -114,7 +114,17 @@ def train(run: Run, task: Task, folder: RunFolder) -> dict[str, Any]:
             report.record(earlier)
             state = trainer.unpacked(state)
             require_finite("largest weight", float(_largest(state.weights)), step)
-            validation = trainer.validate(state.weights) if validates else {}
+            try:
+                validation = trainer.validate(state.weights) if validates else {}
+            except BatchError as error:
+                report.record([row])
+                if not (keeps_best and progress.model_step):  # No later step may follow to export.
+                    export()
+                    progress.model_step = step
+                    progress.model_loss = None
+                    progress.model_metrics = {}
+                save()
+                raise BatchError(f"{error}; step {step} is saved, and --resume goes on") from None
             if validates:
                 row |= {f"validation_{k}": v for k, v in validation.items()}
                 require_finite("validation loss", row["validation_loss"], step)

@@ -6,6 +6,7 @@ will see. So no second model is held, and a step has one forward pass.
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,7 +41,10 @@ def dpo_task(run: Run, settings: Model, chats: Chats, lora: Lora, dpo: Dpo) -> T
         return _log_probabilities_of_pairs(run, model, batches, len(chats.starts) // 2)
 
     if dpo.reference:
-        other = Model(dpo.reference, context=settings.context).with_its_adapters_scheme()
+        is_the_base = dpo.reference == os.fspath(settings.base)  # It is then rounded alike.
+        quantize = settings.quantize if is_the_base else None
+        other = Model(dpo.reference, context=settings.context, quantize=quantize)
+        other = other.with_its_adapters_scheme()
         reference = scored_by(Student.open(run, other, Lora.for_reading(other), chats.tokenizer))
     student = Student.open(run, settings, lora, chats.tokenizer)
     if not dpo.reference:
