@@ -29,13 +29,14 @@ from pallas_kernels.presets import MODELS, Sizes
 ROPE_THETA = 500_000.0
 LLAMA_1B = MODELS["llama-3.2-1b"]
 LLAMA_8B = MODELS["llama-3.1-8b"]
+GEMMA_4B = MODELS["gemma-3-4b"]
+QWEN3_06B = Sizes(28, 1024, 3072, 16, 8, 128, 151_936, 40_960, family="qwen3")
 LLAMA_70B = dataclasses.replace(LLAMA_8B, layers=80, width=8192, mlp_width=28672, heads=64)
 QWEN3_30B = Sizes(48, 2048, 6144, 32, 4, 128, 151_936, 40_960, tied=False, family="qwen3_moe")
 
 _FAMILY_SETTINGS: dict[str, dict[str, object]] = {
     "gemma3_text": {"sliding_window": 1024},
     "qwen3_moe": {
-        "architectures": ["Qwen3MoeForCausalLM"],
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,

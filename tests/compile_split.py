@@ -47,11 +47,12 @@ def report(layers):
     print(f"weights {weights:.2f} GiB, cache {kept:.2f} GiB")
     for shape in programs.Shape(1), programs.Shape(256, 2048):
         widths = [pages_for(config.context)]
-        sizes = 256, programs.Batch.size(shape, widths)
-        last, words = (jax.ShapeDtypeStruct((n,), np.int32, sharding=place.whole) for n in sizes)
+        sizes = (256,), (256, *widths), (programs.Batch.size(shape, widths),)
+        *slots, words = (jax.ShapeDtypeStruct(n, np.int32, sharding=place.whole) for n in sizes)
+        operands = model, cache, programs.SlotArrays(*slots), words
         step = place.step(functools.partial(programs.step, shape, widths, config.vocabulary))
         with pk.use_implementation("pallas"):
-            compiled = jax.jit(step, donate_argnums=1).lower(model, cache, last, words).compile()
+            compiled = jax.jit(step, donate_argnums=1).lower(*operands).compile()
         temporaries = compiled.memory_analysis().temp_size_in_bytes / 2**20
         print(f"{shape}: temporaries {temporaries:.0f} MiB")
         found = collections.Counter(COLLECTIVE.findall(compiled.as_text()))

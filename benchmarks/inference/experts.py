@@ -28,15 +28,16 @@ def cases() -> dict[str, Callable[[], Result]]:
     rates = functools.cache(functools.partial(in_fresh_process, measure))
 
     def dense(name: str) -> Result:
-        return Result(name, "tokens/s", rates(False)["one"], {}, None)
+        return Result(name, "tokens/s", rates(False), {}, None)
 
     def packed(name: str) -> Result:
-        ours = rates(True)["one"]
-        peer = rates(False)["one"]
+        ours = rates(True)
+        peer = rates(False)
         return Result(name, "tokens/s", ours, {"bfloat16": peer}, ours / peer)
 
     def mixed(name: str) -> Result:
-        return offline.beside_vllm(name, QWEN3_30B, rates(False)["mixed"])
+        timings = offline.beside_vllm(offline.Suite(QWEN3_30B, ("mixed",)))
+        return offline.time_result(lambda: timings, ["mixed"], name)
 
     runs = {_NAME: dense, f"{_NAME} int4": packed, f"{_NAME}, mixed workload": mixed}
     return {name: functools.partial(run, name) for name, run in runs.items()}
@@ -50,15 +51,11 @@ def build(layers: int, int4: bool) -> LanguageModel:
     return model
 
 
-def measure(int4: bool) -> dict[str, float]:
+def measure(int4: bool) -> float:
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # The weights are 72% of an H100.
     generation.check(build(1, int4), _JOB)
     engine = Engine(
         build(QWEN3_30B.layers, int4), random_llama.numbered_words(QWEN3_30B.vocabulary)
     )
     with pk.use_implementation("pallas"):
-        rates = generation.medians({"one": lambda: _JOB.tokens_per_second(engine)})
-        if not int4:
-            engine.warm_up()
-            rates["mixed"] = offline.tokens_per_second(engine, 0)  # One run, as vLLM has.
-    return rates
+        return generation.medians({"one": lambda: _JOB.tokens_per_second(engine)})["one"]

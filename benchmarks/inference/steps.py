@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -56,8 +57,7 @@ def prepared(sizes: Sizes, tokens: int) -> tuple[Any, np.ndarray]:
     shape = Shape(1) if tokens == 1 else Shape(STEP_TOKENS[0], STEP_TOKENS[0])
     buffer = np.zeros(Batch.size(shape, [_PAGES]), np.int32)
     batch = Batch.view(buffer, shape, [_PAGES])
-    batch.tables[0].pages[0] = range(_PAGES)
-    batch.tables[0].kv_lengths[0] = _KEYS
+    batch.kv_lengths[0][0] = _KEYS
     batch.q_lengths[0] = tokens
     batch.tokens[:tokens] = batch.outputs.picks[:tokens] = range(tokens)
     batch.positions[:tokens] = range(_KEYS - tokens, _KEYS)
@@ -66,10 +66,11 @@ def prepared(sizes: Sizes, tokens: int) -> tuple[Any, np.ndarray]:
 
     def step(leaves: Any, cache: Any, buffer: jax.Array) -> Any:
         model = jax.tree.unflatten(structure, leaves)
-        cache, _, tokens, _ = programs.step(
-            shape, [_PAGES], sizes.vocabulary, model, cache, buffer[:1], buffer
+        slots = programs.SlotArrays(buffer[:1], jnp.arange(_PAGES)[None])
+        cache, _, launched = programs.step(
+            shape, [_PAGES], sizes.vocabulary, model, cache, slots, buffer
         )
-        return cache, tokens
+        return cache, launched.tokens
 
     cache = jax.eval_shape(lambda: outline.new_states(_PAGES))
     return jax.jit(step, donate_argnums=1).lower(leaves, cache, buffer).compile(), buffer

@@ -17,13 +17,15 @@ import numpy as np
 from benchmarks import random_llama
 from benchmarks.harness import loopback
 from benchmarks.harness.result import Result
-from benchmarks.serving.offline import TEMPERATURE, tokens_per_second, workload
+from benchmarks.serving.offline import Ours
+from benchmarks.serving.workloads import WORKLOADS, seconds
 from infer import Engine
 
 RUNS = 2
 LOADS = 30, 50, 70, 90  # Percentages of the streamed rate.
 SECONDS = 30  # How long requests arrive at each load.
 SETTLING = 10  # How many of those seconds do not count.
+_MIXED = WORKLOADS["mixed"]
 _RECORD = {
     "name": {"type": "string", "maxLength": 40},
     "count": {"type": "integer", "minimum": 0, "maximum": 9999},
@@ -86,14 +88,15 @@ def _engine() -> tuple[Engine, float]:
     tokenizer = random_llama.random_pieces(model.vocabulary)
     engine = Engine(model, dataclasses.replace(tokenizer, template=_TEMPLATE))
     engine.warm_up()
-    return engine, statistics.median(tokens_per_second(engine, shift) for shift in range(RUNS))
+    times = [seconds(_MIXED, Ours(engine), shift) for shift in range(RUNS)]
+    return engine, sum(_MIXED.drawn(0)[1]) / statistics.median(times)
 
 
 def _requests(route: str, shift: int, extra: dict[str, Any]) -> list[tuple[bytes, int]]:
-    common: dict[str, Any] = {"temperature": TEMPERATURE, "ignore_eos": True, "stream": True}
+    common: dict[str, Any] = {**_MIXED.options, "ignore_eos": True, "stream": True}
     return [
         (json.dumps(common | extra | _own_fields(route, prompt, count)).encode(), count)
-        for prompt, count in zip(*workload(shift), strict=True)
+        for prompt, count in zip(*_MIXED.drawn(shift), strict=True)
     ]
 
 
@@ -144,7 +147,7 @@ def _rate(port: int, route: str, shift: int, extra: dict[str, Any]) -> float:
 
 
 def _latency(port: int, shifts: Iterator[int], load: int, full_rate: float) -> Result:
-    per_second = full_rate * load / 100 / statistics.mean(workload()[1])
+    per_second = full_rate * load / 100 / statistics.mean(_MIXED.drawn(0)[1])
     rng = random.Random(0)
     arrivals = itertools.accumulate(iter(lambda: rng.expovariate(per_second), None))
     delays = list(itertools.takewhile(lambda t: t < SECONDS, arrivals))
@@ -153,7 +156,7 @@ def _latency(port: int, shifts: Iterator[int], load: int, full_rate: float) -> R
         requests += _requests(_COMPLETIONS, next(shifts), {})
     times = _token_times(port, _COMPLETIONS, requests, delays)
     # Only the steady part counts: neither the filling of the batch nor its emptying.
-    start, end = (times[0][0] - delays[0] + seconds for seconds in (SETTLING, SECONDS))
+    start, end = (times[0][0] - delays[0] + offset for offset in (SETTLING, SECONDS))
     first = [each[1] - each[0] for each in times if each[0] > start]
     gaps = np.concatenate([np.diff(t[1:])[(t[2:] > start) & (t[2:] < end)] for t in times])
     first_ms, gap_ms = ((1000 * np.percentile(x, [50, 99])).tolist() for x in (first, gaps))

@@ -3,6 +3,31 @@
 import dataclasses
 import math
 
+# An H100's sustained rates. Mostly their ratio matters, which is similar on other GPUs.
+_BYTES_PER_SECOND = 3e12
+_FLOPS_PER_SECOND = 650e12
+_SECONDS_FOR_ANY_STEP = 1.5e-3  # Launches, the head and sampling.
+
+
+@dataclasses.dataclass(frozen=True)
+class StepCost:
+    """An estimate of a step's time without attention, which is the same however steps are cut."""
+
+    weight_bytes: int = 0
+    flops_per_token: float = 0
+
+    def seconds(self, tokens: int) -> float:
+        """Reading the weights overlaps the matmuls, but only in part where the two are alike."""
+        overlapped = math.hypot(self.reading(self.weight_bytes), self.multiplying(tokens))
+        return _SECONDS_FOR_ANY_STEP + overlapped
+
+    def multiplying(self, tokens: int) -> float:
+        return tokens * self.flops_per_token / _FLOPS_PER_SECOND
+
+    def reading(self, size: int) -> float:
+        """Returns the seconds that this many bytes take to read."""
+        return size / _BYTES_PER_SECOND
+
 
 @dataclasses.dataclass(frozen=True)
 class PoolSize:
@@ -18,10 +43,11 @@ class Limits:
     pools: tuple[PoolSize, ...]
     page_size: int
     context: int
-    rows: int  # Sequences that run at once, and positions in a step whose logits are computed.
+    rows: int  # Sequences that run at once, and tokens that a step can draw.
     tokens: tuple[int, ...]  # The sizes that a step can have, from the smallest up.
     burst: int = 1  # Decoding steps in one call, while there are at most `burst_rows` rows.
     burst_rows: int = 0
+    cost: StepCost = dataclasses.field(default_factory=StepCost)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

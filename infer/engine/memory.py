@@ -31,6 +31,11 @@ class Memory:
     def free_slots(self) -> int:
         return len(self._free_slots)
 
+    @property
+    def bytes_used(self) -> int:
+        """What the pages of the running sequences take on each device."""
+        return sum((p.size.pages - p.allocator.free) * p.size.page_bytes for p in self.pools)
+
     def reusable(self, sequence: Sequence) -> int:
         """Returns the length of the longest prefix that every pool has cached."""
         keys = self._reusable_keys(sequence)
@@ -139,20 +144,18 @@ class Memory:
             self._free_slots.append(slot)
             sequence.slot = None
 
-    def write_table(
-        self, pool: int, slots: np.ndarray, ends: np.ndarray, out: np.ndarray
-    ) -> np.ndarray:
-        """Copies the slots' rows of a pool's page table to `out`, as far as the positions `ends`.
+    def table(
+        self, pool: int, slots: np.ndarray, ends: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the slots' rows of a pool's page table, as far as the positions `ends`.
 
-        Returns how many tokens of each slot lie before the first page of its row.
+        It also returns how many tokens of each slot lie before the first page of its row.
         """
         source = self.pools[pool]
         skipped = np.zeros_like(slots)
         if source.size.window:
             skipped = np.take(source.first, slots) * self._page_size
-        width = self._limits.pages_for((ends - skipped).max())
-        out[: len(slots), :width] = source.table[slots, :width]
-        return skipped
+        return source.table[slots, : self._limits.pages_for((ends - skipped).max())], skipped
 
     def _start_over(self, sequence: Sequence) -> None:
         sequence.computed = sequence.offset = max(sequence.length - self._limits.context, 0)

@@ -54,8 +54,8 @@ class StepLogprobs(NamedTuple):
     """The log-probabilities of one step's rows of logits, before temperature and penalties."""
 
     chosen: Any  # [rows]
-    top: Any  # [rows, MOST_LOGPROBS], from the likeliest down.
-    top_ids: Any
+    top: Any = None  # [rows, MOST_LOGPROBS], from the likeliest down, if some request wants any.
+    top_ids: Any = None
 
 
 class RequestState:
@@ -207,9 +207,11 @@ class RequestState:
                 self._spell(token, self._reason_to_end() if count == self.drawn else None)
             self._is_changing = False
 
-    def push_prompt_logprob(self, logprobs: StepLogprobs | None, row: int) -> None:
-        token = self.prompt[len(self.prompt_logprobs) + 1]
-        self.prompt_logprobs.append(self._logprob(token, logprobs, row))
+    def push_prompt_logprobs(self, logprobs: StepLogprobs | None, rows: range) -> None:
+        """Takes the log-probabilities of the prompt's next tokens, which are in these rows."""
+        first = len(self.prompt_logprobs) + 1
+        tokens = self.prompt[first : first + len(rows)]
+        self.prompt_logprobs += map(self._logprob, tokens, [logprobs] * len(rows), rows)
 
     def cancel(self) -> None:
         if not self.completion:
@@ -223,9 +225,11 @@ class RequestState:
 
     def _logprob(self, token: int, logprobs: StepLogprobs | None, row: int) -> TokenLogprob:
         assert logprobs
-        count = self.options.logprobs or 0
-        ids, top = (each[row, :count].tolist() for each in (logprobs.top_ids, logprobs.top))
-        return TokenLogprob(token, float(logprobs.chosen[row]), dict(zip(ids, top, strict=True)))
+        likeliest = {}
+        if count := self.options.logprobs:
+            ids, top = (each[row, :count].tolist() for each in (logprobs.top_ids, logprobs.top))
+            likeliest = dict(zip(ids, top, strict=True))
+        return TokenLogprob(token, logprobs.chosen.item(row), likeliest)
 
     def _reason_to_end(self) -> FinishReason | None:
         if self.constraint and self.constraint.is_complete:

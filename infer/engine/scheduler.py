@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from infer.engine import step_size
 from infer.engine.limits import Limits
 from infer.engine.memory import Memory
 from infer.engine.sequence import Sequence
@@ -18,7 +19,6 @@ type Drafts = Mapping[Sequence, tuple[int, ...]]  # Guesses at decoding sequence
 _NO_DRAFTS: Drafts = {}
 _NO_POSITIONS = range(0)
 _WAVE_SECONDS = 2  # Nothing that arrives later than this can overtake a sequence.
-_ROOM_FOR_PROMPTS = 112  # Tokens that a step keeps beside those of its decoding rows.
 
 
 class Span(NamedTuple):
@@ -33,8 +33,8 @@ class Span(NamedTuple):
     draft: tuple[int, ...] = ()  # Guesses that follow its one known token. Each also draws a token.
 
     @property
-    def logits(self) -> int:
-        return len(self.scored) + self.samples + len(self.draft)
+    def draws(self) -> int:
+        return self.samples + len(self.draft)
 
 
 class ScheduledStep(NamedTuple):
@@ -55,6 +55,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # The oldest is first.
         self._wave: list[Sequence] = []
         self._wave_start = 0.0
+        self._wave_size = 1  # It includes those that have left the queue.
         self._drafted: list[Sequence] = []  # Those that had a draft in the last step.
 
     def add(self, sequence: Sequence) -> None:
@@ -71,6 +72,8 @@ class Scheduler:
         if not self._wave or now > self._wave_start + _WAVE_SECONDS:
             self._wave = []
             self._wave_start = now
+            self._wave_size = 0
+        self._wave_size += len(added)
         self._wave += [each for each in added if each in self.waiting]
         for sequence in sorted(self._wave, key=lambda each: each.length - each.end):
             self.waiting.move_to_end(sequence)
@@ -93,47 +96,56 @@ class Scheduler:
         active = [each for each in self.running if each.length < each.end]
         decoding = [each for each in active if each.length - each.computed == 1]
         burst = not drafts and self._bursts(active, decoding)
-        tokens = self._token_budget(decoding)
-        logits = self.limits.rows
+        tokens = self._token_budget(active, decoding)
         spans: list[Span] = []
 
         for later, sequence in zip(range(len(active) - 1, -1, -1), active, strict=True):
             if sequence.slot is None:  # It and all after it have just been evicted.
                 break
-            # Each later row keeps a token and a row of logits for itself.
-            if span := self._continue(sequence, tokens - later, logits - later, burst):
+            if span := self._continue(sequence, tokens - later, burst):  # Later rows keep a token.
                 spans.append(span)
                 tokens -= span.size
-                logits -= span.logits
 
         for sequence in list(itertools.islice(self.waiting, self.memory.free_slots)):
-            if min(tokens, logits) < 1 or burst or sequence.length > len(sequence.tokens):
+            if tokens < 1 or burst or sequence.length > len(sequence.tokens):
                 break
             leaders = ((span.sequence, span.start) for span in spans if span.size > 1)
             if self.memory.will_cache(sequence, leaders):  # It can share that page a step later.
                 continue
-            if not (span := self._admit(sequence, tokens, logits)):
+            if not (span := self._admit(sequence, tokens)):
                 break
             spans.append(span)
             tokens -= span.size
-            logits -= span.logits
 
         if drafts:
-            self._add_drafts(spans, drafts, min(tokens, logits))
+            draws = self.limits.rows - sum(span.draws for span in spans)
+            self._add_drafts(spans, drafts, min(tokens, draws))
         return ScheduledStep(spans, burst)
 
-    def _token_budget(self, decoding: list[Sequence]) -> int:
-        """Returns the most tokens of a step.
-
-        Prompts go in small chunks beside decoding rows, unless they would outlast them anyway. That
-        keeps the rows' tokens coming evenly, and a small chunk is nearly free, since decoding
-        leaves the tensor cores waiting for the weights.
-        """
-        sizes = self.limits.tokens
-        backlog = len(self.waiting)
-        if not any(each.end - each.length > backlog for each in decoding):
-            return sizes[-1]
-        return next((n for n in sizes if n >= len(decoding) + _ROOM_FOR_PROMPTS), sizes[-1])
+    def _token_budget(self, active: list[Sequence], decoding: list[Sequence]) -> int:
+        """Returns the most tokens of a step, which is enough for one of each active sequence."""
+        largest = self.limits.tokens[-1]
+        queued = list(itertools.islice(self.waiting, self.memory.free_slots))
+        if len(active) == len(decoding) and not queued:
+            return largest
+        prompts = [
+            (each.length - each.computed, each.end - each.length)
+            for each in active
+            if each.length - each.computed > 1
+        ]
+        backlog = sum(length for length, _ in prompts)
+        for each in queued:  # Looking up a prefix takes time, so only the next few are looked up.
+            length = each.length - (self.memory.reusable(each) if backlog < 2 * largest else 0)
+            prompts.append((length, each.end - each.length))
+            backlog += length
+        load = step_size.Load(
+            [each.end - each.length for each in decoding],
+            prompts,
+            self.memory.bytes_used,
+            has_queue=len(self.waiting) > len(queued),
+            wave=max(self._wave_size, 1),
+        )
+        return max(step_size.choose(self.limits, load), len(active))
 
     def _bursts(self, active: list[Sequence], decoding: list[Sequence]) -> bool:
         if self.waiting or not 0 < len(active) == len(decoding) <= self.limits.burst_rows:
@@ -144,7 +156,7 @@ class Scheduler:
             for each in active
         )
 
-    def _continue(self, sequence: Sequence, tokens: int, logits: int, burst: bool) -> Span | None:
+    def _continue(self, sequence: Sequence, tokens: int, burst: bool) -> Span | None:
         """Returns a running sequence's span, or None if it must wait or has been evicted."""
         # Most rows of most steps decode within a page, and a small model waits for this loop.
         if not burst and sequence.computed + 1 == sequence.length <= sequence.same_pages_until:
@@ -166,24 +178,24 @@ class Scheduler:
                 return None
             steps = room
         if sequence.length - sequence.computed > 1:
-            return self._prompt_span(sequence, min(tokens, room), logits)
+            return self._prompt_span(sequence, min(tokens, room))
         return _decoding_span(sequence, steps)
 
-    def _admit(self, sequence: Sequence, tokens: int, logits: int) -> Span | None:
+    def _admit(self, sequence: Sequence, tokens: int) -> Span | None:
         if (reach := self.memory.admit(sequence)) is None:
             return None
         del self.waiting[sequence]
         self.running.append(sequence)
         sequence.reused = sequence.computed
-        span = self._prompt_span(sequence, min(tokens, reach - sequence.computed), logits)
+        span = self._prompt_span(sequence, min(tokens, reach - sequence.computed))
         return span._replace(is_admitted=True)
 
-    def _prompt_span(self, sequence: Sequence, tokens: int, logits: int) -> Span:
-        """Returns the next chunk of known tokens, within both budgets."""
+    def _prompt_span(self, sequence: Sequence, tokens: int) -> Span:
+        """Returns the next chunk of known tokens, which has this many at most."""
         start = sequence.computed
         last = sequence.length - 1
         first_scored = min(max(sequence.logits_from, start), last)
-        end = min(last + 1, start + tokens, first_scored + logits)
+        end = min(last + 1, start + tokens)
         samples = end > last
         scored = range(first_scored, min(end, last))
         sequence.computed = end

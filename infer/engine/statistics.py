@@ -27,7 +27,7 @@ class Statistics:
             requests_waiting=len(scheduler.waiting),
             cache_pages=sum(size.pages for size, _ in pools),
             cache_pages_used=sum(used for _, used in pools),
-            cache_bytes_used=sum(size.page_bytes * used for size, used in pools),
+            cache_bytes_used=scheduler.memory.bytes_used,
             cache_usage_ratio=max(used / size.pages for size, used in pools),
             drafted_tokens=speculator.drafted if speculator else 0,
             accepted_tokens=speculator.accepted if speculator else 0,

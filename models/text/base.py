@@ -12,8 +12,9 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from models.nn.dropout import NO_DROPOUT, Dropout
-from models.nn.experts import Routing
-from models.nn.layers import Embedding, Norm
+from models.nn.experts import Mixture, Routing
+from models.nn.layers import Embedding, Norm, named
+from models.nn.linear import linears
 from models.text.config import DecoderConfig
 from models.text.layouts import AttentionLayout, WholeLayout, segment_positions
 from models.text.state import State, States, StateSpec
@@ -104,6 +105,14 @@ class LayerStack(nnx.Module):
         tables = ((rope, rope.tables(positions, rope_lengths)) for rope in self.config.ropes)
         return Step(positions, layout, collections.OrderedDict(tables), dropout)
 
+    def multiplied_weights(self) -> int:
+        """Returns how many of the layers' weights each token is multiplied by."""
+        count = sum(layer.inputs * layer.outputs for layer in linears(self).values())
+        for each in named(self, Mixture).values():
+            expert = 3 * each.down.inputs * each.down.outputs
+            count += each.router.weight.size + each.spec.chosen * expert
+        return count
+
     def decoder_layers(self) -> Sequence[DecoderLayer]:
         raise NotImplementedError
 
@@ -128,6 +137,11 @@ class LanguageModel(LayerStack):
     def vocabulary(self) -> int:
         """The number of embeddings."""
         return self.config.vocabulary
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The dtype of the activations."""
+        return self.head()[1].matrix.dtype
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
         """Returns float32 logits `[batch, seq, vocabulary]` for integer `tokens[batch, seq]`."""
@@ -194,7 +208,7 @@ class LanguageModel(LayerStack):
 
     def new_states(self, pages: int | Mapping[StateSpec, int]) -> States:
         """Returns an empty cache. `pages` is the size of every pool, or of each."""
-        dtype = self.cache_dtype or self.head()[1].matrix.dtype
+        dtype = self.cache_dtype or self.dtype
         specs = [layer.mixer.state for layer in self.config.layers]
         return [s.empty(pages if isinstance(pages, int) else pages[s], dtype) for s in specs]
 

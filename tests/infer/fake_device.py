@@ -1,14 +1,15 @@
 """A device made of dicts, which reads only a step's buffer and checks what every page holds."""
 
 import collections
+import functools
 import random
 import types
 
 import numpy as np
 
-from infer.engine.device.packing import FollowUp, Packer
-from infer.engine.device.programs import Batch
-from infer.engine.device.runner import FollowUpError, Launched, Results
+from infer.engine.device.packing import Packer
+from infer.engine.device.programs import Batch, Launched
+from infer.engine.device.runner import FollowUpError, Results
 from infer.engine.limits import Limits
 from infer.engine.request_state import StepLogprobs
 
@@ -25,6 +26,10 @@ def logits_after(prefix, is_long, is_draft=False):
 def allowed_after(taken):
     """The grammar bans one token, which depends on all tokens so far."""
     return np.arange(VOCABULARY) != hash(tuple(taken)) % VOCABULARY
+
+
+def _picked(logits, tokens):
+    return StepLogprobs(logits[np.arange(len(logits)), tokens])
 
 
 class FakeConstraint:
@@ -59,59 +64,71 @@ class FakeRunner:
         self.forget()
 
     def forget(self):
-        self._pages, self._last, self._counts = {}, {}, {}
+        self._pages, self._last, self._counts, self._tables = {}, {}, {}, None
+        self.packer.tables.forget()
 
     def set_weights(self, _):
         self._pages = {}
+        self.packer.tables.forget()
 
     def launch(self, packed):
         shape = packed.shape
-        batch = Batch.view(packed.buffer, shape, self.packer.table_widths)
+        batch = Batch.view(packed.buffer, shape, self.packer.tables.widths)
+        self._tables = self._tables if packed.tables is None else packed.tables
+        places, pages = batch.changes
+        self._tables.flat[places[places < self._tables.size]] = pages[places < self._tables.size]
+        forward = functools.partial(
+            self._forward, batch, batch.tables(self._tables, self.packer.tables.widths)
+        )
         tokens = [t if t >= 0 else self._last[-1 - t] for t in batch.tokens.tolist()]
         drawn = np.zeros((shape.steps, shape.rows), int)
-        logits = np.zeros((shape.rows, VOCABULARY))
+        logits = np.zeros((shape.steps, shape.rows, VOCABULARY))
+        hidden = np.zeros((shape.tokens, VOCABULARY))
         rows = [row for row in reversed(range(shape.rows)) if batch.q_lengths[row]]
         if shape.tokens:  # The rows run backwards, since none may rely on another of its step.
-            ends, results = np.cumsum(batch.q_lengths), {}
+            ends = np.cumsum(batch.q_lengths)
             for row in rows:
                 for i in range(ends[row] - batch.q_lengths[row], ends[row]):
-                    results[i] = self._forward(batch, row, i, 0, i + 1 - ends[row], tokens[i])
-            logits[:] = [results[i] for i in batch.outputs.picks]
-            drawn[0] = logits.argmax(1)
+                    hidden[i] = forward(row, i, 0, i + 1 - ends[row], tokens[i])
+            logits[0] = hidden[batch.outputs.picks]
+            drawn[0] = logits[0].argmax(1)
         for row in rows if not shape.tokens else ():
             token = tokens[row]
+            index = batch.outputs.penalty_rows[row] if shape.adjusts else None
             for step in range(shape.steps):
                 if step < batch.q_lengths[row]:
-                    logits[row] = self._forward(batch, row, row, step, step, token)
-                    token = int(logits[row].argmax())
+                    logits[step, row] = forward(row, row, step, step, token)
+                    token = self._draw(logits[step, row], index)
                 drawn[step, row] = token
         self._keep(batch, drawn[-1])
         if self.interrupts:
             self.interrupts = False
             raise KeyboardInterrupt
-        return Launched(drawn, logits)
+        return Launched(drawn.ravel(), logits.reshape(-1, VOCABULARY), hidden)
 
     def finish(self, packed, launched, masks=None):
-        tokens, logits = launched
-        batch = Batch.view(packed.buffer, packed.shape, self.packer.table_widths)
+        tokens, logits, hidden = launched
+        batch = Batch.view(packed.buffer, packed.shape, self.packer.tables.widths)
         for slot, request in packed.new_penalties:
             self._counts[slot] = collections.Counter(request.token_ids)
         if packed.redraws or masks is not None:
             for row, index in enumerate(batch.outputs.penalty_rows.tolist()):
-                counts = self._counts.get(index, collections.Counter())
-                scores = logits[row] - [counts[i] for i in range(VOCABULARY)]
-                if masks is not None:
-                    scores[masks[row, 0] >> np.arange(VOCABULARY) & 1 == 0] = -np.inf
-                tokens[0, row] = token = int(scores.argmax())
-                counts[token] += 1
-            self._keep(batch, tokens[0])
-        if not packed.has_logprobs:
-            return Results(tokens, None)
-        if self.lacks_logprobs:
-            raise FollowUpError(FollowUp("log-probabilities"), MemoryError())
-        chosen = np.where(batch.outputs.labels < 0, tokens[0], batch.outputs.labels)
-        top = np.zeros((len(logits), 0))
-        return Results(tokens, StepLogprobs(logits[np.arange(len(logits)), chosen], top, top))
+                tokens[row] = self._draw(logits[row], index, -1 if masks is None else masks[row, 0])
+            self._keep(batch, tokens)
+        if packed.logprobs and self.lacks_logprobs:
+            raise FollowUpError(packed.logprobs, MemoryError())
+        return Results(
+            tokens,
+            packed.logprobs and _picked(logits, tokens),
+            packed.scoring and _picked(hidden, packed.scoring.labels),
+        )
+
+    def _draw(self, logits, penalty_row, mask=-1):
+        counts = self._counts.get(penalty_row, collections.Counter())
+        scores = logits - [counts[i] for i in range(VOCABULARY)]
+        scores[mask >> np.arange(VOCABULARY) & 1 == 0] = -np.inf
+        counts[token := int(scores.argmax())] += 1
+        return token
 
     def _keep(self, batch, tokens):
         """As with a scatter on a GPU, any of a slot's rows may win."""
@@ -119,10 +136,10 @@ class FakeRunner:
         self._random.shuffle(pairs)
         self._last.update(pairs)
 
-    def _forward(self, batch, row, index, step, past_the_length, token):
+    def _forward(self, batch, tables, row, index, step, past_the_length, token):
         position, rope = int(batch.positions[index]) + step, int(batch.rope_lengths[index])
         prefixes = set()
-        for pool, (size, table) in enumerate(zip(self.limits.pools, batch.tables, strict=True)):
+        for pool, (size, table) in enumerate(zip(self.limits.pools, tables, strict=True)):
             own = int(table.kv_lengths[row]) - 1 + past_the_length
             count = min(position + 1, size.window or CONTEXT)
             assert count - 1 <= own <= position, "the table lacks a part of the window"

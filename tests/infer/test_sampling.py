@@ -50,5 +50,5 @@ def test_keys_are_those_of_numpys_spawned_sequences(seed):
 def test_the_likeliest_tokens_of_a_large_vocabulary():
     logits = np.random.default_rng(0).standard_normal((2, 5001), np.float32)
     logits[0, 130:160] += 9  # All in one block.
-    found = jax.jit(logprobs_of)(logits, np.array([0, 5000]))
+    found = jax.jit(logprobs_of, static_argnums=2)(logits, np.array([0, 5000]), 20)
     np.testing.assert_array_equal(found.top_ids, np.argsort(-logits)[:, :20])

@@ -132,7 +132,9 @@ def test_freed_windows_on_the_kernels():
 def test_the_default_pools_fit_the_memory_and_take_no_shorter_sequence(gibibytes, monkeypatch):
     monkeypatch.setattr(capacity, "_budget", lambda *_: int(gibibytes * 2**30))
     model = nnx.eval_shape(lambda: random_llama.build(MODELS["gemma-3-4b"]))
-    limits = capacity.limits([model], capacity.Buckets((256,), (2048,)), None, None)
+    limits = capacity.limits(
+        [model], capacity.Buckets((256,), (2048,)), jax.devices("cpu")[0], None
+    )
     windowed, full = limits.pools
     assert sum(pool.pages * pool.page_bytes for pool in limits.pools) <= gibibytes * 2**30
     assert (windowed.page_bytes, full.page_bytes) == (29 * 2**18, 5 * 2**18)

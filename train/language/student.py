@@ -15,8 +15,7 @@ from models.checkpoint.read import Checkpoint, named_parameters, resolve_dtype
 from models.checkpoint.write import write
 from models.files import hub
 from models.files.tensors import checksum
-from models.nn.experts import Mixture, stacks
-from models.nn.layers import named
+from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.text.base import LanguageModel
 from train.language.batch import Batches
@@ -114,11 +113,8 @@ def _flops_per_token(model: LanguageModel, context: int, adapts: bool) -> int:
 
     A frozen weight counts four, since it has no gradient.
     """
-    layers = linears(model)
     parameters = named_parameters(model)
-    own = model.head()[1].matrix.size + sum(y.inputs * y.outputs for y in layers.values())
-    for each in named(model, Mixture).values():
-        own += each.router.weight.size + each.spec.chosen * 3 * each.down.inputs * each.down.outputs
+    own = model.head()[1].matrix.size + model.multiplied_weights()
     factors = sum(p.size for name, p in parameters.items() if ".lora_" in name)
     mixing = sum(layer.mixer.flops_per_token(context) for layer in model.config.layers)
     return (4 if adapts else 6) * own + 6 * factors + 3 * mixing

@@ -9,19 +9,23 @@ from typing import Any
 import jax
 
 from infer.engine.device.programs import Shape
-from infer.engine.limits import Limits, PoolSize
+from infer.engine.limits import Limits, PoolSize, StepCost
 from models.nn.experts import Mixture
 from models.nn.layers import named
 from models.text.base import LanguageModel
 from models.text.state import PAGE_SIZE, StateSpec, pages_for
 
-_SHARE_OF_FREE_MEMORY = 0.85
+_SHARE_OF_FREE_MEMORY = 0.9
 _BYTES_WITHOUT_STATISTICS = 2**30  # A CPU reports no free memory.
 # The two tables of penalties, the logits of the two steps in flight, and four for a second draw.
 _LOGITS_SIZED_ARRAYS = 8
 _BYTES_IN_A_CALL = 72 * 10**9  # An H100 reads this in 24 ms.
 _LONGEST_BURST = 8  # Steps in a call. The host's work for a call outlasts a small model's step.
-_TYPICAL_LENGTH = 2048  # More pages than all rows need at this length would rarely be used.
+_TYPICAL_LENGTH = 2048  # The pools share the memory as sequences of this length would use them.
+_STEP_TOKENS = 64, 256, 512, 1024, 2048
+_LONG_STEP_TOKENS = 4096, 8192  # A model that is fast enough gets one of these sizes too.
+# In a step this long, the fixed costs are about 2%. A longer one only delays the decoding rows.
+_LONG_STEP_SECONDS = 0.06
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,19 +54,27 @@ class Buckets:
     def decode(self, rows: int) -> Shape:
         return Shape(_first_from(rows, self.rows))
 
-    def bursting(self, rows: int, filters: bool) -> Shape:
-        return Shape(_first_from(rows, self.burst_rows), 0, self.burst, filters)
+    def bursting(self, rows: int, adjusts: bool) -> Shape:
+        return Shape(_first_from(rows, self.burst_rows), 0, self.burst, adjusts)
 
 
 def buckets(model: LanguageModel, device: Any) -> Buckets:
     if device.platform == "cpu":
         return Buckets((1, 4, 16, 64), (64, 256))
-    tokens = 64, 256, 512, 2048
+    tokens: tuple[int, ...] = _STEP_TOKENS
+    cost = _cost(model)
+    if cost.multiplying(tokens[-1]) < _LONG_STEP_SECONDS:
+        long = (n for n in _LONG_STEP_TOKENS if cost.multiplying(n) >= _LONG_STEP_SECONDS)
+        tokens += (next(long, _LONG_STEP_TOKENS[-1]),)
     few = 1, 8, 32
     if (burst := min(_BYTES_IN_A_CALL // _bytes_read(model, 1), _LONGEST_BURST)) < 2:
         return Buckets((*few, 64, 128, 256), tokens)
     bursting = tuple(rows for rows in few if burst * _bytes_read(model, rows) <= _BYTES_IN_A_CALL)
     return Buckets((*sorted({*few} - {*bursting} | {32}), 64, 128, 256), tokens, bursting, burst)
+
+
+def _cost(model: LanguageModel) -> StepCost:
+    return StepCost(_bytes_read(model, _STEP_TOKENS[-1]), 2 * model.multiplied_weights())
 
 
 def _bytes_read(model: LanguageModel, rows: int) -> int:
@@ -76,10 +88,17 @@ def _bytes_read(model: LanguageModel, rows: int) -> int:
 
 
 def affordable(sizes: Buckets, model: LanguageModel, device: Any) -> Buckets:
-    """Drops the largest numbers of rows while a step would need over half of the free memory."""
+    """Drops the buckets that would take too much of the free memory.
+
+    Long steps gain a few percent, so they may take an eighth of it. Rows may take half.
+    """
     free = _free_bytes(device)
+    if free and sizes.tokens[-1] in _LONG_STEP_TOKENS and 8 * step_bytes(model, sizes) > free:
+        sizes = dataclasses.replace(sizes, tokens=sizes.tokens[:-1])
     while free and len(sizes.rows) > 1 and 2 * step_bytes(model, sizes) > free:
-        sizes = dataclasses.replace(sizes, rows=sizes.rows[:-1])
+        rows = sizes.rows[:-1]
+        bursting = tuple(n for n in sizes.burst_rows if n * sizes.burst <= rows[-1])  # For logits.
+        sizes = dataclasses.replace(sizes, rows=rows, burst_rows=bursting)
     return sizes
 
 
@@ -103,7 +122,9 @@ def limits(
     model, *others = models
     rows = sizes.rows[-1]
     burst_rows = max(sizes.burst_rows, default=0)
-    result = Limits((), PAGE_SIZE, model.context, rows, sizes.tokens, sizes.burst, burst_rows)
+    result = Limits(
+        (), PAGE_SIZE, model.context, rows, sizes.tokens, sizes.burst, burst_rows, _cost(model)
+    )
     if cache_tokens is None:
         pages = max(rows * pages_for(min(model.context, _TYPICAL_LENGTH)), pages_for(model.context))
     else:
@@ -120,33 +141,35 @@ def limits(
     if cache_tokens is None:
         beside = sum(_page_bytes(each, each.config.state_specs) for each in others)
         budget = _budget(device, sum(step_bytes(each, sizes) for each in models))
-        pools = _fitted(pools, specs.index(widest), beside, budget, result)
+        # A CPU's memory is not the engine's to fill.
+        most = pages if _free_bytes(device) is None else rows * pages_for(model.context)
+        pools = _fitted(pools, specs.index(widest), most, beside, budget, result)
     return dataclasses.replace(result, pools=tuple(pools))
 
 
 def _fitted(
-    wanted: list[PoolSize], widest: int, beside: int, budget: int, limits: Limits
+    wanted: list[PoolSize], widest: int, most: int, beside: int, budget: int, limits: Limits
 ) -> list[PoolSize]:
-    """Shrinks the pools in proportion until they fit the budget.
+    """Fits the pools to the budget. They shrink in proportion, or the widest grows to `most` pages.
 
     A pool with a window keeps enough for one sequence if it can. Each page of the widest pool
     costs `beside` more bytes, for a draft model's cache.
     """
     costs = [pool.page_bytes + beside * (i == widest) for i, pool in enumerate(wanted)]
     scale = min(budget / sum(pool.pages * n for pool, n in zip(wanted, costs, strict=True)), 1)
-    if scale == 1:
-        return wanted
-    equal = budget // sum(costs)
-    counts = [max(int(each.pages * scale), min(limits.most_pages(each), equal)) for each in wanted]
+    counts = [pool.pages for pool in wanted]
+    if scale < 1:
+        least = [min(limits.most_pages(pool), budget // sum(costs)) for pool in wanted]
+        counts = [_rounded(max(int(n * scale), m)) for n, m in zip(counts, least, strict=True)]
     counts[widest] = 0
-    counts[widest] = int(budget - math.sumprod(counts, costs)) // costs[widest]
-    pairs = zip(wanted, counts, strict=True)
-    return [dataclasses.replace(pool, pages=_rounded(count)) for pool, count in pairs]
+    left = int(budget - math.sumprod(counts, costs)) // costs[widest]
+    counts[widest] = min(_rounded(left), most)
+    return [dataclasses.replace(pool, pages=n) for pool, n in zip(wanted, counts, strict=True)]
 
 
 def _rounded(pages: int) -> int:
-    """Keeps four bits. The size is part of each program, which the compilation cache must find."""
-    shift = max(pages.bit_length() - 4, 0)
+    """Keeps five bits. The size is part of each program, which the compilation cache must find."""
+    shift = max(pages.bit_length() - 5, 0)
     return max(pages >> shift << shift, 1)
 
 

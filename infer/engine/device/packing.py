@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from infer.engine.device.capacity import Buckets
+from infer.engine.device.page_tables import PageTables
 from infer.engine.device.programs import Batch, Shape
 from infer.engine.device.sampling import SAMPLER_WORDS, Sampler
 from infer.engine.limits import Limits
 from infer.engine.memory import Memory
-from infer.engine.options import Options
+from infer.engine.options import MOST_LOGPROBS, Options
 from infer.engine.request_state import RequestState
 from infer.engine.scheduler import ScheduledStep, Span
 from infer.engine.sequence import Sequence
@@ -24,8 +25,9 @@ class FollowUp(NamedTuple):
     at every token.
     """
 
-    name: Literal["penalties", "sampling", "masks", "log-probabilities"]
+    name: Literal["penalties", "sampling", "masks", "log-probabilities", "scoring"]
     rows: int = 0
+    likeliest: int = 0  # The log-probabilities that it gives besides the chosen token's.
 
     def __str__(self) -> str:
         return self.name
@@ -36,22 +38,32 @@ class FollowUp(NamedTuple):
             "penalties": request.penalizes,
             "sampling": request.penalizes or options.filters,
             "masks": request.constraint is not None,
-            "log-probabilities": options.logprobs is not None or options.prompt_logprobs,
+            "log-probabilities": options.logprobs is not None,
+            "scoring": options.prompt_logprobs,
         }[self.name]
 
 
 type Program = Shape | FollowUp
-# A row of logits: its sequence, and how many tokens it draws. With 0 it scores a prompt's token.
-type LogitsRow = tuple[Sequence, int]
+type LogitsRow = tuple[Sequence, int]  # A row's sequence, and how many tokens it draws.
+
+
+class Scoring(NamedTuple):
+    """The prompts' tokens whose log-probabilities a step gives."""
+
+    program: FollowUp
+    labels: np.ndarray  # The token that follows each one on the flat axis.
+    runs: list[tuple[Sequence, range]]  # Each sequence's places on that axis.
 
 
 @dataclasses.dataclass
 class Packed:
     shape: Shape
     buffer: np.ndarray  # See `Batch`.
+    tables: np.ndarray | None  # All page tables, if the buffer cannot hold their changes.
     outputs: list[LogitsRow]
-    redraws: bool  # Whether some row has penalties or filters.
-    has_logprobs: bool
+    redraws: bool  # Whether some row has penalties or filters that the step does not apply.
+    logprobs: FollowUp | None
+    scoring: Scoring | None
     is_masked: bool  # Whether some row's draw depends on its last token, through a grammar.
     new_penalties: list[tuple[int, RequestState]]  # Slots that a penalized request has just taken.
     guesses: dict[int, int]  # Maps each row of logits that follows a drafted token to that token.
@@ -63,8 +75,10 @@ class Packed:
             programs.append(FollowUp("penalties"))
         if self.redraws or self.is_masked:
             programs.append(FollowUp("sampling" if self.redraws else "masks", self.shape.rows))
-        if self.has_logprobs:
-            programs.append(FollowUp("log-probabilities", self.shape.rows))
+        if self.logprobs:
+            programs.append(self.logprobs)
+        if self.scoring:
+            programs.append(self.scoring.program)
         return programs
 
 
@@ -72,13 +86,13 @@ class Packer:
     """Packs steps, and keeps each slot's options. The slot after the last stands for padding."""
 
     def __init__(self, limits: Limits, buckets: Buckets) -> None:
-        self.table_widths = tuple(map(limits.most_pages, limits.pools))
+        self.tables = PageTables(limits)
         self._buckets = buckets
         self._unused = limits.rows
         self._samplers = np.zeros((limits.rows + 1, SAMPLER_WORDS), np.int32)
         self._samplers[-1] = Sampler.pack(Options(), np.zeros(2, np.uint32))
-        flags = np.zeros((4, limits.rows + 1), bool)
-        self._filters, self._penalizes, self._has_logprobs, self._masked = flags
+        self._adjusts, self._penalizes, self._masked = np.zeros((3, limits.rows + 1), bool)
+        self._likeliest = np.full(limits.rows + 1, -1)  # It is -1 without log-probabilities.
 
     def pack(
         self, step: ScheduledStep, memory: Memory, requests: Mapping[Sequence, RequestState]
@@ -95,20 +109,22 @@ class Packer:
         positions = starts - offsets
 
         if step.is_burst:
-            shape = self._buckets.bursting(rows, bool(self._filters[slots].any()))
+            shape = self._buckets.bursting(rows, bool(self._adjusts[slots].any()))
         elif all(span.size == 1 and span.samples for span in spans):
             shape = self._buckets.decode(rows)
         else:
             shape = self._buckets.prefill(int(sizes.sum()), rows)
-        buffer = np.zeros(Batch.size(shape, self.table_widths), np.int32)
-        batch = Batch.view(buffer, shape, self.table_widths)
-        for pool, table in enumerate(batch.tables):
-            skipped = memory.write_table(pool, slots, positions + sizes, table.pages)
-            table.kv_lengths[:rows] = positions - skipped + (sizes if shape.tokens else 1)
+        buffer = np.zeros(Batch.size(shape, self.tables.widths), np.int32)
+        batch = Batch.view(buffer, shape, self.tables.widths)
+        tables = []
+        for pool, kv_lengths in enumerate(batch.kv_lengths):
+            table, skipped = memory.table(pool, slots, positions + sizes)
+            tables.append(table)
+            kv_lengths[:rows] = positions - skipped + (sizes if shape.tokens else 1)
+        batch.slots[:rows] = slots
         batch.q_lengths[:rows] = sizes
         rope_lengths = rope_lengths.repeat(sizes) if shape.tokens else rope_lengths
         batch.rope_lengths[: len(rope_lengths)] = rope_lengths
-        batch.outputs.labels[:] = -1
         drawing = batch.outputs.slots
         drawing[:] = self._unused
 
@@ -124,12 +140,16 @@ class Packer:
         batch.outputs.sampler[:] = self._samplers[drawing]
         batch.outputs.penalty_rows[:] = np.where(self._penalizes[drawing], drawing, self._unused)
 
+        likeliest = int(self._likeliest[drawing].max())
+        logprobs = FollowUp("log-probabilities", shape.steps * shape.rows, likeliest)
         return Packed(
             shape,
             buffer,
+            self.tables.update(slots, tables, batch.changes),
             outputs,
-            redraws=not step.is_burst and bool((self._filters | self._penalizes)[drawing].any()),
-            has_logprobs=bool(self._has_logprobs[drawing].any() or batch.outputs.labels.max() >= 0),
+            redraws=not step.is_burst and bool(self._adjusts[drawing].any()),
+            logprobs=logprobs if likeliest >= 0 else None,
+            scoring=self._scoring(shape, spans) if shape.tokens else None,
             is_masked=bool(self._masked[drawing].any()),
             new_penalties=new_penalties,
             guesses=guesses,
@@ -146,9 +166,10 @@ class Packer:
             slot = sequence.slot
             assert slot is not None
             self._samplers[slot] = Sampler.pack(options, request.key)
-            self._filters[slot] = options.filters
+            self._adjusts[slot] = options.filters or request.penalizes
             self._penalizes[slot] = request.penalizes
-            self._has_logprobs[slot] = options.logprobs is not None
+            count = options.logprobs
+            self._likeliest[slot] = -1 if count is None else count and MOST_LOGPROBS
             self._masked[slot] = request.constraint is not None
             if request.penalizes:
                 penalized.append((slot, request))
@@ -161,10 +182,10 @@ class Packer:
         tokens: list[int] = []
         positions: list[int] = []
         outputs: list[LogitsRow] = []
-        columns: list[tuple[int, int, int | None, int]] = []
-        for sequence, start, size, scored, samples, _, draft in spans:
+        columns: list[tuple[int, int, int | None]] = []
+        for sequence, start, size, _, samples, _, draft in spans:
             if size == 1 and samples:  # A decoding row, as most are.
-                columns.append((len(tokens), start + 1, sequence.slot, -1))
+                columns.append((len(tokens), start + 1, sequence.slot))
                 tokens.append(_token(sequence, start))
                 positions.append(start - sequence.offset)
                 outputs.append((sequence, 1))
@@ -173,21 +194,33 @@ class Packer:
             shift = len(tokens) - start  # Turns a position into an index on the flat axis.
             tokens += [*sequence.tokens[start : end - 1], _token(sequence, end - 1), *draft]
             positions += range(start - sequence.offset, start + size - sequence.offset)
-            for position in scored:
-                label = sequence.tokens[position + 1]
-                columns.append((position + shift, position + 1, self._unused, label))
-                outputs.append((sequence, 0))
             guesses |= enumerate(draft, len(outputs) + 1)
             for drawn in range(end, end + samples + len(draft)):
-                columns.append((drawn - 1 + shift, drawn, sequence.slot, -1))
+                columns.append((drawn - 1 + shift, drawn, sequence.slot))
                 outputs.append((sequence, 1))
         batch.tokens[: len(tokens)] = tokens
         batch.positions[: len(tokens)] = positions
         target = batch.outputs
-        vectors = target.picks, target.positions, target.slots, target.labels
+        vectors = target.picks, target.positions, target.slots
         for vector, values in zip(vectors, zip(*columns, strict=True), strict=False):
             vector[: len(values)] = values
         return outputs
+
+    def _scoring(self, shape: Shape, spans: list[Span]) -> Scoring | None:
+        if not any(span.scored for span in spans):
+            return None
+        labels = np.zeros(shape.tokens, np.int32)
+        runs = []
+        first = 0
+        for sequence, start, size, scored, *_ in spans:
+            if scored:
+                places = range(first + scored.start - start, first + scored.stop - start)
+                known = sequence.tokens[scored.start + 1 : scored.stop + 1]
+                labels[places.start : places.stop] = known
+                runs.append((sequence, places))
+            first += size
+        likeliest = max(0, *(int(self._likeliest[sequence.slot]) for sequence, _ in runs))
+        return Scoring(FollowUp("scoring", shape.tokens, likeliest), labels, runs)
 
 
 def _token(sequence: Sequence, position: int) -> int:

@@ -33,7 +33,11 @@ class Placement:
         """Wraps `programs.step`, of whose arrays only the weights and the cache are split."""
         share = jax.P(TENSOR_AXIS)
         whole = jax.P()
-        return self._on_each(function, (share, share, whole, whole), (share, whole, whole, whole))
+        return self._on_each(function, (share, share, whole, whole), (share, whole, whole))
+
+    def scoring(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps `programs.score`, of whose arrays only the weights are split."""
+        return self._on_each(function, (jax.P(TENSOR_AXIS), jax.P(), jax.P()), jax.P())
 
     def repeated(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a program of whole arrays, which every device then runs alike."""

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,12 +28,12 @@ class Shape:
     rows: int
     tokens: int = 0  # The length of the flat axis, or 0 if each row decodes one token.
     steps: int = 1  # How many steps of decoding one call runs.
-    filters: bool = False  # Whether it applies top-k, top-p and min-p itself.
+    adjusts: bool = False  # Whether it applies penalties, top-k, top-p and min-p itself.
 
     def __str__(self) -> str:
         if self.tokens:
             return f"prefill of {self.tokens} tokens"
-        return f"decode of {self.rows} row{'s' * (self.rows > 1)}" + ", filtered" * self.filters
+        return f"decode of {self.rows} row{'s' * (self.rows > 1)}" + ", with options" * self.adjusts
 
 
 class Outputs(NamedTuple):
@@ -42,8 +43,14 @@ class Outputs(NamedTuple):
     positions: Any  # The position of the token that it predicts.
     slots: Any  # Where the drawn token is stored; out of bounds if it is not wanted.
     penalty_rows: Any  # Its row of `Penalties`: its slot, or the last row, which stays zero.
-    labels: Any  # The known next token, or -1 if it is drawn.
     sampler: Any  # [rows, SAMPLER_WORDS]
+
+
+class TableChanges(NamedTuple):
+    """The entries of the page tables that a step sets before it runs. See `page_tables`."""
+
+    places: Any  # Flat indices.
+    pages: Any
 
 
 class Batch(NamedTuple):
@@ -57,7 +64,9 @@ class Batch(NamedTuple):
     positions: Any
     rope_lengths: Any
     q_lengths: Any  # When decoding, this is how many of the steps the row takes part in.
-    tables: list[PageTable]  # One for each pool.
+    slots: Any  # Each row's row of the page tables.
+    changes: TableChanges
+    kv_lengths: list[Any]  # One vector for each pool.
 
     @staticmethod
     def size(shape: Shape, table_widths: Sequence[int]) -> int:
@@ -65,19 +74,32 @@ class Batch(NamedTuple):
 
     @classmethod
     def view(cls, buffer: Array, shape: Shape, table_widths: Sequence[int]) -> "Batch":
-        parts = _split(buffer, _part_sizes(shape, table_widths))
-        outputs, tokens, positions, rope_lengths, q_lengths, *rest = parts
-        pairs = zip(rest[::2], rest[1::2], strict=True)
-        tables = [PageTable(pages.reshape(shape.rows, -1), lengths) for lengths, pages in pairs]
+        outputs, *parts = _split(buffer, _part_sizes(shape, table_widths))
+        tokens, positions, rope_lengths, q_lengths, slots, places, pages, *kv_lengths = parts
         return cls(
-            view_outputs(outputs, shape.rows), tokens, positions, rope_lengths, q_lengths, tables
+            view_outputs(outputs, shape.rows),
+            tokens,
+            positions,
+            rope_lengths,
+            q_lengths,
+            slots,
+            TableChanges(places, pages),
+            kv_lengths,
         )
+
+    def tables(self, matrix: Array, table_widths: Sequence[int]) -> list[PageTable]:
+        """Returns the rows' page table in each pool, from the matrix of all slots' tables."""
+        edges = itertools.pairwise(itertools.accumulate(table_widths, initial=0))
+        pairs = zip(edges, self.kv_lengths, strict=True)
+        return [PageTable(matrix[:, a:b][self.slots], lengths) for (a, b), lengths in pairs]
 
 
 def _part_sizes(shape: Shape, table_widths: Sequence[int]) -> list[int]:
     rows = shape.rows
-    tables = [size for width in table_widths for size in (rows, rows * width)]
-    return [outputs_size(rows), *[shape.tokens or rows] * 3, rows, *tables]
+    changes = 4 * rows + sum(table_widths) // 8  # Enough for new pages and for most prefix hits.
+    per_token = [shape.tokens or rows] * 3
+    per_pool = [rows] * len(table_widths)
+    return [outputs_size(rows), *per_token, rows, rows, changes, changes, *per_pool]
 
 
 def outputs_size(rows: int) -> int:
@@ -101,55 +123,84 @@ class Penalties(NamedTuple):
     bias: Any
 
 
+class SlotArrays(NamedTuple):
+    """What the device keeps for each slot from step to step, besides the cache."""
+
+    last: Any  # Its latest token, so that the next step need not wait for the host.
+    tables: Any  # See `page_tables`.
+    penalties: Penalties | None = None  # Only a step that `adjusts` takes them.
+
+
+class Launched(NamedTuple):
+    """What a step leaves on the device for the programs that follow it."""
+
+    tokens: Any  # [steps * rows]
+    logits: Any  # [steps * rows, vocabulary]
+    hidden: Any = None  # [tokens, width], if it has prompts.
+
+
 def step(
     shape: Shape,
     table_widths: Sequence[int],
     vocabulary: int,
     model: LanguageModel,
     cache: States,
-    last: jax.Array,
+    slots: SlotArrays,
     buffer: jax.Array,
-) -> tuple[States, jax.Array, jax.Array, jax.Array | None]:
-    """Runs the model and draws tokens below `vocabulary`.
-
-    `last[slots]` holds each sequence's latest token, so that the next step need not wait for the
-    host. Returns the cache, `last`, the tokens `[steps, rows]`, and a single step's logits.
-    """
+) -> tuple[States, SlotArrays, Launched]:
+    """Runs the model and draws tokens below `vocabulary`."""
     batch = Batch.view(buffer, shape, table_widths)
     outputs = batch.outputs
     sampler = Sampler.unpack(outputs.sampler)
-    draw = sampler.draw_filtered if shape.filters else sampler.draw
+    last, matrix, penalties = slots
+    places, pages = batch.changes
+    matrix = matrix.ravel().at[places].set(pages, mode="drop").reshape(matrix.shape)
+    tables = batch.tables(matrix, table_widths)
     tokens = jnp.where(batch.tokens < 0, last[jnp.maximum(-1 - batch.tokens, 0)], batch.tokens)
+    own = jax.tree.map(lambda table: table[outputs.penalty_rows], penalties)
 
     def layout_at(i: jax.Array | int) -> PagedLayout:
-        tables = batch.tables
+        present = tables
         if not shape.tokens:  # A row that has left the burst attends to nothing.
-            tables = [PageTable(p, jnp.where(i < batch.q_lengths, n + i, 0)) for p, n in tables]
-        by_spec = collections.OrderedDict(zip(model.config.state_specs, tables, strict=True))
+            present = [PageTable(p, jnp.where(i < batch.q_lengths, n + i, 0)) for p, n in tables]
+        by_spec = collections.OrderedDict(zip(model.config.state_specs, present, strict=True))
         return PagedLayout(by_spec, batch.q_lengths if shape.tokens else None)
 
     def forward(
-        cache: States, tokens: jax.Array, i: jax.Array | int
-    ) -> tuple[States, jax.Array, jax.Array]:
+        cache: States, tokens: jax.Array, own: Penalties | None, i: jax.Array | int
+    ) -> tuple[States, Launched]:
         layout = layout_at(i)
         positions = batch.positions + i
         [hidden], cache = model.extend(tokens[None], positions, cache, layout, batch.rope_lengths)
         logits = model.logits(hidden[outputs.picks] if shape.tokens else hidden)
-        return cache, draw(logits[:, :vocabulary], outputs.positions + i), logits
+        scores = logits[:, :vocabulary]
+        if own:
+            drawn = sampler.draw_filtered(sampler.penalized(scores, *own), outputs.positions + i)
+        else:
+            drawn = sampler.draw(scores, outputs.positions + i)
+        return cache, Launched(drawn, logits, hidden if shape.tokens else None)
 
-    def decode(carry: tuple[States, jax.Array], i: jax.Array) -> tuple[Any, jax.Array]:
-        cache, drawn, logits = forward(*carry, i)
-        drawn = jnp.where(i < batch.q_lengths, drawn, carry[1])
-        return (cache, drawn), _reported(drawn, logits)
+    def decode(carry: tuple[States, jax.Array, Any], i: jax.Array) -> tuple[Any, Launched]:
+        cache, (drawn, logits, _) = forward(*carry, i)
+        _, tokens, own = carry
+        takes_part = i < batch.q_lengths
+        own = own and _counted(own, jnp.arange(shape.rows), drawn, takes_part)
+        drawn = jnp.where(takes_part, drawn, tokens)
+        return (cache, drawn, own), Launched(drawn, logits)
 
-    logits = None
-    if shape.steps == 1:
-        cache, tokens, logits = forward(cache, tokens, 0)
-        drawn = _reported(tokens, logits)[None]
+    if shape.steps == 1 and not shape.adjusts:
+        cache, launched = forward(cache, tokens, None, 0)
+        tokens = launched.tokens
     else:
         steps = jnp.arange(shape.steps, dtype=jnp.int32)
-        (cache, tokens), drawn = lax.scan(decode, (cache, tokens), steps)
-    return cache, last.at[outputs.slots].set(tokens, mode="drop"), drawn, logits
+        (cache, tokens, _), stacked = lax.scan(decode, (cache, tokens, own), steps)
+        if penalties:
+            rows = jnp.broadcast_to(outputs.penalty_rows, stacked.tokens.shape)
+            counts = (steps[:, None] < batch.q_lengths[None]) & (rows < len(last))
+            penalties = _counted(penalties, rows, stacked.tokens, counts)
+        launched = jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked)
+    slots = SlotArrays(last.at[outputs.slots].set(tokens, mode="drop"), matrix, penalties)
+    return cache, slots, launched._replace(tokens=_reported(launched.tokens, launched.logits))
 
 
 def redraw(
@@ -158,13 +209,12 @@ def redraw(
     """Draws a step's tokens again, with penalties, masks and filters."""
     outputs = view_outputs(buffer, len(logits))
     sampler = Sampler.unpack(outputs.sampler)
-    rows, vocabulary = penalties.seen.shape
-    index = outputs.penalty_rows
-    scores = sampler.penalized(logits[:, :vocabulary], penalties.seen[index], penalties.bias[index])
+    vocabulary = penalties.seen.shape[1]
+    rows = outputs.penalty_rows
+    scores = sampler.penalized(logits[:, :vocabulary], penalties.seen[rows], penalties.bias[rows])
     tokens = sampler.draw_filtered(masked(scores, masks), outputs.positions)
-    seen = penalties.seen.at[index, tokens].add(jnp.where(index < rows - 1, 2, 0).astype(jnp.int32))
-    last = last.at[outputs.slots].set(tokens, mode="drop")
-    return penalties._replace(seen=seen), last, _reported(tokens, logits)[None]
+    penalties = _counted(penalties, rows, tokens, rows < len(last))
+    return penalties, last.at[outputs.slots].set(tokens, mode="drop"), _reported(tokens, logits)
 
 
 def redraw_masked(
@@ -174,7 +224,15 @@ def redraw_masked(
     outputs = view_outputs(buffer, len(logits))
     sampler = Sampler.unpack(outputs.sampler)
     tokens = sampler.draw(masked(logits[:, :vocabulary], masks), outputs.positions)
-    return last.at[outputs.slots].set(tokens, mode="drop"), _reported(tokens, logits)[None]
+    return last.at[outputs.slots].set(tokens, mode="drop"), _reported(tokens, logits)
+
+
+def _counted(
+    penalties: Penalties, rows: jax.Array, tokens: jax.Array, counts: jax.Array
+) -> Penalties:
+    """Notes that these rows have generated these tokens, wherever `counts` is true."""
+    seen = penalties.seen.at[rows, tokens].add(2 * counts.astype(jnp.int32))
+    return penalties._replace(seen=seen)
 
 
 def _reported(tokens: jax.Array, logits: jax.Array) -> jax.Array:
@@ -182,9 +240,14 @@ def _reported(tokens: jax.Array, logits: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(logits[:, 0]), tokens, -1)
 
 
-def logprobs(logits: jax.Array, drawn: jax.Array, buffer: jax.Array) -> StepLogprobs:
-    labels = view_outputs(buffer, len(logits)).labels
-    return logprobs_of(logits, jnp.where(labels < 0, drawn[0], labels))
+def score(
+    rows: int, likeliest: int, model: LanguageModel, hidden: jax.Array, labels: jax.Array
+) -> StepLogprobs:
+    """Returns the log-probability of each token's label, with logits for few `rows` at a time."""
+    rows = math.gcd(rows, len(labels))
+    parts = hidden.reshape(-1, rows, hidden.shape[1]), labels.reshape(-1, rows)
+    found = lax.map(lambda part: logprobs_of(model.logits(part[0]), part[1], likeliest), parts)
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2), found)
 
 
 def set_penalties(penalties: Penalties, slot: jax.Array, row: Penalties) -> Penalties:

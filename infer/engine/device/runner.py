@@ -14,9 +14,10 @@ from infer.engine.device import capacity, programs
 from infer.engine.device.compiler import Compiler, Progress
 from infer.engine.device.packing import FollowUp, Packed, Packer, Program
 from infer.engine.device.placement import Placement
-from infer.engine.device.programs import Array, Batch, Penalties, Shape
-from infer.engine.device.sampling import mask_words
+from infer.engine.device.programs import Array, Batch, Launched, Penalties, Shape, SlotArrays
+from infer.engine.device.sampling import logprobs_of, mask_words
 from infer.engine.device.weights import check_interchangeable
+from infer.engine.options import MOST_LOGPROBS
 from infer.engine.request_state import RequestState, StepLogprobs
 from models.nn.linear import linears
 from models.parallel.split import split
@@ -27,16 +28,10 @@ from pallas_kernels import lowering_cache
 _SLOW_ON_A_CPU = "warning: on a CPU, quantized weights save memory but run several times slower"
 
 
-class Launched(NamedTuple):
-    """What a step leaves on the device for the programs that follow it."""
-
-    tokens: jax.Array  # [steps, rows]
-    logits: jax.Array | None  # A burst keeps none.
-
-
 class Results(NamedTuple):
-    tokens: Array  # [steps, rows]
-    logprobs: StepLogprobs | None
+    tokens: Array  # [steps * rows]
+    logprobs: StepLogprobs | None  # Of those tokens.
+    scores: StepLogprobs | None  # Of the labels in `Packed.scoring`.
 
 
 class FollowUpError(Exception):
@@ -74,6 +69,7 @@ class Runner:
         device = self._placement.first_device
         self._vocabulary = vocabulary
         self._logits_width = model.vocabulary
+        self._hidden = jax.ShapeDtypeStruct((model.config.width,), model.dtype)
         self._buckets = capacity.affordable(resize(capacity.buckets(model, device)), model, device)
         self.ropes = model.config.ropes
         self.limits = capacity.limits([model, *beside], self._buckets, device, cache_tokens)
@@ -92,14 +88,18 @@ class Runner:
         self._penalties: Penalties | None = None
         self._open_masks: dict[int, jax.Array] = {}  # By the number of rows.
         self._last: Array = np.zeros(self.limits.rows, np.int32)  # Each slot's latest token.
+        self._tables: Array | None = None
+        self.packer.tables.forget()
 
     def warm_up(self) -> None:
         """Compiles every program, and allocates the cache."""
         shapes = self._buckets.shapes()
         rows = sorted({shape.rows for shape in shapes if shape.steps == 1})
-        follow_ups = [
-            FollowUp(name, n) for name in ("sampling", "masks", "log-probabilities") for n in rows
-        ]
+        follow_ups = [FollowUp(name, n) for name in ("sampling", "masks") for n in rows]
+        for likeliest in 0, MOST_LOGPROBS:
+            draws = sorted({shape.steps * shape.rows for shape in shapes})
+            follow_ups += [FollowUp("log-probabilities", n, likeliest) for n in draws]
+            follow_ups += [FollowUp("scoring", n, likeliest) for n in self._buckets.tokens]
         self.compiler.compile([*shapes, *follow_ups, FollowUp("penalties")], self._lower)
         self._allocate()
 
@@ -111,17 +111,20 @@ class Runner:
     def launch(self, packed: Packed) -> Launched:
         """Starts a step whose programs are compiled."""
         self._allocate()
-        self._cache, self._last, tokens, logits = self.compiler[packed.shape](
-            self._weights, self._cache, self._last, packed.buffer
+        tables = self._tables if packed.tables is None else packed.tables
+        penalties = self._penalty_tables() if packed.shape.adjusts else None
+        self._cache, (self._last, self._tables, penalties), launched = self.compiler[packed.shape](
+            self._weights, self._cache, SlotArrays(self._last, tables, penalties), packed.buffer
         )
-        return Launched(tokens, logits)
+        self._penalties = penalties or self._penalties
+        return launched
 
     def finish(self, packed: Packed, launched: Launched, masks: Array | None = None) -> Results:
         """Starts the programs that follow a step."""
-        tokens, logits = launched
+        tokens, logits, hidden = launched
         rows = packed.shape.rows
         outputs = packed.buffer[: programs.outputs_size(rows)]
-        logprobs = None
+        logprobs = scores = None
         for slot, request in packed.new_penalties:
             with _blaming(program := FollowUp("penalties")):
                 operands = self._penalty_tables(), np.int32(slot), self._penalties_of(request)
@@ -135,10 +138,13 @@ class Runner:
         elif masks is not None:
             with _blaming(program := FollowUp("masks", rows)):
                 self._last, tokens = self.compiler[program](self._last, logits, outputs, masks)
-        if packed.has_logprobs:
-            with _blaming(program := FollowUp("log-probabilities", rows)):
-                logprobs = self.compiler[program](logits, tokens, outputs)
-        return Results(tokens, logprobs)
+        if packed.logprobs:
+            with _blaming(packed.logprobs):
+                logprobs = self.compiler[packed.logprobs](logits, tokens)
+        if scoring := packed.scoring:
+            with _blaming(scoring.program):
+                scores = self.compiler[scoring.program](self._weights, hidden, scoring.labels)
+        return Results(tokens, logprobs, scores)
 
     def checked_weights(self, model: LanguageModel) -> list[jax.Array]:
         model = split(model, self._placement.mesh)
@@ -147,6 +153,7 @@ class Runner:
 
     def set_weights(self, weights: list[jax.Array]) -> None:
         self._weights = weights
+        self.packer.tables.forget()  # The loop drops any step that it has packed.
 
     def explain(self, prompt_length: int) -> dict[str, list[pk.Choice]]:
         """Returns the records of `pk.explain` for one such prompt, and for decoding after it."""
@@ -169,6 +176,8 @@ class Runner:
     def _lower(self, program: Program) -> jax.stages.Lowered:
         if isinstance(program, Shape):
             function, operands, donated = self._step(program)
+        elif program.name == "scoring":
+            function, operands, donated = self._scoring(program)
         else:
             function, operands, donated = self._follow_up(program)
             function = self._placement.repeated(function)
@@ -177,7 +186,7 @@ class Runner:
 
     def _step(self, shape: Shape) -> _Call:
         # JAX's caches may outlive the engine, so the function must not hold the runner.
-        widths = self.packer.table_widths
+        widths = self.packer.tables.widths
         structure = self._structure
         vocabulary = self._vocabulary
 
@@ -185,18 +194,30 @@ class Runner:
             model = jax.tree.unflatten(structure, weights)
             return programs.step(shape, widths, vocabulary, model, *operands)
 
-        last = self._array(self.limits.rows)
+        slots = SlotArrays(
+            self._array(self.limits.rows),
+            self._array(*self.packer.tables.shape),
+            self._penalty_types(self.limits.rows + 1) if shape.adjusts else None,
+        )
         buffer = self._array(Batch.size(shape, widths))
-        operands = self._weights, self._cache_types, last, buffer
+        operands = self._weights, self._cache_types, slots, buffer
         return _Call(self._placement.step(step), operands, donated=(1, 2))
 
-    def _follow_up(self, program: FollowUp) -> _Call:
-        def penalties(*rows: int) -> Penalties:
-            shape = *rows, self._vocabulary
-            return Penalties(self._array(*shape), self._array(*shape, dtype=np.float32))
+    def _scoring(self, program: FollowUp) -> _Call:
+        structure = self._structure
+        rows = self.limits.rows
 
+        def score(weights: list[jax.Array], *operands: Any) -> Any:
+            model = jax.tree.unflatten(structure, weights)
+            return programs.score(rows, program.likeliest, model, *operands)
+
+        hidden = self._array(program.rows, self._hidden.shape[-1], dtype=self._hidden.dtype)
+        operands = self._weights, hidden, self._array(program.rows)
+        return _Call(self._placement.scoring(score), operands)
+
+    def _follow_up(self, program: FollowUp) -> _Call:
         last = self._array(self.limits.rows)
-        tables = penalties(self.limits.rows + 1)
+        tables = self._penalty_types(self.limits.rows + 1)
         logits = self._array(program.rows, self._logits_width, dtype=np.float32)
         outputs = self._array(programs.outputs_size(program.rows))
         masks = self._array(program.rows, mask_words(self._vocabulary))
@@ -205,11 +226,16 @@ class Runner:
                 redraw = functools.partial(programs.redraw_masked, self._vocabulary)
                 return _Call(redraw, (last, logits, outputs, masks), donated=(0,))
             case "sampling":
-                operands = tables, last, logits, outputs, masks
-                return _Call(programs.redraw, operands, donated=(0, 1))
+                return _Call(programs.redraw, (tables, last, logits, outputs, masks), (0, 1))
             case "log-probabilities":
-                return _Call(programs.logprobs, (logits, self._array(1, program.rows), outputs))
-        return _Call(programs.set_penalties, (tables, self._array(), penalties()), donated=(0,))
+                logprobs = functools.partial(logprobs_of, likeliest=program.likeliest)
+                return _Call(logprobs, (logits, self._array(program.rows)))
+        operands = tables, self._array(), self._penalty_types()
+        return _Call(programs.set_penalties, operands, donated=(0,))
+
+    def _penalty_types(self, *rows: int) -> Penalties:
+        shape = *rows, self._vocabulary
+        return Penalties(self._array(*shape), self._array(*shape, dtype=np.float32))
 
     def _array(self, *shape: int, dtype: DTypeLike = np.int32) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.whole)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 import pallas_kernels as pk
-from infer.engine.options import COLDEST, MOST_LOGPROBS, Options
+from infer.engine.options import COLDEST, Options
 from infer.engine.request_state import StepLogprobs
 
 _BLOCK = 128  # Tokens that `_likeliest` looks at together.
@@ -89,24 +89,27 @@ def masked(logits: jax.Array, masks: jax.Array) -> jax.Array:
     return jnp.where(allowed, jnp.maximum(logits, jnp.finfo(logits.dtype).min), -jnp.inf)
 
 
-def logprobs_of(logits: jax.Array, tokens: jax.Array) -> StepLogprobs:
+def logprobs_of(logits: jax.Array, tokens: jax.Array, likeliest: int) -> StepLogprobs:
+    """Returns the log-probabilities of the tokens, and of this many of each row's likeliest."""
     total = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    top, ids = _likeliest(logits)
     chosen = (jnp.take_along_axis(logits, tokens[:, None], 1) - total)[:, 0]
+    if not likeliest:
+        return StepLogprobs(chosen)
+    top, ids = _likeliest(logits, likeliest)
     return StepLogprobs(chosen, top - total, ids)
 
 
-def _likeliest(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the largest logits and their ids.
+def _likeliest(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the k largest logits and their ids.
 
     The top k lie in the k blocks with the largest maxima, which spares a sort of the rest.
     """
     rows, count = logits.shape
     padded = jnp.pad(logits, ((0, 0), (0, -count % _BLOCK)), constant_values=-jnp.inf)
     blocks = padded.reshape(rows, -1, _BLOCK)
-    _, best = lax.top_k(blocks.max(axis=2), min(MOST_LOGPROBS, blocks.shape[1]))
+    _, best = lax.top_k(blocks.max(axis=2), min(k, blocks.shape[1]))
     candidates = jnp.take_along_axis(blocks, best[:, :, None], 1).reshape(rows, -1)
-    top, index = lax.top_k(candidates, min(MOST_LOGPROBS, count))
+    top, index = lax.top_k(candidates, min(k, count))
     return top, jnp.take_along_axis(best, index // _BLOCK, 1) * _BLOCK + index % _BLOCK
 
 

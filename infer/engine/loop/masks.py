@@ -36,7 +36,7 @@ class Masks:
         from infer.engine import grammar
 
         def take() -> Results:
-            [tokens] = fetched.result().tokens.tolist()
+            tokens = fetched.result().tokens.tolist()
             for row, constraint in constraints.items():
                 constraint.take(max(tokens[row], 0))
             return fetched.result()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from infer.engine.device.packing import Packed
 from infer.engine.device.runner import Results
 from infer.engine.limits import Limits
-from infer.engine.request_state import RequestState
+from infer.engine.request_state import RequestState, StepLogprobs
 from infer.engine.scheduler import Scheduler
 from infer.engine.sequence import Sequence
 from infer.engine.speculation.speculator import Speculator
@@ -50,7 +50,10 @@ class Roster:
 
     def deliver(self, packed: Packed, results: Results, now: float) -> None:
         """Gives each request its tokens from a step, as far as any draft was right."""
-        columns = results.tokens.T.tolist()
+        for sequence, places in packed.scoring.runs if packed.scoring else ():
+            self._deliver_scores(sequence, results.scores, places)
+        rows = packed.shape.rows
+        columns = results.tokens.reshape(-1, rows).T.tolist()
         checks = []
         is_kept = False
         for row, (sequence, count) in enumerate(packed.outputs):
@@ -67,11 +70,9 @@ class Roster:
             try:
                 if not request.drawn:
                     request.cached_tokens = sequence.reused
-                if count == 0:
-                    request.push_prompt_logprob(results.logprobs, row)
-                for token in columns[row][:count]:
+                for step, token in enumerate(columns[row][:count]):
                     sequence.tokens.append(token)
-                    request.push(token, now, results.logprobs, row)
+                    request.push(token, now, results.logprobs, step * rows + row)
             except Exception as error:
                 request.fail(error)
             if not request.completion and len(sequence.tokens) == sequence.end:
@@ -96,6 +97,15 @@ class Roster:
             if request.completion:
                 self._report(request)
             self._enqueue(request)
+
+    def _deliver_scores(
+        self, sequence: Sequence, scores: StepLogprobs | None, places: range
+    ) -> None:
+        if request := self.requests.get(sequence):
+            try:
+                request.push_prompt_logprobs(scores, places)
+            except Exception as error:
+                self.fail(request, error)
 
     def _report(self, request: RequestState) -> None:
         if request.completion and request in self._sequences:
@@ -127,9 +137,8 @@ class Roster:
             end = min(end, prompt + options.min_tokens)
         scored = len(request.prompt_logprobs)
         logits_from = scored if options.prompt_logprobs and scored < prompt - 1 else end
-        # A penalty or a mask depends on the token before, and is applied between steps.
-        may_draft = not (request.penalizes or request.constraint)
-        may_burst = may_draft and options.logprobs is None
+        may_burst = not request.constraint  # The host makes each mask from the token before.
+        may_draft = may_burst and not request.penalizes  # A penalty depends on that token too.
         return Sequence(tokens, end, logits_from, may_burst, may_draft, least_length)
 
     def _remove(self, request: RequestState) -> None:

@@ -62,12 +62,13 @@ class DraftModel:
         launched = []
         while (step := self._scheduler.schedule()).spans:  # Each feeds the next on the device.
             packed = runner.packer.pack(step, self._scheduler.memory, own_requests)
-            packed.has_logprobs = False
+            packed.logprobs = None
             compile_for(runner, packed.programs)
-            launched.append((packed.outputs, runner.finish(packed, runner.launch(packed)).tokens))
+            launched.append((packed, runner.finish(packed, runner.launch(packed)).tokens))
         guesses = dict(self._copies.values())
-        for outputs, tokens in launched:
-            for (own, drawn), column in zip(outputs, jax.device_get(tokens).T, strict=False):
+        for packed, tokens in launched:
+            columns = jax.device_get(tokens).reshape(-1, packed.shape.rows).T
+            for (own, drawn), column in zip(packed.outputs, columns, strict=False):
                 guesses[own].extend(column[:drawn].tolist())
         drafts = {each: tuple(self._copies[each].guesses) for each in requests}
         return {each: draft for each, draft in drafts.items() if min(draft, default=-1) >= 0}

@@ -130,7 +130,9 @@ def launch(
             "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
             "k_ring": Ring.barriers(tiles.stages, k_copies, _CONSUMERS, tiles.cluster),
             "v_ring": Ring.barriers(tiles.stages, v_copies, _CONSUMERS, tiles.cluster),
-            "ragged_v_landed": plgpu.Barrier(num_arrivals=v_panels * pieces),
+            "ragged_v_landed": plgpu.Barrier(
+                num_arrivals=v_panels * pieces, num_barriers=tiles.stages
+            ),
             "ping_pong": plgpu.Barrier(num_barriers=_CONSUMERS),
             **more_scratch,
         },
@@ -235,8 +237,9 @@ class Block:
         valid = work.mask.valid_keys(work.batch) - start
 
         def fetch_and_clear() -> None:
-            fetch(self.ragged_v_landed)
-            plgpu.barrier_wait(self.ragged_v_landed)
+            # Each slot has its own barrier, since the other block of a cluster may be a slot ahead.
+            fetch(self.ragged_v_landed.at[slot])
+            plgpu.barrier_wait(self.ragged_v_landed.at[slot])
             blocks.clear_rows_from(valid, self.v_smem[slot])
             for _ in range(self.v_panels * self.pieces):  # In place of the copies' own arrivals.
                 plgpu.barrier_arrive(landed)

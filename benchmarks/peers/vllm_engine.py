@@ -1,0 +1,69 @@
+"""vLLM with its defaults, on dummy weights, with no detokenizing."""
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import random_llama
+from benchmarks.serving.workloads import Options
+from pallas_kernels.presets import Sizes
+
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+
+
+class Vllm:
+    """A `workloads.Contender`."""
+
+    def __init__(self, sizes: Sizes, in_fp8: bool, folder: Path, **arguments: Any) -> None:
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        import vllm
+
+        values = {"architectures": [_ARCHITECTURES[sizes.family]], **random_llama.settings(sizes)}
+        (folder / "config.json").write_text(json.dumps(values))
+        self._vllm = vllm
+        self._llm = vllm.LLM(
+            str(folder),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            dtype="bfloat16",
+            quantization="fp8" if in_fp8 else None,
+            kv_cache_dtype="fp8" if in_fp8 else "auto",
+            **arguments,
+        )
+        self._names = map("started {}".format, itertools.count())
+        self._listeners: dict[str, Callable[[int], None]] = {}
+
+    def generate(
+        self, prompts: Sequence[list[int]], counts: Sequence[int], options: Options
+    ) -> list[list[int]]:
+        requests = [{"prompt_token_ids": ids} for ids in prompts]
+        settings = [self._settings(count, options) for count in counts]
+        results = self._llm.generate(requests, settings, use_tqdm=False)
+        return [list(output.token_ids) for result in results for output in result.outputs]
+
+    def start(
+        self, prompt: list[int], count: int, options: Options, on_tokens: Callable[[int], None]
+    ) -> None:
+        self._listeners[name := next(self._names)] = on_tokens
+        request = {"prompt_token_ids": prompt}
+        self._llm.llm_engine.add_request(name, request, self._settings(count, options))
+
+    def advance(self) -> None:
+        if not self._llm.llm_engine.has_unfinished_requests():
+            return time.sleep(0.001)
+        for result in self._llm.llm_engine.step():
+            self._listeners[result.request_id](len(result.outputs[0].token_ids))
+
+    def _settings(self, count: int, options: Options) -> Any:
+        own = {"temperature": 0.0, **options, "ignore_eos": True, "detokenize": False}
+        own["prompt_logprobs"] = 0 if options.get("prompt_logprobs") else None
+        return self._vllm.SamplingParams(max_tokens=count, **own)
