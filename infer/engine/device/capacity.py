@@ -22,10 +22,11 @@ _LOGITS_SIZED_ARRAYS = 8
 _BYTES_IN_A_CALL = 72 * 10**9  # An H100 reads this in 24 ms.
 _LONGEST_BURST = 8  # Steps in a call. The host's work for a call outlasts a small model's step.
 _TYPICAL_LENGTH = 2048  # The pools share the memory as sequences of this length would use them.
-_STEP_TOKENS = 64, 256, 512, 1024, 2048
-_LONG_STEP_TOKENS = 4096, 8192  # A model that is fast enough gets one of these sizes too.
+_SHORT_STEPS = 64, 256, 512
+_LONG_STEPS = 2048, 4096, 8192
 # In a step this long, the fixed costs are about 2%. A longer one only delays the decoding rows.
 _LONG_STEP_SECONDS = 0.06
+_LEAST_SAVING = 0.3  # Each size takes seconds to compile, so it must save this much of the next.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +62,7 @@ class Buckets:
 def buckets(model: LanguageModel, device: Any) -> Buckets:
     if device.platform == "cpu":
         return Buckets((1, 4, 16, 64), (64, 256))
-    tokens: tuple[int, ...] = _STEP_TOKENS
-    cost = _cost(model)
-    if cost.multiplying(tokens[-1]) < _LONG_STEP_SECONDS:
-        long = (n for n in _LONG_STEP_TOKENS if cost.multiplying(n) >= _LONG_STEP_SECONDS)
-        tokens += (next(long, _LONG_STEP_TOKENS[-1]),)
+    tokens = _step_sizes(_cost(model))
     few = 1, 8, 32
     if (burst := min(_BYTES_IN_A_CALL // _bytes_read(model, 1), _LONGEST_BURST)) < 2:
         return Buckets((*few, 64, 128, 256), tokens)
@@ -73,8 +70,18 @@ def buckets(model: LanguageModel, device: Any) -> Buckets:
     return Buckets((*sorted({*few} - {*bursting} | {32}), 64, 128, 256), tokens, bursting, burst)
 
 
+def _step_sizes(cost: StepCost) -> tuple[int, ...]:
+    long_enough = (n for n in _LONG_STEPS if cost.multiplying(n) >= _LONG_STEP_SECONDS)
+    sizes = [next(long_enough, _LONG_STEPS[-1])]
+    for size in sorted({*_SHORT_STEPS, sizes[0] // 4}, reverse=True):
+        saves = cost.seconds(size) <= (1 - _LEAST_SAVING) * cost.seconds(sizes[-1])
+        if saves or size == _SHORT_STEPS[-1]:  # Experts would make a short prompt pay for padding.
+            sizes.append(size)
+    return tuple(reversed(sizes))
+
+
 def _cost(model: LanguageModel) -> StepCost:
-    return StepCost(_bytes_read(model, _STEP_TOKENS[-1]), 2 * model.multiplied_weights())
+    return StepCost(_bytes_read(model, _LONG_STEPS[0]), 2 * model.multiplied_weights())
 
 
 def _bytes_read(model: LanguageModel, rows: int) -> int:
@@ -93,7 +100,7 @@ def affordable(sizes: Buckets, model: LanguageModel, device: Any) -> Buckets:
     Long steps gain a few percent, so they may take an eighth of it. Rows may take half.
     """
     free = _free_bytes(device)
-    if free and sizes.tokens[-1] in _LONG_STEP_TOKENS and 8 * step_bytes(model, sizes) > free:
+    if free and sizes.tokens[-1] > _LONG_STEPS[0] and 8 * step_bytes(model, sizes) > free:
         sizes = dataclasses.replace(sizes, tokens=sizes.tokens[:-1])
     while free and len(sizes.rows) > 1 and 2 * step_bytes(model, sizes) > free:
         rows = sizes.rows[:-1]
