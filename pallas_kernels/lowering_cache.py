@@ -25,6 +25,7 @@ from jax.extend import core
 _SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
 _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 _COMPILERS = concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "pallas-kernels-compiler")
+_IN_MEMORY: dict[str, bytearray] = {}  # It serves when JAX's cache has no local folder.
 
 # Set it with `with enabled(True):`, around code that is not differentiated, mapped or sharded.
 enabled = jax.make_user_context(False)
@@ -34,8 +35,7 @@ def kept(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a function of arrays, which must close over no traced value."""
 
     def call(*arguments: Any) -> Any:
-        cache = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-        if not cache or "://" in cache or jax.sharding.get_abstract_mesh().axis_names:
+        if jax.sharding.get_abstract_mesh().axis_names:
             return kernel(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         results: Any = None  # Their structure, once traced.
@@ -52,7 +52,12 @@ def kept(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return exported.serialize()
 
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
-        lowered = _stored(Path(cache) / "lowered" / _key(flat.trace(*types).jaxpr), lower)
+        key = _key(flat.trace(*types).jaxpr)
+        folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+        if folder and "://" not in folder:
+            lowered = _stored(Path(folder) / "lowered" / key, lower)
+        elif not (lowered := _IN_MEMORY.get(key, bytearray())):
+            lowered = _IN_MEMORY[key] = lower()
         return results.unflatten(jax.export.deserialize(lowered).call(*leaves))
 
     return call if enabled.value else kernel

@@ -62,7 +62,9 @@ def decode(head_dim):
 
 def paged(head_dim, dtype=jnp.bfloat16):
     def step(q, pages, table, new):
-        return pk.paged_attention(q, *pages, table, table[:, 0], table[:, 1], new=(new, new))
+        return pk.paged_attention(
+            q, *pages, table, table[:, 0], table[:, 1], new=(new, new), cascade=True
+        )
 
     q, new = (array(512, heads, head_dim) for heads in (32, 8))
     return (

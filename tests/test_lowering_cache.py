@@ -36,6 +36,14 @@ def test_a_second_start_lowers_nothing(folder, monkeypatch):
     assert scaled(2, [3, 4]) == [6, 8]
 
 
+def test_without_a_folder_a_process_lowers_once(folder, monkeypatch):
+    jax.config.update("jax_compilation_cache_dir", None)
+    assert scaled(7, [1]) == [7]
+    monkeypatch.delattr(jax.export, "export")
+    assert scaled(7, [3]) == [21]
+    assert not folder.exists()
+
+
 def test_other_code_or_shapes_are_other_programs(folder):
     assert [scaled(2, [1]), scaled(3, [1]), scaled(3, [1, 1])] == [[2], [3], [3, 3]]
     assert len(list(folder.iterdir())) == 3

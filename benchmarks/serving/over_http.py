@@ -18,7 +18,7 @@ from benchmarks import random_llama
 from benchmarks.harness import loopback
 from benchmarks.harness.result import Result
 from benchmarks.serving.offline import Ours
-from benchmarks.serving.workloads import WORKLOADS, seconds
+from benchmarks.serving.workloads import WORKLOADS, Workload, seconds
 from infer import Engine
 
 RUNS = 2
@@ -26,6 +26,7 @@ LOADS = 30, 50, 70, 90  # Percentages of the streamed rate.
 SECONDS = 30  # How long requests arrive at each load.
 SETTLING = 10  # How many of those seconds do not count.
 _MIXED = WORKLOADS["mixed"]
+_BRIEF = dataclasses.replace(_MIXED, requests=64, new=(4, 4))  # It warms a route up.
 _RECORD = {
     "name": {"type": "string", "maxLength": 40},
     "count": {"type": "integer", "minimum": 0, "maximum": 9999},
@@ -62,6 +63,7 @@ def measure() -> Iterator[Result]:
     with loopback.server(_engine, "pallas") as (port, offline):
 
         def rate(route: str, extra: dict[str, Any]) -> float:
+            _token_times(port, route, _requests(route, next(shifts), extra, _BRIEF), [0] * 64)
             return statistics.median(_rate(port, route, next(shifts), extra) for _ in range(RUNS))
 
         free = rate(_COMPLETIONS, {})
@@ -92,11 +94,13 @@ def _engine() -> tuple[Engine, float]:
     return engine, sum(_MIXED.drawn(0)[1]) / statistics.median(times)
 
 
-def _requests(route: str, shift: int, extra: dict[str, Any]) -> list[tuple[bytes, int]]:
-    common: dict[str, Any] = {**_MIXED.options, "ignore_eos": True, "stream": True}
+def _requests(
+    route: str, shift: int, extra: dict[str, Any], workload: Workload = _MIXED
+) -> list[tuple[bytes, int]]:
+    common: dict[str, Any] = {**workload.options, "ignore_eos": True, "stream": True}
     return [
         (json.dumps(common | extra | _own_fields(route, prompt, count)).encode(), count)
-        for prompt, count in zip(*_MIXED.drawn(shift), strict=True)
+        for prompt, count in zip(*workload.drawn(shift), strict=True)
     ]
 
 

@@ -24,6 +24,14 @@ _LEXERS = min(4 * (os.cpu_count() or 1), 64)
 _LONG = 4096  # A grammar of this many characters takes long to compile, so it gets fewer.
 _LEXERS_IF_LONG = 4
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=30_000, verbose_errors=False)
+# llguidance allows all tokens of a slice at once if it can, and tries the others one by one. Its
+# own slices are too coarse near the end of a string with `maxLength`, where a mask then takes 2 ms.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{_IN_STRING}{{1,{length}}}" for length in (*range(1, 11), 16, 30)),
+    f"{_IN_STRING}+",
+]
 
 
 class Constraint:
@@ -61,7 +69,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         words = _Vocabulary(tokenizer, vocabulary)
         self._tokenizer = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(words), eos_token=words.eos_ids
+            llguidance.TokenizerWrapper(words), eos_token=words.eos_ids, slices=_SLICES
         )
         self._compiled = functools.lru_cache(256)(lambda text, _: _compile(self._tokenizer, text))
         self._turns = functools.lru_cache(256)(lambda _: itertools.count())

@@ -34,6 +34,8 @@ def choose(limits: Limits, load: Load) -> int:
     horizon = max(load.decoding, default=0)
     lengths, new_tokens = np.array(load.prompts).T
     ends = lengths.cumsum()
+    # Prompts can ride along only in as many steps as the decoding takes.
+    full_steps = (sum(load.decoding) + new_tokens.sum()) / limits.rows
 
     def seconds_lost(size: int) -> float:
         room = size - rows
@@ -42,7 +44,7 @@ def choose(limits: Limits, load: Load) -> int:
         last = sizes[bisect.bisect_left(sizes, rows + ends[-1] - (steps - 1) * room)]
         reading = (steps - 1) * cost.seconds(size) + cost.seconds(last)
         if load.has_queue:  # A slot that waits for its prompt holds up the queue behind it.
-            more_steps = starts.sum() / limits.rows
+            more_steps = max(starts.sum() / limits.rows, steps - full_steps)
         else:
             more_steps = max((starts + new_tokens).max() - horizon, 0)
         # Somebody waits for a lone request's first token, but for a batch only its end matters.

@@ -145,6 +145,7 @@ class PagedLayout(NamedTuple):
             self.q_lengths,
             window=spec.window,
             new=(k, v),
+            cascade=True,
             **options,
         )
         return out[..., : shape[3]].reshape(shape), tuple(pages)

@@ -1,5 +1,6 @@
 """`decode_attention` and `paged_attention`: their contracts, argument checks and dispatch."""
 
+import functools
 from typing import Any
 
 import jax
@@ -92,6 +93,7 @@ def paged_attention(
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     new: tuple[jax.Array, jax.Array] | None = None,
+    cascade: bool = False,
     implementation: Implementation = "auto",
 ) -> Any:
     """Causal attention over a paged cache, for any mix of prompts, their chunks and decoding rows.
@@ -119,6 +121,10 @@ def paged_attention(
       new: the queries' own keys and values, each `[tokens, kv_heads, head_dim]`. They are first
         written to their pages, which no other row may share, and the result is
         `(out, k_pages, v_pages)`. Donate the pages to `jax.jit`, and they are not copied.
+      cascade: neighbouring decoding rows read the pages that they start with in common only once,
+        and a long row is spread over the GPU. Finding those takes a dozen small launches, which
+        calls with the same tables and lengths share. It has an effect on Hopper, with no window or
+        ALiBi, and up to 8 query heads for each K/V head.
     """
     op = "paged_attention"
     if q.ndim != 3 or k_pages.ndim != 4 or q.shape[2] != k_pages.shape[3]:
@@ -152,6 +158,7 @@ def paged_attention(
         if head_dim % (whole := 16 if in_fp8 else 8):
             obstacle = f"the kernel takes head sizes that are multiples of {whole}, not {head_dim}"
         run, plain = bind({"window": window}, select.paged, paged_reference.attend)
+        run = functools.partial(run, cascade=bool(cascade))
         design = "split-KV decoding" + " and flash attention for prompts" * (q_lengths is not None)
         kernel = Kernel(run, design, obstacle, hopper_only=in_fp8, simulator_since=(0, 12))
         main = {"q": q, "k_pages": pages[0], "page_table": table}

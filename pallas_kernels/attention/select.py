@@ -1,5 +1,6 @@
 """Picks the attention kernels of the target's tier."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -67,6 +68,7 @@ def paged(
     new: tuple[Any, ...],
     *,
     target: Target,
+    cascade: bool,
     **options: Any,
 ) -> Any:
     """Runs paged attention in two launches: decoding rows and cache writes, and then prompts.
@@ -74,7 +76,8 @@ def paged(
     A few tokens, as in a draft, would leave most SMs idle there. So they are written first, and
     then each decodes as a row of its own, whose keys can be split.
     """
-    decode = sm80_decode.decode if target.portable else sm90_decode.decode
+    on_hopper = functools.partial(sm90_decode.decode, cascades=cascade)
+    decode: Any = sm80_decode.decode if target.portable else on_hopper
     prefill = sm80_prefill.attend if target.portable else sm90_prefill.attend
     if rows.q_lengths is None:
         decoding = DecodingRows(rows.kv_lengths, rows.page_table)
@@ -83,7 +86,8 @@ def paged(
         if new:
             nobody = jnp.full_like(rows.kv_lengths[:1], -1)
             writing = DecodingRows(nobody, rows.page_table[:1], nobody, rows.places(len(q), k))
-            _, k, v = decode(q, k, v, writing, scoring, new, target=target, **options)
+            write: Any = decode if target.portable else sm90_decode.decode
+            _, k, v = write(q, k, v, writing, scoring, new, target=target, **options)
         each = rows.by_token(len(q))
         decoding = DecodingRows(each.kv_lengths, each.page_table)
         return *decode(q, k, v, decoding, scoring, target=target, **options), *(k, v)[: len(new)]

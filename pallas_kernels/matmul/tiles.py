@@ -77,16 +77,16 @@ def choose_tiles(problem: Problem, sms: int, may_split: bool = True, widest: int
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     """Yields the tuner's options: the heuristic's choice, its runners-up, and other orders."""
-    first, *others = _ranked(problem, target.sms, True, 256)
+    first, *others = ranked = _ranked(problem, target.sms, True, 256)
     yield from _with_tail(problem, first, target.sms)
-    unsplit = [tiles for tiles in others if tiles.splits == 1][:2]
+    unsplit = [tiles for tiles in ranked if tiles.splits == 1]
     for tiles in first, *others[:3], *unsplit:
         yield tiles
         if problem.m > BLOCK_ROWS:
             yield dataclasses.replace(tiles, cluster=3 - tiles.cluster)
-    for band in 4, 8, 16, 32:
-        if problem.m > min(band, first.band) * BLOCK_ROWS:
-            yield dataclasses.replace(first, band=band)
+    for tiles, band in itertools.product((first, *unsplit[:1]), (4, 8, 16, 32)):
+        if problem.m > min(band, tiles.band) * BLOCK_ROWS:
+            yield dataclasses.replace(tiles, band=band)
 
 
 def _with_tail(problem: Problem, best: Tiles, sms: int) -> Iterator[Tiles]:
@@ -120,12 +120,18 @@ def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Ti
     weights = problem.weights_per_output
     narrowest = 128 if problem.fp8 else problem.head_dim  # Whole blocks, or whole heads.
     widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and narrowest <= n <= widest]
-    most = min(problem.k // 512, max(sms, 32)) if may_split and problem.is_plain else 1
+    most = min(problem.k // 512, max(sms, 32)) if may_split and _can_split(problem) else 1
     options = itertools.product(
         (n for n in widths if _stages(problem, n) >= 3), range(1, max(most, 1) + 1)
     )
     tilings = (_tiles(problem, sms, *option) for option in options)
     return sorted(tilings, key=lambda tiles: _time(problem, sms, tiles))
+
+
+def _can_split(problem: Problem) -> bool:
+    """Says whether this is one matmul with at most a residual, which is added with the shares."""
+    bare = tuple(dataclasses.replace(output, residual=None) for output in problem.outputs)
+    return dataclasses.replace(problem, outputs=bare).is_plain
 
 
 def _tiles(problem: Problem, sms: int, n: int, splits: int) -> Tiles:

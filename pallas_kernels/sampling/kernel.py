@@ -7,6 +7,7 @@ block.
 With a sort in its program, decoding would lose a third of its speed.
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -22,15 +23,16 @@ from pallas_kernels.target import Target
 
 _LIMITS = 2**BITS
 _VECTOR = 4
-_LANES = THREADS // _LIMITS
+_LANES = 32
+_STACK = _LIMITS * _LANES // THREADS  # The limits that a thread tries on each value that it loads.
 
 
 @functools.partial(jax.jit, static_argnames="target")
 def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array, target: Target) -> jax.Array:
     """Computes `reference.cutoff`."""
     batch, count = order.shape
-    tile = Registers(_LANES, 16, _VECTOR, target)
-    blocks = round_up(min(cdiv(count, tile.shape[1]), max(256 // batch, 1)), _LANES * _VECTOR)
+    tile = Registers(_LANES, 2, _VECTOR, target, stack=_STACK)
+    blocks = round_up(min(cdiv(count, tile.shape[1]), max(256 // batch, 1)), _LANES)
     order, weights = (pad_to_multiple(x, _VECTOR) for x in (order, weights))
     # Before the first pass no limit falls short, and the state is the bits found and their step.
     sums = jnp.full((batch, _LIMITS, blocks), jnp.inf, jnp.float32)
@@ -53,8 +55,8 @@ def _narrow(
     batch, count = order.shape
     blocks = sums.shape[2]
     width = tile.shape[1]
-    one = Registers(_LANES, 1, 1, tile.target)
-    shares = Registers(_LANES, blocks // (_LANES * _VECTOR), _VECTOR, tile.target)
+    one = dataclasses.replace(tile, vectors=1, vector=1)
+    shares = dataclasses.replace(one, vectors=blocks // _LANES)
 
     def body(
         order: Ref, weights: Ref, needed: Ref, sums: Ref, state: Ref, new_sums: Ref, new_state: Ref
@@ -66,8 +68,8 @@ def _narrow(
         # The last pass's limits that fell short give the next bits.
         found = one.load(state, row, 0)
         step = one.load(state, row, 1)
-        parts = shares.load(sums, row, shares.starts.iota(0), shares.starts.iota(1) * _VECTOR)
-        below = one.per_row(shares.thread_sums(parts).sum(axis=1))
+        parts = shares.load(sums, row, shares.iota(0), shares.iota(1))
+        below = one.per_row(parts.sum(axis=1))
         short = jnp.where((below < one.load(needed, row)) & (index < _LIMITS - 1), 1, 0)
         found += spread(short.sum(axis=0), one.shape, 1, one.layout) * step
         step >>= BITS

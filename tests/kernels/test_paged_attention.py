@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.attention.common import cascade
+from pallas_kernels.attention.common.cache import DecodingRows
+from pallas_kernels.promotion import standard_promotion
 from tests.support import (
     KERNEL,
     assert_parity,
@@ -151,6 +154,77 @@ def test_rows_that_share_pages_and_write_nothing():
     (q, _, _, table, *_), _, after = paged([(9, 100)], 0, 1, 1, 64)
     lengths = np.int32([100, 64, 70]), np.int32([4, 1, 4])
     assert_parity(pk.paged_attention, q, *jnp.asarray(after), table[[0, 0, 0]], *lengths)
+
+
+def sharing(rows, shared, *sizes):
+    """Operands in which these rows of (queries, keys) start with `shared[row]` of row 0's pages."""
+    q, k, v, table, *rest = paged(rows, 0, *sizes)[0]
+    for row, count in enumerate(shared):
+        table[row, :count] = table[0, :count]
+    return q, k, v, table, *rest
+
+
+AGENTS = [(1, 4100 + 61 * i) for i in range(40)]
+
+
+@pytest.mark.sample(1)
+@pytest.mark.filterwarnings("ignore:invalid value")  # In the rows of a tile that no head fills.
+@hopper_only
+@runs_attention
+@pytest.mark.parametrize(
+    ("rows", "shared", "sizes", "dtype"),
+    [
+        ([(1, 321), (7, 30), (1, 70), (1, 270), (1, 900)], [4, 0, 0, 4], (4, 2, 64), None),
+        ([(1, 200), (1, 140), (1, 193)], [2, 2, 3], (3, 1, 96), FP8),
+        full(AGENTS, [62] * 37, (32, 8, 128), None),
+        full(AGENTS, [62, 0] * 20, (28, 4, 128), FP8),
+        full([*AGENTS, (500, 600), (1, 60_000)], [62] * 40, (8, 4, 256), None),
+        full([*SERVING[:99], (1, 30_000), (1, 0)], [], (8, 8, 64, 128), None),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_a_cascade(rows, shared, sizes, dtype, monkeypatch):
+    monkeypatch.setattr(cascade, "_LEAST_KEYS", 128)
+    q, k, v, table, kv_lengths, q_lengths, new = sharing(rows, shared, *sizes)
+    pages = k.astype(dtype or q.dtype), v.astype(dtype or q.dtype)
+    lengths = kv_lengths, None if q_lengths.max() == 1 else q_lengths
+    sinks = np.linspace(0, 6, sizes[0], dtype=np.float32)
+    ours, expected = (
+        step(q, *pages, table, *lengths, new, sinks=sinks, cascade=True, implementation=each)
+        for each in (KERNEL, "xla")
+    )
+    np.testing.assert_allclose(np.float32(ours[0]), np.float32(expected[0]), atol=4e-3, rtol=2e-2)
+    assert_written(ours[1], expected[1])
+
+
+@same_on_both_tiers
+def test_a_cascade_gives_each_row_exactly_its_own_keys():
+    """For random tables, the parts that a row merges cover the pages that it skips."""
+    pages = jax.ShapeDtypeStruct((9, 64, 8, 64), jnp.bfloat16)
+    plan = jax.jit(standard_promotion()(lambda rows: cascade.plan(rows, pages, group=8, sms=132)))
+    reads, shares = [], []
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        table = np.arange(21 * 200, dtype=np.int32).reshape(21, 200)
+        for row in range(21):
+            count = random.choice([0, 3, 40, 90])
+            table[row, :count] = table[random.integers(2), :count]
+        lengths = np.int32(64 * 220 * random.random(21) ** random.choice([1, 9]))
+        queries = random.choice([1, 1, 1, 1, 0, 5], 21)
+        tokens = np.int32(np.where(queries == 1, queries.cumsum() - 1, -1))
+        found = jax.device_get(plan(DecodingRows(lengths, table, tokens)))
+        for row, (first, count) in enumerate(zip(found.first_part, found.parts, strict=True)):
+            position = 0
+            for part in range(first, first + count):
+                assert found.start[part] == position
+                position = found.end[part]
+                assert found.token[part] + found.place[row] == tokens[row] >= 0
+                assert 0 <= found.place[row] < cascade.tile_tokens(8)
+                assert (table[row] == table[found.row[part]])[: position // 64].all()
+            assert position == found.skipped[row] < max(lengths[row], 1)
+        reads.append((found.end - found.start)[found.token >= 0].sum())
+        shares.append(found.skipped.sum())
+    assert 0 < sum(reads) < sum(shares)
 
 
 @pytest.mark.parametrize("rows", [full(70_000)])

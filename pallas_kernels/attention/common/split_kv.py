@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.common import block_scoring, cache_write
+from pallas_kernels.attention.common import block_scoring, cache_write, cascade
 from pallas_kernels.attention.common.cache import DecodingRows, Locate
+from pallas_kernels.attention.common.cascade import Cascade
 from pallas_kernels.attention.common.online_softmax import LOG2_E, Softmax
 from pallas_kernels.attention.scoring import NO_SCORE, Scoring
 from pallas_kernels.attention.tiles import DecodeTiles
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import (
+    FOLDED,
     MMA_ROWS,
     PER_ROW,
     THREADS,
@@ -28,11 +30,20 @@ from pallas_kernels.gpu.mosaic import (
     Ref,
     div,
     grid_index,
+    mod,
     unravel,
 )
 from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
+
+
+class Part(NamedTuple):
+    """What a thread block does differently if it takes a part of a prefix. See `cascade`."""
+
+    is_taken: jax.Array
+    q: Ref  # [1, tokens, heads, head_dim]
+    token: Index  # The first of its tile.
 
 
 class Split(NamedTuple):
@@ -49,13 +60,15 @@ class Split(NamedTuple):
     end: jax.Array  # Where the row's valid keys end.
     write_new: Callable[[], None]  # To be called before any key is fetched.
     scoring: Scoring  # Its slopes and sinks are `[kv_heads, 64]`, one for each row of a tile.
+    part: Part | None = None
 
     def empty_softmax(self) -> Softmax:
         """Returns the softmax before any key. The sinks count in the first split only."""
         if (sinks := self.scoring.sinks) is None:
             return Softmax.empty(MMA_ROWS)
         sinks = mosaic.load_global(sinks.at[self.head], PER_ROW)
-        return Softmax.empty(MMA_ROWS, sinks + jnp.where(self.result[0] == 0, 0, 2 * NO_SCORE))
+        is_first = ~self.part.is_taken if self.part else self.result[0] == 0
+        return Softmax.empty(MMA_ROWS, sinks + jnp.where(is_first, 0, 2 * NO_SCORE))
 
     def update(
         self, softmax: Softmax, products: jax.Array, position: jax.Array
@@ -84,7 +97,8 @@ class Split(NamedTuple):
 def reach(rows: DecodingRows, cache: jax.Array, window: int | None) -> int:
     """Returns the most keys that a query can see, which bounds the splits.
 
-    Beside prompts there is one split, since the merge would pass over every token's result.
+    Beside prompts there is one split, since the merge would pass over every token's result. Only
+    a cascade can share out those rows.
     """
     if rows.tokens is not None:
         return 1
@@ -100,11 +114,15 @@ def launch(
     target: Target,
     scratch: Mapping[str, Any],
     out_dtype: Any = None,
+    prefixes: Cascade | None = None,
 ) -> tuple[jax.Array, ...]:
     """Runs `attend(split, q, k, v, results, **scratch)` for each split of each row and K/V head.
 
     Returns a result like `q`, in which only the decoding rows' tokens are written, and then the
     caches if there are new entries. Further thread blocks write the prompts' entries.
+
+    With `prefixes`, there must be one split. The `results` are then the rows' values and
+    log-sum-exps, followed by those of the parts.
     """
     q, k, v, rows, scoring, new = operands
     out_dtype = out_dtype or q.dtype
@@ -114,6 +132,7 @@ def launch(
     grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
     scoring = jax.tree.map(lambda x: pad_to_multiple(x.reshape(kv_heads, -1), MMA_ROWS), scoring)
     sizes = rows.count, tiles.splits, kv_heads
+    parts = len(prefixes.row) * kv_heads if prefixes else 0  # Their thread blocks come first.
     attending = rows.count * tiles.splits * kv_heads
     writing = cache_write.prompt_blocks(new[0], target) if rows.prompt_places else 0
 
@@ -124,21 +143,27 @@ def launch(
         rows: DecodingRows,
         scoring: Scoring,
         new: Sequence[Ref],
+        prefixes: Cascade | None,
+        ungrouped: Ref | None,
         *outs: Ref,
         **buffers: Ref,
     ) -> None:
-        block = grid_index("block")
-        row, split, head = unravel(block, sizes)
-        length = rows.lengths[row]
-        token = rows.token(row)
+        block = grid_index("block") - parts
+        if prefixes:
+            job = _job_in_cascade(rows, prefixes, block, kv_heads)
+        else:
+            row, split, head = unravel(block, sizes)
+            job = _Job(row, rows.token(row), split, head, rows.lengths[row])
+        token = job.token
 
         def run() -> None:
-            work = _split(
-                rows, scoring, (k, v), new, (row, token, split, head), length, window, tiles, target
-            )
+            work = _split(rows, scoring, (k, v), new, job, window, tiles, target)
+            if prefixes:
+                result = 0, jnp.where(block < 0, block + parts, work.query)
+                work = work._replace(result=result, part=Part(block < 0, ungrouped, token))
             attend(work, q, k, v, outs, **buffers)
 
-        if rows.tokens is None:
+        if rows.tokens is None and not prefixes:
             return run()
         pl.when((block < attending) & (token >= 0))(run)
         if places := rows.prompt_places:
@@ -147,19 +172,56 @@ def launch(
             )
 
     shape = tiles.splits, tokens * kv_heads, heads // kv_heads, grouped.shape[3]
-    dtypes = [out_dtype] if tiles.splits == 1 else [jnp.float32] * 2
+    types = [(shape, out_dtype)] if tiles.splits == 1 else [(shape, jnp.float32)] * 2
+    if prefixes:
+        tile = 1, parts, MMA_ROWS
+        shapes = (*shape[:3], FOLDED), (*tile, head_dim), (*tile, FOLDED)
+        types += [(each, jnp.float32) for each in shapes]
     results = mosaic.launch(
         body,
         target,
         name=name,
-        out_type=tuple(jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes),
-        grid={"block": attending + writing},
+        out_type=tuple(jax.ShapeDtypeStruct(*each) for each in types),
+        grid={"block": parts + attending + writing},
         scratch=scratch,
         detect_races=not new,
         in_place=len(new),
-    )(k, v, grouped, rows, scoring, new)
-    out = _merged(results[: len(dtypes)], out_dtype, target).reshape(tokens, heads, -1)
-    return out[..., :head_dim], *results[len(dtypes) :]
+    )(k, v, grouped, rows, scoring, new, prefixes, q[None] if prefixes else None)
+    if prefixes:
+        own = [x.reshape(tokens, heads, -1) for x in results[:2]]
+        of_parts = [x.reshape(-1, kv_heads, *x.shape[2:]) for x in results[2:4]]
+        out = cascade.merged(own + of_parts, prefixes, rows, target)
+    else:
+        out = _merged(results[: len(types)], out_dtype, target).reshape(tokens, heads, -1)
+    return out[..., :head_dim], *results[len(types) :]
+
+
+class _Job(NamedTuple):
+    row: Index
+    token: Index  # It is negative if the thread block has nothing to do.
+    split: Index
+    head: Index
+    length: jax.Array
+    start: jax.Array | None = None  # The first key, in a cascade.
+    may_write: jax.Array | bool = True
+
+
+def _job_in_cascade(rows: DecodingRows, prefixes: Cascade, block: jax.Array, kv_heads: int) -> _Job:
+    """Returns a row's job, or a part's if `block` is negative."""
+    count = prefixes.row.shape[0]
+    is_part = block < 0
+    index = div(block + count * kv_heads, kv_heads)
+    part = jnp.minimum(index, count - 1)
+    row = jnp.clip(index - count, 0, rows.count - 1)
+    return _Job(
+        row=jnp.where(is_part, prefixes.row[part], row),
+        token=jnp.where(is_part, prefixes.token[part], rows.token(row)),
+        split=0,
+        head=mod(block + count * kv_heads, kv_heads),
+        length=jnp.where(is_part, prefixes.end[part], rows.lengths[row]),
+        start=jnp.where(is_part, prefixes.start[part], prefixes.skipped[row]),
+        may_write=~is_part,
+    )
 
 
 def _split(
@@ -167,25 +229,24 @@ def _split(
     scoring: Scoring,
     caches: tuple[Ref, Ref],
     new: Sequence[Ref],
-    place: tuple[Index, Index, Index, Index],
-    length: jax.Array,
+    job: _Job,
     window: int | None,
     tiles: DecodeTiles,
     target: Target,
 ) -> Split:
-    row, token, split, head = place
+    row, token, split, head, length, start, may_write = job
     kv_heads = caches[0].shape[2]
     locate = rows.locator(row, length, caches[0])
     end = jnp.clip(length, 0, rows.capacity(caches[0]))
     first = jnp.maximum(end - window, 0) if window else jnp.int32(0)
-    origin = div(first, rows.alignment) * rows.alignment
+    origin = div(first, rows.alignment) * rows.alignment if start is None else start
     total = div(end - origin + tiles.block_kv - 1, tiles.block_kv)
     before = div(total * split, tiles.splits)
 
     def write_new() -> None:
         """Writes the new entry in the last split, which is the only one that reads it."""
         if new:
-            writes = (split == tiles.splits - 1) & (length > 0) & (length == end)
+            writes = (split == tiles.splits - 1) & (length > 0) & (length == end) & may_write
             cache_write.append(caches, new, token, head, locate, length - 1, writes, target)
 
     return Split(

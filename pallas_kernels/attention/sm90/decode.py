@@ -15,21 +15,21 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.common import split_kv
+from pallas_kernels.attention.common import cascade, split_kv
 from pallas_kernels.attention.common.cache import DecodingRows
 from pallas_kernels.attention.common.online_softmax import scale_rows
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks, fp8_blocks
 from pallas_kernels.attention.tiles import PAGE_MULTIPLE, DecodeTiles, choose_decode_tiles
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, TileType, mod
+from pallas_kernels.gpu.mosaic import FOLDED, MMA_ROWS, PANEL, Index, Ref, Tile, TileType, mod
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("window", "target", "tiles"))
+@functools.partial(jax.jit, static_argnames=("window", "target", "tiles", "cascades"))
 def decode(
     q: jax.Array,
     k: jax.Array,
@@ -41,6 +41,7 @@ def decode(
     window: int | None,
     target: Target,
     tiles: DecodeTiles | None = None,
+    cascades: bool = False,
 ) -> tuple[jax.Array, ...]:
     """Attends as `split_kv.launch` says. With `new`, the head size must be a multiple of 8."""
     head_dim = q.shape[2]
@@ -52,6 +53,11 @@ def decode(
         rows.count * k.shape[2], reach, head_dim, target.sms, in_fp8
     )
     panels = cdiv(head_dim, PANEL)
+    group = q.shape[1] // k.shape[2]
+    tile_tokens = cascade.tile_tokens(group)
+    prefixes = None
+    if cascades and tile_tokens and tiles.splits == 1 and window is None and scoring.slopes is None:
+        prefixes = cascade.plan(rows, k, group, target.sms)
     block_kv = tiles.block_kv
     pieces = 1 if rows.page_table is None else block_kv // PAGE_MULTIPLE
 
@@ -66,7 +72,20 @@ def decode(
         q_smem = scratch["q_smem"]
         k_smem = scratch["k_smem"]
         v_smem = scratch["v_smem"]
-        blocks.fetch_head(q, split.query, 0, 0, q_smem, scratch["q_landed"])
+
+        def either(for_row: Callable[[], None], for_part: Callable[[], None]) -> None:
+            lax.cond(split.part.is_taken, for_part, for_row) if split.part else for_row()
+
+        def fetch_tile() -> None:
+            assert split.part
+            for i in range(group):
+                run = q_smem[:, pl.ds(i * tile_tokens, tile_tokens)]
+                place = 0, split.part.token, split.head * group + i
+                blocks.fetch_head(split.part.q, *place, run, scratch["tile_landed"])
+
+        either(
+            lambda: blocks.fetch_head(q, split.query, 0, 0, q_smem, scratch["q_landed"]), fetch_tile
+        )
         split.write_new()
 
         def places_of(i: jax.Array) -> Any:
@@ -119,21 +138,28 @@ def decode(
                 [sums] = blocks.add_products([sums], [(weights.astype(dtype), values)])
             return sums, softmax
 
-        plgpu.barrier_wait(scratch["q_landed"])
+        either(
+            lambda: plgpu.barrier_wait(scratch["q_landed"]),
+            lambda: plgpu.barrier_wait(scratch["tile_landed"]),
+        )
         if dtype != q_dtype:
             fp8_blocks.convert_queries(q_smem, q_dtype)
         empty = blocks.zero_sums(panels), split.empty_softmax()
         sums, softmax = lax.fori_loop(0, split.visits, visit, empty)
 
         # Only the group's few rows are written, so they go from registers. TMA takes 1 µs longer.
-        log_total = mosaic.spread(softmax.log_total(), sums[0].shape, 0)
-        results = scale_rows(sums, softmax.normalizer()), [log_total] * panels
-        for out, result in zip(outs, results, strict=False):
-            whole = jnp.concatenate(result, axis=1)
-            if target.interpret:  # Its `GlobalMatrix.store` would race with other thread blocks.
-                out[split.result] = whole[: out.shape[2], : out.shape[3]].astype(out.dtype)
-            else:
-                GlobalMatrix(out, (*split.result, 0, 0)).store(whole, TALL.sums, target)
+        values = jnp.concatenate(scale_rows(sums, softmax.normalizer()), axis=1)
+        logs_shape = MMA_ROWS, FOLDED if prefixes else values.shape[1]
+        results = values, mosaic.spread(softmax.log_total(), logs_shape, 0)
+
+        def store(outs: Sequence[Ref]) -> None:
+            for out, result in zip(outs, results, strict=False):
+                if target.interpret:  # Its `GlobalMatrix.store` would race with other blocks.
+                    out[split.result] = result[: out.shape[2], : out.shape[3]].astype(out.dtype)
+                else:
+                    GlobalMatrix(out, (*split.result, 0, 0)).store(result, TALL.sums, target)
+
+        either(lambda: store(outs), lambda: store(outs[2:]))
 
     kv_type: Any = TileType((tiles.stages, panels, block_kv, PANEL), dtype)
     if in_fp8:
@@ -145,10 +171,11 @@ def decode(
         "v_smem": kv_type,
         **({"wide": TileType((panels, block_kv, PANEL), dtype)} if in_fp8 else {}),
         "q_landed": plgpu.Barrier(num_arrivals=panels),
+        **({"tile_landed": plgpu.Barrier(num_arrivals=group * panels)} if prefixes else {}),
         "k_landed": landed,
         "v_landed": landed,
     }
     operands = lax.bitcast_convert_type(q, dtype), k, v, rows, scoring, new
     return split_kv.launch(
-        attend, "decode_attention", operands, window, tiles, target, scratch, q_dtype
+        attend, "decode_attention", operands, window, tiles, target, scratch, q_dtype, prefixes
     )

@@ -97,6 +97,7 @@ def launch(
     target: Target,
     pieces: int = 1,
     in_place: int = 0,
+    out_dtype: Any = None,
     **more_scratch: Any,
 ) -> Callable[..., Any]:
     """Makes the kernel. Each panel of a block of keys arrives in this many `pieces`."""
@@ -126,13 +127,13 @@ def launch(
             "q_smem": TileType((tiles.q_stages, _CONSUMERS, panels, MMA_ROWS, PANEL), dtype),
             "k_smem": TileType((tiles.stages, panels, tiles.block_kv, PANEL), dtype),
             "v_smem": TileType((tiles.stages, v_panels, tiles.block_kv, PANEL), dtype),
-            "staging": TileType((_CONSUMERS, min(v_panels, 2), MMA_ROWS, PANEL), dtype),
+            "staging": TileType(
+                (_CONSUMERS, min(v_panels, 2), MMA_ROWS, PANEL), out_dtype or dtype
+            ),
             "q_ring": Ring.barriers(tiles.q_stages, _CONSUMERS * panels, _CONSUMERS),
             "k_ring": Ring.barriers(tiles.stages, k_copies, _CONSUMERS, tiles.cluster),
             "v_ring": Ring.barriers(tiles.stages, v_copies, _CONSUMERS, tiles.cluster),
-            "ragged_v_landed": plgpu.Barrier(
-                num_arrivals=v_panels * pieces, num_barriers=tiles.stages
-            ),
+            "ragged_v_landed": plgpu.Barrier(num_arrivals=v_panels * pieces),
             "ping_pong": plgpu.Barrier(num_barriers=_CONSUMERS),
             **more_scratch,
         },
@@ -237,9 +238,8 @@ class Block:
         valid = work.mask.valid_keys(work.batch) - start
 
         def fetch_and_clear() -> None:
-            # Each slot has its own barrier, since the other block of a cluster may be a slot ahead.
-            fetch(self.ragged_v_landed.at[slot])
-            plgpu.barrier_wait(self.ragged_v_landed.at[slot])
+            fetch(self.ragged_v_landed)
+            plgpu.barrier_wait(self.ragged_v_landed)
             blocks.clear_rows_from(valid, self.v_smem[slot])
             for _ in range(self.v_panels * self.pieces):  # In place of the copies' own arrivals.
                 plgpu.barrier_arrive(landed)
@@ -253,8 +253,7 @@ class Block:
         def attend_turn(turn: jax.Array, work: Work, step: jax.Array) -> None:
             work = work._replace(row=work.row + consumer * MMA_ROWS)
             q = self.q_smem[self.q_ring.wait(turn), consumer]
-            if self.q_rope is not None:
-                self.rotate_queries(q, work)
+            self.prepare_queries(q, work)
 
             def visit(apply_mask: Callable[..., jax.Array], i: Index, state: _State) -> _State:
                 return self.visit(consumer, work, q, i, step + i, apply_mask, state)
@@ -305,14 +304,17 @@ class Block:
         self.v_ring.release(step)
         return sums, softmax
 
-    def rotate_queries(self, q: Tile, work: Work) -> None:
+    def prepare_queries(self, q: Tile, work: Work) -> None:
+        """Applies any RoPE."""
+        if self.q_rope is None:
+            return
         rows = pl.ds(work.row, MMA_ROWS)
         panels = q.mma.shape[0]
         cos, sin = (
             mosaic.load_global(
                 table.at[rows] if table.ndim == 2 else table.at[work.batch, rows], WGMMA
             )
-            for table in self.q_rope or ()
+            for table in self.q_rope
         )
         whole = jnp.concatenate([plgpu.load(q[i].mma, layout=WGMMA) for i in range(panels)], 1)
         head = rotate(whole.astype(jnp.float32), cos, sin).astype(whole.dtype)

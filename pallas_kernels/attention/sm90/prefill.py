@@ -1,8 +1,7 @@
 """Attention of prompts over a paged cache, on Hopper.
 
 This is the forward kernel with another list of work: chunks of up to 128 queries, whose number
-and lengths are data, and whose keys are found through the page table. Where query heads share
-their keys, a pair of thread blocks takes two such heads, and reads the keys once by multicast.
+and lengths are data, and whose keys are found through the page table.
 """
 
 import dataclasses
@@ -29,14 +28,11 @@ from pallas_kernels.attention.tiles import (
     choose_forward_tiles,
     choose_fp8_forward_tiles,
 )
-from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, div, mod
+from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, div, mod
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.shapes import round_up
 from pallas_kernels.target import Target
-
-_PAIRS = True
-_TURNS = 4
 
 
 @functools.partial(jax.jit, static_argnames=("window", "target"))
@@ -55,15 +51,8 @@ def attend(
     in_fp8 = k.dtype != q.dtype
     chunks = rows.chunks(len(q), BLOCK_Q, k.shape[1])
     tiles = (choose_fp8_forward_tiles if in_fp8 else choose_forward_tiles)(q.shape[2])
-    group = q.shape[1] // k.shape[2]
-    if group % 2 == 0 and not in_fp8 and _PAIRS:
-        tiles = dataclasses.replace(tiles, cluster=2)
-    lanes = q.shape[1] // tiles.cluster
-    workers = min(target.sms // tiles.cluster, len(chunks.row) * lanes)
-    # A section that gave each worker only a chunk or two could not be dealt evenly.
-    least = max(group // tiles.cluster, min(_TURNS * workers * BLOCK_Q // len(q), lanes))
-    section = next(n for n in range(least, lanes + 1) if lanes % n == 0)
-    plan = _Plan(workers, section, window, target)
+    workers = min(target.sms, len(chunks.row) * q.shape[1])
+    plan = _Plan(workers, window, target)
     pieces = tiles.block_kv // PAGE_MULTIPLE
     kind = _Fp8Block if in_fp8 else _Block
     landing = {}
@@ -71,12 +60,23 @@ def attend(
         codes = plgpu.SMEM((2, tiles.block_kv, round_up(q.shape[2], PANEL)), k.dtype)
         landed = plgpu.Barrier(num_arrivals=pieces, num_barriers=2)
         landing = {"codes": codes, "codes_landed": landed}
+        q = lax.bitcast_convert_type(q, jnp.float16)  # The chip converts fp8 to float16.
 
     def block(out: Ref, q: Ref, k: Ref, v: Ref, work: Any, scoring: Any, **scratch: Any) -> Any:
         return kind(tiles, plan, q, k, v, work, scoring, None, out, [], **scratch)
 
     kernel = forward.launch(
-        block, "paged_prefill", (q, k, v), (), workers, tiles, target, pieces, 1, **landing
+        block,
+        "paged_prefill",
+        (q, k, v),
+        (),
+        workers,
+        tiles,
+        target,
+        pieces,
+        1,
+        out.dtype,
+        **landing,
     )
     work_list = chunks, rows.page_table
     block_scoring = BlockScoring.of(scoring, len(q), target)
@@ -85,10 +85,7 @@ def attend(
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    """The order of the work, which is that of `Schedule`. A worker is a cluster."""
-
     workers: int
-    section: int  # The heads, or pairs of them, whose chunks go together and share keys in L2.
     window: int | None
     target: Target
 
@@ -98,22 +95,14 @@ class _Block(forward.Block):
 
     def each_turn(self, body: Callable[..., None]) -> tuple[Index, Index]:
         chunks, page_table = self.mask
-        cluster = self.tiles.cluster
-        lanes = self.q.shape[2] // cluster
-        count = chunks.count[0]
-        section = self.schedule.section
+        heads = self.q.shape[2]
         workers = self.schedule.workers
         window = self.schedule.window
 
         def look_up(turn: Index) -> tuple[jax.Array, ...]:
             item = schedule.dealt(jnp.int32(turn), workers)
-            part = div(div(item, section), jnp.maximum(count, 1))
-            rank = mod(div(item, section), jnp.maximum(count, 1))
-            lightest_last = mod(lanes // section - part, 2) == 1
-            index = jnp.maximum(jnp.where(lightest_last, rank, count - 1 - rank), 0)
-            head = (part * section + mod(item, section)) * cluster
-            head += lax.axis_index("cluster") if cluster > 1 else 0
-            return head, *(ref[index] for ref in chunks[1:])
+            index = jnp.minimum(div(item, heads), chunks.row.shape[0] - 1)
+            return mod(item, heads), *(ref[index] for ref in chunks[1:])
 
         def run(turn: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
             step, (head, row, first_token, q_len, kv_len) = state
@@ -124,7 +113,7 @@ class _Block(forward.Block):
             body(turn, work, step)
             return step + work.visits.total, following
 
-        turns = schedule.turns(count * lanes, workers)
+        turns = schedule.turns(chunks.count[0] * heads, workers)
         return turns, lax.fori_loop(0, turns, run, (jnp.int32(0), look_up(0)))[0]
 
     def store(
@@ -156,6 +145,10 @@ class _Fp8Block(_Block):
     codes_landed: Ref
 
     producer_registers = 56
+
+    def prepare_queries(self, q: Tile, work: forward.Work) -> None:
+        if self.out.dtype != self.q.dtype:
+            fp8_blocks.convert_queries(q, self.out.dtype)
 
     def fetch_blocks(self, work: forward.Work, head: jax.Array, step: jax.Array) -> None:
         sides = (self.k, self.k_ring, self.k_smem), (self.v, self.v_ring, self.v_smem)

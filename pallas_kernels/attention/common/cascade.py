@@ -1,0 +1,165 @@
+"""Cascade decoding: further thread blocks take the start of rows' keys, and a kernel merges them.
+
+A row's *prefix* is those of its pages that its own thread block leaves out. It is cut into *parts*.
+A part's thread block attends for a whole tile of neighbouring tokens, since wgmma has rows to
+spare. So a prefix that the tile's rows share, such as a system prompt, is read once. A row that
+shares nothing gets a prefix if it is so long that the other rows would finish well before it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention.common.cache import DecodingRows
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import MMA_ROWS, THREADS, Ref, grid_index, unravel
+from pallas_kernels.gpu.registers import Registers
+from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.target import Target
+
+_LEAST_KEYS = 512  # A shorter part, or a smaller saving, does not repay the merge.
+_LEAST_SHARE = 4  # A row shares a prefix only if that has at least this fraction of its keys.
+_VECTOR = 4
+
+
+class Cascade(NamedTuple):
+    """The prefixes of one call. Inside a kernel the arrays are refs."""
+
+    # For each row:
+    skipped: Any  # The keys of its prefix.
+    first_part: Any
+    parts: Any  # How many its prefix has.
+    place: Any  # Its index in their tile.
+    # For each part:
+    row: Any  # A row whose page table lists it.
+    token: Any  # The first of its tile, or -1 if it is not in use.
+    start: Any
+    end: Any
+
+
+def tile_tokens(group: int) -> int:
+    """Returns the tokens in a tile, or 0 if the group is too large.
+
+    The tile has a run of rows for each query head of the group. TMA starts each at a multiple of 8.
+    """
+    return MMA_ROWS // group // 8 * 8
+
+
+def plan(rows: DecodingRows, pages: jax.Array, group: int, sms: int) -> Cascade:
+    """Finds the prefixes, and cuts them so that no thread block has more than an even share."""
+    page_size, kv_heads = pages.shape[1:3]
+    tile = tile_tokens(group)
+    workers = cdiv(2 * sms, kv_heads)
+    least = cdiv(_LEAST_KEYS, page_size)
+    index = jnp.arange(rows.count, dtype=jnp.int32)
+    tokens = index if rows.tokens is None else rows.tokens
+    # The page with the query's own key stays with the row, whose thread block writes that key.
+    whole = jnp.where(tokens < 0, 0, jnp.clip(rows.lengths, 1, rows.capacity(pages)) - 1)
+    whole //= page_size
+    shared, owner = _shared_pages(rows.page_table, whole, tokens, tile, least)
+    is_owner = owner == index
+
+    size = jnp.maximum((whole - shared * ~is_owner).sum() // workers + 1, least)
+    alone = jnp.maximum(whole - 1, 0) // size
+    parts = jnp.where(shared > 0, (shared + size - 1) // size, alone)
+    skipped = jnp.where(shared > 0, shared, whole * alone // (alone + 1))
+    ends = jnp.cumsum(parts * is_owner, dtype=jnp.int32)
+    first_part = (ends - parts)[owner]
+
+    part = jnp.arange(workers + cdiv(rows.count, tile), dtype=jnp.int32)
+    row = jnp.minimum((ends <= part[:, None]).sum(axis=1, dtype=jnp.int32), rows.count - 1)
+    start, end = (
+        skipped[row] * (part - first_part[row] + i) // jnp.maximum(parts[row], 1) * page_size
+        for i in (0, 1)
+    )
+    token = jnp.where(part < ends[-1], tokens[row], -1)
+    place = tokens - tokens[owner]
+    return Cascade(skipped * page_size, first_part, parts, place, row, token, start, end)
+
+
+def _shared_pages(
+    table: jax.Array, whole: jax.Array, tokens: jax.Array, tile: int, least: int
+) -> tuple[jax.Array, jax.Array]:
+    """Returns how many pages each row shares, and the first row that it shares them with.
+
+    Each run of `tile` rows gets the one prefix that saves the most reading, among those that start
+    with the run's commonest first page. A row that shares nothing names itself.
+    """
+    count, width = table.shape
+    table = pad_to_multiple(table, tile, 1).reshape(-1, tile, width)
+    whole, tokens = (pad_to_multiple(x, tile).reshape(-1, tile) for x in (whole, tokens))
+
+    def best(values: jax.Array, scores: jax.Array) -> jax.Array:
+        chosen = scores.argmax(axis=1).reshape(-1, *[1] * (values.ndim - 1))
+        return jnp.take_along_axis(values, chosen, axis=1)
+
+    is_alike = (table[:, :, None, 0] == table[:, None, :, 0]) & (whole[:, None] > 0)
+    differs = table != best(table, is_alike.sum(axis=2) * (whole > 0))
+    common = jnp.where(differs, jnp.arange(width, dtype=jnp.int32)[None, None], width).min(axis=2)
+    common = jnp.minimum(common, whole)
+    # A prompt's tokens may lie between the rows, and push the later ones out of the tile.
+    common *= tokens < best(tokens, common > 0) + tile
+
+    def joins(pages: jax.Array) -> jax.Array:
+        """Says for each of these lengths of the prefix which rows would share it."""
+        pages = pages[:, :, None]
+        return (common[:, None] >= pages) & (_LEAST_SHARE * pages >= whole[:, None]) & (pages > 0)
+
+    savings = common * (joins(common).sum(axis=2, dtype=jnp.int32) - 1)
+    length = best(common * (savings >= least), savings)
+    is_member = joins(length)[:, 0]
+    index = jnp.arange(whole.size, dtype=jnp.int32).reshape(whole.shape)
+    owner = jnp.where(is_member, best(index, is_member), index)
+    return (length * is_member).ravel()[:count], owner.ravel()[:count]
+
+
+def merged(
+    results: list[jax.Array], cascade: Cascade, rows: DecodingRows, target: Target
+) -> jax.Array:
+    """Folds each row's parts into its own result, in place.
+
+    `results` are the rows' values `[tokens, heads, dim]` and their log-sum-exps in base 2, and then
+    those of the parts, `[parts, kv_heads, 64, dim]`. A log-sum-exp is repeated along its last axis.
+    """
+    _, heads, dim = results[0].shape
+    group = heads // results[2].shape[1]
+    tile = Registers(THREADS, 2, _VECTOR, target)
+    sizes = rows.count, cdiv(heads * dim, tile.shape[1])
+
+    def body(
+        out: Ref, logs: Ref, values: Ref, part_logs: Ref, cascade: Cascade, rows: DecodingRows
+    ) -> None:
+        row, chunk = unravel(grid_index("block"), sizes)
+        count = cascade.parts[row]
+
+        @pl.when(count > 0)
+        def _() -> None:
+            token = rows.token(row)
+            first = cascade.first_part[row]
+            flat = chunk * tile.shape[1] + tile.starts.iota(1) * _VECTOR
+            head = lax.div(flat, dim)
+            column = flat - head * dim
+            kv_head = lax.div(head, group)
+            place = (head - kv_head * group) * tile_tokens(group) + cascade.place[row]
+
+            def fold(part: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+                sums, total, top = state
+                log = tile.load(part_logs, part, kv_head, place, 0)
+                value = tile.load(values, part, kv_head, place, column)
+                peak = jnp.maximum(top, log)
+                old, new = jnp.exp2(top - peak), jnp.exp2(log - peak)
+                return sums * old + value * new, total * old + new, peak
+
+            own = tile.load(out, token, head, column).astype(jnp.float32)
+            state = own, tile.full(1), tile.load(logs, token, head, 0)
+            sums, total, _ = lax.fori_loop(first, first + count, fold, state)
+            tile.store(out, token, head, column, value=sums / total)
+
+    grid = {"block": sizes[0] * sizes[1]}
+    kernel = mosaic.launch(
+        body, target, name="decode_attention_cascade", out_type=(), grid=grid, in_place=1
+    )
+    return kernel(*results, cascade, rows)[0]
