@@ -160,6 +160,7 @@ def cases():
         "one_row": (normed, row, array(4096), *[array(14336, 4096)] * 2),
         "int4_one_row": (normed, row, array(4096), int4, int4),
         "sample": (sample, array(1, 128256, dtype=jnp.float32)),
+        "sample_rows": (sample, array(256, 128256, dtype=jnp.float32)),
         "int4": (pk.quant_matmul, x, int4),
         "int4_few_rows": (pk.gated_matmul, array(16, 4096), int4, int4),
         "int4_uneven": (pk.gated_matmul, array(16, 3584), *[packed(3584, 18944, 4, 128)] * 2),

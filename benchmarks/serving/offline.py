@@ -48,9 +48,9 @@ class Timings(NamedTuple):
 SUITES = {
     "Llama-3.1-8B": Suite(LLAMA_8B, _STANDARD, ("mixed", "documents")),
     "Llama-3.1-8B in fp8": Suite(LLAMA_8B, ("mixed",), in_fp8=True),
-    "Gemma-3-4B": Suite(GEMMA_4B, ("mixed", "documents", "book")),
-    "Qwen3-0.6B": Suite(QWEN3_06B, ("mixed", "agents", "scoring", *_FORMS_OF_ONE)),
-    "Llama-3.2-1B": Suite(LLAMA_1B, ("mixed",)),
+    "Gemma-3-4B": Suite(GEMMA_4B, ("documents", "book")),
+    "Qwen3-0.6B": Suite(QWEN3_06B, ("agents", *_FORMS_OF_ONE)),
+    "Llama-3.2-1B": Suite(LLAMA_1B, ("retrieval", "labels", "stories")),
 }
 
 

@@ -65,6 +65,10 @@ WORKLOADS = {
     "one": _ONE,
     "one with a penalty": dataclasses.replace(_ONE, options=_PENALTY),
     "one with logprobs": dataclasses.replace(_ONE, options={"logprobs": 5}),
+    # The engine is never tuned on these.
+    "retrieval": Workload(160, (1500, 3000), (50, 300), {"temperature": 0.3}),
+    "labels": Workload(2000, (20, 200), (1, 4), shared=1000),
+    "stories": Workload(24, (30, 60), (1500, 2000), {"temperature": 0.9, "min_p": 0.05}),
 }
 
 

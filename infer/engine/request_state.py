@@ -44,10 +44,10 @@ class Completion:
     message: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
 
-class TokenLogprob(NamedTuple):
-    token: int
-    logprob: float
-    top: dict[int, float]  # The likeliest tokens in its place.
+# A token, its log-probability, and those of the likeliest tokens in its place. The garbage
+# collector stops tracking plain tuples of numbers. Anything else would pile up until it made a full
+# pass, which takes most of a second beside JAX.
+type TokenLogprob = tuple[int, float, tuple[tuple[int, float], ...]]
 
 
 class StepLogprobs(NamedTuple):
@@ -70,7 +70,8 @@ class RequestState:
       token_ids: The new tokens so far, without a closing EOS or stop id.
       pieces: A deque of the new text that nobody has taken yet.
       drawn: How many tokens were drawn, with any closing EOS or stop id.
-      logprobs: A `(token, logprob, top)` for each drawn token, if they were asked for.
+      logprobs: A `(token, logprob, top)` for each drawn token, if they were asked for. `top` has a
+        `(token, logprob)` for each of the likeliest.
       prompt_logprobs: The same for each prompt token after the first.
       cached_tokens: How many of the prompt's tokens the prefix cache had, once a token is drawn.
       stop_string: The stop string that ended the text, if one did.
@@ -225,11 +226,11 @@ class RequestState:
 
     def _logprob(self, token: int, logprobs: StepLogprobs | None, row: int) -> TokenLogprob:
         assert logprobs
-        likeliest = {}
+        likeliest: tuple[tuple[int, float], ...] = ()
         if count := self.options.logprobs:
             ids, top = (each[row, :count].tolist() for each in (logprobs.top_ids, logprobs.top))
-            likeliest = dict(zip(ids, top, strict=True))
-        return TokenLogprob(token, logprobs.chosen.item(row), likeliest)
+            likeliest = tuple(zip(ids, top, strict=True))
+        return token, logprobs.chosen.item(row), likeliest
 
     def _reason_to_end(self) -> FinishReason | None:
         if self.constraint and self.constraint.is_complete:
@@ -265,7 +266,7 @@ class RequestState:
         seconds = self._last_time - self._first_time
         has_logprobs = self.options.logprobs is not None
         logprobs = self.logprobs[: len(self.token_ids)]
-        prompt_logprobs = [each.logprob for each in self.prompt_logprobs]
+        prompt_logprobs = [logprob for _, logprob, _ in self.prompt_logprobs]
         has_end_logprob = has_logprobs and self._end_token is not None
         self.completion = Completion(
             "".join(self._text),
@@ -273,10 +274,10 @@ class RequestState:
             reason,
             self._first_time - self._start_time,
             (self.drawn - 1) / seconds if seconds > 0 else 0.0,
-            [each.logprob for each in logprobs] if has_logprobs else None,
-            [each.top for each in logprobs] if has_logprobs else None,
+            [logprob for _, logprob, _ in logprobs] if has_logprobs else None,
+            [dict(top) for *_, top in logprobs] if has_logprobs else None,
             prompt_logprobs if self.options.prompt_logprobs else None,
             self._end_token,
-            self.logprobs[-1].logprob if has_end_logprob else None,
+            self.logprobs[-1][1] if has_end_logprob else None,
         )
         self.constraint = None

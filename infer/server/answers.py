@@ -143,8 +143,9 @@ class Answer(Choice):
         def described(spelling: bytes, logprob: float) -> Json:
             return {"token": name_of(spelling), "logprob": finite(logprob), "bytes": list(spelling)}
 
-        top = [described(self.spelling(token), logprob) for token, logprob in entry.top.items()]
-        return described(spelling, entry.logprob) | {"top_logprobs": top}
+        _, own, likeliest = entry
+        top = [described(self.spelling(token), logprob) for token, logprob in likeliest]
+        return described(spelling, own) | {"top_logprobs": top}
 
 
 class _ContentTokens:
@@ -163,12 +164,12 @@ class _ContentTokens:
     ) -> list[Json]:
         answer = self._answer
         self._first = self._first or text[:1]
-        self._unsettled += [each for each in entries if not answer.state.ends_at(each.token)]
+        self._unsettled += [each for each in entries if not answer.state.ends_at(each[0])]
         content = (part for part in parts if part.kind == "content")
         self._spans += [range(part.start, part.start + len(part.text)) for part in content]
         results = []
         while self._unsettled and self._first:
-            spelling = answer.shown(self._unsettled[0].token)
+            spelling = answer.shown(self._unsettled[0][0])
             if not self._place and self._first != " ":  # The decoder has dropped this space.
                 spelling = spelling.removeprefix(b" ")
             before = self._decoder.getstate()

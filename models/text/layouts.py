@@ -15,6 +15,8 @@ from models.text.state import State, StateSpec, pages_for
 
 type QKV = tuple[jax.Array, jax.Array, jax.Array]  # Each is [batch, seq, heads, head_dim].
 
+_SHORT_STEP = 512  # Up to this many tokens, a cascade would slow a step with prompts by 2%.
+
 
 class ScoreOptions(TypedDict, total=False):
     """The options of `pk.flash_attention` that a layer sets."""
@@ -145,7 +147,7 @@ class PagedLayout(NamedTuple):
             self.q_lengths,
             window=spec.window,
             new=(k, v),
-            cascade=True,
+            cascade=self.q_lengths is None or len(q) > _SHORT_STEP,
             **options,
         )
         return out[..., : shape[3]].reshape(shape), tuple(pages)

@@ -120,7 +120,8 @@ def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Ti
     weights = problem.weights_per_output
     narrowest = 128 if problem.fp8 else problem.head_dim  # Whole blocks, or whole heads.
     widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and narrowest <= n <= widest]
-    most = min(problem.k // 512, max(sms, 32)) if may_split and _can_split(problem) else 1
+    least_k = 3072 if problem.has_residual else 512  # The kernel itself adds a residual for free.
+    most = min(problem.k // least_k, max(sms, 32)) if may_split and _can_split(problem) else 1
     options = itertools.product(
         (n for n in widths if _stages(problem, n) >= 3), range(1, max(most, 1) + 1)
     )

@@ -7,21 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-BITS = 5  # The search finds this many bits of the cutoff in each of its passes.
-PASSES = 6
+ORDER_BITS = 30
+_BITS = 5  # The search finds this many bits of the cutoff in each of its passes.
 
 
 def cutoff(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
     """Returns, for each row, the least `order` up to which the weights add up to `needed`."""
-    everything = jnp.full_like(needed, 2 ** (BITS * PASSES) - 1, jnp.int32)
+    everything = jnp.full_like(needed, 2**ORDER_BITS - 1, jnp.int32)
     search = functools.partial(_search, order, weights, needed)
     return lax.cond(jnp.isinf(needed).all(), lambda: everything, search)
 
 
 def _search(order: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
     found = jnp.zeros_like(needed, jnp.int32)
-    for shift in reversed(range(0, BITS * PASSES, BITS)):
-        limits = found[:, None] + (jnp.arange(1, 2**BITS, dtype=jnp.int32)[None] << shift)
+    for shift in reversed(range(0, ORDER_BITS, _BITS)):
+        limits = found[:, None] + (jnp.arange(1, 2**_BITS, dtype=jnp.int32)[None] << shift)
         below = jnp.where(order[:, None] < limits[:, :, None], weights[:, None], 0).sum(axis=2)
         found += (below < needed[:, None]).sum(axis=1, dtype=jnp.int32) << shift
     return found

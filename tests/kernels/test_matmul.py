@@ -83,6 +83,17 @@ def test_residual_with_clusters(m, k, n):
     assert_parity(lambda a, b, residual: pk.matmul(a, b, residual=residual), *operands)
 
 
+@pytest.mark.sample(1)
+@hopper_only
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("m", "k", "n"), [(70, 6200, 64), full(250, 14336, 4096)])
+def test_a_residual_is_added_once_to_the_shares_of_k(m, k, n, fp8):
+    a, b, residual = normals((m, k), (k, n), (m, n))
+    problem = Problem(a[None], (Output((b[None],), residual=residual[None]),), a.dtype)
+    assert next(candidates(problem, TARGET)).splits > 1
+    assert_parity(lambda a, b, r: pk.matmul(a, b, residual=r, fp8=fp8), a / 64, b, residual)
+
+
 @BOTH_DESIGNS
 def test_float32_result_is_not_rounded(m):
     a, b = normals((m, 128), (77, 128))

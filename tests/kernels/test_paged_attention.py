@@ -172,29 +172,31 @@ AGENTS = [(1, 4100 + 61 * i) for i in range(40)]
 @hopper_only
 @runs_attention
 @pytest.mark.parametrize(
-    ("rows", "shared", "sizes", "dtype"),
+    ("rows", "shared", "sizes", "in_fp8"),
     [
-        ([(1, 321), (7, 30), (1, 70), (1, 270), (1, 900)], [4, 0, 0, 4], (4, 2, 64), None),
-        ([(1, 200), (1, 140), (1, 193)], [2, 2, 3], (3, 1, 96), FP8),
-        full(AGENTS, [62] * 37, (32, 8, 128), None),
-        full(AGENTS, [62, 0] * 20, (28, 4, 128), FP8),
-        full([*AGENTS, (500, 600), (1, 60_000)], [62] * 40, (8, 4, 256), None),
-        full([*SERVING[:99], (1, 30_000), (1, 0)], [], (8, 8, 64, 128), None),
+        ([(1, 321), (7, 30), (1, 70), (1, 270), (1, 900)], [4, 0, 0, 4], (4, 2, 64), False),
+        ([(1, 200), (1, 140), (1, 193)], [2, 2, 3], (3, 1, 96), True),
+        full(AGENTS, [62] * 37, (32, 8, 128), False),
+        full(AGENTS, [62, 0] * 20, (28, 4, 128), True),
+        full([*AGENTS, (500, 600), (1, 60_000)], [62] * 40, (8, 4, 256), False),
+        full([*SERVING[:99], (1, 30_000), (1, 0)], [], (8, 8, 64, 128), False),
     ],
-    ids=lambda value: str(value)[:16],
+    ids=lambda value: "" if isinstance(value, list) else str(value),
 )
-def test_a_cascade(rows, shared, sizes, dtype, monkeypatch):
+def test_a_cascade(rows, shared, sizes, in_fp8, monkeypatch):
     monkeypatch.setattr(cascade, "_LEAST_KEYS", 128)
     q, k, v, table, kv_lengths, q_lengths, new = sharing(rows, shared, *sizes)
-    pages = k.astype(dtype or q.dtype), v.astype(dtype or q.dtype)
+    codes = [np.asarray(each).astype(FP8).view(np.uint8) for each in (k, v)]
     lengths = kv_lengths, None if q_lengths.max() == 1 else q_lengths
     sinks = np.linspace(0, 6, sizes[0], dtype=np.float32)
-    ours, expected = (
-        step(q, *pages, table, *lengths, new, sinks=sinks, cascade=True, implementation=each)
-        for each in (KERNEL, "xla")
-    )
-    np.testing.assert_allclose(np.float32(ours[0]), np.float32(expected[0]), atol=4e-3, rtol=2e-2)
-    assert_written(ours[1], expected[1])
+
+    def attend(q, pages, new):
+        if in_fp8:
+            pages = [jax.lax.bitcast_convert_type(each, FP8) for each in pages]
+        out, pages = step(q, *pages, table, *lengths, new, sinks=sinks, cascade=True)
+        return out, [each.astype(q.dtype) for each in pages]
+
+    assert_parity(attend, q, codes if in_fp8 else [k, v], new)
 
 
 @same_on_both_tiers

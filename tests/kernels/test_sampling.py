@@ -14,7 +14,7 @@ def keys(count):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
-    "shape", [(1, 1), (2, 4500), full((1, 128256)), full((64, 50257))], ids=str
+    "shape", [(1, 1), (2, 4500), (5, 1100), full((1, 128256)), full((64, 50257))], ids=str
 )
 def test_the_cutoff_is_that_of_a_sort(shape):
     """Whole weights add up exactly, in any order."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -100,7 +101,8 @@ class Runner:
             draws = sorted({shape.steps * shape.rows for shape in shapes})
             follow_ups += [FollowUp("log-probabilities", n, likeliest) for n in draws]
             follow_ups += [FollowUp("scoring", n, likeliest) for n in self._buckets.tokens]
-        self.compiler.compile([*shapes, *follow_ups, FollowUp("penalties")], self._lower)
+        with _collecting_once():
+            self.compiler.compile([*shapes, *follow_ups, FollowUp("penalties")], self._lower)
         self._allocate()
 
     def compile(self, wanted: Iterable[Program]) -> None:
@@ -263,6 +265,22 @@ class Runner:
         for token, value in request.biases.items():
             bias[token : token + 1] = value  # An EOS id may lie past the tokens that are drawn.
         return row
+
+
+@contextlib.contextmanager
+def _collecting_once() -> Iterator[None]:
+    """Puts off the garbage collector's passes until the end, so that none is due in a step.
+
+    Tracing makes millions of objects that last, and a pass over them takes most of a second.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+            gc.collect()
 
 
 @contextlib.contextmanager

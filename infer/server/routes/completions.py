@@ -76,17 +76,17 @@ class _Choice(Choice):
         first = self.state.prompt[: self._echoes_logprobs]  # Nothing predicts it.
         offsets = list(self._echoed_offsets()) if first else []
         self._offset = max(self._offset, len(self._echo))
-        for entry in entries:
+        for token, *_ in entries:
             offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(self.shown(entry.token)))
+            self._offset += len(self._decoder.decode(self.shown(token)))
         if first:
             entries = self.state.prompt_logprobs + entries
             self._echoes_logprobs = False
-        tokens = first + [entry.token for entry in entries]
+        tokens = first + [token for token, *_ in entries]
         unknown = [None] * len(first)
         return {
             "tokens": [name_of(self.spelling(token)) for token in tokens],
-            "token_logprobs": [*unknown, *(finite(entry.logprob) for entry in entries)],
+            "token_logprobs": [*unknown, *(finite(logprob) for _, logprob, _ in entries)],
             "top_logprobs": [*unknown, *map(self._top, entries)],
             "text_offset": offsets,
         }
@@ -103,6 +103,6 @@ class _Choice(Choice):
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
+        for token, logprob in *entry[2], entry[:2]:
             top.setdefault(name_of(self.spelling(token)), finite(logprob))
         return top

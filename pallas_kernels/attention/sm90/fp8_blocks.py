@@ -1,7 +1,8 @@
 """Keys and values in fp8, which land in shared memory as they are and are widened there.
 
 wgmma could multiply the keys' codes, but only by queries in fp8. It cannot take the values' codes
-at all, since it transposes no 8-bit operand.
+at all, since it transposes no 8-bit operand. The codes become float16, for which there is an
+instruction, and so do the queries. Widening to bfloat16 makes prompts 7% slower.
 
 Decoding widens a block and then multiplies it. Widening during the matmul before is 3% slower.
 """
@@ -33,19 +34,16 @@ def fetch(
 
 
 def widen(codes: Ref, tile: Tile, valid: Index | None, target: Target, batch: int = 8) -> None:
-    """Fills `tile[panels, keys, 64]` for wgmma, and leaves `codes` free to be overwritten.
+    """Fills the float16 `tile[panels, keys, 64]` for wgmma, and leaves `codes` free to be refilled.
 
     Rows past the `valid` ones become zeros. A thread has a `batch` of loads in flight.
     """
     panels, keys, _ = tile.mma.shape
-    dtype = tile.mma.dtype
     # Neighbouring threads read neighbouring bytes: those of two panels, if they come in pairs.
     together = 1 if panels % 2 else 2
     lanes = together * PANEL // _CHUNK
     pitch = panels * PANEL
     places = list(itertools.product(range(0, keys, THREADS // lanes), range(0, panels, together)))
-
-    convert_word = _as_float16 if dtype == jnp.float16 else _as_bfloat16
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SWIZZLED, ptx.SCALAR))
     def convert(_: Any, narrow: ptx.Value, wide: ptx.Value, count: ptx.Int) -> None:
@@ -65,14 +63,14 @@ def widen(codes: Ref, tile: Tile, valid: Index | None, target: Target, batch: in
 
         for some in itertools.batched(places, batch):
             for (r, p), words in zip(some, list(itertools.starmap(load, some)), strict=True):
-                pairs = [pair for word in words for pair in convert_word(word)]
+                pairs = [pair for word in words for pair in _as_float16(word)]
                 code = f"st.shared.v4.b32 [$0+{(p * keys + r) * 128}], {{$1, $2, $3, $4}};"
                 ptx.asm(code, destination, *pairs, has_side_effects=True)
 
     count = jnp.int32(keys if valid is None else valid)
     if target.interpret:
         is_valid = lax.broadcasted_iota(jnp.int32, codes.shape, 0) < count
-        values = jnp.where(is_valid, codes[...].astype(dtype), 0)
+        values = jnp.where(is_valid, codes[...].astype(jnp.float16), 0)
         tile.mma[...] = values.reshape(keys, panels, PANEL).swapaxes(0, 1)
     else:
         convert(codes, tile.mma, count)
@@ -92,15 +90,3 @@ def _as_float16(word: ptx.Value) -> list[ptx.Value]:
     code = """{ .reg .b16 a, b; mov.b32 {a, b}, $2;
         cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"""
     return list(ptx.asm(code, word, words=2))
-
-
-def _as_bfloat16(word: ptx.Value) -> list[ptx.Value]:
-    """Converts four fp8 codes to bfloat16, for which there is no instruction.
-
-    Each code is sign-extended, and moved under the mantissa's top.
-
-    Then a product with 2 ** 120 corrects the exponent's bias, for subnormal codes too.
-    """
-    code = """{ .reg .b32 t, u; prmt.b32 t, $1, 0, %d; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0;
-        mov.b32 u, 0x7B807B80; mul.rn.bf16x2 $0, t, u; }"""
-    return [ptx.asm(code % selector, word, words=1)[0] for selector in (0x9180, 0xB3A2)]
