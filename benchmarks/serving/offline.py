@@ -129,12 +129,16 @@ class Ours:
     ) -> None:
         [states] = self.engine.prepare([prompt], max_new_tokens=count, ignore_eos=True, **options)
         self._listeners[states[0]] = on_tokens
-        self.engine.on_progress(lambda state: self._listeners[state](state.drawn))
+        self.engine.on_progress(self._report)
         self.engine.submit(states)
 
     def advance(self) -> None:
         self.engine.run_until(lambda: self.engine.is_idle)
         time.sleep(0.001)
+
+    def _report(self, state: RequestState) -> None:
+        if listener := self._listeners.get(state):
+            listener(state.drawn)
 
 
 def random_engine(sizes: Sizes, in_fp8: bool = False) -> Engine:
