@@ -109,7 +109,8 @@ class Packer:
         positions = starts - offsets
 
         if step.is_burst:
-            shape = self._buckets.bursting(rows, bool(self._adjusts[slots].any()))
+            has_options = self._adjusts[slots] | (self._likeliest[slots] >= 0)
+            shape = self._buckets.bursting(rows, bool(has_options.any()))
         elif all(span.size == 1 and span.samples for span in spans):
             shape = self._buckets.decode(rows)
         else:

@@ -28,7 +28,7 @@ class Shape:
     rows: int
     tokens: int = 0  # The length of the flat axis, or 0 if each row decodes one token.
     steps: int = 1  # How many steps of decoding one call runs.
-    adjusts: bool = False  # Whether it applies penalties, top-k, top-p and min-p itself.
+    adjusts: bool = False  # Whether a burst applies penalties and filters, and keeps its logits.
 
     def __str__(self) -> str:
         if self.tokens:
@@ -135,7 +135,7 @@ class Launched(NamedTuple):
     """What a step leaves on the device for the programs that follow it."""
 
     tokens: Any  # [steps * rows]
-    logits: Any  # [steps * rows, vocabulary]
+    logits: Any  # [steps * rows, vocabulary], unless it is a burst that does not adjust.
     hidden: Any = None  # [tokens, width], if it has prompts.
 
 
@@ -173,6 +173,8 @@ def step(
         positions = batch.positions + i
         [hidden], cache = model.extend(tokens[None], positions, cache, layout, batch.rope_lengths)
         logits = model.logits(hidden[outputs.picks] if shape.tokens else hidden)
+        if shape.adjusts:  # XLA would run the head a second time, to write a burst's logits.
+            logits = lax.optimization_barrier(logits)
         scores = logits[:, :vocabulary]
         if own:
             drawn = sampler.draw_filtered(sampler.penalized(scores, *own), outputs.positions + i)
@@ -186,11 +188,13 @@ def step(
         takes_part = i < batch.q_lengths
         own = own and _counted(own, jnp.arange(shape.rows), drawn, takes_part)
         drawn = jnp.where(takes_part, drawn, tokens)
-        return (cache, drawn, own), Launched(drawn, logits)
+        kept = logits if shape.adjusts else None
+        return (cache, drawn, own), Launched(_reported(drawn, logits), kept)
 
     if shape.steps == 1 and not shape.adjusts:
         cache, launched = forward(cache, tokens, None, 0)
         tokens = launched.tokens
+        launched = launched._replace(tokens=_reported(tokens, launched.logits))
     else:
         steps = jnp.arange(shape.steps, dtype=jnp.int32)
         (cache, tokens, _), stacked = lax.scan(decode, (cache, tokens, own), steps)
@@ -200,7 +204,7 @@ def step(
             penalties = _counted(penalties, rows, stacked.tokens, counts)
         launched = jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked)
     slots = SlotArrays(last.at[outputs.slots].set(tokens, mode="drop"), matrix, penalties)
-    return cache, slots, launched._replace(tokens=_reported(launched.tokens, launched.logits))
+    return cache, slots, launched
 
 
 def redraw(

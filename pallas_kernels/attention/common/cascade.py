@@ -143,7 +143,9 @@ def merged(
             head = lax.div(flat, dim)
             column = flat - head * dim
             kv_head = lax.div(head, group)
-            place = (head - kv_head * group) * tile_tokens(group) + cascade.place[row]
+            place = cascade.place[row]
+            if group > 1:  # Mosaic cannot compile the zeros that this would be folded to.
+                place += (head - kv_head * group) * tile_tokens(group)
 
             def fold(part: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
                 sums, total, top = state
