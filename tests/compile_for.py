@@ -60,13 +60,13 @@ def decode(head_dim):
     return step, array(1, 32, head_dim), cache, lengths, array(1, 8, head_dim)
 
 
-def paged(head_dim, dtype=jnp.bfloat16):
+def paged(head_dim, dtype=jnp.bfloat16, query_heads=32):
     def step(q, pages, table, new):
         return pk.paged_attention(
             q, *pages, table, table[:, 0], table[:, 1], new=(new, new), cascade=True
         )
 
-    q, new = (array(512, heads, head_dim) for heads in (32, 8))
+    q, new = (array(512, heads, head_dim) for heads in (query_heads, 8))
     return (
         step,
         q,
@@ -183,7 +183,7 @@ def cases():
         "biased128": biased(128),
         "decode64": decode(64),
         "decode128": decode(128),
-        "paged64": paged(64),
+        "paged64": paged(64, query_heads=8),
         "paged128": paged(128),
         "paged_fp8": paged(128, jnp.float8_e4m3fn),
         "odd_softmax": gradients(pk.softmax, array(4096, 50257)),
@@ -221,7 +221,7 @@ def compile_for(sm, function, *operands):
     jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding)
     limit = artificial_shared_memory_limit(SHARED_KIB[sm] * 1024)
     with as_gpu(sm / 10), limit, pk.use_implementation("pallas"):
-        jitted.lower(*operands).compile()
+        return jitted.lower(*operands).compile()
 
 
 if __name__ == "__main__":

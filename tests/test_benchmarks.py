@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -12,6 +13,7 @@ from benchmarks.harness import roofline
 from benchmarks.harness.result import Result
 from benchmarks.inference import cache, generation, loading, steps
 from benchmarks.ops.dense import timed
+from benchmarks.serving import offline, workloads
 from benchmarks.training import chat_lora
 from pallas_kernels import timing
 from pallas_kernels.norm import forward
@@ -77,6 +79,20 @@ def test_a_chat_holds_less_than_all_of_its_pages():
     pages = np.array([peak, decoding]) / whole * 6 * 64
     # Five layers hold a window of 17 pages, and 4 more for a step of the last prompt, which has 63.
     assert pages.round().tolist() == [63 + 5 * 21, 64 + 5 * 17]
+
+
+@pytest.mark.slow
+def test_workloads_are_timed_at_once_and_as_they_arrive(monkeypatch):
+    tiny = random_llama.resized(1, width=8, mlp_width=8, heads=1, kv_heads=1, vocabulary=10_100)
+    for name in (names := ("agents", "rollouts", "mixed")):
+        short = {"requests": 3, "prompt": (4, 9), "new": (2, 4), "shared": 70}
+        changed = dataclasses.replace(workloads.WORKLOADS[name], **short)
+        monkeypatch.setitem(workloads.WORKLOADS, name, changed)
+    ours = offline.Ours(offline.random_engine(tiny))
+    timings = offline.measure(offline.Suite(tiny, names, ("mixed",)), ours)
+    assert tuple(timings.seconds) == names and min(timings.seconds.values()) > 0
+    assert all(0 < median <= worst for median, worst in timings.delays["mixed"])
+    assert ours.engine.is_idle
 
 
 @pytest.mark.slow

@@ -74,6 +74,13 @@ def test_every_kernel_fits_shared_memory_and_registers(sm, half, pytestconfig):
         assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= allowed, report
 
 
+@pytest.mark.rotated
+def test_a_burst_launches_each_matmul_once():
+    """XLA can copy a kernel into a fusion, which no lowering shows."""
+    bursts = re.findall(r"^kernels: (.*)", compiled("tests.compile_burst"), re.MULTILINE)
+    assert [each.split().count("gemv") for each in bursts] == [5, 5]  # A layer's, and the head.
+
+
 def test_a_model_that_is_split_over_eight_sm_90_gpus_gathers_only_logits():
     report = compiled("tests.compile_split", 2)
     assert re.findall(r"^  (.*)", report, re.MULTILINE) == [

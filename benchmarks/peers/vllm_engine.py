@@ -4,13 +4,14 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import random_llama
-from benchmarks.serving.workloads import Options
 from pallas_kernels.presets import Sizes
+
+type Options = Mapping[str, Any]  # As `Engine.generate` takes them.
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
@@ -100,6 +101,25 @@ def test_each_request_gets_the_tokens_that_it_gets_alone(engine, events):
             assert result.token_ids == alone.token_ids[: len(result.token_ids)]
             continue
         assert_same([result], [alone])
+
+
+@pytest.mark.parametrize(
+    "own", [{"logprobs": 2}, {"repetition_penalty": 3, "frequency_penalty": 1}]
+)
+def test_options_keep_the_bursts_and_give_the_tokens_of_single_steps(engine, launched, own):
+    request = Request(ids(9), **LONG | own)
+    alone = engine.generate(request)
+    assert launched[1:] == [3] * 19 + [2]
+    crowded = engine.generate([request, *(Request(ids(9, i), **LONG) for i in (1, 2, 3))])
+    assert_same(alone, crowded[:1])
+
+
+def test_a_long_prompt_is_scored_in_full_steps(engine, folder, launched):
+    prompt = ids(128, seed=11)
+    [result] = engine.generate(prompt, max_new_tokens=0, prompt_logprobs=True)
+    assert launched == [32] * 4  # A step draws only four tokens.
+    expected = jax.nn.log_softmax(logits_of(folder, prompt))[np.arange(127), np.array(prompt[1:])]
+    assert result.prompt_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_request_longer_than_the_cache_is_refused_at_once(folder):

@@ -1,6 +1,6 @@
 """Single decisions of the scheduler and the page allocator. test_loop.py runs them at random."""
 
-from infer.engine.limits import Limits, PoolSize
+from infer.engine.limits import Limits, PoolSize, StepCost
 from infer.engine.pages import PageAllocator
 from infer.engine.scheduler import Scheduler
 from infer.engine.sequence import Sequence
@@ -15,10 +15,14 @@ def sequence_of(prompt, count):
 
 
 def test_prompts_go_in_small_chunks_only_beside_rows_that_decode():
-    scheduler = scheduler_of(999, (200, 500))
-    scheduler.add(sequence_of([0] * 300, 9))
+    cost = StepCost(16 * 10**9, 14e9)
+    scheduler = Scheduler(Limits((PoolSize(999),), 4, 999, 8, (200, 500), cost=cost))
+    scheduler.add(sequence_of([0] * 300, 99))
     assert [span.size for span in scheduler.schedule().spans] == [300]
-    scheduler.add(sequence_of([1] * 600, 9))
+    wave = [sequence_of([token] * 600, 9) for token in range(1, 7)]
+    for sequence in wave:
+        scheduler.add(sequence)
+    scheduler.order_wave(wave, 0)
     assert [span.size for span in scheduler.schedule().spans] == [1, 199]
 
 

@@ -138,7 +138,7 @@ def test_a_text_ends_inside_a_run_of_accepted_tokens(guided, plain):
     limits += [{"stop": whole.text[i : i + 2]} for i in range(3, 9)]
     limits += [{"stop_token_ids": [token]} for token in whole.token_ids[3:9]]
     for limit in limits:
-        for logprobs in None, 2:  # With them there are no bursts.
+        for logprobs in None, 2:
             own = Request(request.prompt, **request.options | limit, logprobs=logprobs)
             assert_same(engine.generate(own), plain.generate(own))
     before = counts(engine)

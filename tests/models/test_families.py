@@ -29,11 +29,10 @@ def test_generating_with_frequencies_that_depend_on_the_length(name, monkeypatch
         [stored["tokens"][0, :n] for n in (13, 20)],
         [stored[f"after {n}"] for n in (13, 20)],
     )
-    for options in {"logprobs": 0}, {}:  # Step by step, and in bursts.
-        results = engine.generate(prompts, max_new_tokens=8, **options)
+    for copies in 1, 2:  # In bursts, and with too many rows for those.
+        results = engine.generate(prompts * copies, max_new_tokens=8, logprobs=0)[:2]
         assert [result.token_ids for result in results] == [x.argmax(1).tolist() for x in wanted]
-        if options:
-            np.testing.assert_allclose([r.logprobs for r in results], np.max(wanted, 2), atol=1e-4)
+        np.testing.assert_allclose([r.logprobs for r in results], np.max(wanted, 2), atol=1e-4)
 
 
 @pytest.mark.rotated

@@ -2,6 +2,9 @@
 
 This is the forward kernel with another list of work: chunks of up to 128 queries, whose number
 and lengths are data, and whose keys are found through the page table.
+
+Pairs of thread blocks that share two heads' keys by multicast are 7% slower. Grouping the work by
+K/V head, for L2, gains nothing.
 """
 
 import dataclasses
