@@ -10,13 +10,13 @@ from pallas_kernels.attention.op import flash_attention
 from pallas_kernels.conv.op import conv2d
 from pallas_kernels.dispatch import (
     Choice,
-    FallbackWarning,
     Implementation,
     explain,
     use_implementation,
 )
 from pallas_kernels.embedding import embedding
 from pallas_kernels.experts.op import choose_experts, expert_mlp
+from pallas_kernels.fallback import FallbackWarning
 from pallas_kernels.group_norm.op import group_norm
 from pallas_kernels.grouped.op import grouped_matmul
 from pallas_kernels.loss.op import linear_cross_entropy

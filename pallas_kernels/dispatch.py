@@ -5,14 +5,15 @@ import contextvars
 import dataclasses
 import functools
 import typing
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from pallas_kernels.fallback import warn_once
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.sharding import varying_like
 from pallas_kernels.target import (
@@ -25,10 +26,6 @@ from pallas_kernels.target import (
 )
 
 Implementation = Literal["auto", "pallas", "interpret", "xla"]
-
-
-class FallbackWarning(UserWarning):
-    """An op ran through XLA on an accelerator, where a kernel could have been expected."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,11 +153,6 @@ def _choose(
     return "xla", obstacle
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
 def _warn_if_gathered(op: str, operands: Iterable[jax.Array]) -> None:
     meshes = (jax.typeof(x).sharding.mesh for x in operands)
     if any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes):
@@ -190,7 +182,19 @@ def _differentiable(
     function = jax.custom_vjp(run)
     if kernel.vjp:
         forward, backward = map(on_target, kernel.vjp)
-        function.defvjp(forward, backward)
+        function.defvjp(lambda *operands: _named(op, forward(*operands), operands), backward)
     else:
         function.defvjp(lambda *operands: (run(*operands), operands), through_xla)
     return function
+
+
+def _named[T](op: str, outputs: T, operands: Any) -> T:
+    """Names the results and the saved arrays, so that a `jax.checkpoint` policy can keep them."""
+    known = {id(x): x for x in jax.tree.leaves(operands)}
+
+    def name(x: Any) -> Any:
+        if id(x) not in known:  # A result that is also saved must be kept only once.
+            known[id(x)] = checkpoint_name(x, f"pallas_kernels.{op}")
+        return known[id(x)]
+
+    return jax.tree.map(name, outputs)

@@ -23,7 +23,7 @@ def embedding(table: jax.Array, ids: ArrayLike) -> jax.Array:
         raise ValueError(f"embedding: the table must be [count, width], not {table.shape}")
     ids = jnp.asarray(ids)
     ids = checked_integers("embedding", "ids", ids, ids.shape)
-    return over_batch(_look_up, ids, table, batched=(ids.ndim > 0, False))
+    return over_batch("embedding", _look_up, ids, table, batched=(ids.ndim > 0, False))
 
 
 def _rows(ids: jax.Array, table: jax.Array, outside: float) -> jax.Array:

@@ -8,24 +8,44 @@ from typing import Any
 
 import jax
 
+from pallas_kernels.fallback import warn_once
 
-def over_batch[T](function: Callable[..., T], *operands: Any, batched: Sequence[bool]) -> T:
+type Split = str | tuple[str, ...] | None  # An entry of a partition spec.
+
+
+def over_batch[T](
+    op: str, function: Callable[..., T], *operands: Any, batched: Sequence[bool]
+) -> T:
     """Calls `function(*operands)`, under an explicit mesh once on each device.
 
     The batch is the leading axis of every result, and of every array in the operands marked in
-    `batched`. It is split as the first of those that is sharded. Other axes are gathered.
+    `batched`. It is split as the first of those that is sharded. Other axes are gathered, with a
+    warning unless they are a weight's and split as the batch is, as in FSDP.
     """
+    if (mesh := mesh_of(operands)) is not None:
+        batch = axes_of(_batch_split(operands, batched))
+        for operand, has_batch in zip(operands, batched, strict=True):
+            for x in jax.tree.leaves(operand):
+                spec = tuple(jax.typeof(x).sharding.spec)
+                lost = axes_of(spec) - batch | axes_of(spec[1:] if has_batch else ())
+                if devices(mesh, tuple(lost)) > 1:
+                    what = jax.typeof(x).str_short(short_dtypes=True)
+                    warn_once(f"{op} gathers {what} from all devices. It splits only a batch")
+    return _over_leading_axis(function, *operands, batched=batched)
 
-    def shardings(tree: Any) -> list[jax.NamedSharding]:
-        return [s for x in jax.tree.leaves(tree) if any((s := jax.typeof(x).sharding).spec)]
 
-    if not (sharded := shardings(operands)):
+def _batch_split(operands: Sequence[Any], batched: Sequence[bool]) -> Split:
+    arrays = jax.tree.leaves(list(itertools.compress(operands, batched)))
+    specs = (jax.typeof(x).sharding.spec for x in arrays)
+    return next((spec[0] for spec in specs if len(spec) and spec[0]), None)
+
+
+def _over_leading_axis[T](function: Callable[..., T], *operands: Any, batched: Sequence[bool]) -> T:
+    if (mesh := mesh_of(operands)) is None:
         return function(*operands)
-    mesh = sharded[0].mesh
-    leading = shardings(list(itertools.compress(operands, batched)))
-    split = jax.P(next((each.spec[0] for each in leading if each.spec[0]), None))
+    split = jax.P(_batch_split(operands, batched))
     specs = tuple(split if each else jax.P() for each in batched)
-    return _on_each_device(function, mesh, operands, specs, split)
+    return on_each_device(function, mesh, operands, specs, split)
 
 
 def over_named_axes(
@@ -65,9 +85,19 @@ def over_named_axes(
         key: jax.tree.map(functools.partial(spec, layouts[key]), operands[key]) for key in operands
     }
     results = jax.tree.map(spec, results)
-    return _on_each_device(
+    return on_each_device(
         lambda given: function(**given), meshes[0], (operands,), (specs,), results
     )
+
+
+def mesh_of(operands: Any) -> Any:
+    """Returns the explicit mesh over which some array is split, or None."""
+    shardings = (jax.typeof(x).sharding for x in jax.tree.leaves(operands))
+    return next((each.mesh for each in shardings if any(each.spec)), None)
+
+
+def axes_of(splits: Any) -> set[str]:
+    return set(jax.tree.leaves(splits))
 
 
 def devices(mesh: Any, split: Any) -> int:
@@ -75,16 +105,20 @@ def devices(mesh: Any, split: Any) -> int:
     return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(split))
 
 
-def _on_each_device(
+def on_each_device(
     function: Callable[..., Any], mesh: Any, operands: Any, specs: Any, out_specs: Any
 ) -> Any:
-    if axes := set(jax.tree.leaves([list(spec) for spec in jax.tree.leaves(specs)])):
+    if axes := axes_of([list(spec) for spec in jax.tree.leaves((specs, out_specs))]):
         function = jax.shard_map(
             function, in_specs=specs, out_specs=out_specs, axis_names=axes, check_vma=False
         )
+    return under(mesh, lambda *operands: function(*jax.reshard(operands, specs)), *operands)
+
+
+def under(mesh: Any, function: Callable[..., Any], *operands: Any) -> Any:
+    """Calls the function on this mesh. It is jitted, since outside jit only arrays know theirs."""
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        # Under jit, since outside it only the arrays know their devices.
-        return jax.jit(lambda *operands: function(*jax.reshard(operands, specs)))(*operands)
+        return jax.jit(function)(*operands)
 
 
 def vmappable_over_devices[T](kernel: Callable[..., T]) -> Callable[..., T]:
@@ -99,7 +133,7 @@ def vmappable_over_devices[T](kernel: Callable[..., T]) -> Callable[..., T]:
             lambda *arrays: kernel(*jax.tree.unflatten(tree, arrays)),
             [0 if each else None for each in batched],
         )
-        results = over_batch(vmappable_over_devices(mapped), *arrays, batched=batched)
+        results = _over_leading_axis(vmappable_over_devices(mapped), *arrays, batched=batched)
         return results, jax.tree.map(lambda _: True, results)
 
     return function

@@ -10,14 +10,14 @@ import pytest
 import pallas_kernels as pk
 from models.checkpoint.read import resolve_dtype
 from models.files.json_config import Settings
-from pallas_kernels import dispatch
+from pallas_kernels import fallback
 from pallas_kernels.target import as_gpu
 from tests.support import KERNEL, lower_for_cuda, normals, runs_attention
 
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
-    dispatch.warn_once.cache_clear()
+    fallback.warn_once.cache_clear()
 
 
 def trace_matmul(dtype=jnp.bfloat16, **options):

@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 
 import pallas_kernels as pk
+from benchmarks import random_llama
 from benchmarks.ops import dense as kernels
 from benchmarks.ops import gradients, paged, quantized, vision
 from benchmarks.random_llama import QWEN3_30B, settings
@@ -29,7 +30,7 @@ from pallas_kernels import presets
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.quantized.tiles import choose_decode_tiles, suits_decode
 from pallas_kernels.matmul.sm80 import tiles as sm80_tiles
-from pallas_kernels.target import Target, current_target
+from pallas_kernels.target import Target, as_gpu, current_target
 from pallas_kernels.testing import with_gradients
 from tests.models.test_flux import full_size, velocity
 from tests.support import lower_for_cuda
@@ -421,3 +422,33 @@ def test_the_activations_of_a_short_k_keep_an_axis_of_panels():
     """Without it, a GPU multiplies int4's padding by the first panel. The simulator does not."""
     w = jax.eval_shape(lambda w: pk.quantize(w, 4, 128), abstract(33, 129))
     assert "tensor<1x65x2x64xbf16>" in assert_only_kernels(pk.quant_matmul, abstract(65, 33), w)
+
+
+@pytest.mark.parametrize(("kept", "launches"), [((), 2), (("pallas_kernels.flash_attention",), 1)])
+def test_a_checkpoint_policy_can_keep_attention(kept, launches):
+    def loss(q):
+        return (pk.flash_attention(q * 2, q, q, causal=True) ** 2).sum()
+
+    policy = jax.checkpoint_policies.save_only_these_names(*kept)
+    step = jax.value_and_grad(jax.checkpoint(loss, policy=policy))
+    with as_gpu(9.0):
+        assert forward_launches(step, jnp.zeros((1, 128, 2, 64), jnp.bfloat16)) == launches
+
+
+def test_remat_runs_each_layers_attention_once():
+    model = nnx.eval_shape(lambda: random_llama.build(random_llama.resized(2)))
+    tokens = jnp.zeros((1, 128), int)
+    step = jax.value_and_grad(lambda model: model.loss(tokens, tokens, remat=True))
+    with as_gpu(9.0):
+        assert forward_launches(step, model) == 2
+
+
+def forward_launches(function, *operands):
+    """Counts the launches of attention's forward kernel."""
+
+    def count(jaxpr):
+        inner = (sub for eqn in jaxpr.eqns for sub in jax.extend.core.jaxprs_in_params(eqn.params))
+        own = sum(eqn.params.get("name") == "flash_attention" for eqn in jaxpr.eqns)
+        return own + sum(map(count, inner))
+
+    return count(jax.make_jaxpr(function)(*operands).jaxpr)

@@ -23,8 +23,10 @@ from models.text.step import Step
 # How `forward` traces the layers:
 #   "once"   traces and lowers equal layers once. It suits inference, which has no dropout.
 #   "each"   traces every layer, so each can have its own dropout.
-#   "remat"  also stores only each layer's input for the backward pass, and recomputes the rest.
+#   "remat"  also stores only each layer's input and its attention's result for the backward pass.
 type Tracing = Literal["once", "each", "remat"]
+
+_KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names("pallas_kernels.flash_attention")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +161,7 @@ class LanguageModel(LayerStack):
 
         With integer `segment_ids[batch, seq]`, each run of equal ids is a sequence of its own: it
         attends to itself alone, and its positions start at 0. With `remat`, the backward pass
-        stores only each layer's input, and recomputes the rest.
+        stores only each layer's input and its attention's result, and recomputes the rest.
         """
         return self._forward_whole(jnp.asarray(tokens), segment_ids, dropout, remat).hidden
 
@@ -260,7 +262,7 @@ def _layer_runner(
 ) -> Callable[[DecoderLayer, jax.Array, Step, State], LayerOutput]:
     def run(layer: DecoderLayer, x: jax.Array, step: Step, state: State) -> LayerOutput:
         if tracing == "remat":
-            return jax.checkpoint(lambda x: layer(x, step, state))(x)
+            return jax.checkpoint(lambda x: layer(x, step, state), policy=_KEEP_ATTENTION)(x)
         return layer(x, step, state)
 
     return jax.jit(run) if tracing == "once" else run

@@ -1,6 +1,7 @@
 """The public activations: contracts, argument checks and dispatch."""
 
 import math
+import string
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from pallas_kernels.activation import kernel, reference
 from pallas_kernels.activation.reference import Activation
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
+from pallas_kernels.fallback import warn_once
 from pallas_kernels.gpu import elementwise
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
-from pallas_kernels.sharding import over_batch
+from pallas_kernels.sharding import over_named_axes
 
 
 @standard_promotion()
@@ -97,5 +99,13 @@ def _activate(
         local = dict(zip(named, arrays, strict=True))
         return dispatch(op, implementation, chosen, plain, operands, local).reshape(shape)
 
-    batched = [x.ndim >= parts for x in named.values()]
-    return over_batch(activate, *named.values(), batched=batched)
+    def warn(operand: str) -> None:
+        warn_once(f"{op} gathers {operand} from all devices. Give gate and up apart, split alike")
+
+    # Any axis may be split, but for one that holds both halves.
+    ndim = next(iter(named.values())).ndim
+    layout = string.ascii_letters[: ndim - parts + 1] + "." * (parts - 1)
+    layouts = dict.fromkeys(named, layout)
+    return over_named_axes(
+        lambda **arrays: activate(*(arrays[name] for name in named)), named, layouts, layout, warn
+    )

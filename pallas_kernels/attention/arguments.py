@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.tiles import MAX_HEAD_DIM
-from pallas_kernels.dispatch import dtype_obstacle, warn_once
+from pallas_kernels.dispatch import dtype_obstacle
+from pallas_kernels.fallback import warn_once
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
 from pallas_kernels.sharding import devices, over_named_axes
 

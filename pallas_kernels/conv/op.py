@@ -65,4 +65,4 @@ def conv2d(
             op, implementation, kernel, plain, operands, {"x": operands[0], "w": operands[1]}
         )
 
-    return over_batch(convolve, x, w, bias, residual, batched=(True, False, False, True))
+    return over_batch(op, convolve, x, w, bias, residual, batched=(True, False, False, True))

@@ -67,7 +67,7 @@ def choose_experts(
         results = dispatch(op, implementation, kernel, plain, (rows,), {"logits": logits})
         return tuple(each.reshape(*logits.shape[:-1], k) for each in results)
 
-    return over_batch(choose, logits, batched=(logits.ndim > 1,))
+    return over_batch(op, choose, logits, batched=(logits.ndim > 1,))
 
 
 @standard_promotion()
@@ -136,7 +136,7 @@ def expert_mlp(
         return _dispatched(op, implementation, layer, scale, eps).reshape(shape)
 
     operands = (x, chosen, shares, residual), gate_up, down, biases, scale
-    return over_batch(mix, *operands, batched=(x.ndim > 1, False, False, False, False))
+    return over_batch(op, mix, *operands, batched=(x.ndim > 1, False, False, False, False))
 
 
 def _checked_weights(op: str, x: jax.Array, gate_up: Any, down: Any) -> tuple[int, int]:

@@ -60,4 +60,4 @@ def group_norm(
         return y.reshape(x.shape)
 
     bias = jnp.zeros_like(scale) if bias is None else bias
-    return over_batch(normalize, x, scale, bias, batched=(True, False, False))
+    return over_batch(op, normalize, x, scale, bias, batched=(True, False, False))

@@ -71,7 +71,7 @@ def grouped_matmul(
         plain = functools.partial(reference.solve, precision=precision)
         return dispatch(op, implementation, kernel, plain, (grouped,), {"x": x, "w": w})
 
-    return over_batch(multiply, x, w, sizes, batched=(False, False, False))
+    return over_batch(op, multiply, x, w, sizes, batched=(False, False, False))
 
 
 def _run(grouped: Grouped, target: Target) -> jax.Array:

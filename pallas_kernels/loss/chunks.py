@@ -3,7 +3,8 @@
 Recomputing the logits in the backward pass costs a fourth matmul. So for a total, the forward pass
 takes a chunk of rows at a time all the way to its gradients, and the backward pass scales them.
 That cannot serve a cotangent for each row, or label smoothing, whose gradient needs each row's
-log-sum-exp beforehand. There the backward pass goes through the chunks.
+log-sum-exp beforehand. There the backward pass goes through the chunks. So it does for a
+vocabulary that is split over devices, none of which knows the log-sum-exp alone.
 """
 
 import functools
@@ -15,7 +16,7 @@ from jax import lax
 
 from pallas_kernels.gpu.mosaic import PANEL
 from pallas_kernels.loss.kernel import Tiled, softmax_by_tile
-from pallas_kernels.loss.reference import Options, capped
+from pallas_kernels.loss.reference import ELSEWHERE, Options, capped
 from pallas_kernels.loss.rescale import rescaled
 from pallas_kernels.loss.tiles import FEW_CHUNKS, choose_chunk_rows
 from pallas_kernels.matmul.vjp import Factor, product
@@ -45,11 +46,12 @@ def losses_forward(
     x: jax.Array, w: jax.Array, labels: jax.Array, *, options: Options, target: Target
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     vocabulary = options.vocabulary(w)
+    labels = options.own_labels(labels, w)
     tiled = softmax_by_tile(x, w, labels, vocabulary, options, target)
-    entropies, lse = _merged(tiled)
+    entropies, lse = _merged(tiled, options)
     if tiled.logit_sums is not None:
-        above_mean = tiled.picked.sum(axis=0) - tiled.logit_sums.sum(axis=0) / vocabulary
-        entropies += options.smoothing * above_mean
+        mean = tiled.logit_sums.sum(axis=0) / (vocabulary * options.shares)
+        entropies += options.smoothing * options.total(tiled.picked.sum(axis=0) - mean)
     return _with_z_loss(entropies, lse, labels, options), (x, w, labels, lse)
 
 
@@ -58,7 +60,8 @@ def losses_backward(
     saved: tuple[jax.Array, ...], cotangents: jax.Array, *, options: Options, target: Target
 ) -> tuple[Any, ...]:
     x, w, labels, lse = saved
-    cotangents = jnp.where(labels < 0, 0, cotangents)
+    # `shard_map` gives each device an equal part of the cotangent of a result that all have.
+    cotangents = jnp.where(labels < 0, 0, cotangents) * options.shares
     # Small ones would underflow in float16. A power of two rounds nothing.
     scale = jnp.ldexp(jnp.float32(1), jnp.frexp(jnp.abs(cotangents).max())[1])
     _, d_x, d_w = _gradients(x, w, labels, _Known(lse, cotangents / scale), options, target)
@@ -139,7 +142,7 @@ def _chunk(
     floors = known.lse if known else _floors(x, w, labels, options)
     offsets = None
     if options.smoothing:
-        offsets = options.smoothing / vocabulary / _gains(floors, options)
+        offsets = options.smoothing / (vocabulary * options.shares) / _gains(floors, options)
     tiled = softmax_by_tile(x, w, labels, vocabulary, options, target, floors, offsets)
     matrix, factors = _logit_gradients(tiled, labels, floors, vocabulary, options, target)
     factors = (factors * known.weights if known else factors)[:, None]
@@ -151,11 +154,13 @@ def _chunk(
     return _with_z_loss(*_merged(tiled), labels, options).sum(), d_x.astype(x.dtype), d_w
 
 
-def _merged(tiled: Tiled) -> tuple[jax.Array, jax.Array]:
-    """Returns each row's plain cross-entropy and log-sum-exp."""
+def _merged(tiled: Tiled, across: Options | None = None) -> tuple[jax.Array, jax.Array]:
+    """Returns each row's plain cross-entropy and log-sum-exp, of this device or `across` all."""
     row_max = tiled.maxima.max(axis=0)
-    above_peak = jnp.log((tiled.totals * jnp.exp(tiled.maxima - row_max)).sum(axis=0))
-    return row_max - tiled.picked.sum(axis=0) + above_peak, row_max + above_peak
+    row_max = across.peak(row_max) if across else row_max
+    parts = (tiled.totals * jnp.exp(tiled.maxima - row_max)).sum(axis=0), tiled.picked.sum(axis=0)
+    total, picked = across.total(parts) if across else parts
+    return row_max - picked + jnp.log(total), row_max + jnp.log(total)
 
 
 def _with_z_loss(
@@ -198,6 +203,9 @@ def _logit_gradients(
     """
     assert tiled.exponentials is not None
     entropies, lse = _merged(tiled)
+    if options.split:  # The floors are the log-sum-exps over all devices.
+        lse = floors
+        entropies = jnp.where(labels == ELSEWHERE, 1, lse - tiled.picked.sum(axis=0))
     # An offset was divided by the gain at the floor, so that very gain must multiply it.
     gains = _gains(floors if options.smoothing else lse, options)
     factors = jnp.where(labels < 0, 0, gains * jnp.exp(tiled.maxima - lse))
@@ -205,13 +213,13 @@ def _logit_gradients(
     uneven = (tiled.maxima != tiled.maxima[:1]).any(axis=0) | jnp.isinf(floors)
     matrix = rescaled(tiled.exponentials, factors, uneven, tiled.width, target)
     row_factors = jnp.where(uneven, 1, factors[0])
-    smoothed_away = options.smoothing * (1 - 1 / vocabulary)
+    smoothed_away = options.smoothing * (1 - 1 / (vocabulary * options.shares))
     gradient = gains * jnp.expm1(-entropies) + (gains - 1 + smoothed_away)
     if options.softcap is not None:
         gradient *= 1 - (tiled.picked.sum(axis=0) / options.softcap) ** 2
     # The label's entry is the largest, so the row's factor makes up for its rounding.
     at_label = lax.reduce_precision(gradient / row_factors, 8, jnp.finfo(matrix.dtype).nmant)
-    adjusts = ~uneven & (labels >= 0) & (at_label != 0)
+    adjusts = ~uneven & (labels >= 0) & (labels != ELSEWHERE) & (at_label != 0)
     row_factors = jnp.where(adjusts, gradient / at_label, row_factors)
     matrix = matrix.at[jnp.arange(len(labels)), labels].set(
         at_label.astype(matrix.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False

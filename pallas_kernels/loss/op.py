@@ -1,5 +1,6 @@
 """The public loss: its contract, argument checks and dispatch."""
 
+import dataclasses
 from typing import Literal
 
 import jax
@@ -9,9 +10,10 @@ from jax.typing import ArrayLike
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.loss import chunks, reference
 from pallas_kernels.loss.reference import Options
+from pallas_kernels.matmul.splits import Splits
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype, checked_integers
-from pallas_kernels.sharding import over_batch
+from pallas_kernels.sharding import devices
 
 _IGNORED = -100
 _DESIGN = "GEMM with a softmax epilogue"
@@ -34,7 +36,8 @@ def linear_cross_entropy(
 
     The kernel takes bfloat16 or float16, and any V. Logits are float32 and stay in registers.
     For a gradient it holds 16-bit exponentials for one chunk of rows at a time. With no reduction,
-    or with label smoothing, the gradient computes the logits again, which is a fourth matmul.
+    label smoothing, or a V that is split over devices, the gradient computes the logits again,
+    which is a fourth matmul.
 
     Args:
       x: `[..., D]`.
@@ -60,11 +63,14 @@ def linear_cross_entropy(
         raise ValueError(f"{op}: label_smoothing must be from 0 to 1, not {label_smoothing}")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{op}: reduction must be mean, sum or none, not {reduction!r}")
-    options = Options(bool(transpose_w), softcap, float(z_loss), float(label_smoothing))
-    labels, share = checked_labels(op, labels, x, options.vocabulary(w), reduction)
+    labels, share = checked_labels(op, labels, x, w.shape[not transpose_w], reduction)
+    splits = Splits.find(op, x, [w], (), (False, transpose_w), residual=labels[..., None])
+    splits = dataclasses.replace(splits, k=None)  # A softmax needs whole logits.
+    [of_classes] = splits.ns
+    split = of_classes if of_classes and devices(splits.mesh, of_classes) > 1 else None
+    options = Options(bool(transpose_w), softcap, float(z_loss), float(label_smoothing), split)
 
-    by_token = reduction == "none" or bool(label_smoothing)
-    batched = x.ndim > 1
+    by_token = reduction == "none" or bool(label_smoothing or split)
     functions = (
         (chunks.losses, chunks.losses_forward, chunks.losses_backward, reference.losses)
         if by_token
@@ -76,11 +82,16 @@ def linear_cross_entropy(
     def part(x: jax.Array, w: jax.Array, labels: jax.Array, *share: jax.Array) -> jax.Array:
         operands = x.reshape(labels.size, x.shape[-1]), w, labels.ravel(), *share
         result = dispatch(op, implementation, kernel, plain, operands, {"x": x, "w": w})
-        return result.reshape(labels.shape if by_token else 1)
+        return result.reshape(labels.shape if by_token else (1,) * labels.ndim)
 
+    operands = {
+        "x": (x, splits.rows),
+        "w": (w, splits.of_weight(w, split, transpose_w)),
+        "labels": (labels, splits.rows),
+    }
     if not by_token:
-        return over_batch(part, x, w, labels, share, batched=(batched, False, batched, False)).sum()
-    losses = share * over_batch(part, x, w, labels, batched=(batched, False, batched))
+        return splits.run(part, operands | {"share": (share, ())}, jax.P(*splits.rows)).sum()
+    losses = share * splits.run(part, operands, jax.P(*splits.rows))
     return losses if reduction == "none" else losses.sum()
 
 

@@ -1,9 +1,9 @@
-"""The public matmuls: contracts and argument checks."""
+"""The public matmuls: their contracts, and the problem that each makes of its operands."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,19 +12,19 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.matmul import fused_forward
+from pallas_kernels.matmul import arguments, fused_forward, reference
+from pallas_kernels.matmul.arguments import Norm
 from pallas_kernels.matmul.problem import Output, Problem
 from pallas_kernels.matmul.route import solve
+from pallas_kernels.matmul.splits import Splits, swapped
 from pallas_kernels.matmul.tiles import FEW_ROWS
+from pallas_kernels.norm.op import layer_norm, rms_norm
 from pallas_kernels.norm.qk import rotate_qk
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, checked_rope
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
-from pallas_kernels.sharding import over_batch
 from pallas_kernels.target import current_target
-
-type Norm = tuple[jax.Array, float] | tuple[jax.Array, jax.Array, float]
 
 _QKV = "wq", "wk", "wv"
 _FUSED_ROPE_HEAD_DIMS = (32, 64, 128)  # Tiles hold whole heads of these sizes.
@@ -82,13 +82,13 @@ def matmul(
     if fp8 and (transpose_a or b.ndim > 2):
         raise ValueError("matmul: with fp8, b must be one matrix, and a cannot be transposed")
     m, k = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
-    n = _width("matmul", "b", b, k, transpose_b)
+    n = arguments.width("matmul", "b", b, k, transpose_b)
     shape = *a.shape[:-2], m, n
     out_dtype = jnp.dtype(out_dtype or a.dtype)
-    _check_epilogue("matmul", shape, out_dtype, bias, activation, residual, gate)
+    arguments.check_epilogue("matmul", shape, out_dtype, bias, activation, residual, gate)
     if transpose_a and norm is not None:
         raise ValueError("matmul: norm needs the rows of a, so it cannot go with transpose_a")
-    affine, eps = _checked_norm("matmul", norm, k)
+    affine, eps = arguments.checked_norm("matmul", norm, k)
 
     def multiply(gate: Any, residual: Any, a: Any, b: Any, bias: Any, affine: Any) -> jax.Array:
         stack = _one_matrix if b.ndim == 2 else _stack
@@ -97,12 +97,20 @@ def matmul(
         )
         problem = Problem(stack(a), (output,), out_dtype, transpose_a, transpose_b, fp8=fp8)
         [result] = solve("matmul", implementation, problem, {"a": a, "b": b}, affine, eps)
-        return result.reshape(*a.shape[:-2], a.shape[-1 if transpose_a else -2], n)
+        return result.reshape(*a.shape[:-2], a.shape[-1 if transpose_a else -2], result.shape[2])
 
-    batched = a.ndim > 2 or not transpose_a
-    marks = False, batched, batched, b.ndim > 2, False, False
-    gated = functools.partial(fused_forward.gated, multiply)
-    return over_batch(gated, gate, residual, a, b, bias, affine, batched=marks)
+    transposed = transpose_a, transpose_b
+    splits = Splits.find("matmul", a, [b], (bias, gate, affine), transposed, residual=residual)
+    if splits.k:
+        options: Any = {"out_dtype": out_dtype, "fp8": fp8, "implementation": implementation}
+        part = functools.partial(
+            matmul, transpose_a=transpose_a, transpose_b=transpose_b, **options
+        )
+        epilogue = Output((), bias, residual, activation=activation, gate=gate)
+        a = _normalized(a, affine, eps, implementation)
+        return splits.summed(part, a, {"b": b}, _finished, epilogue, transposed)
+    named = {"a": a, "b": b}
+    return _with_epilogue(splits, multiply, named, bias, gate, residual, affine, transposed)
 
 
 @standard_promotion()
@@ -142,25 +150,29 @@ def quant_matmul(
         if (x.bits == "fp8") != (w.bits == "fp8"):
             raise TypeError(f"{op}: x and w must both be fp8 or both be integers")
     check_same_float_dtype(op, x=x, w=w)
-    n = _shared_width(op, "w", w, x, False)
+    n = arguments.shared_width(op, "w", w, x, False)
     out_dtype = jnp.dtype(out_dtype or x.dtype)
-    _check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual, gate)
+    arguments.check_epilogue(op, (*x.shape[:-1], n), out_dtype, bias, activation, residual, gate)
     if norm is not None and isinstance(x, Quantized):
         raise TypeError(f"{op}: norm needs an x that is not quantized")
     if quantize_x:
-        _check_roundable(op, x, w)
-    affine, eps = _checked_norm(op, norm, x.shape[-1])
+        arguments.check_roundable(op, x, w)
+    affine, eps = arguments.checked_norm(op, norm, x.shape[-1])
 
     def multiply(gate: Any, residual: Any, x: Any, w: Any, bias: Any, affine: Any) -> jax.Array:
         rows, residual = jax.tree.map(_one_matrix, (x, residual))
         output = Output((w,), bias, residual, activation=activation, gate=gate)
         problem = Problem(rows, (output,), out_dtype, quantizes_a=quantize_x)
         [result] = solve(op, implementation, problem, {"x": x, "w": w}, affine, eps)
-        return result.reshape(*x.shape[:-1], n)
+        return result.reshape(*x.shape[:-1], result.shape[2])
 
-    marks = False, x.ndim > 1, x.ndim > 1, False, False, False
-    gated = functools.partial(fused_forward.gated, multiply)
-    return over_batch(gated, gate, residual, x, w, bias, affine, batched=marks)
+    splits = Splits.find(op, x, [w], (bias, gate, affine), residual=residual)
+    if splits.k:
+        part = _product(False, False, quantize_x, implementation, out_dtype)
+        epilogue = Output((), bias, residual, activation=activation, gate=gate)
+        x = _normalized(x, affine, eps, implementation)
+        return splits.summed(part, x, {"w": w}, _finished, epilogue)
+    return _with_epilogue(splits, multiply, {"x": x, "w": w}, bias, gate, residual, affine)
 
 
 @standard_promotion()
@@ -185,11 +197,11 @@ def gated_matmul(
     connection around a `norm`: see `rms_norm`.
     """
     check_same_float_dtype("gated_matmul", x=x, w_gate=w_gate, w_up=w_up)
-    n = _shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
+    arguments.shared_width("gated_matmul", "w_gate", w_gate, x, transpose_w)
     check_shape("gated_matmul", "w_up", w_up, w_gate.shape)
-    _check_alike("gated_matmul", x, [w_gate, w_up], fp8, quantize_x)
+    arguments.check_alike("gated_matmul", x, [w_gate, w_up], fp8, quantize_x)
     check_activation("gated_matmul", activation)
-    affine, eps = _checked_norm("gated_matmul", norm, x.shape[-1])
+    affine, eps = arguments.checked_norm("gated_matmul", norm, x.shape[-1])
 
     def multiply(x: jax.Array, w_gate: Any, w_up: Any, affine: Any) -> Any:
         output = Output((_stack(w_gate), _stack(w_up)), activation=activation)
@@ -197,10 +209,27 @@ def gated_matmul(
         problem = Problem(_one_matrix(x), (output,), x.dtype, **options)
         named = {"x": x, "w": w_gate}
         results = solve("gated_matmul", implementation, problem, named, affine, eps, keep)
-        result = results[0].reshape(*x.shape[:-1], n)
+        result = results[0].reshape(*x.shape[:-1], results[0].shape[2])
         return (result, results[1].reshape(x.shape)) if keep else result
 
-    return over_batch(multiply, x, w_gate, w_up, affine, batched=(x.ndim > 1, False, False, False))
+    splits = Splits.find("gated_matmul", x, [w_gate], (w_up, affine), (False, transpose_w))
+    weights = {"w_gate": w_gate, "w_up": w_up}
+    if splits.k:
+        result = dataclasses.replace(splits, ns=splits.ns * 2).summed(
+            _product(transpose_w, fp8, quantize_x, implementation),
+            _normalized(x, affine, eps, implementation),
+            weights,
+            _finished,
+            Output((), activation=activation),
+            (False, transpose_w),
+        )
+        return (result, x) if keep else result
+    [n_split] = splits.ns
+    of_weights = splits.of_weight(w_gate, n_split, transpose_w)
+    operands = {"x": (x, splits.rows), **{name: (w, of_weights) for name, w in weights.items()}}
+    spec = jax.P(*splits.rows, n_split)
+    results = (spec, jax.P(*splits.rows)) if keep else spec
+    return splits.run(multiply, operands | {"norm": (affine, ())}, results)
 
 
 @standard_promotion()
@@ -241,17 +270,17 @@ def qkv_projection(
         raise ValueError(f"{op}: give three weights and three biases, for q, k and v")
     named = dict(zip(_QKV, weights, strict=True))
     check_same_float_dtype(op, x=x, **named)
-    _check_alike(op, x, weights, fp8, quantize_x)
+    arguments.check_alike(op, x, weights, fp8, quantize_x)
     if rope is not None:
         rope = checked_rope(op, rope, x.shape[:-1], head_dim)
     for (name, w), bias in zip(named.items(), biases, strict=True):
-        n = _shared_width(op, name, w, x, transpose_w)
+        n = arguments.shared_width(op, name, w, x, transpose_w)
         if head_dim < 1 or n % head_dim:
             raise ValueError(f"{op}: {name}'s {n} outputs are not whole heads of {head_dim}")
         check_shape(op, f"{name}'s bias", bias, (n,))
-    affine, eps = _checked_norm(op, norm, x.shape[-1])
+    affine, eps = arguments.checked_norm(op, norm, x.shape[-1])
 
-    qk_scales, qk_eps = _checked_qk_norm(qk_norm, rope, head_dim)
+    qk_scales, qk_eps = arguments.checked_qk_norm(qk_norm, rope, head_dim)
     turns_whole_heads = (
         rope is not None and 2 * rope[0].shape[-1] == head_dim in _FUSED_ROPE_HEAD_DIMS
     )
@@ -270,11 +299,20 @@ def qkv_projection(
         options = {"transpose_b": transpose_w, "fp8": fp8, "quantizes_a": quantize_x}
         problem = Problem(_one_matrix(x), tuple(outputs), x.dtype, **options)
         results = solve(op, implementation, problem, {"x": x, **named}, affine, eps, keep)
-        q, k, v = (y.reshape(*tokens, y.shape[-1] // head_dim, head_dim) for y in results[:3])
-        if rope is not None and not fuses:
+        products = (y.reshape(*tokens, y.shape[-1]) for y in results[:3])
+        qkv = as_heads(None if fuses else rope, scales, *products)
+        return *qkv, *(kept.reshape(x.shape) for kept in results[3:])
+
+    def as_heads(rope: Any, scales: Any, *products: jax.Array) -> tuple[jax.Array, ...]:
+        q, k, v = (y.reshape(*y.shape[:-1], y.shape[-1] // head_dim, head_dim) for y in products)
+        if rope is not None:
             qk_norm: Any = (*scales, qk_eps) if scales else None
             q, k = rotate_qk(q, k, rope, norm=qk_norm, implementation=implementation)
-        return q, k, v, *(kept.reshape(x.shape) for kept in results[3:])
+        return q, k, v
+
+    def after_sum(epilogue: Any, *products: jax.Array) -> tuple[jax.Array, ...]:
+        biases, rope, scales = epilogue
+        return as_heads(rope, scales, *map(_finished, (Output((), b) for b in biases), products))
 
     def choose(x: jax.Array, *others: Any) -> tuple[jax.Array, ...]:
         fused, apart = (functools.partial(project, fuses) for fuses in (True, False))
@@ -286,29 +324,77 @@ def qkv_projection(
             return fused_forward.either(fused, apart, x, *others)
         return apart(x, *others)
 
-    batched = x.ndim > 1, False, False, rope is not None and rope[0].ndim == x.ndim, False, False
-    return over_batch(choose, x, list(weights), biases, rope, affine, qk_scales, batched=batched)
+    others = biases, rope, affine, qk_scales
+    splits = Splits.find(op, x, weights, others, (False, transpose_w), head_dim)
+    if splits.k:
+        part = _product(transpose_w, fp8, quantize_x, implementation)
+        rows = _normalized(x, affine, eps, implementation)
+        epilogue = biases, rope, qk_scales
+        qkv = splits.summed(part, rows, named, after_sum, epilogue, (False, transpose_w))
+        return *qkv, *[x] * keep
+    of_weights = [splits.of_weight(weights[0], n, transpose_w) for n in splits.ns]
+    operands = {
+        "x": (x, splits.rows),
+        "the weights": (list(weights), of_weights),
+        "the biases": (list(biases), [(n,) for n in splits.ns]),
+        "rope": (rope, splits.rows[x.ndim - rope[0].ndim :] if rope else ()),
+        "norm": (affine, ()),
+        "qk_norm": (qk_scales, ()),
+    }
+    results = *(jax.P(*splits.rows, n) for n in splits.ns), *[jax.P(*splits.rows)] * keep
+    return splits.run(choose, operands, results)
 
 
-def _checked_qk_norm(qk_norm: Any, rope: Any, head_dim: int) -> tuple[tuple[Any, ...], float]:
-    if qk_norm is None:
-        return (), 0.0
-    if not isinstance(qk_norm, tuple | list) or len(qk_norm) != 3 or rope is None:
-        raise TypeError("qkv_projection: qk_norm must be (q_scale, k_scale, eps), and needs rope")
-    for scale in qk_norm[:2]:
-        check_shape("qkv_projection", "each scale of qk_norm", scale, (head_dim,))
-    return tuple(qk_norm[:2]), float(qk_norm[2])
+def _with_epilogue(
+    splits: Splits,
+    multiply: Callable[..., jax.Array],
+    matrices: Mapping[str, Any],
+    bias: jax.Array | None,
+    gate: jax.Array | None,
+    residual: jax.Array | None,
+    affine: tuple[jax.Array, ...],
+    transposed: tuple[bool, bool] = (False, False),
+) -> jax.Array:
+    """Calls `multiply(gate, residual, x, w, bias, affine)` on each device, with all of K."""
+    (x_name, x), (w_name, w) = matrices.items()
+    [n] = splits.ns
+    operands = {
+        x_name: (x, swapped((*splits.rows, None), transposed[0])),
+        w_name: (w, splits.of_weight(w, n, transposed[1])),
+        "bias": (bias, (n,)),
+        "norm": (affine, ()),
+        "gate": (gate, (n,)),
+        "residual": (residual, (*splits.rows, n)),
+    }
+
+    def gated(x: Any, w: Any, bias: Any, affine: Any, gate: Any, residual: Any) -> jax.Array:
+        return fused_forward.gated(multiply, gate, residual, x, w, bias, affine)
+
+    return splits.run(gated, operands, jax.P(*splits.rows, n))
 
 
-def _checked_norm(op: str, norm: Norm | None, k: int) -> tuple[tuple[Any, ...], float]:
-    """Returns the norm's arrays, of which there may be none, and its eps."""
-    if norm is None:
-        return (), 0.0
-    if not isinstance(norm, tuple | list) or len(norm) not in (2, 3):
-        raise TypeError(f"{op}: norm must be a pair (scale, eps), or (scale, bias, eps)")
-    for name, vector in zip(("scale", "bias"), norm[:-1], strict=False):
-        check_shape(op, f"norm's {name}", vector, (k,))
-    return tuple(norm[:-1]), float(norm[-1])
+def _product(
+    transposed: bool, fp8: bool, quantize_x: bool, implementation: Implementation, dtype: Any = None
+) -> Callable[[Any, Any], jax.Array]:
+    """Returns a plain matmul of `x[..., K]`, for dense weights and for quantized ones."""
+    options: Any = {"out_dtype": dtype, "implementation": implementation}
+
+    def multiply(x: Any, w: Any) -> jax.Array:
+        if isinstance(w, Quantized):
+            return quant_matmul(x, w, quantize_x=quantize_x, **options)
+        return matmul(x[None], w, transpose_b=transposed, fp8=fp8, **options)[0]
+
+    return multiply
+
+
+def _normalized(x: Any, affine: tuple[Any, ...], eps: float, implementation: Implementation) -> Any:
+    norm: Any = layer_norm if len(affine) == 2 else rms_norm
+    return norm(x, *affine, eps, implementation=implementation) if affine else x
+
+
+@standard_promotion()
+def _finished(epilogue: Output, y: jax.Array, *ups: jax.Array) -> jax.Array:
+    return reference.finished(epilogue, y.dtype, y, *ups)
 
 
 def _stack(x: Any) -> Any:
@@ -317,59 +403,3 @@ def _stack(x: Any) -> Any:
 
 def _one_matrix(x: jax.Array) -> jax.Array:
     return x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _width(op: str, name: str, w: Any, k: int, transposed: bool) -> int:
-    w_k, n = w.shape[:-3:-1] if transposed else w.shape[-2:]
-    if w_k != k:
-        form = "[N, K]" if transposed else "[K, N]"
-        raise ValueError(f"{op}: {name} must be {form} with K = {k}, not {w.shape}")
-    return n
-
-
-def _shared_width(op: str, name: str, w: Any, x: Any, transposed: bool) -> int:
-    if isinstance(w, Quantized) and (transposed or w.axis != -2):
-        raise ValueError(f"{op}: quantize {name} as [K, N] along K, and do not transpose it")
-    if w.ndim != 2 or x.ndim == 0:
-        raise ValueError(
-            f"{op}: x must be [..., K] and {name} a matrix, not {x.shape} and {w.shape}"
-        )
-    return _width(op, name, w, x.shape[-1], transposed)
-
-
-def _check_alike(op: str, x: Any, weights: Sequence[Any], fp8: bool, quantize_x: bool) -> None:
-    def scheme(w: Any) -> Any:
-        return isinstance(w, Quantized) and (w.bits, w.group_size, w.zero_points is None)
-
-    if isinstance(x, Quantized):
-        raise TypeError(f"{op}: only quant_matmul takes a quantized x")
-    if len(set(map(scheme, weights))) > 1:
-        raise TypeError(f"{op}: the weights must all be dense, or all be quantized alike")
-    if fp8 and isinstance(weights[0], Quantized):
-        raise TypeError(f"{op}: fp8 needs weights that are not quantized")
-    if quantize_x:
-        _check_roundable(op, x, weights[0])
-
-
-def _check_roundable(op: str, x: Any, w: Any) -> None:
-    if isinstance(x, Quantized):
-        raise TypeError(f"{op}: x is quantized already, so leave out quantize_x")
-    if not (isinstance(w, Quantized) and w.bits in (8, "fp8") and w.zero_points is None):
-        raise TypeError(f"{op}: quantize_x needs weights in fp8, or in int8 with no zero points")
-
-
-def _check_epilogue(
-    op: str,
-    shape: tuple[int, ...],
-    out_dtype: jnp.dtype,
-    bias: jax.Array | None,
-    activation: Activation | None,
-    residual: jax.Array | None,
-    gate: jax.Array | None,
-) -> None:
-    check_shape(op, "gate", gate, shape[-1:])
-    check_shape(op, "bias", bias, shape[-1:])
-    check_shape(op, "residual", residual, shape)
-    if residual is not None and residual.dtype != out_dtype:
-        raise TypeError(f"{op}: residual must be {out_dtype} like the result, not {residual.dtype}")
-    check_activation(op, activation, None)

@@ -133,4 +133,4 @@ def _normalize(
     own_scale = scale.ndim > 1
     own_rope = rope is not None and rope[0].ndim == x.ndim - 1
     marks = batched, own_scale, own_scale, batched, own_rope
-    return over_batch(normalize, x, scale, bias, residual, rope, batched=marks)
+    return over_batch(op, normalize, x, scale, bias, residual, rope, batched=marks)

@@ -73,7 +73,7 @@ def rotate_qk(
         return dispatch(op, implementation, kernel, plain, (heads, rope, scales), main)
 
     batched = q.ndim > 2, q.ndim > 2 and rope[0].ndim == q.ndim - 1, False
-    return over_batch(rotate, (q, k), rope, scales, batched=batched)
+    return over_batch(op, rotate, (q, k), rope, scales, batched=batched)
 
 
 def _width(x: jax.Array, scale: jax.Array | None) -> int:

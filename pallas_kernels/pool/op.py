@@ -78,5 +78,5 @@ def _pool(
     design = "a thread for each vector of channels"
     chosen = Kernel(run, design, obstacle, vjp=(save, gradient))
     return over_batch(
-        lambda x: dispatch(op, implementation, chosen, plain, (x,), {"x": x}), x, batched=[True]
+        op, lambda x: dispatch(op, implementation, chosen, plain, (x,), {"x": x}), x, batched=[True]
     )

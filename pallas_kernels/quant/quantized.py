@@ -100,6 +100,10 @@ class Quantized:
     def nbytes(self) -> int:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
 
+    def with_part_of_k(self, parts: int) -> "Quantized":
+        """Returns what these leaves stand for, if they are one of so many equal parts along K."""
+        return dataclasses.replace(self, _k=self._k // parts)
+
     def astype(self, dtype: DTypeLike) -> "Quantized":
         """Returns the same codes for activations of another dtype, to which the scales round."""
         tables = jax.tree.map(lambda x: x.astype(dtype), (self.scales, self.zero_points))

@@ -64,4 +64,4 @@ def sample(
     logits, settings = jax.lax.stop_gradient((logits, settings))
     own = {name: x for name, x in settings.items() if x is not None and x.ndim}
     shared = {name: x for name, x in settings.items() if name not in own}
-    return over_batch(draw, logits, keys, shared, own, batched=(True, True, False, True))
+    return over_batch(op, draw, logits, keys, shared, own, batched=(True, True, False, True))

@@ -55,7 +55,7 @@ def cross_entropy(
         named = {"logits": logits}
         return dispatch(op, implementation, chosen, reference.losses, operands, named)
 
-    return share * over_batch(losses, logits, labels, batched=[logits.ndim > 1] * 2).sum()
+    return share * over_batch(op, losses, logits, labels, batched=[logits.ndim > 1] * 2).sum()
 
 
 def _softmax(op: str, implementation: Implementation, x: jax.Array, log: bool) -> jax.Array:
@@ -70,7 +70,7 @@ def _softmax(op: str, implementation: Implementation, x: jax.Array, log: bool) -
     def normalize(x: jax.Array) -> jax.Array:
         return dispatch(op, implementation, chosen, plain, (_rows(x),), {"x": x}).reshape(x.shape)
 
-    return over_batch(normalize, x, batched=[x.ndim > 1])
+    return over_batch(op, normalize, x, batched=[x.ndim > 1])
 
 
 def _rows(x: jax.Array) -> jax.Array:

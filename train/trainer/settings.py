@@ -94,7 +94,7 @@ class Run:
       epochs: Passes over the training data. It sets the steps, unless the flag --steps is given.
       batch_size: Examples in each update, over all devices and slices.
       accumulation: Slices in which a batch is computed, to save memory.
-      remat: Recompute each layer in the backward pass, to save memory.
+      remat: Recompute each layer but its attention in the backward pass, to save memory.
       fsdp: Split the weights and the optimizer's state over the devices.
       seed: For the first weights, the order of the data, and dropout.
       validate_every: Steps between validations; there is also one at the end.
