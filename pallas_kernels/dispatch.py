@@ -50,6 +50,7 @@ class Kernel:
     simulator_since: tuple[int, int] = (0, 11)  # The first JAX that can interpret Hopper's.
     # The two halves of a custom VJP, which also take `target=`. Without them, XLA differentiates.
     vjp: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+    slower: str | None = None  # Why XLA is faster here, so that "auto" takes it.
 
 
 def bind(options: Mapping[str, Any], *functions: Callable[..., Any]) -> list[Callable[..., Any]]:
@@ -145,7 +146,9 @@ def _choose(
     if has_no_kernels := (capability(device) or 0) < 8:
         obstacle = f"the kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}"
     if obstacle is None:
-        return "pallas", design
+        return (
+            ("xla", kernel.slower) if kernel.slower and requested == "auto" else ("pallas", design)
+        )
     if requested == "pallas":
         raise ValueError(f"{op} cannot use implementation='pallas': {obstacle}")
     if device.platform != "cpu":

@@ -81,6 +81,7 @@ def test_a_chat_holds_less_than_all_of_its_pages():
     assert pages.round().tolist() == [63 + 5 * 21, 64 + 5 * 17]
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_workloads_are_timed_at_once_and_as_they_arrive(monkeypatch):
     tiny = random_llama.resized(1, width=8, mlp_width=8, heads=1, kv_heads=1, vocabulary=10_100)

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import json
 
 import jax
@@ -9,7 +10,7 @@ from pallas_kernels import timing
 from pallas_kernels.matmul import tuned
 from pallas_kernels.matmul.gemv import kernel as gemv
 from pallas_kernels.presets import MODELS
-from pallas_kernels.target import as_gpu
+from pallas_kernels.target import as_gpu, current_target
 from pallas_kernels.tune import sweep
 from pallas_kernels.tune.__main__ import main
 from pallas_kernels.tune.workloads import Workload
@@ -63,7 +64,7 @@ def timed_in_order(monkeypatch, time_of):
         return program
 
     def fake(programs, *_, **effort):
-        return [time_of(tiles_of[program]) for program in programs]
+        return [time_of(tiles_of.get(program, "xla")) for program in programs]
 
     monkeypatch.setattr(sweep, "_compiled", noted)
     monkeypatch.setattr(timing, "kernel_microseconds", fake)
@@ -93,8 +94,38 @@ def test_the_fastest_right_candidate_wins(monkeypatch):
 
     monkeypatch.setitem(sweep._SOLVERS, "gemv", faulty)
     assert sweep.sweep(request, TARGET, contextlib.nullcontext()) == sweep.Outcome(
-        third, 2.0, 3.0, [second]
+        third, 2.0, 3.0, [second], 150
     )
+
+
+@pytest.mark.parametrize(("time", "percent"), [(0.8, 80), (0.99, 100)])
+def test_xla_is_a_candidate_and_auto_says_when_it_has_won(time, percent, monkeypatch):
+    timed_in_order(monkeypatch, lambda tiles: time if tiles == "xla" else 1.0)
+    request = one_row()
+    request = dataclasses.replace(request, candidates=request.candidates[:1])
+    assert sweep.sweep(request, TARGET, contextlib.nullcontext()).xla_percent == percent
+    with as_gpu(8.9):
+        tuned.store(tuned.users_path(current_target()), tuned.xla_key(KEY), tuned.XlaTime(percent))
+        auto, forced = (choice_for(1, 1024, 32, each) for each in ("auto", "pallas"))
+    assert forced.implementation == "pallas"
+    assert auto == forced if percent == 100 else "XLA takes 80%" in auto.reason
+
+
+def test_on_a_b200_auto_leaves_large_dense_matmuls_to_xla():
+    with as_gpu(10.0):
+        large, few_rows = (choice_for(rows, 4096, 4096) for rows in (2048, 32))
+        assert choice_for(2048, 4096, 4096, "pallas").implementation == "pallas"
+    assert (large.implementation, few_rows.implementation) == ("xla", "pallas")
+    assert "own tensor instructions" in large.reason
+    with as_gpu(12.0):
+        assert choice_for(2048, 4096, 4096).implementation == "pallas"
+
+
+def choice_for(m, k, n, implementation="auto"):
+    operands = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((m, k), (n, k)))
+    with pk.explain() as choices, pk.use_implementation(implementation):
+        jax.eval_shape(lambda x, w: pk.matmul(x, w, transpose_b=True), *operands)
+    return choices[0]
 
 
 def test_a_stored_entry_is_used_and_kept(path):
@@ -180,7 +211,7 @@ def test_the_command(path, capsys, monkeypatch):
         return
     main(["1X1024X32", "--transpose_b", "--jobs", "1"])
     assert f"| {KEY} |" in capsys.readouterr().out
-    assert list(tuned.read(path)) == [KEY]
+    assert list(tuned.read(path)) == [KEY, tuned.xla_key(KEY)]
 
 
 @hopper_only

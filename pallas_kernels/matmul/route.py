@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
-from pallas_kernels.matmul import fused_norm, reference, select
+from pallas_kernels.matmul import fused_norm, reference, select, tuned
 from pallas_kernels.matmul import vjp as gradient
 from pallas_kernels.matmul.fp8 import passes as fp8
 from pallas_kernels.matmul.gemv import tiles as gemv_tiles
@@ -22,6 +22,9 @@ from pallas_kernels.matmul.sm90 import tf32
 from pallas_kernels.norm.forward import MAX_WIDTH
 from pallas_kernels.norm.op import layer_norm, rms_norm
 from pallas_kernels.quant.quantized import Quantized
+from pallas_kernels.target import current_target
+
+_MEMORY_BOUND_SIZE = 128  # With a side this short, `mma` keeps up with a B200's memory.
 
 
 def solve(
@@ -50,6 +53,8 @@ def solve(
             kernel = Kernel(kernel.run, "GEMV for one row", kernel.obstacle, vjp=kernel.vjp)
         if fits := fits and not kernel.obstacle:
             kernel = fused_norm.kernel(kernel, Packed if packed else Dense, eps, keep)
+        slower = _why_xla_is_faster(problem, packed, fits and gemv_tiles.suits(problem))
+        kernel = dataclasses.replace(kernel, slower=slower)
     if fits:
         plain = functools.partial(fused_norm.reference, plain, eps, keeps=keep)
         return dispatch(op, implementation, kernel, plain, (problem, *affine), named)
@@ -59,6 +64,22 @@ def solve(
         rows = norm(problem.a, *affine, eps, implementation=implementation)
         problem = dataclasses.replace(problem, a=rows)
     return *dispatch(op, implementation, kernel, plain, (problem,), named), *kept
+
+
+def _why_xla_is_faster(problem: Problem, is_packed: bool, has_norm: bool) -> str | None:
+    target = current_target()
+    if isinstance(problem.a, Quantized) or problem.quantizes_a:
+        return None
+    if (percent := tuned.xla_percent(target, problem, has_norm)) is not None:
+        return (
+            f"the tuner found that XLA takes {percent}% of the kernel's time"
+            if percent < 100
+            else None
+        )
+    is_large = min(problem.m, problem.k, sum(problem.widths)) > _MEMORY_BOUND_SIZE
+    if int(target.capability) == 10 and is_large and not is_packed:
+        return "cuBLAS uses this GPU's own tensor instructions, and the kernel does not"
+    return None
 
 
 def _dense_kernel(problem: Problem) -> Kernel:

@@ -32,6 +32,13 @@ class Request:
     candidates: list[Any]  # The heuristic's choice is the first.
 
 
+@dataclasses.dataclass(frozen=True)
+class XlaTime:
+    """The entry for XLA as a matmul's candidate. Its key has "xla" in place of the kernel."""
+
+    percent: int  # Of the fastest kernel's time.
+
+
 _requests = contextvars.ContextVar[dict[str, Request] | None]("requests", default=None)
 
 
@@ -67,6 +74,18 @@ def tiles_for[T](
                     return tiles
             warnings.warn(f"ignoring {key!r} in {path}: it cannot take {entry}", stacklevel=1)
     return next(iter(candidates(problem, target)))
+
+
+def xla_key(key: str) -> str:
+    return "xla " + key.partition(" ")[2]
+
+
+def xla_percent(target: Target, problem: Problem, has_norm: bool) -> int | None:
+    """Returns `XlaTime.percent` from the user's table, if the matmul has been tuned."""
+    match read(users_path(target)).get(f"xla {_described(problem)}" + " norm" * has_norm):
+        case {"percent": int(percent)}:
+            return percent
+    return None
 
 
 def as_entry(tiles: Any) -> dict[str, int]:

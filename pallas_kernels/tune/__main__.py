@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from pallas_kernels.dispatch import use_implementation
 from pallas_kernels.matmul import tuned
 from pallas_kernels.presets import MODELS, SCHEMES
 from pallas_kernels.target import Target, capability, current_target
@@ -27,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if (capability(device := jax.devices()[0]) or 0) < 8:
         sys.exit(f"error: tuning needs an NVIDIA GPU from Ampere on, not {device.device_kind}")
     try:
-        _run(workload.requests(), current_target(), jobs)
+        with use_implementation("pallas"):  # Even where XLA has won before.
+            requests = workload.requests()
+        _run(requests, current_target(), jobs)
     except (OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")
 
@@ -37,7 +40,8 @@ def _run(requests: dict[str, tuned.Request], target: Target, jobs: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     count = sum(len(request.candidates) for request in requests.values())
     print(f"Trying {count} kernels for {len(requests)} matmuls", file=sys.stderr)
-    print("| Matmul | Heuristic, µs | Best, µs | Ratio | Tiles |\n|---|---|---|---|---|")
+    print("| Matmul | Heuristic, µs | Best, µs | Ratio | XLA's time | Tiles |")
+    print("|---" * 6 + "|")
     context = multiprocessing.get_context("spawn")
     with (
         context.Manager() as manager,
@@ -52,10 +56,13 @@ def _run(requests: dict[str, tuned.Request], target: Target, jobs: int) -> None:
                 for tiles in outcome.wrong:
                     print(f"{key}: left out {tiles}, whose result is wrong", file=sys.stderr)
                 tuned.store(path, key, outcome.tiles)
+                if percent := outcome.xla_percent:
+                    tuned.store(path, tuned.xla_key(key), tuned.XlaTime(percent))
                 before = outcome.heuristic_microseconds
                 after = outcome.microseconds
                 entry = " ".join(f"{k}={v}" for k, v in tuned.as_entry(outcome.tiles).items())
-                cells = key, f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}×", entry
+                times = f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}×"
+                cells = key, *times, f"{percent}%" if percent else "", entry
                 print(f"| {' | '.join(cells)} |", flush=True)
         finally:
             pool.shutdown(cancel_futures=True)

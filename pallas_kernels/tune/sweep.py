@@ -34,6 +34,7 @@ _SOLVERS: dict[str, Callable[..., Any]] = {
     "quant_prefill": sm90_prefill.solve,
 }
 _NOISE = 1.01  # The heuristic stays unless it is slower than the best by more than this.
+_XLA_MARGIN = 1.03  # Likewise for the kernel, beside XLA.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Outcome:
     microseconds: float
     heuristic_microseconds: float
     wrong: list[Any]  # Candidates whose results failed the check.
+    xla_percent: int | None = (
+        None  # XLA's time beside the best tiles', and at least 100 for a near tie.
+    )
 
 
 def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManager[Any]) -> Outcome:
@@ -49,7 +53,7 @@ def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManag
     heuristic = request.candidates[0]
     host_operands = _random(request)
     programs = {tiles: _compiled(request, target, tiles) for tiles in request.candidates}
-    expect = _reference(request)
+    expect = _reference(request, timing.QUICK_TO_COMPILE)
     results = programs[heuristic].out_info
     close = (
         jax.jit(_close, compiler_options=timing.QUICK_TO_COMPILE).lower(results, results).compile()
@@ -75,7 +79,19 @@ def sweep(request: Request, target: Target, gpu: contextlib.AbstractContextManag
         if first[quickest] * _NOISE < first[heuristic]:
             times = timed([heuristic, quickest], rest=min(50e-6 * first[heuristic], timing.REST))
     best = min(times, key=lambda tiles: times[tiles] * (1 if tiles == heuristic else _NOISE))
-    return Outcome(best, times[best], times[heuristic], wrong)
+    percent = None
+    if not request.operands[0].keeps_products:  # XLA's gradient would keep other arrays.
+        with gpu:  # XLA's autotuning needs the GPU to itself.
+            contenders = programs[best], _reference(request, options=None)
+            ours, theirs = timing.kernel_microseconds(
+                contenders, operands, rest=min(50e-6 * times[best], timing.REST)
+            )
+        percent = (
+            int(100 * theirs / ours)
+            if theirs * _XLA_MARGIN < ours
+            else max(round(100 * theirs / ours), 100)
+        )
+    return Outcome(best, times[best], times[heuristic], wrong, percent)
 
 
 def _compiled(request: Request, target: Target, tiles: Any) -> jax.stages.Compiled:
@@ -97,13 +113,13 @@ def _random(request: Request) -> Any:
 
 
 @standard_promotion()
-def _reference(request: Request) -> Callable[..., tuple[jax.Array, ...]]:
+def _reference(
+    request: Request, options: dict[str, Any] | None
+) -> Callable[..., tuple[jax.Array, ...]]:
     solve: Any = quant_reference.solve if "quant" in request.kernel else reference.solve
     if len(request.operands) > 1:
         solve = functools.partial(fused_norm.reference, solve, 0.0)
-    return (
-        jax.jit(solve, compiler_options=timing.QUICK_TO_COMPILE).lower(*request.operands).compile()
-    )
+    return jax.jit(solve, compiler_options=options).lower(*request.operands).compile()
 
 
 def _close(results: Sequence[jax.Array], expected: Sequence[jax.Array]) -> jax.Array:

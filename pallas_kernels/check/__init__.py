@@ -1,0 +1,1 @@
+"""A check of every op on the present GPU."""
