@@ -93,10 +93,17 @@ class GPT(LanguageModel):
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-        return self.wte(tokens) + self.wpe(positions.reshape(-1, tokens.shape[1]))
+        # All devices may look up the same positions, so under FSDP each needs the whole table.
+        wpe = jax.tree.map(_whole, self.wpe)
+        return self.wte(tokens) + wpe(positions.reshape(-1, tokens.shape[1]))
 
     def decoder_layers(self) -> Sequence[DecoderLayer]:
         return self.h
 
     def head(self) -> tuple[LayerNorm, Embedding]:
         return self.ln_f, self.lm_head or self.wte
+
+
+def _whole(weight: jax.Array) -> jax.Array:
+    sharding = jax.typeof(weight).sharding
+    return jax.reshard(weight, sharding.update(spec=jax.P())) if any(sharding.spec) else weight
