@@ -146,9 +146,9 @@ def _choose(
     if has_no_kernels := (capability(device) or 0) < 8:
         obstacle = f"the kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}"
     if obstacle is None:
-        return (
-            ("xla", kernel.slower) if kernel.slower and requested == "auto" else ("pallas", design)
-        )
+        if kernel.slower and requested == "auto":
+            return "xla", kernel.slower
+        return "pallas", design
     if requested == "pallas":
         raise ValueError(f"{op} cannot use implementation='pallas': {obstacle}")
     if device.platform != "cpu":

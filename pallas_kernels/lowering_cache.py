@@ -56,8 +56,8 @@ def kept(kernel: Callable[..., Any]) -> Callable[..., Any]:
         folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
         if folder and "://" not in folder:
             lowered = _stored(Path(folder) / "lowered" / key, lower)
-        elif not (lowered := _IN_MEMORY.get(key, bytearray())):
-            lowered = _IN_MEMORY[key] = lower()
+        else:
+            lowered = _IN_MEMORY[key] = _IN_MEMORY.get(key) or lower()
         return results.unflatten(jax.export.deserialize(lowered).call(*leaves))
 
     return call if enabled.value else kernel

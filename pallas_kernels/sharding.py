@@ -61,15 +61,15 @@ def over_named_axes(
     letter are split alike, as the first that is sharded, unless their size is 1. `results` has the
     layouts of the results. `on_gather` is told of each operand that is sharded in any other way.
     """
+    if (mesh := mesh_of(list(operands.values()))) is None:
+        return function(**operands)
     arrays = [
         (key, x, jax.typeof(x).sharding) for key in operands for x in jax.tree.leaves(operands[key])
     ]
-    if not (meshes := [sharding.mesh for *_, sharding in arrays if any(sharding.spec)]):
-        return function(**operands)
     splits: dict[str, Any] = {".": None}
     for key, _, sharding in arrays:
         for letter, split in zip(layouts[key], sharding.spec, strict=False):
-            if split and not set(jax.tree.leaves(split)) & set(jax.tree.leaves(splits)):
+            if split and not axes_of(split) & axes_of(splits):
                 splits.setdefault(letter, split)
 
     def spec(layout: str, x: Any = None) -> jax.P:
@@ -79,15 +79,13 @@ def over_named_axes(
 
     for key, x, sharding in arrays:
         pairs = itertools.zip_longest(sharding.spec, spec(layouts[key], x))
-        if any(devices(meshes[0], given) > 1 and given != kept for given, kept in pairs):
+        if any(devices(mesh, given) > 1 and given != kept for given, kept in pairs):
             on_gather(key)
     specs = {
         key: jax.tree.map(functools.partial(spec, layouts[key]), operands[key]) for key in operands
     }
     results = jax.tree.map(spec, results)
-    return on_each_device(
-        lambda given: function(**given), meshes[0], (operands,), (specs,), results
-    )
+    return on_each_device(lambda given: function(**given), mesh, (operands,), (specs,), results)
 
 
 def mesh_of(operands: Any) -> Any:

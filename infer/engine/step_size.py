@@ -34,21 +34,22 @@ def choose(limits: Limits, load: Load) -> int:
     horizon = max(load.decoding, default=0)
     lengths, new_tokens = np.array(load.prompts).T
     ends = lengths.cumsum()
-    # Prompts can ride along only in as many steps as the decoding takes.
+    # Prompts can join decoding rows only in as many steps as all decoding takes at a full batch.
     full_steps = (sum(load.decoding) + new_tokens.sum()) / limits.rows
 
     def seconds_lost(size: int) -> float:
+        """Returns the time that the prompts add to the decoding that is under way."""
         room = size - rows
         starts = -(-ends // room)  # The step in which each prompt gives its first token.
         steps = int(starts[-1])
         last = sizes[bisect.bisect_left(sizes, rows + ends[-1] - (steps - 1) * room)]
-        reading = (steps - 1) * cost.seconds(size) + cost.seconds(last)
+        prefill = (steps - 1) * cost.seconds(size) + cost.seconds(last)
         if load.has_queue:  # A slot that waits for its prompt holds up the queue behind it.
             more_steps = max(starts.sum() / limits.rows, steps - full_steps)
         else:
             more_steps = max((starts + new_tokens).max() - horizon, 0)
         # Somebody waits for a lone request's first token, but for a batch only its end matters.
-        waiting = (reading + steps * cost.reading(load.cache_bytes)) / load.wave
-        return reading + (more_steps - steps) * decoding_step + waiting
+        waiting = (prefill + steps * cost.reading(load.cache_bytes)) / load.wave
+        return prefill + (more_steps - steps) * decoding_step + waiting
 
     return min(sizes, key=seconds_lost)

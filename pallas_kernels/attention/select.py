@@ -76,8 +76,8 @@ def paged(
     A few tokens, as in a draft, would leave most SMs idle there. So they are written first, and
     then each decodes as a row of its own, whose keys can be split.
     """
-    on_hopper = functools.partial(sm90_decode.decode, cascades=cascade)
-    decode: Any = sm80_decode.decode if target.portable else on_hopper
+    write: Any = sm80_decode.decode if target.portable else sm90_decode.decode
+    decode = write if target.portable else functools.partial(write, cascades=cascade)
     prefill = sm80_prefill.attend if target.portable else sm90_prefill.attend
     if rows.q_lengths is None:
         decoding = DecodingRows(rows.kv_lengths, rows.page_table)
@@ -86,7 +86,6 @@ def paged(
         if new:
             nobody = jnp.full_like(rows.kv_lengths[:1], -1)
             writing = DecodingRows(nobody, rows.page_table[:1], nobody, rows.places(len(q), k))
-            write: Any = decode if target.portable else sm90_decode.decode
             _, k, v = write(q, k, v, writing, scoring, new, target=target, **options)
         each = rows.by_token(len(q))
         decoding = DecodingRows(each.kv_lengths, each.page_table)

@@ -160,7 +160,8 @@ def _merged(tiled: Tiled, across: Options | None = None) -> tuple[jax.Array, jax
     row_max = across.peak(row_max) if across else row_max
     parts = (tiled.totals * jnp.exp(tiled.maxima - row_max)).sum(axis=0), tiled.picked.sum(axis=0)
     total, picked = across.total(parts) if across else parts
-    return row_max - picked + jnp.log(total), row_max + jnp.log(total)
+    above_peak = jnp.log(total)
+    return row_max - picked + above_peak, row_max + above_peak
 
 
 def _with_z_loss(

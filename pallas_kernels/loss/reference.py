@@ -10,7 +10,7 @@ from jax import lax
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.sharding import Split
 
-ELSEWHERE = 2**30
+ELSEWHERE = 2**30  # The label of a row whose class is on another device. It is out of bounds.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,10 +15,9 @@ from pallas_kernels.dispatch import Implementation
 from pallas_kernels.matmul import arguments, fused_forward, reference
 from pallas_kernels.matmul.arguments import Norm
 from pallas_kernels.matmul.problem import Output, Problem
-from pallas_kernels.matmul.route import solve
+from pallas_kernels.matmul.route import normalized, solve
 from pallas_kernels.matmul.splits import Splits, swapped
 from pallas_kernels.matmul.tiles import FEW_ROWS
-from pallas_kernels.norm.op import layer_norm, rms_norm
 from pallas_kernels.norm.qk import rotate_qk
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.quant.quantized import Quantized
@@ -107,7 +106,7 @@ def matmul(
             matmul, transpose_a=transpose_a, transpose_b=transpose_b, **options
         )
         epilogue = Output((), bias, residual, activation=activation, gate=gate)
-        a = _normalized(a, affine, eps, implementation)
+        a = normalized(a, affine, eps, implementation)
         return splits.summed(part, a, {"b": b}, _finished, epilogue, transposed)
     named = {"a": a, "b": b}
     return _with_epilogue(splits, multiply, named, bias, gate, residual, affine, transposed)
@@ -170,7 +169,7 @@ def quant_matmul(
     if splits.k:
         part = _product(False, False, quantize_x, implementation, out_dtype)
         epilogue = Output((), bias, residual, activation=activation, gate=gate)
-        x = _normalized(x, affine, eps, implementation)
+        x = normalized(x, affine, eps, implementation)
         return splits.summed(part, x, {"w": w}, _finished, epilogue)
     return _with_epilogue(splits, multiply, {"x": x, "w": w}, bias, gate, residual, affine)
 
@@ -217,7 +216,7 @@ def gated_matmul(
     if splits.k:
         result = dataclasses.replace(splits, ns=splits.ns * 2).summed(
             _product(transpose_w, fp8, quantize_x, implementation),
-            _normalized(x, affine, eps, implementation),
+            normalized(x, affine, eps, implementation),
             weights,
             _finished,
             Output((), activation=activation),
@@ -328,7 +327,7 @@ def qkv_projection(
     splits = Splits.find(op, x, weights, others, (False, transpose_w), head_dim)
     if splits.k:
         part = _product(transpose_w, fp8, quantize_x, implementation)
-        rows = _normalized(x, affine, eps, implementation)
+        rows = normalized(x, affine, eps, implementation)
         epilogue = biases, rope, qk_scales
         qkv = splits.summed(part, rows, named, after_sum, epilogue, (False, transpose_w))
         return *qkv, *[x] * keep
@@ -385,11 +384,6 @@ def _product(
         return matmul(x[None], w, transpose_b=transposed, fp8=fp8, **options)[0]
 
     return multiply
-
-
-def _normalized(x: Any, affine: tuple[Any, ...], eps: float, implementation: Implementation) -> Any:
-    norm: Any = layer_norm if len(affine) == 2 else rms_norm
-    return norm(x, *affine, eps, implementation=implementation) if affine else x
 
 
 @standard_promotion()

@@ -60,10 +60,14 @@ def solve(
         return dispatch(op, implementation, kernel, plain, (problem, *affine), named)
     kept = [problem.a] * keep
     if affine:
-        norm: Any = layer_norm if len(affine) == 2 else rms_norm
-        rows = norm(problem.a, *affine, eps, implementation=implementation)
-        problem = dataclasses.replace(problem, a=rows)
+        problem = dataclasses.replace(problem, a=normalized(problem.a, affine, eps, implementation))
     return *dispatch(op, implementation, kernel, plain, (problem,), named), *kept
+
+
+def normalized(x: Any, affine: tuple[Any, ...], eps: float, implementation: Implementation) -> Any:
+    """Applies a matmul's norm, if it has one, as an op of its own."""
+    norm: Any = layer_norm if len(affine) == 2 else rms_norm
+    return norm(x, *affine, eps, implementation=implementation) if affine else x
 
 
 def _why_xla_is_faster(problem: Problem, is_packed: bool, has_norm: bool) -> str | None:
@@ -71,11 +75,8 @@ def _why_xla_is_faster(problem: Problem, is_packed: bool, has_norm: bool) -> str
     if isinstance(problem.a, Quantized) or problem.quantizes_a:
         return None
     if (percent := tuned.xla_percent(target, problem, has_norm)) is not None:
-        return (
-            f"the tuner found that XLA takes {percent}% of the kernel's time"
-            if percent < 100
-            else None
-        )
+        finding = f"the tuner found that XLA takes {percent}% of the kernel's time"
+        return finding if percent < 100 else None
     is_large = min(problem.m, problem.k, sum(problem.widths)) > _MEMORY_BOUND_SIZE
     if int(target.capability) == 10 and is_large and not is_packed:
         return "cuBLAS uses this GPU's own tensor instructions, and the kernel does not"

@@ -63,7 +63,7 @@ def tiles_for[T](
 
     An entry only ever selects a candidate, so no table can make a kernel that is wrong.
     """
-    key = f"{kernel} {_described(problem)}" + " norm" * len(scale)
+    key = _key(kernel, problem, len(scale))
     if (requests := _requests.get()) is not None:
         shapes = jax.eval_shape(lambda: (problem, *scale))
         requests[key] = Request(kernel, shapes, list(dict.fromkeys(candidates(problem, target))))
@@ -82,7 +82,7 @@ def xla_key(key: str) -> str:
 
 def xla_percent(target: Target, problem: Problem, has_norm: bool) -> int | None:
     """Returns `XlaTime.percent` from the user's table, if the matmul has been tuned."""
-    match read(users_path(target)).get(f"xla {_described(problem)}" + " norm" * has_norm):
+    match read(users_path(target)).get(_key("xla", problem, has_norm)):
         case {"percent": int(percent)}:
             return percent
     return None
@@ -133,6 +133,10 @@ def store(path: Path, key: str, tiles: Any) -> None:
 
 def _file_name(target: Target) -> str:
     return re.sub(r"\W+", "-", target.chip.lower()) + ".json"
+
+
+def _key(kernel: str, problem: Problem, norm_arrays: int) -> str:
+    return f"{kernel} {_described(problem)}" + " norm" * norm_arrays
 
 
 def _described(problem: Problem) -> str:

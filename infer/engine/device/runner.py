@@ -70,7 +70,8 @@ class Runner:
         device = self._placement.first_device
         self._vocabulary = vocabulary
         self._logits_width = model.vocabulary
-        self._hidden = jax.ShapeDtypeStruct((model.config.width,), model.dtype)
+        self._width = model.config.width
+        self._dtype = model.dtype
         self._buckets = capacity.affordable(resize(capacity.buckets(model, device)), model, device)
         self.ropes = model.config.ropes
         self.limits = capacity.limits([model, *beside], self._buckets, device, cache_tokens)
@@ -97,8 +98,8 @@ class Runner:
         shapes = self._buckets.shapes()
         rows = sorted({shape.rows for shape in shapes if shape.steps == 1})
         follow_ups = [FollowUp(name, n) for name in ("sampling", "masks") for n in rows]
+        draws = sorted({shape.steps * shape.rows for shape in shapes})
         for likeliest in 0, MOST_LOGPROBS:
-            draws = sorted({shape.steps * shape.rows for shape in shapes})
             follow_ups += [FollowUp("log-probabilities", n, likeliest) for n in draws]
             follow_ups += [FollowUp("scoring", n, likeliest) for n in self._buckets.tokens]
         with _collecting_once():
@@ -213,7 +214,7 @@ class Runner:
             model = jax.tree.unflatten(structure, weights)
             return programs.score(rows, program.likeliest, model, *operands)
 
-        hidden = self._array(program.rows, self._hidden.shape[-1], dtype=self._hidden.dtype)
+        hidden = self._array(program.rows, self._width, dtype=self._dtype)
         operands = self._weights, hidden, self._array(program.rows)
         return _Call(self._placement.scoring(score), operands)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from infer.chat.messages import THINKING
 from infer.chat.prompt import as_call, as_message
-from infer.server.answers import Answer, Progress, answers
 from infer.server.bodies import ChatBody
 from infer.server.reply import Json
+from infer.server.routes.answers import Answer, Progress, answers
 from infer.server.routes.choices import ChoicesReply
 from infer.server.served import Served
 

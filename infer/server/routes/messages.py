@@ -9,10 +9,10 @@ from pydantic import ConfigDict, Field
 
 from infer.chat.messages import THINKING, append_joined
 from infer.chat.scanner import Part
-from infer.server.answers import Answer, answers
 from infer.server.bodies import ChatBody, Count, Object, RequestBody, Sampling, Stops
 from infer.server.errors import ApiError, bad, renaming
 from infer.server.reply import Json, Reply, new_id
+from infer.server.routes.answers import Answer, answers
 from infer.server.routes.tokens import chat_ids
 from infer.server.served import Served
 

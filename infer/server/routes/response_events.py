@@ -7,10 +7,10 @@ from typing import Any
 
 from infer.chat.prompt import as_call
 from infer.chat.scanner import Part
-from infer.server.answers import Answer
 from infer.server.bodies import ChatBody
 from infer.server.errors import ApiError
 from infer.server.reply import Json, Reply, new_id
+from infer.server.routes.answers import Answer
 
 _TEXT_KINDS = {"content": "output_text", "thinking": "reasoning_text"}
 

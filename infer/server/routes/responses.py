@@ -6,10 +6,10 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from infer.chat.messages import THINKING, append_joined
-from infer.server.answers import answers
 from infer.server.bodies import ChatBody, Count, Object, RequestBody, Sampling, TopCount
 from infer.server.errors import bad, renaming
 from infer.server.reply import Json, Reply
+from infer.server.routes.answers import answers
 from infer.server.routes.response_events import ResponseReply
 from infer.server.served import Served
 

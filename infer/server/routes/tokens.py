@@ -2,10 +2,10 @@
 
 from pydantic import ConfigDict, Field
 
-from infer.server.answers import chat_of, toolbox_of
 from infer.server.bodies import ChatBody, Message, RequestBody
 from infer.server.errors import bad, blaming
 from infer.server.reply import Json
+from infer.server.routes.answers import chat_of, toolbox_of
 from infer.server.served import Served
 
 

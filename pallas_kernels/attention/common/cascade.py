@@ -21,7 +21,7 @@ from pallas_kernels.shapes import cdiv, pad_to_multiple
 from pallas_kernels.target import Target
 
 _LEAST_KEYS = 512  # A shorter part, or a smaller saving, does not repay the merge.
-_LEAST_SHARE = 4  # A row shares a prefix only if that has at least this fraction of its keys.
+_LEAST_SHARE = 4  # A row shares a prefix only if it is at most this many times as long.
 _VECTOR = 4
 
 
@@ -57,6 +57,7 @@ def plan(rows: DecodingRows, pages: jax.Array, group: int, sms: int) -> Cascade:
     index = jnp.arange(rows.count, dtype=jnp.int32)
     tokens = index if rows.tokens is None else rows.tokens
     # The page with the query's own key stays with the row, whose thread block writes that key.
+    # `whole` counts the pages before it.
     whole = jnp.where(tokens < 0, 0, jnp.clip(rows.lengths, 1, rows.capacity(pages)) - 1)
     whole //= page_size
     shared, owner = _shared_pages(rows.page_table, whole, tokens, tile, least)
