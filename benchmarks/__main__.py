@@ -27,8 +27,18 @@ from benchmarks.inference import (
     startup,
     steps,
 )
+from benchmarks.ops import (
+    delta_rule,
+    gradients,
+    grouped,
+    paged,
+    portable,
+    quantized,
+    scores,
+    triton,
+    vision,
+)
 from benchmarks.ops import dense as kernels
-from benchmarks.ops import gradients, grouped, paged, portable, quantized, scores, triton, vision
 from benchmarks.serving import offline, over_http, soak
 from benchmarks.training import chat_lora, pretraining
 from benchmarks.vision import classifiers, pictures
@@ -51,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     }
     on_gpu |= {case.name: case.run for case in quantized.cases()}
     on_gpu |= {case.name: case.run for case in scores.cases()}
+    on_gpu |= {case.name: case.run for case in delta_rule.cases()}
     on_gpu |= {case.name: case.run for case in vision.cases()}
     on_gpu |= grouped.cases() | classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory

@@ -7,7 +7,9 @@ from pallas_kernels.activation.reference import Activation
 from pallas_kernels.attention.cache_op import decode_attention, paged_attention
 from pallas_kernels.attention.drop_in import dot_product_attention
 from pallas_kernels.attention.op import flash_attention
+from pallas_kernels.causal_conv.op import cached_causal_conv1d, causal_conv1d
 from pallas_kernels.conv.op import conv2d
+from pallas_kernels.delta_rule.op import cached_gated_delta_rule, gated_delta_rule
 from pallas_kernels.dispatch import (
     Choice,
     Implementation,
@@ -29,6 +31,7 @@ from pallas_kernels.quant.quantized import Quantized
 from pallas_kernels.rope import Rope, apply_rope, rope_tables
 from pallas_kernels.sampling.op import sample
 from pallas_kernels.softmax.op import cross_entropy, log_softmax, softmax
+from pallas_kernels.state_rows import StateRows
 from pallas_kernels.target import use_architecture
 
 # A user's own folder of this name, with no `__init__.py`, stays importable.
@@ -41,8 +44,12 @@ __all__ = [
     "Implementation",
     "Quantized",
     "Rope",
+    "StateRows",
     "apply_rope",
     "avg_pool",
+    "cached_causal_conv1d",
+    "cached_gated_delta_rule",
+    "causal_conv1d",
     "choose_experts",
     "conv2d",
     "cross_entropy",
@@ -53,6 +60,7 @@ __all__ = [
     "expert_mlp",
     "explain",
     "flash_attention",
+    "gated_delta_rule",
     "gated_matmul",
     "geglu",
     "gelu",

@@ -142,6 +142,24 @@ def grouped(x, w):
     return pk.grouped_matmul(x, w, jnp.arange(8) * 250)
 
 
+def delta_rule(q, v, gate, state):
+    options = {"normalize_qk": True, "initial_state": state, "return_state": True}
+    ids = jnp.arange(gate[..., 0].size).reshape(gate.shape[:2]) // 999
+    return pk.gated_delta_rule(q, -q, v, -gate, gate, segment_ids=ids, **options)
+
+
+def delta_rule_step(tokens):
+    def step(x, w, gate, inputs, states, rows):
+        rows = pk.StateRows(*rows)
+        x, inputs = pk.cached_causal_conv1d(x, w, inputs, rows, activation="silu")
+        qkv = jnp.split(x.reshape(tokens, 64, 128), (16, 32), axis=1)
+        return inputs, pk.cached_gated_delta_rule(*qkv, -gate, gate, states, rows)
+
+    states = array(99, 3, 8192), array(99, 32, 128, 128, dtype=jnp.float32)
+    rows = [array(64, dtype=jnp.int32)] * (5 if tokens > 64 else 2)
+    return step, array(tokens, 8192), array(4, 8192), array(tokens, 32), *states, rows
+
+
 def cases():
     x, row, w, y = array(8192, 4096), array(1, 4096), array(4096, 14336), array(8192, 14336)
     int4, int8 = packed(4096, 14336, 4, 128), packed(4096, 14336, 8, None)
@@ -186,6 +204,19 @@ def cases():
         "paged64": paged(64, query_heads=8),
         "paged128": paged(128),
         "paged_fp8": paged(128, jnp.float8_e4m3fn),
+        "delta_rule": gradients(
+            delta_rule,
+            array(2, 4096, 16, 128),
+            array(2, 4096, 32, 128),
+            array(2, 4096, 32),
+            array(2, 32, 128, 128, dtype=jnp.float32),
+        ),
+        "delta_rule_step": delta_rule_step(2048),
+        "causal_conv": gradients(
+            functools.partial(pk.causal_conv1d, activation="silu"),
+            array(2, 4096, 8192),
+            array(4, 8192),
+        ),
         "odd_softmax": gradients(pk.softmax, array(4096, 50257)),
         "diffusion": (diffusion, array(1, 4608, 3072), array(3072, 3072), array(128), array(3072)),
         "unmasked128": (pk.flash_attention, *[array(1, 4608, 24, 128)] * 3),
@@ -216,9 +247,9 @@ def absent_gpus(sm, count=1):
     return topologies.get_topology_desc("", "cuda", **layout).devices
 
 
-def compile_for(sm, function, *operands):
+def compile_for(sm, function, *operands, **options):
     sharding = jax.sharding.SingleDeviceSharding(*absent_gpus(sm))
-    jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding)
+    jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding, **options)
     limit = artificial_shared_memory_limit(SHARED_KIB[sm] * 1024)
     with as_gpu(sm / 10), limit, pk.use_implementation("pallas"):
         return jitted.lower(*operands).compile()

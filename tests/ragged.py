@@ -146,9 +146,24 @@ def convolution():
         yield both_ways(functools.partial(pk.conv2d, stride=2), (3, 13, 11, 72), (3, 3, 72, 40))
 
 
+def recurrent():
+    def rule(q, v, gate):
+        return pk.gated_delta_rule(
+            q, -q, v, -jnp.abs(gate), jax.nn.sigmoid(gate), normalize_qk=True
+        )
+
+    yield both_ways(rule, (2, 131, 1, 40), (2, 131, 3, 72), (2, 131, 3))
+    yield both_ways(functools.partial(pk.causal_conv1d, activation="silu"), (2, 13, 600), (4, 600))
+    rows = pk.StateRows(*np.array([[0, -1, 2], [0, 1, -1], [1, 70, 3], [-1, 3, 2], [0, 65, 1]]))
+    q, v, gate, w, inputs = normals((75, 1, 40), (75, 3, 72), (75, 3), (4, 40), (4, 3, 40))
+    gates, states = (-jnp.abs(gate), jax.nn.sigmoid(gate)), jnp.ones((4, 3, 72, 40))
+    yield pk.cached_gated_delta_rule(q, -q, v, *gates, states, rows, normalize_qk=True)
+    yield pk.cached_causal_conv1d(q[:, 0], w, inputs, rows)
+
+
 CASES = (
     *(matmuls, one_row, quantized, eight_bits, fp8_training, experts),
-    *(attention, few_tokens_and_fp8_pages, memory_bound, diffusion, convolution),
+    *(attention, few_tokens_and_fp8_pages, memory_bound, diffusion, convolution, recurrent),
 )
 
 if __name__ == "__main__":

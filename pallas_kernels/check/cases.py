@@ -92,6 +92,30 @@ def _paged(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return pk.paged_attention(q, k, v, *rows, cascade=True)
 
 
+def _gates(*shape: int) -> tuple[jax.Array, jax.Array]:
+    """Returns log-decays and betas."""
+    first, second = np.random.default_rng(0).random((2, *shape), np.float32)
+    return jnp.asarray(-first / 8), jnp.asarray(second)
+
+
+def _delta_rule(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return pk.gated_delta_rule(q, k, v, *_gates(*v.shape[:3]), normalize_qk=True)
+
+
+def _recurrent_step(x: jax.Array, w: jax.Array, inputs: jax.Array, states: jax.Array) -> Any:
+    """Runs both cached ops for 30 decoding rows, and a prompt's chunk that takes a snapshot."""
+    slots = np.arange(31)
+    lengths = np.array([1] * 30 + [len(x) - 30])
+    rows = pk.StateRows(slots, slots, lengths, np.array([-1] * 30 + [31]), lengths // 2)
+    rows = jax.lax.optimization_barrier(rows)
+    q, k, v = jnp.split(x.reshape(len(x), -1, 128), (8, 16), axis=1)
+    operands = q, k, v, *_gates(*v.shape[:2]), states.astype(jnp.float32)
+    return (
+        pk.cached_causal_conv1d(x, w, inputs, rows, activation="silu"),
+        pk.cached_gated_delta_rule(*operands, rows, normalize_qk=True),
+    )
+
+
 def _rotation(q: jax.Array, k: jax.Array, scale: jax.Array) -> Any:
     rope = pk.rope_tables(np.arange(q.shape[1]), q.shape[3])
     return pk.rotate_qk(q, k, rope, norm=(scale, scale, 1e-6))
@@ -137,6 +161,13 @@ CASES = {
     **{f"flash_attention, heads of {size}": _attention(size) for size in (64, 128)},
     "decode_attention": Case(_decoding, [(8, 32, 128), *[(8, 4096, 8, 128)] * 2], False),
     "paged_attention": Case(_paged, [(512, 32, 128), *[(1024, 64, 8, 128)] * 2], False),
+    "gated_delta_rule": Case(_delta_rule, [(2, 1024, heads, 128) for heads in (8, 8, 16)]),
+    "causal_conv1d": Case(
+        functools.partial(pk.causal_conv1d, activation="silu"), [(2, 1024, _HIDDEN), (4, _HIDDEN)]
+    ),
+    "cached_gated_delta_rule and cached_causal_conv1d": Case(
+        _recurrent_step, [(512, 4096), (4, 4096), (32, 3, 4096), (32, 16, 128, 128)], False
+    ),
     "linear_cross_entropy": Case(_loss, [(1024, 768), (50257, 768)], True, _scaled_down),
     "sample": Case(_sampling, [(16, 128256)], False),
     "rms_norm": Case(pk.rms_norm, [_ROWS, (_WIDTH,)]),

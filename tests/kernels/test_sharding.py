@@ -202,3 +202,25 @@ def test_ring_attention_and_its_gradient_equal_the_plain_ones():
         split = jax.device_put((cotangent, *operands), ring_attention.SPLIT)
         results = jax.jit(with_gradients(ring_attention.ring_attention))(*split)
     assert_close(results, on_one_device(plain, cotangent, *operands), 1e-5)
+
+
+def recurrent_layer(x, w):
+    ids = np.arange(x.shape[1])[None].repeat(len(x), axis=0) // 5
+    y = pk.causal_conv1d(x, w, activation="silu", segment_ids=ids).reshape(*x.shape[:2], 4, 8)
+    gate = jax.nn.sigmoid(y[..., 0])
+    return pk.gated_delta_rule(y, -y, y, -gate, gate, normalize_qk=True, segment_ids=ids)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("spec", [BATCH, jax.P(None, None, "batch")], ids=["batch", "heads"])
+def test_the_recurrent_ops_keep_a_split(spec):
+    def gradients(x, w):
+        return jax.grad(lambda x, w: (recurrent_layer(x, w) ** 2).sum(), (0, 1))(x, w)
+
+    x, w = jax.device_get(normals((2, 9, 32), (4, 32), dtype=jnp.float32))
+    wanted = on_one_device(gradients, x, w)
+    with jax.set_mesh(mesh(2)):
+        operands = jax.device_put((x, w), (spec, jax.P(*[*spec][1:])))
+        compiled = jax.jit(gradients).lower(*operands).compile()
+        assert_close(compiled(*operands), wanted, 1e-5)
+    assert "all-gather" not in compiled.as_text()

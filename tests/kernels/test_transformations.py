@@ -32,7 +32,14 @@ def experts(x, w):
     return pk.expert_mlp(x, chosen, shares, w / 8, w[:, :32].mT / 8)
 
 
+def recurrent(x, w):
+    y = pk.causal_conv1d(x, w, activation="silu").reshape(2, 8, 2, 8)
+    gate = jax.nn.sigmoid(y[..., 0])
+    return pk.gated_delta_rule(y, y[:, :, ::-1], y, -gate, gate, normalize_qk=True)
+
+
 OPS = {
+    "gated_delta_rule": (recurrent, (2, 8, 16), (4, 16)),
     "matmul": (lambda x, w: pk.matmul(x, w / 8, w[0], "gelu", x), (2, 8, 64), (64, 64)),
     "gated_matmul": (lambda x, w: pk.gated_matmul(x, w / 8, w.T / 8), (2, 8, 64), (64, 64)),
     "grouped_matmul": (lambda x, w: pk.grouped_matmul(x, w / 8, [3, 9]), (16, 64), (2, 64, 64)),
@@ -92,7 +99,14 @@ def test_finite_differences(name):
 
 
 @pytest.mark.slow
-@each("matmul", "flash_attention", "layer_norm", "linear_cross_entropy", "cross_entropy")
+@each(
+    "matmul",
+    "flash_attention",
+    "layer_norm",
+    "linear_cross_entropy",
+    "cross_entropy",
+    "gated_delta_rule",
+)
 def test_vmap_of_grad_with_an_unmapped_operand(name):
     function, x_shape, w_shape = OPS[name]
     gradients = jax.vmap(jax.grad(scalar(function), (0, 1)), (0, None))

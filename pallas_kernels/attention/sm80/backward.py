@@ -16,7 +16,7 @@ from pallas_kernels.attention.common.block_mask import BlockMask, Place
 from pallas_kernels.attention.common.block_scoring import BlockScoring
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.attention.sm80 import blocks
+from pallas_kernels.attention.sm80.heads import rows_of
 from pallas_kernels.attention.tiles import (
     PortableTiles,
     Wanted,
@@ -34,6 +34,7 @@ from pallas_kernels.gpu.mosaic import (
     mod,
     unravel,
 )
+from pallas_kernels.gpu.sm80 import products
 from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
@@ -98,7 +99,7 @@ def gradients(
             place = place_of(jnp.minimum(i, count - 1))
             its_head = place.head if of_keys else div(head, group)
             for source, smem in zip(streamed, streamed_smem, strict=True):
-                smem[mod(i, 2)].fetch(blocks.rows_of(source, batch, place.column, its_head))
+                smem[mod(i, 2)].fetch(rows_of(source, batch, place.column, its_head))
             for source, smem in zip(statistics, statistics_smem, strict=False):
                 smem[mod(i, 2)].fetch(GlobalMatrix(source, (batch, its_head, place.column)))
             copies.commit()
@@ -109,9 +110,11 @@ def gradients(
             place = place_of(i)
             first, second = (smem[mod(i, 2)] for smem in streamed_smem)
             terms = scoring.fetch((rows, size), place)
-            scores = scoring.capped(blocks.product(held_smem[0], first, k.shape[3]))
+            scores = scoring.capped(products.product(held_smem[0], first, k.shape[3]))
             scores = mask.apply_if_crossed(scores, place)
-            d_weights = None if wanted == "v" else blocks.product(held_smem[1], second, v.shape[3])
+            d_weights = (
+                None if wanted == "v" else products.product(held_smem[1], second, v.shape[3])
+            )
             of_queries = own or [
                 plgpu.load(smem.ref.at[mod(i, 2), 0], layout=PER_COLUMN, optimized=False)
                 for smem in statistics_smem
@@ -119,10 +122,10 @@ def gradients(
             d_scores, weights = scoring.pulled_back(scores, d_weights, of_queries, terms, place)
             # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and weights @ d_out is dV.
             pairs = ((weights, second) if name == "v" else (d_scores, first) for name in wanted)
-            return [blocks.add_product(x, *pair) for x, pair in zip(sums, pairs, strict=True)]
+            return [products.add_product(x, *pair) for x, pair in zip(sums, pairs, strict=True)]
 
         for source, smem in zip(held, held_smem, strict=True):
-            smem.fetch(blocks.rows_of(source, batch, row, head))
+            smem.fetch(rows_of(source, batch, row, head))
         fetch(jnp.int32(0))
         # Otherwise the queries' statistics come with each streamed block.
         of_rows = () if of_keys else statistics
@@ -131,12 +134,12 @@ def gradients(
         sums = lax.fori_loop(0, count, visit, zeros)
         for name, result, total in zip(wanted, results, sums, strict=True):
             factor = scoring.gain if name == "v" else scoring.scoring.scale
-            blocks.rows_of(result, batch, row, head).store(total * factor, TALL.sums, target)
+            rows_of(result, batch, row, head).store(total * factor, TALL.sums, target)
         copies.drain()
 
     buffers = [
-        [blocks.buffer(1, rows, x) for x in held],
-        [blocks.buffer(2, size, x) for x in streamed],
+        [products.buffer(1, rows, x) for x in held],
+        [products.buffer(2, size, x) for x in streamed],
         [plgpu.SMEM((2, 1, size), jnp.float32)] * 2 if of_keys else [],
     ]
     shapes = [(batches, length, heads, round_up(width, TMA_ALIGNMENT)) for width in widths]

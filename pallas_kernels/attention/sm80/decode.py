@@ -15,10 +15,11 @@ from pallas_kernels.attention.common import split_kv
 from pallas_kernels.attention.common.cache import DecodingRows
 from pallas_kernels.attention.common.online_softmax import Softmax, scale_rows
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.attention.sm80 import blocks
+from pallas_kernels.attention.sm80.heads import rows_of
 from pallas_kernels.attention.tiles import DecodeTiles, choose_portable_decode_tiles
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import MMA_ROWS, Ref, mod
+from pallas_kernels.gpu.sm80 import products
 from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
@@ -61,7 +62,7 @@ def decode(
             position = split.start + i * size
             page, offset = split.locate(position)
             for source, smem in (k, k_smem), (v, v_smem):
-                keys = blocks.rows_of(source, page, offset, split.head, offset + end - position)
+                keys = rows_of(source, page, offset, split.head, offset + end - position)
                 smem[mod(i, stages)].fetch(keys)
             copies.commit()
 
@@ -70,12 +71,12 @@ def decode(
             slot = mod(i, stages)
             copies.wait(in_flight=stages - 2)  # This slot has landed, and the last has been read.
             fetch(i + stages - 1)
-            scores = blocks.product(q_smem, k_smem[slot], head_dim)
+            scores = products.product(q_smem, k_smem[slot], head_dim)
             softmax, weights, rescale = split.update(softmax, scores, split.start + i * size)
             [sums] = scale_rows([sums], rescale)
-            return blocks.add_product(sums, weights, v_smem[slot]), softmax
+            return products.add_product(sums, weights, v_smem[slot]), softmax
 
-        q_smem.fetch(blocks.rows_of(q, split.query, 0, 0))
+        q_smem.fetch(rows_of(q, split.query, 0, 0))
         lax.fori_loop(0, stages - 1, lambda i, _: fetch(i), None)
         first = TALL.zeros(MMA_ROWS, round_up(head_dim, DEPTH)), split.empty_softmax()
         sums, softmax = lax.fori_loop(0, split.visits, visit, first)
@@ -85,6 +86,8 @@ def decode(
             GlobalMatrix(out, (*split.result, 0, 0)).store(result, TALL.sums, target)
         copies.drain()
 
-    scratch = {"buffers": [blocks.buffer(1, MMA_ROWS, q), *[blocks.buffer(stages, size, k)] * 2]}
+    scratch = {
+        "buffers": [products.buffer(1, MMA_ROWS, q), *[products.buffer(stages, size, k)] * 2]
+    }
     operands = q, k, v, rows, scoring, new
     return split_kv.launch(attend, "mma_decode_attention", operands, window, tiles, target, scratch)

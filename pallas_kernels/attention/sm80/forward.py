@@ -20,10 +20,11 @@ from pallas_kernels.attention.common.cache import Locate
 from pallas_kernels.attention.common.online_softmax import Softmax, finished, scale_rows
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.attention.sm80 import blocks
+from pallas_kernels.attention.sm80.heads import rows_of
 from pallas_kernels.attention.tiles import BLOCK_Q, PortableTiles, choose_portable_forward_tiles
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import TMA_ALIGNMENT, Index, Ref, div, grid_index, unravel
+from pallas_kernels.gpu.sm80 import products
 from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
 from pallas_kernels.rope import Rope, apply_rope
@@ -69,11 +70,11 @@ def attend(
         q_block = q_blocks - 1 - rank  # The last queries see the most keys, so they start first.
         row = q_block * rows
         smem = [Shared(ref, copies) for ref in buffers]
-        smem[0].fetch(blocks.rows_of(q, batch, row, head))
+        smem[0].fetch(rows_of(q, batch, row, head))
         keys = Keys(k, v, lambda key: (batch, key), div(head, heads // kv_heads), mask)
         sums, softmax = visit_keys(keys, smem, (batch, head, q_block), scoring)
         [result] = finished([sums], softmax, scoring.gain, mask.valid_rows(batch, row))
-        blocks.rows_of(out, batch, row, head).store(result, TALL.sums, target)
+        rows_of(out, batch, row, head).store(result, TALL.sums, target)
         for ref in log_totals:
             ref[batch, head, pl.ds(row, rows)] = softmax.log_total()
         copies.drain()
@@ -89,7 +90,7 @@ def attend(
         out_type=(result_type, [totals_type] * with_totals),
         grid={"block": batches * q_blocks * heads},
         scratch={
-            "buffers": [blocks.buffer(1, *each) for each in ((rows, q), (size, k), (size, v))]
+            "buffers": [products.buffer(1, *each) for each in ((rows, q), (size, k), (size, v))]
         },
     )
     block_mask = BlockMask.of(mask, q_len, kv_len, rows, size)
@@ -128,7 +129,7 @@ def visit_keys(
         position = visits.block(jnp.minimum(i, visits.total - 1))[0] * size
         page, offset = keys.locate(position)
         count = jnp.where(i < visits.total, valid - position, 0)  # After the last, nothing is read.
-        buffer.fetch(blocks.rows_of(source, page, offset, keys.head, offset + count))
+        buffer.fetch(rows_of(source, page, offset, keys.head, offset + count))
         copies.commit()
 
     def visit(i: jax.Array, state: _State) -> _State:
@@ -137,13 +138,13 @@ def visit_keys(
         copies.wait()  # The keys have landed, and the last values have been read.
         fetch(keys.v, v_smem, i)
         terms = scoring.fetch((mask.block_q, size), place)
-        scores = blocks.product(q_smem, k_smem, keys.k.shape[3])
+        scores = products.product(q_smem, k_smem, keys.k.shape[3])
         copies.wait()  # The values have landed, and the keys have been read.
         fetch(keys.k, k_smem, i + 1)
         scores = mask.apply_if_crossed(scoring.capped(scores), place)
         softmax, weights, rescale = scoring.update(softmax, scores, terms, place, mask.mask.causal)
         [sums] = scale_rows([sums], rescale)
-        return blocks.add_product(sums, weights, v_smem), softmax
+        return products.add_product(sums, weights, v_smem), softmax
 
     fetch(keys.k, k_smem, jnp.int32(0))
     zeros = TALL.zeros(mask.block_q, round_up(keys.v.shape[3], DEPTH))

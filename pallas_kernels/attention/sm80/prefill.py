@@ -14,11 +14,12 @@ from pallas_kernels.attention.common.cache import through_pages
 from pallas_kernels.attention.common.online_softmax import finished
 from pallas_kernels.attention.paging import Chunks, PagedRows
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.attention.sm80 import blocks
 from pallas_kernels.attention.sm80.forward import Keys, visit_keys
+from pallas_kernels.attention.sm80.heads import rows_of
 from pallas_kernels.attention.tiles import choose_portable_forward_tiles
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref, div, grid_index, mod
+from pallas_kernels.gpu.sm80 import products
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
 from pallas_kernels.target import Target
@@ -60,12 +61,12 @@ def attend(
             mask = BlockMask.of_chunk(*lengths, window, tiles.rows, tiles.block)
             token = chunks.first_token[index]
             smem = [Shared(ref, copies) for ref in buffers]
-            smem[0].fetch(blocks.rows_of(q, 0, token, head))
+            smem[0].fetch(rows_of(q, 0, token, head))
             locate = through_pages(page_table, chunks.row[index], mask.kv_len, k)
             keys = Keys(k, v, locate, div(head, heads // k.shape[2]), mask)
             sums, softmax = visit_keys(keys, smem, (0, head, 0), scoring)
             [result] = finished([sums], softmax)
-            blocks.rows_of(out, 0, token, head, token + mask.q_len).store(result, TALL.sums, target)
+            rows_of(out, 0, token, head, token + mask.q_len).store(result, TALL.sums, target)
             copies.drain()
 
     chunks = rows.chunks(tokens, tiles.rows, k.shape[1])
@@ -77,7 +78,7 @@ def attend(
         out_type=(),
         in_place=1,
         grid={"block": len(chunks.row) * heads},
-        scratch={"buffers": [blocks.buffer(1, count, q) for count in sizes]},
+        scratch={"buffers": [products.buffer(1, count, q) for count in sizes]},
     )(out[None], q[None], k, v, chunks, rows.page_table, BlockScoring.of(scoring, tokens, target))[
         0
     ][0]

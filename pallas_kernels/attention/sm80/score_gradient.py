@@ -16,10 +16,11 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.common.block_mask import BlockMask, Place
 from pallas_kernels.attention.common.block_scoring import BlockScoring, distances
-from pallas_kernels.attention.sm80 import blocks
+from pallas_kernels.attention.sm80.heads import rows_of
 from pallas_kernels.attention.tiles import choose_score_gradient_tiles
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import FOLDED, PER_ROW, TMA_ALIGNMENT, Ref, div, grid_index, unravel
+from pallas_kernels.gpu.sm80 import products
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
@@ -103,16 +104,16 @@ def _sums(
             keys = place.column, div(place.head, heads // kv_heads)
             copies.wait()  # The last place's rows have been read.
             for i, where in enumerate((queries, keys) * 2):
-                smem[i].fetch(blocks.rows_of(sources[i], place.batch, *where))
+                smem[i].fetch(rows_of(sources[i], place.batch, *where))
                 copies.commit()
             added = scoring.fetch((tiles.rows, tiles.block), place)
             rows = place.batch, place.head, pl.ds(place.row, tiles.rows)
             of_queries = [mosaic.load_global(ref.at[rows], PER_ROW) for ref in statistics]
             copies.wait(in_flight=2)
-            scores = scoring.capped(blocks.product(smem[0], smem[1], k.shape[3]))
+            scores = scoring.capped(products.product(smem[0], smem[1], k.shape[3]))
             scores = mask.apply_if_crossed(scores, place)
             copies.wait()
-            d_weights = blocks.product(smem[2], smem[3], v.shape[3])
+            d_weights = products.product(smem[2], smem[3], v.shape[3])
             pulled = scoring.pulled_back(scores, d_weights, of_queries, added, place, False)
             return total + terms(*pulled, place)
 
@@ -137,7 +138,7 @@ def _sums(
         name=f"flash_attention_{name}",
         out_type=jax.ShapeDtypeStruct(shape, dtype),
         grid={"block": math.prod(outer)},
-        scratch={"buffers": [blocks.buffer(1, *each) for each in sizes]},
+        scratch={"buffers": [products.buffer(1, *each) for each in sizes]},
         detect_races=False,  # To the simulator, each `GlobalMatrix.store` rewrites its whole array.
     )
     block_mask = BlockMask.of(mask, q_len, kv_len, tiles.rows, tiles.block)

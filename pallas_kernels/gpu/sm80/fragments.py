@@ -56,6 +56,12 @@ class Partition:
         warp = ptx.thread() >> 5 & 3
         return warp * self.rows * (self.axis == 0), warp * 4 * self.pack * (self.axis == 1)
 
+    def own_corner(self, width: int) -> tuple[ptx.Int, ptx.Int]:
+        """Returns the row and column of this thread's first access. Four threads share a row."""
+        row, column = self.warp_corner()
+        thread = ptx.thread()
+        return row + (thread >> 2 & 7), column + (thread & 3) * width
+
     def by_corner(self, matrix: ptx.Array) -> dict[tuple[int, int], ptx.Value]:
         return dict(zip(self.corners(matrix.shape), ptx.registers(matrix).flat, strict=True))
 
@@ -78,7 +84,7 @@ class Warps(NamedTuple):
     ) -> jax.Array:
         """Returns `sums + left @ right.T`, in float32."""
         if target.interpret:
-            return sums + jnp.dot(left, right.T, preferred_element_type=jnp.float32)
+            return sums + left.astype(jnp.float32) @ right.T.astype(jnp.float32)
         kind = "bf16" if left.dtype == jnp.bfloat16 else "f16"
         instruction = (
             f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "

@@ -18,6 +18,8 @@ from pallas_kernels.target import Target
 
 type Access = tuple[ptx.Value, ptx.Value]  # An address, and whether it is in bounds.
 
+_TRANSPOSE = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"  # Of one fragment.
+
 
 @dataclasses.dataclass(frozen=True)
 class GlobalMatrix:
@@ -72,7 +74,7 @@ class GlobalMatrix:
             return_type=partition.of_type(shape, self.ref.dtype),
         )
         def read(_: Any, memory: ptx.Value, scalars: list[ptx.Int]) -> ptx.Array:
-            place = self.places(memory, scalars, *_own_corner(partition, partition.pack))
+            place = self.places(memory, scalars, *partition.own_corner(partition.pack))
             registers = [
                 ptx.read(*place(*corner), zeros, "nc") for corner in partition.corners(shape)
             ]
@@ -102,7 +104,7 @@ class GlobalMatrix:
             arg_types=(ptx.READ_ONLY, ptx.scalar_types(self.scalars)), return_type=kind
         )
         def read(_: Any, memory: ptx.Value, scalars: list[ptx.Int]) -> ptx.Array:
-            place = self.places(memory, scalars, *_own_corner(partition, 8))
+            place = self.places(memory, scalars, *partition.own_corner(8))
             zeros = np.zeros(8, dtype)
             return array(ptx.words(ptx.read(*place(*four[0]), zeros, "nc", True)) for four in fours)
 
@@ -125,7 +127,7 @@ class GlobalMatrix:
         )
         def write(_: Any, memory: ptx.Value, scalars: list[ptx.Int], matrix: Any) -> None:
             place = self.places(
-                memory, scalars, *_own_corner(partition, 8 if in_fours else partition.pack)
+                memory, scalars, *partition.own_corner(8 if in_fours else partition.pack)
             )
             for (row, column), register in (fragments := partition.by_corner(matrix)).items():
                 if not in_fours:
@@ -137,16 +139,28 @@ class GlobalMatrix:
 
         write(self.ref, self.scalars, value)
 
+    def store_transposed(self, value: jax.Array, partition: Partition, target: Target) -> None:
+        """Writes the transpose of `value`, in 16 bits."""
+        value = value.astype(self.ref.dtype)
+        if target.interpret:
+            return self.store(value.T, partition, target)
+
+        @plgpu.inline_mgpu(
+            arg_types=(plgpu.RefType(), ptx.scalar_types(self.scalars), partition.layout)
+        )
+        def write(_: Any, memory: ptx.Value, scalars: list[ptx.Int], matrix: Any) -> None:
+            left, top = partition.warp_corner()
+            thread = ptx.thread()
+            place = self.places(memory, scalars, top + (thread >> 2 & 7), left + (thread & 3) * 2)
+            for (row, column), register in partition.by_corner(matrix).items():
+                [turned] = ptx.asm(_TRANSPOSE, ptx.word(register), words=1, convergent=True)
+                ptx.write(*place(column, row), turned, "wb")
+
+        write(self.ref, self.scalars, value)
+
     def _every_index(self, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
         *indices, end = self.scalars
         rows = indices[self.axis] + jnp.arange(shape[0])[:, None]
         indices[self.axis] = jnp.where(rows < end, rows, self.ref.shape[self.axis])
         indices[-1] += jnp.arange(shape[1])
         return tuple(indices)
-
-
-def _own_corner(partition: Partition, width: int) -> tuple[ptx.Int, ptx.Int]:
-    """Returns the row and column of this thread's first access. Four threads share a row."""
-    row, column = partition.warp_corner()
-    thread = ptx.thread()
-    return row + (thread >> 2 & 7), column + (thread & 3) * width

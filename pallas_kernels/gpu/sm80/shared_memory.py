@@ -208,6 +208,21 @@ class Shared:
         starts = (jnp.int32(x - known) for x, known in zip((row, column), fixed, strict=True))
         return read(self.ref, jnp.int32(self.slot), *starts)
 
+    def store(self, value: jax.Array, partition: Partition) -> None:
+        """Fills a 16-bit matrix from registers. Other warps may read it after `Copies.wait`."""
+        value = value.astype(self.ref.dtype)
+        if self.copies.target.interpret:
+            self.ref[self.slot] = value
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.SCALAR, partition.layout))
+        def write(_: Any, smem: ptx.Value, slot: ptx.Int, matrix: ptx.Array) -> None:
+            address = self._addresses(smem, slot, *partition.own_corner(partition.pack))
+            for corner, register in partition.by_corner(matrix).items():
+                ptx.asm("st.shared.b32 [$0], $1;", address(*corner), ptx.word(register))
+
+        write(self.ref, jnp.int32(self.slot), value)
+
     @property
     def _chunk(self) -> int:
         return _CHUNK // self.ref.dtype.itemsize

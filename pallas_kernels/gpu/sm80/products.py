@@ -1,13 +1,12 @@
-"""The steps that the portable attention kernels take for each block of keys."""
+"""Products of matrices in shared memory and in registers, in which each warp has its own rows."""
 
 from typing import Any
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.mosaic import PANEL, Index, Ref
+from pallas_kernels.gpu.mosaic import PANEL
 from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
-from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Shared
 from pallas_kernels.shapes import round_up
 
@@ -15,12 +14,6 @@ from pallas_kernels.shapes import round_up
 def buffer(slots: int, rows: int, like: jax.Array) -> Any:
     """Returns the type of shared memory for rows of one head, which is padded with zeros."""
     return plgpu.SMEM((slots, rows, round_up(like.shape[-1], PANEL)), like.dtype)
-
-
-def rows_of(
-    ref: Ref, batch: Index, row: Index, head: Index, end: Index | None = None
-) -> GlobalMatrix:
-    return GlobalMatrix(ref, (batch, row, head, 0), axis=1, end=end)
 
 
 def product(left: Shared, right: Shared, head_dim: int) -> jax.Array:

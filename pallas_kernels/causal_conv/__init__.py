@@ -1,0 +1,1 @@
+"""A short convolution along a sequence, with a filter for each channel."""

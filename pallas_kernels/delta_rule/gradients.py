@@ -1,0 +1,177 @@
+"""The gradients of q, of k and of the gates. Given each chunk's states, chunks are independent.
+
+A token plays three roles: its query reads the state, its key reads it to find the error, and its
+key writes the error. Each role has the same form. It pairs a row x, whose gradient is wanted, with
+a row y of the values' width. It meets the chunk's other tokens in such pairs, and one state:
+
+    d_x = sum over others of (decays * (y @ other_y.T)) @ other_x + gate * (y @ state)
+
+A thread block takes one chunk of one key head, and sums over the value heads that share it.
+"""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates
+from pallas_kernels.delta_rule.tiles import SQUARE, Place, off_diagonal
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import PER_ROW, Ref, filled, grid_index, unravel
+from pallas_kernels.gpu.sm80 import products
+from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
+from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
+from pallas_kernels.shapes import round_up
+from pallas_kernels.target import Target
+
+
+class Operands(NamedTuple):
+    """Arrays, or their refs."""
+
+    q: Any
+    k: Any
+    errors: Any
+    d_out: Any
+    d_v: Any
+    states: Any  # Those that enter each chunk.
+    d_states: Any  # The gradients of those that leave each chunk.
+
+
+class _Pair(NamedTuple):
+    x: str  # The name of an operand.
+    y: str
+
+
+_QUERY = _Pair("q", "d_out")
+_PREDICTION = _Pair("k", "d_v")  # An error subtracts it, and it does not see its own token.
+_WRITE = _Pair("k", "errors")
+
+
+class _Sums(NamedTuple):
+    """A role's gradients for each token's scalars, `[chunks, heads, CHUNK]`."""
+
+    of_others: Any  # A reader's is that of its log-decay, and a writer's that of its beta.
+    of_gate: Any
+
+
+def of_keys_and_gates(
+    operands: Operands, gates: Gates, chunks: Chunks, target: Target
+) -> tuple[jax.Array, jax.Array, Gates]:
+    """Returns the gradients of q, of k and of the gates."""
+    d_q, [query], [own_beta] = _gradient(operands, gates, chunks, wanted="q", target=target)
+    d_k, [prediction, write], _ = _gradient(operands, gates, chunks, wanted="k", target=target)
+    d_kept = (operands.states.astype(jnp.float32) * operands.d_states).sum(axis=(2, 3))
+    # Where keys repeat and beta is large, its terms cancel. But they add up to `errors @ d_v` over
+    # beta, less the state's term.
+    in_all = chunks.gathered((operands.errors.astype(jnp.float32) * operands.d_v).sum(axis=2))
+    is_large = jnp.abs(gates.beta) > 0.5
+    at_once = (in_all - gates.to_state * write.of_gate) / jnp.where(is_large, gates.beta, 1)
+    d_gates = Gates(
+        log_decay=query.of_others + prediction.of_others - gates.beta * write.of_others,
+        beta=jnp.where(is_large, at_once, write.of_others + own_beta),
+        from_state=(query.of_gate + prediction.of_gate).at[..., -1].add(d_kept),
+        to_state=write.of_gate,
+    )
+    return d_q, d_k, d_gates
+
+
+@functools.partial(jax.jit, static_argnames=("wanted", "target"))
+def _gradient(
+    operands: Operands, gates: Gates, chunks: Chunks, *, wanted: Literal["q", "k"], target: Target
+) -> tuple[jax.Array, list[_Sums], list[jax.Array]]:
+    _, key_heads, dk = operands.k.shape
+    count, heads, dv, _ = operands.states.shape
+    group = heads // key_heads
+    roles = [_QUERY] if wanted == "q" else [_PREDICTION, _WRITE]
+    shape = CHUNK, round_up(dk, DEPTH)
+    copies = Copies(target)
+
+    def body(
+        operands: Operands,
+        gates: Gates,
+        log_decay: tuple[Ref, Ref],
+        chunks: Chunks,
+        result: Ref,
+        sums: list[_Sums],
+        own_betas: list[Ref],
+        buffers: list[Ref],
+    ) -> None:
+        chunk, key_head = unravel(grid_index("block"), (count, key_heads))
+        x, y, other_x, other_y, state = (Shared(ref, copies) for ref in buffers)
+
+        def fetch(pair: _Pair, place: Place, x: Shared, y: Shared) -> None:
+            x.fetch(place.rows(getattr(operands, pair.x), key_head))
+            y.fetch(place.rows(getattr(operands, pair.y)))
+
+        def meet(own: _Pair, other: _Pair, place: Place, d_x: jax.Array) -> Any:
+            """Adds the other tokens' terms to `d_x`, and also returns their sums for `of_others`.
+
+            Those come from float32 products, since the readers' and the writers' mostly cancel.
+            A token's term with itself has no decay, so it goes to its beta alone.
+            """
+            fetch(other, place, other_x, other_y)
+            copies.commit()
+            copies.wait()
+            writes = own == _WRITE
+            weights = place.decays(log_decay, int(writes))
+            mosaic.keep_order(target)  # This and the next two save registers.
+            weights *= products.product(y, other_y, dv)
+            if _PREDICTION in (own, other):
+                weights = -off_diagonal(weights)
+            mosaic.keep_order(target)
+            with_beta = weights * place.scalars(gates.beta, SQUARE, int(not writes))
+            scores = products.product(x, other_x, dk)
+            for ref in own_betas:
+                terms = weights * scores
+                ref[chunk, place.head] = (terms - off_diagonal(terms)).sum(axis=1)
+            terms = off_diagonal((weights if writes else with_beta) * scores)
+            return products.add_product(d_x, with_beta, other_x), terms.sum(axis=1)
+
+        def play(role: _Pair, out: _Sums, place: Place, d_x: jax.Array) -> jax.Array:
+            writes = role == _WRITE
+            states = operands.d_states if writes else operands.states
+            total = filled((CHUNK,), 0, PER_ROW)
+            for turn, other in enumerate([_QUERY, _PREDICTION] if writes else [_WRITE]):
+                copies.wait()  # All that is about to be overwritten has been read.
+                if not turn:
+                    fetch(role, place, x, y)
+                    state.fetch(GlobalMatrix(states, (chunk, place.head, 0, 0)))
+                d_x, terms = meet(role, other, place, d_x)
+                total += terms
+            mosaic.keep_order(target)
+            own_y = y.load(TALL.left, (CHUNK, round_up(dv, DEPTH)), 0, 0)
+            through_state = products.add_product(TALL.zeros(*shape), own_y, state)
+            through_state = -through_state if role == _PREDICTION else through_state
+            own_x = x.load(TALL.left, shape, 0, 0).astype(jnp.float32)
+            out.of_others[chunk, place.head] = total
+            out.of_gate[chunk, place.head] = (own_x * through_state).sum(axis=1)
+            gate = gates.to_state if writes else gates.from_state
+            return d_x + place.scalars(gate, shape, 0) * through_state
+
+        def add_head(i: jax.Array, d_x: jax.Array) -> jax.Array:
+            for role, out in zip(roles, sums, strict=True):
+                d_x = play(role, out, Place(chunks, chunk, key_head * group + i), d_x)
+            return d_x
+
+        d_x = lax.fori_loop(0, group, add_head, TALL.zeros(*shape))
+        Place(chunks, chunk, key_head).rows(result).store(d_x, TALL.sums, target)
+
+    pair = [products.buffer(1, CHUNK, each) for each in (operands.k, operands.errors)]
+    scalars = jax.ShapeDtypeStruct(gates.beta.shape, jnp.float32)
+    kernel = mosaic.launch(
+        body,
+        target,
+        name=f"delta_rule_d{wanted}",
+        out_type=(
+            jax.ShapeDtypeStruct(operands.k.shape, operands.k.dtype),
+            [_Sums(scalars, scalars)] * len(roles),
+            [scalars] * (wanted == "q"),
+        ),
+        grid={"block": count * key_heads},
+        scratch={"buffers": [*pair, *pair, products.buffer(1, round_up(dv, DEPTH), operands.k)]},
+        detect_races=False,
+    )
+    return kernel(operands, gates, (gates.log_decay, gates.log_decay), chunks)

@@ -1,0 +1,275 @@
+"""Carries the state through each row's chunks, or its gradient back through them.
+
+A thread block has 64 rows of one head's state in its registers, in float32. Every product is
+transposed, so that the state and all that is made from it are left operands, which `mma` takes
+from registers. The next chunk lands in shared memory while this one is multiplied.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, chunks_before_snapshots
+from pallas_kernels.delta_rule.tiles import SQUARE, Place
+from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PER_COLUMN,
+    Index,
+    Ref,
+    div,
+    grid_index,
+    mod,
+    spread,
+    unravel,
+)
+from pallas_kernels.gpu.sm80 import products
+from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
+from pallas_kernels.gpu.sm80.products import add_product
+from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
+from pallas_kernels.shapes import cdiv, round_up
+from pallas_kernels.state_rows import StateRows
+from pallas_kernels.target import Target
+
+_BYTES_FOR_TWO_SLOTS = 116 * 1024
+
+
+class Operands(NamedTuple):
+    """What the scan reads of each chunk: as arrays, as their refs, or in shared memory."""
+
+    q: Any
+    k: Any
+    values: Any  # v, or backwards the cotangent of the result.
+    inverse: Any
+    scores: Any
+    from_state: Any
+    to_state: Any
+
+
+# Takes the state and a chunk. Returns the new state, and tiles with a column for each token.
+type _Rule = Callable[[jax.Array, Operands], tuple[jax.Array, Sequence[jax.Array]]]
+
+
+def _forward(state: jax.Array, chunk: Operands) -> tuple[jax.Array, Sequence[jax.Array]]:
+    """Returns the new state, and the chunk's result and errors."""
+    from_state = _per_token(chunk.from_state)
+    predicted = from_state * add_product(TALL.zeros(*SQUARE), state, chunk.k.T)
+    v = chunk.values.T.load(TALL.left, SQUARE, 0, 0).astype(jnp.float32)
+    errors = add_product(TALL.zeros(*SQUARE), v - predicted, chunk.inverse.T)
+    out = from_state * add_product(TALL.zeros(*SQUARE), state, chunk.q.T)
+    out = add_product(out, errors, chunk.scores.T)
+    state = add_product(state * _kept(chunk), errors * _per_token(chunk.to_state), chunk.k)
+    return state, (out, errors)
+
+
+def _backward(d_state: jax.Array, chunk: Operands) -> tuple[jax.Array, Sequence[jax.Array]]:
+    """Returns the gradients of the state that entered the chunk, and of v."""
+    d_out = chunk.values.T.load(TALL.left, SQUARE, 0, 0)
+    d_errors = _per_token(chunk.to_state) * add_product(TALL.zeros(*SQUARE), d_state, chunk.k.T)
+    d_errors = add_product(d_errors, d_out, chunk.scores)
+    d_v = add_product(TALL.zeros(*SQUARE), d_errors, chunk.inverse)
+    from_state = _per_token(chunk.from_state)
+    d_state = add_product(d_state * _kept(chunk), from_state * d_out.astype(jnp.float32), chunk.q)
+    return add_product(d_state, -from_state * d_v, chunk.k), (d_v,)
+
+
+def _per_token(scalars: Shared) -> jax.Array:
+    vector = plgpu.load(scalars.ref.at[scalars.slot, 0], layout=PER_COLUMN, optimized=False)
+    return spread(vector, SQUARE, 1)
+
+
+def _kept(chunk: Operands) -> jax.Array:
+    """Returns how much of the state outlasts the chunk."""
+    return chunk.from_state.ref[chunk.from_state.slot, 0, CHUNK - 1]
+
+
+@functools.partial(jax.jit, static_argnames=("target", "backwards", "saves"))
+def whole(
+    operands: Operands,
+    states: jax.Array,
+    chunks: Chunks,
+    *,
+    target: Target,
+    backwards: bool = False,
+    saves: bool = False,
+) -> tuple[jax.Array, list[jax.Array], jax.Array | None]:
+    """Takes each row from its own entry of `states`.
+
+    Returns the last states, the rule's results for each token, and if it `saves` the state with
+    which it entered each chunk, in 16 bits. Going forwards, the errors are a result only then.
+    """
+    values = operands.values
+
+    def body(
+        operands: Operands,
+        states: Ref,
+        chunks: Chunks,
+        last: Ref,
+        results: list[Ref],
+        entering: list[Ref],
+        buffers: Operands,
+    ) -> None:
+        block = _Block.here(operands, chunks, buffers, target)
+
+        def save(step: jax.Array, chunk: jax.Array, state: jax.Array) -> None:
+            for ref in entering:
+                block.state(ref, chunk).store(state, TALL.sums, target)
+
+        state = block.load(states, block.row)
+        state = block.walk(_backward if backwards else _forward, state, results, save, backwards)
+        block.state(last, block.row).store(state, TALL.sums, target)
+
+    out_type = (
+        jax.ShapeDtypeStruct(states.shape, states.dtype),
+        [jax.ShapeDtypeStruct(values.shape, values.dtype)] * (1 + (saves and not backwards)),
+        [jax.ShapeDtypeStruct((len(chunks.starts), *states.shape[1:]), values.dtype)] * saves,
+    )
+    name = "delta_rule_scan" + "_backward" * backwards
+    options = _launch_options(operands, chunks, target)
+    kernel = mosaic.launch(body, target, name=name, out_type=out_type, **options)
+    last, results, entering = kernel(operands, states, chunks)
+    return last, results, entering[0] if saves else None
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def cached(
+    operands: Operands,
+    out: jax.Array,
+    states: jax.Array,
+    chunks: Chunks,
+    rows: StateRows,
+    *,
+    target: Target,
+) -> tuple[jax.Array, jax.Array]:
+    """Updates `out` and `states` in place, for the rows that have chunks."""
+
+    def body(
+        out: Ref,
+        states: Ref,
+        operands: Operands,
+        chunks: Chunks,
+        slots: tuple[Ref, ...],
+        buffers: Operands,
+    ) -> None:
+        block = _Block.here(operands, chunks, buffers, target)
+        source, final, snapshot, before_snapshot = (ref[block.row] for ref in slots)
+
+        def save(step: jax.Array, chunk: jax.Array, state: jax.Array) -> None:
+            @pl.when(step == before_snapshot)
+            def _() -> None:
+                block.state(states, snapshot).store(state, TALL.sums, target)
+
+        @pl.when((count := chunks.counts[block.row]) > 0)
+        def _() -> None:
+            state = block.walk(_forward, block.load(states, source), [out], save)
+            save(count, count, state)
+            block.state(states, final).store(state, TALL.sums, target)
+
+    options = _launch_options(operands, chunks, target)
+    kernel = mosaic.launch(body, target, name="delta_rule_rows", out_type=(), in_place=2, **options)
+    slots = rows.sources, rows.targets, rows.snapshots, chunks_before_snapshots(rows)
+    return kernel(out, states, operands, chunks, slots)
+
+
+class _Block(NamedTuple):
+    """One thread block's share of the work."""
+
+    operands: Operands
+    chunks: Chunks
+    smem: Operands
+    row: jax.Array
+    head: jax.Array
+    top: jax.Array  # Its first row of the state, and so its first column of the values.
+    target: Target
+
+    @classmethod
+    def here(cls, operands: Operands, chunks: Chunks, buffers: Operands, target: Target) -> Any:
+        row, head, part = unravel(grid_index("block"), _grid(operands, chunks))
+        smem = Operands(*(Shared(ref, Copies(target)) for ref in buffers))
+        return cls(operands, chunks, smem, row, head, part * MMA_ROWS, target)
+
+    def state(self, ref: Ref, slot: Index) -> GlobalMatrix:
+        """Returns its rows of a state. A negative slot reads as zeros, and is not written."""
+        start = jnp.maximum(slot, 0), self.head, self.top, 0
+        return GlobalMatrix(ref, start, end=jnp.where(slot < 0, 0, ref.shape[2]))
+
+    def load(self, ref: Ref, slot: Index) -> jax.Array:
+        shape = MMA_ROWS, round_up(ref.shape[3], DEPTH)
+        return self.state(ref, slot).load(shape, TALL.sums, self.target)
+
+    def walk(
+        self,
+        rule: _Rule,
+        state: jax.Array,
+        results: Sequence[Ref],
+        before_chunk: Callable[[jax.Array, jax.Array, jax.Array], None],
+        backwards: bool = False,
+    ) -> jax.Array:
+        """Applies the rule to the row's chunks. `before_chunk` gets the step, chunk and state."""
+        copies = self.smem.q.copies
+        slots = self.smem.q.ref.shape[0]
+        first = self.chunks.firsts[self.row]
+        count = self.chunks.counts[self.row]
+
+        def place_at(step: jax.Array) -> Place:
+            step = jnp.minimum(step, count - 1)
+            return Place(self.chunks, first + (count - 1 - step if backwards else step), self.head)
+
+        def smem_at(step: jax.Array) -> Operands:
+            return Operands(*(each[mod(step, slots)] for each in self.smem))
+
+        def visit(step: jax.Array, state: jax.Array) -> jax.Array:
+            copies.wait()  # This chunk has landed, and any other slot has been read.
+            if slots > 1:
+                self._fetch(place_at(step + 1), smem_at(step + 1))
+            place = place_at(step)
+            before_chunk(step, jnp.int32(place.chunk), state)
+            state, tiles = rule(state, smem_at(step))
+            if slots == 1:
+                copies.wait()  # The one slot has been read.
+                self._fetch(place_at(step + 1), smem_at(step + 1))
+            for ref, tile in zip(results, tiles, strict=False):
+                place.rows(ref, column=self.top).store_transposed(tile, TALL.sums, self.target)
+            return state
+
+        self._fetch(place_at(jnp.int32(0)), smem_at(jnp.int32(0)))
+        state = lax.fori_loop(0, count, visit, state)
+        copies.drain()
+        return state
+
+    def _fetch(self, place: Place, smem: Operands) -> None:
+        source = self.operands
+        key_head = div(self.head, source.values.shape[1] // source.k.shape[1])
+        smem.q.fetch(place.rows(source.q, key_head))
+        smem.k.fetch(place.rows(source.k, key_head))
+        smem.values.fetch(place.rows(source.values, column=self.top))
+        smem.inverse.fetch(place.rows(source.inverse))
+        smem.scores.fetch(place.rows(source.scores))
+        smem.from_state.fetch(GlobalMatrix(source.from_state, (place.chunk, self.head, 0)))
+        smem.to_state.fetch(GlobalMatrix(source.to_state, (place.chunk, self.head, 0)))
+        smem.q.copies.commit()
+
+
+def _grid(operands: Operands, chunks: Chunks) -> tuple[int, int, int]:
+    _, heads, dv = operands.values.shape
+    return chunks.counts.shape[0], heads, cdiv(dv, MMA_ROWS)
+
+
+def _launch_options(operands: Operands, chunks: Chunks, target: Target) -> dict[str, Any]:
+    slots = 2 if target.smem >= _BYTES_FOR_TWO_SLOTS else 1
+    keys = products.buffer(slots, CHUNK, operands.k)
+    square = plgpu.SMEM((slots, *SQUARE), operands.k.dtype)
+    scalars = plgpu.SMEM((slots, 1, CHUNK), jnp.float32)
+    rows, heads, parts = _grid(operands, chunks)
+    return {
+        "grid": {"block": rows * heads * parts},
+        "scratch": {"buffers": Operands(keys, keys, square, square, square, scalars, scalars)},
+        "detect_races": False,
+    }
