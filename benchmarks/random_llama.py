@@ -19,7 +19,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from infer.text.tokenizer import Tokenizer
 from models.checkpoint import read as checkpoint
 from models.files.json_config import Settings
-from models.nn.layers import Init
+from models.nn.layers import Init, Matrix
 from models.nn.linear import linears
 from models.quantization.plan import Plan
 from models.text.base import LanguageModel
@@ -33,6 +33,10 @@ GEMMA_4B = MODELS["gemma-3-4b"]
 QWEN3_06B = Sizes(28, 1024, 3072, 16, 8, 128, 151_936, 40_960, family="qwen3")
 LLAMA_70B = dataclasses.replace(LLAMA_8B, layers=80, width=8192, mlp_width=28672, heads=64)
 QWEN3_30B = Sizes(48, 2048, 6144, 32, 4, 128, 151_936, 40_960, tied=False, family="qwen3_moe")
+QWEN35_9B = Sizes(32, 4096, 12288, 16, 4, 256, 248_320, 262_144, tied=False, family="qwen3_5_text")
+QWEN35_35B = dataclasses.replace(
+    QWEN35_9B, layers=40, width=2048, kv_heads=2, family="qwen3_5_moe_text"
+)
 
 _FAMILY_SETTINGS: dict[str, dict[str, object]] = {
     "gemma3_text": {"sliding_window": 1024},
@@ -75,7 +79,8 @@ def build(sizes: Sizes, quantize: str | None = None) -> LanguageModel:
     if family_of(config).norm_offset:  # Loading leaves such norms in float32.
         model = jax.tree.map(lambda w: w if w.ndim > 1 else w.astype(jnp.float32), model)
     if scheme := plan.scheme:
-        layers = [*linears(model).values(), *[model.head()[1]] * plan.head]
+        layers: list[Matrix] = [y for y in linears(model).values() if not y.stays_dense]
+        layers += [model.head()[1]] * plan.head
         scheme = scheme.settled(layers)
         for layer in layers:
             scheme.apply("a random weight", layer, layer.matrix, jnp.bfloat16)

@@ -130,8 +130,10 @@ def _programs(
         """Reads the prompts. The padding after each is cached too, and decoding overwrites it."""
         model = jax.tree.unflatten(structure, weights)
         width = tokens.shape[1]
-        cache = model.new_states(batch * pages_for(context))
-        layout = PagedLayout.of_batch(model.config.state_specs, batch, context, width, width)
+        cache = model.new_states(batch * pages_for(context), batch)
+        layout = PagedLayout.of_batch(
+            model.config.paged_specs, batch, context, width, width, lengths
+        )
         hidden, cache = model.extend(tokens, jnp.arange(width), cache, layout)
         logits = model.logits(hidden[jnp.arange(batch), lengths - 1])
         return _draw(logits[:, :vocabulary], lengths, sampling), lengths, cache
@@ -145,7 +147,7 @@ def _programs(
 
         def step(state: _State, _: None) -> tuple[_State, jax.Array]:
             tokens, positions, cache = state
-            layout = PagedLayout.of_batch(model.config.state_specs, batch, context, positions + 1)
+            layout = PagedLayout.of_batch(model.config.paged_specs, batch, context, positions + 1)
             [hidden], cache = model.extend(tokens[None], positions, cache, layout)
             tokens = _draw(model.logits(hidden)[:, :vocabulary], positions + 1, sampling)
             return (tokens, positions + 1, cache), tokens

@@ -175,8 +175,8 @@ def _perplexity(model: LanguageModel, batches: Iterable[_Batch]) -> float:
 def _loss_as_generated(model: LanguageModel, tokens: jax.Array, labels: jax.Array) -> jax.Array:
     """Returns the loss through the cache and the head's own matmul, which the fused loss skips."""
     batch, seq = tokens.shape
-    cache = model.new_states(batch * pages_for(seq))
-    layout = PagedLayout.of_batch(model.config.state_specs, batch, seq, seq, seq)
+    cache = model.new_states(batch * pages_for(seq), batch)
+    layout = PagedLayout.of_batch(model.config.paged_specs, batch, seq, seq, seq)
     hidden, _ = model.extend(tokens, jax.numpy.arange(seq), cache, layout)
     return pk.cross_entropy(model.logits(hidden), labels)
 

@@ -56,6 +56,8 @@ def calibrate(checkpoint: Checkpoint, scheme: Scheme, windows: np.ndarray) -> It
         dense = jax.tree.map(lambda leaf: leaf, layer)
         matmuls = linears(layer)
         for names in _by_input(layer, exact[0], step):
+            if not (names := [name for name in names if not matmuls[name].stays_dense]):
+                continue
             pairs = zip(exact, ours, strict=True)
             each = (_moments(names[0], dense, layer, *pair, step) for pair in pairs)
             moments = functools.reduce(functools.partial(jax.tree.map, jnp.add), each)

@@ -12,8 +12,8 @@ from flax import nnx
 
 import pallas_kernels as pk
 from benchmarks import random_llama
+from benchmarks.ops import delta_rule, gradients, paged, quantized, vision
 from benchmarks.ops import dense as kernels
-from benchmarks.ops import gradients, paged, quantized, vision
 from benchmarks.random_llama import QWEN3_30B, settings
 from models.checkpoint.read import fresh
 from models.encoder import stages
@@ -93,7 +93,7 @@ def outline(name):
 
 def prefill_and_decode(model, tokens):
     batch, seq = tokens.shape
-    layout = functools.partial(PagedLayout.of_batch, model.config.state_specs, batch, 1024)
+    layout = functools.partial(PagedLayout.of_batch, model.config.paged_specs, batch, 1024)
     hidden, cache = model.extend(
         tokens, jnp.arange(seq), model.new_states(batch * 16), layout(seq, seq)
     )
@@ -239,6 +239,15 @@ def test_training_on_packed_rows_with_each_tokens_loss(fp8):
 )
 def test_benchmark_cases(case):
     assert_only_kernels(case.ours, *(abstract(*shape, dtype=case.dtype) for shape in case.shapes))
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    "case", [*delta_rule.prompts(1, 8192), delta_rule.decoding(64)], ids=lambda case: case.name
+)
+def test_delta_rule_benchmark_cases(case):
+    text = lower_for_cuda(case.ours, *jax.eval_shape(case.operands))
+    assert "delta_rule_" in text and "dot_general" not in text
 
 
 @pytest.mark.sample(1)

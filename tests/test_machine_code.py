@@ -26,16 +26,18 @@ SPILLS = {
         "attention256": 48,
         "biased128": 48,
         "paged128": 16,
+        "delta_rule": 48,
         "wide_layer_norm": 216,
     },
     80: {"grouped": 4, "experts": 4, "wide_rms_norm": 64, "wide_layer_norm": 368},
-    86: {"wide_rms_norm": 64, "wide_layer_norm": 368},
-    89: {"wide_rms_norm": 64, "wide_layer_norm": 368},
-    100: {"paged128": 80, "unmasked128": 192, "wide_layer_norm": 456},
+    86: {"delta_rule": 76, "wide_rms_norm": 64, "wide_layer_norm": 368},
+    89: {"delta_rule": 76, "wide_rms_norm": 64, "wide_layer_norm": 368},
+    100: {"paged128": 80, "delta_rule": 68, "unmasked128": 192, "wide_layer_norm": 456},
     120: {
         "smoothed_loss": 16,
         "attention128": 16,
         "paged128": 32,
+        "delta_rule": 128,
         "wide_rms_norm": 56,
         "wide_layer_norm": 528,
     },
@@ -79,6 +81,11 @@ def test_a_burst_launches_each_matmul_once():
     """XLA can copy a kernel into a fusion, which no lowering shows."""
     bursts = re.findall(r"^kernels: (.*)", compiled("tests.compile_burst"), re.MULTILINE)
     assert [each.split().count("gemv") for each in bursts] == [5, 5]  # A layer's, and the head.
+
+
+@pytest.mark.rotated
+def test_a_hybrid_model_runs_on_the_kernels_and_updates_its_states_in_place():
+    assert re.findall(r"(\d+) copies", compiled("tests.compile_hybrid")) == ["0"] * 3
 
 
 def test_a_model_that_is_split_over_eight_sm_90_gpus_gathers_only_logits():

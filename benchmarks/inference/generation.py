@@ -81,8 +81,8 @@ def check(model: LanguageModel, job: Job = _SMALL) -> None:
 
     def prefill_and_step(model: LanguageModel, tokens: jax.Array) -> jax.Array:
         batch, length = tokens.shape
-        layout = functools.partial(PagedLayout.of_batch, model.config.state_specs, batch, job.cache)
-        cache = model.new_states(batch * pages_for(job.cache))
+        layout = functools.partial(PagedLayout.of_batch, model.config.paged_specs, batch, job.cache)
+        cache = model.new_states(batch * pages_for(job.cache), batch)
         _, cache = model.extend(tokens, jnp.arange(length), cache, layout(length, length))
         hidden, _ = model.extend(tokens[:, :1], jnp.full(1, length), cache, layout(length + 1))
         return model.logits(hidden)

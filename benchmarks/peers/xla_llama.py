@@ -12,7 +12,7 @@ import pallas_kernels as pk
 from models.nn.dropout import Dropout
 from models.text.base import LanguageModel
 from models.text.layouts import QKV
-from models.text.state import State, StateSpec
+from models.text.state import Paged, State
 from pallas_kernels.attention.reference import appended
 
 _STEPS = 16  # Each call takes this many, so that the host keeps up.
@@ -26,7 +26,7 @@ class _Contiguous(NamedTuple):
     lengths: Any = None  # Each row's length, or None for a prompt.
 
     def attend(
-        self, qkv: QKV, spec: StateSpec, state: State, dropout: Dropout, **options: Any
+        self, qkv: QKV, spec: Paged, state: State, dropout: Dropout, **options: Any
     ) -> tuple[jax.Array, State]:
         q, *new = qkv
         if self.lengths is None:
@@ -57,7 +57,7 @@ def timer(
     """Gives a function that returns the seconds for the prompts, and for each greedy step."""
     weights, structure = jax.tree.flatten(model)
     layout = _Cudnn if cudnn else _Contiguous
-    empty_shapes = [(batch, capacity, *shape) for shape in model.config.state_specs[0].shapes]
+    empty_shapes = [(batch, capacity, *shape) for shape in model.config.paged_specs[0].shapes]
     layers = len(model.config.layers)
 
     def forward(weights: Any, tokens: Any, positions: Any, cache: Any, lengths: Any) -> Any:

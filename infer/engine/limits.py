@@ -48,6 +48,9 @@ class Limits:
     burst: int = 1  # Decoding steps in one call, while there are at most `burst_rows` rows.
     burst_rows: int = 0
     cost: StepCost = dataclasses.field(default_factory=StepCost)
+    # With recurrent layers: the bytes of a sequence's states, and how many more are kept for hits.
+    slot_bytes: int = 0
+    snapshots: int = 0
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

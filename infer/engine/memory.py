@@ -13,6 +13,7 @@ import numpy as np
 from infer.engine.limits import Limits
 from infer.engine.pages import Pool
 from infer.engine.sequence import Sequence
+from infer.engine.snapshots import Snapshots, Transition
 
 
 class Memory:
@@ -20,6 +21,7 @@ class Memory:
 
     def __init__(self, limits: Limits) -> None:
         self.pools = [Pool(size, limits) for size in limits.pools]
+        self.snapshots = Snapshots(limits) if limits.slot_bytes else None
         self._windowed = [pool for pool in self.pools if pool.size.window]
         self._limits = limits
         self._page_size = limits.page_size
@@ -33,27 +35,39 @@ class Memory:
 
     @property
     def bytes_used(self) -> int:
-        """What the pages of the running sequences take on each device."""
-        return sum((p.size.pages - p.allocator.free) * p.size.page_bytes for p in self.pools)
+        """What the pages and slots of the running sequences take on each device."""
+        pages = sum((p.size.pages - p.allocator.free) * p.size.page_bytes for p in self.pools)
+        return pages + (self._limits.rows - self.free_slots) * self._limits.slot_bytes
 
     def reusable(self, sequence: Sequence) -> int:
-        """Returns the length of the longest prefix that every pool has cached."""
+        """Returns the length of the longest prefix that every layer has cached."""
         keys = self._reusable_keys(sequence)
-        counts = set.intersection(*(pool.resumable(keys) for pool in self.pools))
+        counts = self._in_every_pool(keys)
+        if self.snapshots:
+            counts &= self.snapshots.resumable(keys)
         return max(counts) * self._page_size
 
     def will_cache(self, sequence: Sequence, leaders: Iterable[tuple[Sequence, int]]) -> bool:
         """Returns whether a leader is about to compute the first page that this sequence lacks.
 
-        Each leader is a running sequence, with the position that it goes on from.
+        It is also true if a leader is about to take a snapshot that would save this one work. Each
+        leader is a running sequence, with the position that it goes on from.
         """
         keys = self._reusable_keys(sequence)
-        index = self.reusable(sequence) // self._page_size
-        return index < len(keys) and any(
-            start < (index + 1) * self._page_size
-            and self._reusable_keys(leader)[index : index + 1] == [keys[index]]
-            for leader, start in leaders
-        )
+        index = max(self._in_every_pool(keys))
+        missing = set(keys[self.reusable(sequence) // self._page_size :] if self.snapshots else ())
+
+        def helps(leader: Sequence, start: int) -> bool:
+            assert leader.slot is not None
+            if self.snapshots and missing.intersection(self.snapshots.coming(leader.slot)):
+                return True
+            return (
+                index < len(keys)
+                and start < (index + 1) * self._page_size
+                and self._reusable_keys(leader)[index : index + 1] == [keys[index]]
+            )
+
+        return any(helps(leader, start) for leader, start in leaders)
 
     def admit(self, sequence: Sequence) -> int | None:
         """Gives a waiting sequence a slot, its cached prefix, and pages for its other tokens.
@@ -80,6 +94,8 @@ class Memory:
         for pool, prefix in zip(self.pools, prefixes, strict=True):
             pool.start(slot, *prefix)
         self._published[slot] = len(keys)
+        if self.snapshots:
+            self._plan_snapshots(self.snapshots, slot, sequence, len(keys))
         self._note_reach(sequence)
         return self.reserve(sequence, sequence.length)
 
@@ -101,10 +117,26 @@ class Memory:
             self._note_reach(sequence)
         return self._reach[slot]
 
+    def last_end(self, sequence: Sequence) -> int:
+        """Returns the position at which the next span of a prompt must end at the latest."""
+        assert sequence.slot is not None
+        return (self.snapshots and self.snapshots.reach(sequence.slot)) or sequence.length
+
+    def transition(self, sequence: Sequence, start: int, end: int) -> Transition | None:
+        """Returns the slots of recurrent states for a span of a prompt, if the model has any."""
+        if not self.snapshots:
+            return None
+        assert sequence.slot is not None
+        sequence.same_pages_until = 0  # The next step must commit it.
+        offset = sequence.offset
+        return self.snapshots.transition(sequence.slot, start - offset, end - offset)
+
     def commit(self, sequence: Sequence) -> None:
         """Offers the sequence's full pages to others, and frees those behind its windows."""
         slot = sequence.slot
         assert slot is not None
+        if self.snapshots:
+            self.snapshots.commit(slot)
         full = min(sequence.computed, len(sequence.tokens)) // self._page_size
         if full > self._published[slot] and not sequence.offset:
             keys = self._keys(sequence, full)
@@ -134,6 +166,8 @@ class Memory:
             pool.free_from(slot, 0)
             pool.first[slot] = 0
         self._published[slot] = 0
+        if self.snapshots:
+            self.snapshots.clear(slot)
         self._start_over(sequence)
         self._note_reach(sequence)
 
@@ -157,8 +191,25 @@ class Memory:
             skipped = np.take(source.first, slots) * self._page_size
         return source.table[slots, : self._limits.pages_for((ends - skipped).max())], skipped
 
+    def _in_every_pool(self, keys: list[bytes]) -> set[int]:
+        """Returns each count of these pages after which the pools have all that is read."""
+        return set.intersection(*(pool.resumable(keys) for pool in self.pools))
+
+    def _plan_snapshots(
+        self, snapshots: Snapshots, slot: int, sequence: Sequence, reused: int
+    ) -> None:
+        keys = []
+        wanted = set()
+        if not sequence.offset:
+            # A chat's next turn may differ in the last few tokens, such as an opening <think>.
+            last = max(len(sequence.tokens) - 1 - self._page_size // 8, 0) // self._page_size
+            keys = self._keys(sequence, max(last, reused))
+            wanted = {last, max(self._in_every_pool(keys))}
+        snapshots.start(slot, keys, reused, wanted)
+
     def _start_over(self, sequence: Sequence) -> None:
         sequence.computed = sequence.offset = max(sequence.length - self._limits.context, 0)
+        sequence.replayed = 0
 
     def _note_reach(self, sequence: Sequence) -> None:
         """Notes where the sequence's pages end, and up to which length they stay as they are."""

@@ -13,6 +13,7 @@ from infer.engine import step_size
 from infer.engine.limits import Limits
 from infer.engine.memory import Memory
 from infer.engine.sequence import Sequence
+from infer.engine.snapshots import Transition
 
 type Drafts = Mapping[Sequence, tuple[int, ...]]  # Guesses at decoding sequences' next tokens.
 
@@ -30,7 +31,9 @@ class Span(NamedTuple):
     scored: range = _NO_POSITIONS  # Positions whose known next token wants its log-probability.
     samples: bool = True  # Whether it reaches the sequence's end, and so draws a new token.
     is_admitted: bool = False  # Whether the sequence has just taken its slot.
-    draft: tuple[int, ...] = ()  # Guesses that follow its one known token. Each also draws a token.
+    draft: tuple[int, ...] = ()  # Guesses that follow its known tokens. Each also draws a token.
+    # With recurrent layers, unless it only goes on in its own slot.
+    transition: Transition | None = None
 
     @property
     def draws(self) -> int:
@@ -85,8 +88,15 @@ class Scheduler:
             self.memory.release(sequence)
 
     def accept(self, sequence: Sequence) -> None:
-        """Keeps one more token of the sequence's draft. Rejected ones get overwritten."""
-        sequence.computed += 1
+        """Keeps one more token of the sequence's draft. Rejected ones get overwritten.
+
+        A recurrent state cannot be rewound, so it is kept from before the draft. The next step
+        computes the accepted tokens again, which is nearly free in a step so small.
+        """
+        if self.memory.snapshots:
+            sequence.replayed += 1
+        else:
+            sequence.computed += 1
         sequence.length += 1
 
     def schedule(self, drafts: Drafts = _NO_DRAFTS) -> ScheduledStep:
@@ -94,7 +104,7 @@ class Scheduler:
         while self._drafted:
             self.memory.trim(self._drafted.pop())
         active = [each for each in self.running if each.length < each.end]
-        decoding = [each for each in active if each.length - each.computed == 1]
+        decoding = [each for each in active if each.is_decoding]
         burst = not drafts and self._bursts(active, decoding)
         tokens = self._token_budget(active, decoding)
         spans: list[Span] = []
@@ -131,7 +141,7 @@ class Scheduler:
         prompts = [
             (each.length - each.computed, each.end - each.length)
             for each in active
-            if each.length - each.computed > 1
+            if not each.is_decoding
         ]
         backlog = sum(length for length, _ in prompts)
         for each in queued:  # Looking up a prefix takes time, so only the next few are looked up.
@@ -152,6 +162,7 @@ class Scheduler:
             return False
         return all(
             each.may_burst
+            and not each.replayed
             and min(each.computed + self.limits.burst, each.end - 1) <= self.limits.context
             for each in active
         )
@@ -195,14 +206,16 @@ class Scheduler:
         start = sequence.computed
         last = sequence.length - 1
         first_scored = min(max(sequence.logits_from, start), last)
-        end = min(last + 1, start + tokens)
+        end = min(self.memory.last_end(sequence), start + tokens)
         samples = end > last
         scored = range(first_scored, min(end, last))
         sequence.computed = end
+        sequence.replayed = 0
         sequence.length += samples
         if scored or samples:
             sequence.logits_from = sequence.end if end >= last else end
-        return Span(sequence, start, end - start, scored, samples)
+        transition = self.memory.transition(sequence, start, end)
+        return Span(sequence, start, end - start, scored, samples, transition=transition)
 
     def _add_drafts(self, spans: list[Span], drafts: Drafts, room: int) -> None:
         """Lengthens the spans by their drafts, with the tokens and pages that nobody else needs.
@@ -211,7 +224,7 @@ class Scheduler:
         """
         for index, span in enumerate(spans):
             sequence = span.sequence
-            if sequence not in drafts or span.is_admitted:
+            if sequence not in drafts or span.is_admitted or not span.samples:
                 continue
             upto = min(sequence.computed + min(len(drafts[sequence]), room), sequence.end - 1)
             upto = min(upto, self.limits.context)

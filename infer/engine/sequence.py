@@ -19,6 +19,7 @@ class Sequence:
     rope_length: int = 0  # Its keys depend on this as well as on its tokens.
     length: int = 0  # The number of tokens, with those that are scheduled but unread.
     computed: int = 0  # The states of the tokens before this are cached, or scheduled to be.
+    replayed: int = 0  # Accepted tokens of a draft, which recurrent layers have yet to take in.
     reused: int = 0  # The tokens that the prefix cache had when it was last admitted.
     offset: int = 0  # Tokens before this have slid out of the context.
     slot: int | None = None  # Its index in the device's per-sequence arrays, while it runs.
@@ -28,3 +29,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.length = len(self.tokens)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.computed + self.replayed + 1 == self.length

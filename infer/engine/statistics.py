@@ -14,7 +14,7 @@ class Statistics:
     requests_waiting: int
     cache_pages: int  # The sum over all pools.
     cache_pages_used: int
-    cache_bytes_used: int  # What those pages take on each device.
+    cache_bytes_used: int  # What those pages, and any recurrent states, take on each device.
     cache_usage_ratio: float  # The share of the fullest pool that is in use.
     drafted_tokens: int  # The count since the engine was made.
     accepted_tokens: int

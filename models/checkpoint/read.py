@@ -139,6 +139,7 @@ class Checkpoint:
         for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
             owner, _, kind = name.rpartition(".")
             layer = layers.get(owner) if kind == "weight" else None
+            target = layer or mixed.get(owner)
             own = of_head if name == _HEAD else scheme
             if layer and (packing := self._packing_of(owner)):
                 parts = packing.tensors(layer.inputs, layer.outputs)
@@ -147,15 +148,16 @@ class Checkpoint:
                 packing.install(f"{self.folder}: {owner}", layer, tensors, self.dtype)
             elif name in self.sources and self.sources[name].is_packed:
                 parameters[name].set_value(self.sources[name].read())
-            elif own and kind == "weight" and (target := layer or mixed.get(owner)):
+            elif own and kind == "weight" and target and not target.stays_dense:
                 own.apply(name, target, self.tensor(name), self.dtype)
             else:
                 dense.append(name)
-        for name, array in zip(dense, self._read_dense(dense), strict=True):
+        dtypes = {name: parameters[name].dtype for name in dense}
+        for name, array in zip(dense, self._read_dense(dtypes), strict=True):
             parameters[name].set_value(array)
         return self.model
 
-    def _read_dense(self, names: list[str]) -> list[jax.Array]:
+    def _read_dense(self, dtypes: dict[str, Any]) -> list[jax.Array]:
         """Reads tensors on several threads, since one cannot keep a GPU's link busy.
 
         A CPU gets one thread: more would only take more memory.
@@ -164,13 +166,13 @@ class Checkpoint:
 
         def read(name: str) -> jax.Array:
             with jax.default_device(default):
-                array = jax.device_put(self.tensor(name, self.dtype))
+                array = jax.device_put(self.tensor(name, dtypes[name]))
             return array.block_until_ready()
 
         if jax.default_backend() == "cpu" or jax.sharding.get_abstract_mesh().axis_names:
-            return list(map(read, names))
+            return list(map(read, dtypes))
         with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
-            return list(pool.map(read, names))
+            return list(pool.map(read, dtypes))
 
     def _packable(self) -> dict[str, Matrix]:
         """Returns the layers that a checkpoint may store quantized, apart from the experts."""

@@ -81,7 +81,10 @@ def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, 
     """Returns the config with a `quantization_config` that describes all of the model's matmuls."""
     mixed = [each.matrix for each in stacks(model).values()]
     is_mxfp4 = bool(mixed) and all(getattr(w, "bits", None) == "fp4" for w in mixed)
-    matrices = [each.matrix for each in linears(model).values()] + ([] if is_mxfp4 else mixed)
+    layers = linears(model)
+    left_out = {name for name, y in layers.items() if y.stays_dense and not y.is_quantized}
+    matrices = [y.matrix for name, y in layers.items() if name not in left_out]
+    matrices += [] if is_mxfp4 else mixed
     head = model.head()[1]
     matrices += [head.matrix] * head.is_quantized
     formats = {isinstance(w, pk.Quantized) and CompressedTensors.holding(w) for w in matrices}
@@ -93,7 +96,8 @@ def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, 
     packing = formats.pop()
     if not packing:
         return plain
-    return plain | {"quantization_config": packing.config(bool(mixed), head.is_quantized)}
+    dense = sorted({name.rpartition(".")[2] for name in left_out})
+    return plain | {"quantization_config": packing.config(bool(mixed), head.is_quantized, dense)}
 
 
 def write(config: Mapping[str, Any], weights: Mapping[str, Any], folder: Path) -> None:

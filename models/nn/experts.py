@@ -9,7 +9,10 @@ from flax import nnx
 
 import pallas_kernels as pk
 from models.nn.branch import Branch
+from models.nn.dropout import NO_DROPOUT
 from models.nn.layers import Init, Matrix, named, summed_over_devices
+from models.nn.linear import Linear
+from models.nn.mlp import MLPSpec
 from models.nn.split import AxisRun, TensorSplit
 
 
@@ -22,6 +25,7 @@ class ExpertsSpec:
     normalize: bool = True  # Whether the chosen experts' shares add up to 1.
     bias: bool = False
     swiglu_limit: float | None = None
+    shared: MLPSpec | None = None  # An expert that every token goes to, with a gate of its own.
 
     @property
     def hidden(self) -> AxisRun:
@@ -32,7 +36,8 @@ class ExpertsSpec:
 
     def share(self, devices: int) -> "ExpertsSpec":
         """Returns the spec of one device's share, which has a part of every expert."""
-        return dataclasses.replace(self, width=self.hidden.share(devices).size)
+        shared = self.shared and self.shared.share(devices)
+        return dataclasses.replace(self, width=self.hidden.share(devices).size, shared=shared)
 
 
 class Routing(NamedTuple):
@@ -88,12 +93,16 @@ class Mixture(nnx.Module):
         self.down = Stack(
             spec.count, spec.width, width, init, spec.bias, TensorSplit.inputs(spec.hidden)
         )
+        if spec.shared:
+            self.shared_expert = spec.shared.build(width, init)
+            self.shared_expert_gate = Linear(width, 1, init, stays_dense=True)
 
     def __call__(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, Routing]:
         """Returns the new residual stream, and how the tokens were shared out."""
         spec = self.spec
         assert branch.input_norm and not branch.output_norm
-        if x.size == x.shape[-1]:  # Each kernel normalises one token sooner than a launch would.
+        # Each kernel normalises one token sooner than a launch would.
+        if x.size == x.shape[-1] and not spec.shared:
             rows = x
             norm = branch.fused_norm
         else:
@@ -104,6 +113,7 @@ class Mixture(nnx.Module):
         stacks = self.gate_up, self.down
         biases: Any = tuple(each.bias[...] for each in stacks if each.bias is not None)
         residual = None if branch.dropout.rate else x
+        skip = self._with_shared(rows, residual) if spec.shared else residual
         result = pk.expert_mlp(
             rows,
             chosen,
@@ -113,16 +123,22 @@ class Mixture(nnx.Module):
             spec.activation,
             biases=biases or None,
             swiglu_limit=spec.swiglu_limit,
-            residual=None if self.down.is_partial else residual,
+            residual=None if self.down.is_partial else skip,
             norm=norm,
         )
         if self.down.is_partial:
-            result = summed_over_devices(result, residual)
+            result = summed_over_devices(result, skip)
         if residual is None:
             result = x + branch.dropout(result)
         is_chosen = chosen[..., None] == jnp.arange(spec.count)[None, None, None]
         load = is_chosen.mean(axis=(0, 1, 2), dtype=jnp.float32)
         return result, Routing(load, jax.nn.softmax(logits).mean(axis=(0, 1)))
+
+    def _with_shared(self, rows: jax.Array, residual: jax.Array | None) -> jax.Array:
+        """Adds the shared expert. Its gate scales the hidden units, which saves a pass."""
+        hidden, _ = self.shared_expert.hidden_units(rows, Branch(None, None, NO_DROPOUT))
+        gate = jax.nn.sigmoid(self.shared_expert_gate(rows))
+        return self.shared_expert.down_proj(hidden * gate, residual=residual)
 
 
 def stacks(module: nnx.Module) -> dict[str, Stack]:

@@ -53,7 +53,7 @@ class Init:
 
     def vector(self, run: AxisRun, value: float) -> nnx.Param:
         """Returns a parameter that devices share out, such as one with a value for each head."""
-        return nnx.Param(jnp.full(run.size, value, self.dtype), run=run)
+        return nnx.Param(jnp.full(run.size, value, self.dtype), runs=(run,))
 
 
 class Matrix(nnx.Module):
@@ -64,6 +64,7 @@ class Matrix(nnx.Module):
     outputs: int
     transposed = True  # Whether a dense weight is `[outputs, inputs]`.
     quantizes_inputs = False
+    stays_dense = False  # Whether quantizing leaves it out, since it is small and sets a gate.
     split: TensorSplit | None = None  # How devices may share it. With None, each has all of it.
     is_partial = False  # Whether other devices have the rest of its inputs.
 

@@ -39,7 +39,9 @@ class Linear(Matrix):
         bias: bool = False,
         transposed: bool = True,
         split: TensorSplit | None = None,
+        stays_dense: bool = False,
     ) -> None:
+        self.stays_dense = stays_dense
         self.inputs = inputs
         self.outputs = outputs
         self.transposed = transposed

@@ -50,10 +50,10 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, None]:
         """Returns the new residual stream, and None where a mixture returns its routing."""
-        hidden, skip = self._gated(x, branch)
+        hidden, skip = self.hidden_units(x, branch)
         return branch.end(self.down_proj, hidden, skip), None
 
-    def _gated(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, jax.Array]:
+    def hidden_units(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, jax.Array]:
         """Returns the hidden units, and `x` for the skip connection."""
         spec = self.spec
 

@@ -34,6 +34,21 @@ class AxisRun(NamedTuple):
         return math.ceil(devices / self.units) if self.kind == "kv_heads" else 1
 
 
+def shared_heads(heads: int, kv_heads: int, devices: int) -> tuple[int, int]:
+    """Returns each device's heads and KV heads, or raises a ValueError that says what fits."""
+    fitting = [
+        n
+        for n in range(1, heads + 1)
+        if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
+    ]
+    if devices not in fitting:
+        raise ValueError(
+            f"tensor_parallel {devices} cannot share out {heads} heads over {kv_heads} KV heads; "
+            f"these can: {', '.join(map(str, fitting))}"
+        )
+    return heads // devices, math.ceil(kv_heads / devices)
+
+
 class TensorSplit(NamedTuple):
     """The axis of a matmul that devices share, and the runs that it consists of.
 

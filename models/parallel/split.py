@@ -98,8 +98,8 @@ class Splitter:
                 rows = Part(table.outputs, math.ceil(table.outputs / self._mesh.size))
                 cuts[f"{name}.weight"] = Cut((rows,), -1 if table.is_quantized else 0)
         for name, parameter in named(self._model, nnx.Param).items():
-            if run := parameter.get_metadata().get("run"):
-                cuts[name] = Cut((self._part(run),))
+            if runs := parameter.get_metadata().get("runs"):
+                cuts[name] = Cut(tuple(map(self._part, runs)))
         for name, layer in named(self._model, Matrix).items():
             if layer.split and re.match(only, name):
                 parts = tuple(map(self._part, layer.split.runs))

@@ -223,8 +223,8 @@ class CompressedTensors(Packing):
             tensors["weight_zero_point"] = pack(np.asarray(zero_points)).T
         return tensors | {"weight_packed": pack(codes), "weight_shape": np.array(codes.shape)}
 
-    def config(self, has_experts: bool, has_head: bool) -> dict[str, Any]:
-        """Returns the `quantization_config` for config.json."""
+    def config(self, has_experts: bool, has_head: bool, dense: list[str]) -> dict[str, Any]:
+        """Returns config.json's `quantization_config`. `dense` names kinds of layer left out."""
         form = "pack-quantized" if self.packed else "float-quantized"
         weights = {
             "num_bits": 8 if self.bits == "fp8" else self.bits,
@@ -233,7 +233,8 @@ class CompressedTensors(Packing):
             "strategy": "group" if self.group_size else "channel",
             "group_size": self.group_size,
         }
-        routers = [r"re:.*\.(gate|router|router\.layer)$"] * has_experts
+        ignored = [r"re:.*\.(gate|router|router\.layer)$"] * has_experts
+        ignored += [rf"re:.*\.{name}$" for name in dense]
         return {
             "quant_method": "compressed-tensors",
             "format": form,
@@ -241,5 +242,5 @@ class CompressedTensors(Packing):
             "config_groups": {
                 "group_0": {"targets": ["Linear"], "weights": weights, "format": form}
             },
-            "ignore": routers if has_head else ["lm_head", *routers],
+            "ignore": ignored if has_head else ["lm_head", *ignored],
         }

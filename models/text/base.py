@@ -17,7 +17,7 @@ from models.nn.layers import Embedding, Norm, named
 from models.nn.linear import linears
 from models.text.config import DecoderConfig
 from models.text.layouts import AttentionLayout, WholeLayout, segment_positions
-from models.text.state import State, States, StateSpec
+from models.text.state import Paged, PerSlot, State, States, StateSpec
 from models.text.step import Step
 
 # How `forward` traces the layers:
@@ -208,11 +208,16 @@ class LanguageModel(LayerStack):
         loss = head.loss(rows, jnp.asarray(labels), softcap=self.config.logit_softcap, **terms)
         return loss, result.routings
 
-    def new_states(self, pages: int | Mapping[StateSpec, int]) -> States:
+    def new_states(self, pages: int | Mapping[Paged, int], slots: int = 0) -> States:
         """Returns an empty cache. `pages` is the size of every pool, or of each."""
-        dtype = self.cache_dtype or self.dtype
-        specs = [layer.mixer.state for layer in self.config.layers]
-        return [s.empty(pages if isinstance(pages, int) else pages[s], dtype) for s in specs]
+
+        def empty(spec: StateSpec) -> State:
+            if isinstance(spec, PerSlot):
+                return spec.empty(slots, self.dtype)
+            count = pages if isinstance(pages, int) else pages[spec]
+            return spec.empty(count, self.cache_dtype or self.dtype)
+
+        return [empty(layer.mixer.state) for layer in self.config.layers]
 
     def extend(
         self,

@@ -7,7 +7,7 @@ from models.nn.experts import ExpertsSpec
 from models.nn.mlp import MLPSpec
 from models.text.mixers import MixerSpec
 from models.text.rope import RopeConfig
-from models.text.state import StateSpec
+from models.text.state import Paged, PerSlot
 
 type Norms = Literal["before", "after", "both"]  # Where each residual branch has a norm.
 
@@ -38,9 +38,17 @@ class DecoderConfig:
         return tuple(dict.fromkeys(each.mixer.rope for each in self.layers if each.mixer.rope))
 
     @property
-    def state_specs(self) -> tuple[StateSpec, ...]:
-        """The distinct states of the layers. The engine has a pool for each, in this order."""
-        return tuple(dict.fromkeys(each.mixer.state for each in self.layers))
+    def paged_specs(self) -> tuple[Paged, ...]:
+        """The distinct paged states of the layers. The engine has a pool for each, in this order.
+
+        A model with none gets pages of no size, by which the engine still finds shared prefixes.
+        """
+        states = dict.fromkeys(each.mixer.state for each in self.layers)
+        return tuple(state for state in states if isinstance(state, Paged)) or (Paged(()),)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(each.mixer.state, PerSlot) for each in self.layers)
 
     def share(self, devices: int) -> "DecoderConfig":
         """Returns the config of one device's share of the layers."""

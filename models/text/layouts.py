@@ -1,4 +1,7 @@
-"""How a step's tokens form sequences, and attention for each such layout."""
+"""How a step's tokens form sequences, and attention for each such layout.
+
+A recurrent mixer reads `WholeLayout.segment_ids` or `PagedLayout.slots` itself.
+"""
 
 import collections
 from collections.abc import Iterable
@@ -11,7 +14,7 @@ from jax.typing import ArrayLike
 
 import pallas_kernels as pk
 from models.nn.dropout import Dropout
-from models.text.state import State, StateSpec, pages_for
+from models.text.state import Paged, State, pages_for
 
 type QKV = tuple[jax.Array, jax.Array, jax.Array]  # Each is [batch, seq, heads, head_dim].
 
@@ -32,7 +35,7 @@ class AttentionLayout(Protocol):
     def attend(
         self,
         qkv: QKV,
-        spec: StateSpec,
+        spec: Paged,
         state: State,
         dropout: Dropout,
         **options: Unpack[ScoreOptions],
@@ -49,7 +52,7 @@ class WholeLayout(NamedTuple):
     def attend(
         self,
         qkv: QKV,
-        spec: StateSpec,
+        spec: Paged,
         state: State,
         dropout: Dropout,
         **options: Unpack[ScoreOptions],
@@ -77,7 +80,7 @@ class BidirectionalLayout(NamedTuple):
     def attend(
         self,
         qkv: QKV,
-        spec: StateSpec,
+        spec: Paged,
         state: State,
         dropout: Dropout,
         **options: Unpack[ScoreOptions],
@@ -107,28 +110,37 @@ class PageTable(NamedTuple):
 class PagedLayout(NamedTuple):
     """The step's tokens, read in order, continue sequences whose earlier tokens are in pages."""
 
-    tables: collections.OrderedDict[StateSpec, PageTable]
+    tables: collections.OrderedDict[Paged, PageTable]
     q_lengths: ArrayLike | None = None  # [rows]. With None, each row has one token.
+    slots: pk.StateRows | None = None  # Where the rows' recurrent states are.
 
     @classmethod
     def of_batch(
         cls,
-        specs: Iterable[StateSpec],
+        specs: Iterable[Paged],
         batch: int,
         context: int,
         length: ArrayLike,
         queries: int = 1,
+        unpadded: ArrayLike | None = None,
     ) -> "PagedLayout":
-        """Returns the layout in which the rows each own `pages_for(context)` pages, in order."""
+        """Returns the layout in which each row owns a slot and `pages_for(context)` pages.
+
+        `unpadded[batch]` counts the queries before any padding, which a slot must not take in.
+        """
         pages = jnp.arange(batch * pages_for(context), dtype=jnp.int32).reshape(batch, -1)
         q_lengths = None if queries == 1 else jnp.full(batch, queries, jnp.int32)
         table = PageTable(pages, jnp.broadcast_to(length, batch))
-        return cls(collections.OrderedDict.fromkeys(specs, table), q_lengths)
+        own = jnp.arange(batch, dtype=jnp.int32)
+        slots = pk.StateRows(jnp.where(table.kv_lengths > queries, own, -1), own, q_lengths)
+        if unpadded is not None and q_lengths is not None:
+            slots = pk.StateRows(slots.sources, jnp.full_like(own, -1), q_lengths, own, unpadded)
+        return cls(collections.OrderedDict.fromkeys(specs, table), q_lengths, slots)
 
     def attend(
         self,
         qkv: QKV,
-        spec: StateSpec,
+        spec: Paged,
         state: State,
         dropout: Dropout,
         **options: Unpack[ScoreOptions],

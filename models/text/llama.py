@@ -9,6 +9,7 @@ from models.nn.branch import Branch
 from models.nn.layers import Embedding, Init, RMSNorm
 from models.text.base import DecoderLayer, LanguageModel, LayerOutput, scaled
 from models.text.config import DecoderConfig, LayerSpec
+from models.text.mixers import Mixer
 from models.text.state import State
 from models.text.step import Step
 
@@ -23,7 +24,8 @@ class LlamaLayer(DecoderLayer):
             return None if spec.norms == "before" else RMSNorm(config.width, config.eps, init)
 
         self.input_layernorm = input_norm()
-        self.self_attn = spec.mixer.build(config.width, init)
+        self.mixer_name = spec.mixer.name
+        setattr(self, self.mixer_name, spec.mixer.build(config.width, init))
         self.attention_output_norm = output_norm()
         self.post_attention_layernorm = input_norm()
         self.mlp = spec.mlp.build(config.width, init)
@@ -31,7 +33,8 @@ class LlamaLayer(DecoderLayer):
 
     def __call__(self, x: jax.Array, step: Step, state: State) -> LayerOutput:
         branch = Branch(self.input_layernorm, self.attention_output_norm, step.dropout.at(1))
-        x, state = self.self_attn(x, branch, step.at(0), state)
+        mixer: Mixer = getattr(self, self.mixer_name)
+        x, state = mixer(x, branch, step.at(0), state)
         branch = Branch(self.post_attention_layernorm, self.mlp_output_norm, step.dropout.at(2))
         x, routing = self.mlp(x, branch)
         return LayerOutput(x, state, routing)

@@ -34,7 +34,22 @@ class Paged:
         )
 
 
-type StateSpec = Paged
+@dataclasses.dataclass(frozen=True)
+class PerSlot:
+    """A state of one size for a whole sequence, as a recurrent layer has. It cannot be rewound.
+
+    All layers that declare one keep a sequence's state in the same slot of their arrays.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str | None, ...]  # None is the dtype of the activations.
+
+    def empty(self, slots: int, dtype: DTypeLike) -> State:
+        pairs = zip(self.shapes, self.dtypes, strict=True)
+        return tuple(jnp.zeros((slots, *shape), own or dtype) for shape, own in pairs)
+
+
+type StateSpec = Paged | PerSlot
 
 
 def pages_for(tokens: int) -> int:

@@ -1,6 +1,7 @@
 """A device made of dicts, which reads only a step's buffer and checks what every page holds."""
 
 import collections
+import dataclasses
 import functools
 import random
 import types
@@ -50,11 +51,16 @@ class FakeConstraint:
 
 
 class FakeRunner:
-    """Each place in a page holds the whole prefix that its key was computed from."""
+    """Each place in a page holds the whole prefix that its key was computed from.
 
-    def __init__(self, pools, buckets, ropes=(), is_draft=False):
+    With a number of `snapshots` it is recurrent too, and each slot holds the prefix of its state.
+    """
+
+    def __init__(self, pools, buckets, ropes=(), is_draft=False, snapshots=None):
         burst = buckets.burst, max(buckets.burst_rows, default=0)
         self.limits = Limits(tuple(pools), PAGE, CONTEXT, buckets.rows[-1], buckets.tokens, *burst)
+        if snapshots is not None:
+            self.limits = dataclasses.replace(self.limits, slot_bytes=1, snapshots=snapshots)
         self.packer = Packer(self.limits, buckets)
         self.compiler = types.SimpleNamespace(follow_settings=lambda: None, lacks=lambda _: False)
         self.ropes, self.is_draft = ropes, is_draft
@@ -65,10 +71,11 @@ class FakeRunner:
 
     def forget(self):
         self._pages, self._last, self._counts, self._tables = {}, {}, {}, None
+        self._states = {}
         self.packer.tables.forget()
 
     def set_weights(self, _):
-        self._pages = {}
+        self._pages, self._states = {}, {}
         self.packer.tables.forget()
 
     def launch(self, packed):
@@ -85,6 +92,7 @@ class FakeRunner:
         logits = np.zeros((shape.steps, shape.rows, VOCABULARY))
         hidden = np.zeros((shape.tokens, VOCABULARY))
         rows = [row for row in reversed(range(shape.rows)) if batch.q_lengths[row]]
+        self._prefixes = collections.defaultdict(list)  # By row, after each of its tokens.
         if shape.tokens:  # The rows run backwards, since none may rely on another of its step.
             ends = np.cumsum(batch.q_lengths)
             for row in rows:
@@ -101,6 +109,8 @@ class FakeRunner:
                     token = self._draw(logits[step, row], index)
                 drawn[step, row] = token
         self._keep(batch, drawn[-1])
+        if self.limits.slot_bytes:
+            self._move_states(batch, shape, rows)
         if self.interrupts:
             self.interrupts = False
             raise KeyboardInterrupt
@@ -130,6 +140,23 @@ class FakeRunner:
         counts[token := int(scores.argmax())] += 1
         return token
 
+    def _move_states(self, batch, shape, rows):
+        read, written = {}, {}
+        for row in rows:
+            source, target, snapshot, length = batch.transitions[row].tolist()
+            first, rope = self._prefixes[row][0]
+            assert (self._states[source] if source >= 0 else ((), rope)) == (first[:-1], rope)
+            assert shape.steps == 1 or source == target
+            assert snapshot < 0 or (shape.tokens and 1 <= length <= batch.q_lengths[row])
+            read[row] = source
+            for slot, index in (target, -1), (snapshot, length - 1):
+                if slot >= 0:
+                    assert slot not in written and slot < self.limits.rows + self.limits.snapshots
+                    written[slot] = row, self._prefixes[row][index]
+        assert all(written.get(source, [row])[0] == row for row, source in read.items())
+        assert (batch.transitions[len(rows) :, :3] == -1).all()
+        self._states |= {slot: state for slot, (_, state) in written.items()}
+
     def _keep(self, batch, tokens):
         """As with a scatter on a GPU, any of a slot's rows may win."""
         pairs = list(zip(batch.outputs.slots.tolist(), tokens.tolist(), strict=True))
@@ -155,5 +182,6 @@ class FakeRunner:
             self._pages[written] = prefix, rope
             prefixes.add(prefix)
         [prefix] = prefixes
+        self._prefixes[row].append((prefix, rope))
         self.computed += 1
         return logits_after(prefix, rope > 0, self.is_draft)

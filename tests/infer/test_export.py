@@ -36,6 +36,7 @@ def run_script(*arguments):
     [
         ("gpt2", None, "abc"),
         ("gpt-oss", None, "abc"),
+        ("qwen3.5", None, "abcde"),
         ("base", "int4", "the fox " * 9),
         ("base", "fp8", "a"),
     ],

@@ -126,7 +126,8 @@ def run_at_random(seed, seen):
     buckets = rng.choice([BUCKETS, Buckets((4,), (8, 12), (2,), 3)])
     is_long = rng.random() < 0.3
     ropes = (RopeConfig(2, threshold=THRESHOLD, long_scaling=(1.0,)),) if is_long else ()
-    runner = FakeRunner(random_pools(rng), buckets, ropes)
+    snapshots = rng.choice([None, None, None, 1, 3, 20])
+    runner = FakeRunner(random_pools(rng), buckets, ropes, snapshots=snapshots)
     draft_model = DraftModel(FakeRunner(random_pools(rng), buckets, ropes, is_draft=True))
     drafter = rng.choice([None, Ngrams(), draft_model])
     loop = Loop(runner, drafter and Speculator(drafter, buckets.burst))
@@ -150,6 +151,10 @@ def run_at_random(seed, seen):
 
     for scheduler in loop.roster.scheduler, draft_model._scheduler:
         assert not any(any(pool.allocator.users) for pool in scheduler.memory.pools)
+    if snapshots:
+        assert not any(loop.roster.scheduler.memory.snapshots.allocator.users)
+        seen["hits on snapshots"] += sum(request.cached_tokens > 0 for request in is_masked)
+        seen["replays"] += loop.speculator.accepted if drafter else 0
     for request in is_masked:
         if isinstance(request._tokenizer, Broken):
             assert isinstance(request.error, RuntimeError)
@@ -187,7 +192,8 @@ def test_at_random_each_request_gets_what_it_gets_alone(first_seed, monkeypatch)
         except BaseException as error:
             error.add_note(f"with the seed {seed}")
             raise
-    assert min(seen[name] for name in ("evictions", "interrupts", "Ngrams", "DraftModel")) > 20
+    events = "evictions", "interrupts", "Ngrams", "DraftModel", "hits on snapshots", "replays"
+    assert min(seen[name] for name in events) > 20
 
 
 @pytest.mark.parametrize("windows", [[None], [6], [None, 6]], ids=str)
@@ -200,6 +206,23 @@ def test_copies_of_a_prompt_and_a_later_turn_compute_only_what_is_new(windows):
     finish(loop, later := request_for([1] * 24 + copies[0].token_ids + [0, 0], max_new_tokens=1))
     assert runner.computed == 3
     assert_as_if_alone(later)
+
+
+def test_with_recurrent_layers_copies_and_a_later_turn_start_from_a_snapshot():
+    runner = FakeRunner([PoolSize(99)], BUCKETS, snapshots=4)
+    copies = [request_for([1] * 26, max_new_tokens=5) for _ in range(3)]
+    finish(loop := Loop(runner), *copies)
+    finish(loop, later := request_for([1] * 26 + copies[0].token_ids + [0, 0], max_new_tokens=1))
+    assert [each.cached_tokens for each in (*copies, later)] == [0, 24, 24, 24]
+    assert_as_if_alone(later)
+
+
+def test_a_shared_start_gets_its_snapshot_from_the_second_prompt_that_has_it():
+    runner = FakeRunner([PoolSize(99)], BUCKETS, snapshots=8)
+    endings = [0] * 9, [2] * 9, [0, 2] * 5, [2, 0] * 5
+    requests = [request_for([1] * 16 + ending, max_new_tokens=4) for ending in endings]
+    finish(Loop(runner), *requests)
+    assert [each.cached_tokens for each in requests] == [0, 0, 16, 16]
 
 
 def test_a_hit_ends_where_the_pages_of_the_window_are_still_there():

@@ -97,8 +97,8 @@ def test_pages_behind_a_window_are_freed_and_a_later_turn_still_hits(name):
     engine, prompt = engine_of(model, cache_tokens=1024), ids(330)
     result, _, held = run(engine, prompt, max_new_tokens=60)
     assert_plain_logprobs(model, prompt, result)
-    full_pools = sum(spec.window is None for spec in model.config.state_specs)
-    assert held <= 7 * full_pools + 4 < 7 * len(model.config.state_specs)
+    full_pools = sum(spec.window is None for spec in model.config.paged_specs)
+    assert held <= 7 * full_pools + 4 < 7 * len(model.config.paged_specs)
 
     prompt += [*result.token_ids, 1, 2]
     result, computed, _ = run(engine, prompt, max_new_tokens=3, logprobs=0)
@@ -147,7 +147,7 @@ class AverageSpec:
     """A mixer that nothing else knows of: it averages a projection over a window."""
 
     heads: int
-    rope = None
+    name, rope = "average", None
 
     @property
     def state(self):

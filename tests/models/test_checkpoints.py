@@ -25,9 +25,9 @@ def expected(folder):
 def prefill_then_decode(model, tokens):
     """The logits of the last two tokens: one from a prefill, one through the cache."""
     batch, last = len(tokens), tokens.shape[1] - 1
-    specs = model.config.state_specs
+    specs = model.config.paged_specs
     prompt = PagedLayout.of_batch(specs, batch, 64, last, last)
-    cache = model.new_states(batch)
+    cache = model.new_states(batch, batch)
     before, cache = model.extend(tokens[:, :last], jnp.arange(last), cache, prompt, last + 1)
     decoding = PagedLayout.of_batch(specs, batch, 64, last + 1)
     after, _ = model.extend(tokens[:, last:], jnp.full(1, last), cache, decoding)
@@ -63,6 +63,7 @@ def test_logits_match_transformers(name):
         ("phi3", "bfloat16"),
         ("gpt2", "bfloat16"),
         ("gpt-oss", "float16"),
+        ("qwen3.5", "float16"),
         *(full(name, "bfloat16") for name in ("mistral", "qwen3")),
         *(full(name, "float16") for name in ("mixtral", "qwen3-moe", "granitemoe")),
         *(full(name, "float16") for name in ("gemma3", "olmo2")),

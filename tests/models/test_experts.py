@@ -17,7 +17,9 @@ from tests.models.test_checkpoints import edit_tensors, expected
 from tests.models.test_quantized import logits_of
 from tests.train.runs import rows, run
 
-NAMES = pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "gpt-oss", "granitemoe"])
+NAMES = pytest.mark.parametrize(
+    "name", ["qwen3-moe", "mixtral", "gpt-oss", "granitemoe", "qwen3.5-moe"]
+)
 
 
 def in_the_other_layout(name, parent):

@@ -83,3 +83,12 @@ def test_accumulation(tmp_path):
 def test_fsdp_splits_the_first_axis_that_it_can():
     placed = Placement(Run(fsdp=True)).weight(jax.numpy.zeros((65, 32)))
     assert placed.addressable_shards[0].data.shape == (65, 8)
+
+
+@pytest.mark.rotated
+@pytest.mark.slow
+def test_recurrent_layers_on_four_devices(tmp_path):
+    options = {"model.family": "qwen3_5", "model.layers": 4, "steps": 3}
+    finish(start(tmp_path / "one", options))
+    shared = run(tmp_path / "four", options | {"fsdp": True, "remat": True})
+    assert shared == pytest.approx(losses(tmp_path / "one"), 1e-4)

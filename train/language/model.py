@@ -1,4 +1,4 @@
-"""The language model to train: a new GPT-2 or Llama of a given size, or a pretrained one."""
+"""The language model to train: a new one of a given family and size, or a pretrained one."""
 
 import dataclasses
 import functools
@@ -33,12 +33,12 @@ class Model:
     Args:
       pretrained: A hub id or folder to fine-tune, or a folder with an adapter to train further.
         Then the family and sizes do not apply.
-      family: gpt2 or llama.
+      family: gpt2, llama, or qwen3_5, in which three layers of four are Gated DeltaNet.
       layers: How many layers.
       heads: Attention heads in each.
-      kv_heads: For llama; by default as many as heads.
+      kv_heads: Not for gpt2; by default as many as heads.
       width: Of the residual stream.
-      mlp_width: By default 4 times the width for gpt2, and about 8/3 times for llama.
+      mlp_width: By default 4 times the width for gpt2, and about 8/3 times for others.
       tied: With false, the head is trained apart from the embedding, in a pretrained model too.
       context: Tokens in each training sequence.
       dropout: On the embeddings, the attention weights and each residual branch.
@@ -102,7 +102,7 @@ class Model:
     def check(self) -> None:
         if isinstance(self.base, hub.Revision) and self.base.name:
             raise ValueError(f"{self.pretrained} needs one revision of its base: merge it first")
-        check_choice("model.family", self.family, ("gpt2", "llama"))
+        check_choice("model.family", self.family, ("gpt2", "llama", "qwen3_5"))
         check_range(self, "model.", 1, MAX_LAYERS + 1, "layers")
         check_range(self, "model.", 1, 2**17, "heads", "kv_heads", "width", "mlp_width")
         check_range(self, "model.", 2, 2**24, "context")
@@ -116,7 +116,7 @@ class Model:
         if self.width % self.heads:
             raise ValueError(f"model.width {self.width} is no multiple of model.heads {self.heads}")
         if self.family.lower() == "gpt2" and self.kv_heads not in (None, self.heads):
-            raise ValueError("model.kv_heads needs model.family llama")
+            raise ValueError("model.kv_heads needs model.family llama or qwen3_5")
 
     def usual_chat_context(self) -> int:
         whole = Settings.read(hub.config_file(self.base))
@@ -135,7 +135,8 @@ class Model:
                 pretrained.config = dataclasses.replace(pretrained.config, tied=False)
             return pretrained, opened.settings.values
 
-        config = self._gpt2() if self.family.lower() == "gpt2" else self._llama()
+        families = {"gpt2": self._gpt2, "llama": self._llama, "qwen3_5": self._qwen3_5}
+        config = families[self.family.lower()]()
         config |= {
             "vocab_size": tokenizer.size,
             "tie_word_embeddings": self.tied,
@@ -172,6 +173,18 @@ class Model:
             "n_inner": self.mlp_width or 4 * self.width,
             "n_positions": self.context,
             **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), self.dropout),
+        }
+
+    def _qwen3_5(self) -> dict[str, Any]:
+        head_dim = self.width // self.heads
+        return self._llama() | {
+            "model_type": "qwen3_5_text",
+            "architectures": ["Qwen3_5ForCausalLM"],
+            "head_dim": head_dim,
+            "linear_num_value_heads": self.heads,
+            "linear_num_key_heads": self.kv_heads or self.heads,
+            "linear_key_head_dim": head_dim,
+            "linear_value_head_dim": head_dim,
         }
 
     def _llama(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus | Chats, lora: Lor
             terms = {"z_loss": settings.z_loss, "label_smoothing": settings.label_smoothing}
             lora.drop_inputs(model, jax.random.fold_in(key, _ADAPTERS))
             for layer in linears(model).values():
-                layer.fp8 = settings.fp8
+                layer.fp8 = settings.fp8 and not layer.stays_dense
         entropy, routings = model.loss_and_routings(*batch, dropout, run.remat, **terms)
         notes = Notes()
         if batch.segment_ids is not None:

@@ -13,7 +13,7 @@ from infer.engine.limits import Limits, PoolSize, StepCost
 from models.nn.experts import Mixture
 from models.nn.layers import named
 from models.text.base import LanguageModel
-from models.text.state import PAGE_SIZE, StateSpec, pages_for
+from models.text.state import PAGE_SIZE, Paged, pages_for
 
 _SHARE_OF_FREE_MEMORY = 0.9
 _BYTES_WITHOUT_STATISTICS = 2**30  # A CPU reports no free memory.
@@ -21,6 +21,8 @@ _BYTES_WITHOUT_STATISTICS = 2**30  # A CPU reports no free memory.
 _LOGITS_SIZED_ARRAYS = 8
 _BYTES_IN_A_CALL = 72 * 10**9  # An H100 reads this in 24 ms.
 _LONGEST_BURST = 8  # Steps in a call. The host's work for a call outlasts a small model's step.
+_SHARE_FOR_SNAPSHOTS = 0.2  # Of the cache's memory, for a model with recurrent layers.
+_PAGES_FOR_A_SNAPSHOT = 8
 _TYPICAL_LENGTH = 2048  # The pools share the memory as sequences of this length would use them.
 _SHORT_STEPS = 64, 256, 512
 _LONG_STEPS = 2048, 4096, 8192
@@ -97,12 +99,20 @@ def _bytes_read(model: LanguageModel, rows: int) -> int:
 def affordable(sizes: Buckets, model: LanguageModel, device: Any) -> Buckets:
     """Drops the buckets that would take too much of the free memory.
 
-    Long steps gain a few percent, so they may take an eighth of it. Rows may take half.
+    Long steps gain a few percent, so they may take an eighth of it. Rows may take half, with
+    their recurrent states.
     """
     free = _free_bytes(device)
     if free and sizes.tokens[-1] > _LONG_STEPS[0] and 8 * step_bytes(model, sizes) > free:
         sizes = dataclasses.replace(sizes, tokens=sizes.tokens[:-1])
-    while free and len(sizes.rows) > 1 and 2 * step_bytes(model, sizes) > free:
+
+    def is_too_large(sizes: Buckets) -> bool:
+        states = sizes.rows[-1] * _slot_bytes(model)
+        if not free:
+            return 2 * states > _BYTES_WITHOUT_STATISTICS
+        return 2 * (step_bytes(model, sizes) + states) > free
+
+    while len(sizes.rows) > 1 and is_too_large(sizes):
         rows = sizes.rows[:-1]
         bursting = tuple(n for n in sizes.burst_rows if n * sizes.burst <= rows[-1])  # For logits.
         sizes = dataclasses.replace(sizes, rows=rows, burst_rows=bursting)
@@ -137,7 +147,7 @@ def limits(
     else:
         pages = pages_for(int(cache_tokens))
 
-    specs = model.config.state_specs
+    specs = model.config.paged_specs
     widest = max(specs, key=lambda spec: spec.window or math.inf)
     pools = []
     for spec in specs:
@@ -145,9 +155,15 @@ def limits(
         if spec.window and spec != widest:
             usable = rows * (result.window_pages(spec.window) + 1) + pages_for(sizes.tokens[-1])
         pools.append(PoolSize(min(pages, usable), spec.window, _page_bytes(model, [spec])))
+    budget = _budget(device, sum(step_bytes(each, sizes) for each in models))
+    if slot_bytes := _slot_bytes(model):
+        # A prompt takes up to two, and they are of no use without its pages.
+        useful = min(2 * rows, max(pages // _PAGES_FOR_A_SNAPSHOT, 2))
+        snapshots = min(int(_SHARE_FOR_SNAPSHOTS * budget) // slot_bytes, useful)
+        result = dataclasses.replace(result, slot_bytes=slot_bytes, snapshots=_rounded(snapshots))
+        budget = max(budget - (rows + result.snapshots) * slot_bytes, 0)
     if cache_tokens is None:
-        beside = sum(_page_bytes(each, each.config.state_specs) for each in others)
-        budget = _budget(device, sum(step_bytes(each, sizes) for each in models))
+        beside = sum(_page_bytes(each, each.config.paged_specs) for each in others)
         # A CPU's memory is not the engine's to fill.
         most = pages if _free_bytes(device) is None else rows * pages_for(model.context)
         pools = _fitted(pools, specs.index(widest), most, beside, budget, result)
@@ -162,7 +178,7 @@ def _fitted(
     A pool with a window keeps enough for one sequence if it can. Each page of the widest pool
     costs `beside` more bytes, for a draft model's cache.
     """
-    costs = [pool.page_bytes + beside * (i == widest) for i, pool in enumerate(wanted)]
+    costs = [max(pool.page_bytes, 1) + beside * (i == widest) for i, pool in enumerate(wanted)]
     scale = min(budget / sum(pool.pages * n for pool, n in zip(wanted, costs, strict=True)), 1)
     counts = [pool.pages for pool in wanted]
     if scale < 1:
@@ -200,10 +216,17 @@ def _free_bytes(device: Any) -> int | None:
     return statistics["bytes_limit"] - statistics["bytes_in_use"]
 
 
-def _page_bytes(model: LanguageModel, specs: Sequence[StateSpec]) -> int:
+def _page_bytes(model: LanguageModel, specs: Sequence[Paged]) -> int:
     """Returns the bytes of one page in all layers that declare one of these states."""
-    pages = {spec: int(spec in specs) for spec in model.config.state_specs}
+    pages = {spec: int(spec in specs) for spec in model.config.paged_specs}
     return _bytes(jax.eval_shape(lambda: model.new_states(pages)))
+
+
+def _slot_bytes(model: LanguageModel) -> int:
+    """Returns the bytes of one sequence's recurrent states."""
+    if not model.config.is_recurrent:
+        return 0
+    return _bytes(jax.eval_shape(lambda: model.new_states(0, 1)))
 
 
 def _bytes(tree: Any) -> int:

@@ -16,6 +16,7 @@ from infer.engine.options import MOST_LOGPROBS, Options
 from infer.engine.request_state import RequestState
 from infer.engine.scheduler import ScheduledStep, Span
 from infer.engine.sequence import Sequence
+from infer.engine.snapshots import Transition
 
 
 class FollowUp(NamedTuple):
@@ -126,6 +127,9 @@ class Packer:
         batch.q_lengths[:rows] = sizes
         rope_lengths = rope_lengths.repeat(sizes) if shape.tokens else rope_lengths
         batch.rope_lengths[: len(rope_lengths)] = rope_lengths
+        if memory.snapshots:
+            batch.transitions[:rows] = list(map(_transition, spans))
+            batch.transitions[rows:] = Transition()
         drawing = batch.outputs.slots
         drawing[:] = self._unused
 
@@ -184,7 +188,7 @@ class Packer:
         positions: list[int] = []
         outputs: list[LogitsRow] = []
         columns: list[tuple[int, int, int | None]] = []
-        for sequence, start, size, _, samples, _, draft in spans:
+        for sequence, start, size, _, samples, _, draft, _ in spans:
             if size == 1 and samples:  # A decoding row, as most are.
                 columns.append((len(tokens), start + 1, sequence.slot))
                 tokens.append(_token(sequence, start))
@@ -222,6 +226,16 @@ class Packer:
             first += size
         likeliest = max(0, *(int(self._likeliest[sequence.slot]) for sequence, _ in runs))
         return Scoring(FollowUp("scoring", shape.tokens, likeliest), labels, runs)
+
+
+def _transition(span: Span) -> Transition:
+    slot = span.sequence.slot
+    assert slot is not None
+    transition = span.transition or Transition(slot, slot)
+    if not span.draft:
+        return transition
+    # The slot keeps the state from before the draft.
+    return Transition(transition.source, -1, slot, span.size - len(span.draft))
 
 
 def _token(sequence: Sequence, position: int) -> int:

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import pallas_kernels as pk
 from infer.engine.device.sampling import SAMPLER_WORDS, Sampler, logprobs_of, masked
 from infer.engine.request_state import StepLogprobs
+from infer.engine.snapshots import Transition
 from models.text.base import LanguageModel
 from models.text.layouts import PagedLayout, PageTable
 from models.text.state import States
@@ -65,6 +67,7 @@ class Batch(NamedTuple):
     rope_lengths: Any
     q_lengths: Any  # When decoding, this is how many of the steps the row takes part in.
     slots: Any  # Each row's row of the page tables.
+    transitions: Any  # [rows, 4]. Each row's `Transition`, if the model has recurrent layers.
     changes: TableChanges
     kv_lengths: list[Any]  # One vector for each pool.
 
@@ -75,7 +78,8 @@ class Batch(NamedTuple):
     @classmethod
     def view(cls, buffer: Array, shape: Shape, table_widths: Sequence[int]) -> "Batch":
         outputs, *parts = _split(buffer, _part_sizes(shape, table_widths))
-        tokens, positions, rope_lengths, q_lengths, slots, places, pages, *kv_lengths = parts
+        tokens, positions, rope_lengths, q_lengths, slots, transitions, *tables = parts
+        places, pages, *kv_lengths = tables
         return cls(
             view_outputs(outputs, shape.rows),
             tokens,
@@ -83,6 +87,7 @@ class Batch(NamedTuple):
             rope_lengths,
             q_lengths,
             slots,
+            transitions.reshape(shape.rows, -1),
             TableChanges(places, pages),
             kv_lengths,
         )
@@ -99,7 +104,8 @@ def _part_sizes(shape: Shape, table_widths: Sequence[int]) -> list[int]:
     changes = 4 * rows + sum(table_widths) // 8  # Enough for new pages and for most prefix hits.
     per_token = [shape.tokens or rows] * 3
     per_pool = [rows] * len(table_widths)
-    return [outputs_size(rows), *per_token, rows, rows, changes, changes, *per_pool]
+    per_row = rows, rows, rows * len(Transition._fields)
+    return [outputs_size(rows), *per_token, *per_row, changes, changes, *per_pool]
 
 
 def outputs_size(rows: int) -> int:
@@ -161,10 +167,14 @@ def step(
 
     def layout_at(i: jax.Array | int) -> PagedLayout:
         present = tables
-        if not shape.tokens:  # A row that has left the burst attends to nothing.
-            present = [PageTable(p, jnp.where(i < batch.q_lengths, n + i, 0)) for p, n in tables]
-        by_spec = collections.OrderedDict(zip(model.config.state_specs, present, strict=True))
-        return PagedLayout(by_spec, batch.q_lengths if shape.tokens else None)
+        sources, targets, *snapshots = batch.transitions.T
+        states = pk.StateRows(sources, targets, batch.q_lengths, *snapshots)
+        if not shape.tokens:  # A row that has left the burst reads and writes nothing.
+            takes_part = i < batch.q_lengths
+            present = [PageTable(p, jnp.where(takes_part, n + i, 0)) for p, n in tables]
+            states = pk.StateRows(*(jnp.where(takes_part, each, -1) for each in (sources, targets)))
+        by_spec = collections.OrderedDict(zip(model.config.paged_specs, present, strict=True))
+        return PagedLayout(by_spec, batch.q_lengths if shape.tokens else None, states)
 
     def forward(
         cache: States, tokens: jax.Array, own: Penalties | None, i: jax.Array | int

@@ -77,8 +77,10 @@ class Runner:
         self.limits = capacity.limits([model, *beside], self._buckets, device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)
         self.compiler = Compiler(progress)
-        pools = zip(model.config.state_specs, self.limits.pools, strict=True)
-        share = jax.eval_shape(lambda: model.new_states({spec: p.pages for spec, p in pools}))
+        pools = zip(model.config.paged_specs, self.limits.pools, strict=True)
+        pages = {spec: pool.pages for spec, pool in pools}
+        slots = self.limits.rows + self.limits.snapshots
+        share = jax.eval_shape(lambda: model.new_states(pages, slots))
         self._cache_types = jax.tree.map(self._placement.end_to_end, share)
         is_quantized = any(layer.is_quantized for layer in linears(model).values())
         self.warning = _SLOW_ON_A_CPU if is_quantized and device.platform == "cpu" else None

@@ -53,6 +53,11 @@ def runner_and_speculator(
         raise TypeError(f'speculate must be "ngram" or a language model, not {speculate!r:.60}')
     if speculate.vocabulary < vocabulary:
         raise ValueError(f"the draft model has {speculate.vocabulary} of the {vocabulary} tokens")
+    if speculate.config.is_recurrent:
+        raise ValueError(
+            "a draft model cannot have recurrent layers, which cannot take back a wrong guess; "
+            'speculate "ngram" works for such a family'
+        )
     runner = Runner(model, vocabulary, cache_tokens, progress, with_small_steps, [speculate])
     second = Runner(
         speculate,

@@ -58,7 +58,8 @@ class Speculator:
             each
             for each in scheduler.running
             if each.may_draft
-            and each.computed + 1 == each.length < min(each.end - 1, scheduler.limits.context)
+            and each.is_decoding
+            and each.length < min(each.end - 1, scheduler.limits.context)
             and each.length >= self._records.get(each, _Record).resumes_at
             and self.drafter.can_draft(each)
         ]
@@ -69,7 +70,9 @@ class Speculator:
         """Returns drafts. All tokens must be read, unless the drafter `guesses_unread_tokens`."""
         if not (chosen := {each: requests[each] for each in self.candidates(scheduler)}):
             return {}
-        room = (STEP_TOKENS[-1] - len(scheduler.running)) // len(chosen)
+        known = sum(1 + each.replayed for each in scheduler.running)
+        if (room := (STEP_TOKENS[-1] - known) // len(chosen)) < 1:
+            return {}
         return self.drafter.draft(chosen, min(self.drafter.longest, room), compile_for)
 
     def note(self, checks: Iterable[tuple[Sequence, bool]]) -> None:

@@ -1,7 +1,18 @@
 """The kinds of checkpoint that open, by their `model_type`."""
 
 from models.files.json_config import Settings
-from models.text.families import gemma, gpt2, gpt_oss, granite, llama, olmo2, phi3, qwen, smollm3
+from models.text.families import (
+    gemma,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    olmo2,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 from models.text.families.family import Family
 
 _FAMILIES = {
@@ -10,6 +21,8 @@ _FAMILIES = {
     "ministral": llama.MISTRAL,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "qwen3_5": qwen3_5.QWEN3_5,
     "gemma2": gemma.GEMMA2,
     "gemma3_text": gemma.GEMMA3,
     "gemma3": gemma.GEMMA3,
@@ -18,6 +31,8 @@ _FAMILIES = {
     "olmo2": olmo2.OLMO2,
     "granite": granite.GRANITE,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
+    "qwen3_5_moe": qwen3_5.QWEN3_5_MOE,
     "mixtral": llama.MIXTRAL,
     "granitemoe": granite.GRANITE_MOE,
     "granitemoehybrid": granite.GRANITE_4,

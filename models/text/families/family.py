@@ -22,6 +22,7 @@ class Family:
     prefixes: tuple[str, ...] = ("model.",)  # Stored names start with one. We write the first.
     unused: str = r".*\.rotary_emb\.inv_freq"  # Stored tensors that the model has no need of.
     norm_offset: float = 0  # Added to the stored scale of each norm.
+    plain_norms: tuple[str, ...] = ()  # How the names end of those that get no offset.
     # Finds the language model's part of config.json.
     text_part: Callable[[Settings], Settings] = lambda settings: settings
     model: Callable[[DecoderConfig, Init], LanguageModel] = Llama
@@ -48,7 +49,8 @@ class Family:
         return name if name.startswith("lm_head.") else self.prefixes[0] + name
 
     def offset(self, own: str) -> float:
-        return self.norm_offset if own.endswith("norm.weight") else 0
+        is_offset = own.endswith("norm.weight") and not own.endswith(self.plain_norms)
+        return self.norm_offset if is_offset else 0
 
 
 def _renamed(name: str, renames: Mapping[str, str]) -> str:

@@ -69,22 +69,6 @@ def _gemma3(settings: Settings) -> DecoderConfig:
     return _gemma(settings, [dataclasses.replace(local, window=n) if n else full for n in windows])
 
 
-def _text_part(settings: Settings) -> Settings:
-    """Returns the language model's config, from that of a checkpoint that may also read images."""
-    if settings.get("model_type", str).lower() != "gemma3":
-        return settings
-    shared = (
-        "bos_token_id",
-        "eos_token_id",
-        "pad_token_id",
-        "quantization_config",
-        "tie_word_embeddings",
-    )
-    outer = {key: settings.values[key] for key in shared if settings.values.get(key) is not None}
-    kind = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    return Settings({**settings.section("text_config").values, **outer, **kind}, settings.source)
-
-
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 GEMMA2 = Family(
     _gemma2,
@@ -99,5 +83,5 @@ GEMMA3 = Family(
     prefixes=("model.", "model.language_model.", "language_model.", "language_model.model."),
     unused=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
     norm_offset=1,
-    text_part=_text_part,
+    text_part=keys.text_part("gemma3", "Gemma3ForCausalLM"),
 )

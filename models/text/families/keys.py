@@ -1,7 +1,7 @@
 """Reads the keys of config.json that most families share, into the specs of their layers."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pallas_kernels as pk
@@ -16,6 +16,14 @@ from models.text.rope import ORIGINAL, RopeConfig
 
 _MOST_EXPERTS = 1024
 _MOST_CHOSEN = 64
+# Keys of a multimodal config that apply to its language model.
+_SHARED = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "quantization_config",
+    "tie_word_embeddings",
+)
 
 
 def decoder(
@@ -36,9 +44,24 @@ def decoder(
         width=settings.positive("hidden_size", int),
         layers=tuple(LayerSpec(*pair, norms) for pair in zip(mixers, mlps, strict=True)),
         tied=settings.get("tie_word_embeddings", bool, False),
-        eps=_eps(settings),
+        eps=eps_of(settings),
         **others,
     )
+
+
+def text_part(model_type: str, architecture: str) -> Callable[[Settings], Settings]:
+    """Returns a `Family.text_part` for a `model_type` whose checkpoints also read images."""
+
+    def find(settings: Settings) -> Settings:
+        if settings.get("model_type", str).lower() != model_type:
+            return settings
+        outer = {key: value for key in _SHARED if (value := settings.values.get(key)) is not None}
+        kind = {"model_type": f"{model_type}_text", "architectures": [architecture]}
+        return Settings(
+            {**settings.section("text_config").values, **outer, **kind}, settings.source
+        )
+
+    return find
 
 
 def layers(settings: Settings) -> range:
@@ -61,7 +84,7 @@ def attention(
     if share != 1 and not rotates_a_part:
         raise settings.error("partial_rotary_factor is not supported for this model_type")
     parsed = RopeConfig.parse(rope, int(head_dim * share), context)
-    return AttentionSpec(heads, kv_heads, head_dim, parsed, qk_norm_eps=_eps(settings), **others)
+    return AttentionSpec(heads, kv_heads, head_dim, parsed, qk_norm_eps=eps_of(settings), **others)
 
 
 def attention_biases(settings: Settings) -> dict[str, Any]:
@@ -85,11 +108,15 @@ def rope_settings(settings: Settings, theta: float = 10_000.0) -> Settings:
 
 def windows(settings: Settings, sliding: Iterable[bool]) -> list[int | None]:
     """Returns each layer's window. `sliding` says which have one, unless `layer_types` does."""
-    by_kind = {
-        "full_attention": None,
-        "sliding_attention": optional(settings, "sliding_window", int),
-    }
-    usual = [list(by_kind)[each] for each in sliding]
+    window = optional(settings, "sliding_window", int)
+    return by_layer_type(settings, {"full_attention": None, "sliding_attention": window}, sliding)
+
+
+def by_layer_type[T](
+    settings: Settings, by_kind: Mapping[str, T], indices: Iterable[int]
+) -> list[T]:
+    """Returns each layer's entry of `by_kind`, by `layer_types`, or else by these `indices`."""
+    usual = [list(by_kind)[index] for index in indices]
     kinds = settings.get("layer_types", list, usual)
     if len(kinds) != len(usual) or any(kind not in list(by_kind) for kind in kinds):
         raise settings.error(f"layer_types must be {len(usual)} times {' or '.join(by_kind)}")
@@ -102,7 +129,7 @@ def with_windows(spec: AttentionSpec, windows: Iterable[int | None]) -> list[Att
 
 def mlp(settings: Settings, activation: pk.Activation | None = None, **others: Any) -> MLPSpec:
     width = settings.positive("intermediate_size", int)
-    return MLPSpec(width, activation or _activation(settings), **others)
+    return MLPSpec(width, activation or activation_of(settings), **others)
 
 
 def mlp_bias(settings: Settings) -> bool:
@@ -120,16 +147,16 @@ def experts(
     count = settings.positive(key, int, most=_MOST_EXPERTS)
     chosen = settings.positive("num_experts_per_tok", int, most=min(count, _MOST_CHOSEN))
     width = settings.positive(width_key, int)
-    return ExpertsSpec(count, chosen, width, activation or _activation(settings), **others)
+    return ExpertsSpec(count, chosen, width, activation or activation_of(settings), **others)
 
 
 def optional[T: (int, float)](settings: Settings, key: str, kind: type[T]) -> T | None:
     return None if settings.values.get(key) is None else settings.positive(key, kind)
 
 
-def _activation(settings: Settings) -> pk.Activation:
+def activation_of(settings: Settings) -> pk.Activation:
     return settings.choice("hidden_act", ACTIVATIONS, "silu")
 
 
-def _eps(settings: Settings) -> float:
+def eps_of(settings: Settings) -> float:
     return settings.positive("rms_norm_eps", float, 1e-6)

@@ -28,6 +28,10 @@ class MixerSpec(Protocol):
     """A frozen dataclass. Layers with equal specs are traced and lowered once."""
 
     @property
+    def name(self) -> str:
+        """The module's attribute in its layer, and so a part of its parameters' names."""
+
+    @property
     def state(self) -> StateSpec:
         """What the mixer keeps between steps."""
 

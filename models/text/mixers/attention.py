@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import pallas_kernels as pk
 from models.nn.branch import Branch
 from models.nn.layers import Init, RMSNorm
 from models.nn.linear import Linear, Weight, fusable
-from models.nn.split import AxisRun, TensorSplit
+from models.nn.split import AxisRun, TensorSplit, shared_heads
 from models.text.layouts import QKV
 from models.text.rope import RopeConfig
 from models.text.state import Paged, State
@@ -34,8 +34,11 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     joined: bool = False  # Whether the q, k and v projections are one weight.
+    gated: bool = False  # Whether each query is followed by a gate for its head's result.
     # An fp8 cache holds the keys and the values divided by these powers of two.
     cache_scales: tuple[float, float] | None = None
+
+    name: ClassVar[str] = "self_attn"
 
     @property
     def state(self) -> Paged:
@@ -45,26 +48,16 @@ class AttentionSpec:
     def runs(self) -> tuple[AxisRun, AxisRun, AxisRun]:
         """The outputs of the q, k and v projections."""
         keys = AxisRun("kv_heads", self.kv_heads, self.head_dim)
-        return AxisRun("heads", self.heads, self.head_dim), keys, keys
+        return AxisRun("heads", self.heads, self.head_dim * (1 + self.gated)), keys, keys
 
     def build(self, width: int, init: Init) -> "Attention":
         return Attention(self, width, init)
 
     def share(self, devices: int) -> "AttentionSpec":
-        fitting = [
-            n
-            for n in range(1, self.heads + 1)
-            if self.heads % n == 0 and (self.kv_heads % n == 0 or n % self.kv_heads == 0)
-        ]
-        if devices not in fitting:
-            raise ValueError(
-                f"tensor_parallel {devices} cannot share out {self.heads} heads over "
-                f"{self.kv_heads} KV heads; these can: {', '.join(map(str, fitting))}"
-            )
+        heads, kv_heads = shared_heads(self.heads, self.kv_heads, devices)
         if self.qk_norm == "token":
             raise ValueError("tensor_parallel cannot split a QK-norm that covers all heads")
-        queries, keys, _ = (run.share(devices) for run in self.runs)
-        return dataclasses.replace(self, heads=queries.units, kv_heads=keys.units)
+        return dataclasses.replace(self, heads=heads, kv_heads=kv_heads)
 
     def flops_per_token(self, context: int) -> int:
         """Counts both matmuls without their mask, as is usual for MFU."""
@@ -101,14 +94,15 @@ class Attention(nnx.Module):
             self.q_proj = projection(queries)
             self.k_proj = projection(keys)
             self.v_proj = projection(values)
+        heads = queries._replace(unit_size=spec.head_dim)
         self.o_proj = Linear(
-            queries.size, width, init, spec.output_bias, split=TensorSplit.inputs(queries)
+            heads.size, width, init, spec.output_bias, split=TensorSplit.inputs(heads)
         )
         self.sinks = init.vector(AxisRun("heads", spec.heads), 0) if spec.sinks else None
         if spec.qk_norm:
             self.q_norm, self.k_norm = (
                 RMSNorm(spec.head_dim if spec.qk_norm == "head" else n, spec.qk_norm_eps, init)
-                for n in (queries.size, keys.size)
+                for n in (heads.size, keys.size)
             )
 
     def __call__(
@@ -117,12 +111,17 @@ class Attention(nnx.Module):
         spec = self.spec
         rope = step.ropes[spec.rope] if spec.rope else None
         q, k, v, skip = self._project(x, branch, None if spec.qk_norm else rope)
+        if spec.gated:
+            assert spec.qk_norm  # Or the projection would have rotated the gates too.
+            q, gate = jnp.unstack(q.reshape(*q.shape[:2], spec.heads, 2, spec.head_dim), axis=3)
         if spec.qk_norm:
             assert rope  # One kernel applies both.
             norm = self.q_norm.weight[...], self.k_norm.weight[...], spec.qk_norm_eps
             q, k = pk.rotate_qk(q, k, rope, norm=norm)
         sinks = None if self.sinks is None else self.sinks[...]
         heads, state = spec.attend((q, k, v), step, state, sinks)
+        if spec.gated:
+            heads *= jax.nn.sigmoid(gate).reshape(heads.shape)
         return branch.end(self.o_proj, heads, skip), state
 
     def _project(self, x: jax.Array, branch: Branch, rope: pk.Rope | None) -> tuple[jax.Array, ...]:

@@ -1,0 +1,2 @@
+version: 1
+model: Qwen/Qwen3.5-9B
