@@ -1,6 +1,7 @@
 """Many requests at once: paging, eviction, shared prefixes, threads and new weights."""
 
 import concurrent.futures
+import contextlib
 import gc
 import itertools
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 import models
 import pallas_kernels as pk
 from infer import Request
+from infer.engine.device.compiler import Compiler
 from infer.engine.loop import clock
 from tests.infer.engines import (  # noqa: F401
     assert_greedy,
@@ -254,3 +256,15 @@ def test_sliding_reads_the_last_tokens_that_fit(engine, folder):
         tokens.append(token)
     [longer] = engine.generate(tokens[:-1], max_new_tokens=1, ignore_eos=True, slide=True)
     assert longer.token_ids == tokens[-1:]
+
+
+def test_programs_are_kept_if_lowering_adds_a_setting_to_jax():
+    def lower(_):
+        jax.make_user_context()
+        return jax.jit(lambda: 1).lower()
+
+    compiler = Compiler(contextlib.nullcontext)
+    compiler.compile(["first"], lower)
+    compiler.compile(["second"], lower)
+    compiler.follow_settings()
+    assert not compiler.lacks(["first", "second"])

@@ -49,7 +49,9 @@ class Compiler:
             concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
         ):
             futures = {key: pool.submit(_compiled, lower(key)) for key in missing}
-            self._programs.update({key: future.result() for key, future in futures.items()})
+            programs = self._programs | {key: future.result() for key, future in futures.items()}
+        self.follow_settings()  # Lowering may import a part of JAX that adds a setting.
+        self._programs.update(programs)
 
 
 def _compiled(program: jax.stages.Lowered) -> jax.stages.Compiled:
