@@ -53,7 +53,7 @@ class Command(Options):
         left it unfinished, it goes on.
       cache_tokens: The size of the KV cache; by default it follows the free memory.
       template_arguments: For the chat template, such as {"enable_thinking": false}.
-      speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
+      speculate: What drafts tokens: ngram, mtp (the checkpoint's own head) or a smaller model.
       tensor_parallel: How many of this host's GPUs share the model and the cache.
     """
 

@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(command: Command, scheme: Scheme, head: bool, folder: Path) -> None:
     note(f"Quantizing {command.model} on {jax.devices()[0].device_kind}")
     keep_compiled_programs()
-    checkpoint = Checkpoint.open(command.model, command.dtype, True, quantizes_head=head)
+    checkpoint = Checkpoint.open(command.model, command.dtype, True, head, with_drafting_head=True)
     scheme = scheme.settled((linears(checkpoint.model) | stacks(checkpoint.model)).values())
     if command.calibration:
         layers = calibrate(checkpoint, scheme, _windows(command, checkpoint))

@@ -55,7 +55,7 @@ class Command:
       cache_tokens: The size of the KV cache; by default it follows the free memory.
       max_queue: The most choices, or requests to encoders, that may run or wait. More get a 429.
       client_timeout: Seconds in which a client must send its headers, its body, or read its reply.
-      speculate: ngram, or a draft model with the same vocabulary, to check several tokens a step.
+      speculate: What drafts tokens: ngram, mtp (the checkpoint's own head) or a smaller model.
       tensor_parallel: How many of this host's GPUs share the model and the cache.
     """
 

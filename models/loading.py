@@ -25,6 +25,7 @@ def load(
     quantize: str | None = None,
     *,
     adapter: hub.Source | None = None,
+    drafting_head: bool = False,
 ) -> LanguageModel | Classifier:
     """Opens a checkpoint, from a hub id or a folder. Calling the model gives float32 logits.
 
@@ -43,9 +44,10 @@ def load(
       quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read. Join
         "activations", "cache" or "head" to it with "+", or give those alone, to round them too.
       adapter: a LoRA adapter in PEFT's format, to put on this model.
+      drafting_head: also read the checkpoint's `mtp.*` weights, for an engine that speculates.
     """
-    if not _classifies(source):
-        return load_with_folders(source, dtype, quantize, adapter)[0]
+    if drafting_head or not _classifies(source):
+        return load_with_folders(source, dtype, quantize, adapter, drafting_head=drafting_head)[0]
     if Plan.parse(quantize) not in (Plan(), Plan("none")) or adapter:
         raise ValueError(
             f"{source} classifies images; quantize and adapter are for language models"
@@ -59,6 +61,7 @@ def load_with_folders(
     quantize: str | None = None,
     adapter: hub.Source | None = None,
     mesh: jax.sharding.Mesh | None = None,
+    drafting_head: bool = False,
 ) -> tuple[LanguageModel, tuple[Path, ...]]:
     """Returns a language model, and the folders that have its tokenizer's files.
 
@@ -80,7 +83,14 @@ def load_with_folders(
         lora = Adapter.open(adapter)
     if is_bert(Settings.read(hub.config_file(source))):
         raise ValueError(f"{source} is an encoder, so it is for infer.embed and infer.Encoder")
-    checkpoint = Checkpoint.open(source, dtype, scheme is not None, quantizes_head=plan.head)
+    checkpoint = Checkpoint.open(
+        source, dtype, scheme is not None, plan.head, with_drafting_head=drafting_head
+    )
+    if drafting_head and not checkpoint.model.config.drafting_head:
+        raise ValueError(
+            f"{source} has no drafting head, which is the mtp.* weights of a Qwen3.5 checkpoint; "
+            'speculate "ngram" needs none'
+        )
     if lora:
         lora = lora.named_for(checkpoint.family)
         lora.check(checkpoint.model)

@@ -5,7 +5,10 @@ import shutil
 import string
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import tokenizers
+from safetensors.numpy import load_file, save_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CHECKPOINTS = FIXTURES / "checkpoints"
@@ -31,6 +34,33 @@ def with_tokenizer(name, parent, within=CHECKPOINTS):
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def with_drafting_head(name, parent):
+    """A Qwen3.5 with a head that is right at times, since it has a copy of the last layer."""
+    folder = with_tokenizer(name, parent)
+    tensors = load_file(folder / "model.safetensors")
+    rng = np.random.default_rng(0)
+    embedding = tensors["model.embed_tokens.weight"].astype(np.float32)
+    width = embedding.shape[1]
+    new = {
+        # With a large embedding, the last token matters most.
+        "model.embed_tokens.weight": 2 * embedding / embedding.std(),
+        "mtp.fc.weight": 2 * np.eye(width, 2 * width) + rng.normal(0, 0.08, (width, 2 * width)),
+        "mtp.pre_fc_norm_embedding.weight": rng.normal(0, 0.1, width),
+        "mtp.pre_fc_norm_hidden.weight": rng.normal(0, 0.1, width),
+        "mtp.norm.weight": tensors["model.norm.weight"] + rng.normal(0, 0.05, width),
+    }
+    for (
+        key,
+        w,
+    ) in tensors.items():  # The head has nothing like the first layer, so that adds little.
+        if ".layers.0." in key and key.endswith(("out_proj.weight", "down_proj.weight")):
+            new[key] = w.astype(np.float32) / 8
+    tensors |= {key: w.astype(ml_dtypes.bfloat16) for key, w in new.items()}
+    tensors |= {key.replace("model.layers.1.", "mtp.layers.0."): w for key, w in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

@@ -123,15 +123,16 @@ class Engine:
         Args:
           cache_tokens: the size of the KV cache, for all requests together. By default it follows
             the GPU's free memory, and takes up to 1 GiB on a CPU.
-          speculate: "ngram" to draft tokens from each request's own text, or a smaller model with
-            the same vocabulary to draft them. The output stays the same.
+          speculate: what drafts tokens: "ngram" for each request's own text, "mtp" for the
+            checkpoint's drafting head, or a smaller model with the same vocabulary. The output
+            stays the same.
           tensor_parallel: how many of this host's devices share the model and the cache.
           progress: `with progress(label):` surrounds each compilation.
         """
         check_cache_tokens(cache_tokens)
         keep_compiled_programs()
         model, folders = load_with_folders(
-            source, dtype, quantize, adapter, mesh_of(tensor_parallel)
+            source, dtype, quantize, adapter, mesh_of(tensor_parallel), setup.is_mtp(speculate)
         )
         tokenizer = Tokenizer.read(*folders)
         drafter = setup.opened(speculate, dtype, tokenizer)
@@ -236,7 +237,7 @@ class Engine:
 
     def statistics(self) -> Statistics:
         """Returns the present load, and the counts of drafted tokens."""
-        return Statistics.of(self._loop.roster.scheduler, self._loop.speculator)
+        return Statistics.of(self._loop.roster)
 
     def tokenize(
         self,

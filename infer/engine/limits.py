@@ -51,6 +51,7 @@ class Limits:
     # With recurrent layers: the bytes of a sequence's states, and how many more are kept for hits.
     slot_bytes: int = 0
     snapshots: int = 0
+    drafts: int = 0  # With a drafting head: the tokens that each step of a burst drafts and checks.
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -25,6 +25,7 @@ class Memory:
         self._windowed = [pool for pool in self.pools if pool.size.window]
         self._limits = limits
         self._page_size = limits.page_size
+        self._lookahead = int(limits.drafts > 0)  # A drafting head's entry has the next token too.
         self._free_slots = list(range(limits.rows))
         self._reach = [0] * limits.rows  # By slot: the position at which its pages end.
         self._published = [0] * limits.rows  # By slot: how many pages it has offered to others.
@@ -137,7 +138,7 @@ class Memory:
         assert slot is not None
         if self.snapshots:
             self.snapshots.commit(slot)
-        full = min(sequence.computed, len(sequence.tokens)) // self._page_size
+        full = min(sequence.computed, len(sequence.tokens) - self._lookahead) // self._page_size
         if full > self._published[slot] and not sequence.offset:
             keys = self._keys(sequence, full)
             for pool in self.pools:
@@ -232,12 +233,13 @@ class Memory:
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
         """Returns the keys of the first pages.
 
-        A key covers all that its page's values depend on: its tokens, all tokens before them, and
-        the length for which RoPE's frequencies were chosen.
+        A key covers all that its page's values depend on: its tokens, all tokens before them, the
+        length for which RoPE's frequencies were chosen, and for a drafting head one token more.
         """
         keys = sequence.page_keys
         for index in range(len(keys), count):
             before = keys[-1] if keys else b"%d" % sequence.rope_length
-            tokens = sequence.tokens[index * self._page_size : (index + 1) * self._page_size]
+            start = index * self._page_size
+            tokens = sequence.tokens[start : start + self._page_size + self._lookahead]
             keys.append(hashlib.sha256(before + array.array("i", tokens).tobytes()).digest())
         return keys[:count]

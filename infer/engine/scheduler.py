@@ -42,7 +42,9 @@ class Span(NamedTuple):
 
 class ScheduledStep(NamedTuple):
     spans: list[Span]
-    is_burst: bool  # Each span is then `size` decoding steps, which each draw a token.
+    # Each span is then `size` decoding steps, which each draw a token. With a drafting head, it is
+    # the positions that the burst may reach.
+    is_burst: bool
 
 
 class Scheduler:
@@ -59,7 +61,7 @@ class Scheduler:
         self._wave: list[Sequence] = []
         self._wave_start = 0.0
         self._wave_size = 1  # It includes those that have left the queue.
-        self._drafted: list[Sequence] = []  # Those that had a draft in the last step.
+        self._drafted: dict[Sequence, None] = {}  # Those that hold pages for drafts.
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -83,6 +85,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
+        self._drafted.pop(sequence, None)
         if sequence.slot is not None:
             self.running.remove(sequence)
             self.memory.release(sequence)
@@ -99,13 +102,45 @@ class Scheduler:
             sequence.computed += 1
         sequence.length += 1
 
+    def advance(self, sequence: Sequence, accepted: int) -> None:
+        """Takes in one step of a drafting burst, which has drawn `accepted + 1` tokens."""
+        sequence.computed = sequence.length
+        sequence.replayed = 0
+        sequence.length += 1
+        for _ in range(accepted):
+            self.accept(sequence)
+
+    def schedule_drafting(self) -> ScheduledStep | None:
+        """Returns a burst that drafts with the model's own head, if all sequences can join one.
+
+        Only the device knows how far such a burst gets, so sequences advance when it is read.
+        One more may be scheduled before then, and so each reserves pages for two. It evicts nobody.
+        """
+        limits = self.limits
+        active = [each for each in self.running if each.length < each.end]
+        if not limits.drafts or self.waiting or not 0 < len(active) <= limits.burst_rows:
+            return None
+        if not all(each.may_burst and each.has_drawn for each in active):
+            return None
+        spans = []
+        for sequence in active:
+            self.memory.commit(sequence)
+            start = sequence.length - 1
+            furthest = start + 2 * limits.burst * (limits.drafts + 1)
+            end = min(furthest, sequence.end - 1, limits.context)
+            self._drafted[sequence] = None
+            if (end := min(end, self.memory.reserve(sequence, end) or 0)) <= start:
+                return None
+            spans.append(Span(sequence, start, end - start))
+        return ScheduledStep(spans, is_burst=True)
+
     def schedule(self, drafts: Drafts = _NO_DRAFTS) -> ScheduledStep:
         """Returns the next step. One with drafts must be read before another is scheduled."""
         while self._drafted:
-            self.memory.trim(self._drafted.pop())
+            self.memory.trim(self._drafted.popitem()[0])
         active = [each for each in self.running if each.length < each.end]
         decoding = [each for each in active if each.is_decoding]
-        burst = not drafts and self._bursts(active, decoding)
+        burst = not (drafts or self.limits.drafts) and self._bursts(active, decoding)
         tokens = self._token_budget(active, decoding)
         spans: list[Span] = []
 
@@ -212,6 +247,7 @@ class Scheduler:
         sequence.computed = end
         sequence.replayed = 0
         sequence.length += samples
+        sequence.has_drawn = samples
         if scored or samples:
             sequence.logits_from = sequence.end if end >= last else end
         transition = self.memory.transition(sequence, start, end)
@@ -232,7 +268,7 @@ class Scheduler:
                 upto -= 1
             if draft := drafts[sequence][: max(min(upto, reach) - sequence.computed, 0)]:
                 spans[index] = span._replace(size=span.size + len(draft), draft=draft)
-                self._drafted.append(sequence)
+                self._drafted[sequence] = None
                 room -= len(draft)
 
     def _evict(self, sequence: Sequence) -> None:
@@ -245,4 +281,5 @@ def _decoding_span(sequence: Sequence, steps: int) -> Span:
     span = Span(sequence, sequence.computed, steps)
     sequence.computed += steps
     sequence.length += steps
+    sequence.has_drawn = True
     return span

@@ -20,6 +20,7 @@ class Sequence:
     length: int = 0  # The number of tokens, with those that are scheduled but unread.
     computed: int = 0  # The states of the tokens before this are cached, or scheduled to be.
     replayed: int = 0  # Accepted tokens of a draft, which recurrent layers have yet to take in.
+    has_drawn: bool = False  # Whether its latest span drew a token, which a drafting head follows.
     reused: int = 0  # The tokens that the prefix cache had when it was last admitted.
     offset: int = 0  # Tokens before this have slid out of the context.
     slot: int | None = None  # Its index in the device's per-sequence arrays, while it runs.

@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from infer.engine.scheduler import Scheduler
-from infer.engine.speculation.speculator import Speculator
+from infer.engine.loop.roster import Roster
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +19,8 @@ class Statistics:
     accepted_tokens: int
 
     @classmethod
-    def of(cls, scheduler: Scheduler, speculator: Speculator | None) -> "Statistics":
+    def of(cls, roster: Roster) -> "Statistics":
+        scheduler = roster.scheduler
         pools = [(p.size, p.size.pages - p.allocator.free) for p in scheduler.memory.pools]
         return cls(
             requests_running=len(scheduler.running),
@@ -29,6 +29,6 @@ class Statistics:
             cache_pages_used=sum(used for _, used in pools),
             cache_bytes_used=scheduler.memory.bytes_used,
             cache_usage_ratio=max(used / size.pages for size, used in pools),
-            drafted_tokens=speculator.drafted if speculator else 0,
-            accepted_tokens=speculator.accepted if speculator else 0,
+            drafted_tokens=roster.drafted,
+            accepted_tokens=roster.accepted,
         )

@@ -62,11 +62,13 @@ class Checkpoint:
         quantizing: bool = False,
         quantizes_head: bool = False,
         with_head: bool = True,
+        with_drafting_head: bool = False,
     ) -> "Checkpoint":
         """Checks a checkpoint's files against its config, and reads no weights yet.
 
         A head that is to be quantized is always a weight of its own. Without `with_head` the
-        files need have none, and the model's logits mean nothing.
+        files need have none, and the model's logits mean nothing. With `with_drafting_head` the
+        model gets one if the files have it.
         """
         whole = Settings.read(hub.config_file(source))
         dtype = resolve_dtype(dtype, whole)
@@ -83,6 +85,10 @@ class Checkpoint:
         tensors = list_tensors(folder, file)
         stored = {name: t for t in tensors if (name := family.own_name(t.name))}
         table = "wte.weight" if "wpe.weight" in stored else "embed_tokens.weight"
+        if family.drafting_head and with_drafting_head and "mtp.fc.weight" in stored:
+            config = dataclasses.replace(config, drafting_head=family.drafting_head(config))
+        if family.drafting_head and not config.drafting_head:
+            stored = {name: t for name, t in stored.items() if not name.startswith("mtp.")}
         config = cache_scales.applied(config, stored)
         stored = {name: t for name, t in stored.items() if not cache_scales.TENSOR.fullmatch(name)}
         if packing:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from models.text.config import DecoderConfig
 from models.text.layouts import AttentionLayout, WholeLayout, segment_positions
 from models.text.state import Paged, PerSlot, State, States, StateSpec
 from models.text.step import Step
+
+if TYPE_CHECKING:
+    from models.text.drafting import DraftingHead
 
 # How `forward` traces the layers:
 #   "once"   traces and lowers equal layers once. It suits inference, which has no dropout.
@@ -129,6 +132,7 @@ class LanguageModel(LayerStack):
     origin: Origin | None = None
     mesh: jax.sharding.Mesh | None = None  # Set if the model is split: see `models.parallel.split`.
     cache_dtype: DTypeLike | None = None  # The default is the dtype of the weights.
+    mtp: "DraftingHead"  # It is there if the config has a `drafting_head`.
 
     @property
     def context(self) -> int:
@@ -167,7 +171,10 @@ class LanguageModel(LayerStack):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to `hidden[..., rows, width]`, giving float32."""
-        norm, head = self.head()
+        return self.logits_through(*self.head(), hidden)
+
+    def logits_through(self, norm: Norm, head: Embedding, hidden: jax.Array) -> jax.Array:
+        """Returns logits from any norm and table, with the model's scale and soft cap."""
         logits = scaled(head.logits(hidden, norm), self.config.logit_scale)
         cap = self.config.logit_softcap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
@@ -209,7 +216,10 @@ class LanguageModel(LayerStack):
         return loss, result.routings
 
     def new_states(self, pages: int | Mapping[Paged, int], slots: int = 0) -> States:
-        """Returns an empty cache. `pages` is the size of every pool, or of each."""
+        """Returns an empty cache. `pages` is the size of every pool, or of each.
+
+        A drafting head's state follows the layers'.
+        """
 
         def empty(spec: StateSpec) -> State:
             if isinstance(spec, PerSlot):
@@ -217,7 +227,8 @@ class LanguageModel(LayerStack):
             count = pages if isinstance(pages, int) else pages[spec]
             return spec.empty(count, self.cache_dtype or self.dtype)
 
-        return [empty(layer.mixer.state) for layer in self.config.layers]
+        layers = *self.config.layers, self.config.drafting_head
+        return [empty(layer.mixer.state) for layer in layers if layer]
 
     def extend(
         self,
@@ -229,8 +240,9 @@ class LanguageModel(LayerStack):
     ) -> tuple[jax.Array, States]:
         """Returns the hidden states of tokens that continue cached sequences, and the new cache."""
         x = self.embed(tokens, positions)
-        result = self.forward(x, self.make_step(positions, layout, rope_lengths), states)
-        return result.hidden, result.states
+        count = len(self.config.layers)
+        result = self.forward(x, self.make_step(positions, layout, rope_lengths), states[:count])
+        return result.hidden, [*result.states, *states[count:]]
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         """Returns the first layer's input."""

@@ -18,6 +18,9 @@ class LayerSpec:
     mlp: MLPSpec | ExpertsSpec  # Experts need `norms` to be "before".
     norms: Norms = "before"
 
+    def share(self, devices: int) -> "LayerSpec":
+        return LayerSpec(self.mixer.share(devices), self.mlp.share(devices), self.norms)
+
 
 @dataclasses.dataclass(frozen=True)
 class DecoderConfig:
@@ -31,6 +34,7 @@ class DecoderConfig:
     branch_scale: float = 1  # Multiplies each branch's result. It needs norms before the branches.
     logit_scale: float = 1
     logit_softcap: float | None = None
+    drafting_head: LayerSpec | None = None  # Its layer, whose state must be like one of the others.
 
     @property
     def ropes(self) -> tuple[RopeConfig, ...]:
@@ -52,8 +56,6 @@ class DecoderConfig:
 
     def share(self, devices: int) -> "DecoderConfig":
         """Returns the config of one device's share of the layers."""
-        layers = tuple(
-            LayerSpec(each.mixer.share(devices), each.mlp.share(devices), each.norms)
-            for each in self.layers
-        )
-        return dataclasses.replace(self, layers=layers)
+        layers = tuple(each.share(devices) for each in self.layers)
+        head = self.drafting_head and self.drafting_head.share(devices)
+        return dataclasses.replace(self, layers=layers, drafting_head=head)

@@ -9,6 +9,7 @@ from models.nn.branch import Branch
 from models.nn.layers import Embedding, Init, RMSNorm
 from models.text.base import DecoderLayer, LanguageModel, LayerOutput, scaled
 from models.text.config import DecoderConfig, LayerSpec
+from models.text.drafting import DraftingHead
 from models.text.mixers import Mixer
 from models.text.state import State
 from models.text.step import Step
@@ -53,6 +54,8 @@ class Llama(LanguageModel):
         self.layers = nnx.List(LlamaLayer(spec, config, init) for spec in config.layers)
         self.norm = RMSNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
+        if spec := config.drafting_head:
+            self.mtp = DraftingHead(LlamaLayer(spec, config, init), config, init)
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         scale = self.config.embedding_scale / self.config.branch_scale

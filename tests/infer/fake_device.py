@@ -8,6 +8,7 @@ import types
 
 import numpy as np
 
+from infer.engine.device.drafting import REJECTED, UNCHECKED
 from infer.engine.device.packing import Packer
 from infer.engine.device.programs import Batch, Launched
 from infer.engine.device.runner import FollowUpError, Results
@@ -30,7 +31,7 @@ def allowed_after(taken):
 
 
 def _picked(logits, tokens):
-    return StepLogprobs(logits[np.arange(len(logits)), tokens])
+    return StepLogprobs(logits[np.arange(len(logits)), np.maximum(tokens, 0)])
 
 
 class FakeConstraint:
@@ -54,11 +55,13 @@ class FakeRunner:
     """Each place in a page holds the whole prefix that its key was computed from.
 
     With a number of `snapshots` it is recurrent too, and each slot holds the prefix of its state.
+    With a drafting head, each place also holds the token that follows.
     """
 
     def __init__(self, pools, buckets, ropes=(), is_draft=False, snapshots=None):
         burst = buckets.burst, max(buckets.burst_rows, default=0)
         self.limits = Limits(tuple(pools), PAGE, CONTEXT, buckets.rows[-1], buckets.tokens, *burst)
+        self.limits = dataclasses.replace(self.limits, drafts=buckets.drafts)
         if snapshots is not None:
             self.limits = dataclasses.replace(self.limits, slot_bytes=1, snapshots=snapshots)
         self.packer = Packer(self.limits, buckets)
@@ -71,7 +74,7 @@ class FakeRunner:
 
     def forget(self):
         self._pages, self._last, self._counts, self._tables = {}, {}, {}, None
-        self._states = {}
+        self._states, self._next, self._drafting = {}, {}, {}
         self.packer.tables.forget()
 
     def set_weights(self, _):
@@ -87,12 +90,15 @@ class FakeRunner:
         forward = functools.partial(
             self._forward, batch, batch.tables(self._tables, self.packer.tables.widths)
         )
+        self._prefixes = collections.defaultdict(list)  # By row, after each of its tokens.
+        self._written = collections.defaultdict(list)  # By row, the places of each of its tokens.
+        if shape.drafts:
+            return self._drafting_burst(batch, shape, forward)
         tokens = [t if t >= 0 else self._last[-1 - t] for t in batch.tokens.tolist()]
         drawn = np.zeros((shape.steps, shape.rows), int)
         logits = np.zeros((shape.steps, shape.rows, VOCABULARY))
         hidden = np.zeros((shape.tokens, VOCABULARY))
         rows = [row for row in reversed(range(shape.rows)) if batch.q_lengths[row]]
-        self._prefixes = collections.defaultdict(list)  # By row, after each of its tokens.
         if shape.tokens:  # The rows run backwards, since none may rely on another of its step.
             ends = np.cumsum(batch.q_lengths)
             for row in rows:
@@ -125,6 +131,13 @@ class FakeRunner:
             for row, index in enumerate(batch.outputs.penalty_rows.tolist()):
                 tokens[row] = self._draw(logits[row], index, -1 if masks is None else masks[row, 0])
             self._keep(batch, tokens)
+        if packed.next_tokens is not None:
+            following = (t if t >= 0 else self._last[-1 - t] for t in packed.next_tokens.tolist())
+            for row in range(packed.shape.rows):
+                for places in self._written[row]:
+                    self._next |= dict.fromkeys(places, next(following))
+            for slot, position in zip(batch.outputs.slots, batch.outputs.positions, strict=True):
+                self._drafting[slot] = position, []
         if packed.logprobs and self.lacks_logprobs:
             raise FollowUpError(packed.logprobs, MemoryError())
         return Results(
@@ -132,6 +145,44 @@ class FakeRunner:
             packed.logprobs and _picked(logits, tokens),
             packed.scoring and _picked(hidden, packed.scoring.labels),
         )
+
+    def _drafting_burst(self, batch, shape, forward):
+        drawn = np.full((shape.steps, 1 + shape.drafts, shape.rows), UNCHECKED)
+        logits = np.zeros((*drawn.shape, VOCABULARY))
+        for step, row in np.ndindex(shape.steps, shape.rows):
+            slot, start, size = batch.slots[row], batch.positions[row], batch.q_lengths[row]
+            position, replayed = self._drafting[slot] if size else (0, [])
+            if (checked := min(start + size - position, 1 + shape.drafts)) <= 0:
+                continue
+            line = [*replayed, self._last[slot]]
+            first = position - len(replayed) - start
+            accepted, is_right, shown = [], True, {}
+            for i in range(len(replayed) + checked):
+                scores = forward(row, row, first + i, first + i, line[i])
+                prefix, rope = self._prefixes[row][-1]
+                if i == 0 and self.limits.slot_bytes:
+                    assert self._states[slot] == (prefix[:-1], rope)
+                if (draw := i - len(replayed)) >= 0:
+                    drawn[step, draw, row] = REJECTED
+                    line.append(int(logits_after(prefix, rope > 0, is_draft=True).argmax()))
+                following = line[i + 1]
+                if draw == 0:
+                    self._states[slot] = prefix, rope
+                if draw >= 0 and is_right:
+                    index = batch.outputs.penalty_rows[row] if shape.adjusts else None
+                    drawn[step, draw, row] = following = self._draw(scores, index)
+                    logits[step, draw, row] = scores
+                    accepted.append(following)
+                    is_right = following == line[-1]
+                shown |= dict.fromkeys(self._written[row][-1], following)
+            self._next |= shown
+            self._last[slot] = accepted[-1]
+            replayed = accepted[:-1] if self.limits.slot_bytes else []
+            self._drafting[slot] = position + len(accepted), replayed
+        if self.interrupts:
+            self.interrupts = False
+            raise KeyboardInterrupt
+        return Launched(drawn.ravel(), logits.reshape(-1, VOCABULARY))
 
     def _draw(self, logits, penalty_row, mask=-1):
         counts = self._counts.get(penalty_row, collections.Counter())
@@ -166,6 +217,7 @@ class FakeRunner:
     def _forward(self, batch, tables, row, index, step, past_the_length, token):
         position, rope = int(batch.positions[index]) + step, int(batch.rope_lengths[index])
         prefixes = set()
+        self._written[row].append([])
         for pool, (size, table) in enumerate(zip(self.limits.pools, tables, strict=True)):
             own = int(table.kv_lengths[row]) - 1 + past_the_length
             count = min(position + 1, size.window or CONTEXT)
@@ -179,7 +231,13 @@ class FakeRunner:
             assert len(prefix) == position + 1
             for distance, entry in enumerate(reversed(entries), 1):
                 assert entry[0] == prefix[:-distance] and (self.is_draft or entry[1] == rope)
+            if self.limits.drafts and position < CONTEXT - 1:  # No draft follows a full context.
+                for place, following in zip(read[::-1], prefix[::-1], strict=False):
+                    is_new = any(place in places for places in self._written[row])
+                    assert self._next.get(place, following if is_new else None) == following
             self._pages[written] = prefix, rope
+            self._next.pop(written, None)
+            self._written[row][-1].append(written)
             prefixes.add(prefix)
         [prefix] = prefixes
         self._prefixes[row].append((prefix, rope))

@@ -1,6 +1,7 @@
 """The real loop, scheduler, memory, packer and drafters, on a fake device."""
 
 import collections
+import dataclasses
 import random
 import types
 
@@ -127,9 +128,11 @@ def run_at_random(seed, seen):
     is_long = rng.random() < 0.3
     ropes = (RopeConfig(2, threshold=THRESHOLD, long_scaling=(1.0,)),) if is_long else ()
     snapshots = rng.choice([None, None, None, 1, 3, 20])
-    runner = FakeRunner(random_pools(rng), buckets, ropes, snapshots=snapshots)
+    has_head = seed % 4 == 0
+    own_buckets = dataclasses.replace(buckets, burst_rows=(2,), drafts=2) if has_head else buckets
+    runner = FakeRunner(random_pools(rng), own_buckets, ropes, snapshots=snapshots)
     draft_model = DraftModel(FakeRunner(random_pools(rng), buckets, ropes, is_draft=True))
-    drafter = rng.choice([None, Ngrams(), draft_model])
+    drafter = None if has_head else rng.choice([None, Ngrams(), draft_model])
     loop = Loop(runner, drafter and Speculator(drafter, buckets.burst))
     is_masked = {}
     for _ in range(rng.randint(1, 9)):
@@ -154,14 +157,13 @@ def run_at_random(seed, seen):
     if snapshots:
         assert not any(loop.roster.scheduler.memory.snapshots.allocator.users)
         seen["hits on snapshots"] += sum(request.cached_tokens > 0 for request in is_masked)
-        seen["replays"] += loop.speculator.accepted if drafter else 0
+        seen["replays"] += loop.roster.accepted
     for request in is_masked:
         if isinstance(request._tokenizer, Broken):
             assert isinstance(request.error, RuntimeError)
         else:
             assert_as_if_alone(request, is_masked[request], THRESHOLD if is_long else 10**6)
-    if drafter:
-        seen[type(drafter).__name__] += loop.speculator.accepted
+    seen["drafting head" if has_head else type(drafter).__name__] += loop.roster.accepted
 
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 200))
@@ -192,8 +194,8 @@ def test_at_random_each_request_gets_what_it_gets_alone(first_seed, monkeypatch)
         except BaseException as error:
             error.add_note(f"with the seed {seed}")
             raise
-    events = "evictions", "interrupts", "Ngrams", "DraftModel", "hits on snapshots", "replays"
-    assert min(seen[name] for name in events) > 20
+    events = "evictions", "interrupts", "hits on snapshots", "replays"
+    assert min(seen[name] for name in (*events, "Ngrams", "DraftModel", "drafting head")) > 20
 
 
 @pytest.mark.parametrize("windows", [[None], [6], [None, 6]], ids=str)

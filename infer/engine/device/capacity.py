@@ -21,6 +21,8 @@ _BYTES_WITHOUT_STATISTICS = 2**30  # A CPU reports no free memory.
 _LOGITS_SIZED_ARRAYS = 8
 _BYTES_IN_A_CALL = 72 * 10**9  # An H100 reads this in 24 ms.
 _LONGEST_BURST = 8  # Steps in a call. The host's work for a call outlasts a small model's step.
+_HEAD_DRAFTS = 3  # Tokens in a drafting head's draft.
+_DRAFTING_ROWS = 1, 8  # With more rows, a check is no longer bound by reading the weights.
 _SHARE_FOR_SNAPSHOTS = 0.2  # Of the cache's memory, for a model with recurrent layers.
 _PAGES_FOR_A_SNAPSHOT = 8
 _TYPICAL_LENGTH = 2048  # The pools share the memory as sequences of this length would use them.
@@ -39,16 +41,20 @@ class Buckets:
     # on the GPU too. So each call then runs a burst of several steps.
     burst_rows: tuple[int, ...] = ()
     burst: int = 1
+    drafts: int = 0  # The tokens that each step of a burst drafts with the model's own head.
 
     def shapes(self) -> list[Shape]:
         return [
             *(self.prefill(tokens, 1) for tokens in self.tokens),
-            *(Shape(rows, 0, self.burst, f) for rows in self.burst_rows for f in (False, True)),
+            *(self.bursting(rows, f) for rows in self.burst_rows for f in (False, True)),
             *map(Shape, self.rows),
         ]
 
     def with_tokens(self, *sizes: int) -> "Buckets":
         return dataclasses.replace(self, tokens=tuple(sorted({*sizes, *self.tokens})))
+
+    def drafting(self) -> "Buckets":
+        return dataclasses.replace(self, burst_rows=_DRAFTING_ROWS, drafts=_HEAD_DRAFTS)
 
     def prefill(self, tokens: int, rows: int) -> Shape:
         tokens = _first_from(max(tokens, rows), self.tokens)
@@ -58,7 +64,7 @@ class Buckets:
         return Shape(_first_from(rows, self.rows))
 
     def bursting(self, rows: int, adjusts: bool) -> Shape:
-        return Shape(_first_from(rows, self.burst_rows), 0, self.burst, adjusts)
+        return Shape(_first_from(rows, self.burst_rows), 0, self.burst, adjusts, self.drafts)
 
 
 def buckets(model: LanguageModel, device: Any) -> Buckets:
@@ -114,7 +120,7 @@ def affordable(sizes: Buckets, model: LanguageModel, device: Any) -> Buckets:
 
     while len(sizes.rows) > 1 and is_too_large(sizes):
         rows = sizes.rows[:-1]
-        bursting = tuple(n for n in sizes.burst_rows if n * sizes.burst <= rows[-1])  # For logits.
+        bursting = tuple(n for n in sizes.burst_rows if sizes.bursting(n, True).draws <= rows[-1])
         sizes = dataclasses.replace(sizes, rows=rows, burst_rows=bursting)
     return sizes
 
@@ -167,7 +173,7 @@ def limits(
         # A CPU's memory is not the engine's to fill.
         most = pages if _free_bytes(device) is None else rows * pages_for(model.context)
         pools = _fitted(pools, specs.index(widest), most, beside, budget, result)
-    return dataclasses.replace(result, pools=tuple(pools))
+    return dataclasses.replace(result, pools=tuple(pools), drafts=sizes.drafts)
 
 
 def _fitted(

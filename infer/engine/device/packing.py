@@ -44,7 +44,16 @@ class FollowUp(NamedTuple):
         }[self.name]
 
 
-type Program = Shape | FollowUp
+class HeadPass(NamedTuple):
+    """The program that shows a step's tokens to the drafting head."""
+
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"the drafting head after a {self.shape}"
+
+
+type Program = Shape | FollowUp | HeadPass
 type LogitsRow = tuple[Sequence, int]  # A row's sequence, and how many tokens it draws.
 
 
@@ -68,6 +77,7 @@ class Packed:
     is_masked: bool  # Whether some row's draw depends on its last token, through a grammar.
     new_penalties: list[tuple[int, RequestState]]  # Slots that a penalized request has just taken.
     guesses: dict[int, int]  # Maps each row of logits that follows a drafted token to that token.
+    next_tokens: np.ndarray | None  # For a `HeadPass`: the token that follows each of the step's.
 
     @property
     def programs(self) -> list[Program]:
@@ -80,6 +90,8 @@ class Packed:
             programs.append(self.logprobs)
         if self.scoring:
             programs.append(self.scoring.program)
+        if self.next_tokens is not None:
+            programs.append(HeadPass(self.shape))
         return programs
 
 
@@ -146,7 +158,8 @@ class Packer:
         batch.outputs.penalty_rows[:] = np.where(self._penalizes[drawing], drawing, self._unused)
 
         likeliest = int(self._likeliest[drawing].max())
-        logprobs = FollowUp("log-probabilities", shape.steps * shape.rows, likeliest)
+        logprobs = FollowUp("log-probabilities", shape.draws, likeliest)
+        needs_head_pass = self._buckets.drafts and not step.is_burst
         return Packed(
             shape,
             buffer,
@@ -158,6 +171,7 @@ class Packer:
             is_masked=bool(self._masked[drawing].any()),
             new_penalties=new_penalties,
             guesses=guesses,
+            next_tokens=_next_tokens(shape, spans) if needs_head_pass else None,
         )
 
     def _note_admitted(
@@ -226,6 +240,14 @@ class Packer:
             first += size
         likeliest = max(0, *(int(self._likeliest[sequence.slot]) for sequence, _ in runs))
         return Scoring(FollowUp("scoring", shape.tokens, likeliest), labels, runs)
+
+
+def _next_tokens(shape: Shape, spans: list[Span]) -> np.ndarray:
+    tokens: list[int] = []
+    for sequence, start, size, *_ in spans:
+        known = sequence.tokens[start + 1 : start + size + 1]
+        tokens += known + [_token(sequence, start + size)] * (size - len(known))
+    return np.pad(np.array(tokens, np.int32), (0, (shape.tokens or shape.rows) - len(tokens)))
 
 
 def _transition(span: Span) -> Transition:

@@ -31,11 +31,20 @@ class Shape:
     tokens: int = 0  # The length of the flat axis, or 0 if each row decodes one token.
     steps: int = 1  # How many steps of decoding one call runs.
     adjusts: bool = False  # Whether a burst applies penalties and filters, and keeps its logits.
+    drafts: int = 0  # The tokens that each step drafts and checks. See `drafting`.
+
+    @property
+    def draws(self) -> int:
+        """The rows of logits that a call makes."""
+        return self.steps * self.rows * (1 + self.drafts)
 
     def __str__(self) -> str:
         if self.tokens:
             return f"prefill of {self.tokens} tokens"
-        return f"decode of {self.rows} row{'s' * (self.rows > 1)}" + ", with options" * self.adjusts
+        rows = f"{self.rows} row{'s' * (self.rows > 1)}"
+        return (
+            f"decode of {rows}" + ", drafting" * bool(self.drafts) + ", with options" * self.adjusts
+        )
 
 
 class Outputs(NamedTuple):
@@ -53,6 +62,9 @@ class TableChanges(NamedTuple):
 
     places: Any  # Flat indices.
     pages: Any
+
+    def applied(self, matrix: jax.Array) -> jax.Array:
+        return matrix.ravel().at[self.places].set(self.pages, mode="drop").reshape(matrix.shape)
 
 
 class Batch(NamedTuple):
@@ -98,6 +110,19 @@ class Batch(NamedTuple):
         pairs = zip(edges, self.kv_lengths, strict=True)
         return [PageTable(matrix[:, a:b][self.slots], lengths) for (a, b), lengths in pairs]
 
+    def layout(
+        self, shape: Shape, model: LanguageModel, tables: list[PageTable], i: jax.Array | int = 0
+    ) -> PagedLayout:
+        """Returns the layout of a call's step `i`."""
+        sources, targets, *snapshots = self.transitions.T
+        states = pk.StateRows(sources, targets, self.q_lengths, *snapshots)
+        if not shape.tokens:  # A row that has left the burst reads and writes nothing.
+            takes_part = i < self.q_lengths
+            tables = [PageTable(p, jnp.where(takes_part, n + i, 0)) for p, n in tables]
+            states = pk.StateRows(*(jnp.where(takes_part, each, -1) for each in (sources, targets)))
+        by_spec = collections.OrderedDict(zip(model.config.paged_specs, tables, strict=True))
+        return PagedLayout(by_spec, self.q_lengths if shape.tokens else None, states)
+
 
 def _part_sizes(shape: Shape, table_widths: Sequence[int]) -> list[int]:
     rows = shape.rows
@@ -128,6 +153,19 @@ class Penalties(NamedTuple):
     seen: Any
     bias: Any
 
+    def counted(self, rows: jax.Array, tokens: jax.Array, counts: jax.Array) -> "Penalties":
+        """Notes that these rows have generated these tokens, wherever `counts` is true."""
+        return self._replace(seen=self.seen.at[rows, tokens].add(2 * counts.astype(jnp.int32)))
+
+
+class DraftState(NamedTuple):
+    """Where a drafting burst goes on from, in each slot."""
+
+    output: Any  # [slots, width]. The head's output, from which it drafts the next token.
+    position: Any  # That of the slot's latest token.
+    replayed: Any  # How many tokens before that one the recurrent layers have yet to take in.
+    before: Any  # [slots, drafts]. It ends with those tokens.
+
 
 class SlotArrays(NamedTuple):
     """What the device keeps for each slot from step to step, besides the cache."""
@@ -135,14 +173,15 @@ class SlotArrays(NamedTuple):
     last: Any  # Its latest token, so that the next step need not wait for the host.
     tables: Any  # See `page_tables`.
     penalties: Penalties | None = None  # Only a step that `adjusts` takes them.
+    drafts: DraftState | None = None  # Only the programs in `drafting` take it.
 
 
 class Launched(NamedTuple):
     """What a step leaves on the device for the programs that follow it."""
 
-    tokens: Any  # [steps * rows]
-    logits: Any  # [steps * rows, vocabulary], unless it is a burst that does not adjust.
-    hidden: Any = None  # [tokens, width], if it has prompts.
+    tokens: Any  # [draws]
+    logits: Any  # [draws, vocabulary], unless it is a burst that does not adjust.
+    hidden: Any = None  # [tokens, width], if it has prompts or a drafting head follows it.
 
 
 def step(
@@ -158,63 +197,58 @@ def step(
     batch = Batch.view(buffer, shape, table_widths)
     outputs = batch.outputs
     sampler = Sampler.unpack(outputs.sampler)
-    last, matrix, penalties = slots
-    places, pages = batch.changes
-    matrix = matrix.ravel().at[places].set(pages, mode="drop").reshape(matrix.shape)
+    last, matrix, penalties, _ = slots
+    matrix = batch.changes.applied(matrix)
     tables = batch.tables(matrix, table_widths)
-    tokens = jnp.where(batch.tokens < 0, last[jnp.maximum(-1 - batch.tokens, 0)], batch.tokens)
+    tokens = filled_in(batch.tokens, last)
     own = jax.tree.map(lambda table: table[outputs.penalty_rows], penalties)
-
-    def layout_at(i: jax.Array | int) -> PagedLayout:
-        present = tables
-        sources, targets, *snapshots = batch.transitions.T
-        states = pk.StateRows(sources, targets, batch.q_lengths, *snapshots)
-        if not shape.tokens:  # A row that has left the burst reads and writes nothing.
-            takes_part = i < batch.q_lengths
-            present = [PageTable(p, jnp.where(takes_part, n + i, 0)) for p, n in tables]
-            states = pk.StateRows(*(jnp.where(takes_part, each, -1) for each in (sources, targets)))
-        by_spec = collections.OrderedDict(zip(model.config.paged_specs, present, strict=True))
-        return PagedLayout(by_spec, batch.q_lengths if shape.tokens else None, states)
 
     def forward(
         cache: States, tokens: jax.Array, own: Penalties | None, i: jax.Array | int
     ) -> tuple[States, Launched]:
-        layout = layout_at(i)
+        layout = batch.layout(shape, model, tables, i)
         positions = batch.positions + i
         [hidden], cache = model.extend(tokens[None], positions, cache, layout, batch.rope_lengths)
         logits = model.logits(hidden[outputs.picks] if shape.tokens else hidden)
         if shape.adjusts:  # XLA would run the head a second time, to write a burst's logits.
             logits = lax.optimization_barrier(logits)
         scores = logits[:, :vocabulary]
-        if own:
-            drawn = sampler.draw_filtered(sampler.penalized(scores, *own), outputs.positions + i)
-        else:
-            drawn = sampler.draw(scores, outputs.positions + i)
-        return cache, Launched(drawn, logits, hidden if shape.tokens else None)
+        drawn = draw(sampler, scores, outputs.positions + i, own)
+        keeps_hidden = shape.tokens or model.config.drafting_head
+        return cache, Launched(drawn, logits, hidden if keeps_hidden else None)
 
     def decode(carry: tuple[States, jax.Array, Any], i: jax.Array) -> tuple[Any, Launched]:
         cache, (drawn, logits, _) = forward(*carry, i)
         _, tokens, own = carry
         takes_part = i < batch.q_lengths
-        own = own and _counted(own, jnp.arange(shape.rows), drawn, takes_part)
+        own = own and own.counted(jnp.arange(shape.rows), drawn, takes_part)
         drawn = jnp.where(takes_part, drawn, tokens)
         kept = logits if shape.adjusts else None
-        return (cache, drawn, own), Launched(_reported(drawn, logits), kept)
+        return (cache, drawn, own), Launched(reported(drawn, logits), kept)
 
     if shape.steps == 1 and not shape.adjusts:
         cache, launched = forward(cache, tokens, None, 0)
         tokens = launched.tokens
-        launched = launched._replace(tokens=_reported(tokens, launched.logits))
+        launched = launched._replace(tokens=reported(tokens, launched.logits))
     else:
         steps = jnp.arange(shape.steps, dtype=jnp.int32)
         (cache, tokens, _), stacked = lax.scan(decode, (cache, tokens, own), steps)
         if penalties:
             rows = jnp.broadcast_to(outputs.penalty_rows, stacked.tokens.shape)
             counts = (steps[:, None] < batch.q_lengths[None]) & (rows < len(last))
-            penalties = _counted(penalties, rows, stacked.tokens, counts)
+            penalties = penalties.counted(rows, stacked.tokens, counts)
         launched = jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked)
     slots = SlotArrays(last.at[outputs.slots].set(tokens, mode="drop"), matrix, penalties)
     return cache, slots, launched
+
+
+def draw(
+    sampler: Sampler, scores: jax.Array, positions: jax.Array, penalties: Penalties | None
+) -> jax.Array:
+    """Draws a token for each row. Given the rows' penalties, it applies them and the filters."""
+    if penalties is None:
+        return sampler.draw(scores, positions)
+    return sampler.draw_filtered(sampler.penalized(scores, *penalties), positions)
 
 
 def redraw(
@@ -227,8 +261,8 @@ def redraw(
     rows = outputs.penalty_rows
     scores = sampler.penalized(logits[:, :vocabulary], penalties.seen[rows], penalties.bias[rows])
     tokens = sampler.draw_filtered(masked(scores, masks), outputs.positions)
-    penalties = _counted(penalties, rows, tokens, rows < len(last))
-    return penalties, last.at[outputs.slots].set(tokens, mode="drop"), _reported(tokens, logits)
+    penalties = penalties.counted(rows, tokens, rows < len(last))
+    return penalties, last.at[outputs.slots].set(tokens, mode="drop"), reported(tokens, logits)
 
 
 def redraw_masked(
@@ -238,18 +272,15 @@ def redraw_masked(
     outputs = view_outputs(buffer, len(logits))
     sampler = Sampler.unpack(outputs.sampler)
     tokens = sampler.draw(masked(logits[:, :vocabulary], masks), outputs.positions)
-    return last.at[outputs.slots].set(tokens, mode="drop"), _reported(tokens, logits)
+    return last.at[outputs.slots].set(tokens, mode="drop"), reported(tokens, logits)
 
 
-def _counted(
-    penalties: Penalties, rows: jax.Array, tokens: jax.Array, counts: jax.Array
-) -> Penalties:
-    """Notes that these rows have generated these tokens, wherever `counts` is true."""
-    seen = penalties.seen.at[rows, tokens].add(2 * counts.astype(jnp.int32))
-    return penalties._replace(seen=seen)
+def filled_in(tokens: jax.Array, last: jax.Array) -> jax.Array:
+    """Replaces each `-1 - slot` with that slot's latest token."""
+    return jnp.where(tokens < 0, last[jnp.maximum(-1 - tokens, 0)], tokens)
 
 
-def _reported(tokens: jax.Array, logits: jax.Array) -> jax.Array:
+def reported(tokens: jax.Array, logits: jax.Array) -> jax.Array:
     """Puts -1 in a row whose hidden state is not finite, which every one of its logits shows."""
     return jnp.where(jnp.isfinite(logits[:, 0]), tokens, -1)
 

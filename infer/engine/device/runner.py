@@ -11,13 +11,21 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import pallas_kernels as pk
-from infer.engine.device import capacity, programs
+from infer.engine.device import capacity, drafting, programs
 from infer.engine.device.compiler import Compiler, Progress
-from infer.engine.device.packing import FollowUp, Packed, Packer, Program
+from infer.engine.device.packing import FollowUp, HeadPass, Packed, Packer, Program
 from infer.engine.device.placement import Placement
-from infer.engine.device.programs import Array, Batch, Launched, Penalties, Shape, SlotArrays
+from infer.engine.device.programs import (
+    Array,
+    Batch,
+    DraftState,
+    Launched,
+    Penalties,
+    Shape,
+    SlotArrays,
+)
 from infer.engine.device.sampling import logprobs_of, mask_words
-from infer.engine.device.weights import check_interchangeable
+from infer.engine.device.weights import check_interchangeable, with_cheap_drafts
 from infer.engine.options import MOST_LOGPROBS
 from infer.engine.request_state import RequestState, StepLogprobs
 from models.nn.linear import linears
@@ -30,7 +38,7 @@ _SLOW_ON_A_CPU = "warning: on a CPU, quantized weights save memory but run sever
 
 
 class Results(NamedTuple):
-    tokens: Array  # [steps * rows]
+    tokens: Array  # [draws]
     logprobs: StepLogprobs | None  # Of those tokens.
     scores: StepLogprobs | None  # Of the labels in `Packed.scoring`.
 
@@ -52,6 +60,10 @@ class _Call(NamedTuple):
     donated: tuple[int, ...] = ()  # The operands that it overwrites.
 
 
+def int8_is_faster(device: Any) -> bool:
+    return device.platform != "cpu"
+
+
 class Runner:
     def __init__(
         self,
@@ -63,16 +75,20 @@ class Runner:
         beside: Sequence[LanguageModel] = (),
     ) -> None:
         """No id from `vocabulary` on is ever drawn. Memory is left for the caches `beside` it."""
-        # Passing flat weights costs far less Python on each call than passing the model.
-        leaves, self._structure = jax.tree.flatten(model)
-        self._weights = jax.device_put(leaves)
-        self._placement = Placement(self._weights[0].sharding, model.mesh)
+        model = jax.device_put(model)
+        self._placement = Placement(jax.tree.leaves(model)[0].sharding, model.mesh)
         device = self._placement.first_device
+        sizes = resize(capacity.buckets(model, device))
+        self._drafts_cheaply = sizes.drafts > 0 and int8_is_faster(device)
+        if self._drafts_cheaply:  # The copy must exist before the free memory is counted.
+            model = jax.block_until_ready(with_cheap_drafts(model))
+        # Passing flat weights costs far less Python on each call than passing the model.
+        self._weights, self._structure = jax.tree.flatten(model)
         self._vocabulary = vocabulary
         self._logits_width = model.vocabulary
         self._width = model.config.width
         self._dtype = model.dtype
-        self._buckets = capacity.affordable(resize(capacity.buckets(model, device)), model, device)
+        self._buckets = capacity.affordable(sizes, model, device)
         self.ropes = model.config.ropes
         self.limits = capacity.limits([model, *beside], self._buckets, device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)
@@ -83,7 +99,7 @@ class Runner:
         share = jax.eval_shape(lambda: model.new_states(pages, slots))
         self._cache_types = jax.tree.map(self._placement.end_to_end, share)
         is_quantized = any(layer.is_quantized for layer in linears(model).values())
-        self.warning = _SLOW_ON_A_CPU if is_quantized and device.platform == "cpu" else None
+        self.warning = _SLOW_ON_A_CPU if is_quantized and not int8_is_faster(device) else None
         self.forget()
 
     def forget(self) -> None:
@@ -93,19 +109,23 @@ class Runner:
         self._open_masks: dict[int, jax.Array] = {}  # By the number of rows.
         self._last: Array = np.zeros(self.limits.rows, np.int32)  # Each slot's latest token.
         self._tables: Array | None = None
+        self._drafts = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._draft_types())
         self.packer.tables.forget()
 
     def warm_up(self) -> None:
         """Compiles every program, and allocates the cache."""
         shapes = self._buckets.shapes()
-        rows = sorted({shape.rows for shape in shapes if shape.steps == 1})
+        single = [shape for shape in shapes if shape.steps == 1 and not shape.drafts]
+        passes = list(map(HeadPass, single)) if self.limits.drafts else []
+        rows = sorted({shape.rows for shape in single})
         follow_ups = [FollowUp(name, n) for name in ("sampling", "masks") for n in rows]
-        draws = sorted({shape.steps * shape.rows for shape in shapes})
+        draws = sorted({shape.draws for shape in shapes})
         for likeliest in 0, MOST_LOGPROBS:
             follow_ups += [FollowUp("log-probabilities", n, likeliest) for n in draws]
             follow_ups += [FollowUp("scoring", n, likeliest) for n in self._buckets.tokens]
+        follow_ups.append(FollowUp("penalties"))
         with _collecting_once():
-            self.compiler.compile([*shapes, *follow_ups, FollowUp("penalties")], self._lower)
+            self.compiler.compile([*shapes, *passes, *follow_ups], self._lower)
         self._allocate()
 
     def compile(self, wanted: Iterable[Program]) -> None:
@@ -118,11 +138,9 @@ class Runner:
         self._allocate()
         tables = self._tables if packed.tables is None else packed.tables
         penalties = self._penalty_tables() if packed.shape.adjusts else None
-        self._cache, (self._last, self._tables, penalties), launched = self.compiler[packed.shape](
-            self._weights, self._cache, SlotArrays(self._last, tables, penalties), packed.buffer
-        )
-        self._penalties = penalties or self._penalties
-        return launched
+        drafts = self._drafts if packed.shape.drafts else None
+        slots = SlotArrays(self._last, tables, penalties, drafts)
+        return self._run(packed.shape, slots, packed.buffer)
 
     def finish(self, packed: Packed, launched: Launched, masks: Array | None = None) -> Results:
         """Starts the programs that follow a step."""
@@ -143,6 +161,9 @@ class Runner:
         elif masks is not None:
             with _blaming(program := FollowUp("masks", rows)):
                 self._last, tokens = self.compiler[program](self._last, logits, outputs, masks)
+        if packed.next_tokens is not None:  # It needs the final draw.
+            slots = SlotArrays(self._last, self._tables, drafts=self._drafts)
+            self._run(HeadPass(packed.shape), slots, (packed.buffer, hidden, packed.next_tokens))
         if packed.logprobs:
             with _blaming(packed.logprobs):
                 logprobs = self.compiler[packed.logprobs](logits, tokens)
@@ -153,6 +174,8 @@ class Runner:
 
     def checked_weights(self, model: LanguageModel) -> list[jax.Array]:
         model = split(model, self._placement.mesh)
+        if self._drafts_cheaply and model.config.drafting_head:
+            model = with_cheap_drafts(model)
         check_interchangeable(model, jax.tree.unflatten(self._structure, self._weights))
         return jax.device_put(jax.tree.leaves(model), [each.sharding for each in self._weights])
 
@@ -172,6 +195,16 @@ class Runner:
                 jax.eval_shape(call.function, *call.operands)
         return records
 
+    def _run(self, program: Shape | HeadPass, slots: SlotArrays, operands: Any) -> Any:
+        """Starts a program that updates the cache and the slots' arrays."""
+        compiled = self.compiler[program]
+        self._cache, slots, result = compiled(self._weights, self._cache, slots, operands)
+        self._last = slots.last
+        self._tables = slots.tables
+        self._penalties = slots.penalties or self._penalties
+        self._drafts = slots.drafts or self._drafts
+        return result
+
     def _allocate(self) -> None:
         """Gives the cache its memory, when it is first needed."""
         if self._cache is None:
@@ -181,6 +214,8 @@ class Runner:
     def _lower(self, program: Program) -> jax.stages.Lowered:
         if isinstance(program, Shape):
             function, operands, donated = self._step(program)
+        elif isinstance(program, HeadPass):
+            function, operands, donated = self._head_pass(program.shape)
         elif program.name == "scoring":
             function, operands, donated = self._scoring(program)
         else:
@@ -190,23 +225,41 @@ class Runner:
             return jax.jit(function, donate_argnums=donated).lower(*operands)
 
     def _step(self, shape: Shape) -> _Call:
-        # JAX's caches may outlive the engine, so the function must not hold the runner.
         widths = self.packer.tables.widths
-        structure = self._structure
-        vocabulary = self._vocabulary
-
-        def step(weights: list[jax.Array], *operands: Any) -> Any:
-            model = jax.tree.unflatten(structure, weights)
-            return programs.step(shape, widths, vocabulary, model, *operands)
-
-        slots = SlotArrays(
-            self._array(self.limits.rows),
-            self._array(*self.packer.tables.shape),
+        program = drafting.burst if shape.drafts else programs.step
+        return self._on_the_cache(
+            functools.partial(program, shape, widths, self._vocabulary),
             self._penalty_types(self.limits.rows + 1) if shape.adjusts else None,
+            self._draft_types() if shape.drafts else None,
+            self._array(Batch.size(shape, widths)),
         )
-        buffer = self._array(Batch.size(shape, widths))
-        operands = self._weights, self._cache_types, slots, buffer
-        return _Call(self._placement.step(step), operands, donated=(1, 2))
+
+    def _head_pass(self, shape: Shape) -> _Call:
+        widths = self.packer.tables.widths
+        tokens = shape.tokens or shape.rows
+        hidden = self._array(tokens, self._width, dtype=self._dtype)
+        operands = self._array(Batch.size(shape, widths)), hidden, self._array(tokens)
+        program = functools.partial(drafting.follow, shape, widths)
+        return self._on_the_cache(program, None, self._draft_types(), operands)
+
+    def _on_the_cache(
+        self,
+        program: Callable[..., Any],
+        penalties: Penalties | None,
+        drafts: DraftState | None,
+        operands: Any,
+    ) -> _Call:
+        """Returns the call of a program that `_run` starts."""
+        # JAX's caches may outlive the engine, so the function must not hold the runner.
+        structure = self._structure
+
+        def step(weights: list[jax.Array], *others: Any) -> Any:
+            return program(jax.tree.unflatten(structure, weights), *others)
+
+        last = self._array(self.limits.rows)
+        slots = SlotArrays(last, self._array(*self.packer.tables.shape), penalties, drafts)
+        every = self._weights, self._cache_types, slots, operands
+        return _Call(self._placement.step(step), every, donated=(1, 2))
 
     def _scoring(self, program: FollowUp) -> _Call:
         structure = self._structure
@@ -241,6 +294,12 @@ class Runner:
     def _penalty_types(self, *rows: int) -> Penalties:
         shape = *rows, self._vocabulary
         return Penalties(self._array(*shape), self._array(*shape, dtype=np.float32))
+
+    def _draft_types(self) -> DraftState:
+        rows = self.limits.rows
+        output = self._array(rows, self._width, dtype=self._dtype)
+        before = self._array(rows, self.limits.drafts)
+        return DraftState(output, self._array(rows), self._array(rows), before)
 
     def _array(self, *shape: int, dtype: DTypeLike = np.int32) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.whole)

@@ -1,12 +1,42 @@
-"""Checks that new weights suit the programs that were compiled for the old."""
+"""Prepares a model's weights for the engine, and checks that new ones suit its programs."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 
+import pallas_kernels as pk
+from models.nn.layers import TENSOR_AXIS, Embedding
 from models.nn.linear import linears
 from models.text.base import LanguageModel
+
+
+def with_cheap_drafts(model: LanguageModel) -> LanguageModel:
+    """Returns a model whose drafting head gets its logits from an int8 copy of the model's head.
+
+    Reading that table is most of a draft's cost.
+    """
+    table = model.head()[1]
+    if table.is_quantized:
+        return model
+    model = jax.tree.map(lambda leaf: leaf, model)
+    model.mtp.lm_head = _in_int8(table, model.mesh)
+    return model
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _in_int8(table: Embedding, mesh: jax.sharding.Mesh | None) -> Embedding:
+    def quantize(w: jax.Array) -> pk.Quantized:
+        return pk.quantize(w.T, 8)
+
+    if mesh:
+        share = jax.P(TENSOR_AXIS)
+        quantize = jax.shard_map(
+            quantize, mesh=mesh, in_specs=share, out_specs=share, check_vma=False
+        )
+    table.weight.set_value(quantize(table.matrix))
+    return table
 
 
 def check_interchangeable(model: LanguageModel, ours: LanguageModel) -> None:

@@ -75,7 +75,11 @@ class Pipeline:
 
     def _schedule(self, drafts: Drafts) -> None:
         scheduler = self._roster.scheduler
-        if (step := scheduler.schedule(drafts)).spans:
+        if (step := scheduler.schedule_drafting()) is None:
+            if self._unread and self._unread.packed.shape.drafts:
+                self.read()  # Any other step must know how far that burst got.
+            step = scheduler.schedule(drafts)
+        if step.spans:
             self._scheduled = self._runner.packer.pack(
                 step, scheduler.memory, self._roster.requests
             )

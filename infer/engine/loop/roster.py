@@ -1,7 +1,9 @@
 """The unfinished requests: their sequences in the scheduler, and the tokens that reach them."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 
+from infer.engine.device.drafting import REJECTED, UNCHECKED
 from infer.engine.device.packing import Packed
 from infer.engine.device.runner import Results
 from infer.engine.limits import Limits
@@ -24,6 +26,7 @@ class Roster:
         self.scheduler = Scheduler(limits)
         self.requests: dict[Sequence, RequestState] = {}
         self.on_progress: Callable[[RequestState], object] = lambda _: None
+        self.drafted = self.accepted = 0  # Tokens, since it was made.
         # In order of arrival. A request is listed first and struck last, so no interrupt loses it.
         self._unfinished: dict[RequestState, None] = {}
         self._sequences: dict[RequestState, Sequence] = {}
@@ -64,13 +67,18 @@ class Roster:
             is_kept = guess is None or (is_kept and guess == sequence.tokens[-1])
             if guess is not None:
                 checks.append((sequence, is_kept))
+                self.drafted += 1
                 if not is_kept:
                     continue
+                self.accepted += 1
                 self.scheduler.accept(sequence)
+            drawn: Iterable[tuple[int, int]] = enumerate(columns[row][:count])
+            if packed.shape.drafts:
+                drawn = self._kept(sequence, columns[row], packed.shape.drafts)
             try:
                 if not request.drawn:
                     request.cached_tokens = sequence.reused
-                for step, token in enumerate(columns[row][:count]):
+                for step, token in drawn:
                     sequence.tokens.append(token)
                     request.push(token, now, results.logprobs, step * rows + row)
             except Exception as error:
@@ -97,6 +105,17 @@ class Roster:
             if request.completion:
                 self._report(request)
             self._enqueue(request)
+
+    def _kept(self, sequence: Sequence, column: list[int], drafts: int) -> list[tuple[int, int]]:
+        """Advances a sequence by a drafting burst. Returns its new tokens, with their places."""
+        for step in itertools.batched(column, drafts + 1):
+            if step[0] != UNCHECKED:
+                drafted = drafts - step.count(UNCHECKED)
+                accepted = drafted - step.count(REJECTED)
+                self.scheduler.advance(sequence, accepted)
+                self.drafted += drafted
+                self.accepted += accepted
+        return [(i, token) for i, token in enumerate(column) if token not in (REJECTED, UNCHECKED)]
 
     def _deliver_scores(
         self, sequence: Sequence, scores: StepLogprobs | None, places: range

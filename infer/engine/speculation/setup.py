@@ -15,7 +15,11 @@ from models.files import hub
 from models.loading import load_with_folders
 from models.text.base import LanguageModel
 
-type Speculate = Literal["ngram"] | LanguageModel | None
+type Speculate = Literal["ngram", "mtp"] | LanguageModel | None
+
+
+def is_mtp(source: hub.Source | None) -> bool:
+    return isinstance(source, str) and source.lower() == "mtp"
 
 
 def opened(source: hub.Source | None, dtype: DTypeLike, tokenizer: Tokenizer) -> Speculate:
@@ -23,6 +27,8 @@ def opened(source: hub.Source | None, dtype: DTypeLike, tokenizer: Tokenizer) ->
         return None
     if isinstance(source, str) and source.lower() == "ngram":
         return "ngram"
+    if is_mtp(source):
+        return "mtp"
     model, folders = load_with_folders(source, dtype)
     theirs = Tokenizer.read(*folders).backend.get_vocab()
     ours = tokenizer.backend.get_vocab()
@@ -49,14 +55,18 @@ def runner_and_speculator(
     if speculate == "ngram":
         runner = Runner(model, vocabulary, cache_tokens, progress, with_small_steps)
         return runner, Speculator(Ngrams(), runner.limits.burst)
+    if speculate == "mtp":
+        if not model.config.drafting_head:
+            raise ValueError('speculate "mtp" needs a model from load(..., drafting_head=True)')
+        return Runner(model, vocabulary, cache_tokens, progress, Buckets.drafting), None
     if not isinstance(speculate, LanguageModel):
-        raise TypeError(f'speculate must be "ngram" or a language model, not {speculate!r:.60}')
+        raise TypeError(f'speculate must be "ngram", "mtp" or a model, not {speculate!r:.60}')
     if speculate.vocabulary < vocabulary:
         raise ValueError(f"the draft model has {speculate.vocabulary} of the {vocabulary} tokens")
     if speculate.config.is_recurrent:
         raise ValueError(
             "a draft model cannot have recurrent layers, which cannot take back a wrong guess; "
-            'speculate "ngram" works for such a family'
+            'speculate "mtp" or "ngram" works for such a family'
         )
     runner = Runner(model, vocabulary, cache_tokens, progress, with_small_steps, [speculate])
     second = Runner(

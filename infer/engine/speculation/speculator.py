@@ -40,7 +40,6 @@ class Speculator:
         self._break_even = max(burst / 2, 1)  # Accepted tokens that repay a check.
         self._records: dict[Sequence, _Record] = {}
         self.drafter = drafter
-        self.drafted = self.accepted = 0  # Tokens, since it was made.
 
     def forget(self) -> None:
         self._records.clear()
@@ -80,8 +79,6 @@ class Speculator:
         counts: dict[Sequence, int] = {}
         for sequence, is_accepted in checks:
             counts[sequence] = counts.get(sequence, 0) + is_accepted
-            self.drafted += 1
-            self.accepted += is_accepted
         for sequence, count in counts.items():
             if sequence.slot is not None:  # It is still running.
                 record = self._records.setdefault(sequence, _Record())

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from models.files.json_config import Settings
 from models.nn.layers import Init
 from models.text.base import LanguageModel
-from models.text.config import DecoderConfig
+from models.text.config import DecoderConfig, LayerSpec
 from models.text.llama import Llama
 
 
@@ -30,6 +30,8 @@ class Family:
     experts: Literal["separate", "numbered", "granite", "interleaved"] = "separate"
     # Whether transformers reads its compressed-tensors. If not, it makes those layers random.
     opens_compressed: bool = True
+    # Gives the layer of the drafting head, if its checkpoints may have one under `mtp.`.
+    drafting_head: Callable[[DecoderConfig], LayerSpec | None] | None = None
 
     def config(self, settings: Settings) -> DecoderConfig:
         settings.refuse("use_bidirectional_attention", "add_cross_attention", "per_layer_config")
@@ -46,7 +48,7 @@ class Family:
 
     def stored_name(self, own: str) -> str:
         name = _renamed(own, {ours: theirs for theirs, ours in self.renames.items()})
-        return name if name.startswith("lm_head.") else self.prefixes[0] + name
+        return name if name.startswith(("lm_head.", "mtp.")) else self.prefixes[0] + name
 
     def offset(self, own: str) -> float:
         is_offset = own.endswith("norm.weight") and not own.endswith(self.plain_norms)

@@ -5,7 +5,7 @@ import dataclasses
 from models.files.json_config import Settings
 from models.nn.experts import ExpertsSpec
 from models.nn.mlp import MLPSpec
-from models.text.config import DecoderConfig
+from models.text.config import DecoderConfig, LayerSpec
 from models.text.families import keys
 from models.text.families.family import Family
 from models.text.mixers import MixerSpec
@@ -30,6 +30,7 @@ _EXPERTS = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 512,
 }
+_RENAMES = {"pre_fc_norm_embedding": "embedding_norm", "pre_fc_norm_hidden": "hidden_norm"}
 
 
 def _delta_net(settings: Settings) -> DeltaSpec:
@@ -72,19 +73,25 @@ def _with_experts(settings: Settings) -> DecoderConfig:
     return _hybrid(settings, keys.experts(settings, "moe_intermediate_size", shared=shared))
 
 
+def _attention_layer(config: DecoderConfig) -> LayerSpec | None:
+    return next((each for each in config.layers if not isinstance(each.mixer, DeltaSpec)), None)
+
+
 QWEN3_5 = Family(
     _dense,
     _DEFAULTS,
+    renames=_RENAMES,
     prefixes=("model.", "model.language_model."),
-    unused=r"(model\.)?(visual|mtp)\..*",
+    unused=r"(model\.)?visual\..*",
     norm_offset=1,
     plain_norms=("linear_attn.norm.weight",),
     text_part=keys.text_part("qwen3_5", "Qwen3_5ForCausalLM"),
+    drafting_head=_attention_layer,
 )
 QWEN3_5_MOE = dataclasses.replace(
     QWEN3_5,
     parse=_with_experts,
     defaults=_DEFAULTS | _EXPERTS,
-    renames={"gate": "router"},
+    renames=_RENAMES | {"gate": "router"},
     text_part=keys.text_part("qwen3_5_moe", "Qwen3_5MoeForCausalLM"),
 )
