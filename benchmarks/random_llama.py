@@ -71,12 +71,15 @@ def resized(layers: int, **sizes: Any) -> Sizes:
     return dataclasses.replace(LLAMA_1B, layers=layers, **sizes)
 
 
-def build(sizes: Sizes, quantize: str | None = None) -> LanguageModel:
+def build(sizes: Sizes, quantize: str | None = None, drafting_head: bool = False) -> LanguageModel:
     plan = Plan.parse(quantize)
     sizes = dataclasses.replace(sizes, tied=sizes.tied and not plan.head)
-    config = Settings(settings(sizes), "a random model")
-    model = checkpoint.fresh(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
-    if family_of(config).norm_offset:  # Loading leaves such norms in float32.
+    family = family_of(stored := Settings(settings(sizes), "a random model"))
+    config = family.config(stored)
+    if drafting_head and family.drafting_head:
+        config = dataclasses.replace(config, drafting_head=family.drafting_head(config))
+    model = family.model(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
+    if family.norm_offset:  # Loading leaves such norms in float32.
         model = jax.tree.map(lambda w: w if w.ndim > 1 else w.astype(jnp.float32), model)
     if scheme := plan.scheme:
         layers: list[Matrix] = [y for y in linears(model).values() if not y.stays_dense]

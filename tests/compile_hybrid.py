@@ -14,15 +14,17 @@ import numpy as np
 from flax import nnx
 
 from benchmarks import random_llama
-from infer.engine.device import programs
+from infer.engine.device import drafting, programs
+from infer.engine.device.weights import with_cheap_drafts
 from tests.compile_for import array, compile_for
 
 SLOTS = 333
 integers = functools.partial(array, dtype=np.int32)
 
 
-def outline(sizes):
-    model = nnx.eval_shape(lambda: random_llama.build(dataclasses.replace(sizes, layers=4)))
+def outline(sizes, drafting_head=False):
+    sizes = dataclasses.replace(sizes, layers=4)
+    model = nnx.eval_shape(lambda: random_llama.build(sizes, drafting_head=drafting_head))
     model.layers = nnx.List(model.layers[2:])
     model.config = dataclasses.replace(model.config, layers=model.config.layers[2:])
     return model
@@ -31,7 +33,14 @@ def outline(sizes):
 def report(model, shape):
     cache = jax.eval_shape(lambda: model.new_states(64, SLOTS))
     slots = programs.SlotArrays(integers(256), integers(256, 16))
-    step = functools.partial(programs.step, shape, [16], model.vocabulary)
+    if shape.drafts:
+        output = array(256, model.config.width, dtype=model.dtype)
+        state = programs.DraftState(
+            output, integers(256), integers(256), integers(256, shape.drafts)
+        )
+        slots = slots._replace(drafts=state)
+    program = drafting.burst if shape.drafts else programs.step
+    step = functools.partial(program, shape, [16], model.vocabulary)
     buffer = integers(programs.Batch.size(shape, [16]))
     text = compile_for(90, step, model, cache, slots, buffer, donate_argnums=1).as_text()
     copies = re.findall(rf"= \w+\[{SLOTS},[\d,]*\]\S* (?:copy|transpose)\(", text)
@@ -43,5 +52,7 @@ if __name__ == "__main__":
     report(dense, programs.Shape(1, 0, 4))
     report(dense, programs.Shape(256, 2048))
     report(mixed, programs.Shape(64))
+    with_head = outline(random_llama.QWEN35_9B, drafting_head=True)
+    report(jax.eval_shape(with_cheap_drafts, with_head), programs.Shape(1, 0, 4, drafts=3))
     gradients = jax.grad(lambda model, tokens: model.loss(tokens, tokens, segment_ids=tokens))
     compile_for(90, gradients, mixed, integers(1, 2048))

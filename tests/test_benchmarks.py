@@ -103,6 +103,16 @@ def test_steps_are_timed():
     assert len(times) == 2 and min(times) > 0
 
 
+@pytest.mark.rotated
+@pytest.mark.slow
+def test_drafting_steps_are_timed(monkeypatch):
+    sizes = {"width": 16, "mlp_width": 16, "heads": 1, "kv_heads": 1, "vocabulary": 32}
+    monkeypatch.setattr(steps, "_KEYS", 16)
+    monkeypatch.setattr(steps, "_NEW_TOKENS", 9)
+    times = steps.without_and_with_drafts(random_llama.resized(4, family="qwen3_5_text", **sizes))
+    assert len(times) == 2 and min(times) > 0
+
+
 @pytest.mark.slow
 def test_an_epoch_of_chats_is_timed(monkeypatch, tmp_path):
     config = random_llama.resized(1, width=64, mlp_width=64, heads=1, kv_heads=1, vocabulary=256)

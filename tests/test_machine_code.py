@@ -85,7 +85,7 @@ def test_a_burst_launches_each_matmul_once():
 
 @pytest.mark.rotated
 def test_a_hybrid_model_runs_on_the_kernels_and_updates_its_states_in_place():
-    assert re.findall(r"(\d+) copies", compiled("tests.compile_hybrid")) == ["0"] * 3
+    assert re.findall(r"(\d+) copies", compiled("tests.compile_hybrid")) == ["0"] * 4
 
 
 def test_a_model_that_is_split_over_eight_sm_90_gpus_gathers_only_logits():

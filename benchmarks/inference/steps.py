@@ -1,4 +1,4 @@
-"""Single steps of the engine for one request, with random weights and no scheduler."""
+"""Single steps of the engine for one request, with random weights."""
 
 import dataclasses
 import functools
@@ -16,7 +16,8 @@ import pallas_kernels as pk
 from benchmarks import random_llama
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
-from benchmarks.random_llama import LLAMA_8B, LLAMA_70B
+from benchmarks.random_llama import LLAMA_8B, LLAMA_70B, QWEN35_9B
+from infer import Engine
 from infer.engine.device import programs
 from infer.engine.device.programs import Batch, Shape
 from infer.engine.speculation.speculator import STEP_TOKENS
@@ -27,6 +28,7 @@ _KEYS = 1024
 _CHECKED = 5
 _ROUNDS = 5
 _CALLS = 20
+_NEW_TOKENS = 257
 _PAGES = pages_for(_KEYS)
 _SPLIT = "vocabulary", "mlp_width", "heads", "kv_heads"
 SHARE_OF_70B = dataclasses.replace(LLAMA_70B, **{k: getattr(LLAMA_70B, k) // 8 for k in _SPLIT})
@@ -40,8 +42,13 @@ def cases() -> dict[str, Callable[[], Result]]:
     def share(name: str) -> Result:
         return Result(name, "ms", in_fresh_process(_measure, SHARE_OF_70B, 1)[0], {}, None)
 
+    def draft(name: str) -> Result:
+        plain, drafting = in_fresh_process(_measure_drafting, QWEN35_9B)
+        return Result(name, "ms", drafting, {"one token": plain}, plain / drafting)
+
     runs = {
         f"step Llama-3.1-8B, checking {_CHECKED} tokens": check,
+        "step Qwen3.5-9B, drafting and checking 3 tokens": draft,
         "step Llama-3.1-70B, one share of eight, with no collectives": share,
     }
     return {name: functools.partial(run, name) for name, run in runs.items()}
@@ -50,6 +57,31 @@ def cases() -> dict[str, Callable[[], Result]]:
 def _measure(sizes: Sizes, *counts: int) -> list[float]:
     with pk.use_implementation("pallas"):
         return milliseconds(sizes, [prepared(sizes, count) for count in counts])
+
+
+def _measure_drafting(sizes: Sizes) -> list[float]:
+    with pk.use_implementation("pallas"):
+        return without_and_with_drafts(sizes)
+
+
+def without_and_with_drafts(sizes: Sizes) -> list[float]:
+    """Times the steps of two whole engines in turns, of which the second has a drafting head.
+
+    A step's shapes are the same however many drafts are right. The first round is dropped.
+    """
+    model = random_llama.build(sizes, drafting_head=True)
+    words = random_llama.numbered_words(sizes.vocabulary)
+    engines = [Engine(model, words, cache_tokens=4 * _KEYS, speculate=s) for s in (None, "mtp")]
+
+    def timed(engine: Engine) -> float:
+        before = engine.statistics().accepted_tokens
+        prompt = [i % sizes.vocabulary for i in range(_KEYS)]
+        [result] = engine.generate([prompt], max_new_tokens=_NEW_TOKENS, ignore_eos=True)
+        steps = _NEW_TOKENS - 1 - (engine.statistics().accepted_tokens - before)
+        return (_NEW_TOKENS - 1) / result.tokens_per_second / steps * 1000
+
+    _, *rounds = [list(map(timed, engines)) for _ in range(1 + _ROUNDS)]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
 
 
 def prepared(sizes: Sizes, tokens: int) -> tuple[Any, np.ndarray]:
