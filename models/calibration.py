@@ -20,8 +20,8 @@ from models.checkpoint.read import Checkpoint
 from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
-from models.text.base import DecoderLayer
 from models.text.layouts import WholeLayout
+from models.text.stack import DecoderLayer
 from models.text.step import Step
 
 _TOKENS_AT_ONCE = 1024

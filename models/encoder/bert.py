@@ -13,10 +13,10 @@ import pallas_kernels as pk
 from models.nn.layers import Embedding, Init, LayerNorm
 from models.nn.linear import Linear
 from models.nn.mlp import MLPSpec
-from models.text.base import DecoderLayer, LayerOutput, LayerStack
 from models.text.config import DecoderConfig, LayerSpec
 from models.text.layouts import BidirectionalLayout, segment_positions
 from models.text.mixers.attention import AttentionSpec
+from models.text.stack import DecoderLayer, LayerOutput, LayerStack
 from models.text.state import State
 from models.text.step import Step
 

@@ -1,35 +1,21 @@
-"""The interface of every language model, and the one loop over its layers."""
+"""The interface of every language model."""
 
-import collections
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from models.nn.dropout import NO_DROPOUT, Dropout
-from models.nn.experts import Mixture, Routing
-from models.nn.layers import Embedding, Norm, named
-from models.nn.linear import linears
-from models.text.config import DecoderConfig
+from models.nn.experts import Routing
+from models.nn.layers import Embedding, Norm
+from models.text.drafting import DraftingHead
 from models.text.layouts import AttentionLayout, WholeLayout, segment_positions
+from models.text.stack import Forward, LayerStack, scaled
 from models.text.state import Paged, PerSlot, State, States, StateSpec
-from models.text.step import Step
-
-if TYPE_CHECKING:
-    from models.text.drafting import DraftingHead
-
-# How `forward` traces the layers:
-#   "once"   traces and lowers equal layers once. It suits inference, which has no dropout.
-#   "each"   traces every layer, so each can have its own dropout.
-#   "remat"  also stores only each layer's input and its attention's result for the backward pass.
-type Tracing = Literal["once", "each", "remat"]
-
-_KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names("pallas_kernels.flash_attention")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,85 +29,6 @@ class Origin:
     folders: tuple[Path, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
 
-def scaled(x: jax.Array, factor: float) -> jax.Array:
-    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
-
-
-class LayerOutput(NamedTuple):
-    x: jax.Array  # The residual stream.
-    state: State
-    routing: Routing | None = None
-
-
-class DecoderLayer(nnx.Module):
-    """One layer of a language model: a mixer and an MLP, each in a residual branch."""
-
-    def __call__(self, x: jax.Array, step: Step, state: State) -> LayerOutput:
-        raise NotImplementedError
-
-
-class Forward(NamedTuple):
-    hidden: jax.Array  # The last layer's output, before the final norm.
-    states: States
-    taps: list[jax.Array]  # The outputs of the layers that were asked for.
-    routings: list[Routing]  # One for each layer that has experts.
-
-
-class LayerStack(nnx.Module):
-    """The layers of a decoder or an encoder, and the loop over them."""
-
-    config: DecoderConfig
-
-    def forward(
-        self,
-        x: jax.Array,
-        step: Step,
-        states: States | None = None,
-        taps: Collection[int] = (),
-        tracing: Tracing = "once",
-    ) -> Forward:
-        """Runs the layers on embeddings `x[batch, seq, width]`.
-
-        `taps` names the layers whose outputs are wanted too, counting from 1.
-        """
-        layers = self.decoder_layers()
-        run = _layer_runner(tracing)
-        new_states = []
-        tapped = []
-        routings = []
-        pairs = zip(layers, states or [()] * len(layers), strict=True)
-        for number, (layer, state) in enumerate(pairs, 1):
-            x, state, routing = run(layer, x, step.at(number), state)
-            new_states.append(state)
-            if number in taps:
-                tapped.append(scaled(x, self.config.branch_scale))
-            if routing is not None:
-                routings.append(routing)
-        return Forward(scaled(x, self.config.branch_scale), new_states, tapped, routings)
-
-    def make_step(
-        self,
-        positions: jax.Array,
-        layout: AttentionLayout,
-        rope_lengths: ArrayLike | None = None,
-        dropout: Dropout = NO_DROPOUT,
-    ) -> Step:
-        """Returns what `forward` takes. For `rope_lengths`, see `rope.rope_length`."""
-        tables = ((rope, rope.tables(positions, rope_lengths)) for rope in self.config.ropes)
-        return Step(positions, layout, collections.OrderedDict(tables), dropout)
-
-    def multiplied_weights(self) -> int:
-        """Returns how many of the layers' weights each token is multiplied by."""
-        count = sum(layer.inputs * layer.outputs for layer in linears(self).values())
-        for each in named(self, Mixture).values():
-            expert = 3 * each.down.inputs * each.down.outputs
-            count += each.router.weight.size + each.spec.chosen * expert
-        return count
-
-    def decoder_layers(self) -> Sequence[DecoderLayer]:
-        raise NotImplementedError
-
-
 class LanguageModel(LayerStack):
     """A decoder-only transformer.
 
@@ -132,7 +39,7 @@ class LanguageModel(LayerStack):
     origin: Origin | None = None
     mesh: jax.sharding.Mesh | None = None  # Set if the model is split: see `models.parallel.split`.
     cache_dtype: DTypeLike | None = None  # The default is the dtype of the weights.
-    mtp: "DraftingHead"  # It is there if the config has a `drafting_head`.
+    mtp: DraftingHead  # It is there if the config has a `drafting_head`.
 
     @property
     def context(self) -> int:
@@ -171,10 +78,13 @@ class LanguageModel(LayerStack):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to `hidden[..., rows, width]`, giving float32."""
-        return self.logits_through(*self.head(), hidden)
+        return self._logits(*self.head(), hidden)
 
-    def logits_through(self, norm: Norm, head: Embedding, hidden: jax.Array) -> jax.Array:
-        """Returns logits from any norm and table, with the model's scale and soft cap."""
+    def draft_logits(self, output: jax.Array) -> jax.Array:
+        """Returns float32 logits from the output of the drafting head."""
+        return self._logits(self.mtp.norm, self.mtp.lm_head or self.head()[1], output)
+
+    def _logits(self, norm: Norm, head: Embedding, hidden: jax.Array) -> jax.Array:
         logits = scaled(head.logits(hidden, norm), self.config.logit_scale)
         cap = self.config.logit_softcap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
@@ -272,14 +182,3 @@ class LanguageModel(LayerStack):
         x = self.embed(tokens, positions)
         step = self.make_step(positions, layout, lengths, dropout)
         return self.forward(dropout.at(0)(x), step, tracing="remat" if remat else "each")
-
-
-def _layer_runner(
-    tracing: Tracing,
-) -> Callable[[DecoderLayer, jax.Array, Step, State], LayerOutput]:
-    def run(layer: DecoderLayer, x: jax.Array, step: Step, state: State) -> LayerOutput:
-        if tracing == "remat":
-            return jax.checkpoint(lambda x: layer(x, step, state), policy=_KEEP_ATTENTION)(x)
-        return layer(x, step, state)
-
-    return jax.jit(run) if tracing == "once" else run

@@ -14,8 +14,8 @@ from flax import nnx
 
 from models.nn.layers import Init, RMSNorm
 from models.nn.linear import Linear
-from models.text.base import DecoderLayer, LanguageModel, LayerStack
 from models.text.config import DecoderConfig
+from models.text.stack import DecoderLayer, LayerStack
 from models.text.state import State
 from models.text.step import Step
 
@@ -46,8 +46,3 @@ class DraftingHead(LayerStack):
         x = jnp.concatenate([self.embedding_norm(embedded), self.hidden_norm(hidden)], axis=2)
         result = self.forward(self.fc(x), step, [state])
         return result.hidden, result.states[0]
-
-
-def draft_logits(model: LanguageModel, output: jax.Array) -> jax.Array:
-    """Returns float32 logits from the output of the model's drafting head."""
-    return model.logits_through(model.mtp.norm, model.mtp.lm_head or model.head()[1], output)

@@ -12,9 +12,10 @@ from models.nn.layers import Embedding, Init, LayerNorm
 from models.nn.linear import Linear
 from models.nn.mlp import MLPSpec
 from models.nn.split import TensorSplit
-from models.text.base import DecoderLayer, LanguageModel, LayerOutput
+from models.text.base import LanguageModel
 from models.text.config import DecoderConfig, LayerSpec
 from models.text.mixers.attention import AttentionSpec
+from models.text.stack import DecoderLayer, LayerOutput
 from models.text.state import State
 from models.text.step import Step
 

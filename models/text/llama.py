@@ -7,10 +7,11 @@ from flax import nnx
 
 from models.nn.branch import Branch
 from models.nn.layers import Embedding, Init, RMSNorm
-from models.text.base import DecoderLayer, LanguageModel, LayerOutput, scaled
+from models.text.base import LanguageModel
 from models.text.config import DecoderConfig, LayerSpec
 from models.text.drafting import DraftingHead
 from models.text.mixers import Mixer
+from models.text.stack import DecoderLayer, LayerOutput, scaled
 from models.text.state import State
 from models.text.step import Step
 

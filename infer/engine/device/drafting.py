@@ -21,7 +21,6 @@ from infer.engine.device import programs
 from infer.engine.device.programs import Batch, DraftState, Launched, Penalties, Shape, SlotArrays
 from infer.engine.device.sampling import Sampler
 from models.text.base import LanguageModel
-from models.text.drafting import draft_logits
 from models.text.layouts import PagedLayout, PageTable
 from models.text.state import States
 
@@ -187,7 +186,7 @@ class _Steps:
                 place = _Place(position + i - 1, layout, self.batch.rope_lengths)
                 hidden = self.model.mtp.norm(output)
                 output, cache = _run_head(self.model, cache, hidden, guesses[-1], place)
-            logits = draft_logits(self.model, output)
+            logits = self.model.draft_logits(output)
             [guess] = self._draw(logits, position[None] + 1 + i, own)
             guesses.append(guess.clip(0, self.vocabulary - 1))  # A damaged head only guesses wrong.
             own = own and own.counted(rows, guesses[-1], jnp.ones_like(rows))
