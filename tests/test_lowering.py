@@ -241,7 +241,7 @@ def test_benchmark_cases(case):
     assert_only_kernels(case.ours, *(abstract(*shape, dtype=case.dtype) for shape in case.shapes))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [*delta_rule.prompts(1, 8192), delta_rule.decoding(64)], ids=lambda case: case.name
 )

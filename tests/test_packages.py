@@ -28,6 +28,7 @@ def test_a_users_folders_stay_importable(tmp_path):
     assert (result.returncode, result.stdout.split()) == (0, ["False"] * 5 + ["True"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "command"), [("models.py", "infer.generate"), ("configs/__init__.py", "train.nanogpt")]
 )
@@ -46,6 +47,7 @@ def test_importing_the_engine_names_it_too(tmp_path):
     assert error.startswith(f"ImportError: {tmp_path / 'models.py'} hides the package `models`")
 
 
+@pytest.mark.slow
 def test_the_ops_package_holds_the_kernels_alone(tmp_path):
     built = python("-m", "hatchling", "build", "-twheel", "-d", tmp_path, cwd=ROOT / "ops-package")
     assert built.returncode == 0, built.stderr

@@ -208,6 +208,7 @@ def walk(prompt, grammars, wishes, rng):
     return None
 
 
+@pytest.mark.slow
 def test_a_strict_tools_arguments_fit_whatever_comes_before(name):
     encoder, rng, calls = encoder_of(name), random.Random(4), 0
     grammars = Grammars(encoder.tokenizer, encoder.tokenizer.size)

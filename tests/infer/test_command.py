@@ -169,6 +169,7 @@ def test_an_array_of_prompts_whose_results_are_printed_in_order(folder, tmp_path
     assert [(each["line"], len(each["token_ids"])) for each in results] == [(1, 9), (2, 1), (3, 0)]
 
 
+@pytest.mark.slow
 def test_a_failure_or_a_kill_loses_only_its_own_lines(folder, tmp_path, monkeypatch):
     limits = 40, 2, 3, 4
     lines = [{"prompt": [i + 1], "max_new_tokens": n, "n": 2} for i, n in enumerate(limits)]

@@ -99,6 +99,7 @@ def plain_drafter(folder):
     return count
 
 
+@pytest.mark.slow
 def test_the_drafts_are_the_plain_heads_after_chunks_and_prefix_hits(folder):
     engine, count = drafting_engine(folder, cache_tokens=4096), plain_drafter(folder)
     start = ids(128)
@@ -115,6 +116,7 @@ def test_the_drafts_are_the_plain_heads_after_chunks_and_prefix_hits(folder):
     assert 0.1 * drafted < accepted < 0.9 * drafted
 
 
+@pytest.mark.slow
 def test_a_burst_is_launched_before_the_last_is_read(folder, monkeypatch):
     engine, was_unread = drafting_engine(folder), []
     engine.generate([ids(9)], max_new_tokens=3)  # A step that must be compiled waits for the last.

@@ -81,10 +81,12 @@ def run_with_interrupts(seed):
     return count
 
 
+@pytest.mark.slow
 def test_every_request_survives_interrupts_at_random_points():
     assert sum(map(run_with_interrupts, range(150))) > 1000
 
 
+@pytest.mark.slow
 def test_the_call_after_an_interrupt_works_while_another_thread_generates(folder):
     engine = small_engine(folder, cache_tokens=512)
     options = {"max_new_tokens": 5, "ignore_eos": True}
@@ -120,7 +122,7 @@ def leaving_no_arrays():
         gc.enable()
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", [True, False])
 def test_a_dropped_engine_is_freed_without_the_cycle_collector(drafts, folder):
     threads = threading.active_count()
@@ -132,6 +134,7 @@ def test_a_dropped_engine_is_freed_without_the_cycle_collector(drafts, folder):
     assert threading.active_count() <= threads
 
 
+@pytest.mark.slow
 def test_closing_frees_an_engine_that_is_still_held(folder):
     with leaving_no_arrays(), small_engine(folder, cache_tokens=512) as engine:
         stream = engine.stream(ids(3), ignore_eos=True)
@@ -142,6 +145,7 @@ def test_closing_frees_an_engine_that_is_still_held(folder):
         engine.generate("a")
 
 
+@pytest.mark.slow
 def test_an_image_engine_is_freed_too():
     with leaving_no_arrays():
         ImageEngine.load(FIXTURES / "flux" / "tiny", "float32")

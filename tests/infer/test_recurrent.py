@@ -41,6 +41,7 @@ def generate(engine, model, prompts, atol=2e-4, **options):
     return [state.cached_tokens for state in states]
 
 
+@pytest.mark.slow
 def test_chunks_reused_slots_evictions_and_a_later_turn(monkeypatch):
     evicted = []
     evict = Scheduler._evict

@@ -64,7 +64,7 @@ def counts(engine):
     return np.array([statistics.accepted_tokens, statistics.drafted_tokens])
 
 
-@pytest.mark.sample(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -132,6 +132,7 @@ def guided(ngram_engine, plain, monkeypatch):
     return make
 
 
+@pytest.mark.slow
 def test_a_text_ends_inside_a_run_of_accepted_tokens(guided, plain):
     engine, request, whole = guided()
     limits = [{"max_new_tokens": n} for n in range(2, 12)]
@@ -157,6 +158,7 @@ def test_beside_penalties_and_log_probabilities(guided, plain):
     assert ours[0].top_logprobs and ours[2].prompt_logprobs and (counts(engine) - before)[0] > 10
 
 
+@pytest.mark.slow
 def test_it_backs_off_from_wrong_drafts_and_large_batches(guided):
     engine, request, whole = guided(1)
     before = counts(engine)

@@ -106,6 +106,7 @@ def test_pages_behind_a_window_are_freed_and_a_later_turn_still_hits(name):
     assert_plain_logprobs(model, prompt, result)
 
 
+@pytest.mark.slow
 def test_with_windows_in_all_layers_a_prompt_may_be_longer_than_the_cache():
     model = with_windows("mistral", 20)
     engine, prompts = engine_of(model, cache_tokens=128), [ids(400), ids(150, 1)]
@@ -176,7 +177,8 @@ class Average(nnx.Module):
         return branch.end(self.last, mean.reshape(*x.shape[:2], -1), x), state
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
 def test_a_new_mixer_beside_attention_of_two_sizes(devices):
     if jax.local_device_count() < devices:
         pytest.skip("needs two devices")

@@ -46,6 +46,7 @@ def test_packed_documents_are_each_as_alone():
     np.testing.assert_allclose(packed(model).reshape(logits.shape), logits, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_as_published_with_a_drafting_head_and_no_layer_types(tmp_path):
     def edit(config):
         text = config["text_config"]

@@ -68,6 +68,7 @@ def test_saving_undoes_what_loading_did(name, tmp_path):
     np.testing.assert_equal(after, text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "options"),
     [

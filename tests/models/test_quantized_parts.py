@@ -51,7 +51,7 @@ def test_activations_are_rounded_from_65_rows_on(scheme, most, name):
     np.testing.assert_array_equal(logits_of(rounding, TOKENS[:5]), logits_of(plain, TOKENS[:5]))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "qwen3"])
 def test_the_cache_is_fp8(name):
     dense, small = (models.load(CHECKPOINTS / name, "float32", each) for each in (None, "cache"))
@@ -100,6 +100,7 @@ def test_whole_models_on_the_kernels(name):
     assert_parity(prefill_then_decode, model, TOKENS)
 
 
+@pytest.mark.slow
 def test_a_checkpoints_scales_keep_large_keys_and_values_from_saturating(tmp_path):
     def with_large_keys(tensors):
         factors = {"k_proj": 4096, "q_proj": 1 / 4096, "v_proj": 1024, "o_proj": 1 / 1024}

@@ -165,6 +165,7 @@ def test_augmentation():
     assert found == {each.tobytes() for each in (*windows, *windows[..., ::-1])}
 
 
+@pytest.mark.slow
 def test_it_learns_and_classify_opens_the_result(tmp_path, capsys):
     data = write_folders(tmp_path / "data")
     run(tmp_path / "run", data, {"steps": 30, "augment.flip": True, "accumulation": 2})

@@ -25,7 +25,7 @@ from train.trainer.settings import Hosts
 PRESETS = [file.stem for file in (ROOT / "configs" / "nanogpt").iterdir()]
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pallas_kernels.FallbackWarning")  # float32, on a GPU.
 @pytest.mark.parametrize(
     ("family", "optimizer", "rate"), [("gpt2", "adamw", 0.01), ("Llama", "SGD", 0.2)]
@@ -139,7 +139,7 @@ def test_settings_that_have_no_effect_are_named():
     assert [name for name in PRESETS if of_preset(name).unused()] == []
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep", "step"), [("best", 1), ("last", 3)])
 def test_the_last_message_and_the_sampling_are_those_of_the_saved_model(
     keep, step, tmp_path, capsys

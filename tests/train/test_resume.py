@@ -103,6 +103,7 @@ def test_how_many_steps_a_gpu_gets_in_a_call(flops, period, expected, monkeypatc
     assert step.steps_per_call(nanogpt.Command(validate_every=period), task) == expected
 
 
+@pytest.mark.slow
 @on_cpu
 def test_ctrl_c_saves_and_resuming_is_exact(unbroken, tmp_path, monkeypatch):
     at_step(monkeypatch, 7, lambda _: os.kill(os.getpid(), signal.SIGINT))
@@ -174,6 +175,7 @@ def test_a_run_that_a_killed_overwrite_set_aside_comes_back(finished):
     assert contents(finished) == before
 
 
+@pytest.mark.slow
 def test_relative_paths_and_the_umask(unbroken, tmp_path, monkeypatch):
     shutil.copy(unbroken.parent / "text.txt", tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -29,6 +29,7 @@ def as_format_1(folder, fingerprint, *absent_settings):
     (folder / "run.yaml").write_text(yaml.safe_dump(settings))
 
 
+@pytest.mark.slow
 def test_the_first_releases_run_goes_on_as_it_was(tmp_path, monkeypatch, capsys):
     """The fixture stopped at step 4 of 6. Its metrics hold the losses that came next."""
     folder = shutil.copytree(FIXTURES / "run-format-1", tmp_path / "run")
