@@ -76,8 +76,8 @@ def build(sizes: Sizes, quantize: str | None = None, drafting_head: bool = False
     sizes = dataclasses.replace(sizes, tied=sizes.tied and not plan.head)
     family = family_of(stored := Settings(settings(sizes), "a random model"))
     config = family.config(stored)
-    if drafting_head and family.drafting_head:
-        config = dataclasses.replace(config, drafting_head=family.drafting_head(config))
+    if drafting_head:
+        config = family.with_drafting_head(config)
     model = family.model(config, Init(jnp.bfloat16, nnx.Rngs(jax.random.key(0, impl="rbg"))))
     if family.norm_offset:  # Loading leaves such norms in float32.
         model = jax.tree.map(lambda w: w if w.ndim > 1 else w.astype(jnp.float32), model)

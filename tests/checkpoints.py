@@ -52,10 +52,8 @@ def with_drafting_head(name, parent):
         "mtp.pre_fc_norm_hidden.weight": rng.normal(0, 0.1, width),
         "mtp.norm.weight": tensors["model.norm.weight"] + rng.normal(0, 0.05, width),
     }
-    for (
-        key,
-        w,
-    ) in tensors.items():  # The head has nothing like the first layer, so that adds little.
+    # The head has nothing like the first layer, so that layer is made to add little.
+    for key, w in tensors.items():
         if ".layers.0." in key and key.endswith(("out_proj.weight", "down_proj.weight")):
             new[key] = w.astype(np.float32) / 8
     tensors |= {key: w.astype(ml_dtypes.bfloat16) for key, w in new.items()}

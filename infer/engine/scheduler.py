@@ -117,8 +117,10 @@ class Scheduler:
         One more may be scheduled before then, and so each reserves pages for two. It evicts nobody.
         """
         limits = self.limits
+        if not limits.drafts or self.waiting:
+            return None
         active = [each for each in self.running if each.length < each.end]
-        if not limits.drafts or self.waiting or not 0 < len(active) <= limits.burst_rows:
+        if not 0 < len(active) <= limits.burst_rows:
             return None
         if not all(each.may_burst and each.has_drawn for each in active):
             return None

@@ -85,8 +85,8 @@ class Checkpoint:
         tensors = list_tensors(folder, file)
         stored = {name: t for t in tensors if (name := family.own_name(t.name))}
         table = "wte.weight" if "wpe.weight" in stored else "embed_tokens.weight"
-        if family.drafting_head and with_drafting_head and "mtp.fc.weight" in stored:
-            config = dataclasses.replace(config, drafting_head=family.drafting_head(config))
+        if with_drafting_head and "mtp.fc.weight" in stored:
+            config = family.with_drafting_head(config)
         if family.drafting_head and not config.drafting_head:
             stored = {name: t for name, t in stored.items() if not name.startswith("mtp.")}
         config = cache_scales.applied(config, stored)

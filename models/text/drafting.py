@@ -21,7 +21,7 @@ from models.text.step import Step
 
 
 class DraftingHead(LayerStack):
-    """The `mtp.*` weights of a checkpoint. The embedding and the head are the model's."""
+    """The `mtp.*` weights of a checkpoint. It shares the model's embedding and `lm_head`."""
 
     def __init__(self, layer: DecoderLayer, config: DecoderConfig, init: Init) -> None:
         self.config = dataclasses.replace(config, layers=(), drafting_head=None)
@@ -30,7 +30,7 @@ class DraftingHead(LayerStack):
         self.fc = Linear(2 * config.width, config.width, init, stays_dense=True)
         self.layers = nnx.List([layer])
         self.norm = RMSNorm(config.width, config.eps, init)
-        self.lm_head: Any = nnx.data(None)  # The engine may give it a cheaper copy of the head.
+        self.lm_head: Any = nnx.data(None)  # The engine may give it a cheaper copy of that.
 
     def decoder_layers(self) -> Sequence[DecoderLayer]:
         return self.layers

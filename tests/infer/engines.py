@@ -65,5 +65,10 @@ def assert_same(ours, theirs):
         assert a.top_logprobs == tops
 
 
+def counts(engine):
+    statistics = engine.statistics()
+    return np.array([statistics.accepted_tokens, statistics.drafted_tokens])
+
+
 def ids(count, seed=0):
     return np.random.default_rng(seed).integers(27, size=count).tolist()

@@ -92,8 +92,13 @@ class FakeRunner:
         )
         self._prefixes = collections.defaultdict(list)  # By row, after each of its tokens.
         self._written = collections.defaultdict(list)  # By row, the places of each of its tokens.
-        if shape.drafts:
-            return self._drafting_burst(batch, shape, forward)
+        launched = (self._drafting_burst if shape.drafts else self._step)(batch, shape, forward)
+        if self.interrupts:
+            self.interrupts = False
+            raise KeyboardInterrupt
+        return launched
+
+    def _step(self, batch, shape, forward):
         tokens = [t if t >= 0 else self._last[-1 - t] for t in batch.tokens.tolist()]
         drawn = np.zeros((shape.steps, shape.rows), int)
         logits = np.zeros((shape.steps, shape.rows, VOCABULARY))
@@ -117,9 +122,6 @@ class FakeRunner:
         self._keep(batch, drawn[-1])
         if self.limits.slot_bytes:
             self._move_states(batch, shape, rows)
-        if self.interrupts:
-            self.interrupts = False
-            raise KeyboardInterrupt
         return Launched(drawn.ravel(), logits.reshape(-1, VOCABULARY), hidden)
 
     def finish(self, packed, launched, masks=None):
@@ -179,9 +181,6 @@ class FakeRunner:
             self._last[slot] = accepted[-1]
             replayed = accepted[:-1] if self.limits.slot_bytes else []
             self._drafting[slot] = position + len(accepted), replayed
-        if self.interrupts:
-            self.interrupts = False
-            raise KeyboardInterrupt
         return Launched(drawn.ravel(), logits.reshape(-1, VOCABULARY))
 
     def _draw(self, logits, penalty_row, mask=-1):

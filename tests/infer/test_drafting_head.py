@@ -22,6 +22,7 @@ from tests.infer.engines import (
     LETTERS,
     assert_greedy,
     assert_same,
+    counts,
     exact_arithmetic,  # noqa: F401
     ids,
     small_engine,
@@ -55,13 +56,8 @@ def drafting_engine(folder, dtype="float32", **options):
     return engine
 
 
-def counts(engine):
-    statistics = engine.statistics()
-    return np.array([statistics.drafted_tokens, statistics.accepted_tokens])
-
-
 def plain_drafter(folder):
-    """Returns a function that counts a text's drafted and accepted tokens, with no cache.
+    """Returns a function that counts a text's accepted and drafted tokens, with no cache.
 
     The head is written out from its stored tensors. Its layer is a copy of the model's last.
     """
@@ -92,7 +88,7 @@ def plain_drafter(folder):
             guessed = three_guesses(np.pad(tokens, (0, CONTEXT - len(tokens))), at)
             places = np.arange(at + 1, min(at + 4, len(tokens) - 1))
             accepted = (np.asarray(guessed)[places] == tokens[places]).cumprod().sum()
-            total += len(places), accepted
+            total += accepted, len(places)
             at += 1 + accepted
         return total
 
@@ -112,7 +108,7 @@ def test_the_drafts_are_the_plain_heads_after_chunks_and_prefix_hits(folder):
         assert_greedy(folder, prompt, result)
         assert state.cached_tokens == reused
         np.testing.assert_array_equal(counts(engine) - before, count(prompt, result))
-    drafted, accepted = counts(engine)
+    accepted, drafted = counts(engine)
     assert 0.1 * drafted < accepted < 0.9 * drafted
 
 

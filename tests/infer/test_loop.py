@@ -157,7 +157,7 @@ def run_at_random(seed, seen):
     if snapshots:
         assert not any(loop.roster.scheduler.memory.snapshots.allocator.users)
         seen["hits on snapshots"] += sum(request.cached_tokens > 0 for request in is_masked)
-        seen["replays"] += loop.roster.accepted
+        seen["replays"] += loop.roster.accepted if drafter else 0
     for request in is_masked:
         if isinstance(request._tokenizer, Broken):
             assert isinstance(request.error, RuntimeError)

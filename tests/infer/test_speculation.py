@@ -19,6 +19,7 @@ from tests.infer.engines import (
     LETTERS,
     assert_greedy,
     assert_same,
+    counts,
     exact_arithmetic,  # noqa: F401
     ids,
     logits_of,
@@ -57,11 +58,6 @@ def plain(folder):
 def engine(request, folder, similar):
     source = similar if request.param == "model" else "ngram"
     return small_engine(folder, speculate=source, cache_tokens=CONTEXT + 64)
-
-
-def counts(engine):
-    statistics = engine.statistics()
-    return np.array([statistics.accepted_tokens, statistics.drafted_tokens])
 
 
 @pytest.mark.slow

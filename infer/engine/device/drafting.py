@@ -22,7 +22,7 @@ from infer.engine.device.programs import Batch, DraftState, Launched, Penalties,
 from infer.engine.device.sampling import Sampler
 from models.text.base import LanguageModel
 from models.text.layouts import PagedLayout, PageTable
-from models.text.state import States
+from models.text.state import Paged, States
 
 # A burst reports these in place of the tokens that it does not keep.
 REJECTED = -2  # It follows a wrong guess.
@@ -75,9 +75,7 @@ def burst(
     end, stacked = lax.scan(steps.run, _Carry(cache, last, state, own), length=shape.steps)
     penalties = slots.penalties
     if penalties:
-        rows = jnp.broadcast_to(outputs.penalty_rows, stacked.tokens.shape)
-        counts = (stacked.tokens >= 0) & (rows < len(slots.last))
-        penalties = penalties.counted(rows, stacked.tokens, counts)
+        penalties = penalties.after_burst(outputs.penalty_rows, stacked.tokens, stacked.tokens >= 0)
     last, state = _stored((slots.last, slots.drafts), outputs.slots, (end.last, end.state))
     launched = jax.tree.map(lambda x: lax.collapse(x, 0, 3), stacked)
     return end.cache, SlotArrays(last, matrix, penalties, state), launched
@@ -116,7 +114,8 @@ class _Steps:
         drafts = self.shape.drafts
         rows = jnp.arange(self.shape.rows)
         draws = jnp.arange(1 + drafts)[:, None]
-        room = jnp.where(self.batch.q_lengths > 0, self._end - state.position, 0)
+        end = self.batch.positions + self.batch.q_lengths  # No row computes this position.
+        room = jnp.where(self.batch.q_lengths > 0, end - state.position, 0)
         checked = room.clip(0, 1 + drafts)  # The latest token, and as much of the draft as fits.
         cache, guesses, penalties = self._draft(carry, checked)
 
@@ -139,7 +138,7 @@ class _Steps:
         )
 
         logits = model.logits(hidden[(latest[None] + draws).ravel()])
-        if self.shape.adjusts:  # XLA would run the head a second time, to write the logits.
+        if self.shape.adjusts:  # XLA would compute the logits a second time, to write them.
             logits = lax.optimization_barrier(logits)
         drawn = self._draw(logits, state.position[None] + 1 + draws, penalties)
         is_checked = draws < checked[None]
@@ -162,11 +161,6 @@ class _Steps:
         tokens = jnp.where(is_kept, tokens, jnp.where(is_checked, REJECTED, UNCHECKED))
         kept_logits = logits.reshape(*drawn.shape, -1) if self.shape.adjusts else None
         return _Carry(cache, last, state, own), Launched(tokens, kept_logits)
-
-    @property
-    def _end(self) -> jax.Array:
-        """Each row's first position that the burst must not compute."""
-        return self.batch.positions + self.batch.q_lengths
 
     def _draft(
         self, carry: _Carry, checked: jax.Array
@@ -207,11 +201,12 @@ class _Steps:
         states = pk.StateRows(slots, jnp.full_like(slots, -1), sizes, slots, state.replayed + 1)
         return PagedLayout(self._tables_up_to(state.position + checked, checked > 0), sizes, states)
 
-    def _tables_up_to(self, ends: jax.Array, takes_part: jax.Array) -> Any:
+    def _tables_up_to(
+        self, ends: jax.Array, takes_part: jax.Array
+    ) -> collections.OrderedDict[Paged, PageTable]:
         """Returns the page tables of rows that compute the positions before `ends`."""
         further = ends - self.batch.positions - 1
-        tables = (PageTable(p, jnp.where(takes_part, n + further, 0)) for p, n in self.tables)
-        return collections.OrderedDict(zip(self.model.config.paged_specs, tables, strict=True))
+        return programs.by_spec(self.model, programs.lengthened(self.tables, further, takes_part))
 
 
 def _run_head(

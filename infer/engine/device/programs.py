@@ -18,7 +18,7 @@ from infer.engine.request_state import StepLogprobs
 from infer.engine.snapshots import Transition
 from models.text.base import LanguageModel
 from models.text.layouts import PagedLayout, PageTable
-from models.text.state import States
+from models.text.state import Paged, States
 
 type Array = np.ndarray | jax.Array
 
@@ -118,10 +118,22 @@ class Batch(NamedTuple):
         states = pk.StateRows(sources, targets, self.q_lengths, *snapshots)
         if not shape.tokens:  # A row that has left the burst reads and writes nothing.
             takes_part = i < self.q_lengths
-            tables = [PageTable(p, jnp.where(takes_part, n + i, 0)) for p, n in tables]
+            tables = lengthened(tables, i, takes_part)
             states = pk.StateRows(*(jnp.where(takes_part, each, -1) for each in (sources, targets)))
-        by_spec = collections.OrderedDict(zip(model.config.paged_specs, tables, strict=True))
-        return PagedLayout(by_spec, self.q_lengths if shape.tokens else None, states)
+        return PagedLayout(by_spec(model, tables), self.q_lengths if shape.tokens else None, states)
+
+
+def lengthened(
+    tables: list[PageTable], tokens: jax.Array | int, takes_part: jax.Array
+) -> list[PageTable]:
+    """Returns the tables with more tokens in each row that takes part, and none in the others."""
+    return [PageTable(p, jnp.where(takes_part, n + tokens, 0)) for p, n in tables]
+
+
+def by_spec(
+    model: LanguageModel, tables: list[PageTable]
+) -> collections.OrderedDict[Paged, PageTable]:
+    return collections.OrderedDict(zip(model.config.paged_specs, tables, strict=True))
 
 
 def _part_sizes(shape: Shape, table_widths: Sequence[int]) -> list[int]:
@@ -156,6 +168,11 @@ class Penalties(NamedTuple):
     def counted(self, rows: jax.Array, tokens: jax.Array, counts: jax.Array) -> "Penalties":
         """Notes that these rows have generated these tokens, wherever `counts` is true."""
         return self._replace(seen=self.seen.at[rows, tokens].add(2 * counts.astype(jnp.int32)))
+
+    def after_burst(self, rows: jax.Array, tokens: jax.Array, is_kept: jax.Array) -> "Penalties":
+        """Counts a burst's `tokens[..., rows]`. The last row means no penalty, and stays empty."""
+        rows = jnp.broadcast_to(rows, tokens.shape)
+        return self.counted(rows, tokens, is_kept & (rows < len(self.seen) - 1))
 
 
 class DraftState(NamedTuple):
@@ -234,9 +251,8 @@ def step(
         steps = jnp.arange(shape.steps, dtype=jnp.int32)
         (cache, tokens, _), stacked = lax.scan(decode, (cache, tokens, own), steps)
         if penalties:
-            rows = jnp.broadcast_to(outputs.penalty_rows, stacked.tokens.shape)
-            counts = (steps[:, None] < batch.q_lengths[None]) & (rows < len(last))
-            penalties = penalties.counted(rows, stacked.tokens, counts)
+            is_kept = steps[:, None] < batch.q_lengths[None]
+            penalties = penalties.after_burst(outputs.penalty_rows, stacked.tokens, is_kept)
         launched = jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked)
     slots = SlotArrays(last.at[outputs.slots].set(tokens, mode="drop"), matrix, penalties)
     return cache, slots, launched

@@ -13,7 +13,7 @@ from models.text.base import LanguageModel
 
 
 def with_cheap_drafts(model: LanguageModel) -> LanguageModel:
-    """Returns a model whose drafting head gets its logits from an int8 copy of the model's head.
+    """Returns a model whose drafting head gets its logits from an int8 copy of `lm_head`.
 
     Reading that table is most of a draft's cost.
     """

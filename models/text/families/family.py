@@ -39,6 +39,10 @@ class Family:
             raise settings.error("is_causal false is not supported")
         return self.parse(Settings({**self.defaults, **settings.values}, settings.source))
 
+    def with_drafting_head(self, config: DecoderConfig) -> DecoderConfig:
+        layer = self.drafting_head(config) if self.drafting_head else None
+        return dataclasses.replace(config, drafting_head=layer)
+
     def own_name(self, stored: str) -> str | None:
         """Returns a stored tensor's name in the model, or None if it is unused."""
         if re.fullmatch(self.unused, stored):
