@@ -50,7 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with new_folder(command.out_dir) as folder:
             note(f"Merging {command.adapter or command.model}")
             adapter = command.adapter or None
-            model, _ = load_with_folders(command.model, command.dtype, command.quantize, adapter)
+            model, _ = load_with_folders(
+                command.model, command.dtype, command.quantize, adapter, drafting_head="if stored"
+            )
             for layer in *(linears(model) | stacks(model)).values(), model.head()[1]:
                 layer.make_dense()
             models.save(model, folder)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Literal
 
 import jax
 from jax.typing import DTypeLike
@@ -61,7 +62,7 @@ def load_with_folders(
     quantize: str | None = None,
     adapter: hub.Source | None = None,
     mesh: jax.sharding.Mesh | None = None,
-    drafting_head: bool = False,
+    drafting_head: bool | Literal["if stored"] = False,
 ) -> tuple[LanguageModel, tuple[Path, ...]]:
     """Returns a language model, and the folders that have its tokenizer's files.
 
@@ -84,9 +85,9 @@ def load_with_folders(
     if is_bert(Settings.read(hub.config_file(source))):
         raise ValueError(f"{source} is an encoder, so it is for infer.embed and infer.Encoder")
     checkpoint = Checkpoint.open(
-        source, dtype, scheme is not None, plan.head, with_drafting_head=drafting_head
+        source, dtype, scheme is not None, plan.head, with_drafting_head=bool(drafting_head)
     )
-    if drafting_head and not checkpoint.model.config.drafting_head:
+    if drafting_head is True and not checkpoint.model.config.drafting_head:
         raise ValueError(
             f"{source} has no drafting head, which is the mtp.* weights of a Qwen3.5 checkpoint; "
             'speculate "ngram" needs none'

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import models
 import pallas_kernels as pk
-from infer import Engine, generate, quantize
+from infer import Engine, generate, merge, quantize
 from infer.engine.device import capacity, runner
 from infer.engine.loop.pipeline import Pipeline
 from infer.engine.options import Request
@@ -29,6 +29,7 @@ from tests.infer.engines import (
 )
 from tests.models.test_checkpoints import edit_tensors
 from tests.support import KERNEL, runs_attention
+from tests.train.runs import run
 
 
 @pytest.fixture(autouse=True)
@@ -264,3 +265,15 @@ def test_a_model_with_no_head_is_refused(name):
 def test_a_head_that_was_not_loaded_is_refused(folder):
     with pytest.raises(ValueError, match="drafting_head=True"):
         Engine(models.load(folder), small_engine(folder).tokenizer, speculate="mtp")
+
+
+@pytest.mark.slow
+def test_an_adapted_model_drafts_before_and_after_merging(folder, tmp_path):
+    (tmp_path / "text.txt").write_text("abcdefghijklmno " * 100)
+    run(tmp_path / "run", {"model.pretrained": folder, "lora.rank": 4, "steps": 3})
+    adapted, merged = tmp_path / "run" / "model", tmp_path / "merged"
+    merge.main([f"--model={adapted}", f"--out_dir={merged}", "--dtype=float32"])
+    for source in adapted, merged:
+        engine = drafting_engine(source)
+        assert_greedy(adapted, ids(9), engine.generate([ids(9)], max_new_tokens=40)[0])
+        assert counts(engine).all()
