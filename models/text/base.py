@@ -119,11 +119,14 @@ class LanguageModel(LayerStack):
         **terms: Any,
     ) -> tuple[jax.Array, list[Routing]]:
         """Returns the loss, and how each layer of experts has shared out the tokens."""
-        norm, head = self.head()
         result = self._forward_whole(jnp.asarray(tokens), segment_ids, dropout, remat)
-        rows = scaled(norm(result.hidden), self.config.logit_scale)
-        loss = head.loss(rows, jnp.asarray(labels), softcap=self.config.logit_softcap, **terms)
-        return loss, result.routings
+        return self.head_loss(result.hidden, jnp.asarray(labels), **terms), result.routings
+
+    def head_loss(self, hidden: jax.Array, labels: jax.Array, **terms: Any) -> jax.Array:
+        """Returns the cross-entropy of `logits(hidden)`, without storing them."""
+        norm, head = self.head()
+        rows = scaled(norm(hidden), self.config.logit_scale)
+        return head.loss(rows, labels, softcap=self.config.logit_softcap, **terms)
 
     def new_states(self, pages: int | Mapping[Paged, int], slots: int = 0) -> States:
         """Returns an empty cache. `pages` is the size of every pool, or of each.

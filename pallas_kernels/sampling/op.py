@@ -35,7 +35,7 @@ def sample(
     Args:
       logits: `[batch, vocabulary]`, with up to 2 ** 24 tokens. Minus infinity bans one.
       keys: `[batch]`, from `jax.random.key` or `jax.random.split`.
-      temperature: at 0, the likeliest token is drawn.
+      temperature: at 0, the likeliest token is drawn, or the first of several that tie.
       top_k: keeps this many of the likeliest tokens.
       top_p: then keeps the fewest whose probabilities add up to this.
       min_p: then keeps those that are at least this fraction as likely as the likeliest.

@@ -229,6 +229,10 @@ def test_a_cascade_gives_each_row_exactly_its_own_keys():
         shares.append(found.skipped.sum())
     assert 0 < sum(reads) < sum(shares)
 
+    table[:] = np.arange(21)[:, None] // 4  # Four samples of each prompt.
+    found = plan(DecodingRows(np.full(21, 600, np.int32), table, np.arange(21, dtype=np.int32)))
+    assert found.place.tolist() == [0, 1, 2, 3] * 5 + [0]
+
 
 @pytest.mark.parametrize("rows", [full(70_000)])
 def test_more_rows_than_a_grid_has_along_y_or_z(rows):

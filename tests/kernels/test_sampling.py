@@ -51,6 +51,18 @@ def test_each_row_has_its_own_settings():
         assert together[i] == alone
 
 
+@pytest.mark.parametrize("top_p", [None, 0.6])
+def test_tokens_in_different_blocks_get_their_probabilities(top_p):
+    tokens, shares = [3, 5, 100, 128, 300, 699], np.array([0.1, 0.2, 0.15, 0.3, 0.05, 0.2])
+    logits = np.full((6000, 700), -np.inf, np.float32)
+    logits[:, tokens] = 2 * np.log(shares) + 50
+    drawn = jax.jit(pk.sample)(logits, keys(6000), 2.0, None, top_p)
+    shares *= shares >= (0.2 if top_p else 0)
+    counts = np.bincount(drawn, minlength=700)[tokens]
+    assert counts[shares > 0].sum() == 6000
+    np.testing.assert_allclose(counts / 6000, shares / shares.sum(), atol=0.02)
+
+
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 0}, {"top_p": 0}], ids=str)
 def test_the_likeliest_token_is_always_kept(options):
     [logits] = normals((50, 20), dtype=jnp.float32)

@@ -304,7 +304,14 @@ def reported(tokens: jax.Array, logits: jax.Array) -> jax.Array:
 def score(
     rows: int, likeliest: int, model: LanguageModel, hidden: jax.Array, labels: jax.Array
 ) -> StepLogprobs:
-    """Returns the log-probability of each token's label, with logits for few `rows` at a time."""
+    """Returns the log-probability of each token's label, with logits for `rows` at most at a time.
+
+    The fused loss stores none. It needs a whole table in 16 bits, and gives no likeliest tokens.
+    """
+    _, head = model.head()
+    is_fusable = model.dtype.itemsize == 2 and not (head.is_quantized or head.shared_rows)
+    if is_fusable and len(labels) > rows and not likeliest:
+        return StepLogprobs(-model.head_loss(hidden, labels, reduction="none"))
     rows = math.gcd(rows, len(labels))
     parts = hidden.reshape(-1, rows, hidden.shape[1]), labels.reshape(-1, rows)
     found = lax.map(lambda part: logprobs_of(model.logits(part[0]), part[1], likeliest), parts)

@@ -43,16 +43,13 @@ class Sampler(NamedTuple):
         return cls(keys, *jnp.unstack(lax.bitcast_convert_type(words[:, 2:], jnp.float32), axis=1))
 
     def draw(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
-        """Draws by the temperature alone, with the Gumbel-max trick. At 0 this is the argmax."""
-        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))
-        scores = logits + self.temperature[:, None] * noise(self._keys(positions))
-        return scores.argmax(axis=1).astype(jnp.int32)
+        """Draws by the temperature alone. At 0 this is the argmax."""
+        return pk.sample(logits, self._keys(positions), self.temperature)
 
     def draw_filtered(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
         """Draws with the filters. It uses the random numbers of `draw`, so the two agree."""
         settings = self.temperature, self.top_k, self.top_p
-        drawn = pk.sample(logits, self._keys(positions), *settings, min_p=self.min_p)
-        return jnp.where(self.temperature > COLDEST, drawn, logits.argmax(axis=1).astype(jnp.int32))
+        return pk.sample(logits, self._keys(positions), *settings, min_p=self.min_p)
 
     def penalized(self, logits: jax.Array, seen: jax.Array, bias: jax.Array) -> jax.Array:
         """Applies the bias and the penalties.

@@ -70,7 +70,7 @@ def plan(rows: DecodingRows, pages: jax.Array, group: int, sms: int) -> Cascade:
     ends = jnp.cumsum(parts * is_owner, dtype=jnp.int32)
     first_part = (ends - parts)[owner]
 
-    part = jnp.arange(workers + cdiv(rows.count, tile), dtype=jnp.int32)
+    part = jnp.arange(workers + 2 * cdiv(rows.count, tile), dtype=jnp.int32)
     row = jnp.minimum((ends <= part[:, None]).sum(axis=1, dtype=jnp.int32), rows.count - 1)
     start, end = (
         skipped[row] * (part - first_part[row] + i) // jnp.maximum(parts[row], 1) * page_size
@@ -86,23 +86,34 @@ def _shared_pages(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns how many pages each row shares, and the first row that it shares them with.
 
-    Each run of `tile` rows gets the one prefix that saves the most reading, among those that start
-    with the run's commonest first page. A row that shares nothing names itself.
+    Each run of `tile` rows gets a prefix for each of its two commonest first pages, since it often
+    holds the samples of two prompts. A row that shares nothing names itself.
     """
     count, width = table.shape
     table = pad_to_multiple(table, tile, 1).reshape(-1, tile, width)
     whole, tokens = (pad_to_multiple(x, tile).reshape(-1, tile) for x in (whole, tokens))
+    firsts = table[:, :, 0]
+    is_alike = (firsts[:, :, None] == firsts[:, None]) & (whole[:, None] > 0)
+    votes = is_alike.sum(axis=2) * (whole > 0)
+    votes = jnp.stack([votes, votes * (firsts != _best(firsts, votes))])
+    lengths, owners = jax.vmap(lambda each: _prefix(table, whole, tokens, each, least))(votes)
+    owner = jnp.where(lengths[0] > 0, owners[0], owners[1])
+    return lengths.max(axis=0).ravel()[:count], owner.ravel()[:count]
 
-    def best(values: jax.Array, scores: jax.Array) -> jax.Array:
-        chosen = scores.argmax(axis=1).reshape(-1, *[1] * (values.ndim - 1))
-        return jnp.take_along_axis(values, chosen, axis=1)
 
-    is_alike = (table[:, :, None, 0] == table[:, None, :, 0]) & (whole[:, None] > 0)
-    differs = table != best(table, is_alike.sum(axis=2) * (whole > 0))
+def _prefix(
+    table: jax.Array, whole: jax.Array, tokens: jax.Array, votes: jax.Array, least: int
+) -> tuple[jax.Array, jax.Array]:
+    """Finds in each run the prefix of the row with the most votes that saves the most reading.
+
+    The arrays are `[runs, tile, ...]`. A row with no votes takes no part.
+    """
+    _, tile, width = table.shape
+    differs = table != _best(table, votes)
     common = jnp.where(differs, jnp.arange(width, dtype=jnp.int32)[None, None], width).min(axis=2)
-    common = jnp.minimum(common, whole)
+    common = jnp.minimum(common, whole) * (votes > 0)
     # A prompt's tokens may lie between the rows, and push the later ones out of the tile.
-    common *= tokens < best(tokens, common > 0) + tile
+    common *= tokens < _best(tokens, common > 0) + tile
 
     def joins(pages: jax.Array) -> jax.Array:
         """Says for each of these lengths of the prefix which rows would share it."""
@@ -110,11 +121,16 @@ def _shared_pages(
         return (common[:, None] >= pages) & (_LEAST_SHARE * pages >= whole[:, None]) & (pages > 0)
 
     savings = common * (joins(common).sum(axis=2, dtype=jnp.int32) - 1)
-    length = best(common * (savings >= least), savings)
+    length = _best(common * (savings >= least), savings)
     is_member = joins(length)[:, 0]
     index = jnp.arange(whole.size, dtype=jnp.int32).reshape(whole.shape)
-    owner = jnp.where(is_member, best(index, is_member), index)
-    return (length * is_member).ravel()[:count], owner.ravel()[:count]
+    return length * is_member, jnp.where(is_member, _best(index, is_member), index)
+
+
+def _best(values: jax.Array, scores: jax.Array) -> jax.Array:
+    """Returns the values of each run's row with the highest score."""
+    chosen = scores.argmax(axis=1).reshape(-1, *[1] * (values.ndim - 1))
+    return jnp.take_along_axis(values, chosen, axis=1)
 
 
 def merged(
