@@ -110,7 +110,13 @@ def make_app(service: Service, access: Access, client_timeout: float) -> ASGIApp
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, refuse)
 
+    starting = asyncio.Lock()
+
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        # One request starts in each turn of the event loop. Otherwise all of a burst would be
+        # parsed before the first reached the engine, and before any stream sent its next event.
+        async with starting:
+            await asyncio.sleep(0)
         try:
             access.check(scope)
         except ApiError as error:
