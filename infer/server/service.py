@@ -14,13 +14,10 @@ from infer.engine.request_state import RequestState
 from infer.server.catalog import Catalog
 from infer.server.errors import ApiError, bad
 from infer.server.metrics import Metrics
+from infer.server.pacing import Pacer
 from infer.server.reply import Reply
 from infer.server.routes.encoding import Encoding
 
-# Sending an event holds the GIL for about 60 µs. So that this never starves the engine's thread,
-# each stream beyond the first few adds a pause, and an event then carries several steps' tokens.
-_UNPAUSED = 48
-_PAUSE_SECONDS = 250e-6
 _MOST_ENCODER_TOKENS = 2**24  # In all requests that wait for encoders. Each takes 40 bytes.
 
 
@@ -58,6 +55,7 @@ class Service:
         self._jobs: dict[RequestState, Job] = {}  # By unfinished choice.
         self._encodings: dict[asyncio.Future[np.ndarray], int] = {}  # The tokens of each.
         self._events: asyncio.AbstractEventLoop | None = None
+        self._pacer = Pacer()
         self._woken = threading.Event()
         self._is_closed = False
 
@@ -132,25 +130,17 @@ class Service:
             self._on_http_thread(self._end_all)
 
     def _drive(self, engine: Engine, on_ready: Callable[[], None]) -> None:
-        changed: dict[RequestState, None] = {}
-        published = 0.0
-        engine.on_progress(changed.setdefault)
-
-        def is_due() -> bool:
-            pause = _PAUSE_SECONDS * (len(changed) - _UNPAUSED)
-            return bool(changed) and time.monotonic() > published + pause
-
+        pacer = self._pacer
+        engine.on_progress(pacer.note)
         self.metrics.watch(engine)
         on_ready()
         while not self._is_closed:
             if engine.is_idle:
                 self._woken.wait()
                 self._woken.clear()
-            engine.run_until(lambda: is_due() or engine.is_idle)
-            if changed:
-                self._on_http_thread(self._publish, list(changed))
-                published = time.monotonic()
-                changed.clear()
+            engine.run_until(lambda: pacer.has_news or engine.is_idle)
+            if due := pacer.take(time.monotonic()):
+                self._on_http_thread(self._publish_timed, due)
 
     def close(self) -> None:
         self._is_closed = True
@@ -160,6 +150,14 @@ class Service:
         if self._events:
             with contextlib.suppress(RuntimeError):  # It has ended, so nobody is waiting.
                 self._events.call_soon_threadsafe(*call)
+
+    def _publish_timed(self, states: list[RequestState]) -> None:
+        start = time.thread_time()
+        self._publish(states)
+        # This runs after the streams that were just woken have sent their events.
+        asyncio.get_running_loop().call_soon(
+            lambda: self._pacer.record(len(states), time.thread_time() - start)
+        )
 
     def _publish(self, states: list[RequestState]) -> None:
         metrics = self.metrics
