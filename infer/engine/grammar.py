@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import llguidance
 import llguidance.numpy
@@ -35,18 +35,17 @@ _SLICES = [
 
 
 class Constraint:
-    """One text's place in its grammar. `mask` has a set bit for each token that may come next."""
+    """One text's place in its grammar."""
 
-    def __init__(self, start: llguidance.LLMatcher, first_mask: bytes, lexer: int) -> None:
+    def __init__(self, start: llguidance.LLMatcher, lexer: int) -> None:
         self._start = start
         self.matcher = start.deep_copy()
         self.lexer = lexer
-        self.mask: bytes | memoryview = first_mask
         self.is_complete = False
         self.error: ValueError | None = None
 
     def take(self, token: int) -> None:
-        """Takes the text's next token. `mask` is then stale until `update_masks`."""
+        """Takes the text's next token."""
         # A matcher that has failed allows only EOS, and takes it.
         if not self.matcher.is_error() and self.matcher.consume_token(token):
             self.is_complete = self.matcher.is_stopped()
@@ -57,9 +56,8 @@ class Constraint:
 
     def after(self, tokens: list[int]) -> "Constraint":
         """Returns a new constraint of the same grammar, which has taken just these tokens."""
-        other = Constraint(self._start, b"", self.lexer)
+        other = Constraint(self._start, self.lexer)
         other.matcher.consume_tokens(tokens)
-        other.mask = other.matcher.compute_bitmask()
         return other
 
 
@@ -79,24 +77,21 @@ class Grammars:
 
     def start(self, grammar: str) -> Constraint:
         lexer = next(self._turns(grammar)) % (_LEXERS if len(grammar) < _LONG else _LEXERS_IF_LONG)
-        return Constraint(*self._compiled(grammar, lexer), lexer)
+        return Constraint(self._compiled(grammar, lexer), lexer)
 
 
-def update_masks(constraints: Iterable[Constraint]) -> None:
-    """Makes each constraint's next mask, on all cores and without the GIL."""
-    if ordered := sorted(constraints, key=lambda each: each.lexer):  # A thread takes a run.
-        masks = np.empty((len(ordered), len(ordered[0].mask) // 4), np.int32)
-        matchers = [(each.matcher, row) for row, each in enumerate(ordered)]
-        llguidance.numpy.fill_next_token_bitmask_par(_executor(), matchers, masks)
-        for each, mask in zip(ordered, masks, strict=True):
-            each.mask = mask.data.cast("B")
+def masks(constraints: Mapping[int, Constraint], rows: int, words: int) -> np.ndarray:
+    """Returns a set bit for each token that may come next in each row, and for all in a free row.
 
-
-def stacked_masks(constraints: Mapping[int, Constraint], rows: int) -> np.ndarray:
-    """Returns a mask for each row. The rows with no constraint allow every token."""
-    free = b"\xff" * len(next(iter(constraints.values())).mask)
-    masks = [constraints[row].mask if row in constraints else free for row in range(rows)]
-    return np.frombuffer(b"".join(masks), np.int32).reshape(rows, -1)
+    It works on all cores, and without the GIL.
+    """
+    result = np.empty((rows, words), np.int32)
+    result[[row for row in range(rows) if row not in constraints]] = -1
+    # A thread takes a run of matchers, so those that share a lexer's lock are put together.
+    ordered = sorted(constraints, key=lambda row: constraints[row].lexer)
+    matchers = [(constraints[row].matcher, row) for row in ordered]
+    llguidance.numpy.fill_next_token_bitmask_par(_executor(), matchers, result)
+    return result
 
 
 class _Vocabulary:
@@ -116,8 +111,7 @@ class _Vocabulary:
         return self._backend.encode(text, add_special_tokens=False).ids
 
 
-def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> tuple[llguidance.LLMatcher, bytes]:
-    """Returns the grammar's matcher, and the mask of its first token."""
+def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         with _STACK_LOCK:
             usual = threading.stack_size(_STACK_BYTES)
@@ -128,10 +122,10 @@ def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> tuple[llguidanc
             finally:
                 threading.stack_size(usual)
         matcher = made.result()
-    mask = matcher.compute_bitmask()
+    matcher.compute_bitmask()  # It finds a grammar that allows no first token.
     if matcher.is_error() or matcher.is_stopped():
         raise ValueError(f"the schema or pattern cannot be enforced: {_error(matcher)}")
-    return matcher, mask
+    return matcher
 
 
 def _error(matcher: llguidance.LLMatcher) -> str:

@@ -39,7 +39,6 @@ class FakeConstraint:
 
     def __init__(self, taken=()):
         self.taken = list(taken)
-        self.update()
 
     def take(self, token):
         self.taken.append(token)
@@ -47,8 +46,12 @@ class FakeConstraint:
     def after(self, tokens):
         return FakeConstraint(tokens)
 
-    def update(self):
-        self.mask = np.int32(allowed_after(self.taken) @ 2 ** np.arange(VOCABULARY)).tobytes()
+
+def masks_of(constraints, rows, words):
+    masks = np.full((rows, words), -1, np.int32)
+    for row, each in constraints.items():
+        masks[row] = allowed_after(each.taken) @ 2 ** np.arange(VOCABULARY)
+    return masks
 
 
 class FakeRunner:
@@ -67,6 +70,7 @@ class FakeRunner:
         self.packer = Packer(self.limits, buckets)
         self.compiler = types.SimpleNamespace(follow_settings=lambda: None, lacks=lambda _: False)
         self.ropes, self.is_draft = ropes, is_draft
+        self.mask_words = 1
         self.computed = 0  # Tokens.
         self.interrupts = self.lacks_logprobs = False
         self._random = random.Random(0)

@@ -27,6 +27,7 @@ from tests.infer.fake_device import (
     FakeRunner,
     allowed_after,
     logits_after,
+    masks_of,
 )
 
 THRESHOLD = 18  # Past it, LongRoPE has other frequencies.
@@ -47,7 +48,7 @@ class Broken(Digits):
 
 @pytest.fixture(autouse=True)
 def fake_masks(monkeypatch):
-    monkeypatch.setattr(grammar, "update_masks", lambda each: [c.update() for c in each])
+    monkeypatch.setattr(grammar, "masks", masks_of)
 
 
 def request_for(prompt, tokenizer=None, constraint=None, streams=False, **options):

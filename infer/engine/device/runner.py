@@ -85,6 +85,7 @@ class Runner:
         # Passing flat weights costs far less Python on each call than passing the model.
         self._weights, self._structure = jax.tree.flatten(model)
         self._vocabulary = vocabulary
+        self.mask_words = mask_words(vocabulary)
         self._logits_width = model.vocabulary
         self._width = model.config.width
         self._dtype = model.dtype
@@ -278,7 +279,7 @@ class Runner:
         tables = self._penalty_types(self.limits.rows + 1)
         logits = self._array(program.rows, self._logits_width, dtype=np.float32)
         outputs = self._array(programs.outputs_size(program.rows))
-        masks = self._array(program.rows, mask_words(self._vocabulary))
+        masks = self._array(program.rows, self.mask_words)
         match program.name:
             case "masks":
                 redraw = functools.partial(programs.redraw_masked, self._vocabulary)
@@ -307,7 +308,7 @@ class Runner:
     def _open_mask(self, rows: int) -> jax.Array:
         """Returns masks that allow every token."""
         if rows not in self._open_masks:
-            ones = np.full((rows, mask_words(self._vocabulary)), -1, np.int32)
+            ones = np.full((rows, self.mask_words), -1, np.int32)
             self._open_masks[rows] = jax.device_put(ones, self._placement.whole)
         return self._open_masks[rows]
 

@@ -1,4 +1,8 @@
-"""Keeps the masks of constrained requests up to date, off the thread that launches steps."""
+"""Makes the masks of constrained requests, off the thread that launches steps.
+
+A mask needs the last token, so the fetcher makes it while the next forward pass runs. Only the draw
+that follows that pass waits for it.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -13,34 +17,20 @@ if TYPE_CHECKING:
 type Constraints = dict[int, Constraint]  # By row of logits.
 
 
-class Masks:
-    """A mask needs the last token, so the fetcher makes it while the next forward pass runs.
+def start(fetcher: Fetcher, constraints: Constraints, rows: int, words: int) -> Pending[np.ndarray]:
+    """Returns a mask for each row, which is made once the step before has been fetched."""
+    from infer.engine import grammar  # It is loaded only if some output is constrained.
 
-    Only the draw that follows that pass waits for it.
-    """
+    return fetcher.submit(lambda: grammar.masks(constraints, rows, words))
 
-    def __init__(self, fetcher: Fetcher) -> None:
-        self._fetcher = fetcher
-        self._update: Pending[None] | None = None
 
-    def stacked(self, constraints: Constraints, rows: int) -> np.ndarray:
-        """Waits for the latest masks, and returns one for each row."""
-        from infer.engine import grammar  # It is loaded only if some output is constrained.
+def follow(fetcher: Fetcher, constraints: Constraints, step: Pending[Results]) -> Pending[Results]:
+    """Returns the step's results, which arrive once the constraints have taken their tokens."""
 
-        if self._update:
-            self._update.result()
-        return grammar.stacked_masks(constraints, rows)
+    def take() -> Results:
+        tokens = step.result().tokens.tolist()
+        for row, constraint in constraints.items():
+            constraint.take(max(tokens[row], 0))
+        return step.result()
 
-    def follow(self, constraints: Constraints, fetched: Pending[Results]) -> Pending[Results]:
-        """Returns the same results, which arrive once the constraints have taken their tokens."""
-        from infer.engine import grammar
-
-        def take() -> Results:
-            tokens = fetched.result().tokens.tolist()
-            for row, constraint in constraints.items():
-                constraint.take(max(tokens[row], 0))
-            return fetched.result()
-
-        taken = self._fetcher.submit(take)
-        self._update = self._fetcher.submit(lambda: grammar.update_masks(constraints.values()))
-        return taken
+    return fetcher.submit(take)

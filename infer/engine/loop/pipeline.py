@@ -12,9 +12,9 @@ import numpy as np
 
 from infer.engine.device.packing import Packed, Program
 from infer.engine.device.runner import Launched, Results, Runner
+from infer.engine.loop import masks
 from infer.engine.loop.clock import Clock
 from infer.engine.loop.fetcher import Fetcher, Pending
-from infer.engine.loop.masks import Masks
 from infer.engine.loop.roster import Roster
 from infer.engine.scheduler import Drafts
 from infer.engine.speculation.speculator import Speculator
@@ -41,7 +41,6 @@ class Pipeline:
         self._speculator = speculator
         self._clock = clock
         self._fetcher = fetcher
-        self._masks = Masks(fetcher)
         self._scheduled: Packed | None = None
         self._unread: _Unread | None = None
 
@@ -59,9 +58,13 @@ class Pipeline:
             if self._unread:  # Its tokens reach their readers before the wait.
                 return self.read()
             self._compile(self._runner, packed.programs)
+        allowed = self._start_masks(packed)
         launched = self._runner.launch(packed)
         self._scheduled = None
-        results = (self._finish_masked if packed.is_masked else self._finish)(packed, launched)
+        if allowed:
+            results = self._finish_masked(packed, launched, allowed)
+        else:
+            results = self._finish(packed, launched)
         self.read()
         self._unread = _Unread(packed, results)
         if packed.guesses:  # The next step depends on how many of them are right.
@@ -96,10 +99,10 @@ class Pipeline:
         return speculator.drafts(self._roster.scheduler, self._roster.requests, self._compile)
 
     def _finish(
-        self, packed: Packed, launched: Launched, masks: np.ndarray | None = None
+        self, packed: Packed, launched: Launched, allowed: np.ndarray | None = None
     ) -> Pending[Results]:
         """Starts the programs that follow the step, and the copy of their results to the host."""
-        results = self._runner.finish(packed, launched, masks)
+        results = self._runner.finish(packed, launched, allowed)
         clock = self._clock
 
         def fetch() -> Results:
@@ -111,19 +114,27 @@ class Pipeline:
         clock.hold(id(results))
         return self._fetcher.submit(fetch)
 
-    def _finish_masked(self, packed: Packed, launched: Launched) -> Pending[Results]:
+    def _start_masks(self, packed: Packed) -> Pending[np.ndarray] | None:
+        if not (packed.is_masked and (constraints := self._constraints(packed))):
+            return None
+        return masks.start(self._fetcher, constraints, packed.shape.rows, self._runner.mask_words)
+
+    def _finish_masked(
+        self, packed: Packed, launched: Launched, allowed: Pending[np.ndarray]
+    ) -> Pending[Results]:
         self.read()
-        constraints = {
+        constraints = self._constraints(packed)  # Some may have ended just now.
+        if not packed.guesses:
+            self._schedule({})  # The next step is scheduled while the masks are being made.
+        results = self._finish(packed, launched, allowed.result())
+        return masks.follow(self._fetcher, constraints, results)
+
+    def _constraints(self, packed: Packed) -> masks.Constraints:
+        return {
             row: request.constraint
             for row, (sequence, count) in enumerate(packed.outputs)
             if count and (request := self._roster.requests.get(sequence)) and request.constraint
         }
-        if not constraints:  # They have just ended.
-            return self._finish(packed, launched)
-        if not packed.guesses:
-            self._schedule({})  # The next step is scheduled while the masks are being made.
-        masks = self._masks.stacked(constraints, packed.shape.rows)
-        return self._masks.follow(constraints, self._finish(packed, launched, masks))
 
     def _compile(self, runner: Runner, programs: Sequence[Program]) -> None:
         if runner.compiler.lacks(programs):
