@@ -4,6 +4,7 @@ A thread keeps a few channels, and takes a strip of consecutive tokens. So it re
 once, and each input once for all of the strip's tokens that need it.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.activation.formulas import activate, slope
 from pallas_kernels.activation.reference import Activation
-from pallas_kernels.causal_conv.reference import History
+from pallas_kernels.causal_conv.reference import History, Writes
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, grid_index, unravel
 from pallas_kernels.gpu.registers import Registers, widest_vector
@@ -104,6 +106,36 @@ def convolve(
     kernel = mosaic.launch(body, target, name="causal_conv1d", out_type=out_type, grid=grid)
     history = history and History(history.states, pad_to_multiple(history.slots, _STRIP))
     return kernel(x, w, bias, pad_to_multiple(positions, _STRIP), history)
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def remember(x: jax.Array, states: jax.Array, writes: Writes, *, target: Target) -> jax.Array:
+    """Computes `reference.remember` in place. A thread reads all of its inputs before it writes."""
+    kept = states.shape[1]
+    tile = dataclasses.replace(_tile(x, target), ordered=True)
+    sizes = len(writes.sources), cdiv(x.shape[1], tile.shape[1])
+
+    def body(states: Ref, x: Ref, writes: Writes) -> None:
+        row, part = unravel(grid_index("block"), sizes)
+        own = _Channels.of(tile, part)
+        slots = [ref[row] for ref in writes.slots]
+
+        def input_at(index: jax.Array) -> jax.Array:
+            """Counts the stored inputs, and then the row's. One of the loads is out of bounds."""
+            token = jnp.where(index < kept, -1, writes.firsts[row] + index - kept)
+            return own.load(states, writes.sources[row], index) + own.load(x, token)
+
+        @pl.when(functools.reduce(jnp.maximum, slots) >= 0)
+        def _() -> None:
+            inputs = [[input_at(ref[row] + i) for i in range(kept)] for ref in writes.counts]
+            for slot, values in zip(slots, inputs, strict=True):
+                for i, value in enumerate(values):
+                    own.store(states, slot, i, value=value)
+
+    grid = {"block": sizes[0] * sizes[1]}
+    name = "causal_conv1d_states"
+    kernel = mosaic.launch(body, target, name=name, out_type=(), grid=grid, in_place=1)
+    return kernel(states, x, writes)[0]
 
 
 def convolve_and_save(*operands: Any, **options: Any) -> tuple[jax.Array, Any]:

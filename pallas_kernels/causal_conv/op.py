@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.causal_conv import kernel, reference
-from pallas_kernels.causal_conv.reference import History
+from pallas_kernels.causal_conv.reference import History, Writes
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.fallback import warn_once
 from pallas_kernels.promotion import standard_promotion
@@ -20,7 +20,6 @@ from pallas_kernels.state_rows import (
     checked_rows,
     first_tokens,
     read_slots,
-    write_slots,
 )
 
 
@@ -82,7 +81,7 @@ def cached_causal_conv1d(
 ) -> tuple[jax.Array, jax.Array]:
     """`causal_conv1d` from stored inputs, for any mix of prompts' chunks and decoding rows.
 
-    Returns the result and the new states, which XLA writes. Donate the states to `jax.jit`, and
+    Returns the result and the new states. Donate the states to `jax.jit`, and
     they are updated in place. There is no gradient.
 
     Args:
@@ -112,23 +111,16 @@ def cached_causal_conv1d(
         out = _dispatch(op, implementation, activation, operands, x, has_gradient=False)
         if not (has_history and x.size):
             return out, states
-        before = read_slots(states, rows.sources)
-
-        def after(counts: jax.Array) -> jax.Array:
-            """Returns each row's last inputs after so many of its tokens."""
-            index = counts[:, None] + jnp.arange(kept)  # It counts the stored inputs too.
-            old = jnp.take_along_axis(before, jnp.minimum(index, kept - 1)[..., None], axis=1)
-            new = read_slots(x, firsts[:, None] + index - kept)
-            return jnp.where((index < kept)[..., None], old, new)
-
-        # The barrier puts all reads first. Otherwise XLA would copy the states to write them.
-        writes = [(rows.targets, after(lengths))]
+        writes = Writes(rows.sources, firsts, [rows.targets], [lengths])
         if rows.snapshots is not None:
-            writes.append((rows.snapshots, after(rows.snapshot_lengths)))
-        out, writes, states = lax.optimization_barrier((out, writes, states))
-        for slots, values in writes:
-            states = write_slots(states, slots, values)
-        return out, states
+            writes.slots.append(rows.snapshots)
+            writes.counts.append(rows.snapshot_lengths)
+        out, states = lax.optimization_barrier((out, states))  # Or XLA would copy the states.
+        design = Kernel(kernel.remember, "the last inputs, in place", _obstacle(x, w))
+        main = {"states": states}
+        return out, dispatch(
+            op, implementation, design, reference.remember, (x, states, writes), main
+        )
 
     return over_batch(op, run, x, w, bias, states, rows, batched=[False] * 5)
 
@@ -156,8 +148,13 @@ def _dispatch(
     w = operands[1]
     functions = kernel.convolve, kernel.convolve_and_save, kernel.gradients, reference.convolve
     run, save, gradients, plain = bind({"activation": activation}, *functions)
-    obstacle = dtype_obstacle(x.dtype, jnp.float32) or dtype_obstacle(w.dtype, jnp.float32)
-    if len(w) > kernel.MAX_TAPS:
-        obstacle = f"the kernel takes up to {kernel.MAX_TAPS} taps, not {len(w)}"
-    chosen = Kernel(run, "one pass", obstacle, vjp=(save, gradients) if has_gradient else None)
+    chosen = Kernel(
+        run, "one pass", _obstacle(x, w), vjp=(save, gradients) if has_gradient else None
+    )
     return dispatch(op, implementation, chosen, plain, operands, {"x": x, "w": w})
+
+
+def _obstacle(x: jax.Array, w: jax.Array) -> str | None:
+    if len(w) > kernel.MAX_TAPS:
+        return f"the kernel takes up to {kernel.MAX_TAPS} taps, not {len(w)}"
+    return dtype_obstacle(x.dtype, jnp.float32) or dtype_obstacle(w.dtype, jnp.float32)

@@ -18,13 +18,11 @@ from jax import lax
 
 from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates
 from pallas_kernels.delta_rule.tiles import SQUARE, Place, off_diagonal
-from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu import mosaic, products
 from pallas_kernels.gpu.mosaic import PER_ROW, Ref, filled, grid_index, unravel
-from pallas_kernels.gpu.sm80 import products
-from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
+from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
-from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
-from pallas_kernels.shapes import round_up
+from pallas_kernels.gpu.sm80.shared_memory import Shared
 from pallas_kernels.target import Target
 
 
@@ -63,10 +61,10 @@ def of_keys_and_gates(
     """Returns the gradients of q, of k and of the gates."""
     d_q, [query], [own_beta] = _gradient(operands, gates, chunks, wanted="q", target=target)
     d_k, [prediction, write], _ = _gradient(operands, gates, chunks, wanted="k", target=target)
-    d_kept = (operands.states.astype(jnp.float32) * operands.d_states).sum(axis=(2, 3))
+    d_kept = _dots(*(lax.collapse(x, 2) for x in (operands.states, operands.d_states)))
     # Where keys repeat and beta is large, its terms cancel. But they add up to `errors @ d_v` over
     # beta, less the state's term.
-    in_all = chunks.gathered((operands.errors.astype(jnp.float32) * operands.d_v).sum(axis=2))
+    in_all = chunks.gathered(_dots(operands.errors, operands.d_v))
     is_large = jnp.abs(gates.beta) > 0.5
     at_once = (in_all - gates.to_state * write.of_gate) / jnp.where(is_large, gates.beta, 1)
     d_gates = Gates(
@@ -78,6 +76,11 @@ def of_keys_and_gates(
     return d_q, d_k, d_gates
 
 
+def _dots(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns the rows' dot products. Fused with what follows, they take four times as long."""
+    return lax.optimization_barrier((a.astype(jnp.float32) * b).sum(axis=-1))
+
+
 @functools.partial(jax.jit, static_argnames=("wanted", "target"))
 def _gradient(
     operands: Operands, gates: Gates, chunks: Chunks, *, wanted: Literal["q", "k"], target: Target
@@ -86,8 +89,9 @@ def _gradient(
     count, heads, dv, _ = operands.states.shape
     group = heads // key_heads
     roles = [_QUERY] if wanted == "q" else [_PREDICTION, _WRITE]
-    shape = CHUNK, round_up(dk, DEPTH)
-    copies = Copies(target)
+    shape = CHUNK, products.padded(dk, target)
+    state_rows = products.padded(dv, target)
+    copies = products.copies(target)
 
     def body(
         operands: Operands,
@@ -142,7 +146,7 @@ def _gradient(
                 d_x, terms = meet(role, other, place, d_x)
                 total += terms
             mosaic.keep_order(target)
-            own_y = y.load(TALL.left, (CHUNK, round_up(dv, DEPTH)), 0, 0)
+            own_y = y.load(TALL.left, (CHUNK, state_rows), 0, 0)
             through_state = products.add_product(TALL.zeros(*shape), own_y, state)
             through_state = -through_state if role == _PREDICTION else through_state
             own_x = x.load(TALL.left, shape, 0, 0).astype(jnp.float32)
@@ -153,13 +157,13 @@ def _gradient(
 
         def add_head(i: jax.Array, d_x: jax.Array) -> jax.Array:
             for role, out in zip(roles, sums, strict=True):
-                d_x = play(role, out, Place(chunks, chunk, key_head * group + i), d_x)
+                d_x = play(role, out, Place.of(chunks, chunk, key_head * group + i), d_x)
             return d_x
 
         d_x = lax.fori_loop(0, group, add_head, TALL.zeros(*shape))
-        Place(chunks, chunk, key_head).rows(result).store(d_x, TALL.sums, target)
+        Place.of(chunks, chunk, key_head).rows(result).store(d_x, TALL.sums, target)
 
-    pair = [products.buffer(1, CHUNK, each) for each in (operands.k, operands.errors)]
+    shapes = *[(CHUNK, dk), (CHUNK, dv)] * 2, (state_rows, dk)
     scalars = jax.ShapeDtypeStruct(gates.beta.shape, jnp.float32)
     kernel = mosaic.launch(
         body,
@@ -171,7 +175,7 @@ def _gradient(
             [scalars] * (wanted == "q"),
         ),
         grid={"block": count * key_heads},
-        scratch={"buffers": [*pair, *pair, products.buffer(1, round_up(dv, DEPTH), operands.k)]},
+        scratch={"buffers": [products.buffer(1, *s, operands.k.dtype, target) for s in shapes]},
         detect_races=False,
     )
     return kernel(operands, gates, (gates.log_decay, gates.log_decay), chunks)

@@ -87,7 +87,7 @@ def gated_delta_rule(
             chunks,
         )
         vjp = passes.whole_and_save, passes.pulled_back
-        kernel = Kernel(passes.whole, "chunks of 64 tokens, on mma", _obstacle(k, v), vjp=vjp)
+        kernel = Kernel(passes.whole, "chunks of 64 tokens", _obstacle(k, v), vjp=vjp)
         main = {"q": q, "k": k, "v": v}
         out, last = dispatch(op, implementation, kernel, reference.whole, operands, main)
         return out[..., :dv].reshape(v.shape), last[..., :dv, :dk].mT

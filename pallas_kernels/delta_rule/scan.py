@@ -1,11 +1,12 @@
 """Carries the state through each row's chunks, or its gradient back through them.
 
 A thread block has 64 rows of one head's state in its registers, in float32. Every product is
-transposed, so that the state and all that is made from it are left operands, which `mma` takes
-from registers. The next chunk lands in shared memory while this one is multiplied.
+transposed, so that the state and all that is made from it are left operands, which the tensor
+cores take from registers. The next chunks land in shared memory while this one is multiplied.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, chunks_before_snapshots
 from pallas_kernels.delta_rule.tiles import SQUARE, Place
-from pallas_kernels.gpu import mosaic
+from pallas_kernels.gpu import mosaic, products
 from pallas_kernels.gpu.mosaic import (
     MMA_ROWS,
     PER_COLUMN,
@@ -29,16 +30,15 @@ from pallas_kernels.gpu.mosaic import (
     spread,
     unravel,
 )
-from pallas_kernels.gpu.sm80 import products
-from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL
+from pallas_kernels.gpu.products import add_product, add_products
+from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
-from pallas_kernels.gpu.sm80.products import add_product
-from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
-from pallas_kernels.shapes import cdiv, round_up
+from pallas_kernels.gpu.sm80.shared_memory import Shared
+from pallas_kernels.shapes import cdiv
 from pallas_kernels.state_rows import StateRows
 from pallas_kernels.target import Target
 
-_BYTES_FOR_TWO_SLOTS = 116 * 1024
+_SLOT_BYTES = 58 * 1024
 
 
 class Operands(NamedTuple):
@@ -53,30 +53,39 @@ class Operands(NamedTuple):
     to_state: Any
 
 
-# Takes the state and a chunk. Returns the new state, and tiles with a column for each token.
-type _Rule = Callable[[jax.Array, Operands], tuple[jax.Array, Sequence[jax.Array]]]
+type _Visited = tuple[jax.Array, Sequence[jax.Array]]  # The new state, and a column for each token.
+# It takes the state, a chunk, and work that can overlap its first products.
+type _Rule = Callable[[jax.Array, Operands, Callable[[], None]], _Visited]
 
 
-def _forward(state: jax.Array, chunk: Operands) -> tuple[jax.Array, Sequence[jax.Array]]:
+def _forward(state: jax.Array, chunk: Operands, meanwhile: Callable[[], None]) -> _Visited:
     """Returns the new state, and the chunk's result and errors."""
+    zeros = TALL.zeros(*SQUARE)
+    narrow = state.astype(chunk.k.ref.dtype)
+    predicted = add_product(zeros, narrow, chunk.k.T, meanwhile)
     from_state = _per_token(chunk.from_state)
-    predicted = from_state * add_product(TALL.zeros(*SQUARE), state, chunk.k.T)
     v = chunk.values.T.load(TALL.left, SQUARE, 0, 0).astype(jnp.float32)
-    errors = add_product(TALL.zeros(*SQUARE), v - predicted, chunk.inverse.T)
-    out = from_state * add_product(TALL.zeros(*SQUARE), state, chunk.q.T)
-    out = add_product(out, errors, chunk.scores.T)
-    state = add_product(state * _kept(chunk), errors * _per_token(chunk.to_state), chunk.k)
+    errors, read = add_products(
+        (zeros, v - from_state * predicted, chunk.inverse.T), (zeros, narrow, chunk.q.T)
+    )
+    out, state = add_products(
+        (from_state * read, errors, chunk.scores.T),
+        (state * _kept(chunk), errors * _per_token(chunk.to_state), chunk.k),
+    )
     return state, (out, errors)
 
 
-def _backward(d_state: jax.Array, chunk: Operands) -> tuple[jax.Array, Sequence[jax.Array]]:
+def _backward(d_state: jax.Array, chunk: Operands, meanwhile: Callable[[], None]) -> _Visited:
     """Returns the gradients of the state that entered the chunk, and of v."""
+    zeros = TALL.zeros(*SQUARE)
+    d_written = add_product(zeros, d_state, chunk.k.T, meanwhile)
     d_out = chunk.values.T.load(TALL.left, SQUARE, 0, 0)
-    d_errors = _per_token(chunk.to_state) * add_product(TALL.zeros(*SQUARE), d_state, chunk.k.T)
-    d_errors = add_product(d_errors, d_out, chunk.scores)
-    d_v = add_product(TALL.zeros(*SQUARE), d_errors, chunk.inverse)
+    d_errors = add_product(_per_token(chunk.to_state) * d_written, d_out, chunk.scores)
     from_state = _per_token(chunk.from_state)
-    d_state = add_product(d_state * _kept(chunk), from_state * d_out.astype(jnp.float32), chunk.q)
+    d_v, d_state = add_products(
+        (zeros, d_errors, chunk.inverse),
+        (d_state * _kept(chunk), from_state * d_out.astype(jnp.float32), chunk.q),
+    )
     return add_product(d_state, -from_state * d_v, chunk.k), (d_v,)
 
 
@@ -116,7 +125,7 @@ def whole(
         entering: list[Ref],
         buffers: Operands,
     ) -> None:
-        block = _Block.here(operands, chunks, buffers, target)
+        block = _Block.here(operands, chunks, buffers, states.shape[0], target)
 
         def save(step: jax.Array, chunk: jax.Array, state: jax.Array) -> None:
             for ref in entering:
@@ -132,7 +141,7 @@ def whole(
         [jax.ShapeDtypeStruct((len(chunks.starts), *states.shape[1:]), values.dtype)] * saves,
     )
     name = "delta_rule_scan" + "_backward" * backwards
-    options = _launch_options(operands, chunks, target)
+    options = _launch_options(operands, len(states), target)
     kernel = mosaic.launch(body, target, name=name, out_type=out_type, **options)
     last, results, entering = kernel(operands, states, chunks)
     return last, results, entering[0] if saves else None
@@ -148,7 +157,14 @@ def cached(
     *,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
-    """Updates `out` and `states` in place, for the rows that have chunks."""
+    """Updates `out` and `states` in place, for the rows that have chunks.
+
+    Most rows of a step have none, and even an idle thread block takes an SM's shared memory. So
+    there is one wave of them, which takes the others in turn, from the longest down.
+    """
+    order = jnp.argsort(-chunks.counts).astype(jnp.int32)
+    busy = (chunks.counts > 0).sum(dtype=jnp.int32)[None]
+    at_once = min(len(order), max(target.sms // math.prod(_grid(operands, 1)), 1))
 
     def body(
         out: Ref,
@@ -156,9 +172,18 @@ def cached(
         operands: Operands,
         chunks: Chunks,
         slots: tuple[Ref, ...],
+        order: Ref,
+        busy: Ref,
         buffers: Operands,
     ) -> None:
-        block = _Block.here(operands, chunks, buffers, target)
+        block = _Block.here(operands, chunks, buffers, at_once, target)
+
+        @pl.loop(0, div(busy[0] - block.row + at_once - 1, at_once))
+        def _(turn: jax.Array) -> None:
+            update(block._replace(row=order[turn * at_once + block.row]), out, states, slots)
+            block.smem.q.copies.wait()  # The last chunk has been read.
+
+    def update(block: _Block, out: Ref, states: Ref, slots: tuple[Ref, ...]) -> None:
         source, final, snapshot, before_snapshot = (ref[block.row] for ref in slots)
 
         def save(step: jax.Array, chunk: jax.Array, state: jax.Array) -> None:
@@ -166,16 +191,15 @@ def cached(
             def _() -> None:
                 block.state(states, snapshot).store(state, TALL.sums, target)
 
-        @pl.when((count := chunks.counts[block.row]) > 0)
-        def _() -> None:
-            state = block.walk(_forward, block.load(states, source), [out], save)
-            save(count, count, state)
-            block.state(states, final).store(state, TALL.sums, target)
+        count = block.chunks.counts[block.row]
+        state = block.walk(_forward, block.load(states, source), [out], save)
+        save(count, count, state)
+        block.state(states, final).store(state, TALL.sums, target)
 
-    options = _launch_options(operands, chunks, target)
+    options = _launch_options(operands, at_once, target)
     kernel = mosaic.launch(body, target, name="delta_rule_rows", out_type=(), in_place=2, **options)
     slots = rows.sources, rows.targets, rows.snapshots, chunks_before_snapshots(rows)
-    return kernel(out, states, operands, chunks, slots)
+    return kernel(out, states, operands, chunks, slots, order, busy)
 
 
 class _Block(NamedTuple):
@@ -190,9 +214,11 @@ class _Block(NamedTuple):
     target: Target
 
     @classmethod
-    def here(cls, operands: Operands, chunks: Chunks, buffers: Operands, target: Target) -> Any:
-        row, head, part = unravel(grid_index("block"), _grid(operands, chunks))
-        smem = Operands(*(Shared(ref, Copies(target)) for ref in buffers))
+    def here(
+        cls, operands: Operands, chunks: Chunks, buffers: Operands, rows: int, target: Target
+    ) -> "_Block":
+        row, head, part = unravel(grid_index("block"), _grid(operands, rows))
+        smem = Operands(*(Shared(ref, products.copies(target)) for ref in buffers))
         return cls(operands, chunks, smem, row, head, part * MMA_ROWS, target)
 
     def state(self, ref: Ref, slot: Index) -> GlobalMatrix:
@@ -201,7 +227,7 @@ class _Block(NamedTuple):
         return GlobalMatrix(ref, start, end=jnp.where(slot < 0, 0, ref.shape[2]))
 
     def load(self, ref: Ref, slot: Index) -> jax.Array:
-        shape = MMA_ROWS, round_up(ref.shape[3], DEPTH)
+        shape = MMA_ROWS, products.padded(ref.shape[3], self.target)
         return self.state(ref, slot).load(shape, TALL.sums, self.target)
 
     def walk(
@@ -215,31 +241,35 @@ class _Block(NamedTuple):
         """Applies the rule to the row's chunks. `before_chunk` gets the step, chunk and state."""
         copies = self.smem.q.copies
         slots = self.smem.q.ref.shape[0]
+        ahead = max(slots - 1, 1)
         first = self.chunks.firsts[self.row]
         count = self.chunks.counts[self.row]
 
         def place_at(step: jax.Array) -> Place:
             step = jnp.minimum(step, count - 1)
-            return Place(self.chunks, first + (count - 1 - step if backwards else step), self.head)
+            chunk = first + (count - 1 - step if backwards else step)
+            return Place.of(self.chunks, chunk, self.head)
 
         def smem_at(step: jax.Array) -> Operands:
             return Operands(*(each[mod(step, slots)] for each in self.smem))
 
+        def fetch(step: jax.Array) -> None:
+            self._fetch(place_at(step), smem_at(step))
+
         def visit(step: jax.Array, state: jax.Array) -> jax.Array:
-            copies.wait()  # This chunk has landed, and any other slot has been read.
-            if slots > 1:
-                self._fetch(place_at(step + 1), smem_at(step + 1))
+            copies.wait(ahead - 1)  # This chunk has landed, and the one before has been read.
             place = place_at(step)
             before_chunk(step, jnp.int32(place.chunk), state)
-            state, tiles = rule(state, smem_at(step))
+            meanwhile = functools.partial(fetch, step + ahead) if slots > 1 else lambda: None
+            state, tiles = rule(state, smem_at(step), meanwhile)
             if slots == 1:
                 copies.wait()  # The one slot has been read.
-                self._fetch(place_at(step + 1), smem_at(step + 1))
+                fetch(step + 1)
             for ref, tile in zip(results, tiles, strict=False):
                 place.rows(ref, column=self.top).store_transposed(tile, TALL.sums, self.target)
             return state
 
-        self._fetch(place_at(jnp.int32(0)), smem_at(jnp.int32(0)))
+        pl.loop(0, ahead)(fetch)
         state = lax.fori_loop(0, count, visit, state)
         copies.drain()
         return state
@@ -257,19 +287,19 @@ class _Block(NamedTuple):
         smem.q.copies.commit()
 
 
-def _grid(operands: Operands, chunks: Chunks) -> tuple[int, int, int]:
+def _grid(operands: Operands, rows: int) -> tuple[int, int, int]:
     _, heads, dv = operands.values.shape
-    return chunks.counts.shape[0], heads, cdiv(dv, MMA_ROWS)
+    return rows, heads, cdiv(dv, MMA_ROWS)
 
 
-def _launch_options(operands: Operands, chunks: Chunks, target: Target) -> dict[str, Any]:
-    slots = 2 if target.smem >= _BYTES_FOR_TWO_SLOTS else 1
-    keys = products.buffer(slots, CHUNK, operands.k)
-    square = plgpu.SMEM((slots, *SQUARE), operands.k.dtype)
+def _launch_options(operands: Operands, rows: int, target: Target) -> dict[str, Any]:
+    slots = min(target.smem // _SLOT_BYTES, 3)
+    dtype = operands.k.dtype
+    keys = products.buffer(slots, CHUNK, operands.k.shape[2], dtype, target)
+    square = products.buffer(slots, *SQUARE, dtype, target)
     scalars = plgpu.SMEM((slots, 1, CHUNK), jnp.float32)
-    rows, heads, parts = _grid(operands, chunks)
     return {
-        "grid": {"block": rows * heads * parts},
+        "grid": {"block": math.prod(_grid(operands, rows))},
         "scratch": {"buffers": Operands(keys, keys, square, square, square, scalars, scalars)},
         "detect_races": False,
     }

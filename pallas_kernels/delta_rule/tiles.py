@@ -20,11 +20,17 @@ class Place(NamedTuple):
     chunks: Chunks  # Of refs.
     chunk: Index
     head: Index
+    start: Index
+    end: Index
+
+    @classmethod
+    def of(cls, chunks: Chunks, chunk: Index, head: Index) -> "Place":
+        return cls(chunks, chunk, head, chunks.starts[chunk], chunks.ends[chunk])
 
     def rows(self, ref: Ref, head: Index | None = None, column: Index = 0) -> GlobalMatrix:
         """Returns the chunk's rows of `ref[tokens, heads, width]`. The rest read as zeros."""
-        start = self.chunks.starts[self.chunk], self.head if head is None else head, column
-        return GlobalMatrix(ref, start, axis=0, end=self.chunks.ends[self.chunk])
+        start = self.start, self.head if head is None else head, column
+        return GlobalMatrix(ref, start, axis=0, end=self.end)
 
     def scalars(self, ref: Ref, shape: tuple[int, ...], axis: int) -> jax.Array:
         """Spreads the scalars of `ref[chunks, heads or 1, CHUNK]` along one axis of a tile."""

@@ -1,20 +1,20 @@
-"""The two matrices of each chunk that need no state. A thread block makes those of one head."""
+"""The two matrices of each chunk that need no state. A thread block makes one head's at a time."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates
 from pallas_kernels.delta_rule.tiles import SQUARE, Place, off_diagonal
-from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import Ref, div, grid_index, indices, unravel
-from pallas_kernels.gpu.sm80 import products
+from pallas_kernels.gpu import mosaic, products
+from pallas_kernels.gpu.mosaic import Index, Ref, div, grid_index, indices, unravel
 from pallas_kernels.gpu.sm80.fragments import TALL
-from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
+from pallas_kernels.gpu.sm80.shared_memory import Shared
 from pallas_kernels.target import Target
+
+_BLOCKS_PER_SM = 2  # So many fit in the registers.
 
 
 @functools.partial(jax.jit, static_argnames="target")
@@ -24,7 +24,8 @@ def matrices(
     """Returns the inverse and the decayed scores, each as rows `[tokens, heads, CHUNK]`."""
     tokens, key_heads, dk = k.shape
     count, heads, _ = gates.beta.shape
-    copies = Copies(target)
+    copies = products.copies(target)
+    workers = min(count * heads, _BLOCKS_PER_SM * target.sms)
 
     def body(
         q: Ref,
@@ -36,51 +37,68 @@ def matrices(
         scores: Ref,
         buffers: list[Ref],
     ) -> None:
-        chunk, head = unravel(grid_index("block"), (count, heads))
-        place = Place(chunks, chunk, head)
         q_smem, k_smem, squares = (Shared(ref, copies) for ref in buffers)
+        worker = grid_index("block")
+        last_row = chunks.firsts.shape[0] - 1
+        used = chunks.firsts[last_row] + chunks.counts[last_row]  # In a step, few are.
 
-        @pl.when(chunks.starts[chunk] < chunks.ends[chunk])
-        def _() -> None:
-            key_head = div(head, heads // key_heads)
+        def place_at(turn: Index) -> Place:
+            item = jnp.minimum(turn * workers + worker, count * heads - 1)
+            return Place.of(chunks, *unravel(item, (count, heads)))
+
+        def fetch(place: Place) -> None:
+            key_head = div(place.head, heads // key_heads)
             q_smem.fetch(place.rows(q, key_head))
             k_smem.fetch(place.rows(k, key_head))
             copies.commit()
+
+        fetch(place_at(0))
+
+        @pl.loop(0, div(used * heads - worker + workers - 1, workers))
+        def _(turn: jax.Array) -> None:
+            place = place_at(turn)
             decays = place.decays(log_decay) * place.scalars(beta, SQUARE, 1)
-            copies.wait()
+            copies.wait()  # q and k have landed, and the last turn has read its squares.
             decayed = decays * products.product(q_smem, k_smem, dk)
             place.rows(scores).store(decayed, TALL.sums, target)
             lower = off_diagonal(decays * products.product(k_smem, k_smem, dk))
-            place.rows(inverse).store(_inverse(lower, squares), TALL.sums, target)
+            copies.wait()  # q and k have been read.
+            fetch(place_at(turn + 1))
+            # A zero that the compiler cannot see. Or it would keep every mask outside the loop.
+            distance = (indices(SQUARE, 0) + (place.start >> 31)) ^ indices(SQUARE, 1)
+            place.rows(inverse).store(_inverse(lower, distance, squares), TALL.sums, target)
 
-    buffers = [products.buffer(1, CHUNK, k)] * 2 + [plgpu.SMEM((3, *SQUARE), jnp.float16)]
+        copies.drain()
+
+    buffers = [products.buffer(1, CHUNK, dk, k.dtype, target)] * 2
+    buffers.append(products.buffer(3, *SQUARE, jnp.float16, target))
     kernel = mosaic.launch(
         body,
         target,
         name="delta_rule_within_chunks",
         out_type=(jax.ShapeDtypeStruct((tokens, heads, CHUNK), k.dtype),) * 2,
-        grid={"block": count * heads},
+        grid={"block": workers},
         scratch={"buffers": buffers},
         detect_races=False,
     )
     return kernel(q, k, (gates.log_decay, gates.log_decay), gates.beta, chunks)
 
 
-def _inverse(lower: jax.Array, squares: Shared) -> jax.Array:
+def _inverse(lower: jax.Array, distance: jax.Array, squares: Shared) -> jax.Array:
     """Returns the inverse of `I + lower`, by doubling the size of its diagonal blocks.
 
     Two neighbouring blocks with the inverses A and B, and C below A, have `-B @ C @ A` below A in
     their inverse. So every intermediate is a part of the result, and stays near 1. The powers of
     `lower` would reach 1e18 where keys repeat. Such a range suits float16, with its finer steps.
+    `distance` is each element's row XOR its column, whose highest bit says when its block is made.
     """
-    distance = indices(SQUARE, 0) ^ indices(SQUARE, 1)
     squares[2].store(lower, TALL.sums)
     inverse = jnp.where(distance == 0, 1.0, jnp.where(distance == 1, -lower, 0))
     for level in range(1, CHUNK.bit_length() - 1):
         # Slower warps may still be reading the other slot, but none this one.
         blocks = squares[level % 2]
         blocks.store(inverse, TALL.sums)
-        squares.copies.wait()
+        squares.copies.wait(in_flight=1)
         below = products.add_product(TALL.zeros(*SQUARE), inverse, squares[2])
         below = jnp.where(distance >> level == 1, -below, 0)
         inverse = products.add_product(inverse, below, blocks)

@@ -11,11 +11,13 @@ from flax import nnx
 import pallas_kernels as pk
 from models.nn.branch import Branch
 from models.nn.layers import Init, RMSNorm
-from models.nn.linear import Linear
+from models.nn.linear import Linear, fusable
 from models.nn.split import AxisRun, TensorSplit, shared_heads
 from models.text.layouts import QKV, PagedLayout, WholeLayout
 from models.text.state import PerSlot, State
 from models.text.step import Step
+
+_FEW_TOKENS = 256  # With more, the gates' narrow tiles could cost their matmul another wave.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +94,7 @@ class DeltaNet(nnx.Module):
     ) -> tuple[jax.Array, State]:
         rows, skip = branch.normalized(x)
         channels = self.in_proj_qkv(rows)
-        gate = self.in_proj_z(rows)
-        log_decay, beta = self._gates(rows)
+        gate, log_decay, beta = self._gates(rows)
         filters = self.conv1d.weight[...][:, 0].T
         activation = self.spec.activation
         match step.layout:
@@ -118,12 +119,18 @@ class DeltaNet(nnx.Module):
         hidden = pk.swiglu(gate, self.norm(out).reshape(gate.shape))
         return branch.end(self.out_proj, hidden, skip), state
 
-    def _gates(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns each token's log-decay and beta, in float32."""
-        beta = jax.nn.sigmoid(self.in_proj_b(rows).astype(jnp.float32))
+    def _gates(self, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns the gate of each token's result, and in float32 its log-decay and beta."""
+        layers = self.in_proj_z, self.in_proj_a, self.in_proj_b
+        if rows[..., 0].size <= _FEW_TOKENS and fusable(*layers) and not self.in_proj_z.fp8:
+            weights = [layer.matrix for layer in layers]
+            parts = pk.qkv_projection(rows, weights, self.spec.heads, **layers[0].fusion(rows))
+            gate, a, b = (jax.lax.collapse(part, 2) for part in parts)
+        else:
+            gate, a, b = (layer(rows) for layer in layers)
         rate, bias = (p[...].astype(jnp.float32)[None, None] for p in (self.A_log, self.dt_bias))
-        steps = jax.nn.softplus(self.in_proj_a(rows).astype(jnp.float32) + bias)
-        return -jnp.exp(rate) * steps, beta
+        steps = jax.nn.softplus(a.astype(jnp.float32) + bias)
+        return gate, -jnp.exp(rate) * steps, jax.nn.sigmoid(b.astype(jnp.float32))
 
     def _heads(self, channels: jax.Array) -> QKV:
         parts = jnp.split(channels, self.in_proj_qkv.run_ends, axis=-1)

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, take
+from pallas_kernels.gpu.mosaic import SWIZZLED, THREADS, Index, Ref, take
 from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.gpu.sm80.fragments import Partition
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
@@ -33,6 +33,7 @@ class Copies:
     target: Target
     warpgroups: int = 1
     barrier: Ref = None  # For the simulator, if there are several warpgroups.
+    for_wgmma: bool = False  # Whether Hopper's wgmma reads the 16-bit matrices.
 
     @staticmethod
     def scratch(target: Target, warpgroups: int) -> Any:
@@ -56,6 +57,8 @@ class Copies:
 
         def synchronize(_: Any) -> None:
             ptx.asm(f"cp.async.wait_group {in_flight};")
+            if self.for_wgmma:
+                ptx.asm("fence.proxy.async.shared::cta;", has_side_effects=True)
             ptx.block_barrier()
 
         if not self.target.interpret:
@@ -80,6 +83,7 @@ class Shared:
     """One matrix of a stack `[slots, rows, columns]`. Rows are 32 or 64 bytes, or n times 128.
 
     The chunks of each row are permuted, so that those of 8 rows in one column lie in other banks.
+    For wgmma, a matrix is also stored in blocks of 8 rows by 128 bytes.
     """
 
     ref: Ref
@@ -109,7 +113,7 @@ class Shared:
         height = THREADS * copies.warpgroups // lanes
 
         @plgpu.inline_mgpu(
-            arg_types=(plgpu.RefType(), ptx.SCALAR, ptx.READ_ONLY, ptx.scalar_types(source.scalars))
+            arg_types=(self._type(), ptx.SCALAR, ptx.READ_ONLY, ptx.scalar_types(source.scalars))
         )
         def copy(_: Any, smem: ptx.Value, slot: ptx.Int, gmem: ptx.Value, scalars: Any) -> None:
             row = ptx.thread() >> lanes.bit_length() - 1
@@ -184,7 +188,7 @@ class Shared:
         corners = [[fixed[0] + r, fixed[1] + c][turn] for r, c in partition.corners(shape)]
 
         @plgpu.inline_mgpu(
-            arg_types=(ptx.READ_ONLY, *[ptx.SCALAR] * 3),
+            arg_types=(self._type(ptx.READ_ONLY), *[ptx.SCALAR] * 3),
             return_type=partition.of_type(shape, self.ref.dtype),
         )
         def read(_: Any, smem: ptx.Value, slot: ptx.Int, *start: ptx.Int) -> ptx.Array:
@@ -215,7 +219,7 @@ class Shared:
             self.ref[self.slot] = value
             return
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.SCALAR, partition.layout))
+        @plgpu.inline_mgpu(arg_types=(self._type(), ptx.SCALAR, partition.layout))
         def write(_: Any, smem: ptx.Value, slot: ptx.Int, matrix: ptx.Array) -> None:
             address = self._addresses(smem, slot, *partition.own_corner(partition.pack))
             for corner, register in partition.by_corner(matrix).items():
@@ -226,6 +230,14 @@ class Shared:
     @property
     def _chunk(self) -> int:
         return _CHUNK // self.ref.dtype.itemsize
+
+    @property
+    def _is_in_blocks(self) -> bool:
+        return self.copies.for_wgmma and self.ref.dtype.itemsize == 2
+
+    def _type(self, plain: Any = None) -> Any:
+        """Returns how inline code takes the ref."""
+        return SWIZZLED if self._is_in_blocks else plain or plgpu.RefType()
 
     def _addresses(
         self, smem: ptx.Value, slot: ptx.Int, row: ptx.Int, column: ptx.Int
@@ -240,14 +252,21 @@ class Shared:
         line = min(pitch, 128)  # Chunks are permuted within this many bytes.
         base = ptx.shared_address(smem) + slot * (rows * pitch)
         permutation = ((row & 7) * line >> 7) * _CHUNK
+        in_blocks = self._is_in_blocks and pitch > line
 
         @functools.cache
         def within_line(offset: int) -> ptx.Value:
-            return ptx.value(base + (row * pitch + (column * itemsize + offset ^ permutation)))
+            byte = column * itemsize + offset ^ permutation
+            if not in_blocks:
+                return ptx.value(base + (row * pitch + byte))
+            block = (row >> 3) * (8 * pitch) + (byte >> 7) * (8 * line)
+            return ptx.value(base + (block + (row & 7) * line + (byte & line - 1)))
 
         def address(down: int, across: int) -> ptx.Value:
             start = within_line(rest := across * itemsize % line)
-            return ptx.advanced(start, down * pitch + across * itemsize - rest)
+            return ptx.advanced(
+                start, down * pitch + (across * itemsize - rest) * (8 if in_blocks else 1)
+            )
 
         return address
 
