@@ -11,7 +11,7 @@ import numpy as np
 from infer.encoder import packing
 from infer.encoder.inputs import Input
 from infer.encoder.packing import Shape
-from infer.engine.device.compiler import Compiler, Progress
+from infer.engine.device.compiler import Compiler, Progress, collecting_once
 from models.encoder.model import EncoderModel, PackedTexts
 
 
@@ -29,7 +29,8 @@ class Runner:
         return max(self.shapes).tokens
 
     def warm_up(self) -> None:
-        self._programs(self.shapes)
+        with collecting_once():
+            self._programs(self.shapes)
 
     def working_bytes(self) -> int:
         """Returns the most memory that a batch needs on the device, beside the weights."""

@@ -50,11 +50,11 @@ class Detokenizer:
         return piece
 
     def _decode(self, final: bool) -> str:
-        known = len(self._tokenizer.decode(self._before))
+        known = len(self._tokenizer.decode(self._before)) if self._before else 0
         text = self._tokenizer.decode(self._before + self._pending)[known:]
         if not text or (text.endswith("\ufffd") and not final):  # A character is incomplete.
             return ""
-        self._before = self._pending
+        self._before = [] if self._tokenizer.is_byte_level else self._pending
         self._pending = []
         return text
 

@@ -106,6 +106,11 @@ class Tokenizer:
     def token_bytes(self) -> list[bytes]:
         return token_bytes(self.backend, self.size)
 
+    @functools.cached_property
+    def is_byte_level(self) -> bool:
+        """Whether a text is its tokens' bytes end to end, so that none reads by its neighbours."""
+        return isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+
     def showing(self, names: Iterable[str]) -> "Tokenizer":
         """Returns a tokenizer whose `decode` keeps those tokens, even if they are special."""
         wanted = {*names}

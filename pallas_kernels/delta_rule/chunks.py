@@ -80,14 +80,12 @@ class Gates(NamedTuple):
         steps = chunks.gathered(jnp.maximum(log_decay, _LEAST_LOG_DECAY))
         beta = chunks.gathered(beta)
         index = jnp.arange(CHUNK, dtype=jnp.int32)
-
-        def summed(is_term: jax.Array) -> jax.Array:
-            return jnp.where(is_term, steps[:, :, None], 0).sum(axis=3)
-
-        is_later = index > index[:, None]
-        sums = summed(~is_later & (index >= chunks.openings[..., None]))
+        sums = steps
+        for level in range(CHUNK.bit_length() - 1):  # A running sum that stops at each opening.
+            reaches = index - 2**level >= jnp.maximum(chunks.openings, 0)
+            sums += jnp.where(reaches, jnp.roll(sums, 2**level, axis=2), 0)
         from_state = jnp.exp(jnp.where(chunks.openings < 0, sums, -jnp.inf))
-        after = summed(is_later)
+        after = lax.cumsum(jnp.pad(steps[..., 1:], ((0, 0), (0, 0), (0, 1))), 2, reverse=True)
         to_end = jnp.exp(jnp.where(index >= chunks.openings[..., -1:], after, -jnp.inf))
         return cls(sums, beta, from_state, to_end * beta)
 

@@ -2,8 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -52,6 +53,22 @@ class Compiler:
             programs = self._programs | {key: future.result() for key, future in futures.items()}
         self.follow_settings()  # Lowering may import a part of JAX that adds a setting.
         self._programs.update(programs)
+
+
+@contextlib.contextmanager
+def collecting_once() -> Iterator[None]:
+    """Puts off the garbage collector's passes until the end, so that none is due in a step.
+
+    Tracing makes many objects that last, and a pass over them takes most of a second.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+            gc.collect()
 
 
 def _compiled(program: jax.stages.Lowered) -> jax.stages.Compiled:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from infer.engine.device import capacity, drafting, programs
-from infer.engine.device.compiler import Compiler, Progress
+from infer.engine.device.compiler import Compiler, Progress, collecting_once
 from infer.engine.device.packing import FollowUp, HeadPass, Packed, Packer, Program
 from infer.engine.device.placement import Placement
 from infer.engine.device.programs import (
@@ -125,7 +124,7 @@ class Runner:
             follow_ups += [FollowUp("log-probabilities", n, likeliest) for n in draws]
             follow_ups += [FollowUp("scoring", n, likeliest) for n in self._buckets.tokens]
         follow_ups.append(FollowUp("penalties"))
-        with _collecting_once():
+        with collecting_once():
             self.compiler.compile([*shapes, *passes, *follow_ups], self._lower)
         self._allocate()
 
@@ -328,22 +327,6 @@ class Runner:
         for token, value in request.biases.items():
             bias[token : token + 1] = value  # An EOS id may lie past the tokens that are drawn.
         return row
-
-
-@contextlib.contextmanager
-def _collecting_once() -> Iterator[None]:
-    """Puts off the garbage collector's passes until the end, so that none is due in a step.
-
-    Tracing makes millions of objects that last, and a pass over them takes most of a second.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-            gc.collect()
 
 
 @contextlib.contextmanager
