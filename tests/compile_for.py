@@ -206,10 +206,10 @@ def cases():
         "paged_fp8": paged(128, jnp.float8_e4m3fn),
         "delta_rule": gradients(
             delta_rule,
-            array(2, 4096, 16, 128),
-            array(2, 4096, 32, 128),
-            array(2, 4096, 32),
-            array(2, 32, 128, 128, dtype=jnp.float32),
+            array(4, 4096, 16, 128),
+            array(4, 4096, 32, 128),
+            array(4, 4096, 32),
+            array(4, 32, 128, 128, dtype=jnp.float32),
         ),
         "delta_rule_step": delta_rule_step(2048),
         "causal_conv": gradients(

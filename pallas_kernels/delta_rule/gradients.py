@@ -7,6 +7,7 @@ a row y of the values' width. It meets the chunk's other tokens in such pairs, a
     d_x = sum over others of (decays * (y @ other_y.T)) @ other_x + gate * (y @ state)
 
 A thread block takes one chunk of one key head, and sums over the value heads that share it.
+L2's bandwidth bounds it, so it reads each operand once.
 """
 
 import functools
@@ -19,7 +20,7 @@ from jax import lax
 from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates
 from pallas_kernels.delta_rule.tiles import SQUARE, Place, off_diagonal
 from pallas_kernels.gpu import mosaic, products
-from pallas_kernels.gpu.mosaic import PER_ROW, Ref, filled, grid_index, unravel
+from pallas_kernels.gpu.mosaic import Ref, grid_index, unravel
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Shared
@@ -104,11 +105,17 @@ def _gradient(
         buffers: list[Ref],
     ) -> None:
         chunk, key_head = unravel(grid_index("block"), (count, key_heads))
-        x, y, other_x, other_y, state = (Shared(ref, copies) for ref in buffers)
+        q, k, errors, cotangent, state = (Shared(ref, copies) for ref in buffers)
+        smem = Operands(q, k, errors, cotangent, cotangent, state, state)
 
-        def fetch(pair: _Pair, place: Place, x: Shared, y: Shared) -> None:
-            x.fetch(place.rows(getattr(operands, pair.x), key_head))
-            y.fetch(place.rows(getattr(operands, pair.y)))
+        def fetch(place: Place, *names: str) -> None:
+            copies.wait()  # All that is about to be overwritten has been read.
+            for name in names:
+                source = getattr(operands, name)
+                whole = GlobalMatrix(source, (chunk, place.head, 0, 0))
+                getattr(smem, name).fetch(whole if source.ndim == 4 else place.rows(source))
+            copies.commit()
+            copies.wait()
 
         def meet(own: _Pair, other: _Pair, place: Place, d_x: jax.Array) -> Any:
             """Adds the other tokens' terms to `d_x`, and also returns their sums for `of_others`.
@@ -116,9 +123,7 @@ def _gradient(
             Those come from float32 products, since the readers' and the writers' mostly cancel.
             A token's term with itself has no decay, so it goes to its beta alone.
             """
-            fetch(other, place, other_x, other_y)
-            copies.commit()
-            copies.wait()
+            x, y, other_x, other_y = (getattr(smem, name) for name in (*own, *other))
             writes = own == _WRITE
             weights = place.decays(log_decay, int(writes))
             mosaic.keep_order(target)  # This and the next two save registers.
@@ -136,15 +141,15 @@ def _gradient(
 
         def play(role: _Pair, out: _Sums, place: Place, d_x: jax.Array) -> jax.Array:
             writes = role == _WRITE
-            states = operands.d_states if writes else operands.states
-            total = filled((CHUNK,), 0, PER_ROW)
-            for turn, other in enumerate([_QUERY, _PREDICTION] if writes else [_WRITE]):
-                copies.wait()  # All that is about to be overwritten has been read.
-                if not turn:
-                    fetch(role, place, x, y)
-                    state.fetch(GlobalMatrix(states, (chunk, place.head, 0, 0)))
-                d_x, terms = meet(role, other, place, d_x)
+            x, y = (getattr(smem, name) for name in role)
+            if writes:  # It follows the prediction, whose operands are still there.
+                d_x, total = meet(role, _PREDICTION, place, d_x)
+                fetch(place, "d_out", "d_states")
+                d_x, terms = meet(role, _QUERY, place, d_x)
                 total += terms
+            else:
+                fetch(place, role.y, "errors", "states")
+                d_x, total = meet(role, _WRITE, place, d_x)
             mosaic.keep_order(target)
             own_y = y.load(TALL.left, (CHUNK, state_rows), 0, 0)
             through_state = products.add_product(TALL.zeros(*shape), own_y, state)
@@ -160,10 +165,13 @@ def _gradient(
                 d_x = play(role, out, Place.of(chunks, chunk, key_head * group + i), d_x)
             return d_x
 
+        keys = Place.of(chunks, chunk, key_head)
+        q.fetch(keys.rows(operands.q))
+        k.fetch(keys.rows(operands.k))
         d_x = lax.fori_loop(0, group, add_head, TALL.zeros(*shape))
-        Place.of(chunks, chunk, key_head).rows(result).store(d_x, TALL.sums, target)
+        keys.rows(result).store(d_x, TALL.sums, target)
 
-    shapes = *[(CHUNK, dk), (CHUNK, dv)] * 2, (state_rows, dk)
+    shapes = *[(CHUNK, dk)] * 2, *[(CHUNK, dv)] * 2, (state_rows, dk)
     scalars = jax.ShapeDtypeStruct(gates.beta.shape, jnp.float32)
     kernel = mosaic.launch(
         body,

@@ -1,6 +1,6 @@
 """Carries the state through each row's chunks, or its gradient back through them.
 
-A thread block has 64 rows of one head's state in its registers, in float32. Every product is
+A warpgroup has 64 rows of one head's state in its registers, in float32. Every product is
 transposed, so that the state and all that is made from it are left operands, which the tensor
 cores take from registers. The next chunks land in shared memory while this one is multiplied.
 """
@@ -38,7 +38,7 @@ from pallas_kernels.shapes import cdiv
 from pallas_kernels.state_rows import StateRows
 from pallas_kernels.target import Target
 
-_SLOT_BYTES = 58 * 1024
+_SLOT_BYTES = 66 * 1024
 
 
 class Operands(NamedTuple):
@@ -115,6 +115,10 @@ def whole(
     which it entered each chunk, in 16 bits. Going forwards, the errors are a result only then.
     """
     values = operands.values
+    grid = _Grid(len(states), values.shape[1], cdiv(values.shape[2], MMA_ROWS))
+    if products.copies(target).for_wgmma and math.prod(grid) > target.sms:
+        # A head's warpgroups then share its chunks, and one multiplies while the other converts.
+        grid = grid._replace(parts=1, warpgroups=grid.parts)
 
     def body(
         operands: Operands,
@@ -125,7 +129,7 @@ def whole(
         entering: list[Ref],
         buffers: Operands,
     ) -> None:
-        block = _Block.here(operands, chunks, buffers, states.shape[0], target)
+        block = _Block.here(operands, chunks, buffers, grid, target)
 
         def save(step: jax.Array, chunk: jax.Array, state: jax.Array) -> None:
             for ref in entering:
@@ -141,7 +145,7 @@ def whole(
         [jax.ShapeDtypeStruct((len(chunks.starts), *states.shape[1:]), values.dtype)] * saves,
     )
     name = "delta_rule_scan" + "_backward" * backwards
-    options = _launch_options(operands, len(states), target)
+    options = _launch_options(operands, grid, target)
     kernel = mosaic.launch(body, target, name=name, out_type=out_type, **options)
     last, results, entering = kernel(operands, states, chunks)
     return last, results, entering[0] if saves else None
@@ -164,7 +168,10 @@ def cached(
     """
     order = jnp.argsort(-chunks.counts).astype(jnp.int32)
     busy = (chunks.counts > 0).sum(dtype=jnp.int32)[None]
-    at_once = min(len(order), max(target.sms // math.prod(_grid(operands, 1)), 1))
+    _, heads, dv = out.shape
+    parts = cdiv(dv, MMA_ROWS)
+    at_once = min(len(order), max(target.sms // (heads * parts), 1))
+    grid = _Grid(at_once, heads, parts)
 
     def body(
         out: Ref,
@@ -176,7 +183,7 @@ def cached(
         busy: Ref,
         buffers: Operands,
     ) -> None:
-        block = _Block.here(operands, chunks, buffers, at_once, target)
+        block = _Block.here(operands, chunks, buffers, grid, target)
 
         @pl.loop(0, div(busy[0] - block.row + at_once - 1, at_once))
         def _(turn: jax.Array) -> None:
@@ -196,30 +203,45 @@ def cached(
         save(count, count, state)
         block.state(states, final).store(state, TALL.sums, target)
 
-    options = _launch_options(operands, at_once, target)
+    options = _launch_options(operands, grid, target)
     kernel = mosaic.launch(body, target, name="delta_rule_rows", out_type=(), in_place=2, **options)
     slots = rows.sources, rows.targets, rows.snapshots, chunks_before_snapshots(rows)
     return kernel(out, states, operands, chunks, slots, order, busy)
 
 
+class _Grid(NamedTuple):
+    rows: int
+    heads: int
+    parts: int  # Thread blocks for each head.
+    warpgroups: int = 1  # In each thread block.
+
+
 class _Block(NamedTuple):
-    """One thread block's share of the work."""
+    """One warpgroup's share of the work."""
 
     operands: Operands
     chunks: Chunks
     smem: Operands
     row: jax.Array
     head: jax.Array
-    top: jax.Array  # Its first row of the state, and so its first column of the values.
+    part: jax.Array
+    warpgroup: Index
     target: Target
 
     @classmethod
     def here(
-        cls, operands: Operands, chunks: Chunks, buffers: Operands, rows: int, target: Target
+        cls, operands: Operands, chunks: Chunks, buffers: Operands, grid: _Grid, target: Target
     ) -> "_Block":
-        row, head, part = unravel(grid_index("block"), _grid(operands, rows))
-        smem = Operands(*(Shared(ref, products.copies(target)) for ref in buffers))
-        return cls(operands, chunks, smem, row, head, part * MMA_ROWS, target)
+        row, head, part = unravel(grid_index("block"), grid[:3])
+        warpgroup = lax.axis_index("warpgroup") if grid.warpgroups > 1 else 0
+        copies = products.copies(target, grid.warpgroups)
+        smem = Operands(*(Shared(ref, copies) for ref in buffers))
+        return cls(operands, chunks, smem, row, head, part, warpgroup, target)
+
+    @property
+    def top(self) -> jax.Array:
+        """Its first row of the state, and so its first column of the values."""
+        return (self.part + self.warpgroup) * MMA_ROWS
 
     def state(self, ref: Ref, slot: Index) -> GlobalMatrix:
         """Returns its rows of a state. A negative slot reads as zeros, and is not written."""
@@ -250,18 +272,15 @@ class _Block(NamedTuple):
             chunk = first + (count - 1 - step if backwards else step)
             return Place.of(self.chunks, chunk, self.head)
 
-        def smem_at(step: jax.Array) -> Operands:
-            return Operands(*(each[mod(step, slots)] for each in self.smem))
-
         def fetch(step: jax.Array) -> None:
-            self._fetch(place_at(step), smem_at(step))
+            self._fetch(place_at(step), mod(step, slots))
 
         def visit(step: jax.Array, state: jax.Array) -> jax.Array:
             copies.wait(ahead - 1)  # This chunk has landed, and the one before has been read.
             place = place_at(step)
             before_chunk(step, jnp.int32(place.chunk), state)
             meanwhile = functools.partial(fetch, step + ahead) if slots > 1 else lambda: None
-            state, tiles = rule(state, smem_at(step), meanwhile)
+            state, tiles = rule(state, self._slot(mod(step, slots), self.warpgroup), meanwhile)
             if slots == 1:
                 copies.wait()  # The one slot has been read.
                 fetch(step + 1)
@@ -274,12 +293,20 @@ class _Block(NamedTuple):
         copies.drain()
         return state
 
-    def _fetch(self, place: Place, smem: Operands) -> None:
+    def _slot(self, slot: Index, warpgroup: Index) -> Operands:
+        """Returns a chunk in shared memory. Each warpgroup has its own part of the values."""
+        own = self.smem.values[slot * self.smem.q.copies.warpgroups + warpgroup]
+        return Operands(*(each[slot] for each in self.smem))._replace(values=own)
+
+    def _fetch(self, place: Place, slot: Index) -> None:
         source = self.operands
+        smem = self._slot(slot, 0)
         key_head = div(self.head, source.values.shape[1] // source.k.shape[1])
         smem.q.fetch(place.rows(source.q, key_head))
         smem.k.fetch(place.rows(source.k, key_head))
-        smem.values.fetch(place.rows(source.values, column=self.top))
+        for i in range(smem.q.copies.warpgroups):
+            column = (self.part + i) * MMA_ROWS
+            self._slot(slot, i).values.fetch(place.rows(source.values, column=column))
         smem.inverse.fetch(place.rows(source.inverse))
         smem.scores.fetch(place.rows(source.scores))
         smem.from_state.fetch(GlobalMatrix(source.from_state, (place.chunk, self.head, 0)))
@@ -287,19 +314,16 @@ class _Block(NamedTuple):
         smem.q.copies.commit()
 
 
-def _grid(operands: Operands, rows: int) -> tuple[int, int, int]:
-    _, heads, dv = operands.values.shape
-    return rows, heads, cdiv(dv, MMA_ROWS)
-
-
-def _launch_options(operands: Operands, rows: int, target: Target) -> dict[str, Any]:
+def _launch_options(operands: Operands, grid: _Grid, target: Target) -> dict[str, Any]:
     slots = min(target.smem // _SLOT_BYTES, 3)
     dtype = operands.k.dtype
     keys = products.buffer(slots, CHUNK, operands.k.shape[2], dtype, target)
     square = products.buffer(slots, *SQUARE, dtype, target)
+    values = products.buffer(slots * grid.warpgroups, *SQUARE, dtype, target)
     scalars = plgpu.SMEM((slots, 1, CHUNK), jnp.float32)
     return {
-        "grid": {"block": math.prod(_grid(operands, rows))},
-        "scratch": {"buffers": Operands(keys, keys, square, square, square, scalars, scalars)},
+        "grid": {"block": math.prod(grid[:3])},
+        "warpgroups": grid.warpgroups,
+        "scratch": {"buffers": Operands(keys, keys, values, square, square, scalars, scalars)},
         "detect_races": False,
     }

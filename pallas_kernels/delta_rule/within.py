@@ -65,8 +65,8 @@ def matrices(
             copies.wait()  # q and k have been read.
             fetch(place_at(turn + 1))
             # A zero that the compiler cannot see. Or it would keep every mask outside the loop.
-            distance = (indices(SQUARE, 0) + (place.start >> 31)) ^ indices(SQUARE, 1)
-            place.rows(inverse).store(_inverse(lower, distance, squares), TALL.sums, target)
+            pairs = (indices(SQUARE, 0) >> 1) ^ (indices(SQUARE, 1) >> 1) ^ (place.start >> 31)
+            place.rows(inverse).store(_inverse(lower, pairs, squares), TALL.sums, target)
 
         copies.drain()
 
@@ -84,22 +84,24 @@ def matrices(
     return kernel(q, k, (gates.log_decay, gates.log_decay), gates.beta, chunks)
 
 
-def _inverse(lower: jax.Array, distance: jax.Array, squares: Shared) -> jax.Array:
+def _inverse(lower: jax.Array, pairs: jax.Array, squares: Shared) -> jax.Array:
     """Returns the inverse of `I + lower`, by doubling the size of its diagonal blocks.
 
     Two neighbouring blocks with the inverses A and B, and C below A, have `-B @ C @ A` below A in
     their inverse. So every intermediate is a part of the result, and stays near 1. The powers of
     `lower` would reach 1e18 where keys repeat. Such a range suits float16, with its finer steps.
-    `distance` is each element's row XOR its column, whose highest bit says when its block is made.
+
+    `pairs` is half of each element's row XOR its column. Its highest bit is the element's level.
     """
-    squares[2].store(lower, TALL.sums)
-    inverse = jnp.where(distance == 0, 1.0, jnp.where(distance == 1, -lower, 0))
-    for level in range(1, CHUNK.bit_length() - 1):
+    squares[2].store(-lower, TALL.sums)
+    inverse = jnp.where(pairs == 0, -lower, 0)
+    inverse = jnp.where(indices(SQUARE, 0) == indices(SQUARE, 1), 1.0, inverse)
+    for level in range(CHUNK.bit_length() - 2):
         # Slower warps may still be reading the other slot, but none this one.
         blocks = squares[level % 2]
-        blocks.store(inverse, TALL.sums)
+        blocks.store(narrow := inverse.astype(jnp.float16), TALL.sums)
         squares.copies.wait(in_flight=1)
-        below = products.add_product(TALL.zeros(*SQUARE), inverse, squares[2])
-        below = jnp.where(distance >> level == 1, -below, 0)
+        below = products.add_product(TALL.zeros(*SQUARE), narrow, squares[2])
+        below = jnp.where(pairs >> level == 1, below, 0)
         inverse = products.add_product(inverse, below, blocks)
     return inverse

@@ -22,8 +22,8 @@ from pallas_kernels.target import Target
 type Term = tuple[jax.Array, jax.Array, Shared]  # It stands for `sums + left @ right`.
 
 
-def copies(target: Target) -> Copies:
-    return Copies(target, for_wgmma=not (target.portable or target.interpret))
+def copies(target: Target, warpgroups: int = 1) -> Copies:
+    return Copies(target, warpgroups, for_wgmma=not (target.portable or target.interpret))
 
 
 def padded(size: int, target: Target) -> int:

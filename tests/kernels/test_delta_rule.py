@@ -114,6 +114,7 @@ def test_the_reference_is_the_rule(kind, packed):
         ((1, 127, 1, 2, 128, 128), "random", "bfloat16"),
         ((1, 313, 1, 1, 96, 72), "repeated keys", "bfloat16"),
         *(full((2, 4099, 16, 32, 128, 128), kind, "bfloat16") for kind in KINDS),
+        full((5, 313, 8, 16, 128, 72), "random", "bfloat16"),
     ],
     ids=str,
 )
