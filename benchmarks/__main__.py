@@ -52,7 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
     on_gpu: _Cases = dict(pretraining.cases()) | generation.cases() | offline.cases()
     on_gpu |= over_http.cases() | pictures.cases() | experts.cases()
-    on_gpu |= {chat_lora.NAME: chat_lora.run, cache.NAME: cache.run} | steps.cases()
+    on_gpu |= {name: functools.partial(chat_lora.run, name) for name in chat_lora.CASES}
+    on_gpu |= {cache.NAME: cache.run} | steps.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)
@@ -110,7 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         int4 = [case.name for case in quantized.cases() if case.has_tinygemm]
         leave_out((*in_groups("train", "scores", "grouped", "portable"), *int4), message)
     if not importlib.util.find_spec("peft"):
-        leave_out([chat_lora.NAME], "`chat` needs PEFT: install the bench extra")
+        leave_out(chat_lora.CASES, "`chat` needs PEFT: install the bench extra")
     if not importlib.util.find_spec("sentence_transformers"):
         leave_out(
             in_groups("embed"), "`embed` needs sentence-transformers: install the bench extra"

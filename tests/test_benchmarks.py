@@ -118,5 +118,4 @@ def test_an_epoch_of_chats_is_timed(monkeypatch, tmp_path):
     config = random_llama.resized(1, width=64, mlp_width=64, heads=1, kv_heads=1, vocabulary=256)
     use = pk.use_implementation
     monkeypatch.setattr(pk, "use_implementation", lambda name: use(name if ON_GPU else "xla"))
-    monkeypatch.setattr(chat_lora, "_CONVERSATIONS", 4)
-    assert chat_lora._our_rate(chat_lora._written(config, tmp_path)) > 0
+    assert chat_lora._our_rate(chat_lora._written(config, 4, tmp_path)) > 0

@@ -1,10 +1,11 @@
-"""Times tokenizing and embedding, beside sentence-transformers at its best batch size.
+"""Times tokenizing and embedding, beside sentence-transformers at its best batch size and vLLM.
 
 The texts are passages of Python's language reference, which comes with the interpreter. The models
 have their true shapes and random weights, and a WordPiece tokenizer that is trained on the texts.
 """
 
 import functools
+import importlib.util
 import pkgutil
 import statistics
 import tempfile
@@ -50,27 +51,31 @@ def _bulk(sizes: Sizes, name: str) -> Result:
     on_cpu = jax.default_backend() == "cpu"
     texts, tokens = passages(sizes.texts_on_a_cpu if on_cpu else sizes.texts_on_a_gpu)
     batch_sizes = (1, 4, 16) if on_cpu else (32, 128, 512)
-    ours, peers = _seconds(sizes, texts, batch_sizes, rounds=3)
-    best = min(peers, key=peers.__getitem__)
-    peer = {f"sentence-transformers, batch {best}": tokens / peers[best]}
+    ours, peers = _seconds(sizes, texts, batch_sizes, 3, with_vllm=sizes == _BERT_BASE)
+    rates = {peer: tokens / seconds for peer, seconds in peers.items()}
     rate = f"{len(texts) / ours:,.0f} texts/s"
-    return Result(name, "tokens/s", tokens / ours, peer, peers[best] / ours, rate)
+    return Result(name, "tokens/s", tokens / ours, rates, next(iter(peers.values())) / ours, rate)
 
 
 def _query(sizes: Sizes, name: str) -> Result:
     ours, peers = _seconds(sizes, [_QUERY], (1,), rounds=200)
-    return Result(
-        name, "ms", 1e3 * ours, {"sentence-transformers": 1e3 * peers[1]}, peers[1] / ours
-    )
+    [peer] = peers.values()
+    return Result(name, "ms", 1e3 * ours, {"sentence-transformers": 1e3 * peer}, peer / ours)
 
 
 def _seconds(
-    sizes: Sizes, texts: list[str], batch_sizes: tuple[int, ...], rounds: int
-) -> tuple[float, dict[int, float]]:
-    """Returns our time and the peer's for each batch size, and checks that the vectors agree."""
+    sizes: Sizes,
+    texts: list[str],
+    batch_sizes: tuple[int, ...],
+    rounds: int,
+    with_vllm: bool = False,
+) -> tuple[float, dict[str, float]]:
+    """Returns our time and each peer's, and checks that the vectors agree."""
     with tempfile.TemporaryDirectory() as folder:
         expected, peers = in_fresh_process(_time_peer, folder, sizes, texts, batch_sizes, rounds)
         vectors, ours = in_fresh_process(_time_ours, folder, texts, rounds)
+        if with_vllm and importlib.util.find_spec("vllm"):
+            peers["vLLM"] = in_fresh_process(_time_vllm, folder, texts, rounds)
     if (cosine := (vectors * expected).sum(axis=1).min()) < 0.999:
         raise AssertionError(f"a vector's cosine to sentence-transformers' is {cosine}")
     return ours, peers
@@ -78,14 +83,23 @@ def _seconds(
 
 def _time_peer(
     folder: str, sizes: Sizes, texts: list[str], batch_sizes: tuple[int, ...], rounds: int
-) -> tuple[np.ndarray, dict[int, float]]:
+) -> tuple[np.ndarray, dict[str, float]]:
     peer = pkgutil.resolve_name(_PEER)
     model = peer.written(folder, _tokenizer().get_vocab(), sizes.layers, sizes.width)
-    runs = {
-        size: _timed(functools.partial(model.encode, texts, batch_size=size), rounds)
-        for size in batch_sizes
-    }
-    return runs[batch_sizes[0]][0], {size: seconds for size, (_, seconds) in runs.items()}
+    some = texts[: 3 * max(batch_sizes)]
+
+    def trial(size: int) -> float:
+        return _timed(functools.partial(model.encode, some, batch_size=size), 1)[1]
+
+    best = min(batch_sizes, key=trial)
+    vectors, seconds = _timed(functools.partial(model.encode, texts, batch_size=best), rounds)
+    return vectors, {f"sentence-transformers, batch {best}": seconds}
+
+
+def _time_vllm(folder: str, texts: list[str], rounds: int) -> float:
+    from benchmarks.peers.vllm_engine import embedder  # It is not among the extras.
+
+    return _timed(functools.partial(embedder(folder), texts), rounds)[1]
 
 
 def _time_ours(folder: str, texts: list[str], rounds: int) -> tuple[np.ndarray, float]:

@@ -39,6 +39,8 @@ def step(command: Command, device: str = "cuda") -> Callable[[Batch], torch.Tens
     base: Any = transformers.AutoModelForCausalLM.from_pretrained(
         command.model.pretrained, dtype=torch.bfloat16
     )
+    if "linear_attention" in getattr(base.config, "layer_types", ()):
+        base.gradient_checkpointing_enable()  # Its delta rule in PyTorch would not fit otherwise.
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.settled_alpha,

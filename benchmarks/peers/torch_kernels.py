@@ -1,4 +1,4 @@
-"""PyTorch's int4 matmul, tinygemm, its FlashAttention-2 and FlexAttention, timed as ours are."""
+"""Times PyTorch's kernels: tinygemm, FlashAttention-2, FlexAttention and flash-linear-attention."""
 
 import functools
 import itertools
@@ -73,6 +73,15 @@ def flex(
         return torch.autograd.grad(out, inputs + biases, cotangent) if backward else out
 
     return microseconds(attend, [normal(shape) for shape in (q, q, kv, kv)])
+
+
+def delta_rule(*shapes: tuple[int, ...]) -> float:
+    """Times flash-linear-attention's forward pass on q, k, v, log-decays and betas."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule  # It is not among the extras.
+
+    *qkv, first, second = map(normal, shapes)
+    rule = functools.partial(chunk_gated_delta_rule, use_qk_l2norm_in_kernel=True)
+    return microseconds(rule, [*qkv, -first.float().sigmoid() / 8, second.sigmoid()])
 
 
 def microseconds(function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> float:

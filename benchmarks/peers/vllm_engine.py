@@ -1,5 +1,6 @@
-"""vLLM with its defaults, on dummy weights, with no detokenizing."""
+"""vLLM with its defaults and a prefix cache. It generates on dummy weights, and makes no text."""
 
+import importlib.util
 import itertools
 import json
 import os
@@ -7,6 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks import random_llama
 from pallas_kernels.presets import Sizes
@@ -18,7 +21,34 @@ _ARCHITECTURES = {
     "gemma3_text": "Gemma3ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration",
 }
+
+
+def prepared(sizes: Sizes, folder: Path) -> dict[str, Any]:
+    """Writes the model's config.json, and returns the arguments with which vLLM opens it."""
+    values = random_llama.settings(sizes)
+    arguments = {"model": str(folder), "load_format": "dummy", "skip_tokenizer_init": True}
+    if sizes.family.startswith("qwen3_5"):  # vLLM knows it only as a part of a multimodal model.
+        rope = {"rope_type": "default", "partial_rotary_factor": 0.25}
+        values["rope_parameters"] = rope | {"rope_theta": values.pop("rope_theta")}
+        values = {"model_type": sizes.family.removesuffix("_text"), "text_config": values}
+        arguments |= {"language_model_only": True, "enable_prefix_caching": True}
+        if not importlib.util.find_spec("flashinfer"):
+            arguments["gdn_prefill_backend"] = "triton"
+    values["architectures"] = [_ARCHITECTURES[sizes.family]]
+    (folder / "config.json").write_text(json.dumps(values))
+    return arguments
+
+
+def embedder(folder: str, **arguments: Any) -> Callable[[list[str]], np.ndarray]:
+    """Returns a function from texts to their vectors."""
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    import vllm
+
+    llm = vllm.LLM(folder, runner="pooling", dtype="float16", **arguments)
+    return lambda texts: np.array([x.outputs.embedding for x in llm.embed(texts, use_tqdm=False)])
 
 
 class Vllm:
@@ -28,13 +58,9 @@ class Vllm:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         import vllm
 
-        values = {"architectures": [_ARCHITECTURES[sizes.family]], **random_llama.settings(sizes)}
-        (folder / "config.json").write_text(json.dumps(values))
         self._vllm = vllm
         self._llm = vllm.LLM(
-            str(folder),
-            load_format="dummy",
-            skip_tokenizer_init=True,
+            **prepared(sizes, folder),
             dtype="bfloat16",
             quantization="fp8" if in_fp8 else None,
             kv_cache_dtype="fp8" if in_fp8 else "auto",

@@ -18,7 +18,15 @@ import pallas_kernels as pk
 from benchmarks import random_llama
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
-from benchmarks.random_llama import GEMMA_4B, LLAMA_1B, LLAMA_8B, QWEN3_06B, QWEN3_30B
+from benchmarks.random_llama import (
+    GEMMA_4B,
+    LLAMA_1B,
+    LLAMA_8B,
+    QWEN3_06B,
+    QWEN3_30B,
+    QWEN35_9B,
+    QWEN35_35B,
+)
 from benchmarks.serving import workloads
 from benchmarks.serving.workloads import WORKLOADS, Contender, Delays, Options
 from infer import Engine, Request
@@ -26,6 +34,7 @@ from infer.engine.request_state import RequestState
 from pallas_kernels.presets import Sizes
 
 _LOAD = 0.7  # Requests arrive at this share of vLLM's offline rate, or else of ours.
+_LARGEST = QWEN3_30B, QWEN35_35B  # Their weights take most of an H100.
 _FORMS_OF_ONE = "one", "one with a penalty", "one with logprobs"
 _BATCHES = "mixed", "documents", "reasoning", "agents", "scoring", "short", "rollouts"
 _STANDARD = *_BATCHES, "book", *_FORMS_OF_ONE
@@ -51,6 +60,8 @@ SUITES = {
     "Gemma-3-4B": Suite(GEMMA_4B, ("documents", "book")),
     "Qwen3-0.6B": Suite(QWEN3_06B, ("agents", *_FORMS_OF_ONE)),
     "Llama-3.2-1B": Suite(LLAMA_1B, ("retrieval", "labels", "stories")),
+    "Qwen3.5-9B": Suite(QWEN35_9B, ("mixed", "documents", "agents", "one")),
+    "Qwen3.5-35B-A3B": Suite(QWEN35_35B, ("mixed",)),
 }
 
 
@@ -147,8 +158,8 @@ def random_engine(sizes: Sizes, in_fp8: bool = False) -> Engine:
 
 
 def _ours(suite: Suite, pace: Timings | None) -> Timings:
-    if suite.sizes == QWEN3_30B:
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # The weights are 72% of an H100.
+    if suite.sizes in _LARGEST:
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
     with pk.use_implementation("pallas"):
         engine = random_engine(suite.sizes, suite.in_fp8)
         engine.warm_up()
@@ -158,7 +169,7 @@ def _ours(suite: Suite, pace: Timings | None) -> Timings:
 def _vllm(suite: Suite) -> Timings:
     from benchmarks.peers.vllm_engine import Vllm  # It is not among the extras.
 
-    share = 0.95 if suite.sizes == QWEN3_30B else 0.85  # The parent process holds a CUDA context.
+    share = 0.95 if suite.sizes in _LARGEST else 0.85  # The parent process holds a CUDA context.
     with tempfile.TemporaryDirectory() as folder:
         peer = Vllm(suite.sizes, suite.in_fp8, Path(folder), gpu_memory_utilization=share)
         return measure(suite, peer)

@@ -22,27 +22,29 @@ from train.nanogpt import Command
 from train.trainer.run_folder import RunFolder
 from train.trainer.step import Trainer
 
-NAME = "chat LoRA on Llama-3.2-1B"
-_CONVERSATIONS = 256
+CASES = {  # Each has a model's sizes, and the number of conversations.
+    "chat LoRA on Llama-3.2-1B": (random_llama.LLAMA_1B, 256),
+    "chat LoRA on Qwen3.5-9B": (random_llama.QWEN35_9B, 32),
+}
 _SHORTEST = 50
 _LONGEST = 2000
 _PEER_BATCH = 8  # Conversations. On average they have as many tokens as our rows.
 _FLAGS = "--config chat --model.context 2048 --lora.rank 16 --lora.dropout 0.05 --data.validation 0"
 
 
-def run() -> Result:
+def run(name: str) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        command = _written(random_llama.LLAMA_1B, Path(folder))
+        command = _written(*CASES[name], Path(folder))
         ours, peer = (in_fresh_process(each, command) for each in (_our_rate, _peft_rate))
-    return Result(NAME, "tokens/s", ours, {"transformers with PEFT": peer}, ours / peer)
+    return Result(name, "tokens/s", ours, {"transformers with PEFT": peer}, ours / peer)
 
 
-def _written(sizes: Sizes, folder: Path) -> Command:
+def _written(sizes: Sizes, conversations: int, folder: Path) -> Command:
     """Writes a checkpoint, and prompts whose completions are as long as they are."""
     base = random_llama.write(sizes, folder / "base")
     random = np.random.default_rng(0)
     with (path := folder / "chats.jsonl").open("w") as file:
-        for length in random.integers(_SHORTEST, _LONGEST + 1, _CONVERSATIONS):
+        for length in random.integers(_SHORTEST, _LONGEST + 1, conversations):
             words = random.integers(sizes.vocabulary, size=(2, length // 2))
             prompt, completion = (" ".join(map(str, each)) + " " for each in words)
             print(json.dumps({"prompt": prompt, "completion": completion}), file=file)
