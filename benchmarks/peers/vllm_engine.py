@@ -45,9 +45,10 @@ def prepared(sizes: Sizes, folder: Path) -> dict[str, Any]:
 def embedder(folder: str, **arguments: Any) -> Callable[[list[str]], np.ndarray]:
     """Returns a function from texts to their vectors."""
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    import vllm
+    import vllm.config
 
-    llm = vllm.LLM(folder, runner="pooling", dtype="float16", **arguments)
+    mean = vllm.config.PoolerConfig(pooling_type="MEAN")  # It misses that in the folder.
+    llm = vllm.LLM(folder, runner="pooling", dtype="float16", pooler_config=mean, **arguments)
     return lambda texts: np.array([x.outputs.embedding for x in llm.embed(texts, use_tqdm=False)])
 
 

@@ -42,8 +42,9 @@ class Runner:
         batches = list(packing.batches(inputs, self.shapes))
         programs = self._programs(sorted({batch.shape for batch in batches}))
         outputs = [programs[batch.shape](self._weights, batch.array) for batch in batches]
-        for output in outputs:
-            output.copy_to_host_async()
+        for batch, output in zip(batches, outputs, strict=True):
+            if batch.shape.rows > 1:
+                output.copy_to_host_async()
 
         def result() -> np.ndarray:
             vectors = np.empty((len(inputs), self._width), np.float32)
@@ -63,7 +64,10 @@ class Runner:
             return model(PackedTexts(*jnp.unstack(array)), shape.texts)
 
         array = jax.ShapeDtypeStruct((len(PackedTexts._fields), *shape), jnp.int32)
-        return jax.jit(encode).lower(self._weights, array)
+        # A small batch writes its result to the host itself. A later copy takes 0.3 ms to arrive.
+        place = self._weights[0].sharding
+        place = place.with_memory_kind("pinned_host") if shape.rows == 1 else place
+        return jax.jit(encode, out_shardings=place).lower(self._weights, array)
 
     def _programs(self, shapes: Sequence[Shape]) -> dict[Shape, Any]:
         with self._compiling:

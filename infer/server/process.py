@@ -18,7 +18,7 @@ from infer.server.catalog import Catalog
 from infer.server.service import Service
 
 _SEND_BUFFER = 2**17  # The system's own megabytes would hide a client that has stopped reading.
-_SWITCH_SECONDS = 0.0002  # The engine's thread may wait this long for the GIL, many times a step.
+_SWITCH_SECONDS = 0.0005  # The engine's thread may wait this long for the GIL, many times a step.
 _FAREWELL_SECONDS = 5  # The time that error replies get, once the engine has failed.
 
 
