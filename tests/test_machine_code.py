@@ -26,7 +26,7 @@ SPILLS = {
         "attention256": 48,
         "biased128": 48,
         "paged128": 16,
-        "delta_rule": 48,
+        "delta_rule": 352,  # On mma, k's gradient spills 48 bytes and is no faster.
         "wide_layer_norm": 216,
     },
     80: {"grouped": 4, "experts": 4, "wide_rms_norm": 64, "wide_layer_norm": 368},

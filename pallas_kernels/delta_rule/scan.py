@@ -191,17 +191,18 @@ def cached(
             block.smem.q.copies.wait()  # The last chunk has been read.
 
     def update(block: _Block, out: Ref, states: Ref, slots: tuple[Ref, ...]) -> None:
-        source, final, snapshot, before_snapshot = (ref[block.row] for ref in slots)
+        sources, targets, snapshots, before_snapshots = slots
+        before_snapshot = before_snapshots[block.row]
 
         def save(step: jax.Array, chunk: jax.Array, state: jax.Array) -> None:
             @pl.when(step == before_snapshot)
             def _() -> None:
-                block.state(states, snapshot).store(state, TALL.sums, target)
+                block.state(states, snapshots[block.row]).store(state, TALL.sums, target)
 
         count = block.chunks.counts[block.row]
-        state = block.walk(_forward, block.load(states, source), [out], save)
+        state = block.walk(_forward, block.load(states, sources[block.row]), [out], save)
         save(count, count, state)
-        block.state(states, final).store(state, TALL.sums, target)
+        block.state(states, targets[block.row]).store(state, TALL.sums, target)
 
     options = _launch_options(operands, grid, target)
     kernel = mosaic.launch(body, target, name="delta_rule_rows", out_type=(), in_place=2, **options)
@@ -281,11 +282,11 @@ class _Block(NamedTuple):
             before_chunk(step, jnp.int32(place.chunk), state)
             meanwhile = functools.partial(fetch, step + ahead) if slots > 1 else lambda: None
             state, tiles = rule(state, self._slot(mod(step, slots), self.warpgroup), meanwhile)
+            for ref, tile in zip(results, tiles, strict=False):
+                place.rows(ref, column=self.top).store_transposed(tile, TALL.sums, self.target)
             if slots == 1:
                 copies.wait()  # The one slot has been read.
                 fetch(step + 1)
-            for ref, tile in zip(results, tiles, strict=False):
-                place.rows(ref, column=self.top).store_transposed(tile, TALL.sums, self.target)
             return state
 
         pl.loop(0, ahead)(fetch)
@@ -315,7 +316,7 @@ class _Block(NamedTuple):
 
 
 def _launch_options(operands: Operands, grid: _Grid, target: Target) -> dict[str, Any]:
-    slots = min(target.smem // _SLOT_BYTES, 3)
+    slots = min(target.smem // _SLOT_BYTES, 2 if target.portable else 3)
     dtype = operands.k.dtype
     keys = products.buffer(slots, CHUNK, operands.k.shape[2], dtype, target)
     square = products.buffer(slots, *SQUARE, dtype, target)
