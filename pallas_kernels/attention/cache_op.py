@@ -122,7 +122,7 @@ def paged_attention(
         written to their pages, which no other row may share, and the result is
         `(out, k_pages, v_pages)`. Donate the pages to `jax.jit`, and they are not copied.
       cascade: neighbouring decoding rows read the pages that they start with in common only once,
-        and a long row is spread over the GPU. Finding those takes about 15 small launches, which
+        and a long row is spread over the GPU. Finding those takes about 20 small launches, which
         calls with the same tables and lengths share. It has an effect on Hopper, with no window or
         ALiBi, and up to 8 query heads for each K/V head.
     """
