@@ -93,10 +93,11 @@ def decoding(rows: int) -> Case:
 
     def steps(*operands: Any) -> Any:
         layout = jax.lax.optimization_barrier(pk.StateRows(slots, slots))
-        *inputs, states = operands
-        step = functools.partial(pk.cached_gated_delta_rule, *inputs, normalize_qk=True)
+        q, k, v, log_decay, beta, states = operands
         for _ in range(_STEPS):
-            out, states = step(states, layout)
+            out, states = pk.cached_gated_delta_rule(
+                q, k, v, log_decay, beta, states, layout, normalize_qk=True
+            )
         return out, states
 
     def copies(*operands: jax.Array) -> jax.Array:

@@ -64,10 +64,13 @@ class Runner:
             return model(PackedTexts(*jnp.unstack(array)), shape.texts)
 
         array = jax.ShapeDtypeStruct((len(PackedTexts._fields), *shape), jnp.int32)
-        # A small batch writes its result to the host itself. A later copy takes 0.3 ms to arrive.
-        place = self._weights[0].sharding
-        place = place.with_memory_kind("pinned_host") if shape.rows == 1 else place
-        return jax.jit(encode, out_shardings=place).lower(self._weights, array)
+        traced = jax.jit(encode).trace(self._weights, array)
+        # A small batch writes its result to the host itself, since a later copy takes 0.3 ms. JAX
+        # cannot lower that beside the simulator's callbacks.
+        if shape.rows > 1 or traced.jaxpr.effects:
+            return traced.lower()
+        host = self._weights[0].sharding.with_memory_kind("pinned_host")
+        return jax.jit(encode, out_shardings=host).lower(self._weights, array)
 
     def _programs(self, shapes: Sequence[Shape]) -> dict[Shape, Any]:
         with self._compiling:

@@ -2,6 +2,9 @@ import jax
 import numpy as np
 import pytest
 
+import pallas_kernels as pk
+from benchmarks import random_llama
+from infer.engine.device.programs import score
 from infer.engine.device.sampling import Sampler, logprobs_of, sequence_key
 from infer.engine.options import Options
 
@@ -52,3 +55,15 @@ def test_the_likeliest_tokens_of_a_large_vocabulary():
     logits[0, 130:160] += 9  # All in one block.
     found = jax.jit(logprobs_of, static_argnums=2)(logits, np.array([0, 5000]), 20)
     np.testing.assert_array_equal(found.top_ids, np.argsort(-logits)[:, :20])
+
+
+def test_the_fused_loss_scores_a_prompt_as_its_logits_do():
+    sizes = {"width": 64, "mlp_width": 8, "heads": 1, "kv_heads": 1, "vocabulary": 50}
+    model = random_llama.build(random_llama.resized(1, family="gemma2", **sizes))
+    model = jax.tree.map(lambda w: 8 * w, model)  # The logits then reach their soft cap.
+    hidden = jax.random.normal(jax.random.key(0), (12, 64), "bfloat16")
+    scored = jax.jit(score, static_argnums=(0, 1))
+    with pk.use_implementation("xla"), pk.explain() as choices:
+        fused, stored = (scored(4, likeliest, model, hidden, np.arange(12)) for likeliest in (0, 1))
+    assert [each.op for each in choices].count("linear_cross_entropy") == 1
+    np.testing.assert_allclose(fused.chosen, stored.chosen, atol=1e-3)
