@@ -35,6 +35,7 @@ BUCKETS = Buckets((4,), (8, 12))
 
 
 class Digits:
+    is_byte_level = False
     eos_ids, hidden_tokens = (), types.MappingProxyType({})
 
     def decode(self, ids):
