@@ -64,7 +64,6 @@ def test_cached_rows_go_on_from_their_slots(implementation):
     np.testing.assert_array_equal(new, wanted)
 
 
-@pytest.mark.sample(1)
 @pytest.mark.parametrize("taps", [4, 1])
 def test_decoding(taps):
     rows = pk.StateRows(np.array([2, -1, 1]), np.array([2, 0, -1]))

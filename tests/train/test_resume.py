@@ -206,10 +206,10 @@ def test_overwriting_spares_other_files(finished):
 
 def test_a_damaged_or_later_checkpoint_is_named(finished):
     checkpoint = finished / "checkpoints" / "20"
-    largest = max((f for f in checkpoint.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
-    with largest.open("r+b") as file:
-        file.seek(largest.stat().st_size // 2)
-        file.write(b"\x7f" * 4)
+    for path in checkpoint.glob("state/ocdbt.*/d/*"):  # Some of their bytes are never read.
+        with path.open("r+b") as file:
+            file.seek(path.stat().st_size // 2)
+            file.write(b"\x7f" * 4)
     with pytest.raises(SystemExit, match="checkpoints/20 is damaged"):
         resume(finished)
     (checkpoint / "state" / "manifest.ocdbt").write_bytes(b"broken")
