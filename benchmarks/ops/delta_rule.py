@@ -20,7 +20,7 @@ from benchmarks.ops.dense import Case, timed, total_bytes
 from pallas_kernels.testing import check_parity, with_gradients
 from pallas_kernels.timing import kernel_microseconds
 
-PROMPTS = (1, 8192), (1, 32768), (8, 4096)
+_PROMPTS = (1, 8192), (1, 32768), (8, 4096)
 _KEY_HEADS = 16
 _HEADS = 32
 _SIZE = 128
@@ -28,7 +28,7 @@ _STEPS = 16
 
 
 def cases() -> Iterator[Case]:
-    for batch, seq in PROMPTS:
+    for batch, seq in _PROMPTS:
         yield from prompts(batch, seq)
     yield decoding(64)
 
@@ -40,11 +40,12 @@ class _PromptCase(Case):
 
     def run(self) -> Result:
         operands = self.operands()
-        check_parity(_rule, *operands[-5:])
-        ours, *others = kernel_microseconds([self.ours, *self.peers.values()], operands)
+        check_parity(_rule, *operands[-5:])  # Forward only: the gates' gradients miss the rule.
+        with pk.use_implementation("pallas"):
+            ours, *others = kernel_microseconds([self.ours, *self.peers.values()], operands)
         peers = dict(zip(self.peers, others, strict=True))
         if self.ours is _rule and importlib.util.find_spec("fla"):
-            peers["flash-linear-attention"] = in_fresh_process(time_fla, self.shapes)
+            peers["flash-linear-attention"] = in_fresh_process(_time_fla, self.shapes)
         return timed(self.name, ours, peers, self.flops, total_bytes(operands), False)
 
 
@@ -69,13 +70,13 @@ def _rule(*operands: jax.Array, **options: Any) -> jax.Array:
 
 
 def _jax_linear_attention(q: Any, k: Any, v: Any, log_decay: Any, beta: Any) -> jax.Array:
-    """It needs a key head for each value head."""
+    """Runs jax-linear-attention's rule, with q and k repeated for each value head."""
     q, k = (x.repeat(_HEADS // _KEY_HEADS, axis=2) for x in (q, k))
     attend = importlib.import_module("jla.ops").linear_attention
     return attend("gated_deltanet", q, k, v, g=log_decay, beta=beta, use_qk_l2norm=True)[0]
 
 
-def time_fla(shapes: list[tuple[int, ...]]) -> float:
+def _time_fla(shapes: list[tuple[int, ...]]) -> float:
     from benchmarks.peers import torch_kernels  # It needs an extra.
 
     return torch_kernels.delta_rule(*shapes)
@@ -88,7 +89,10 @@ class _DecodingCase(Case):
 
 
 def decoding(rows: int) -> Case:
-    """The timer donates nothing, so XLA first copies the states. So this times many steps."""
+    """Returns a case of several decoding steps, beside as many copies of the states.
+
+    The timer donates nothing, so XLA first copies the states. The steps share that one copy.
+    """
     slots = np.random.default_rng(0).permutation(rows)
 
     def steps(*operands: Any) -> Any:

@@ -26,7 +26,7 @@ _ARCHITECTURES = {
 }
 
 
-def prepared(sizes: Sizes, folder: Path) -> dict[str, Any]:
+def _prepared(sizes: Sizes, folder: Path) -> dict[str, Any]:
     """Writes the model's config.json, and returns the arguments with which vLLM opens it."""
     values = random_llama.settings(sizes)
     arguments = {"model": str(folder), "load_format": "dummy", "skip_tokenizer_init": True}
@@ -42,13 +42,13 @@ def prepared(sizes: Sizes, folder: Path) -> dict[str, Any]:
     return arguments
 
 
-def embedder(folder: str, **arguments: Any) -> Callable[[list[str]], np.ndarray]:
+def embedder(folder: str) -> Callable[[list[str]], np.ndarray]:
     """Returns a function from texts to their vectors."""
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     import vllm.config
 
     mean = vllm.config.PoolerConfig(pooling_type="MEAN")  # It misses that in the folder.
-    llm = vllm.LLM(folder, runner="pooling", dtype="float16", pooler_config=mean, **arguments)
+    llm = vllm.LLM(folder, runner="pooling", dtype="float16", pooler_config=mean)
     return lambda texts: np.array([x.outputs.embedding for x in llm.embed(texts, use_tqdm=False)])
 
 
@@ -61,7 +61,7 @@ class Vllm:
 
         self._vllm = vllm
         self._llm = vllm.LLM(
-            **prepared(sizes, folder),
+            **_prepared(sizes, folder),
             dtype="bfloat16",
             quantization="fp8" if in_fp8 else None,
             kv_cache_dtype="fp8" if in_fp8 else "auto",

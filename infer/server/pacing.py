@@ -11,13 +11,16 @@ import math
 
 from infer.engine.request_state import RequestState
 
-_UNPACED = 48  # So many streams send after every step.
-_SHARE = 0.25  # Of the time, for sending, when there are many more.
-_MEMORY = 1000  # The cost of an event is a mean over about this many.
+_UNPACED = 48  # Up to this many streams all send after every step.
+_SHARE = 0.25  # The share of the time that sending may take, when there are many more streams.
+_MEMORY = 1000  # The cost of an event is a moving mean over about this many events.
 
 
 class Pacer:
-    """The engine's thread calls `note` and `take`, and the HTTP thread `record`."""
+    """A queue of the streams that have something to send, drained as fast as sending allows.
+
+    The engine's thread calls `note` and `take`, and the HTTP thread calls `record`.
+    """
 
     def __init__(self) -> None:
         self.has_news = False
@@ -56,6 +59,6 @@ class Pacer:
         return due
 
     def record(self, events: int, seconds: float) -> None:
-        """Takes in how much processor time so many events took."""
+        """Updates the mean cost of an event with the processor time that these events took."""
         total = _MEMORY * self._event_seconds + seconds
         self._event_seconds = max(total / (_MEMORY + events), 1e-6)

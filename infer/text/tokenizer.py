@@ -108,7 +108,7 @@ class Tokenizer:
 
     @functools.cached_property
     def is_byte_level(self) -> bool:
-        """Whether a text is its tokens' bytes end to end, so that none reads by its neighbours."""
+        """Whether each token decodes to the same bytes, whatever tokens are beside it."""
         return isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
 
     def showing(self, names: Iterable[str]) -> "Tokenizer":

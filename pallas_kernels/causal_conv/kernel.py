@@ -121,7 +121,10 @@ def remember(x: jax.Array, states: jax.Array, writes: Writes, *, target: Target)
         slots = [ref[row] for ref in writes.slots]
 
         def input_at(index: jax.Array) -> jax.Array:
-            """Counts the stored inputs, and then the row's. One of the loads is out of bounds."""
+            """Returns an input by its index among the stored ones, followed by the row's tokens.
+
+            One of the two loads is out of bounds, and gives zeros.
+            """
             token = jnp.where(index < kept, -1, writes.firsts[row] + index - kept)
             return own.load(states, writes.sources[row], index) + own.load(x, token)
 

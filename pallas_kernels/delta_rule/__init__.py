@@ -16,6 +16,6 @@ The inverse and D * (Q @ K.T) need no state, so `within.py` makes them for all c
 `gradients.py` has the rest of the backward pass, and `decode.py` the rule for one token.
 
 Inside this package a state is stored transposed, as `[dv, dk]`. Its rows are independent of each
-other, so warps share them out and never exchange anything. The tiers have one source, and differ in
-`gpu.products` alone.
+other, so warps share them out and never exchange anything. The tiers have one source, in which
+`gpu.products` multiplies by `wgmma` or by `mma`.
 """

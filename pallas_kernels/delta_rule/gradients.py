@@ -7,7 +7,7 @@ a row y of the values' width. It meets the chunk's other tokens in such pairs, a
     d_x = sum over others of (decays * (y @ other_y.T)) @ other_x + gate * (y @ state)
 
 A thread block takes one chunk of one key head, and sums over the value heads that share it.
-L2's bandwidth bounds it, so it reads each operand once.
+It reads each operand once.
 """
 
 import functools

@@ -164,7 +164,7 @@ def cached(
     """Updates `out` and `states` in place, for the rows that have chunks.
 
     Most rows of a step have none, and even an idle thread block takes an SM's shared memory. So
-    there is one wave of them, which takes the others in turn, from the longest down.
+    the grid is one wave of thread blocks, which loop over the rows with chunks, longest first.
     """
     order = jnp.argsort(-chunks.counts).astype(jnp.int32)
     busy = (chunks.counts > 0).sum(dtype=jnp.int32)[None]

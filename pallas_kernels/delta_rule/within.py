@@ -64,7 +64,8 @@ def matrices(
             lower = off_diagonal(decays * products.product(k_smem, k_smem, dk))
             copies.wait()  # q and k have been read.
             fetch(place_at(turn + 1))
-            # A zero that the compiler cannot see. Or it would keep every mask outside the loop.
+            # `start >> 31` is a zero that the compiler cannot fold. Without it, the compiler would
+            # hoist every mask out of the loop.
             pairs = (indices(SQUARE, 0) >> 1) ^ (indices(SQUARE, 1) >> 1) ^ (place.start >> 31)
             place.rows(inverse).store(_inverse(lower, pairs, squares), TALL.sums, target)
 

@@ -304,9 +304,10 @@ def reported(tokens: jax.Array, logits: jax.Array) -> jax.Array:
 def score(
     rows: int, likeliest: int, model: LanguageModel, hidden: jax.Array, labels: jax.Array
 ) -> StepLogprobs:
-    """Returns the log-probability of each token's label, with logits for `rows` at most at a time.
+    """Returns the log-probability of each token's label, holding at most `rows` rows of logits.
 
-    The fused loss stores none. It needs a whole table in 16 bits, and gives no likeliest tokens.
+    More tokens than that go through the fused loss, which stores no logits, if the head is one
+    16-bit table and no likeliest tokens are wanted.
     """
     _, head = model.head()
     is_fusable = model.dtype.itemsize == 2 and not (head.is_quantized or head.shared_rows)

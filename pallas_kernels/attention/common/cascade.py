@@ -104,8 +104,9 @@ def _shared_pages(
 def _prefix(
     table: jax.Array, whole: jax.Array, tokens: jax.Array, votes: jax.Array, least: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Finds in each run the prefix of the row with the most votes that saves the most reading.
+    """Finds a prefix for each run of rows to share.
 
+    It is the start of the row with the most votes, cut at the length that saves the most reads.
     The arrays are `[runs, tile, ...]`. A row with no votes takes no part.
     """
     _, tile, width = table.shape
