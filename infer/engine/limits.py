@@ -6,6 +6,7 @@ import math
 # An H100's sustained rates. Mostly their ratio matters, which is similar on other GPUs.
 _BYTES_PER_SECOND = 3e12
 _FLOPS_PER_SECOND = 650e12
+BYTES_IN_A_BURST = 72 * 10**9  # An H100 reads this in 24 ms.
 _SECONDS_FOR_ANY_STEP = 1.5e-3  # Launches, the head and sampling.
 
 
@@ -55,6 +56,10 @@ class Limits:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def is_slow_burst(self, cache_bytes: int) -> bool:
+        """Returns whether reading this much of the cache in each step makes a burst too long."""
+        return self.burst * (self.cost.weight_bytes + cache_bytes) > BYTES_IN_A_BURST
 
     def window_pages(self, window: int) -> int:
         """Returns the most pages that one token's window can touch."""

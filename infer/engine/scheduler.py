@@ -61,6 +61,7 @@ class Scheduler:
         self._wave: list[Sequence] = []
         self._wave_start = 0.0
         self._wave_size = 1  # It includes those that have left the queue.
+        self._expects_arrivals = False  # Whether the latest arrival found others running.
         self._drafted: dict[Sequence, None] = {}  # Those that hold pages for drafts.
 
     def add(self, sequence: Sequence) -> None:
@@ -79,6 +80,7 @@ class Scheduler:
             self._wave_start = now
             self._wave_size = 0
         self._wave_size += len(added)
+        self._expects_arrivals = bool(self.running)
         self._wave += [each for each in added if each in self.waiting]
         for sequence in sorted(self._wave, key=lambda each: each.length - each.end):
             self.waiting.move_to_end(sequence)
@@ -196,6 +198,10 @@ class Scheduler:
 
     def _bursts(self, active: list[Sequence], decoding: list[Sequence]) -> bool:
         if self.waiting or not 0 < len(active) == len(decoding) <= self.limits.burst_rows:
+            return False
+        # A newcomer waits for up to two bursts, and long sequences make those long.
+        is_slow = self.limits.is_slow_burst(self.memory.bytes_used)
+        if is_slow and self._expects_arrivals and len(active) > 1:
             return False
         return all(
             each.may_burst

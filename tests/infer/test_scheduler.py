@@ -71,3 +71,18 @@ def test_the_longest_of_a_wave_start_first_but_no_later_wave_overtakes():
         scheduler.add(sequence)
         scheduler.order_wave([sequence], now)
     assert [each.end - 1 for each in scheduler.waiting] == [5, 3, 2, 9]
+
+
+def test_long_sequences_stop_bursting_once_requests_arrive_among_them():
+    def bursts(page_bytes, second_comes_late):
+        pools, cost = (PoolSize(99, None, page_bytes),), StepCost(16 * 10**9, 14e9)
+        scheduler = Scheduler(Limits(pools, 4, 999, 8, (64,), 4, 8, cost))
+        for token in 0, 1:
+            scheduler.add(sequence := sequence_of([token] * 20, 99))
+            scheduler.order_wave([sequence], 0)
+            if second_comes_late or token:
+                scheduler.schedule()
+        return scheduler.schedule().is_burst
+
+    assert [bursts(*case) for case in ((10**9, False), (10**6, True))] == [True, True]
+    assert not bursts(10**9, True)

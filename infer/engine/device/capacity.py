@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from infer.engine.device.programs import Shape
-from infer.engine.limits import Limits, PoolSize, StepCost
+from infer.engine.limits import BYTES_IN_A_BURST, Limits, PoolSize, StepCost
 from models.nn.experts import Mixture
 from models.nn.layers import named
 from models.text.base import LanguageModel
@@ -19,7 +19,6 @@ _SHARE_OF_FREE_MEMORY = 0.9
 _BYTES_WITHOUT_STATISTICS = 2**30  # A CPU reports no free memory.
 # The two tables of penalties, the logits of the two steps in flight, and four for a second draw.
 _LOGITS_SIZED_ARRAYS = 8
-_BYTES_IN_A_CALL = 72 * 10**9  # An H100 reads this in 24 ms.
 _LONGEST_BURST = 8  # Steps in a call. The host's work for a call outlasts a small model's step.
 _HEAD_DRAFTS = 3  # Tokens in a drafting head's draft.
 _DRAFTING_ROWS = 1, 8  # The sizes of its bursts. More requests than these get no drafts.
@@ -72,9 +71,9 @@ def buckets(model: LanguageModel, device: Any) -> Buckets:
         return Buckets((1, 4, 16, 64), (64, 256))
     tokens = _step_sizes(_cost(model))
     few = 1, 8, 32
-    if (burst := min(_BYTES_IN_A_CALL // _bytes_read(model, 1), _LONGEST_BURST)) < 2:
+    if (burst := min(BYTES_IN_A_BURST // _bytes_read(model, 1), _LONGEST_BURST)) < 2:
         return Buckets((*few, 64, 128, 256), tokens)
-    bursting = tuple(rows for rows in few if burst * _bytes_read(model, rows) <= _BYTES_IN_A_CALL)
+    bursting = tuple(rows for rows in few if burst * _bytes_read(model, rows) <= BYTES_IN_A_BURST)
     return Buckets((*sorted({*few} - {*bursting} | {32}), 64, 128, 256), tokens, bursting, burst)
 
 
