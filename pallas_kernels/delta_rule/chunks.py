@@ -80,14 +80,11 @@ class Gates(NamedTuple):
         steps = chunks.gathered(jnp.maximum(log_decay, _LEAST_LOG_DECAY))
         beta = chunks.gathered(beta)
         index = jnp.arange(CHUNK, dtype=jnp.int32)
-        # Two running sums: one stops at each opening, and one goes backwards over the later tokens.
-        later = jnp.pad(steps[..., :0:-1], ((0, 0), (0, 0), (1, 0)))
-        both = jnp.stack([steps, later])
-        stops = jnp.stack([jnp.maximum(chunks.openings, 0), jnp.zeros_like(chunks.openings)])
-        for level in range(CHUNK.bit_length() - 1):
-            both += jnp.where(index - 2**level >= stops, jnp.roll(both, 2**level, axis=3), 0)
-        sums = both[0]
-        after = both[1, ..., ::-1]
+        # Masked sums take one launch each, where a running sum would take one for each doubling.
+        other = index[:, None]
+        is_in_segment = other >= chunks.openings[:, :, None]
+        sums = jnp.where((other <= index) & is_in_segment, steps[..., None], 0).sum(axis=2)
+        after = jnp.where(other > index, steps[..., None], 0).sum(axis=2)
         from_state = jnp.exp(jnp.where(chunks.openings < 0, sums, -jnp.inf))
         to_end = jnp.exp(jnp.where(index >= chunks.openings[..., -1:], after, -jnp.inf))
         return cls(sums, beta, from_state, to_end * beta)

@@ -10,11 +10,12 @@ from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates
 from pallas_kernels.delta_rule.tiles import SQUARE, Place, off_diagonal
 from pallas_kernels.gpu import mosaic, products
 from pallas_kernels.gpu.mosaic import Index, Ref, div, grid_index, indices, unravel
-from pallas_kernels.gpu.sm80.fragments import TALL
+from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL, add_warp_products
 from pallas_kernels.gpu.sm80.shared_memory import Shared
 from pallas_kernels.target import Target
 
 _BLOCKS_PER_SM = 2  # So many fit in the registers.
+_BLOCKS = CHUNK, DEPTH  # The diagonal blocks of 16, stacked.
 
 
 @functools.partial(jax.jit, static_argnames="target")
@@ -64,10 +65,7 @@ def matrices(
             lower = off_diagonal(decays * products.product(k_smem, k_smem, dk))
             copies.wait()  # q and k have been read.
             fetch(place_at(turn + 1))
-            # `start >> 31` is a zero that the compiler cannot fold. Without it, the compiler would
-            # hoist every mask out of the loop.
-            pairs = (indices(SQUARE, 0) >> 1) ^ (indices(SQUARE, 1) >> 1) ^ (place.start >> 31)
-            place.rows(inverse).store(_inverse(lower, pairs, squares), TALL.sums, target)
+            place.rows(inverse).store(_inverse(lower, squares), TALL.sums, target)
 
         copies.drain()
 
@@ -85,24 +83,40 @@ def matrices(
     return kernel(q, k, (gates.log_decay, gates.log_decay), gates.beta, chunks)
 
 
-def _inverse(lower: jax.Array, pairs: jax.Array, squares: Shared) -> jax.Array:
+def _inverse(lower: jax.Array, squares: Shared) -> jax.Array:
     """Returns the inverse of `I + lower`, by doubling the size of its diagonal blocks.
 
     Two neighbouring blocks with the inverses A and B, and C below A, have `-B @ C @ A` below A in
     their inverse. So every intermediate is a part of the result, and stays near 1. The powers of
     `lower` would reach 1e18 where keys repeat. Such a range suits float16, with its finer steps.
 
-    `pairs` is half of each element's row XOR its column. Its highest bit is the element's level.
+    Each warp inverts its own block of 16 in its registers. Only two levels need the other warps.
     """
-    squares[2].store(-lower, TALL.sums)
-    inverse = jnp.where(pairs == 0, -lower, 0)
-    inverse = jnp.where(indices(SQUARE, 0) == indices(SQUARE, 1), 1.0, inverse)
-    for level in range(CHUNK.bit_length() - 2):
+    target = squares.copies.target
+    negated = (-lower).astype(jnp.float16)
+    squares[2].store(negated, TALL.sums)
+
+    row = indices(_BLOCKS, 0)
+    own, *others = (negated[:, i : i + DEPTH] for i in range(0, CHUNK, DEPTH))
+    for warp, block in enumerate(others, 1):
+        own = jnp.where(row >> 4 == warp, block, own)
+    # The highest bit of an element's row XOR its column is the level that fills it in.
+    levels = (row & DEPTH - 1) ^ indices(_BLOCKS, 1)
+    inverse = jnp.where(levels == 0, 1.0, jnp.where(levels == 1, own.astype(jnp.float32), 0))
+    for level in 1, 2, 3:
+        narrow = inverse.astype(jnp.float16)
+        below = add_warp_products(TALL.zeros(*_BLOCKS), narrow, own, target)
+        below = jnp.where(levels >> level == 1, below, 0).astype(jnp.float16)
+        inverse = add_warp_products(inverse, below, narrow, target)
+
+    inverse = jnp.concatenate([jnp.where(row >> 4 == i, inverse, 0) for i in range(4)], axis=1)
+    for level in 0, 1:
         # Slower warps may still be reading the other slot, but none this one.
-        blocks = squares[level % 2]
+        blocks = squares[level]
         blocks.store(narrow := inverse.astype(jnp.float16), TALL.sums)
         squares.copies.wait(in_flight=1)
         below = products.add_product(TALL.zeros(*SQUARE), narrow, squares[2])
-        below = jnp.where(pairs >> level == 1, below, 0)
-        inverse = products.add_product(inverse, below, blocks)
+        parts = enumerate(below[:, i : i + DEPTH] for i in range(0, CHUNK, DEPTH))
+        kept = [jnp.where(((row >> 4) ^ i) >> level == 1, x, 0) for i, x in parts]
+        inverse = products.add_product(inverse, jnp.concatenate(kept, axis=1), blocks)
     return inverse

@@ -118,3 +118,28 @@ class Warps(NamedTuple):
 # Each warp has rows of its own and reads all of the right operand, as with wgmma; or the converse.
 TALL = Warps(left=Partition(16, axis=0), right=Partition(8, axis=None), sums=Partition(16, axis=0))
 WIDE = Warps(left=Partition(16, axis=None), right=Partition(8, axis=0), sums=Partition(16, axis=1))
+
+
+def transposed(fragment: ptx.Value) -> ptx.Value:
+    """Transposes one fragment of 16-bit values, in inline code."""
+    instruction = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+    return ptx.asm(instruction, ptx.word(fragment), words=1, convergent=True)[0]
+
+
+def add_warp_products(
+    sums: jax.Array, left: jax.Array, right: jax.Array, target: Target
+) -> jax.Array:
+    """Returns `sums + left @ right` for each warp's own 16 × 16 matrices, stacked as `[64, 16]`."""
+    if target.interpret:
+        a, b = (x.astype(jnp.float32).reshape(-1, DEPTH, DEPTH) for x in (left, right))
+        return sums + (a @ b).reshape(sums.shape)
+    square = DEPTH, DEPTH
+
+    # The layout says that all warps hold the same right operand, but `mma` never relies on that.
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=TALL.right.of_type(square, right.dtype))
+    def turn(_: Any, matrix: ptx.Array) -> ptx.Array:
+        own = TALL.sums.by_corner(matrix)
+        fragments = [transposed(own[k, n]) for n, k in TALL.right.corners(square)]
+        return ptx.array(fragments, TALL.right.layout, square, right.dtype)
+
+    return TALL.multiply(sums, left, turn(right), target)

@@ -13,12 +13,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.mosaic import Index, Ref, take
-from pallas_kernels.gpu.sm80.fragments import TALL, Partition
+from pallas_kernels.gpu.sm80.fragments import TALL, Partition, transposed
 from pallas_kernels.target import Target
 
 type Access = tuple[ptx.Value, ptx.Value]  # An address, and whether it is in bounds.
-
-_TRANSPOSE = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"  # Of one fragment.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +151,7 @@ class GlobalMatrix:
             thread = ptx.thread()
             place = self.places(memory, scalars, top + (thread >> 2 & 7), left + (thread & 3) * 2)
             for (row, column), register in partition.by_corner(matrix).items():
-                [turned] = ptx.asm(_TRANSPOSE, ptx.word(register), words=1, convergent=True)
-                ptx.write(*place(column, row), turned, "wb")
+                ptx.write(*place(column, row), transposed(register), "wb")
 
         write(self.ref, self.scalars, value)
 
