@@ -37,6 +37,7 @@ from benchmarks.ops import (
     scores,
     triton,
     vision,
+    wide,
 )
 from benchmarks.ops import dense as kernels
 from benchmarks.serving import offline, over_http, soak
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     }
     on_gpu |= {case.name: case.run for case in quantized.cases()}
     on_gpu |= {case.name: case.run for case in scores.cases()}
-    on_gpu |= {case.name: case.run for case in delta_rule.cases()}
+    on_gpu |= {case.name: case.run for case in (*delta_rule.cases(), *wide.cases())}
     on_gpu |= {case.name: case.run for case in vision.cases()}
     on_gpu |= grouped.cases() | classifiers.cases() | portable.cases() | triton.cases()
     on_gpu[gradients.LOSS_MEMORY] = gradients.loss_memory

@@ -20,10 +20,10 @@ from pallas_kernels.testing import with_gradients
 
 # NVIDIA's limit for a thread block.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-# Unless named. The last two take minutes to compile, and the others have no portable kernel.
+# Unless named. The last three take minutes to compile, and the others have no portable kernel.
 HOPPER_ONLY = {
     *("fp8", "fp8_mlp", "fp8_layer", "int8_layer", "paged_fp8", "one_pass"),
-    *("attention256", "biased128"),
+    *("attention256", "attention512", "biased128"),
 }
 
 
@@ -74,6 +74,16 @@ def paged(head_dim, dtype=jnp.bfloat16, query_heads=32):
         array(256, 64, dtype=jnp.int32),
         new,
     )
+
+
+def wide_paged(heads, head_dim, value_dim=None):
+    def step(q, k, table, new):
+        v, new = (None, (new, None)) if value_dim else (-k, (new, new))
+        options = {"new": new, "value_dim": value_dim}
+        return pk.paged_attention(q, k, v, table, table[:, 0], table[:, 1], **options)
+
+    pages, table = array(999, 64, 1, head_dim), array(256, 64, dtype=jnp.int32)
+    return step, array(512, heads, head_dim), pages, table, array(512, 1, head_dim)
 
 
 def normed(x, scale, gate, up, **options):
@@ -198,6 +208,9 @@ def cases():
         "one_pass": attention(64, deterministic=False),
         "attention128": attention(128),
         "attention256": attention(256),
+        "attention512": attention(512),
+        "paged512": wide_paged(8, 512),
+        "latent": wide_paged(128, 576, 512),
         "biased128": biased(128),
         "decode64": decode(64),
         "decode128": decode(128),

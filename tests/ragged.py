@@ -118,6 +118,16 @@ def few_tokens_and_fp8_pages():
             yield pk.paged_attention(q, k, v, table, lengths, queries, new=(new, new))
 
 
+def wide_heads():
+    kv = 2, 131, 1, 328
+    yield both_ways(functools.partial(pk.flash_attention, causal=True), (2, 131, 3, 328), kv, kv)
+    q, pages, new = normals((140, 3, 328), (7, 64, 1, 328), (140, 1, 328))
+    rows = np.int32([[6, 0, 3], [1, 5, 9]]), np.int32([190, 65]), np.int32([131, 1])
+    yield pk.paged_attention(q, pages, -pages, *rows, new=(new, new))
+    yield pk.paged_attention(q, pages, None, *rows, new=(new, None), value_dim=264)
+    yield pk.paged_attention(q[:2], pages, None, *rows[:2], new=(new[:2], None), value_dim=264)
+
+
 def memory_bound():
     yield both_ways(pk.softmax, (8, 8201))
     yield both_ways(lambda x, scale: pk.layer_norm(x, scale, scale), (5, 9000), (9000,))
@@ -163,7 +173,8 @@ def recurrent():
 
 CASES = (
     *(matmuls, one_row, quantized, eight_bits, fp8_training, experts),
-    *(attention, few_tokens_and_fp8_pages, memory_bound, diffusion, convolution, recurrent),
+    *(attention, few_tokens_and_fp8_pages, wide_heads),
+    *(memory_bound, diffusion, convolution, recurrent),
 )
 
 if __name__ == "__main__":

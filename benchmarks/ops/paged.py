@@ -10,7 +10,7 @@ import numpy as np
 import pallas_kernels as pk
 from benchmarks.ops.dense import Case
 
-_PAGE = 64
+PAGE = 64
 _HEADS = 32
 _KV_HEADS = 8
 _FP8 = jnp.float8_e4m3fn
@@ -43,20 +43,20 @@ def _in_fp8(case: Case) -> Case:
     return _Fp8Case(name, shapes, ours, peers, case.flops, case.bytes_moved // 2)
 
 
-def _shuffled_table(rows: int, length: int) -> np.ndarray:
-    pages = np.random.default_rng(0).permutation(rows * length // _PAGE)
+def shuffled_table(rows: int, length: int) -> np.ndarray:
+    pages = np.random.default_rng(0).permutation(rows * length // PAGE)
     return pages.astype(np.int32).reshape(rows, -1)
 
 
-def _as_data(*arrays: np.ndarray) -> Any:
+def as_data(*arrays: np.ndarray) -> Any:
     """Keeps XLA from doing the work that depends on them while it compiles."""
     return jax.lax.optimization_barrier(arrays)
 
 
 def _decoding(rows: int, length: int, head_dim: int) -> Case:
-    table = _shuffled_table(rows, length)
+    table = shuffled_table(rows, length)
     lengths = np.full(rows, length, np.int32)
-    pages = table.size, _PAGE, _KV_HEADS, head_dim
+    pages = table.size, PAGE, _KV_HEADS, head_dim
 
     def cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
         from jax._src.cudnn.fused_attention_stablehlo import (
@@ -70,7 +70,7 @@ def _decoding(rows: int, length: int, head_dim: int) -> Case:
     return Case(
         f"paged decode {rows}×{length}×{_HEADS}/{_KV_HEADS}×{head_dim}",
         [(rows, _HEADS, head_dim), pages, pages],
-        lambda q, k, v: pk.paged_attention(q, k, v, *_as_data(table, lengths)),
+        lambda q, k, v: pk.paged_attention(q, k, v, *as_data(table, lengths)),
         {"cuDNN": cudnn},
         flops=4 * rows * length * _HEADS * head_dim,
         bytes_moved=4 * rows * length * _KV_HEADS * head_dim,
@@ -78,9 +78,9 @@ def _decoding(rows: int, length: int, head_dim: int) -> Case:
 
 
 def _prompts(rows: int, length: int, head_dim: int) -> Case:
-    table = _shuffled_table(rows, length)
+    table = shuffled_table(rows, length)
     lengths = np.full(rows, length, np.int32)
-    pages = table.size, _PAGE, _KV_HEADS, head_dim
+    pages = table.size, PAGE, _KV_HEADS, head_dim
 
     def contiguous(*qkv: jax.Array) -> jax.Array:
         q, k, v = (x.reshape(rows, length, -1, head_dim) for x in qkv)
@@ -89,7 +89,7 @@ def _prompts(rows: int, length: int, head_dim: int) -> Case:
     return Case(
         f"paged prefill {rows}×{length}×{_HEADS}/{_KV_HEADS}×{head_dim}",
         [(rows * length, _HEADS, head_dim), pages, pages],
-        lambda q, k, v: pk.paged_attention(q, k, v, *_as_data(table, lengths, lengths)),
+        lambda q, k, v: pk.paged_attention(q, k, v, *as_data(table, lengths, lengths)),
         {"flash_attention": contiguous},
         flops=2 * rows * length**2 * _HEADS * head_dim,
     )

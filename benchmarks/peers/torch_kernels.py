@@ -1,4 +1,4 @@
-"""Times PyTorch's kernels: tinygemm, FlashAttention-2, FlexAttention and flash-linear-attention."""
+"""Times PyTorch's kernels: tinygemm, its attentions, and flash-linear-attention."""
 
 import functools
 import itertools
@@ -16,6 +16,11 @@ from torch.profiler import ProfilerActivity, profile
 from pallas_kernels.timing import PAST_L2, REST, ROUNDS, RUNS, WARM_UPS
 
 normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+_causal = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+# FlexAttention's own tiles do not fit in shared memory at heads of 512.
+_SMALL = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 32, "fwd_num_stages": 2, "fwd_num_warps": 8}
+_SMALL |= {f"bwd_BLOCK_{name}": 32 for name in ("M1", "N1", "M2", "N2")}
+_SMALL |= {"bwd_num_stages": 1, "bwd_num_warps": 8}
 
 
 def int4(m: int, k: int, n: int, group_size: int) -> float:
@@ -37,17 +42,33 @@ def attention(*shapes: tuple[int, ...]) -> float:
 
     If a cotangent's shape comes first, the gradients are timed too.
     """
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return _time_attention(functools.partial(_causal, enable_gqa=True), shapes)
 
+
+def wide_attention(*shapes: tuple[int, ...]) -> dict[str, float]:
+    """Times as `attention` does, with the two kernels that take heads of 512."""
+    _, seq, heads, _ = shapes[0]
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, seq, seq)
+    compiled = torch.compile(flex_attention, dynamic=False)
+
+    def efficient(q: torch.Tensor, *kv: torch.Tensor) -> torch.Tensor:
+        return _causal(q, *(x.repeat_interleave(heads // x.shape[1], 1) for x in kv))
+
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        times = {"memory-efficient SDPA": _time_attention(efficient, shapes)}
+    flex = functools.partial(compiled, block_mask=blocks, enable_gqa=True, kernel_options=_SMALL)
+    return times | {"FlexAttention": _time_attention(flex, shapes)}
+
+
+def _time_attention(function: Callable[..., Any], shapes: Sequence[tuple[int, ...]]) -> float:
     def attend(*operands: torch.Tensor) -> Any:
         *cotangent, q, k, v = (x.detach().transpose(1, 2) for x in operands)
         inputs = [x.requires_grad_(bool(cotangent)) for x in (q, k, v)]
-        out = torch.nn.functional.scaled_dot_product_attention(
-            *inputs, is_causal=True, enable_gqa=True
-        )
+        out = function(*inputs)
         return torch.autograd.grad(out, inputs, cotangent) if cotangent else out
 
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return microseconds(attend, [normal(shape) for shape in shapes])
+    return microseconds(attend, [normal(shape) for shape in shapes])
 
 
 def flex(

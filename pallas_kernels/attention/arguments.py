@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention.scoring import Scoring
-from pallas_kernels.attention.tiles import MAX_HEAD_DIM
+from pallas_kernels.attention.tiles import MAX_HEAD_DIM, MAX_LATENT_DIM
 from pallas_kernels.dispatch import dtype_obstacle
 from pallas_kernels.fallback import warn_once
 from pallas_kernels.shapes import check_same_float_dtype, check_shape
@@ -61,8 +61,10 @@ def checked_window(op: str, window: Any, length: int) -> int | None:
     return int(window) if window < length else None
 
 
-def obstacle(q: jax.Array, v: jax.Array, scale: float) -> str | None:
-    if (size := max(q.shape[-1], v.shape[-1])) > MAX_HEAD_DIM:
+def obstacle(q: jax.Array, v_dim: int, scale: float, is_latent: bool = False) -> str | None:
+    if is_latent and q.shape[-1] > MAX_LATENT_DIM:
+        return f"the kernel takes latent keys of up to {MAX_LATENT_DIM}, not {q.shape[-1]}"
+    if (size := max(0 if is_latent else q.shape[-1], v_dim)) > MAX_HEAD_DIM:
         return f"the kernel takes head sizes up to {MAX_HEAD_DIM}, not {size}"
     if scale <= 0:
         return f"the kernel takes a positive scale, not {scale}"

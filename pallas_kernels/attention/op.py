@@ -13,6 +13,7 @@ from pallas_kernels.attention import arguments, reference, vjp
 from pallas_kernels.attention.dropout import Dropout
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.tiles import MAX_SUMS
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.rope import Rope, apply_rope, checked_rope
@@ -60,7 +61,7 @@ def flash_attention(
     that are given. The masks then apply together, and a query that sees no key gives zeros. The
     queries stand at the last `q_len` key positions.
 
-    The kernel takes bfloat16 or float16 and head sizes up to 256, accumulates in float32, and
+    The kernel takes bfloat16 or float16 and head sizes up to 512, accumulates in float32, and
     skips the blocks of keys that are hidden. Every floating-point array has a gradient.
 
     Args:
@@ -70,8 +71,8 @@ def flash_attention(
       causal: a query sees no key after its own position.
       scale: a Python number; `head_dim ** -0.5` by default.
       rope: from `rope_tables`, for the keys' positions, `[kv_len]` or `[batch, kv_len]`. Tables for
-        a smaller size rotate the start of each head. On Hopper queries are rotated inside the
-        kernel; the rest by `apply_rope` before it.
+        a smaller size rotate the start of each head. On Hopper queries of up to 256 are rotated
+        inside the kernel; the rest by `apply_rope` before it.
       segment_ids: integers `[batch, kv_len]`, or a pair of them for queries and keys. A
         query sees only keys with its own id.
       window: a query sees only keys fewer than `window` positions away. It may be traced.
@@ -159,7 +160,7 @@ def _dispatch(
     kernel = Kernel(
         run,
         "persistent flash attention",
-        arguments.obstacle(q, v, scoring.scale),
+        arguments.obstacle(q, v.shape[3], scoring.scale),
         portable_design="mma flash attention",
         simulator_since=(0, 12),
         vjp=(forward, functools.partial(backward, deterministic=deterministic)),
@@ -168,7 +169,8 @@ def _dispatch(
     if rope is not None:
         k = apply_rope(k, rope)
         q_rope = jax.tree.map(lambda table: table[..., k.shape[1] - q.shape[1] :, :], rope)
-        if rope[0].shape[-1] % 8:  # Registers hold 8 columns together, and cannot be cut finer.
+        # Registers hold 8 columns together, and no more than 256 of a head.
+        if rope[0].shape[-1] % 8 or max(q.shape[3], v.shape[3]) > MAX_SUMS:
             q = apply_rope(q, q_rope)
             q_rope = None
     main = {"q": q, "k": k} | ({} if v.shape == k.shape else {"v": v})

@@ -5,6 +5,7 @@ does not grow with the lengths.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,24 +19,30 @@ _QUERIES = 128
 _KEYS = 256
 
 
-@functools.partial(jax.jit, static_argnames="window")
+@functools.partial(jax.jit, static_argnames=("window", "width"))
 def attend(
     q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    caches: tuple[jax.Array, ...],
     rows: PagedRows,
     scoring: Scoring,
     new: tuple[jax.Array, ...],
     *,
     window: int | None,
+    width: int,
 ) -> tuple[jax.Array, ...]:
-    """Returns the result and, if there are `new` keys and values, the pages that hold them."""
+    """Returns the result and, if there are `new` entries, the caches that hold them.
+
+    The values are the first `width` elements in the last of the caches.
+    """
+    k = caches[0]
+    zeros = jnp.zeros_like(q[..., :width])
     if not q.size or not rows.page_table.size or not k.size:
-        return jnp.zeros_like(q), *(k, v)[: len(new)]
+        return zeros, *caches[: len(new)]
     if new:
         places = rows.places(len(q), k)
-        k, v = (_written(pages, places, x) for pages, x in zip((k, v), new, strict=True))
-    run = functools.partial(_attend_rows, k=k, v=v, scoring=scoring, window=window)
+        caches = tuple(_written(pages, places, x) for pages, x in zip(caches, new, strict=True))
+    options: dict[str, Any] = {"scoring": scoring, "window": window, "width": width}
+    run = functools.partial(_attend_rows, k=caches[0], v=caches[-1], **options)
 
     lengths = (
         rows.kv_lengths
@@ -46,8 +53,8 @@ def attend(
     out = run(q[rows.first_tokens, None], rows.page_table, lengths[:, None] - 1)[:, 0]
     if rows.q_lengths is not None:
         tokens = jnp.where(rows.q_lengths == 1, rows.first_tokens, len(q))
-        out = _attend_chunks(run, q, rows, k.shape[1]).at[tokens].set(out, mode="drop")
-    return out, *(k, v)[: len(new)]
+        out = _attend_chunks(run, q, rows, k.shape[1], zeros).at[tokens].set(out, mode="drop")
+    return out, *caches[: len(new)]
 
 
 def _written(pages: jax.Array, places: tuple[jax.Array, jax.Array], new: jax.Array) -> jax.Array:
@@ -57,7 +64,7 @@ def _written(pages: jax.Array, places: tuple[jax.Array, jax.Array], new: jax.Arr
 
 
 def _attend_chunks(
-    run: functools.partial[jax.Array], q: jax.Array, rows: PagedRows, page_size: int
+    run: functools.partial[jax.Array], q: jax.Array, rows: PagedRows, page_size: int, out: jax.Array
 ) -> jax.Array:
     size = min(_QUERIES, len(q))
     chunks = rows.chunks(len(q), size, page_size)
@@ -70,7 +77,7 @@ def _attend_chunks(
         [result] = run(q[tokens][None], rows.page_table[chunks.row[i]][None], positions[None])
         return out.at[jnp.where(own, tokens, len(q))].set(result, mode="drop")
 
-    return lax.fori_loop(jnp.int32(0), chunks.count[0], attend_chunk, jnp.zeros_like(q))
+    return lax.fori_loop(jnp.int32(0), chunks.count[0], attend_chunk, out)
 
 
 def _attend_rows(
@@ -82,6 +89,7 @@ def _attend_rows(
     v: jax.Array,
     scoring: Scoring,
     window: int | None,
+    width: int,
 ) -> jax.Array:
     """Attends `q[rows, queries, heads, head_dim]` at `positions`, where -1 sees no key."""
     _, page_size, kv_heads, head_dim = k.shape
@@ -100,7 +108,7 @@ def _attend_rows(
         key = (turn * size + jnp.arange(size, dtype=jnp.int32)).reshape(1, 1, 1, 1, size)
         visible = key <= last if window is None else (key <= last) & (key > last - window)
         # A weight of zero does not cancel a NaN, so what no query sees is cleared.
-        values = jnp.where(visible.any(axis=3).reshape(len(q), size, 1, 1), values, 0)
+        values = jnp.where(visible.any(axis=3).reshape(len(q), size, 1, 1), values[..., :width], 0)
 
         products = jnp.einsum("bhgqd,bkhd->bhgqk", grouped, keys, preferred_element_type=wide)
         scores = jnp.where(visible, scoring.scores(products, last - key), -jnp.inf)
@@ -118,7 +126,7 @@ def _attend_rows(
         first = jnp.maximum(earliest - window + 1, 0) // size
     column = jnp.zeros((*grouped.shape[:-1], 1), wide)
     row_max = jnp.maximum(column + NO_SCORE, sinks := scoring.sink_scores(kv_heads))
-    state = jnp.zeros(grouped.shape, wide), row_max, jnp.exp(sinks - row_max)
+    state = jnp.zeros((*grouped.shape[:-1], width), wide), row_max, jnp.exp(sinks - row_max)
     sums, _, total = lax.fori_loop(first, positions.max() // size + 1, visit, state)
     out = sums / jnp.maximum(total, 1e-30)
-    return out.transpose(0, 3, 1, 2, 4).reshape(q.shape).astype(q.dtype)
+    return out.transpose(0, 3, 1, 2, 4).reshape(*q.shape[:-1], width).astype(q.dtype)

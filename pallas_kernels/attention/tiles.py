@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Literal
 
-from pallas_kernels.shapes import cdiv
+from pallas_kernels.shapes import cdiv, round_up
 
-MAX_HEAD_DIM = 256
-MAX_DECODE_GROUP = 64  # The query heads of one K/V head are the rows of one wgmma.
+MAX_HEAD_DIM = 512
+MAX_LATENT_DIM = 576  # For keys whose start is also the values.
+MAX_SUMS = 256  # The columns of a result that one warpgroup's registers hold.
 PAGE_MULTIPLE = 64  # A page's size is a multiple of this, the most keys that one copy reads.
 BLOCK_Q = 128  # 64 queries for each of two consumer warpgroups.
 
@@ -19,6 +20,7 @@ class ForwardTiles:
     stages: int
     q_stages: int
     cluster: int = 1  # Thread blocks, with neighbouring queries, that share keys and values.
+    q_in_registers: int = 0  # Panels of the queries, which wgmma need not read again.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +47,18 @@ class PortableTiles:
     block: int
 
 
-def choose_forward_tiles(head_dim: int) -> ForwardTiles:
+def choose_forward_tiles(head_dim: int, has_spare_registers: bool = False) -> ForwardTiles:
+    """Chooses the forward tiles.
+
+    With blocks of 64 keys, shared memory's bandwidth is the limit, so some of the queries stay in
+    registers if they can. Blocks of 128 in one stage are 30% slower, and multicast
+    gains under 1%.
+    """
     if head_dim <= 64:
         return ForwardTiles(128, stages=4, q_stages=2)
     if head_dim <= 128:
         return ForwardTiles(128, stages=2, q_stages=2)
-    return ForwardTiles(64, stages=2, q_stages=1)
+    return ForwardTiles(64, stages=2, q_stages=1, q_in_registers=2 * has_spare_registers)
 
 
 def pairs_up(heads: int, q_len: int, sms: int) -> bool:
@@ -69,6 +77,11 @@ def choose_fp8_forward_tiles(head_dim: int) -> ForwardTiles:
     """Chooses tiles that leave room for a block of fp8 keys and one of values as they land."""
     block_kv = choose_forward_tiles(head_dim).block_kv
     return ForwardTiles(block_kv, stages=2 if head_dim <= 192 else 1, q_stages=1 + (head_dim <= 64))
+
+
+def column_ranges(width: int) -> list[range]:
+    """Cuts a result into the columns of each launch, on the portable tier."""
+    return [range(start, min(start + MAX_SUMS, width)) for start in range(0, width, MAX_SUMS)]
 
 
 def backward_launches(head_dim: int) -> tuple[Wanted, ...]:
@@ -103,7 +116,7 @@ def choose_portable_forward_tiles(
 ) -> PortableTiles:
     """Chooses tiles that fit in 99 KiB of shared memory, as all portable tiles do."""
     if head_dim > 128:
-        return PortableTiles(64, 32)
+        return PortableTiles(64, 32 if head_dim <= MAX_SUMS else 16)
     if q_len <= 64 or crowded:
         return PortableTiles(64, 64)
     return PortableTiles(128, 64 if head_dim <= 64 else 32)
@@ -121,10 +134,17 @@ def choose_portable_backward_tiles(
     return PortableTiles(128, 64 if head_dim <= 64 else 32)
 
 
+def portable_backward_bytes(head_dim: int) -> int:
+    """Returns the shared memory that heads above 256 need, with one slot for the streamed rows."""
+    return 2 * (64 + 16) * round_up(head_dim, 64) * 2 + 1024
+
+
 def choose_score_gradient_tiles(head_dim: int) -> PortableTiles:
-    return PortableTiles(64, 64 if head_dim <= 128 else 32)
+    return PortableTiles(64, 64 if head_dim <= 128 else 32 if head_dim <= MAX_SUMS else 16)
 
 
 def choose_portable_decode_tiles(rows: int, capacity: int, head_dim: int, sms: int) -> DecodeTiles:
     splits = max(1, min(2 * sms // rows, cdiv(capacity, 128), 32))
+    if head_dim > MAX_SUMS:
+        return DecodeTiles(16, 1, splits)
     return DecodeTiles(64 if head_dim <= 128 else 32, 2, splits)

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention import select
+from pallas_kernels.attention import reference, select
 from pallas_kernels.attention.common.online_softmax import LOG2_E
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.reference import clear_and_rotate, zero_past
 from pallas_kernels.attention.scoring import NO_SCORE, Scoring
 from pallas_kernels.attention.sm80 import score_gradient
-from pallas_kernels.attention.tiles import BLOCK_Q
+from pallas_kernels.attention.tiles import BLOCK_Q, MAX_SUMS, portable_backward_bytes
+from pallas_kernels.fallback import warn_once
 from pallas_kernels.rope import Rope
 from pallas_kernels.shapes import pad_to_multiple
 from pallas_kernels.target import Target
@@ -44,6 +45,14 @@ def backward(
 ) -> tuple[Any, ...]:
     """Returns every gradient. Under jit, the launch for an unused bias or slope one is dropped."""
     (q, k, v, mask, scoring, q_rope), out, log_totals = saved
+    head_dim = max(k.shape[3], v.shape[3])
+    if target.portable and head_dim > MAX_SUMS and portable_backward_bytes(head_dim) > target.smem:
+        warn_once(
+            f"the gradient of flash_attention runs through XLA: heads of {head_dim} need more than "
+            f"this GPU's {target.smem // 1024} KiB of shared memory"
+        )
+        plain = functools.partial(reference.attend, return_lse=return_lse)
+        return jax.vjp(plain, *saved[0])[1](cotangent)
     d_out = cotangent[0] if return_lse else cotangent
     d_lse = jnp.float32(0)
     (q, k, v), restore = jax.vjp(functools.partial(clear_and_rotate, mask), q, k, v, q_rope)

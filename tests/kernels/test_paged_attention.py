@@ -50,7 +50,7 @@ def paged(rows, padding, heads, kv_heads, head_dim, page_size=64, dtype=jnp.bflo
 
 def step(q, k, v, table, kv_lengths, q_lengths, new, **options):
     out, *pages = pk.paged_attention(q, k, v, table, kv_lengths, q_lengths, new=new, **options)
-    return out, [jnp.nan_to_num(each, nan=0.5) for each in pages]
+    return out, [jnp.nan_to_num(each, nan=0.5) for each in pages if each is not None]
 
 
 def assert_written(pages, expected):

@@ -27,7 +27,7 @@ def append(
     target: Target,
 ) -> None:
     """Stores one token's head if this thread block `writes`. Its own copies may then read it."""
-    tile = Registers(32, 1, TMA_ALIGNMENT, target, ordered=True)
+    tile = Registers(32, _vectors(new[0]), TMA_ALIGNMENT, target, ordered=True)
     # Only the first warp is in bounds.
     column = tile.starts.iota(1) * TMA_ALIGNMENT + (tile.starts.iota(0) << 16)
     values = [tile.load(ref, token, head, column) for ref in new]
@@ -64,5 +64,10 @@ def write_prompts(
 
 def _heads_tile(new: Any, target: Target) -> Registers:
     """Returns a tile in which each row is one head of one token."""
-    lanes = next(n for n in (8, 16, 32) if n * TMA_ALIGNMENT >= new.shape[2])
-    return Registers(lanes, 1, TMA_ALIGNMENT, target, stack=4)
+    lanes = next((n for n in (8, 16) if n * TMA_ALIGNMENT >= new.shape[2]), 32)
+    return Registers(lanes, _vectors(new), TMA_ALIGNMENT, target, stack=4)
+
+
+def _vectors(new: Any) -> int:
+    """Returns how many vectors of a head each thread of a warp takes."""
+    return cdiv(new.shape[2], 32 * TMA_ALIGNMENT)

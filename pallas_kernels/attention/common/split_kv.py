@@ -6,6 +6,8 @@ Splitting repays that launch even for one row of a few hundred keys.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +36,7 @@ from pallas_kernels.gpu.mosaic import (
     unravel,
 )
 from pallas_kernels.gpu.registers import Registers
-from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
 
 
@@ -49,9 +51,10 @@ class Part(NamedTuple):
 class Split(NamedTuple):
     """One thread block's work: `visits` blocks of one K/V head's keys, from position `start`."""
 
-    query: Index  # The group's index in `q[tokens * kv_heads, group, 1, head_dim]`.
-    # Its index in each result, of the shape `[splits, tokens * kv_heads, group, dim]`.
+    query: Index  # The group's index in `q[tokens * groups, group, 1, head_dim]`.
+    # Its index in each result, of the shape `[splits, tokens * groups, group, dim]`.
     result: tuple[Index, Index]
+    group: Index  # Its index among a token's groups.
     head: Index
     locate: Locate
     start: jax.Array
@@ -59,14 +62,14 @@ class Split(NamedTuple):
     first: jax.Array | None  # The first key inside the window, if that may come after `start`.
     end: jax.Array  # Where the row's valid keys end.
     write_new: Callable[[], None]  # To be called before any key is fetched.
-    scoring: Scoring  # Its slopes and sinks are `[kv_heads, 64]`, one for each row of a tile.
+    scoring: Scoring  # Its slopes and sinks are `[groups, 64]`, one for each row of a tile.
     part: Part | None = None
 
     def empty_softmax(self) -> Softmax:
         """Returns the softmax before any key. The sinks count in the first split only."""
         if (sinks := self.scoring.sinks) is None:
             return Softmax.empty(MMA_ROWS)
-        sinks = mosaic.load_global(sinks.at[self.head], PER_ROW)
+        sinks = mosaic.load_global(sinks.at[self.group], PER_ROW)
         is_first = ~self.part.is_taken if self.part else self.result[0] == 0
         return Softmax.empty(MMA_ROWS, sinks + jnp.where(is_first, 0, 2 * NO_SCORE))
 
@@ -78,7 +81,7 @@ class Split(NamedTuple):
         unit = block_scoring.unit(self.scoring)
         column = mosaic.indices(scores.shape, 1)
         if self.scoring.slopes is not None:
-            slopes = mosaic.load_global(self.scoring.slopes.at[self.head], PER_ROW) / unit
+            slopes = mosaic.load_global(self.scoring.slopes.at[self.group], PER_ROW) / unit
             distances = (self.end - 1 - position - column).astype(jnp.float32)
             scores -= mosaic.spread(slopes, scores.shape, 0) * distances
 
@@ -105,40 +108,53 @@ def reach(rows: DecodingRows, cache: jax.Array, window: int | None) -> int:
     return min(rows.capacity(cache), window or rows.capacity(cache))
 
 
+def groups(q: jax.Array, cache: jax.Array) -> int:
+    """Returns how many groups a token's heads form. Each has one K/V head, and fits one wgmma."""
+    group = q.shape[1] // cache.shape[2]
+    parts = next(n for n in itertools.count(cdiv(group, MMA_ROWS)) if group % n == 0)
+    return cache.shape[2] * parts
+
+
 def launch(
     attend: Callable[..., None],
     name: str,
-    operands: tuple[jax.Array, jax.Array, jax.Array, DecodingRows, Scoring, tuple[Any, ...]],
+    operands: tuple[jax.Array, tuple[Any, ...], DecodingRows, Scoring, tuple[Any, ...]],
     window: int | None,
     tiles: DecodeTiles,
     target: Target,
     scratch: Mapping[str, Any],
     out_dtype: Any = None,
     prefixes: Cascade | None = None,
+    width: int | None = None,
+    warpgroups: int = 1,
 ) -> tuple[jax.Array, ...]:
-    """Runs `attend(split, q, k, v, results, **scratch)` for each split of each row and K/V head.
+    """Runs `attend(split, q, k, v, results, **scratch)` for each split of each row and group.
 
-    Returns a result like `q`, in which only the decoding rows' tokens are written, and then the
-    caches if there are new entries. Further thread blocks write the prompts' entries.
+    Returns a result like `q`, or of this `width`, in which only the decoding rows' tokens are
+    written; and then the caches if there are new entries. Further thread blocks write the prompts'
+    entries. A single cache is both `k` and `v`.
 
     With `prefixes`, there must be one split. The `results` are then the rows' values and
     log-sum-exps, followed by those of the parts.
     """
-    q, k, v, rows, scoring, new = operands
+    q, caches, rows, scoring, new = operands
     out_dtype = out_dtype or q.dtype
     tokens, heads, head_dim = q.shape
-    kv_heads = k.shape[2]
-    grouped = q.reshape(tokens * kv_heads, heads // kv_heads, 1, head_dim)
-    grouped, k, v = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, k, v))
-    scoring = jax.tree.map(lambda x: pad_to_multiple(x.reshape(kv_heads, -1), MMA_ROWS), scoring)
-    sizes = rows.count, tiles.splits, kv_heads
-    parts = len(prefixes.row) * kv_heads if prefixes else 0  # Their thread blocks come first.
-    attending = rows.count * tiles.splits * kv_heads
+    width = width or head_dim
+    count = groups(q, caches[0])
+    grouped = q.reshape(tokens * count, heads // count, 1, head_dim)
+    grouped, *padded = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (grouped, *caches))
+    scoring = jax.tree.map(lambda x: pad_to_multiple(x.reshape(count, -1), MMA_ROWS), scoring)
+    sizes = rows.count, tiles.splits, count
+    parts = len(prefixes.row) * count if prefixes else 0  # Their thread blocks come first.
+    attending = math.prod(sizes)
     writing = cache_write.prompt_blocks(new[0], target) if rows.prompt_places else 0
 
-    def body(
-        k: Ref,
-        v: Ref,
+    def body(*refs: Ref, **buffers: Ref) -> None:
+        run_block(refs[: len(caches)], *refs[len(caches) :], **buffers)
+
+    def run_block(
+        caches: Sequence[Ref],
         q: Ref,
         rows: DecodingRows,
         scoring: Scoring,
@@ -150,28 +166,29 @@ def launch(
     ) -> None:
         block = grid_index("block") - parts
         if prefixes:
-            job = _job_in_cascade(rows, prefixes, block, kv_heads)
+            job = _job_in_cascade(rows, prefixes, block, count)
         else:
-            row, split, head = unravel(block, sizes)
-            job = _Job(row, rows.token(row), split, head, rows.lengths[row])
+            row, split, group = unravel(block, sizes)
+            job = _Job(row, rows.token(row), split, group, rows.lengths[row])
         token = job.token
 
         def run() -> None:
-            work = _split(rows, scoring, (k, v), new, job, window, tiles, target)
+            work = _split(rows, scoring, caches, new, job, count, window, tiles, target)
             if prefixes:
                 result = 0, jnp.where(block < 0, block + parts, work.query)
                 work = work._replace(result=result, part=Part(block < 0, ungrouped, token))
-            attend(work, q, k, v, outs, **buffers)
+            attend(work, q, caches[0], caches[-1], outs, **buffers)
 
         if rows.tokens is None and not prefixes:
             return run()
         pl.when((block < attending) & (token >= 0))(run)
         if places := rows.prompt_places:
-            pl.when(block >= attending)(
-                lambda: cache_write.write_prompts((k, v), new, places, block - attending, target)
+            is_first = warpgroups == 1 or jax.lax.axis_index("warpgroup") == 0
+            pl.when((block >= attending) & is_first)(
+                lambda: cache_write.write_prompts(caches, new, places, block - attending, target)
             )
 
-    shape = tiles.splits, tokens * kv_heads, heads // kv_heads, grouped.shape[3]
+    shape = tiles.splits, tokens * count, heads // count, round_up(width, TMA_ALIGNMENT)
     types = [(shape, out_dtype)] if tiles.splits == 1 else [(shape, jnp.float32)] * 2
     if prefixes:
         tile = 1, parts, MMA_ROWS
@@ -184,23 +201,24 @@ def launch(
         out_type=tuple(jax.ShapeDtypeStruct(*each) for each in types),
         grid={"block": parts + attending + writing},
         scratch=scratch,
+        warpgroups=warpgroups,
         detect_races=not new,
         in_place=len(new),
-    )(k, v, grouped, rows, scoring, new, prefixes, q[None] if prefixes else None)
+    )(*padded, grouped, rows, scoring, new, prefixes, q[None] if prefixes else None)
     if prefixes:
         own = [x.reshape(tokens, heads, -1) for x in results[:2]]
-        of_parts = [x.reshape(-1, kv_heads, *x.shape[2:]) for x in results[2:4]]
+        of_parts = [x.reshape(-1, count, *x.shape[2:]) for x in results[2:4]]
         out = cascade.merged(own + of_parts, prefixes, rows, target)
     else:
         out = _merged(results[: len(types)], out_dtype, target).reshape(tokens, heads, -1)
-    return out[..., :head_dim], *results[len(types) :]
+    return out[..., :width], *results[len(types) :]
 
 
 class _Job(NamedTuple):
     row: Index
     token: Index  # It is negative if the thread block has nothing to do.
     split: Index
-    head: Index
+    group: Index
     length: jax.Array
     start: jax.Array | None = None  # The first key, in a cascade.
     may_write: jax.Array | bool = True
@@ -217,7 +235,7 @@ def _job_in_cascade(rows: DecodingRows, prefixes: Cascade, block: jax.Array, kv_
         row=jnp.where(is_part, prefixes.row[part], row),
         token=jnp.where(is_part, prefixes.token[part], rows.token(row)),
         split=0,
-        head=mod(block + count * kv_heads, kv_heads),
+        group=mod(block + count * kv_heads, kv_heads),
         length=jnp.where(is_part, prefixes.end[part], rows.lengths[row]),
         start=jnp.where(is_part, prefixes.start[part], prefixes.skipped[row]),
         may_write=~is_part,
@@ -227,15 +245,16 @@ def _job_in_cascade(rows: DecodingRows, prefixes: Cascade, block: jax.Array, kv_
 def _split(
     rows: DecodingRows,
     scoring: Scoring,
-    caches: tuple[Ref, Ref],
+    caches: Sequence[Ref],
     new: Sequence[Ref],
     job: _Job,
+    groups: int,
     window: int | None,
     tiles: DecodeTiles,
     target: Target,
 ) -> Split:
-    row, token, split, head, length, start, may_write = job
-    kv_heads = caches[0].shape[2]
+    row, token, split, group, length, start, may_write = job
+    head = div(group, groups // caches[0].shape[2])
     locate = rows.locator(row, length, caches[0])
     end = jnp.clip(length, 0, rows.capacity(caches[0]))
     first = jnp.maximum(end - window, 0) if window else jnp.int32(0)
@@ -244,14 +263,18 @@ def _split(
     before = div(total * split, tiles.splits)
 
     def write_new() -> None:
-        """Writes the new entry in the last split, which is the only one that reads it."""
+        """Writes the new entry in the last split, which is the only one that reads it.
+
+        Groups that share a K/V head each write the same values.
+        """
         if new:
             writes = (split == tiles.splits - 1) & (length > 0) & (length == end) & may_write
             cache_write.append(caches, new, token, head, locate, length - 1, writes, target)
 
     return Split(
-        query=token * kv_heads + head,
-        result=(split, token * kv_heads + head),
+        query=token * groups + group,
+        result=(split, token * groups + group),
+        group=group,
         head=head,
         locate=locate,
         start=origin + before * tiles.block_kv,

@@ -42,7 +42,7 @@ from pallas_kernels.shapes import cdiv, pad_to_multiple, round_up
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("wanted", "target", "tiles"))
+@functools.partial(jax.jit, static_argnames=("wanted", "target", "tiles", "columns"))
 def gradients(
     q: jax.Array,
     k: jax.Array,
@@ -55,15 +55,20 @@ def gradients(
     wanted: Wanted,
     target: Target,
     tiles: PortableTiles | None = None,
+    columns: range | None = None,
 ) -> list[jax.Array]:
-    """Returns the `wanted` gradients, with the contract of Hopper's `backward.gradients`."""
+    """Returns the `wanted` gradients, with the contract of Hopper's `backward.gradients`.
+
+    With `columns`, it returns only those, and saves shared memory by streaming through one slot.
+    """
     group = q.shape[2] // k.shape[2]
     copies = Copies(target)
     of_keys = wanted != "q"
     tiles = tiles or choose_portable_backward_tiles(
         max(k.shape[3], v.shape[3]), of_keys, scoring.is_crowded, target.capability
     )
-    widths = [(q, k, v)["qkv".index(name)].shape[3] for name in wanted]
+    widths = [len(columns) if columns else (q, k, v)["qkv".index(x)].shape[3] for x in wanted]
+    slots = 1 if columns else 2
     q, k, v, d_out = (pad_to_multiple(x, TMA_ALIGNMENT) for x in (q, k, v, d_out))
     held, streamed = ([k, v], [q, d_out]) if of_keys else ([q, d_out], [k, v])
     held = held[:1] if wanted == "v" else held  # dV needs only the weights.
@@ -99,16 +104,17 @@ def gradients(
             place = place_of(jnp.minimum(i, count - 1))
             its_head = place.head if of_keys else div(head, group)
             for source, smem in zip(streamed, streamed_smem, strict=True):
-                smem[mod(i, 2)].fetch(rows_of(source, batch, place.column, its_head))
+                smem[mod(i, slots)].fetch(rows_of(source, batch, place.column, its_head))
             for source, smem in zip(statistics, statistics_smem, strict=False):
-                smem[mod(i, 2)].fetch(GlobalMatrix(source, (batch, its_head, place.column)))
+                smem[mod(i, slots)].fetch(GlobalMatrix(source, (batch, its_head, place.column)))
             copies.commit()
 
         def visit(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             copies.wait()  # This visit's slot has landed, and the other has been read.
-            fetch(i + 1)
+            if slots > 1:
+                fetch(i + 1)
             place = place_of(i)
-            first, second = (smem[mod(i, 2)] for smem in streamed_smem)
+            first, second = (smem[mod(i, slots)] for smem in streamed_smem)
             terms = scoring.fetch((rows, size), place)
             scores = scoring.capped(products.product(held_smem[0], first, k.shape[3]))
             scores = mask.apply_if_crossed(scores, place)
@@ -116,13 +122,18 @@ def gradients(
                 None if wanted == "v" else products.product(held_smem[1], second, v.shape[3])
             )
             of_queries = own or [
-                plgpu.load(smem.ref.at[mod(i, 2), 0], layout=PER_COLUMN, optimized=False)
+                plgpu.load(smem.ref.at[mod(i, slots), 0], layout=PER_COLUMN, optimized=False)
                 for smem in statistics_smem
             ]
             d_scores, weights = scoring.pulled_back(scores, d_weights, of_queries, terms, place)
             # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and weights @ d_out is dV.
             pairs = ((weights, second) if name == "v" else (d_scores, first) for name in wanted)
-            return [products.add_product(x, *pair) for x, pair in zip(sums, pairs, strict=True)]
+            add = functools.partial(products.add_product, column=columns.start if columns else 0)
+            sums = [add(x, *pair) for x, pair in zip(sums, pairs, strict=True)]
+            if slots == 1:
+                copies.wait()  # The slot has been read.
+                fetch(i + 1)
+            return sums
 
         for source, smem in zip(held, held_smem, strict=True):
             smem.fetch(rows_of(source, batch, row, head))
@@ -139,8 +150,8 @@ def gradients(
 
     buffers = [
         [products.buffer(1, rows, x) for x in held],
-        [products.buffer(2, size, x) for x in streamed],
-        [plgpu.SMEM((2, 1, size), jnp.float32)] * 2 if of_keys else [],
+        [products.buffer(slots, size, x) for x in streamed],
+        [plgpu.SMEM((slots, 1, size), jnp.float32)] * 2 if of_keys else [],
     ]
     shapes = [(batches, length, heads, round_up(width, TMA_ALIGNMENT)) for width in widths]
     kernel = mosaic.launch(

@@ -71,7 +71,9 @@ def attend(
         row = q_block * rows
         smem = [Shared(ref, copies) for ref in buffers]
         smem[0].fetch(rows_of(q, batch, row, head))
-        keys = Keys(k, v, lambda key: (batch, key), div(head, heads // kv_heads), mask)
+        keys = Keys(
+            k, v, lambda key: (batch, key), div(head, heads // kv_heads), mask, range(v_dim)
+        )
         sums, softmax = visit_keys(keys, smem, (batch, head, q_block), scoring)
         [result] = finished([sums], softmax, scoring.gain, mask.valid_rows(batch, row))
         rows_of(out, batch, row, head).store(result, TALL.sums, target)
@@ -104,6 +106,7 @@ class Keys(NamedTuple):
     locate: Locate
     head: Index
     mask: BlockMask
+    columns: range  # Those of `v` that are the values.
 
 
 def visit_keys(
@@ -125,18 +128,18 @@ def visit_keys(
     visits = mask.visits(batch, head, q_block)
     valid = mask.valid_keys(batch)
 
-    def fetch(source: Ref, buffer: Shared, i: jax.Array) -> None:
+    def fetch(source: Ref, buffer: Shared, i: jax.Array, column: int = 0) -> None:
         position = visits.block(jnp.minimum(i, visits.total - 1))[0] * size
         page, offset = keys.locate(position)
         count = jnp.where(i < visits.total, valid - position, 0)  # After the last, nothing is read.
-        buffer.fetch(rows_of(source, page, offset, keys.head, offset + count))
+        buffer.fetch(rows_of(source, page, offset, keys.head, offset + count, column))
         copies.commit()
 
     def visit(i: jax.Array, state: _State) -> _State:
         sums, softmax = state
         place = mask.place(batch, head, row, visits, i)
         copies.wait()  # The keys have landed, and the last values have been read.
-        fetch(keys.v, v_smem, i)
+        fetch(keys.v, v_smem, i, keys.columns.start)
         terms = scoring.fetch((mask.block_q, size), place)
         scores = products.product(q_smem, k_smem, keys.k.shape[3])
         copies.wait()  # The values have landed, and the keys have been read.
@@ -147,5 +150,5 @@ def visit_keys(
         return products.add_product(sums, weights, v_smem), softmax
 
     fetch(keys.k, k_smem, jnp.int32(0))
-    zeros = TALL.zeros(mask.block_q, round_up(keys.v.shape[3], DEPTH))
+    zeros = TALL.zeros(mask.block_q, round_up(len(keys.columns), DEPTH))
     return lax.fori_loop(0, visits.total, visit, (zeros, scoring.empty_softmax(mask.block_q, head)))

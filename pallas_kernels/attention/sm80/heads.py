@@ -5,6 +5,6 @@ from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 
 
 def rows_of(
-    ref: Ref, batch: Index, row: Index, head: Index, end: Index | None = None
+    ref: Ref, batch: Index, row: Index, head: Index, end: Index | None = None, column: int = 0
 ) -> GlobalMatrix:
-    return GlobalMatrix(ref, (batch, row, head, 0), axis=1, end=end)
+    return GlobalMatrix(ref, (batch, row, head, column), axis=1, end=end)

@@ -25,7 +25,7 @@ from pallas_kernels.gpu.sm80.shared_memory import Copies, Shared
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("window", "target"))
+@functools.partial(jax.jit, static_argnames=("window", "columns", "target"))
 def attend(
     out: jax.Array,
     q: jax.Array,
@@ -35,9 +35,10 @@ def attend(
     scoring: Scoring,
     *,
     window: int | None,
+    columns: range,
     target: Target,
 ) -> jax.Array:
-    """Completes `out`, which has the results of the rows with one query."""
+    """Completes `out`, which has the results of the rows with one query, for these `columns`."""
     tokens, heads, head_dim = q.shape
     copies = Copies(target)
     tiles = choose_portable_forward_tiles(head_dim, tokens)
@@ -63,14 +64,14 @@ def attend(
             smem = [Shared(ref, copies) for ref in buffers]
             smem[0].fetch(rows_of(q, 0, token, head))
             locate = through_pages(page_table, chunks.row[index], mask.kv_len, k)
-            keys = Keys(k, v, locate, div(head, heads // k.shape[2]), mask)
+            keys = Keys(k, v, locate, div(head, heads // k.shape[2]), mask, columns)
             sums, softmax = visit_keys(keys, smem, (0, head, 0), scoring)
             [result] = finished([sums], softmax)
             rows_of(out, 0, token, head, token + mask.q_len).store(result, TALL.sums, target)
             copies.drain()
 
     chunks = rows.chunks(tokens, tiles.rows, k.shape[1])
-    sizes = tiles.rows, *[tiles.block] * 2
+    sizes = (tiles.rows, head_dim), (tiles.block, head_dim), (tiles.block, len(columns))
     return mosaic.launch(
         body,
         target,
@@ -78,7 +79,7 @@ def attend(
         out_type=(),
         in_place=1,
         grid={"block": len(chunks.row) * heads},
-        scratch={"buffers": [products.buffer(1, count, q) for count in sizes]},
+        scratch={"buffers": [products.buffer(1, count, q, width) for count, width in sizes]},
     )(out[None], q[None], k, v, chunks, rows.page_table, BlockScoring.of(scoring, tokens, target))[
         0
     ][0]

@@ -149,6 +149,18 @@ class Work(NamedTuple):
     row: jax.Array
     visits: Visits
 
+    @classmethod
+    def of(cls, schedule: Schedule, mask: BlockMask, turn: jax.Array) -> "Work":
+        batch, head, block = schedule.block(turn)
+        if mask.mask.mirrored:  # Here the first rows have the most work.
+            block = schedule.q_blocks - 1 - block
+        return cls(batch, head, block * BLOCK_Q, mask.visits(batch, head, block))
+
+    def place(self, mask: BlockMask, group: int, i: jax.Array) -> Place:
+        """Returns the place of visit `i`, if `group` heads are streamed past each held one."""
+        head = self.head * group + mod(i, group)
+        return mask.place(self.batch, head, self.row, self.visits, div(i, group))
+
 
 @dataclasses.dataclass(frozen=True)
 class Block:
@@ -203,16 +215,10 @@ class Block:
         pl.when(warpgroup < CONSUMERS)(lambda: self.consume(warpgroup))
 
     def locate(self, turn: jax.Array) -> Work:
-        batch, head, block = self.schedule.block(turn)
-        if self.of_keys:  # Here the first rows have the most work.
-            block = self.schedule.q_blocks - 1 - block
-        return Work(batch, head, block * BLOCK_Q, self.mask.visits(batch, head, block))
+        return Work.of(self.schedule, self.mask, turn)
 
     def place(self, work: Work, i: jax.Array) -> Place:
-        """Returns the place of a turn's visit `i`."""
-        group = self.streamed_heads
-        head = work.head * group + mod(i, group)
-        return self.mask.place(work.batch, head, work.row, work.visits, div(i, group))
+        return work.place(self.mask, self.streamed_heads, i)
 
     def produce(self) -> None:
         plgpu.set_max_registers(24, action="decrease")  # Leave the registers to the consumers.

@@ -4,10 +4,12 @@ A head is held as panels of 64 columns, which lets TMA take any length and zero-
 size that is no multiple of 64.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -23,6 +25,9 @@ from pallas_kernels.gpu.mosaic import (
     span,
     store_panel,
 )
+from pallas_kernels.gpu.sm80.fragments import TALL
+from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
+from pallas_kernels.target import Target
 
 
 def zero_sums(panels: int) -> list[jax.Array]:
@@ -37,15 +42,16 @@ def fetch_head(
     tile: Tile,
     landed: Ref,
     multicast: bool = False,
+    column: int = 0,
 ) -> None:
-    """Starts copying rows of `source[batch, seq, head, :]`; each panel arrives on `landed`.
+    """Starts copying rows of `source[batch, seq, head, column:]`; each panel arrives on `landed`.
 
     With `multicast`, each thread block of the cluster reads a share for all.
     """
     panels, rows, _ = tile.tma.shape
     axes = "cluster" if multicast else None
     for i in range(panels):
-        window = source.at[batch, span(start, rows), head, span(i * PANEL, PANEL)]
+        window = source.at[batch, span(start, rows), head, span(column + i * PANEL, PANEL)]
         plgpu.copy_gmem_to_smem(window, tile[i].tma, landed, collective_axes=axes)
 
 
@@ -86,13 +92,39 @@ def store_head(
         store_panel(panel, staging[i % buffers], result.at[where])
 
 
-def products(*pairs: tuple[Tile, Tile]) -> list[jax.Array]:
-    """Returns `left @ right.T` for each pair, such as q and k."""
+def store_rows(value: jax.Array, window: GlobalMatrix, target: Target) -> None:
+    """Writes registers straight to global memory, and skips what is outside the window.
+
+    The simulator's `GlobalMatrix.store` would race with other warpgroups, so there only the rows
+    themselves are written. That needs a static first column.
+    """
+    if not target.interpret:
+        return window.store(value, TALL.sums, target)
+    ref = window.ref
+    *start, column = window.start
+    axis = window.axis % ref.ndim
+    width = min(value.shape[1], ref.shape[-1] - int(column))
+    count = jnp.minimum(window.scalars[-1] - start[axis], len(value))
+
+    def write(top: Index, size: int) -> None:
+        rows = lax.dynamic_slice_in_dim(value, top, size)[:, :width]
+        place = *start[:axis], pl.ds(start[axis] + top, size), *start[axis + 1 :]
+        ref[*place, pl.ds(column, width)] = rows.astype(ref.dtype)
+
+    for size in (2**i for i in range(min(len(value), ref.shape[axis]).bit_length()) if width > 0):
+        pl.when((count > 0) & (count & size > 0))(functools.partial(write, count & -2 * size, size))
+
+
+def products(*pairs: tuple[Tile, Tile], kept: Sequence[jax.Array] = ()) -> list[jax.Array]:
+    """Returns `left @ right.T` for each pair, such as q and k.
+
+    For a single pair, `kept` may hold the first panels of `left` in registers.
+    """
 
     def multiply(*accumulators: Ref) -> list[jax.Array]:
         for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
             for i in range(left.mma.shape[0]):
-                plgpu.wgmma(accumulator, left[i].mma, right[i].mma.T)
+                plgpu.wgmma(accumulator, kept[i] if i < len(kept) else left[i].mma, right[i].mma.T)
         return [accumulator[...] for accumulator in accumulators]
 
     shapes = ((MMA_ROWS, right.mma.shape[1]) for _, right in pairs)

@@ -23,7 +23,6 @@ from pallas_kernels.attention.sm90 import blocks, fp8_blocks
 from pallas_kernels.attention.tiles import PAGE_MULTIPLE, DecodeTiles, choose_decode_tiles
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import FOLDED, MMA_ROWS, PANEL, Index, Ref, Tile, TileType, mod
-from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
@@ -32,8 +31,7 @@ from pallas_kernels.target import Target
 @functools.partial(jax.jit, static_argnames=("window", "target", "tiles", "cascades"))
 def decode(
     q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    caches: tuple[jax.Array, ...],
     rows: DecodingRows,
     scoring: Scoring,
     new: tuple[jax.Array, ...] = (),
@@ -44,19 +42,25 @@ def decode(
     cascades: bool = False,
 ) -> tuple[jax.Array, ...]:
     """Attends as `split_kv.launch` says. With `new`, the head size must be a multiple of 8."""
+    k = caches[0]
     head_dim = q.shape[2]
     reach = split_kv.reach(rows, k, window)
     in_fp8 = k.dtype != q.dtype
     q_dtype = q.dtype
     dtype = jnp.float16 if in_fp8 else q_dtype  # The chip converts fp8 to float16.
-    tiles = tiles or choose_decode_tiles(
-        rows.count * k.shape[2], reach, head_dim, target.sms, in_fp8
-    )
+    groups = split_kv.groups(q, k)
+    tiles = tiles or choose_decode_tiles(rows.count * groups, reach, head_dim, target.sms, in_fp8)
     panels = cdiv(head_dim, PANEL)
     group = q.shape[1] // k.shape[2]
     tile_tokens = cascade.tile_tokens(group)
     prefixes = None
-    if cascades and tile_tokens and tiles.splits == 1 and window is None and scoring.slopes is None:
+    if (
+        cascades
+        and tile_tokens > 0
+        and tiles.splits == 1
+        and window is None
+        and scoring.slopes is None
+    ):
         prefixes = cascade.plan(rows, k, group, target.sms)
     block_kv = tiles.block_kv
     pieces = 1 if rows.page_table is None else block_kv // PAGE_MULTIPLE
@@ -154,10 +158,7 @@ def decode(
 
         def store(outs: Sequence[Ref]) -> None:
             for out, result in zip(outs, results, strict=False):
-                if target.interpret:  # Its `GlobalMatrix.store` would race with other blocks.
-                    out[split.result] = result[: out.shape[2], : out.shape[3]].astype(out.dtype)
-                else:
-                    GlobalMatrix(out, (*split.result, 0, 0)).store(result, TALL.sums, target)
+                blocks.store_rows(result, GlobalMatrix(out, (*split.result, 0, 0)), target)
 
         either(lambda: store(outs), lambda: store(outs[2:]))
 
@@ -175,7 +176,7 @@ def decode(
         "k_landed": landed,
         "v_landed": landed,
     }
-    operands = lax.bitcast_convert_type(q, dtype), k, v, rows, scoring, new
+    operands = lax.bitcast_convert_type(q, dtype), caches, rows, scoring, new
     return split_kv.launch(
         attend, "decode_attention", operands, window, tiles, target, scratch, q_dtype, prefixes
     )

@@ -68,7 +68,8 @@ def attend(
     """Computes `reference.attend` and, if asked, `Softmax.log_total` as `[batch, heads, rows]`."""
     batch, q_len, heads, head_dim = q.shape
     _, kv_len, kv_heads, v_dim = v.shape
-    tiles = tiles or choose_forward_tiles(max(head_dim, v_dim))
+    is_plain = not jax.tree.leaves((mask, scoring))
+    tiles = tiles or choose_forward_tiles(max(head_dim, v_dim), has_spare_registers=is_plain)
     if mask.hides_nothing and pairs_up(batch * heads, q_len, target.sms):
         tiles = dataclasses.replace(tiles, cluster=2)
     bytes_per_head = 2 * kv_len * (head_dim + v_dim) * kv_heads / heads
@@ -79,7 +80,11 @@ def attend(
     totals_type = jax.ShapeDtypeStruct((batch, heads, round_up(q_len, BLOCK_Q)), jnp.float32)
     result_type = jax.ShapeDtypeStruct((batch, q_len, heads, v.shape[3]), q.dtype)
     out_type = result_type, [totals_type] * with_totals
-    block = functools.partial(Block, tiles, schedule)
+
+    def block(q: Ref, k: Ref, v: Ref, mask: BlockMask, *others: Any, **scratch: Any) -> Block:
+        turns = functools.partial(each_turn, schedule, mask, tiles.cluster)
+        return Block(tiles, turns, q, k, v, *others, **scratch)
+
     kernel = launch(block, "flash_attention", (q, k, v), out_type, schedule.workers, tiles, target)
     block_mask = BlockMask.of(mask, q_len, kv_len, BLOCK_Q, tiles.block_kv)
     q_rope = jax.tree.map(lambda table: pad_to_multiple(table, BLOCK_Q, 1), q_rope)
@@ -152,16 +157,36 @@ class Work(NamedTuple):
     origin: Index = 0  # Where the rows start, along the second axis of q and of the result.
 
 
+type TurnBody = Callable[[jax.Array, Work, jax.Array], None]  # It also takes the turn's first step.
+type EachTurn = Callable[[TurnBody], tuple[Index, Index]]  # It counts the turns and the steps.
+
+
+def each_turn(
+    schedule: Schedule, mask: BlockMask, together: int, body: TurnBody
+) -> tuple[Index, Index]:
+    """Goes through this worker's turns, in each of which a cluster has `together` blocks."""
+
+    def run(turn: jax.Array, step: jax.Array) -> jax.Array:
+        batch, head, q_block = schedule.block(turn)
+        if together > 1:
+            q_block = q_block * together + lax.axis_index("cluster")
+        visits = mask.visits(batch, head, q_block)
+        work = Work(batch, head, q_block * BLOCK_Q, visits, mask, lambda key: (batch, key))
+        body(turn, work, step)
+        return step + visits.total
+
+    return (turns := schedule.turns()), lax.fori_loop(0, turns, run, jnp.int32(0))
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
     """One thread block's view of the kernel: global refs, shared memory and barriers."""
 
     tiles: ForwardTiles
-    schedule: Any
+    each_turn: EachTurn
     q: Ref
     k: Ref
     v: Ref
-    mask: Any
     scoring: BlockScoring
     q_rope: tuple[Ref, Ref] | None
     out: Ref
@@ -177,27 +202,14 @@ class Block:
     ragged_v_landed: Ref
     ping_pong: Ref
 
-    producer_registers = 40  # It leaves the rest to the consumers.
+    @property
+    def producer_registers(self) -> int:
+        """The registers of each of the producer's threads. The consumers get the rest."""
+        return 24 if self.tiles.q_in_registers else 40
 
     @property
     def v_panels(self) -> int:
         return self.v_smem.mma.shape[1]
-
-    def each_turn(self, body: Callable[[jax.Array, Work, jax.Array], None]) -> tuple[Index, Index]:
-        """Calls `body(turn, work, first step)`. Returns the counts of turns and of steps."""
-
-        def run(turn: jax.Array, step: jax.Array) -> jax.Array:
-            body(turn, work := self.work(turn), step)
-            return step + work.visits.total
-
-        return (turns := self.schedule.turns()), lax.fori_loop(0, turns, run, jnp.int32(0))
-
-    def work(self, turn: jax.Array) -> Work:
-        batch, head, q_block = self.schedule.block(turn)
-        if self.tiles.cluster > 1:
-            q_block = q_block * self.tiles.cluster + lax.axis_index("cluster")
-        visits = self.mask.visits(batch, head, q_block)
-        return Work(batch, head, q_block * BLOCK_Q, visits, self.mask, lambda key: (batch, key))
 
     def produce(self) -> None:
         plgpu.set_max_registers(self.producer_registers, action="decrease")
@@ -254,9 +266,10 @@ class Block:
             work = work._replace(row=work.row + consumer * MMA_ROWS)
             q = self.q_smem[self.q_ring.wait(turn), consumer]
             self.prepare_queries(q, work)
+            kept = [plgpu.load(q[i].mma, layout=WGMMA) for i in range(self.tiles.q_in_registers)]
 
             def visit(apply_mask: Callable[..., jax.Array], i: Index, state: _State) -> _State:
-                return self.visit(consumer, work, q, i, step + i, apply_mask, state)
+                return self.visit(consumer, work, q, kept, i, step + i, apply_mask, state)
 
             empty = self.scoring.empty_softmax(MMA_ROWS, work.head)
             state = visit(work.mask.apply, 0, (blocks.zero_sums(self.v_panels), empty))
@@ -276,6 +289,7 @@ class Block:
         consumer: Index,
         work: Work,
         q: Tile,
+        kept: list[jax.Array],
         i: Index,
         step: Index,
         apply_mask: Callable[..., jax.Array],
@@ -285,7 +299,7 @@ class Block:
         sums, softmax = state
         place = work.mask.place(work.batch, work.head, work.row, work.visits, i)
         terms = self.scoring.fetch((MMA_ROWS, self.tiles.block_kv), place)
-        [scores] = blocks.products((q, self.k_smem[self.k_ring.wait(step)]))
+        [scores] = blocks.products((q, self.k_smem[self.k_ring.wait(step)]), kept=kept)
         self.k_ring.release(step)
         scores = self.scoring.capped(scores)
 
@@ -325,7 +339,7 @@ class Block:
     def store(
         self, sums: list[jax.Array], softmax: Softmax, work: Work, consumer: jax.Array
     ) -> None:
-        valid = self.mask.valid_rows(work.batch, work.row)
+        valid = work.mask.valid_rows(work.batch, work.row)
         panels = finished(sums, softmax, self.scoring.gain, valid)
         blocks.store_head(panels, self.staging[consumer], self.out, work.batch, work.row, work.head)
         for ref in self.log_totals:

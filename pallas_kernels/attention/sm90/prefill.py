@@ -9,7 +9,6 @@ K/V head, for L2, gains nothing.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,7 +21,7 @@ from pallas_kernels.attention.common.block_mask import BlockMask
 from pallas_kernels.attention.common.block_scoring import BlockScoring
 from pallas_kernels.attention.common.cache import through_pages
 from pallas_kernels.attention.common.online_softmax import Softmax, finished
-from pallas_kernels.attention.paging import PagedRows
+from pallas_kernels.attention.paging import Chunks, PagedRows
 from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.attention.sm90 import blocks, forward, fp8_blocks, schedule
 from pallas_kernels.attention.tiles import (
@@ -32,7 +31,6 @@ from pallas_kernels.attention.tiles import (
     choose_fp8_forward_tiles,
 )
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL, Index, Ref, Tile, div, mod
-from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.shapes import round_up
 from pallas_kernels.target import Target
@@ -55,7 +53,7 @@ def attend(
     chunks = rows.chunks(len(q), BLOCK_Q, k.shape[1])
     tiles = (choose_fp8_forward_tiles if in_fp8 else choose_forward_tiles)(q.shape[2])
     workers = min(target.sms, len(chunks.row) * q.shape[1])
-    plan = _Plan(workers, window, target)
+    plan = Plan(workers, q.shape[1], tiles.block_kv, window)
     pieces = tiles.block_kv // PAGE_MULTIPLE
     kind = _Fp8Block if in_fp8 else _Block
     landing = {}
@@ -66,7 +64,8 @@ def attend(
         q = lax.bitcast_convert_type(q, jnp.float16)  # The chip converts fp8 to float16.
 
     def block(out: Ref, q: Ref, k: Ref, v: Ref, work: Any, scoring: Any, **scratch: Any) -> Any:
-        return kind(tiles, plan, q, k, v, work, scoring, None, out, [], **scratch)
+        turns = functools.partial(plan.each_turn, work, k)
+        return kind(tiles, turns, q, k, v, scoring, None, out, [], **scratch)
 
     kernel = forward.launch(
         block,
@@ -87,37 +86,39 @@ def attend(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class Plan:
+    """How the chunks' heads are dealt to the workers."""
+
     workers: int
+    heads: int
+    block_kv: int
     window: int | None
-    target: Target
 
-
-class _Block(forward.Block):
-    """A forward block whose `schedule` is a `_Plan`, and whose `mask` is the chunks and pages."""
-
-    def each_turn(self, body: Callable[..., None]) -> tuple[Index, Index]:
-        chunks, page_table = self.mask
-        heads = self.q.shape[2]
-        workers = self.schedule.workers
-        window = self.schedule.window
+    def each_turn(
+        self, work_list: tuple[Chunks, Ref], pages: Ref, body: forward.TurnBody
+    ) -> tuple[Index, Index]:
+        chunks, page_table = work_list
 
         def look_up(turn: Index) -> tuple[jax.Array, ...]:
-            item = schedule.dealt(jnp.int32(turn), workers)
-            index = jnp.minimum(div(item, heads), chunks.row.shape[0] - 1)
-            return mod(item, heads), *(ref[index] for ref in chunks[1:])
+            item = schedule.dealt(jnp.int32(turn), self.workers)
+            index = jnp.minimum(div(item, self.heads), chunks.row.shape[0] - 1)
+            return mod(item, self.heads), *(ref[index] for ref in chunks[1:])
 
         def run(turn: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
             step, (head, row, first_token, q_len, kv_len) = state
             following = look_up(turn + 1)  # A turn ahead, which hides the latency of its loads.
-            mask = BlockMask.of_chunk(q_len, kv_len, window, BLOCK_Q, self.tiles.block_kv)
-            locate = through_pages(page_table, row, mask.kv_len, self.k)
+            mask = BlockMask.of_chunk(q_len, kv_len, self.window, BLOCK_Q, self.block_kv)
+            locate = through_pages(page_table, row, mask.kv_len, pages)
             work = forward.Work(0, head, 0, mask.visits(0, head, 0), mask, locate, first_token)
             body(turn, work, step)
             return step + work.visits.total, following
 
-        turns = schedule.turns(chunks.count[0] * heads, workers)
+        turns = schedule.turns(chunks.count[0] * self.heads, self.workers)
         return turns, lax.fori_loop(0, turns, run, (jnp.int32(0), look_up(0)))[0]
+
+
+class _Block(forward.Block):
+    """A forward block that stores no more than its chunk's rows."""
 
     def store(
         self, sums: list[jax.Array], softmax: Softmax, work: forward.Work, consumer: jax.Array
@@ -134,10 +135,7 @@ class _Block(forward.Block):
         def _() -> None:
             for i, panel in enumerate(panels):
                 window = GlobalMatrix(self.out, (0, token, work.head, i * PANEL), 1, token + valid)
-                if self.schedule.target.interpret:
-                    _store_row_by_row(panel, window, valid)
-                else:
-                    window.store(panel, TALL.sums, self.schedule.target)
+                blocks.store_rows(panel, window, self.scoring.target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +145,9 @@ class _Fp8Block(_Block):
     codes: Ref
     codes_landed: Ref
 
-    producer_registers = 56
+    @property
+    def producer_registers(self) -> int:
+        return 56
 
     def prepare_queries(self, q: Tile, work: forward.Work) -> None:
         if self.out.dtype != self.q.dtype:
@@ -175,17 +175,6 @@ class _Fp8Block(_Block):
                 slot = ring.claim(step + i)
                 plgpu.barrier_wait(self.codes_landed.at[side])
                 valid = keys if side else None  # The mask hides other keys, but not NaN values.
-                fp8_blocks.widen(self.codes.at[side], smem[slot], valid, self.schedule.target, 4)
+                fp8_blocks.widen(self.codes.at[side], smem[slot], valid, self.scoring.target, 4)
                 plgpu.barrier_arrive(ring.full.at[slot])
                 fetch(side, i + 1)
-
-
-def _store_row_by_row(panel: jax.Array, window: GlobalMatrix, count: Index) -> None:
-    """Stores rows in the simulator, where a whole store would race with the other consumer."""
-    batch, token, head, column = window.start
-    width = min(PANEL, window.ref.shape[3] - int(column))
-
-    @pl.loop(0, count)
-    def _(i: jax.Array) -> None:
-        row = lax.dynamic_index_in_dim(panel, i, keepdims=False)[:width]
-        window.ref[batch, token + i, head, pl.ds(column, width)] = row.astype(window.ref.dtype)

@@ -11,9 +11,9 @@ from pallas_kernels.gpu.sm80.shared_memory import Shared
 from pallas_kernels.shapes import round_up
 
 
-def buffer(slots: int, rows: int, like: jax.Array) -> Any:
+def buffer(slots: int, rows: int, like: jax.Array, width: int | None = None) -> Any:
     """Returns the type of shared memory for rows of one head, which is padded with zeros."""
-    return plgpu.SMEM((slots, rows, round_up(like.shape[-1], PANEL)), like.dtype)
+    return plgpu.SMEM((slots, rows, round_up(width or like.shape[-1], PANEL)), like.dtype)
 
 
 def product(left: Shared, right: Shared, head_dim: int) -> jax.Array:
@@ -29,11 +29,11 @@ def product(left: Shared, right: Shared, head_dim: int) -> jax.Array:
     return sums
 
 
-def add_product(sums: jax.Array, left: jax.Array, right: Shared) -> jax.Array:
-    """Returns `sums + left @ right`, such as with the weights and v."""
+def add_product(sums: jax.Array, left: jax.Array, right: Shared, column: int = 0) -> jax.Array:
+    """Returns `sums + left @ right[:, column:]`, such as with the weights and v."""
     left = left.astype(right.ref.dtype)
     for k in range(0, left.shape[1], depth := _depth(right, left.shape[1])):
-        b = right.T.load(TALL.right, (sums.shape[1], depth), 0, k)
+        b = right.T.load(TALL.right, (sums.shape[1], depth), column, k)
         sums = TALL.multiply(sums, left[:, k : k + depth], b, right.copies.target)
     return sums
 
