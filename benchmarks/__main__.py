@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu: _Cases = dict(pretraining.cases()) | generation.cases() | offline.cases()
     on_gpu |= over_http.cases() | pictures.cases() | experts.cases()
     on_gpu |= {name: functools.partial(chat_lora.run, name) for name in chat_lora.CASES}
-    on_gpu |= {cache.NAME: cache.run} | steps.cases()
+    on_gpu |= {name: functools.partial(cache.run, name) for name in cache.CASES} | steps.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
         on_gpu[name] = functools.partial(quantized_generation.run, name)

@@ -37,9 +37,23 @@ QWEN35_9B = Sizes(32, 4096, 12288, 16, 4, 256, 248_320, 262_144, tied=False, fam
 QWEN35_35B = dataclasses.replace(
     QWEN35_9B, layers=40, width=2048, kv_heads=2, family="qwen3_5_moe_text"
 )
+GEMMA4_E4B = Sizes(42, 2560, 10240, 8, 2, 256, 262_144, 131_072, family="gemma4_text")
+GEMMA4_26B = Sizes(30, 2816, 2112, 16, 8, 256, 262_144, 262_144, family="gemma4_text")
+GEMMA4_31B = Sizes(60, 5376, 21504, 32, 16, 256, 262_144, 262_144, family="gemma4_text")
+GLM_FLASH = Sizes(47, 2048, 10240, 20, 20, 64, 154_880, 202_752, tied=False, family="glm4_moe_lite")
 
+_LARGE_GEMMA4 = {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+_GEMMA4_BY_WIDTH: dict[int, dict[str, object]] = {
+    GEMMA4_E4B.width: {"num_kv_shared_layers": 18},
+    GEMMA4_26B.width: {**_LARGE_GEMMA4, "num_global_key_value_heads": 2, "enable_moe_block": True}
+    | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    GEMMA4_31B.width: {**_LARGE_GEMMA4, "num_global_key_value_heads": 4},
+}
 _FAMILY_SETTINGS: dict[str, dict[str, object]] = {
     "gemma3_text": {"sliding_window": 1024},
+    "gemma4_text": {"global_head_dim": 512, "final_logit_softcapping": 30.0},
+    # transformers has no default for these, and vLLM needs them.
+    "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
     "qwen3_moe": {
         "num_experts": 128,
         "num_experts_per_tok": 8,
@@ -64,6 +78,7 @@ def settings(sizes: Sizes) -> dict[str, object]:
         "rope_theta": ROPE_THETA,
         "tie_word_embeddings": sizes.tied,
         **_FAMILY_SETTINGS.get(sizes.family, {}),
+        **(_GEMMA4_BY_WIDTH.get(sizes.width, {}) if sizes.family == "gemma4_text" else {}),
     }
 
 

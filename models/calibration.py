@@ -10,6 +10,7 @@ Experts are rounded to their nearest codes, since each sees too little of the te
 import functools
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import jax
@@ -21,13 +22,23 @@ from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.quantization.scheme import Scheme
 from models.text.layouts import WholeLayout
-from models.text.stack import DecoderLayer
+from models.text.stack import DecoderLayer, LayerOutput
+from models.text.state import SharedWith, State, States
 from models.text.step import Step
 
 _TOKENS_AT_ONCE = 1024
 # The ridge keeps a weight from fitting the sample's accidents. It is a share of the inputs' mean
 # energy.
 _RIDGE = 0.1
+
+
+class _Input(NamedTuple):
+    """What a layer gets for one batch."""
+
+    x: jax.Array
+    step: Step
+    state: State = ()
+
 
 type _Observed = tuple[jax.Array, jax.Array | None]  # A linear layer's input and residual.
 
@@ -50,16 +61,26 @@ def calibrate(checkpoint: Checkpoint, scheme: Scheme, windows: np.ndarray) -> It
     positions = jnp.arange(windows.shape[1])
     step = model.make_step(positions, WholeLayout())
     batches = [jnp.asarray(windows[first : first + rows]) for first in range(0, len(windows), rows)]
-    exact = ours = [model.embed(batch, positions) for batch in batches]
+    starts = [model.start(batch, step) for batch in batches]
+    streams = [[x for x, _ in starts]] * 2  # The dense model's, and ours.
+    specs = [each.mixer.state for each in model.config.layers]
+    states: list[list[States]] = [[[] for _ in batches] for _ in streams]
     for index, layer in enumerate(model.decoder_layers()):
         checkpoint.read(only=r"\w+" + re.escape(f".{index}."))
         dense = jax.tree.map(lambda leaf: leaf, layer)
         matmuls = linears(layer)
-        for names in _by_input(layer, exact[0], step):
+        exact, ours = (
+            [
+                _Input(x, step.of_layer(index), model.state_for(index, (), earlier))
+                for x, (_, step), earlier in zip(xs, starts, own, strict=True)
+            ]
+            for xs, own in zip(streams, states, strict=True)
+        )
+        for names in _by_input(layer, exact[0]):
             if not (names := [name for name in names if not matmuls[name].stays_dense]):
                 continue
             pairs = zip(exact, ours, strict=True)
-            each = (_moments(names[0], dense, layer, *pair, step) for pair in pairs)
+            each = (_moments(names[0], dense, layer, *pair) for pair in pairs)
             moments = functools.reduce(functools.partial(jax.tree.map, jnp.add), each)
             for name in names:
                 w = _corrected(matmuls[name].matrix, moments, matmuls[name].transposed)
@@ -67,47 +88,44 @@ def calibrate(checkpoint: Checkpoint, scheme: Scheme, windows: np.ndarray) -> It
                 scheme.apply(where, matmuls[name], w, checkpoint.dtype, moments.inputs)
         for name, stack in stacks(layer).items():
             scheme.apply(f"{name} of block {index}", stack, stack.matrix, checkpoint.dtype)
-        exact = [_run(dense, x, step) for x in exact]
-        ours = [_run(layer, x, step) for x in ours]
+        outputs = [_run(dense, each) for each in exact], [_run(layer, each) for each in ours]
+        streams = [[output.x for output in each] for each in outputs]
+        for earlier, output in zip(chain(*states), chain(*outputs), strict=True):
+            earlier.append(output.state if SharedWith(index) in specs else ())
         yield
 
 
 @jax.jit
-def _run(layer: DecoderLayer, x: jax.Array, step: Step) -> jax.Array:
-    return layer(x, step, ()).x
+def _run(layer: DecoderLayer, given: _Input) -> LayerOutput:
+    return layer(*given)
 
 
-def _observe(layer: DecoderLayer, x: jax.Array, step: Step) -> dict[str, _Observed]:
+def _observe(layer: DecoderLayer, given: _Input) -> dict[str, _Observed]:
     """Returns what each linear layer gets, in the order of the calls. `layer` must be traced."""
     seen: dict[str, _Observed] = {}
     for name, matmul in linears(layer).items():
         matmul.observer = functools.partial(seen.__setitem__, name)
-    layer(x, step, ())
+    layer(*given)
     return seen
 
 
-def _by_input(layer: DecoderLayer, x: jax.Array, step: Step) -> list[list[str]]:
+def _by_input(layer: DecoderLayer, given: _Input) -> list[list[str]]:
     """Returns the linear layers' names in order, grouped where they share an input."""
     groups: dict[int, list[str]] = {}
 
-    def trace(layer: DecoderLayer, x: jax.Array, step: Step) -> None:
-        for name, (inputs, _) in _observe(layer, x, step).items():
+    def trace(layer: DecoderLayer, given: _Input) -> None:
+        for name, (inputs, _) in _observe(layer, given).items():
             groups.setdefault(id(inputs), []).append(name)
 
-    jax.eval_shape(trace, layer, x, step)
+    jax.eval_shape(trace, layer, given)
     return list(groups.values())
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _moments(
-    name: str,
-    dense: DecoderLayer,
-    layer: DecoderLayer,
-    exact: jax.Array,
-    ours: jax.Array,
-    step: Step,
+    name: str, dense: DecoderLayer, layer: DecoderLayer, exact: _Input, ours: _Input
 ) -> _Moments:
-    seen = _observe(dense, exact, step)[name], _observe(layer, ours, step)[name]
+    seen = _observe(dense, exact)[name], _observe(layer, ours)[name]
     right, got = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]).astype(jnp.float32), seen)
     factors = _Moments(got[0], *jax.tree.map(jnp.subtract, right, got))
     return jax.tree.map(lambda x: jnp.matmul(got[0].T, x, precision="highest"), factors)

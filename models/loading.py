@@ -45,7 +45,7 @@ def load(
       quantize: "int8", "int4" or "fp8" rounds each linear layer's weight as it is read. Join
         "activations", "cache" or "head" to it with "+", or give those alone, to round them too.
       adapter: a LoRA adapter in PEFT's format, to put on this model.
-      drafting_head: also read the checkpoint's `mtp.*` weights, for an engine that speculates.
+      drafting_head: also read the checkpoint's drafting head, for an engine that speculates.
     """
     if drafting_head or not _classifies(source):
         return load_with_folders(source, dtype, quantize, adapter, drafting_head=drafting_head)[0]
@@ -89,7 +89,7 @@ def load_with_folders(
     )
     if drafting_head is True and not checkpoint.model.config.drafting_head:
         raise ValueError(
-            f"{source} has no drafting head, which is the mtp.* weights of a Qwen3.5 checkpoint; "
+            f"{source} has no drafting head, which checkpoints of Qwen3.5, GLM and DeepSeek have; "
             'speculate "ngram" needs none'
         )
     if lora:

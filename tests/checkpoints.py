@@ -38,7 +38,7 @@ def with_tokenizer(name, parent, within=CHECKPOINTS):
 
 
 def with_drafting_head(name, parent):
-    """A Qwen3.5 with a head that is right at times, since it has a copy of the last layer."""
+    """A Qwen3.5 or a GLM whose head is right at times, since it has a copy of the last layer."""
     folder = with_tokenizer(name, parent)
     tensors = load_file(folder / "model.safetensors")
     rng = np.random.default_rng(0)
@@ -54,10 +54,21 @@ def with_drafting_head(name, parent):
     }
     # The head has nothing like the first layer, so that layer is made to add little.
     for key, w in tensors.items():
-        if ".layers.0." in key and key.endswith(("out_proj.weight", "down_proj.weight")):
+        if ".layers.0." in key and key.endswith(
+            ("out_proj.weight", "o_proj.weight", "down_proj.weight")
+        ):
             new[key] = w.astype(np.float32) / 8
     tensors |= {key: w.astype(ml_dtypes.bfloat16) for key, w in new.items()}
     tensors |= {key.replace("model.layers.1.", "mtp.layers.0."): w for key, w in tensors.items()}
+    if name == "glm4":  # It stores the head as one more layer, with copies of the two tables.
+        names = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
+        names |= {"norm": "shared_head.norm"}
+        for own, stored in names.items():
+            w = tensors.pop(f"mtp.{own}.weight").astype(np.float32)
+            tensors[f"model.layers.2.{stored}.weight"] = w + own.startswith("pre_fc")
+        tensors = {key.replace("mtp.layers.0.", "model.layers.2."): w for key, w in tensors.items()}
+        tensors["model.layers.2.embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+        tensors["model.layers.2.shared_head.head.weight"] = tensors["lm_head.weight"]
     save_file(tensors, folder / "model.safetensors")
     return folder
 

@@ -21,10 +21,8 @@ def opened(kind, folder, **options):
 
 def language_model(folder, tokens, base=None):
     auto = transformers.AutoModelForCausalLM
-    if base and transformers.AutoConfig.from_pretrained(base).model_type in (
-        "qwen3_5",
-        "qwen3_5_moe",
-    ):
+    multimodal = "qwen3_5", "qwen3_5_moe", "mistral3"
+    if base and transformers.AutoConfig.from_pretrained(base).model_type in multimodal:
         auto = transformers.AutoModelForImageTextToText  # An adapter is for the whole checkpoint.
     model, missing = opened(auto, base or folder, dtype=torch.float32, attn_implementation="eager")
     if base:

@@ -1,4 +1,6 @@
-"""The cache that one long conversation holds, on Gemma-3-4B's shapes with random weights."""
+"""The cache that one long conversation holds, on Gemma's shapes with random weights."""
+
+import os
 
 import jax
 import numpy as np
@@ -9,23 +11,27 @@ from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
 from infer import Engine, RequestState
 from models.text.state import pages_for
-from pallas_kernels.presets import MODELS, Sizes
+from pallas_kernels.presets import Sizes
 
-NAME = "cache Gemma-3-4B, 32,768 tokens"
+CASES = {
+    "cache Gemma-3-4B, 32,768 tokens": random_llama.GEMMA_4B,
+    "cache Gemma-4-31B, 32,768 tokens": random_llama.GEMMA4_31B,
+}
 _TOKENS = 32_768
 _TURNS = 4
 _ANSWER = 64  # Tokens.
 
 
-def run() -> Result:
-    peak, decoding, whole = in_fresh_process(_on_kernels)
+def run(name: str) -> Result:
+    peak, decoding, whole = in_fresh_process(_on_kernels, CASES[name])
     detail = f"{decoding:.0f} MiB while it decodes"
-    return Result(NAME, "MiB", peak, {"every page kept": whole}, whole / peak, detail)
+    return Result(name, "MiB", peak, {"every page kept": whole}, whole / peak, detail)
 
 
-def _on_kernels() -> list[float]:
+def _on_kernels(sizes: Sizes) -> list[float]:
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
     with pk.use_implementation("pallas"):
-        return mebibytes(MODELS["gemma-3-4b"], _TOKENS)
+        return mebibytes(sizes, _TOKENS)
 
 
 def mebibytes(sizes: Sizes, tokens: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""vLLM with its defaults and a prefix cache. It generates on dummy weights, and makes no text."""
+"""vLLM with its defaults and a prefix cache. It generates on random weights, and makes no text."""
 
 import importlib.util
 import itertools
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks import random_llama
+from models.files.json_config import Settings
+from models.text.families import family_of
 from pallas_kernels.presets import Sizes
 
 type Options = Mapping[str, Any]  # As `Engine.generate` takes them.
@@ -19,6 +21,8 @@ type Options = Mapping[str, Any]  # As `Engine.generate` takes them.
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
+    "gemma4_text": "Gemma4ForCausalLM",
+    "glm4_moe_lite": "Glm4MoeLiteForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "qwen3_5_text": "Qwen3_5ForConditionalGeneration",
@@ -65,8 +69,12 @@ class Vllm:
             dtype="bfloat16",
             quantization="fp8" if in_fp8 else None,
             kv_cache_dtype="fp8" if in_fp8 else "auto",
+            worker_extension_cls="benchmarks.peers.vllm_weights.RandomWeights",
             **arguments,
         )
+        if not in_fp8:
+            offset = family_of(Settings(random_llama.settings(sizes), "a random model")).norm_offset
+            self._llm.collective_rpc("randomize_weights", args=(1 - offset,))
         self._names = map("started {}".format, itertools.count())
         self._listeners: dict[str, Callable[[int], None]] = {}
 

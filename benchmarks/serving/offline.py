@@ -19,7 +19,10 @@ from benchmarks import random_llama
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.result import Result
 from benchmarks.random_llama import (
+    GEMMA4_26B,
+    GEMMA4_E4B,
     GEMMA_4B,
+    GLM_FLASH,
     LLAMA_1B,
     LLAMA_8B,
     QWEN3_06B,
@@ -34,7 +37,7 @@ from infer.engine.request_state import RequestState
 from pallas_kernels.presets import Sizes
 
 _LOAD = 0.7  # Requests arrive at this share of vLLM's offline rate, or else of ours.
-_LARGEST = QWEN3_30B, QWEN35_35B  # Their weights take most of an H100.
+_LARGEST = QWEN3_30B, QWEN35_35B, GEMMA4_26B, GLM_FLASH  # Their weights take most of an H100.
 _FORMS_OF_ONE = "one", "one with a penalty", "one with logprobs"
 _BATCHES = "mixed", "documents", "reasoning", "agents", "scoring", "short", "rollouts"
 _STANDARD = *_BATCHES, "book", *_FORMS_OF_ONE
@@ -62,6 +65,9 @@ SUITES = {
     "Llama-3.2-1B": Suite(LLAMA_1B, ("retrieval", "labels", "stories")),
     "Qwen3.5-9B": Suite(QWEN35_9B, ("mixed", "documents", "agents", "one")),
     "Qwen3.5-35B-A3B": Suite(QWEN35_35B, ("mixed",)),
+    "Gemma-4-E4B": Suite(GEMMA4_E4B, ("mixed", "documents", "one")),
+    "Gemma-4-26B-A4B": Suite(GEMMA4_26B, ("mixed", "documents", "one")),
+    "GLM-4.7-Flash": Suite(GLM_FLASH, ("mixed", "documents", "one")),
 }
 
 

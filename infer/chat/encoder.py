@@ -91,5 +91,5 @@ class ChatEncoder:
         opening, closing = self.format.think
         if (ending := text[-99:].rstrip()).endswith((opening, closing)):
             return "open" if ending.endswith(opening) else "none"
-        has_token = self._plain.backend.token_to_id(opening) is not None
+        has_token = self._plain.backend.token_to_id(self.format.think_token) is not None
         return "optional" if has_token or closing in self._plain.templates else "none"

@@ -45,9 +45,11 @@ def prompt_and_answer(
         )
     text = whole[len(start) :]
     before, closing, after = text.partition(form.think[1])
-    text = after.lstrip() if closing and before.strip() == form.think[0] else text
+    text = after.lstrip() if closing and before.strip() in ("", form.think[0]) else text
     if state == "open":
-        return prompt, f"{thinking}\n{form.think[1]}\n\n{text}"
+        return prompt, form.with_thinking(thinking, text).removeprefix(form.think[0]).removeprefix(
+            "\n"
+        )
     return prompt, form.with_thinking(thinking, text) if thinking else text
 
 

@@ -2,10 +2,10 @@
 
 | Layout | Under a layer's `mlp` | Of |
 |---|---|---|
-| separate | `experts.7.gate_proj`, `up_proj` and `down_proj` | Qwen3, and all that is quantized |
+| separate | `experts.7.gate_proj`, `up_proj` and `down_proj` | Most, and all that is quantized |
 | numbered | `experts.7.w1`, `w3` and `w2` | Mixtral |
 | granite | Stacks as ours, `input_linear` and `output_linear` | Granite |
-| stacked | Stacks as ours, `experts.gate_up_proj` and `down_proj` | transformers 5's own names |
+| stacked | Stacks as ours, `experts.gate_up_proj` and `down_proj` | Gemma 4; transformers 5 |
 | interleaved | Those with the inputs first, and gate and up in turns; or in MXFP4 | gpt-oss |
 """
 
@@ -67,7 +67,11 @@ def sources(
             turned = shape[0], shape[2], shape[1]
             found[weight] = _from_one(stored, whole, turned, np.matrix_transpose, in_halves)
         else:
-            where = whole if whole in stored else f"{mlp}.{_GRANITE[kind]}"
+            where = (
+                whole
+                if whole in stored or family.experts == "stacked"
+                else f"{mlp}.{_GRANITE[kind]}"
+            )
             found[weight] = _from_one(stored, where, shape)
         if stack.bias is not None:
             found[f"{name}.bias"] = _from_one(stored, f"{whole}_bias", shape[:2], in_halves)
@@ -96,6 +100,8 @@ def as_stored(family: Family, weights: Mapping[str, Any]) -> Iterator[tuple[str,
             yield from _separated(mlp, _SEPARATE.get(layout, _SEPARATE["separate"])[kind], w)
         elif layout == "granite":
             yield f"{mlp}.{_GRANITE[kind]}", w
+        elif layout == "stacked":
+            yield whole, w
         else:
             yield whole, in_turns(np.asarray(w)).mT
 

@@ -19,7 +19,7 @@ from models.files.json_config import Settings
 from models.files.tensors import FLOATS, Expected, StoredTensor, check_tensors, list_tensors
 from models.nn.experts import stacks
 from models.nn.layers import Init, Matrix, named
-from models.nn.linear import linears
+from models.nn.linear import Linear, linears
 from models.quantization import cache_scales
 from models.quantization.config import parse_packing
 from models.quantization.formats import Packing
@@ -152,6 +152,8 @@ class Checkpoint:
                 found = {part: self.stored.get(f"{owner}.{part}") for part in parts}
                 tensors = {part: tensor.read() for part, tensor in found.items() if tensor}
                 packing.install(f"{self.folder}: {owner}", layer, tensors, self.dtype)
+                if isinstance(layer, Linear) and layer.stays_dense:
+                    layer.make_dense()
             elif name in self.sources and self.sources[name].is_packed:
                 parameters[name].set_value(self.sources[name].read())
             elif own and kind == "weight" and target and not target.stays_dense:

@@ -48,8 +48,9 @@ class EncoderModel(nnx.Module):
         if isinstance(model, Bert):
             hidden = model(packed.tokens, packed.types, packed.segment_ids)
         else:
-            x = model.embed(packed.tokens, jnp.minimum(positions, model.context - 1))
-            step = model.make_step(positions, WholeLayout(packed.segment_ids), lengths)
+            within = jnp.minimum(positions, model.context - 1)  # Only padding lies past it.
+            step = model.make_step(within, WholeLayout(packed.segment_ids), lengths)
+            x, step = model.start(packed.tokens, step)
             norm, _ = model.head()
             hidden = norm(model.forward(x, step).hidden)
         tokens = Pooled(

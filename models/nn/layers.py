@@ -64,7 +64,7 @@ class Matrix(nnx.Module):
     outputs: int
     transposed = True  # Whether a dense weight is `[outputs, inputs]`.
     quantizes_inputs = False
-    stays_dense = False  # Whether quantizing leaves it out, since it is small and sets a gate.
+    stays_dense = False  # Whether quantizing leaves it out, as it does small gates.
     split: TensorSplit | None = None  # How devices may share it. With None, each has all of it.
     is_partial = False  # Whether other devices have the rest of its inputs.
 

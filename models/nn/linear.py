@@ -99,6 +99,13 @@ class Linear(Matrix):
         self.lora_B = nnx.Param(b)
         self.lora_scale = scale
 
+    def merged_weight(self) -> jax.Array:
+        """Returns a dense weight, with any adapter added to it."""
+        if self.lora_A is None:
+            return self.matrix
+        factors = self.lora_A[...], self.lora_B[...]
+        return with_adapter(self.matrix, *factors, self.lora_scale, self.transposed)
+
     def make_dense(self) -> None:
         """Turns a quantized weight, with any adapter beside it, into a plain one."""
         if not self.is_quantized:

@@ -1,6 +1,7 @@
 """The gated MLP."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,10 @@ class MLPSpec:
         """Returns the spec of one device's share."""
         return dataclasses.replace(self, width=self.hidden.share(devices).size)
 
+    def floats_per_token(self, width: int) -> int:
+        """Returns a bound on a step's temporaries, in float32s."""
+        return 3 * self.width + width
+
 
 class MLP(nnx.Module):
     def __init__(self, spec: MLPSpec, width: int, init: Init) -> None:
@@ -48,7 +53,7 @@ class MLP(nnx.Module):
             spec.width, width, init, spec.bias, split=TensorSplit.inputs(spec.hidden)
         )
 
-    def __call__(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, None]:
+    def __call__(self, x: jax.Array, branch: Branch) -> tuple[jax.Array, Any]:
         """Returns the new residual stream, and None where a mixture returns its routing."""
         hidden, skip = self.hidden_units(x, branch)
         return branch.end(self.down_proj, hidden, skip), None

@@ -32,7 +32,8 @@ def applied(config: DecoderConfig, stored: Mapping[str, StoredTensor]) -> Decode
     layers = list(config.layers)
     for i, layer in enumerate(layers):
         if found and isinstance(layer.mixer, AttentionSpec):
-            scales = found.get((i, "k"), 1.0), found.get((i, "v"), 1.0)
+            source = i if layer.mixer.shared_with is None else layer.mixer.shared_with
+            scales = found.get((source, "k"), 1.0), found.get((source, "v"), 1.0)
             mixer = dataclasses.replace(layer.mixer, cache_scales=scales)
             layers[i] = dataclasses.replace(layer, mixer=mixer)
     return dataclasses.replace(config, layers=tuple(layers))
@@ -43,6 +44,6 @@ def tensors(mixers: Mapping[str, AttentionSpec]) -> dict[str, np.ndarray]:
     return {
         f"{name}.{kind}_scale": np.array([scale], np.float32)
         for name, spec in mixers.items()
-        if spec.cache_scales
+        if spec.cache_scales and spec.shared_with is None
         for kind, scale in zip("kv", spec.cache_scales, strict=True)
     }

@@ -38,6 +38,8 @@ class Plan:
     def set_up(self, model: LanguageModel) -> None:
         """Turns on the parts that are rounded while the model runs. It has its weights already."""
         if self.cache:
+            if not any(spec.takes_fp8 for spec in model.config.paged_specs):
+                raise ValueError("this model's cache has no fp8 form: it needs heads of up to 256")
             model.cache_dtype = jnp.dtype(jnp.float8_e4m3fn)
         self.set_up_layers(model)
         if self.activations:

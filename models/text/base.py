@@ -15,7 +15,8 @@ from models.nn.layers import Embedding, Norm
 from models.text.drafting import DraftingHead
 from models.text.layouts import AttentionLayout, WholeLayout, segment_positions
 from models.text.stack import Forward, LayerStack, scaled
-from models.text.state import Paged, PerSlot, State, States, StateSpec
+from models.text.state import Paged, PerSlot, SharedWith, State, States, StateSpec
+from models.text.step import Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,8 +138,10 @@ class LanguageModel(LayerStack):
         def empty(spec: StateSpec) -> State:
             if isinstance(spec, PerSlot):
                 return spec.empty(slots, self.dtype)
+            if isinstance(spec, SharedWith):
+                return ()
             count = pages if isinstance(pages, int) else pages[spec]
-            return spec.empty(count, self.cache_dtype or self.dtype)
+            return spec.empty(count, (spec.takes_fp8 and self.cache_dtype) or self.dtype)
 
         layers = *self.config.layers, self.config.drafting_head
         return [empty(layer.mixer.state) for layer in layers if layer]
@@ -150,15 +153,20 @@ class LanguageModel(LayerStack):
         states: States,
         layout: AttentionLayout,
         rope_lengths: ArrayLike | None = None,
+        last_only: bool = False,
     ) -> tuple[jax.Array, States]:
         """Returns the hidden states of tokens that continue cached sequences, and the new cache."""
-        x = self.embed(tokens, positions)
+        x, step = self.start(tokens, self.make_step(positions, layout, rope_lengths))
         count = len(self.config.layers)
-        result = self.forward(x, self.make_step(positions, layout, rope_lengths), states[:count])
+        result = self.forward(x, step, states[:count], last_only=last_only)
         return result.hidden, [*result.states, *states[count:]]
 
+    def start(self, tokens: jax.Array, step: Step) -> tuple[jax.Array, Step]:
+        """Returns the first layer's input, and the step with any inputs for the later layers."""
+        return self.embed(tokens, step.positions), step
+
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-        """Returns the first layer's input."""
+        """Returns the tokens' embeddings."""
         raise NotImplementedError
 
     def head(self) -> tuple[Norm, Embedding]:
@@ -182,6 +190,5 @@ class LanguageModel(LayerStack):
             places = positions[None]
             positions, lengths = segment_positions(ids)
             layout = WholeLayout(places - positions)  # Runs that share an id stay apart.
-        x = self.embed(tokens, positions)
-        step = self.make_step(positions, layout, lengths, dropout)
+        x, step = self.start(tokens, self.make_step(positions, layout, lengths, dropout))
         return self.forward(dropout.at(0)(x), step, tracing="remat" if remat else "each")

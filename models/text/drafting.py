@@ -24,7 +24,10 @@ class DraftingHead(LayerStack):
     """The `mtp.*` weights of a checkpoint. It shares the model's embedding and `lm_head`."""
 
     def __init__(self, layer: DecoderLayer, config: DecoderConfig, init: Init) -> None:
-        self.config = dataclasses.replace(config, layers=(), drafting_head=None)
+        assert config.drafting_head
+        self.config = dataclasses.replace(
+            config, layers=(config.drafting_head,), drafting_head=None
+        )
         self.embedding_norm = RMSNorm(config.width, config.eps, init)
         self.hidden_norm = RMSNorm(config.width, config.eps, init)
         self.fc = Linear(2 * config.width, config.width, init, stays_dense=True)

@@ -4,6 +4,7 @@ A recurrent mixer reads `WholeLayout.segment_ids` or `PagedLayout.slots` itself.
 """
 
 import collections
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
@@ -14,9 +15,11 @@ from jax.typing import ArrayLike
 
 import pallas_kernels as pk
 from models.nn.dropout import Dropout
-from models.text.state import Paged, State, pages_for
+from models.text.state import PAGE_SIZE, Paged, State, pages_for
+from pallas_kernels.attention.paging import PagedRows
 
-type QKV = tuple[jax.Array, jax.Array, jax.Array]  # Each is [batch, seq, heads, head_dim].
+# Each is [batch, seq, heads, head_dim]. A layer that shares a state has None for k and v.
+type QKV = tuple[jax.Array, Any, Any]
 
 _SHORT_STEP = 512  # Up to this many tokens, a cascade would slow a step with prompts by 2%.
 
@@ -44,7 +47,10 @@ class AttentionLayout(Protocol):
 
 
 class WholeLayout(NamedTuple):
-    """Each row of the batch holds whole sequences, so no state is read or kept."""
+    """Each row of the batch holds whole sequences, so there is no cache.
+
+    A layer's new state is its keys and values, for any layer that shares them.
+    """
 
     segment_ids: jax.Array | None = None  # [batch, seq]. Each sequence of a row has its own id.
     lengths: jax.Array | None = None  # [batch]. Later tokens are padding, which no token sees.
@@ -57,8 +63,12 @@ class WholeLayout(NamedTuple):
         dropout: Dropout,
         **options: Unpack[ScoreOptions],
     ) -> tuple[jax.Array, State]:
+        q, *own = qkv
+        k, v = state if own[0] is None else own
         out = pk.flash_attention(
-            *qkv,
+            q,
+            k,
+            v,
             causal=True,
             window=spec.window,
             segment_ids=self.segment_ids,
@@ -68,7 +78,7 @@ class WholeLayout(NamedTuple):
             deterministic=False,
             **options,
         )
-        return out, state
+        return out, (k, v)
 
 
 class BidirectionalLayout(NamedTuple):
@@ -107,12 +117,24 @@ class PageTable(NamedTuple):
     kv_lengths: Any  # [rows]
 
 
-class PagedLayout(NamedTuple):
+class Prompts(NamedTuple):
+    """The pages of the rows that have several tokens in a step, copied end to end."""
+
+    pages: jax.Array  # [prompt_pages]. Where each is in the cache.
+    used: jax.Array  # How many of those count.
+    table: PageTable  # It lists the copies. The other rows have no keys there.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PagedLayout:
     """The step's tokens, read in order, continue sequences whose earlier tokens are in pages."""
 
     tables: collections.OrderedDict[Paged, PageTable]
-    q_lengths: ArrayLike | None = None  # [rows]. With None, each row has one token.
+    q_lengths: Any = None  # [rows]. With None, each row has one token.
     slots: pk.StateRows | None = None  # Where the rows' recurrent states are.
+    # If given, the rows with several tokens hold at most this many pages together.
+    prompt_pages: int | None = jax.tree.static(default=None)
 
     @classmethod
     def of_batch(
@@ -146,23 +168,72 @@ class PagedLayout(NamedTuple):
         **options: Unpack[ScoreOptions],
     ) -> tuple[jax.Array, State]:
         """Stores the step's keys and values, and attends to what each row has stored."""
-        k_pages, v_pages = state
         shape = qkv[0].shape
-        q, k, v = (x.reshape(-1, *x.shape[2:]) for x in qkv)
-        if padding := k_pages.shape[3] - shape[3]:
-            q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padding))) for x in (q, k, v))
-        out, *pages = pk.paged_attention(
+        q, k, v = jax.tree.map(lambda x: _padded(lax.collapse(x, 0, 2), state[0]), qkv)
+        result = pk.paged_attention(
             q,
-            k_pages,
-            v_pages,
+            state[0],
+            state[1],
             *self.tables[spec],
             self.q_lengths,
             window=spec.window,
-            new=(k, v),
+            new=None if k is None else (k, v),
             cascade=self.q_lengths is None or len(q) > _SHORT_STEP,
             **options,
         )
+        out, *pages = [result] if k is None else result
         return out[..., : shape[3]].reshape(shape), tuple(pages)
+
+    def attend_to_latents(
+        self, q: jax.Array, entries: jax.Array | None, spec: Paged, state: State, scale: float
+    ) -> tuple[jax.Array, State]:
+        """Attends for `q[tokens, heads, size]`, after it stores any `entries[tokens, 1, size]`."""
+        [pages] = state
+        new = None if entries is None else (_padded(entries, pages), None)
+        rows = *self.tables[spec], self.q_lengths
+        options: dict[str, Any] = {"scale": scale, "new": new, "value_dim": spec.value_dim}
+        result = pk.paged_attention(_padded(q, pages), pages, None, *rows, **options)
+        return (result[0], result[1:2]) if new else (result, state)
+
+    def stored(self, entries: jax.Array, spec: Paged, state: State) -> State:
+        """Returns a state of latents with the step's entries in it."""
+        [pages] = state
+        places = PagedRows(*self.tables[spec], self.q_lengths).places(len(entries), pages)
+        return (pages.at[places].set(_padded(entries, pages), mode="drop"),)
+
+    def prompts(self, spec: Paged) -> Prompts:
+        assert self.prompt_pages
+        table, lengths = self.tables[spec]
+        lengths = jnp.where(self.q_lengths > 1, lengths, 0)
+        counts = (lengths + PAGE_SIZE - 1) // PAGE_SIZE
+        ends = counts.cumsum()
+        starts = ends - counts
+        copies = jnp.arange(self.prompt_pages, dtype=jnp.int32)
+        row = jnp.searchsorted(ends, copies, side="right", method="compare_all")
+        of_copies = PageTable(starts[:, None] + copies[None], lengths)
+        return Prompts(table[row, copies - starts[row]], ends[-1], of_copies)
+
+    @property
+    def last_tokens(self) -> jax.Array:
+        """Each row's last token, as an index on the flat axis."""
+        return self.q_lengths.cumsum() - 1
+
+    def decoding_rows(self, count: int) -> tuple[jax.Array, "PagedLayout"]:
+        """Returns the token of each row that has just one, and a layout of only those tokens.
+
+        For the other rows the index is `count`, which is out of bounds.
+        """
+        decodes = self.q_lengths == 1
+        tables = collections.OrderedDict(
+            (spec, PageTable(pages, jnp.where(decodes, lengths, 0)))
+            for spec, (pages, lengths) in self.tables.items()
+        )
+        return jnp.where(decodes, self.last_tokens, count), PagedLayout(tables)
+
+
+def _padded(heads: jax.Array, pages: jax.Array) -> jax.Array:
+    """Pads `heads[tokens, heads, size]` to the size that the pages have."""
+    return jnp.pad(heads, ((0, 0), (0, 0), (0, pages.shape[3] - heads.shape[2])))
 
 
 def segment_positions(segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,6 @@
 """The decoder that Llama and every other family but GPT-2 map onto."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +11,7 @@ from models.nn.layers import Embedding, Init, RMSNorm
 from models.text.base import LanguageModel
 from models.text.config import DecoderConfig, LayerSpec
 from models.text.drafting import DraftingHead
+from models.text.layer_inputs import LayerInputBranch, LayerInputSource
 from models.text.mixers import Mixer
 from models.text.stack import DecoderLayer, LayerOutput, scaled
 from models.text.state import State
@@ -32,6 +34,9 @@ class LlamaLayer(DecoderLayer):
         self.post_attention_layernorm = input_norm()
         self.mlp = spec.mlp.build(config.width, init)
         self.mlp_output_norm = output_norm()
+        inputs = config.layer_inputs
+        self.input_branch = inputs and LayerInputBranch(config, inputs, init)
+        self.layer_scalar = init.full(1, 1) if config.scales_layers else None
 
     def __call__(self, x: jax.Array, step: Step, state: State) -> LayerOutput:
         branch = Branch(self.input_layernorm, self.attention_output_norm, step.dropout.at(1))
@@ -39,6 +44,11 @@ class LlamaLayer(DecoderLayer):
         x, state = mixer(x, branch, step.at(0), state)
         branch = Branch(self.post_attention_layernorm, self.mlp_output_norm, step.dropout.at(2))
         x, routing = self.mlp(x, branch)
+        if self.input_branch:
+            assert step.layer_inputs is not None
+            x = self.input_branch(x, step.layer_inputs)
+        if self.layer_scalar is not None:  # It is a constant, which training leaves alone.
+            x *= jax.lax.stop_gradient(self.layer_scalar[0]).astype(x.dtype)
         return LayerOutput(x, state, routing)
 
 
@@ -55,8 +65,15 @@ class Llama(LanguageModel):
         self.layers = nnx.List(LlamaLayer(spec, config, init) for spec in config.layers)
         self.norm = RMSNorm(config.width, config.eps, init)
         self.lm_head = None if config.tied else Embedding(config.vocabulary, config.width, init)
+        inputs = config.layer_inputs
+        self.layer_inputs = inputs and LayerInputSource(config, inputs, init)
         if spec := config.drafting_head:
             self.mtp = DraftingHead(LlamaLayer(spec, config, init), config, init)
+
+    def start(self, tokens: jax.Array, step: Step) -> tuple[jax.Array, Step]:
+        x = self.embed(tokens, step.positions)
+        inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
+        return x, dataclasses.replace(step, layer_inputs=inputs)
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         scale = self.config.embedding_scale / self.config.branch_scale

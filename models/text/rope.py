@@ -86,6 +86,13 @@ def _linear(_: RopeConfig, rope: Settings, context: int) -> _Changes:
     return {"scaling": (1 / rope.positive("factor", float),)}
 
 
+def _proportional(plain: RopeConfig, rope: Settings, context: int) -> _Changes:
+    """Turns only the first pairs, at the frequencies that they have in a whole head."""
+    pairs = int(rope.positive("partial_rotary_factor", float, 1, most=1) * plain.size // 2)
+    scaling = 1 / rope.positive("factor", float, 1)
+    return {"scaling": tuple(scaling * (i < pairs) for i in range(plain.size // 2))}
+
+
 def _llama3(plain: RopeConfig, rope: Settings, context: int) -> _Changes:
     """Slows the slow pairs by the factor, keeps the fast ones, and blends between."""
     wavelengths = 2 * np.pi * plain.theta ** (np.arange(0, plain.size, 2) / plain.size)
@@ -151,6 +158,7 @@ def _dynamic(_: RopeConfig, rope: Settings, context: int) -> _Changes:
 _STRETCHES: dict[str, Callable[[RopeConfig, Settings, int], _Changes]] = {
     "default": lambda *_: {},
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

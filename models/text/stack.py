@@ -15,7 +15,7 @@ from models.nn.layers import named
 from models.nn.linear import linears
 from models.text.config import DecoderConfig
 from models.text.layouts import AttentionLayout
-from models.text.state import State, States
+from models.text.state import SharedWith, State, States
 from models.text.step import Step
 
 # How `forward` traces the layers:
@@ -63,25 +63,36 @@ class LayerStack(nnx.Module):
         states: States | None = None,
         taps: Collection[int] = (),
         tracing: Tracing = "once",
+        last_only: bool = False,
     ) -> Forward:
         """Runs the layers on embeddings `x[batch, seq, width]`.
 
-        `taps` names the layers whose outputs are wanted too, counting from 1.
+        `taps` names the layers whose outputs are wanted too, counting from 1. With `last_only`, the
+        `stateless_layers` run only on each row's last token, so `hidden` is `[1, rows, width]`.
         """
         layers = self.decoder_layers()
+        first_stateless = len(layers) - self.config.stateless_layers
         run = _layer_runner(tracing)
-        new_states = []
+        new_states: States = []
         tapped = []
         routings = []
         pairs = zip(layers, states or [()] * len(layers), strict=True)
-        for number, (layer, state) in enumerate(pairs, 1):
-            x, state, routing = run(layer, x, step.at(number), state)
+        for index, (layer, state) in enumerate(pairs):
+            if last_only and index == first_stateless:
+                x, step = step.of_last_tokens(x)
+            state = self.state_for(index, state, new_states)
+            x, state, routing = run(layer, x, step.of_layer(index), state)
             new_states.append(state)
-            if number in taps:
+            if index + 1 in taps:
                 tapped.append(scaled(x, self.config.branch_scale))
             if routing is not None:
                 routings.append(routing)
         return Forward(scaled(x, self.config.branch_scale), new_states, tapped, routings)
+
+    def state_for(self, index: int, own: State, earlier: States) -> State:
+        """Returns what a layer starts from: its own state, or one that it shares."""
+        spec = self.config.layers[index].mixer.state
+        return earlier[spec.layer] if isinstance(spec, SharedWith) else own
 
     def make_step(
         self,

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 PAGE_SIZE = 64
 
-# One layer's arrays. It is empty where whole sequences run without a cache.
+# One layer's arrays. Where whole sequences run without a cache, a layer starts with none.
 type State = tuple[jax.Array, ...]
 # The layers' states are separate arrays, not one stack: XLA updates a donated pytree in place, but
 # copies a stack that is scanned over.
@@ -24,6 +24,12 @@ class Paged:
 
     shapes: tuple[tuple[int, ...], ...]  # The shape of one token's entry in each array.
     window: int | None = None  # A token reads this many entries, its own and those before it.
+    value_dim: int | None = None  # With latents, the one array has keys that start with the values.
+
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether the attention kernels can read such pages in fp8."""
+        return self.value_dim is None and all(shape[-1] <= 256 for shape in self.shapes)
 
     def empty(self, pages: int, dtype: DTypeLike) -> State:
         """Returns zeros. The last axis is padded to the multiple that the kernels need."""
@@ -49,7 +55,14 @@ class PerSlot:
         return tuple(jnp.zeros((slots, *shape), own or dtype) for shape, own in pairs)
 
 
-type StateSpec = Paged | PerSlot
+@dataclasses.dataclass(frozen=True)
+class SharedWith:
+    """The layer stores nothing. It reads an earlier layer's state, as that has just left it."""
+
+    layer: int  # It counts from 0.
+
+
+type StateSpec = Paged | PerSlot | SharedWith
 
 
 def pages_for(tokens: int) -> int:

@@ -5,7 +5,6 @@ does not grow with the lengths.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +40,9 @@ def attend(
     if new:
         places = rows.places(len(q), k)
         caches = tuple(_written(pages, places, x) for pages, x in zip(caches, new, strict=True))
-    options: dict[str, Any] = {"scoring": scoring, "window": window, "width": width}
-    run = functools.partial(_attend_rows, k=caches[0], v=caches[-1], **options)
+    run = functools.partial(
+        _attend_rows, k=caches[0], v=caches[-1], scoring=scoring, window=window, width=width
+    )
 
     lengths = (
         rows.kv_lengths

@@ -25,49 +25,72 @@ from pallas_kernels.target import Target
 
 @standard_promotion()
 def choose_experts(
-    logits: jax.Array, k: int, *, normalize: bool = True, implementation: Implementation = "auto"
+    logits: jax.Array,
+    k: int,
+    *,
+    normalize: bool = True,
+    sigmoid: bool = False,
+    bias: jax.Array | None = None,
+    groups: tuple[int, int] = (1, 1),
+    scale: float = 1.0,
+    implementation: Implementation = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Returns each token's `k` best experts in order, int32 `[..., k]`, and their float32 shares.
 
-    Of equal logits the first wins. Nothing is sorted. The kernel takes up to 1024 experts.
+    Of equal scores the first wins. Nothing is sorted. The kernel takes up to 1024 experts.
 
     Args:
       logits: `[..., experts]`, from the router.
-      normalize: the shares are a softmax over the chosen logits. Otherwise it is over all.
+      normalize: the chosen experts' shares add up to `scale`. Otherwise a softmax is over all.
+      sigmoid: an expert's score and its share are the sigmoid of its logit, as in DeepSeek-V3.
+        Otherwise its score is its logit, and the shares are a softmax.
+      bias: `[experts]`, added to the scores. It steers the choice alone, and has no gradient.
+      groups: `(count, kept)`. The experts form `count` equal runs, and are chosen from the `kept`
+        ones whose two best scores add up to the most.
+      scale: a Python number, which multiplies the shares.
     """
     op = "choose_experts"
     check_same_float_dtype(op, logits=logits)
     if not logits.ndim or not 0 < (k := operator.index(k)) <= logits.shape[-1]:
         raise ValueError(f"{op}: k must be 1 to the number of experts, not {k} of {logits.shape}")
     experts = logits.shape[-1]
-    run, plain = bind({"k": k, "normalize": normalize}, router.choose, reference.choose)
+    check_shape(op, "bias", bias, (experts,))
+    check_pair(op, "groups", groups, "(count, kept)")
+    count, kept = map(operator.index, groups)
+    size = experts // max(count, 1)
+    if not 0 < kept <= count or experts % count or kept * size < k or size < 1 + (kept < count):
+        raise ValueError(
+            f"{op}: {kept} of {count} equal groups of {experts} cannot give {k} experts"
+        )
+    rule = reference.Rule(k, bool(normalize), bool(sigmoid), count, kept, float(scale))
+    run, plain = bind({"rule": rule}, router.choose, reference.choose)
 
-    def forward(logits: jax.Array, target: Target) -> Any:
-        chosen, shares = run(logits, target=target)
+    def forward(logits: jax.Array, bias: Any, target: Target) -> Any:
+        chosen, shares = run(logits, bias, target=target)
         return (chosen, shares), (logits, chosen, shares)
 
     def backward(saved: Any, cotangents: Any, target: Target) -> Any:
         logits, chosen, shares = saved
         columns = jnp.arange(experts)
-        parts = cotangents[1] * shares
+        parts = cotangents[1] * shares  # The cotangents of the shares' logarithms.
         total = parts.sum(axis=1, keepdims=True)
-        own, rest = (
-            (parts - total * shares, 0) if normalize else (parts, total * jax.nn.softmax(logits))
-        )
-        return (
-            sum(jnp.where(chosen[:, j, None] == columns, own[:, j, None], 0) for j in range(k))
-            - rest,
-        )
+        own = parts - total * shares / scale if normalize else parts
+        d_logs = sum(jnp.where(chosen[:, j, None] == columns, own[:, j, None], 0) for j in range(k))
+        if sigmoid:
+            return d_logs * jax.nn.sigmoid(-logits), None
+        return d_logs if normalize else d_logs - total * jax.nn.softmax(logits), None
 
-    def choose(logits: jax.Array) -> Any:
+    def choose(logits: jax.Array, bias: Any) -> Any:
         many = experts > router.MOST_EXPERTS
         obstacle = f"the kernel takes up to {router.MOST_EXPERTS} experts" if many else None
         kernel = Kernel(run, "rows in registers", obstacle, vjp=(forward, backward))
-        rows = logits.reshape(-1, experts).astype(jnp.float32)
-        results = dispatch(op, implementation, kernel, plain, (rows,), {"logits": logits})
+        operands = jax.tree.map(
+            lambda x: x.astype(jnp.float32), (logits.reshape(-1, experts), bias)
+        )
+        results = dispatch(op, implementation, kernel, plain, operands, {"logits": logits})
         return tuple(each.reshape(*logits.shape[:-1], k) for each in results)
 
-    return over_batch(op, choose, logits, batched=(logits.ndim > 1,))
+    return over_batch(op, choose, logits, bias, batched=(logits.ndim > 1, False))
 
 
 @standard_promotion()

@@ -1,7 +1,7 @@
 """The operands of a layer of experts, and the layer in plain XLA."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,9 +68,30 @@ def mix(layer: Layer) -> jax.Array:
     return lax.scan(step, varying_like(start, layer), jnp.arange(layer.experts))[0].astype(x.dtype)
 
 
-def choose(logits: jax.Array, k: int, normalize: bool) -> tuple[jax.Array, jax.Array]:
-    chosen = lax.top_k(lax.stop_gradient(logits), k)[1]
+class Rule(NamedTuple):
+    """The static options of `choose_experts`."""
+
+    k: int
+    normalize: bool
+    sigmoid: bool
+    groups: int
+    kept_groups: int
+    scale: float
+
+
+def choose(logits: jax.Array, bias: jax.Array | None, rule: Rule) -> tuple[jax.Array, jax.Array]:
+    keys = jax.nn.sigmoid(logits) if rule.sigmoid else logits
+    keys = lax.stop_gradient(keys if bias is None else keys + bias)
+    if rule.kept_groups < rule.groups:
+        grouped = keys.reshape(len(keys), rule.groups, -1)
+        kept = lax.top_k(lax.top_k(grouped, 2)[0].sum(axis=2), rule.kept_groups)[1]
+        is_kept = (kept[:, :, None] == jnp.arange(rule.groups)).any(axis=1)
+        keys = jnp.where(is_kept[:, :, None], grouped, -jnp.inf).reshape(keys.shape)
+    chosen = lax.top_k(keys, rule.k)[1]
     is_chosen = chosen[:, :, None] == jnp.arange(logits.shape[1])
-    values = logits if normalize else jax.nn.softmax(logits)
-    taken = jnp.where(is_chosen, values[:, None], 0).sum(axis=2)
-    return chosen, jax.nn.softmax(taken) if normalize else taken
+    if rule.sigmoid:
+        logs = jax.nn.log_sigmoid(logits)
+    else:
+        logs = logits if rule.normalize else jax.nn.log_softmax(logits)
+    taken = jnp.where(is_chosen, logs[:, None], 0).sum(axis=2)
+    return chosen, rule.scale * (jax.nn.softmax(taken) if rule.normalize else jnp.exp(taken))

@@ -37,6 +37,13 @@ def _turns(body, ending="", start=""):
     return start + loop + "{% if add_generation_prompt %}<|s|>assistant\n" + ending + "{% endif %}"
 
 
+def _deepseek(call):
+    """It shows no tools, and fails on arguments that are not a string."""
+    calls = "{% for c in m.tool_calls %}<|tool▁calls▁begin|><|tool▁call▁begin|>{{ CALL }}"
+    calls += "<|tool▁call▁end|><|tool▁calls▁end|>{% endfor %}"
+    return _turns("{{ m.content }}" + calls.replace("CALL", call).replace("|", "\uff5c"))
+
+
 TEMPLATES = {
     "hermes": _turns(
         _THINKING + "{{ m.content }}" + _JSON_CALLS,
@@ -96,13 +103,42 @@ TEMPLATES = {
 {{- '<|return|>' if is_last else '<|end|>' }}{% endif %}
 {% elif m.role != 'system' or loop.first %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>
 {%- endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}""",
+    # A turn with calls stays open for their results, and its text comes after them.
+    "gemma4": _LAST_QUESTION
+    + """{% macro show(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ '{' }}
+{%- for key, y in x | dictsort %}{{ key }}:{{ show(y) }}{{ ',' if not loop.last }}{% endfor %}}
+{%- elif x is sequence %}[{% for y in x %}{{ show(y) }}{{ ',' if not loop.last }}{% endfor %}]
+{%- else %}{{ x | tojson }}{% endif %}{% endmacro %}
+{% for t in tools or [] %}<|tool>declaration:{{ show(t.function) }}<tool|>{% endfor %}
+{% for m in messages %}{% if m.role == 'tool' %}response:{{ show(m.content) }}<tool_response|>
+{%- else %}{% if loop.first or loop.previtem.role != 'tool' %}<|turn>{{ m.role }}
+{% endif %}{% if loop.index > ns.last and m.reasoning %}<|channel>thought
+{{ m.reasoning }}
+<channel|>{% endif %}{% for c in m.tool_calls %}
+<|tool_call>call:{{ c.function.name }}{{ show(c.function.arguments) }}<tool_call|>{% endfor %}
+{{ m.content }}{{ '<|tool_response>' if m.tool_calls else '<turn|>' }}{% endif %}{% endfor %}
+{{ '<|turn>assistant\\n' if add_generation_prompt and messages[-1].role != 'tool' }}""",
+    # Its prompt opens the thinking, which an answer without any only closes.
+    "glm": _turns(
+        """{% if m.role == 'assistant' %}{% if loop.index > ns.last and m.reasoning_content %}
+<think>{{ m.reasoning_content }}{% endif %}</think>{% endif %}{{ m.content }}
+{%- for c in m.tool_calls %}<tool_call>{{ c.function.name }}
+{%- for key, x in c.function.arguments | items %}<arg_key>{{ key }}</arg_key><arg_value>
+{{- x if x is string else x | tojson }}</arg_value>{% endfor %}</tool_call>{% endfor %}""",
+        "<think>",
+        _LAST_QUESTION + _TOOLS.replace("HINT", ""),
+    ),
+    "deepseek": _deepseek("c.function.name + '<|tool▁sep|>' + c.function.arguments"),
+    "deepseek fenced": _deepseek(
+        "'function<|tool▁sep|>' + c.function.name + '\\n```json\\n' + c.function.arguments"
+    ),
     # As Gemma's, it has only two roles.
     "generic": _turns(_ALTERNATE + "{{ m.content }}"),
     # As R1-Distill's, it drops all thinking, though its prompt opens some.
     "generic with thinking": _turns("{{ m.content.split('</think>')[-1] }}", "<think>\n"),
 }
-_SPECIAL = r"<[|｜][^<>\s'\"]+[|｜]>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>"  # noqa: RUF001
-_ENDS = "eot|im_end|end_of_turn|end_of_text|return|end▁of"
+_SPECIAL = r"<[|｜][^<>\s'\"]+[|｜]>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>|<\|[\w\"]+\|?>|<\w+\|>"  # noqa: RUF001
+_ENDS = "eot|im_end|end_of_turn|end_of_text|return|end▁of|<turn"
 
 
 @functools.cache

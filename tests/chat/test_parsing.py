@@ -17,6 +17,10 @@ G = '{"name": "g", "parameters": {"x": [1]}}'
 G_CALL = "g", '{"x": [1]}'
 ANALYSIS = "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
 XML = "<tool_call>\n<function=f>\n{}</function>\n</tool_call>"
+GEMMA = "<|tool_call>call:f{{{}}}<tool_call|>"
+GLM = "<arg_key>{}</arg_key><arg_value>{}</arg_value>"
+DEEPSEEK = "<|tool▁call▁begin|>{0}<|tool▁call▁end|>\n" * 2
+DEEPSEEK = f"<|tool▁calls▁begin|>{DEEPSEEK}<|tool▁calls▁end|>"
 TYPED = {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}
 HI = {"role": "user", "content": "hi"}
 
@@ -80,6 +84,28 @@ def parsed(pieces, thinking, style):
             "mistral args",
             ("a", "b", [G_CALL] * 2),
         ),
+        (
+            f"<|channel>thought\na\n<channel|>b{GEMMA.format('s:Q{x:1,y:}Q,n:[1.50,{a b:null}]')}",
+            "optional",
+            "gemma4",
+            ("a", "b", [("f", '{"s":"{x:1,y:}","n":[1.50,{"a b":null}]}')]),
+        ),
+        (GEMMA.format("s:"), "none", "gemma4", ("", GEMMA.format("s:"), [])),
+        (
+            f"a</think><tool_call>f{GLM.format('s', 1)}\n{GLM.format('n', 1)}</tool_call>"
+            "<tool_call>g</tool_call>",
+            "open",
+            "glm",
+            ("a", "", [("f", '{"s": "1", "n": 1}'), ("g", "{}")]),
+        ),
+        (f"<tool_call>f{GLM[:12]}", "none", "glm", ("", f"<tool_call>f{GLM[:12]}", [])),
+        (DEEPSEEK.format(f"g<|tool▁sep|>{G_CALL[1]}"), "none", "deepseek", ("", "", [G_CALL] * 2)),
+        (
+            DEEPSEEK.format(f"function<|tool▁sep|>g\n```json\n{G_CALL[1]}\n```"),
+            "none",
+            "deepseek fenced",
+            ("", "", [G_CALL] * 2),
+        ),
         (F, "none", None, ("", F, [])),
         (F[:-12], "none", "hermes", ("", "", [F_CALL])),
         (f"a {F[:40]}", "none", "hermes", ("", f"a {F[:40]}", [])),
@@ -97,6 +123,7 @@ def parsed(pieces, thinking, style):
     ],
 )
 def test_whole_and_by_characters(text, thinking, style, expected):
+    text = text.replace("|", "\uff5c") if "▁" in text else text.replace("Q", '<|"|>')
     assert parsed([text], thinking, style) == parsed(text, thinking, style) == expected
 
 

@@ -143,10 +143,10 @@ def mixed_requests():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recurrent", [True, False])
-def test_any_options_give_the_same_as_without_drafts(recurrent, tmp_path):
-    folder = checkpoint("qwen3.5", tmp_path)
-    if not recurrent:
+@pytest.mark.parametrize("kind", ["recurrent", "attention", "latent"])
+def test_any_options_give_the_same_as_without_drafts(kind, tmp_path):
+    folder = checkpoint("glm4" if kind == "latent" else "qwen3.5", tmp_path)
+    if kind == "attention":
         without_the_first_layer(folder)
     edit_json(folder / "config.json", lambda config: config.update(eos_token_id=27))
     engine = drafting_engine(folder, cache_tokens=320)

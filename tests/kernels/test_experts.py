@@ -155,6 +155,30 @@ def test_choosing(shape, k, normalize):
 
 
 @same_on_both_tiers
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("shape", "k", "groups", "normalize"),
+    [((9, 24), 3, (4, 2), True), ((1, 64), 4, (1, 1), False), full((3000, 256), 8, (8, 4), True)],
+)
+def test_choosing_by_sigmoids_with_a_bias_and_groups(shape, k, groups, normalize):
+    logits, bias = normals(shape, shape[1:], dtype=jnp.float32)
+    options = {"normalize": normalize, "bias": bias / 4, "groups": groups, "scale": 2.5}
+    choose = functools.partial(pk.choose_experts, k=k, sigmoid=True, **options)
+    sigmoids = 1 / (1 + np.exp(-np.float64(logits)))
+    scores = (sigmoids + np.asarray(bias) / 4).reshape(len(logits), groups[0], -1)
+    ratings = np.sort(scores)[:, :, -2:].sum(axis=2)
+    scores[ratings < np.sort(ratings)[:, [-groups[1]]]] = -np.inf
+    best = np.argsort(-scores.reshape(shape))[:, :k]
+    wanted = np.take_along_axis(sigmoids, best, axis=1)
+    chosen, shares = choose(logits, implementation=KERNEL)
+    np.testing.assert_array_equal(chosen, best)
+    np.testing.assert_allclose(shares, 2.5 * wanted / wanted.sum(1)[:, None] ** normalize, 1e-5)
+    assert_gradient_parity(lambda logits: choose(logits)[1], logits)
+    with pytest.raises(ValueError, match="equal groups"):
+        choose(logits, groups=(5, 1))
+
+
+@same_on_both_tiers
 def test_nan_logits_still_choose_distinct_experts():
     logits = jnp.array([[1, jnp.nan, 2, jnp.nan], [jnp.nan] * 4])
     chosen, shares = pk.choose_experts(logits, 3, implementation=KERNEL)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import jax
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import models
 import pallas_kernels as pk
-from models.checkpoint.read import Checkpoint
+from models.checkpoint.read import Checkpoint, named_parameters
 from models.text.layouts import PagedLayout
 from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json
 from tests.support import assert_parity, full, runs_attention
@@ -52,6 +53,31 @@ def test_logits_match_transformers(name):
     assert_matches_transformers(CHECKPOINTS / name)
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-moe", "deepseek-v3", "glm4", "ministral3"]
+)
+def test_gradients_match_transformers(name):
+    checkpoint = Checkpoint.open(CHECKPOINTS / name, "float32")
+    stored = load_file(CHECKPOINTS / name / "expected.safetensors")
+    tokens = stored["tokens"]
+    loss = jax.grad(lambda m: m.loss(tokens[:, :-1], tokens[:, 1:], remat=name == "gemma4"))
+    with jax.default_matmul_precision("highest"):
+        found = jax.jit(loss)(checkpoint.read())
+    for own, gradient in named_parameters(found).items():
+        if own.endswith(("layer_scalar", "correction_bias")):  # transformers does not train them.
+            assert not gradient[...].any()
+            continue
+        key = checkpoint.family.stored_name(
+            re.sub(r"\.(gate_up|down)\.weight", r".experts.\1_proj", own)
+        )
+        wanted = stored.pop(f"gradient of {key}")
+        np.testing.assert_allclose(
+            gradient[...], wanted, atol=1e-4 * abs(wanted).max(), err_msg=key
+        )
+    assert stored.keys() == {"tokens", "logits"}
+
+
 @pytest.mark.rotated
 @pytest.mark.slow
 @runs_attention
@@ -64,9 +90,11 @@ def test_logits_match_transformers(name):
         ("gpt2", "bfloat16"),
         ("gpt-oss", "float16"),
         ("qwen3.5", "float16"),
+        ("gemma4", "float16"),
+        ("glm4", "float16"),
         *(full(name, "bfloat16") for name in ("mistral", "qwen3")),
         *(full(name, "float16") for name in ("mixtral", "qwen3-moe", "granitemoe")),
-        *(full(name, "float16") for name in ("gemma3", "olmo2")),
+        *(full(name, "float16") for name in ("gemma3", "olmo2", "gemma4-moe", "deepseek-v3")),
     ],
 )
 def test_whole_models_on_the_kernels(name, dtype):

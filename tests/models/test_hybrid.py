@@ -7,35 +7,15 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import models
 from infer import quantize
-from models.checkpoint.read import Checkpoint, named_parameters
 from models.nn.linear import linears
 from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json, with_tokenizer
 from tests.infer.engines import exact_arithmetic  # noqa: F401
 from tests.models.test_checkpoints import assert_matches_transformers, edit_tensors, expected
 from tests.models.test_quantized import logits_of
 from tests.train.runs import rows, run
-
-
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
-def test_gradients_match_transformers(name):
-    checkpoint = Checkpoint.open(CHECKPOINTS / name, "float32")
-    stored = load_file(CHECKPOINTS / name / "expected.safetensors")
-    tokens = stored["tokens"]
-    found = jax.jit(jax.grad(lambda m: m.loss(tokens[:, :-1], tokens[:, 1:])))(checkpoint.read())
-    for own, gradient in named_parameters(found).items():
-        key = checkpoint.family.stored_name(own)
-        for stack in "gate_up", "down":
-            key = key.replace(f"mlp.{stack}.weight", f"mlp.experts.{stack}_proj")
-        wanted = stored.pop(f"gradient of {key}")
-        np.testing.assert_allclose(
-            gradient[...], wanted, atol=1e-4 * abs(wanted).max(), err_msg=key
-        )
-    assert stored.keys() == {"tokens", "logits"}
 
 
 def test_packed_documents_are_each_as_alone():

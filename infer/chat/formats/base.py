@@ -38,9 +38,12 @@ class Format:
     endings: ClassVar[tuple[str, ...]] = ()  # Special tokens that end an answer, as EOS does.
     one_call_per_turn: ClassVar[bool] = False
     always_held: ClassVar[bool] = False  # Whether even calls that are not strict get a grammar.
+    explains_tools: ClassVar[bool] = False  # Whether it also serves if a template shows no tools.
 
-    def __init__(self, template: str) -> None:
+    def __init__(self, template: str, shows_tools: bool) -> None:
+        self.shows_tools = shows_tools
         self.think = ("[THINK]", "[/THINK]") if "[THINK]" in template else ("<think>", "</think>")
+        self.think_token = self.think[0]  # The token with which the opening tag starts.
 
     @staticmethod
     def recognizes(template: str) -> bool:
@@ -128,8 +131,9 @@ class Format:
             answer = rules.rule(" | ".join(choices))
             thought += r" /\n{0,2}/"
             # Only its own token may open the thinking, or any "<" would lead nowhere else.
-            if expected.thinking == "optional" and (token := rules.token(self.think[0])):
-                return f"({token} {thought})? {answer}"
+            if expected.thinking == "optional" and (token := rules.token(self.think_token)):
+                rest = literal(self.think[0].removeprefix(self.think_token))
+                return f"({token} {rest} {thought})? {answer}"
             return f"{thought} {answer}" if expected.thinking == "open" else answer
 
         answer = self.free_rule(expected.tools, rules, ANY_TEXT)

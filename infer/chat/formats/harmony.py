@@ -24,6 +24,7 @@ class Harmony(Format):
     other_tags = "<|start|>", "<|channel|>", "<|constrain|>", _MESSAGE, _END
     endings = "<|call|>", "<|return|>"
     one_call_per_turn = True
+    explains_tools = True
 
     @staticmethod
     def recognizes(template: str) -> bool:

@@ -15,7 +15,7 @@ class Hermes(Format):
 
     @staticmethod
     def recognizes(template: str) -> bool:
-        return Hermes.opening in template and "<arg_key>" not in template
+        return Hermes.opening in template
 
     def read_calls(self, text: str, tools: Toolbox) -> tuple[list[Call], str] | None:
         found = call_at(text)

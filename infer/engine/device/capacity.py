@@ -13,6 +13,7 @@ from infer.engine.limits import BYTES_IN_A_BURST, Limits, PoolSize, StepCost
 from models.nn.experts import Mixture
 from models.nn.layers import named
 from models.text.base import LanguageModel
+from models.text.layer_inputs import LayerInputSource
 from models.text.state import PAGE_SIZE, Paged, pages_for
 
 _SHARE_OF_FREE_MEMORY = 0.9
@@ -29,6 +30,7 @@ _SHORT_STEPS = 64, 256, 512
 _LONG_STEPS = 2048, 4096, 8192
 # In a step this long, the fixed costs are about 2%. A longer one only delays the decoding rows.
 _LONG_STEP_SECONDS = 0.06
+_EXPANDED_STEPS = 3  # A lean step expands the latents of this many times its own tokens.
 _LEAST_SAVING = 0.3  # Each size takes seconds to compile, so it must save this much of the next.
 
 
@@ -41,10 +43,12 @@ class Buckets:
     burst_rows: tuple[int, ...] = ()
     burst: int = 1
     drafts: int = 0  # The tokens that each step of a burst drafts with the model's own head.
+    lean_pages: int | None = None  # If given, the longest step also has a lean form: see `Shape`.
 
     def shapes(self) -> list[Shape]:
         return [
             *(self.prefill(tokens, 1) for tokens in self.tokens),
+            *([self.lean()] if self.lean_pages else []),
             *(self.bursting(rows, f) for rows in self.burst_rows for f in (False, True)),
             *map(Shape, self.rows),
         ]
@@ -58,6 +62,9 @@ class Buckets:
     def prefill(self, tokens: int, rows: int) -> Shape:
         tokens = _first_from(max(tokens, rows), self.tokens)
         return Shape(min(tokens, self.rows[-1]), tokens)
+
+    def lean(self) -> Shape:
+        return dataclasses.replace(self.prefill(self.tokens[-1], 1), lean_pages=self.lean_pages)
 
     def decode(self, rows: int) -> Shape:
         return Shape(_first_from(rows, self.rows))
@@ -77,6 +84,15 @@ def buckets(model: LanguageModel, device: Any) -> Buckets:
     return Buckets((*sorted({*few} - {*bursting} | {32}), 64, 128, 256), tokens, bursting, burst)
 
 
+def with_lean_step(sizes: Buckets, model: LanguageModel) -> Buckets:
+    """Adds a lean step if it saves this model any work."""
+    if any(spec.value_dim for spec in model.config.paged_specs):
+        return dataclasses.replace(sizes, lean_pages=pages_for(_EXPANDED_STEPS * sizes.tokens[-1]))
+    if model.config.stateless_layers:
+        return dataclasses.replace(sizes, lean_pages=sizes.rows[-1] * pages_for(model.context))
+    return sizes
+
+
 def _step_sizes(cost: StepCost) -> tuple[int, ...]:
     long_enough = (n for n in _LONG_STEPS if cost.multiplying(n) >= _LONG_STEP_SECONDS)
     sizes = [next(long_enough, _LONG_STEPS[-1])]
@@ -94,11 +110,14 @@ def _cost(model: LanguageModel) -> StepCost:
 def _bytes_read(model: LanguageModel, rows: int) -> int:
     """Returns the bytes of weights that one device reads in a decode step.
 
-    The experts that no row is expected to pick are left out.
+    The experts that no row is expected to pick are left out, and so are per-layer embeddings.
     """
     mixtures = named(model, Mixture).values()
     unread = (_bytes(each) * (1 - each.spec.chosen / each.spec.count) ** rows for each in mixtures)
-    return (_bytes(model) - int(sum(unread))) // (model.mesh.size if model.mesh else 1)
+    tables = [each.table for each in named(model, LayerInputSource).values()]
+    return (_bytes(model) - _bytes(tables) - int(sum(unread))) // (
+        model.mesh.size if model.mesh else 1
+    )
 
 
 def affordable(sizes: Buckets, model: LanguageModel, device: Any) -> Buckets:
@@ -126,9 +145,11 @@ def affordable(sizes: Buckets, model: LanguageModel, device: Any) -> Buckets:
 
 def step_bytes(model: LanguageModel, sizes: Buckets) -> int:
     """Returns a bound on what steps need beside the weights and the cache, with any options."""
-    hidden = max(each.mlp.width * getattr(each.mlp, "chosen", 1) for each in model.config.layers)
-    chosen = max(getattr(each.mlp, "chosen", 1) for each in model.config.layers)
-    activations = sizes.tokens[-1] * (3 * hidden + (8 + chosen) * model.config.width)
+    config = model.config
+    mlps = (each.mlp.floats_per_token(config.width) for each in config.layers)
+    mixers = (getattr(each.mixer, "floats_per_token", 0) for each in config.layers)
+    inputs = 2 * len(config.layers) * config.layer_inputs.width if config.layer_inputs else 0
+    activations = sizes.tokens[-1] * (max(*mlps, *mixers) + inputs + 8 * config.width)
     return 4 * (_LOGITS_SIZED_ARRAYS * (sizes.rows[-1] + 1) * model.vocabulary + activations)
 
 

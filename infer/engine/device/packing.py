@@ -17,6 +17,7 @@ from infer.engine.request_state import RequestState
 from infer.engine.scheduler import ScheduledStep, Span
 from infer.engine.sequence import Sequence
 from infer.engine.snapshots import Transition
+from models.text.state import pages_for
 
 
 class FollowUp(NamedTuple):
@@ -128,6 +129,8 @@ class Packer:
             shape = self._buckets.decode(rows)
         else:
             shape = self._buckets.prefill(int(sizes.sum()), rows)
+            if shape.tokens == self._buckets.tokens[-1] and self._is_lean(spans):
+                shape = self._buckets.lean()
         buffer = np.zeros(Batch.size(shape, self.tables.widths), np.int32)
         batch = Batch.view(buffer, shape, self.tables.widths)
         tables = []
@@ -173,6 +176,11 @@ class Packer:
             guesses=guesses,
             next_tokens=_next_tokens(shape, spans) if needs_head_pass else None,
         )
+
+    def _is_lean(self, spans: list[Span]) -> bool:
+        if not (most := self._buckets.lean_pages) or any(s.scored or s.draft for s in spans):
+            return False
+        return sum(pages_for(s.start + s.size) for s in spans if s.size > 1) <= most
 
     def _note_admitted(
         self, spans: list[Span], requests: Mapping[Sequence, RequestState]

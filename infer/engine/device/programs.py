@@ -32,6 +32,9 @@ class Shape:
     steps: int = 1  # How many steps of decoding one call runs.
     adjusts: bool = False  # Whether a burst applies penalties and filters, and keeps its logits.
     drafts: int = 0  # The tokens that each step drafts and checks. See `drafting`.
+    # A *lean* step draws at most one token for each row and scores none, and its prompts' rows hold
+    # at most this many pages. That saves work with latent attention, or with stateless last layers.
+    lean_pages: int | None = None
 
     @property
     def draws(self) -> int:
@@ -40,7 +43,7 @@ class Shape:
 
     def __str__(self) -> str:
         if self.tokens:
-            return f"prefill of {self.tokens} tokens"
+            return "lean " * bool(self.lean_pages) + f"prefill of {self.tokens} tokens"
         rows = f"{self.rows} row{'s' * (self.rows > 1)}"
         return (
             f"decode of {rows}" + ", drafting" * bool(self.drafts) + ", with options" * self.adjusts
@@ -120,7 +123,8 @@ class Batch(NamedTuple):
             takes_part = i < self.q_lengths
             tables = lengthened(tables, i, takes_part)
             states = pk.StateRows(*(jnp.where(takes_part, each, -1) for each in (sources, targets)))
-        return PagedLayout(by_spec(model, tables), self.q_lengths if shape.tokens else None, states)
+        q_lengths = self.q_lengths if shape.tokens else None
+        return PagedLayout(by_spec(model, tables), q_lengths, states, shape.lean_pages)
 
 
 def lengthened(
@@ -225,8 +229,14 @@ def step(
     ) -> tuple[States, Launched]:
         layout = batch.layout(shape, model, tables, i)
         positions = batch.positions + i
-        [hidden], cache = model.extend(tokens[None], positions, cache, layout, batch.rope_lengths)
-        logits = model.logits(hidden[outputs.picks] if shape.tokens else hidden)
+        last_only = bool(shape.lean_pages and model.config.stateless_layers)
+        [hidden], cache = model.extend(
+            tokens[None], positions, cache, layout, batch.rope_lengths, last_only
+        )
+        picks = outputs.picks
+        if last_only:
+            picks = jnp.searchsorted(layout.last_tokens, picks, method="compare_all")
+        logits = model.logits(hidden[picks] if shape.tokens else hidden)
         if shape.adjusts:  # XLA would run the head a second time, to write a burst's logits.
             logits = lax.optimization_barrier(logits)
         scores = logits[:, :vocabulary]

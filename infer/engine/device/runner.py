@@ -88,7 +88,7 @@ class Runner:
         self._logits_width = model.vocabulary
         self._width = model.config.width
         self._dtype = model.dtype
-        self._buckets = capacity.affordable(sizes, model, device)
+        self._buckets = capacity.with_lean_step(capacity.affordable(sizes, model, device), model)
         self.ropes = model.config.ropes
         self.limits = capacity.limits([model, *beside], self._buckets, device, cache_tokens)
         self.packer = Packer(self.limits, self._buckets)

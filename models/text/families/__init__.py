@@ -2,7 +2,9 @@
 
 from models.files.json_config import Settings
 from models.text.families import (
+    deepseek,
     gemma,
+    gemma4,
     gpt2,
     gpt_oss,
     granite,
@@ -19,6 +21,8 @@ _FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
     "ministral": llama.MISTRAL,
+    "ministral3": llama.MINISTRAL3,
+    "mistral3": llama.MISTRAL3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_5_text": qwen3_5.QWEN3_5,
@@ -26,6 +30,8 @@ _FAMILIES = {
     "gemma2": gemma.GEMMA2,
     "gemma3_text": gemma.GEMMA3,
     "gemma3": gemma.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4,
+    "gemma4": gemma4.GEMMA4,
     "phi3": phi3.PHI3,
     "smollm3": smollm3.SMOLLM3,
     "olmo2": olmo2.OLMO2,
@@ -36,6 +42,8 @@ _FAMILIES = {
     "mixtral": llama.MIXTRAL,
     "granitemoe": granite.GRANITE_MOE,
     "granitemoehybrid": granite.GRANITE_4,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "gpt_oss": gpt_oss.GPT_OSS,
     "gpt2": gpt2.GPT2,
 }
@@ -43,4 +51,5 @@ MODEL_TYPES = tuple(_FAMILIES)
 
 
 def family_of(settings: Settings) -> Family:
-    return settings.choice("model_type", _FAMILIES)
+    family = settings.choice("model_type", _FAMILIES)
+    return family.tailor(family, family.completed(family.text_part(settings)))

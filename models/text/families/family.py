@@ -11,13 +11,15 @@ from models.text.base import LanguageModel
 from models.text.config import DecoderConfig, LayerSpec
 from models.text.llama import Llama
 
+_USUALLY_REFUSED = "use_bidirectional_attention", "add_cross_attention", "per_layer_config"
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:
     parse: Callable[[Settings], DecoderConfig]
     # What transformers takes an absent key to be. A key that holds null is not absent.
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # The model's names for modules that the checkpoint calls otherwise.
+    # The model's names for modules that the checkpoint calls otherwise. Either may have dots.
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
     prefixes: tuple[str, ...] = ("model.",)  # Stored names start with one. We write the first.
     unused: str = r".*\.rotary_emb\.inv_freq"  # Stored tensors that the model has no need of.
@@ -27,17 +29,24 @@ class Family:
     text_part: Callable[[Settings], Settings] = lambda settings: settings
     model: Callable[[DecoderConfig, Init], LanguageModel] = Llama
     # How it writes its experts: see `models.checkpoint.experts`.
-    experts: Literal["separate", "numbered", "granite", "interleaved"] = "separate"
+    experts: Literal["separate", "numbered", "granite", "stacked", "interleaved"] = "separate"
     # Whether transformers reads its compressed-tensors. If not, it makes those layers random.
     opens_compressed: bool = True
     # Gives the layer of the drafting head, if its checkpoints may have one under `mtp.`.
     drafting_head: Callable[[DecoderConfig], LayerSpec | None] | None = None
+    reads: tuple[str, ...] = ()  # Keys that it handles, and that the other families refuse.
+    # Adapts the family to one config, where the tensors' names depend on that.
+    tailor: Callable[["Family", Settings], "Family"] = lambda family, _: family
+
+    def completed(self, settings: Settings) -> Settings:
+        """Returns the settings with the defaults for absent keys."""
+        return Settings({**self.defaults, **settings.values}, settings.source)
 
     def config(self, settings: Settings) -> DecoderConfig:
-        settings.refuse("use_bidirectional_attention", "add_cross_attention", "per_layer_config")
+        settings.refuse(*(key for key in _USUALLY_REFUSED if key not in self.reads))
         if not settings.get("is_causal", bool, True):
             raise settings.error("is_causal false is not supported")
-        return self.parse(Settings({**self.defaults, **settings.values}, settings.source))
+        return self.parse(self.completed(settings))
 
     def with_drafting_head(self, config: DecoderConfig) -> DecoderConfig:
         layer = self.drafting_head(config) if self.drafting_head else None
@@ -60,4 +69,8 @@ class Family:
 
 
 def _renamed(name: str, renames: Mapping[str, str]) -> str:
-    return ".".join(renames.get(part, part) for part in name.split("."))
+    """Replaces whole parts of a dotted name. The longest match wins."""
+    if not renames:
+        return name
+    choices = "|".join(map(re.escape, sorted(renames, key=len, reverse=True)))
+    return re.sub(rf"(?<![^.])({choices})(?![^.])", lambda found: renames[found[0]], name)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import pallas_kernels as pk
 from models.files.json_config import Settings
 from models.nn.layers import ACTIVATIONS
 from models.text.config import DecoderConfig
@@ -11,7 +12,7 @@ from models.text.families import keys
 from models.text.families.family import Family
 from models.text.mixers.attention import AttentionSpec
 
-_DEFAULTS = {
+DEFAULTS = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -21,7 +22,7 @@ _DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-_RENAMES = {
+RENAMES = {
     "post_attention_layernorm": "attention_output_norm",
     "pre_feedforward_layernorm": "post_attention_layernorm",
     "post_feedforward_layernorm": "mlp_output_norm",
@@ -37,21 +38,28 @@ def _windows(settings: Settings, period: int) -> list[int | None]:
     return keys.windows(settings, ((i + 1) % period > 0 for i in keys.layers(settings)))
 
 
-def _gemma(settings: Settings, mixers: list[AttentionSpec]) -> DecoderConfig:
-    activation = settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+def activation_of(settings: Settings) -> pk.Activation:
+    return settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+
+
+def decoder(
+    settings: Settings, mixers: list[AttentionSpec], mlps: Any = None, **others: Any
+) -> DecoderConfig:
+    """Returns the config that all Gemmas share. By default each layer has the same plain MLP."""
     return keys.decoder(
         settings,
         mixers,
-        keys.mlp(settings, activation),
+        mlps or keys.mlp(settings, activation_of(settings)),
         norms="both",
         embedding_scale=settings.positive("hidden_size", int) ** 0.5,
         logit_softcap=keys.optional(settings, "final_logit_softcapping", float),
+        **others,
     )
 
 
 def _gemma2(settings: Settings) -> DecoderConfig:
     mixer = _attention(settings, softcap=keys.optional(settings, "attn_logit_softcapping", float))
-    return _gemma(settings, keys.with_windows(mixer, _windows(settings, 2)))
+    return decoder(settings, keys.with_windows(mixer, _windows(settings, 2)))
 
 
 def _gemma3(settings: Settings) -> DecoderConfig:
@@ -66,20 +74,20 @@ def _gemma3(settings: Settings) -> DecoderConfig:
     scaling = settings.section("rope_scaling").values
     full = attention("full_attention", settings.get("rope_theta", float, 1e6), scaling)
     windows = _windows(settings, settings.positive("sliding_window_pattern", int, 6))
-    return _gemma(settings, [dataclasses.replace(local, window=n) if n else full for n in windows])
+    return decoder(settings, [dataclasses.replace(local, window=n) if n else full for n in windows])
 
 
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 GEMMA2 = Family(
     _gemma2,
-    _DEFAULTS | _CAPS | {"vocab_size": 256_000, "max_position_embeddings": 8192},
-    _RENAMES,
+    DEFAULTS | _CAPS | {"vocab_size": 256_000, "max_position_embeddings": 8192},
+    RENAMES,
     norm_offset=1,
 )
 GEMMA3 = Family(
     _gemma3,
-    _DEFAULTS | {"vocab_size": 262_208, "max_position_embeddings": 131_072},
-    _RENAMES,
+    DEFAULTS | {"vocab_size": 262_208, "max_position_embeddings": 131_072},
+    RENAMES,
     prefixes=("model.", "model.language_model.", "language_model.", "language_model.model."),
     unused=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
     norm_offset=1,

@@ -9,7 +9,7 @@ from models.files.json_config import Settings
 from models.nn.experts import ExpertsSpec
 from models.nn.layers import ACTIVATIONS, MAX_LAYERS
 from models.nn.mlp import MLPSpec
-from models.text.config import DecoderConfig, LayerSpec, Norms
+from models.text.config import DecoderConfig, FeedForwardSpec, LayerSpec, Norms
 from models.text.mixers import MixerSpec
 from models.text.mixers.attention import AttentionSpec
 from models.text.rope import ORIGINAL, RopeConfig
@@ -29,7 +29,7 @@ _SHARED = (
 def decoder(
     settings: Settings,
     mixers: MixerSpec | Sequence[MixerSpec],
-    mlps: MLPSpec | ExpertsSpec | Sequence[MLPSpec | ExpertsSpec],
+    mlps: FeedForwardSpec | Sequence[FeedForwardSpec],
     norms: Norms = "before",
     **others: Any,
 ) -> DecoderConfig:
@@ -49,14 +49,16 @@ def decoder(
     )
 
 
-def text_part(model_type: str, architecture: str) -> Callable[[Settings], Settings]:
+def text_part(
+    model_type: str, architecture: str, text_type: str = ""
+) -> Callable[[Settings], Settings]:
     """Returns a `Family.text_part` for a `model_type` whose checkpoints also read images."""
 
     def find(settings: Settings) -> Settings:
         if settings.get("model_type", str).lower() != model_type:
             return settings
         outer = {key: value for key in _SHARED if (value := settings.values.get(key)) is not None}
-        kind = {"model_type": f"{model_type}_text", "architectures": [architecture]}
+        kind = {"model_type": text_type or f"{model_type}_text", "architectures": [architecture]}
         return Settings(
             {**settings.section("text_config").values, **outer, **kind}, settings.source
         )
@@ -81,6 +83,8 @@ def attention(
     context = settings.positive("max_position_embeddings", int)
     rope = rope or rope_settings(settings)
     share = rope.positive("partial_rotary_factor", float, 1, most=1)
+    if rope.get("rope_type", str, "") == "proportional":  # Its other pairs have a frequency of 0.
+        share = 1
     if share != 1 and not rotates_a_part:
         raise settings.error("partial_rotary_factor is not supported for this model_type")
     parsed = RopeConfig.parse(rope, int(head_dim * share), context)
@@ -113,13 +117,13 @@ def windows(settings: Settings, sliding: Iterable[bool]) -> list[int | None]:
 
 
 def by_layer_type[T](
-    settings: Settings, by_kind: Mapping[str, T], indices: Iterable[int]
+    settings: Settings, by_kind: Mapping[str, T], indices: Iterable[int], key: str = "layer_types"
 ) -> list[T]:
-    """Returns each layer's entry of `by_kind`, by `layer_types`, or else by these `indices`."""
+    """Returns each layer's entry of `by_kind`, by the list at `key`, or else by these `indices`."""
     usual = [list(by_kind)[index] for index in indices]
-    kinds = settings.get("layer_types", list, usual)
+    kinds = settings.get(key, list, usual)
     if len(kinds) != len(usual) or any(kind not in list(by_kind) for kind in kinds):
-        raise settings.error(f"layer_types must be {len(usual)} times {' or '.join(by_kind)}")
+        raise settings.error(f"{key} must be {len(usual)} times {' or '.join(by_kind)}")
     return [by_kind[kind] for kind in kinds]
 
 
@@ -140,12 +144,13 @@ def experts(
     settings: Settings,
     width_key: str = "intermediate_size",
     activation: pk.Activation | None = None,
+    chosen_key: str = "num_experts_per_tok",
     **others: Any,
 ) -> ExpertsSpec:
-    # transformers takes either name for the number of experts.
-    key = "num_experts" if settings.values.get("num_experts") else "num_local_experts"
+    names = "num_experts", "n_routed_experts"  # transformers has three for the number of experts.
+    key = next((name for name in names if settings.values.get(name)), "num_local_experts")
     count = settings.positive(key, int, most=_MOST_EXPERTS)
-    chosen = settings.positive("num_experts_per_tok", int, most=min(count, _MOST_CHOSEN))
+    chosen = settings.positive(chosen_key, int, most=min(count, _MOST_CHOSEN))
     width = settings.positive(width_key, int)
     return ExpertsSpec(count, chosen, width, activation or activation_of(settings), **others)
 

@@ -25,7 +25,10 @@ class Mixer(Protocol):
 
 
 class MixerSpec(Protocol):
-    """A frozen dataclass. Layers with equal specs are traced and lowered once."""
+    """A frozen dataclass. Layers with equal specs are traced and lowered once.
+
+    One whose temporaries are far wider than the model says so in `floats_per_token`.
+    """
 
     @property
     def name(self) -> str:

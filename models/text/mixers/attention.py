@@ -15,7 +15,7 @@ from models.nn.linear import Linear, Weight, fusable
 from models.nn.split import AxisRun, TensorSplit, shared_heads
 from models.text.layouts import QKV
 from models.text.rope import RopeConfig
-from models.text.state import Paged, State
+from models.text.state import Paged, SharedWith, State
 from models.text.step import Step
 
 
@@ -37,11 +37,21 @@ class AttentionSpec:
     gated: bool = False  # Whether each query is followed by a gate for its head's result.
     # An fp8 cache holds the keys and the values divided by these powers of two.
     cache_scales: tuple[float, float] | None = None
+    value_norm: bool = False  # Whether each head's values get an RMSNorm, which has no scale.
+    values_from_keys: bool = False  # Whether the keys' projection gives the values too.
+    shared_with: int | None = None  # An earlier layer, whose keys and values this one reads.
+    # With `(beta, length)`, a query is multiplied by `1 + beta * log(1 + position // length)`.
+    query_growth: tuple[float, int] | None = None
 
     name: ClassVar[str] = "self_attn"
 
     @property
-    def state(self) -> Paged:
+    def state(self) -> Paged | SharedWith:
+        return self.paged if self.shared_with is None else SharedWith(self.shared_with)
+
+    @property
+    def paged(self) -> Paged:
+        """The state that it reads, whichever layer stores it."""
         return Paged(((self.kv_heads, self.head_dim),) * 2, self.window)
 
     @property
@@ -71,13 +81,15 @@ class AttentionSpec:
         scales = self.cache_scales if state and state[0].dtype.itemsize == 1 else None
         if scales:
             q, k, v = qkv
-            qkv = q, k / scales[0], v / scales[1]
+            qkv = qkv if k is None else (q, k / scales[0], v / scales[1])
             scale *= scales[0]
         out, state = step.layout.attend(
-            qkv, self.state, state, step.dropout, scale=scale, softcap=self.softcap, sinks=sinks
+            qkv, self.paged, state, step.dropout, scale=scale, softcap=self.softcap, sinks=sinks
         )
         out = out * scales[1] if scales else out
-        return out.reshape(*out.shape[:2], self.heads * self.head_dim), state
+        return out.reshape(
+            *out.shape[:2], self.heads * self.head_dim
+        ), state if self.shared_with is None else ()
 
 
 class Attention(nnx.Module):
@@ -92,24 +104,32 @@ class Attention(nnx.Module):
             self.qkv_proj = projection(queries, keys, values)
         else:
             self.q_proj = projection(queries)
-            self.k_proj = projection(keys)
-            self.v_proj = projection(values)
+            if spec.shared_with is None:
+                self.k_proj = projection(keys)
+                self.v_proj = None if spec.values_from_keys else projection(values)
         heads = queries._replace(unit_size=spec.head_dim)
         self.o_proj = Linear(
             heads.size, width, init, spec.output_bias, split=TensorSplit.inputs(heads)
         )
         self.sinks = init.vector(AxisRun("heads", spec.heads), 0) if spec.sinks else None
         if spec.qk_norm:
-            self.q_norm, self.k_norm = (
-                RMSNorm(spec.head_dim if spec.qk_norm == "head" else n, spec.qk_norm_eps, init)
-                for n in (heads.size, keys.size)
-            )
+            per_head = spec.qk_norm == "head"
+            self.q_norm = RMSNorm(spec.head_dim if per_head else heads.size, spec.qk_norm_eps, init)
+            if spec.shared_with is None:
+                self.k_norm = RMSNorm(
+                    spec.head_dim if per_head else keys.size, spec.qk_norm_eps, init
+                )
 
     def __call__(
         self, x: jax.Array, branch: Branch, step: Step, state: State
     ) -> tuple[jax.Array, State]:
         spec = self.spec
         rope = step.ropes[spec.rope] if spec.rope else None
+        if spec.shared_with is not None:
+            q = self.q_proj(x, norm=branch.input_norm).reshape(*x.shape[:2], spec.heads, -1)
+            q = pk.rms_norm(q, *self.q_norm.fused, rope=rope)
+            heads, state = spec.attend((q, None, None), step, state)
+            return branch.end(self.o_proj, heads, x), state
         q, k, v, skip = self._project(x, branch, None if spec.qk_norm else rope)
         if spec.gated:
             assert spec.qk_norm  # Or the projection would have rotated the gates too.
@@ -118,6 +138,12 @@ class Attention(nnx.Module):
             assert rope  # One kernel applies both.
             norm = self.q_norm.weight[...], self.k_norm.weight[...], spec.qk_norm_eps
             q, k = pk.rotate_qk(q, k, rope, norm=norm)
+        if spec.value_norm:
+            v = pk.rms_norm(v, None, spec.qk_norm_eps)
+        if spec.query_growth:
+            beta, length = spec.query_growth
+            growth = 1 + beta * jnp.log1p((jnp.atleast_2d(step.positions) // length).astype(float))
+            q *= growth[:, :, None, None].astype(q.dtype)
         sinks = None if self.sinks is None else self.sinks[...]
         heads, state = spec.attend((q, k, v), step, state, sinks)
         if spec.gated:
@@ -137,7 +163,7 @@ class Attention(nnx.Module):
             )
 
         if not self.spec.joined:
-            layers = self.q_proj, self.k_proj, self.v_proj
+            layers = self.q_proj, self.k_proj, self.v_proj or self.k_proj
             if fusable(*layers):
                 weights = [layer.matrix for layer in layers]
                 return fused(self.q_proj, weights, [layer.bias_or_none for layer in layers])
