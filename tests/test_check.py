@@ -66,11 +66,12 @@ def test_every_case_lowers_or_says_that_it_needs_hopper(capability):
         with as_gpu(capability):
             obstacle = worker._obstacle(function, operands)
         if obstacle:
-            assert "needs a Hopper GPU" in obstacle
+            assert "needs a Hopper GPU" in obstacle or "99 KiB of shared memory" in obstacle
             without.append(name)
         else:
             assert "mosaic_gpu" in lower_for_cuda(function, *operands, capability=capability)
-    assert without == ([] if capability == 9 else ["quant_matmul, both in int8", "conv2d"])
+    on_8_6 = ["quant_matmul, both in int8", "flash_attention, heads of 512", "conv2d"]
+    assert without == ([] if capability == 9 else on_8_6)
 
 
 def test_a_right_kernel_is_timed_and_a_wrong_one_is_named(monkeypatch, tmp_path):

@@ -12,9 +12,9 @@ from flax import nnx
 
 import pallas_kernels as pk
 from benchmarks import random_llama
-from benchmarks.ops import delta_rule, gradients, paged, quantized, vision
+from benchmarks.ops import delta_rule, gradients, paged, quantized, vision, wide
 from benchmarks.ops import dense as kernels
-from benchmarks.random_llama import QWEN3_30B, settings
+from benchmarks.random_llama import GEMMA4_26B, GEMMA4_E4B, GLM_FLASH, QWEN3_30B, settings
 from models.checkpoint.read import fresh
 from models.encoder import stages
 from models.encoder.bert import Bert
@@ -116,6 +116,21 @@ def test_real_models(name, batch, seq):
     model = outline(name)
     text = assert_only_kernels(prefill_and_decode, model, abstract(batch, seq, dtype=jnp.int32))
     assert not padded_weights(text)
+
+
+@pytest.mark.rotated
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [GEMMA4_26B, GEMMA4_E4B, GLM_FLASH], ids=["26B", "E4B", "GLM"])
+def test_models_with_wide_heads_run_on_the_kernels(sizes):
+    keys = {"num_hidden_layers": 2}
+    if sizes == GEMMA4_E4B:
+        kinds = ["sliding_attention", "full_attention"] * 2
+        keys = {"num_hidden_layers": 4, "layer_types": kinds, "num_kv_shared_layers": 2}
+    config = Settings(settings(sizes) | keys, "")
+    model = nnx.eval_shape(lambda: fresh(config, Init(jnp.bfloat16, nnx.Rngs(0))))
+    with pk.explain() as choices:
+        lower_for_cuda(prefill_and_decode, model, abstract(3, 313, dtype=jnp.int32))
+    assert {choice.implementation for choice in choices} == {"pallas"}
 
 
 def test_a_padded_weight_would_be_noticed():
@@ -234,7 +249,7 @@ def test_training_on_packed_rows_with_each_tokens_loss(fp8):
 @pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "case",
-    [*kernels.cases(), *paged.cases(), *gradients.cases(), *vision.cases()],
+    [*kernels.cases(), *paged.cases(), *gradients.cases(), *vision.cases(), *wide.cases()],
     ids=lambda case: case.name,
 )
 def test_benchmark_cases(case):
@@ -343,6 +358,7 @@ def test_flux_at_full_size():
         (test_attention_with_every_option, (128,)),
         (test_attention_with_every_option, (256,)),
         (test_paged_attention_with_every_option, (256,)),
+        (test_paged_attention_with_every_option, (512,)),
     ],
 )
 def test_on_the_portable_tier_with_the_least_shared_memory(test, arguments):

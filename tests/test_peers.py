@@ -23,7 +23,7 @@ from train.language.lora import Lora
 
 PYTHON = ROOT / ".venv-peers" / "bin" / "python"
 FAMILIES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
-ONLY_OURS = "gpt2", "gpt2-untied", "granitemoe", "gpt-oss"  # When they are quantized.
+ONLY_OURS = "gpt2", "gpt2-untied", "granitemoe", "gpt-oss", "gemma4-moe"  # When they are quantized.
 TOKENS = np.arange(12)[None] * 7 % 19
 
 pytestmark = [

@@ -128,7 +128,7 @@ def save_adapter(
     targets: Any = sorted({name.split(".")[-2] for name in names.values()})
     if checkpoint.is_multimodal:  # PEFT opens the whole model, whose vision tower has such layers.
         names = {own: _LANGUAGE_MODEL + name.removeprefix("model.") for own, name in names.items()}
-        targets = rf"{re.escape(_LANGUAGE_MODEL)}.*\.({'|'.join(targets)})"
+        targets = rf"{re.escape(_LANGUAGE_MODEL)}(.*\.)?({'|'.join(targets)})"
     elif stacks(checkpoint.model) and any(".mlp." in name for name in names):
         # PEFT would take the short names of a plain MLP for those of the experts too.
         targets = sorted({name.rpartition(".")[0] for name in names.values()})

@@ -16,7 +16,6 @@ from jax.typing import ArrayLike
 import pallas_kernels as pk
 from models.nn.dropout import Dropout
 from models.text.state import PAGE_SIZE, Paged, State, pages_for
-from pallas_kernels.attention.paging import PagedRows
 
 # Each is [batch, seq, heads, head_dim]. A layer that shares a state has None for k and v.
 type QKV = tuple[jax.Array, Any, Any]
@@ -198,8 +197,13 @@ class PagedLayout:
     def stored(self, entries: jax.Array, spec: Paged, state: State) -> State:
         """Returns a state of latents with the step's entries in it."""
         [pages] = state
-        places = PagedRows(*self.tables[spec], self.q_lengths).places(len(entries), pages)
-        return (pages.at[places].set(_padded(entries, pages), mode="drop"),)
+        table, lengths = self.tables[spec]
+        last = self.last_tokens
+        tokens = jnp.arange(len(entries), dtype=jnp.int32)
+        row = jnp.searchsorted(last, tokens, method="scan_unrolled")
+        column, offset = jnp.divmod(lengths[row] - 1 - (last[row] - tokens), PAGE_SIZE)
+        page = jnp.where(tokens <= last[-1], table[row, column], len(pages))  # Or it is padding.
+        return (pages.at[page, offset].set(_padded(entries, pages), mode="drop"),)
 
     def prompts(self, spec: Paged) -> Prompts:
         assert self.prompt_pages

@@ -92,6 +92,14 @@ def _paged(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return pk.paged_attention(q, k, v, *rows, cascade=True)
 
 
+def _latent(q: jax.Array, pages: jax.Array) -> jax.Array:
+    """Attends for 16 decoding rows whose values are the first 512 of each key's."""
+    table = np.arange(len(pages), dtype=np.int32).reshape(16, -1)
+    kv_lengths = np.linspace(1, table.shape[1] * 64, 16, dtype=np.int32)
+    rows = jax.lax.optimization_barrier((table, kv_lengths))
+    return pk.paged_attention(q, pages, None, *rows, value_dim=512)
+
+
 def _gates(*shape: int) -> tuple[jax.Array, jax.Array]:
     """Returns log-decays and betas."""
     first, second = np.random.default_rng(0).random((2, *shape), np.float32)
@@ -158,9 +166,10 @@ CASES = {
     "expert_mlp": Case(
         _experts, [(1024, 1024), (8, 1024, 1024), (8, 1024, 512)], True, _scaled_down
     ),
-    **{f"flash_attention, heads of {size}": _attention(size) for size in (64, 128)},
+    **{f"flash_attention, heads of {size}": _attention(size) for size in (64, 128, 512)},
     "decode_attention": Case(_decoding, [(8, 32, 128), *[(8, 4096, 8, 128)] * 2], False),
     "paged_attention": Case(_paged, [(512, 32, 128), *[(1024, 64, 8, 128)] * 2], False),
+    "paged_attention, latent": Case(_latent, [(16, 20, 576), (1024, 64, 1, 576)], False),
     "gated_delta_rule": Case(_delta_rule, [(2, 1024, heads, 128) for heads in (8, 8, 16)]),
     "causal_conv1d": Case(
         functools.partial(pk.causal_conv1d, activation="silu"), [(2, 1024, _HIDDEN), (4, _HIDDEN)]

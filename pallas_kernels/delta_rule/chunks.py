@@ -80,7 +80,7 @@ class Gates(NamedTuple):
         steps = chunks.gathered(jnp.maximum(log_decay, _LEAST_LOG_DECAY))
         beta = chunks.gathered(beta)
         index = jnp.arange(CHUNK, dtype=jnp.int32)
-        # Masked sums take one launch each, where a running sum would take one for each doubling.
+        # Differences of one running sum would lose a weak decay that follows a strong one.
         other = index[:, None]
         is_in_segment = other >= chunks.openings[:, :, None]
         sums = jnp.where((other <= index) & is_in_segment, steps[..., None], 0).sum(axis=2)

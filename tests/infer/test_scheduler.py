@@ -1,5 +1,11 @@
 """Single decisions of the scheduler and the page allocator. test_loop.py runs them at random."""
 
+import types
+
+from flax import nnx
+
+from benchmarks import random_llama
+from infer.engine.device import capacity
 from infer.engine.limits import Limits, PoolSize, StepCost
 from infer.engine.pages import PageAllocator
 from infer.engine.scheduler import Scheduler
@@ -86,3 +92,15 @@ def test_long_sequences_stop_bursting_once_requests_arrive_among_them():
 
     assert [bursts(*case) for case in ((10**9, False), (10**6, True))] == [True, True]
     assert not bursts(10**9, True)
+
+
+def test_gemma_4_31b_holds_32768_tokens_in_4_gb():
+    model = nnx.eval_shape(lambda: random_llama.build(random_llama.GEMMA4_31B))
+    gpu = types.SimpleNamespace(platform="gpu", memory_stats=dict)
+    scheduler = Scheduler(capacity.limits([model], capacity.buckets(model, gpu), gpu, 32_768))
+    scheduler.add(sequence := sequence_of([0] * (32_768 - 64), 64))
+    held = []
+    while (step := scheduler.schedule()).spans:
+        sequence.tokens += [0] * step.spans[0].samples
+        held.append(scheduler.memory.bytes_used)
+    assert (round(held[-1] / 1e9, 2), round(max(held) / 1e9, 2)) == (3.58, 5.25)

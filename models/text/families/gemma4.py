@@ -105,11 +105,12 @@ def _gemma4(settings: Settings) -> DecoderConfig:
     return gemma.decoder(settings, mixers, mlps, layer_inputs=inputs, scales_layers=True)
 
 
-def _without_unread_keys(family: Family, settings: Settings) -> Family:
-    """A layer that shares a cache may still have stored weights for keys and values."""
+def _tailored(family: Family, settings: Settings) -> Family:
+    # A layer that shares a cache may still have stored weights for keys and values.
     sharing = "|".join(map(str, keys.layers(settings)[_with_caches(settings) :]))
     unused = rf"{family.unused}|.*layers\.({sharing})\.self_attn\.[kv]_(proj|norm)\..*"
-    return dataclasses.replace(family, unused=unused)
+    is_dense = not settings.get("enable_moe_block", bool, False)
+    return dataclasses.replace(family, unused=unused, opens_compressed=is_dense)
 
 
 GEMMA4 = Family(
@@ -121,5 +122,5 @@ GEMMA4 = Family(
     text_part=keys.text_part("gemma4", "Gemma4ForCausalLM"),
     experts="stacked",
     reads=("use_bidirectional_attention", "per_layer_config"),
-    tailor=_without_unread_keys,
+    tailor=_tailored,
 )
