@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ if __name__ == "__main__":
     exit_if_hidden()
 
 from configs.command import implementation, note, plain_errors, some
-from configs.parse import parse
+from configs.parse import parse, several
 from infer.chat.template import parsed_flag, unused
 from infer.data import prompts, results
 from infer.data.answering import answer
@@ -28,7 +29,8 @@ from infer.engine.options import Options, Request
 
 _TEXT_ON_TERMINAL = threading.Event()
 # These settings may differ when a rerun goes on with an unfinished --output.
-_INCIDENTAL = "input", "output", "prompt", "dtype", "implementation", "cache_tokens", "speculate"
+_INCIDENTAL = {"input", "output", "prompt", "image"}
+_INCIDENTAL |= {"dtype", "implementation", "cache_tokens", "speculate"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Command(Options):
       model: A Hugging Face hub id, or a folder.
       prompt: The text to continue, or with --chat the question.
       chat: Put the prompt through the model's chat template.
+      image: A picture to show before the question. It implies --chat, and may be repeated.
       interactive: Chat, reading one message from each line of standard input.
       system: A system message for chats.
       dtype: bfloat16, float16 or float32; auto suits the device.
@@ -60,6 +63,7 @@ class Command(Options):
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     prompt: str = ""
     chat: bool = False
+    image: str | tuple[str, ...] = ()
     interactive: bool = False
     system: str = ""
     dtype: str = "auto"
@@ -89,9 +93,24 @@ class Command(Options):
         parsed_flag("template_arguments", self.template_arguments)
         if self.input and self.interactive:
             raise ValueError("give either --input or --interactive")
+        if self.input and self.image:
+            raise ValueError(
+                "--image is for one question; with --input, put images in the messages"
+            )
+        if missing := [path for path in self.images if not path.is_file()]:
+            raise FileNotFoundError(f"the image {missing[0]} is not a file")
         scored = self.logprobs is not None or self.prompt_logprobs
         if not self.input and (self.output or self.n > 1 or scored):
             raise ValueError("--output, --n and log-probabilities need --input, which writes JSONL")
+
+    @property
+    def images(self) -> list[Path]:
+        return [Path(each).expanduser() for each in several(self.image)]
+
+    def question(self, text: str, with_images: bool = True) -> dict[str, Any]:
+        images = [{"type": "image", "image": path} for path in self.images if with_images]
+        content = [*images, {"type": "text", "text": text}] if images else text
+        return {"role": "user", "content": content}
 
     @property
     def opening(self) -> list[dict[str, Any]]:
@@ -108,12 +127,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _run(command: Command) -> None:
     if not command.input or command.explain:
-        with _engine(command) as engine:
+        with _engine(command, bool(command.image)) as engine:
             return _answer(engine, command)
     lines = prompts.read(command.input)
     settings = {k: v for k, v in dataclasses.asdict(command).items() if k not in _INCIDENTAL}
     expected = results.expected(lines, settings)
-    with results.opened(command.output, expected) as out, _engine(command) as engine:
+    pictures = any(line.has_pictures for line in lines)
+    with results.opened(command.output, expected) as out, _engine(command, pictures) as engine:
         given = [line.request for line in lines]
         prepared = engine.prepare(_as_chats(engine, command, given), **command.options)
         failures = answer(engine, lines, prepared, expected, out)
@@ -122,7 +142,7 @@ def _run(command: Command) -> None:
 
 
 @contextlib.contextmanager
-def _engine(command: Command) -> Iterator[Engine]:
+def _engine(command: Command, pictures: bool) -> Iterator[Engine]:
     note(f"Loading {command.model} on {jax.devices()[0].device_kind}")
     engine = Engine.load(
         command.model,
@@ -132,6 +152,7 @@ def _engine(command: Command) -> Iterator[Engine]:
         cache_tokens=command.cache_tokens,
         speculate=command.speculate,
         tensor_parallel=command.tensor_parallel,
+        pictures=pictures,
         progress=_progress,
     )
     if engine.warning:
@@ -150,7 +171,8 @@ def _answer(engine: Engine, command: Command) -> None:
         if engine.tokenizer.template is None:
             raise ValueError(f"--interactive needs a chat template, and {command.model} has none")
         return _converse(engine, command)
-    [request] = _as_chats(engine, command, [Request(command.prompt)])
+    prompt: Any = [command.question(command.prompt)] if command.image else command.prompt
+    [request] = _as_chats(engine, command, [Request(prompt)])
     if command.explain:
         [[state, *_]] = engine.prepare([request], **command.options)
         _explain(engine, len(state.prompt))
@@ -192,7 +214,8 @@ def _converse(engine: Engine, command: Command) -> None:
         if line.strip() == "/reset":
             messages = command.opening
         elif line.strip():
-            asked = [*messages, {"role": "user", "content": line.lstrip("\ufeff").rstrip("\r\n")}]
+            text = line.lstrip("\ufeff").rstrip("\r\n")
+            asked = [*messages, command.question(text, with_images=messages == command.opening)]
             try:
                 stream = engine.stream_chat(asked, **command.options, **command.chat_options)
             except ValueError as error:

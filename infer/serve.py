@@ -28,7 +28,8 @@ from infer.server.served import Served, defaults_of
 from models.encoder.folder import is_encoder
 
 _KEY_VARIABLE = "PALLAS_KERNELS_API_KEY"
-_ENGINE_FLAGS = "quantize", "adapter", "cache_tokens", "speculate", "tensor_parallel"
+_ENGINE_FLAGS = "quantize", "adapter", "cache_tokens", "speculate", "tensor_parallel", "pictures"
+_PICTURES = "on", "ready", "off"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Command:
       client_timeout: Seconds in which a client must send its headers, its body, or read its reply.
       speculate: What drafts tokens: ngram, mtp (the checkpoint's own head) or a smaller model.
       tensor_parallel: How many of this host's GPUs share the model and the cache.
+      pictures: For a model with a vision tower. With on, its programs compile when a picture first
+        needs them, and with ready at start-up. With off it stays unloaded.
     """
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -76,6 +79,7 @@ class Command:
     client_timeout: float = 30
     speculate: str = ""
     tensor_parallel: int = 1
+    pictures: str = "on"
 
     @property
     def key(self) -> str | None:
@@ -105,6 +109,8 @@ class Command:
         if len({*self.names}) < len(self.names):
             raise ValueError(f"two models have the same name: {', '.join(self.names)}")
         check_cache_tokens(self.cache_tokens)
+        if self.pictures.lower() not in _PICTURES:
+            raise ValueError(f"pictures must be on, ready or off, not {self.pictures!r}")
         if self.key == "":  # As from a shell variable that was never set.
             raise ValueError(f"the API key is empty; set --api_key or ${_KEY_VARIABLE}, or neither")
         if not self.host:
@@ -181,12 +187,13 @@ def _load_generator(command: Command, name: str) -> Served:
         cache_tokens=command.cache_tokens,
         speculate=command.speculate,
         tensor_parallel=command.tensor_parallel,
+        pictures=command.pictures.lower() != "off",
     )
     defaults = defaults_of(engine.tokenizer.generation)
     if engine.warning:
         note(engine.warning)
     note("Compiling")
-    return Served(name, engine, defaults)
+    return Served(name, engine, defaults, command.pictures.lower() == "ready")
 
 
 if __name__ == "__main__":

@@ -120,5 +120,10 @@ def load_with_folders(
     return model, model.origin.folders
 
 
+def base_of(source: hub.Source) -> hub.Source:
+    """Returns the checkpoint under an adapter, or else the source itself."""
+    return Adapter.open(source).base if has_adapter(source) else source
+
+
 def _classifies(source: hub.Source) -> bool:
     return not has_adapter(source) and is_classifier(Settings.read(hub.config_file(source)))

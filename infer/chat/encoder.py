@@ -1,17 +1,20 @@
 """Turns a chat into the prompt for its next answer."""
 
 import dataclasses
+import math
 from typing import Any
 
-from infer.chat import repairs, template
+from infer.chat import picture_parts, repairs, template
 from infer.chat.formats.base import Expected, Thinking
 from infer.chat.messages import Message, Messages, normalized
+from infer.chat.pictures import PictureReader, View
 from infer.chat.prompt import ChatPrompt
 from infer.chat.renderer import ChatRenderer
 from infer.chat.tools import Function, Toolbox
 from infer.text.tokenizer import Tokenizer
 
 _CUT = "918273645546372819"  # It marks the end of a message that the model is to continue.
+_TEXT_ONLY = "only text is read here"
 
 
 class ChatEncoder:
@@ -22,9 +25,11 @@ class ChatEncoder:
       tokenizer: The tokenizer for answers. It shows the format's tags, and knows its endings.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, pictures: PictureReader | str = _TEXT_ONLY) -> None:
+        """`pictures` reads them, or says why this model takes none."""
         self._plain = tokenizer
-        self._renderer = ChatRenderer(tokenizer)
+        self._pictures = pictures
+        self._renderer = ChatRenderer(tokenizer, None if isinstance(pictures, str) else pictures)
         self.format = self._renderer.format
         specials = tokenizer.special_tokens.items()
         endings = {token for token, name in specials if name in self.format.endings}
@@ -42,8 +47,12 @@ class ChatEncoder:
         continue_final_message: bool = False,
     ) -> ChatPrompt:
         """Returns a chat's prompt. A special token's name in anything given stays plain text."""
-        text = self.render(messages, tools, template_arguments, continue_final_message)
+        messages, sources = picture_parts.with_marks(messages)
+        options = tools, template_arguments, continue_final_message
+        text, views = self._with_pictures(messages, sources, options, limit)
         ids = self._plain.encode_rendered([text], limit)[0]
+        if views:
+            ids, views = self._reader.placed(ids, views)
         functions = tuple(map(Function.of, tools or ())) if self.format.reads_calls else ()
         if continue_final_message:
             [last] = normalized(messages[-1:])
@@ -51,7 +60,7 @@ class ChatEncoder:
         else:
             thinking = self._thinking_after(text)
         expected = Expected(thinking, continue_final_message, Toolbox(functions))
-        return ChatPrompt(ids, expected, self.format, self.tokenizer)
+        return ChatPrompt(ids, expected, self.format, self.tokenizer, views)
 
     def render(
         self,
@@ -60,7 +69,30 @@ class ChatEncoder:
         template_arguments: Any = None,
         continue_final_message: bool = False,
     ) -> str:
-        """Returns the text for `Tokenizer.encode_rendered`."""
+        """Returns the text for `Tokenizer.encode_rendered`, with one token for a picture's view."""
+        options = tools, template_arguments, continue_final_message
+        return self._with_pictures(*picture_parts.with_marks(messages), options, math.inf)[0]
+
+    @property
+    def _reader(self) -> PictureReader:
+        if isinstance(self._pictures, str):
+            raise ValueError(f"a message has an image, but {self._pictures}")
+        return self._pictures
+
+    def _with_pictures(
+        self, marked: Messages, sources: list[Any], options: tuple[Any, ...], limit: float
+    ) -> tuple[str, tuple[View, ...]]:
+        if not sources:
+            return self._marked_text(marked, *options), ()
+        reader = self._reader
+        (text, *later), numbers = picture_parts.split(self._marked_text(marked, *options))
+        pictures = reader.read(sources, limit)
+        text += "".join(pictures[i].text + after for i, after in zip(numbers, later, strict=True))
+        return text, tuple(view for i in numbers for view in pictures[i].views)
+
+    def _marked_text(
+        self, messages: Messages, tools: Any, template_arguments: Any, continue_final_message: bool
+    ) -> str:
         turns = self.turns(messages)
         arguments = template.checked(template_arguments)
         if not continue_final_message:
@@ -69,7 +101,8 @@ class ChatEncoder:
         if last["role"] != "assistant" or "tool_calls" in last:
             raise ValueError("only a last message with an assistant's text can be continued")
         if self._is_thinking(last):
-            prompt, _ = self.format.without_thinking_tags(self.render(earlier, tools, arguments))
+            asking = self._marked_text(earlier, tools, arguments, False)
+            prompt, _ = self.format.without_thinking_tags(asking)
             opening = self.format.think[0]
             return prompt + opening + self._plain.escaped(last["content"].partition(opening)[2])
         turns = [*earlier, last | {"content": last["content"] + _CUT}]

@@ -49,8 +49,16 @@ def append_joined(messages: list[Message], message: Message) -> None:
         return messages.append(message)
     last = messages[-1]
     for key in {"content", THINKING} & message.keys():
-        last[key] = "\n".join(filter(None, (last.get(key), message[key])))
+        both = [each for each in (last.get(key), message[key]) if each]
+        if all(isinstance(each, str) for each in both):
+            last[key] = "\n".join(both)
+        else:
+            last[key] = [part for each in both for part in parts_of(each)]
     last.setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
+
+
+def parts_of(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 def paragraphs(*texts: str) -> str:
@@ -97,7 +105,7 @@ def _text(part: Any) -> str:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"a message has a part of type {kind!r}, but only text is read")
+            raise ValueError(f"a message has a part of type {kind!r:.80}, which is not supported")
     raise ValueError('a part of a message must be {"type": "text", "text": ...}')
 
 

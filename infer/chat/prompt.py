@@ -7,6 +7,7 @@ from typing import Any
 
 from infer.chat.formats.base import Expected, Format
 from infer.chat.messages import THINKING, Message
+from infer.chat.pictures import View
 from infer.chat.scanner import Parser, Part
 from infer.text.rules import Rules
 from infer.text.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ class ChatPrompt:
     expected: Expected
     format: Format
     tokenizer: Tokenizer  # Its `decode` keeps the format's tags.
+    views: tuple[View, ...] = ()  # Of its pictures, in order.
 
     def expecting(self, **changes: Any) -> "ChatPrompt":
         expected = dataclasses.replace(self.expected, **changes)

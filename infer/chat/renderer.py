@@ -10,11 +10,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from infer.chat import outline, repairs, template
+from infer.chat import outline, picture_parts, repairs, template
 from infer.chat.formats import format_of
 from infer.chat.formats.base import Tools
 from infer.chat.messages import THINKING, THINKING_KEYS, Message, map_text
 from infer.chat.outline import QUESTION, StandIn, Turn
+from infer.chat.pictures import PictureReader
 from infer.chat.repairs import Repair
 from infer.chat.tools import checked_tools, definition
 from infer.text.tokenizer import Tokenizer
@@ -27,8 +28,12 @@ type _Arguments = Mapping[str, Any]
 class ChatRenderer:
     """A tokenizer's template, with the format that trying it shows."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, pictures: PictureReader | None = None) -> None:
         self._tokenizer = tokenizer
+        self._pictures = pictures
+        self._needs_parts = False  # Whether it shows a content only if that is a list.
+        if outline.MARKER not in self._tried([QUESTION | {"content": outline.MARKER}], [], False):
+            self._needs_parts = '"type"' in tokenizer.templates.replace("'", '"')
         shows_tools = outline.MARKER in self._tried([QUESTION], [outline.TOOL], asks=True)
         self.format = format_of(tokenizer.templates, shows_tools)
         self._thinking_keys = list(filter(self._shows_thinking, THINKING_KEYS))
@@ -100,15 +105,28 @@ class ChatRenderer:
 
     def _applied(self, messages: Sequence[Message], tools: Tools, arguments: _Arguments) -> str:
         own = self._tokenizer
+        pairs = [picture_parts.as_parts(each, self._needs_parts) for each in messages]
         variables = {
             **own.template_tokens,
             **arguments,
-            "messages": messages,
+            "messages": [message for message, _ in pairs],
             "tools": tools or None,
         }
-        return template.render(
-            (own.tools_template if tools else "") or own.template or "", variables
-        )
+        source = (own.tools_template if tools else "") or own.template or ""
+        text = template.render(source, variables)
+        marks = [picture_parts.mark(number) for _, numbers in pairs for number in numbers]
+        return self._with_marks(text, marks) if marks else text
+
+    def _with_marks(self, text: str, marks: list[str]) -> str:
+        """Puts the pictures' marks back, in the places that the template gave them."""
+        assert self._pictures
+        texts = text.split(self._pictures.template_text)
+        if len(texts) != len(marks) + 1:
+            raise ValueError(
+                f"this model's chat template shows {len(texts) - 1} of the {len(marks)} pictures; "
+                "it may take them only from the user"
+            )
+        return "".join(itertools.chain(*zip(texts, [*marks, ""], strict=True)))
 
     def _tried(self, messages: Sequence[Message], tools: Tools, asks: bool) -> str:
         try:

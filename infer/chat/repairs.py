@@ -10,9 +10,9 @@ type Repair = Callable[[list[Message]], list[Message]]
 
 def with_instructions(messages: list[Message], text: str) -> list[Message]:
     """Adds a text to the system message that opens the chat, or makes one."""
-    first, *others = messages
-    if first["role"] != "system":
+    if not messages or messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
+    first, *others = messages
     return [first | {"content": paragraphs(first["content"], text)}, *others]
 
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import io
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from infer.chat.picture_parts import picture_parts
 from infer.data import tables
 from infer.engine.intake import is_chat
 from infer.engine.options import Request
@@ -17,6 +19,7 @@ class Line:
     number: int
     labels: dict[str, Any]  # They are repeated in each of its results.
     request: Request
+    has_pictures: bool
 
 
 def read(source: str) -> list[Line]:
@@ -28,11 +31,11 @@ def read(source: str) -> list[Line]:
     lines = []
     for row in rows:
         with tables.blaming(row.place):
-            lines.append(_line(row))
+            lines.append(_line(row, Path(source).expanduser().parent))
     return lines
 
 
-def _line(row: tables.Row) -> Line:
+def _line(row: tables.Row, folder: Path) -> Line:
     values = {"prompt": row.value} if isinstance(row.value, str) else row.value
     if not isinstance(values, dict) or ("prompt" in values) == ("messages" in values):
         raise ValueError('it must be an object with either "prompt" or "messages"')
@@ -40,4 +43,9 @@ def _line(row: tables.Row) -> Line:
         raise ValueError("messages must be a list of objects, each with a role and a content")
     labels = {"line": row.number} | ({"id": values.pop("id")} if "id" in values else {})
     prompt = values.pop("prompt" if "prompt" in values else "messages")
-    return Line(row.place, row.number, labels, Request(prompt, **values))
+    parts = list(picture_parts(prompt)) if is_chat(prompt) else []
+    for part in parts:  # A file of prompts is the user's own, so it may name other files.
+        for key in part.keys() & {"path", "image"}:
+            if isinstance(name := part[key], str) and not re.match("data:|https?://", name, re.I):
+                part[key] = folder / Path(name).expanduser()
+    return Line(row.place, row.number, labels, Request(prompt, **values), bool(parts))

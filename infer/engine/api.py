@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 import pallas_kernels as pk
 from infer.chat.messages import Messages
+from infer.chat.pictures import PictureReader
 from infer.chat.prompt import ChatPrompt
 from infer.engine.device.capacity import check_cache_tokens
 from infer.engine.device.compiler import Progress
@@ -23,9 +24,10 @@ from infer.engine.speculation import setup
 from infer.engine.statistics import Statistics
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
-from models.loading import load_with_folders
+from models.loading import base_of, load_with_folders
 from models.parallel.split import mesh_of, split
 from models.text.base import LanguageModel
+from models.towers.read import Vision, read_vision
 
 type Prompt = str | Sequence[int] | Request
 type Chat = Messages | Request
@@ -96,14 +98,23 @@ class Engine:
         cache_tokens: int | None = None,
         speculate: setup.Speculate = None,
         tensor_parallel: int = 1,
+        vision: Vision | str = "only an engine from Engine.load reads pictures",
     ) -> None:
+        """`vision` is the model's tower, or says why it takes no pictures."""
         model = split(model, mesh_of(tensor_parallel))
         drawn = min(model.vocabulary, tokenizer.size)
         runner, speculator = setup.runner_and_speculator(
-            model, drawn, cache_tokens, progress, speculate
+            model,
+            drawn,
+            cache_tokens,
+            progress,
+            speculate,
+            None if isinstance(vision, str) else vision,
         )
         self._loop = Loop(runner, speculator)
-        self._intake = Intake(tokenizer, model.vocabulary, runner.limits, cache_tokens is not None)
+        pictures = vision if isinstance(vision, str) else PictureReader(vision.design, tokenizer)
+        is_chosen = cache_tokens is not None
+        self._intake = Intake(tokenizer, model.vocabulary, runner.limits, is_chosen, pictures)
 
     @classmethod
     def load(
@@ -116,6 +127,7 @@ class Engine:
         cache_tokens: int | None = None,
         speculate: hub.Source | None = None,
         tensor_parallel: int = 1,
+        pictures: bool = True,
         progress: Progress = contextlib.nullcontext,
     ) -> "Engine":
         """Opens a checkpoint as `models.load` does, and turns on JAX's compilation cache.
@@ -127,6 +139,7 @@ class Engine:
             checkpoint's drafting head, or a smaller model with the same vocabulary. The output
             stays the same.
           tensor_parallel: how many of this host's devices share the model and the cache.
+          pictures: with False, a vision tower stays unloaded, and its memory goes to the cache.
           progress: `with progress(label):` surrounds each compilation.
         """
         check_cache_tokens(cache_tokens)
@@ -136,7 +149,14 @@ class Engine:
         )
         tokenizer = Tokenizer.read(*folders)
         drafter = setup.opened(speculate, dtype, tokenizer)
-        return cls(model, tokenizer, progress, cache_tokens=cache_tokens, speculate=drafter)
+        vision: Vision | str = "this model was loaded without pictures"
+        if pictures:
+            try:
+                vision = read_vision(base_of(source), model)
+            except (OSError, ValueError) as error:  # Text does not depend on the tower.
+                vision = f"this model reads no pictures: {error}"
+        options: dict[str, Any] = {"cache_tokens": cache_tokens, "speculate": drafter}
+        return cls(model, tokenizer, progress, vision=vision, **options)
 
     def close(self) -> None:
         """Cancels all requests, and frees the weights and the cache. No request can follow."""
@@ -161,6 +181,10 @@ class Engine:
     def longest_sequence(self) -> int:
         """The most tokens that both the context and the cache allow one request."""
         return int(min(self.context, self._intake.limits.longest + 1))
+
+    @property
+    def reads_pictures(self) -> bool:
+        return not isinstance(self._intake.pictures, str)
 
     @property
     def warning(self) -> str | None:
@@ -198,6 +222,9 @@ class Engine:
     ) -> Completion | list[Completion]:
         """Answers a list of `{"role": ..., "content": ...}` through the model's chat template.
 
+        A content may list text and `{"type": "image", "image": ...}`, with a Pillow image, a
+        `pathlib.Path` or a `data:` URL.
+
         It also takes `tools`, `template_arguments` and `continue_final_message`. A completion's
         `message` has its thinking and its calls apart, and can be appended to the chat. A list of
         chats, or an `n` above 1, gives a list of completions.
@@ -211,12 +238,13 @@ class Engine:
         """Answers one chat, piece by piece."""
         return self._stream(messages, True, options)
 
-    def warm_up(self, grammars: bool = False) -> None:
+    def warm_up(self, grammars: bool = False, pictures: bool = False) -> None:
         """Compiles every program now, so that no later request waits for one.
 
-        With `grammars` it also builds the tables of tokens that the first JSON schema would.
+        With `grammars` it also builds the tables of tokens that the first JSON schema would. The
+        programs for pictures are left for the first that needs them, unless `pictures` is true.
         """
-        self._loop.warm_up()
+        self._loop.warm_up(pictures)
         if grammars:
             for for_chats in False, True:
                 self._intake.grammars(for_chats)

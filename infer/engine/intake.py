@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import functools
 import numbers
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from infer.chat.encoder import ChatEncoder
+from infer.chat.pictures import PictureReader
 from infer.chat.prompt import ChatPrompt
 from infer.chat.tools import Toolbox
 from infer.engine.device.sampling import sequence_key
@@ -42,6 +44,7 @@ class Intake:
     vocabulary: int
     limits: Limits
     cache_is_chosen: bool  # A user who chose its size wants to hear that a request cannot fit.
+    pictures: PictureReader | str  # Or the reason that it takes none.
 
     @property
     def context(self) -> int:
@@ -52,7 +55,7 @@ class Intake:
 
     @functools.cached_property
     def chats(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer)
+        return ChatEncoder(self.tokenizer, self.pictures)
 
     def grammars(self, for_chats: bool) -> "Grammars":
         """Returns the grammars' compiler. A chat's answer may show tags that other texts hide."""
@@ -155,10 +158,14 @@ class Call:
         rendered = prompt if isinstance(prompt, ChatPrompt) else None
         ids = intake.encode(prompt, limit)
         room = intake.room(len(ids), options)
+        views = rendered.views if rendered else ()
+        if views and options.slide:
+            raise ValueError("slide cannot move a chat that has pictures")
+        content = ids + [zlib.crc32(view.key) for view in views]
         first = 0
         if "seed" not in request.options:
-            first = self._repeats[tuple(ids)]
-            self._repeats[tuple(ids)] += options.n
+            first = self._repeats[tuple(content)]
+            self._repeats[tuple(content)] += options.n
         if not grammar and options.rule:
             grammar = f"start: {options.rule}"
             rendered = rendered and rendered.expecting(thinking="none", tools=Toolbox())
@@ -166,7 +173,7 @@ class Call:
         tokenizer = rendered.tokenizer if rendered else intake.tokenizer
 
         def state(repeat: int) -> RequestState:
-            key = sequence_key(options.seed, ids, repeat)
+            key = sequence_key(options.seed, content, repeat)
             constraint = intake.grammars(bool(rendered)).start(grammar) if grammar else None
             streams = self._streams
             return RequestState(tokenizer, ids, options, key, room, streams, constraint, rendered)

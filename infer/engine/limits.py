@@ -53,6 +53,8 @@ class Limits:
     slot_bytes: int = 0
     snapshots: int = 0
     drafts: int = 0  # With a drafting head: the tokens that each step of a burst drafts and checks.
+    # If the tokens of a picture's view see each other, no step may divide one. This is the largest.
+    whole_view: int = 0
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -78,13 +80,17 @@ class Limits:
         bounded = (
             pool.pages * self.page_size
             for pool in self.pools
-            if pool.window is None or pool.pages < self.window_pages(pool.window)
+            if pool.window is None or pool.pages < self._least_pages(pool.window)
         )
         return min(bounded, default=math.inf)
 
     def cache_for(self, length: int) -> int:
         """Returns the least `cache_tokens` with which a sequence can cache this many tokens."""
         return max(
-            min(length, self.window_pages(pool.window) * self.page_size) if pool.window else length
+            min(length, self._least_pages(pool.window) * self.page_size) if pool.window else length
             for pool in self.pools
         )
+
+    def _least_pages(self, window: int) -> int:
+        """Returns the pages with which a sequence of any length can go on."""
+        return self.window_pages(window + self.whole_view)

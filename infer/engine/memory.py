@@ -46,6 +46,8 @@ class Memory:
         counts = self._in_every_pool(keys)
         if self.snapshots:
             counts &= self.snapshots.resumable(keys)
+        if sequence.views and self._limits.whole_view:
+            counts = {n for n in counts if not sequence.view_across(n * self._page_size)}
         return max(counts) * self._page_size
 
     def will_cache(self, sequence: Sequence, leaders: Iterable[tuple[Sequence, int]]) -> bool:
@@ -233,13 +235,15 @@ class Memory:
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
         """Returns the keys of the first pages.
 
-        A key covers all that its page's values depend on: its tokens, all tokens before them, the
-        length for which RoPE's frequencies were chosen, and for a drafting head one token more.
+        A key covers all that its page's values depend on: its tokens and pictures, all before them,
+        the length for which RoPE's frequencies were chosen, and for a drafting head one token more.
         """
         keys = sequence.page_keys
         for index in range(len(keys), count):
             before = keys[-1] if keys else b"%d" % sequence.rope_length
             start = index * self._page_size
             tokens = sequence.tokens[start : start + self._page_size + self._lookahead]
+            for view in sequence.views_between(start, start + self._page_size):
+                before += view.key
             keys.append(hashlib.sha256(before + array.array("i", tokens).tobytes()).digest())
         return keys[:count]

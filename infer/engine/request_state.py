@@ -107,6 +107,7 @@ class RequestState:
         self.constraint = constraint
         self._tokenizer = tokenizer
         self._chat = chat
+        self.views = chat.views if chat else ()
         self._follows_text = streams or bool(options.stops)
         self._start_text()
         self._shown = 0  # The characters that have gone into `pieces`.

@@ -156,7 +156,11 @@ class Scheduler:
                 tokens -= span.size
 
         for sequence in list(itertools.islice(self.waiting, self.memory.free_slots)):
-            if tokens < 1 or burst or sequence.length > len(sequence.tokens):
+            if (
+                tokens < (self._largest_view(sequence) or 1)
+                or burst
+                or sequence.length > len(sequence.tokens)
+            ):
                 break
             leaders = ((span.sequence, span.start) for span in spans if span.size > 1)
             if self.memory.will_cache(sequence, leaders):  # It can share that page a step later.
@@ -194,7 +198,15 @@ class Scheduler:
             has_queue=len(self.waiting) > len(queued),
             wave=max(self._wave_size, 1),
         )
-        return max(step_size.choose(self.limits, load), len(active))
+        least = len(active)
+        if self.limits.whole_view:
+            least += max(map(self._largest_view, [*active, *queued]))
+        return max(step_size.choose(self.limits, load), least)
+
+    def _largest_view(self, sequence: Sequence) -> int:
+        """Returns a bound on the size of the views that it has yet to compute whole, or 0."""
+        has_views = sequence.views and sequence.computed < sequence.views[-1].end
+        return self.limits.whole_view if has_views else 0
 
     def _bursts(self, active: list[Sequence], decoding: list[Sequence]) -> bool:
         if self.waiting or not 0 < len(active) == len(decoding) <= self.limits.burst_rows:
@@ -232,7 +244,9 @@ class Scheduler:
                 return None
             steps = room
         if sequence.length - sequence.computed > 1:
-            return self._prompt_span(sequence, min(tokens, room))
+            if not (tokens := self._between_views(sequence, min(tokens, room))):
+                return None
+            return self._prompt_span(sequence, tokens)
         return _decoding_span(sequence, steps)
 
     def _admit(self, sequence: Sequence, tokens: int) -> Span | None:
@@ -241,8 +255,13 @@ class Scheduler:
         del self.waiting[sequence]
         self.running.append(sequence)
         sequence.reused = sequence.computed
-        span = self._prompt_span(sequence, min(tokens, reach - sequence.computed))
-        return span._replace(is_admitted=True)
+        tokens = self._between_views(sequence, min(tokens, reach - sequence.computed))
+        return self._prompt_span(sequence, tokens)._replace(is_admitted=True)
+
+    def _between_views(self, sequence: Sequence, tokens: int) -> int:
+        """Shortens a chunk that would divide a view which must stay whole."""
+        view = self.limits.whole_view and sequence.view_across(sequence.computed + tokens)
+        return view.start - sequence.computed if view else tokens
 
     def _prompt_span(self, sequence: Sequence, tokens: int) -> Span:
         """Returns the next chunk of known tokens, which has this many at most."""

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from infer.chat.pictures import View
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
@@ -17,6 +19,7 @@ class Sequence:
     may_burst: bool = True
     may_draft: bool = True
     rope_length: int = 0  # Its keys depend on this as well as on its tokens.
+    views: tuple[View, ...] = ()  # Of its pictures, in order. Its keys depend on these too.
     length: int = 0  # The number of tokens, with those that are scheduled but unread.
     computed: int = 0  # The states of the tokens before this are cached, or scheduled to be.
     replayed: int = 0  # Accepted tokens of a draft, which recurrent layers have yet to take in.
@@ -30,6 +33,15 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.length = len(self.tokens)
+
+    def views_between(self, start: int, end: int) -> list[View]:
+        if not self.views or start >= self.views[-1].end:
+            return []
+        return [view for view in self.views if view.start < end and start < view.end]
+
+    def view_across(self, position: int) -> View | None:
+        """Returns the view that a cut before this position would divide."""
+        return next(iter(self.views_between(position, position)), None)
 
     @property
     def is_decoding(self) -> bool:

@@ -25,6 +25,7 @@ from infer.server.served import Served
 from infer.server.service import Job, Service
 
 LARGEST_BODY = 4 * 2**20
+LARGEST_BODY_WITH_PICTURES = 32 * 2**20
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -37,7 +38,9 @@ def make_app(service: Service, access: Access, client_timeout: float) -> ASGIApp
             arrival = time.monotonic()
             catalog = service.catalog
             service.check_room()
-            content = await _body(request, client_timeout)
+            has_tower = catalog.generator and catalog.generator.engine.reads_pictures
+            limit = LARGEST_BODY_WITH_PICTURES if has_tower else LARGEST_BODY
+            content = await _body(request, client_timeout, limit)
             result = await preparer.run(
                 kind, content, lambda body: work(catalog.for_generating(body.model), body)
             )
@@ -126,16 +129,16 @@ def make_app(service: Service, access: Access, client_timeout: float) -> ASGIApp
     return access.with_cors(guarded)
 
 
-async def _body(request: Request, seconds: float) -> bytes:
-    too_large = ApiError(413, f"the body is over the limit of {LARGEST_BODY} bytes")
-    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
+async def _body(request: Request, seconds: float, limit: int = LARGEST_BODY) -> bytes:
+    too_large = ApiError(413, f"the body is over the limit of {limit} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     content = bytearray()
     try:
         async with asyncio.timeout(seconds):
             async for part in request.stream():
                 content += part
-                if len(content) > LARGEST_BODY:
+                if len(content) > limit:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, f"the body did not arrive whole within {seconds:g} s") from None

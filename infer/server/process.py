@@ -75,7 +75,7 @@ def serve(
     try:
         catalog = load()
         if catalog.generator:
-            catalog.generator.engine.warm_up(grammars=True)
+            catalog.generator.engine.warm_up(True, catalog.generator.warms_pictures)
         gc.freeze()  # A full collection of JAX's objects would stop every stream for a while.
         sys.setswitchinterval(_SWITCH_SECONDS)
         is_ready = True

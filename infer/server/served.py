@@ -48,6 +48,7 @@ class Served:
     name: str
     engine: Engine
     defaults: dict[str, Any]
+    warms_pictures: bool = False  # Whether start-up compiles the programs for pictures too.
     history: History = dataclasses.field(default_factory=History)
 
     def options(self, body: Body, **others: Any) -> dict[str, Any]:

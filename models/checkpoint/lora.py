@@ -30,7 +30,6 @@ from models.text.families.family import Family
 
 _CONFIG, _WEIGHTS = hub.ADAPTER
 _WRAPPER = "base_model.model."
-_LANGUAGE_MODEL = "model.language_model."  # Its place in a multimodal model of transformers.
 # Each of these changes what the two matrices mean.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "rank_pattern", "alpha_pattern", "lora_bias"),
@@ -127,8 +126,9 @@ def save_adapter(
     names = {name: checkpoint.family.stored_name(name) for name in weights}
     targets: Any = sorted({name.split(".")[-2] for name in names.values()})
     if checkpoint.is_multimodal:  # PEFT opens the whole model, whose vision tower has such layers.
-        names = {own: _LANGUAGE_MODEL + name.removeprefix("model.") for own, name in names.items()}
-        targets = rf"{re.escape(_LANGUAGE_MODEL)}(.*\.)?({'|'.join(targets)})"
+        place = checkpoint.family.place_in_whole
+        names = {own: place + name.removeprefix("model.") for own, name in names.items()}
+        targets = rf"{re.escape(place)}(.*\.)?({'|'.join(targets)})"
     elif stacks(checkpoint.model) and any(".mlp." in name for name in names):
         # PEFT would take the short names of a plain MLP for those of the experts too.
         targets = sorted({name.rpartition(".")[0] for name in names.values()})

@@ -17,6 +17,7 @@ type Source = str | os.PathLike[str]
 _WEIGHTS = ["model.safetensors*", "model-*.safetensors"]
 ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
 TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER = [
     "tokenizer.json",
@@ -53,8 +54,8 @@ def config_file(source: Source, name: str = "config.json") -> Path:
     return _find(source, name, functools.partial(huggingface_hub.hf_hub_download, filename=name))
 
 
-def folder(source: Source, weights: bool = True) -> Path:
-    files = ["config.json", PREPROCESSOR, GENERATION, *TOKENIZER]
+def folder(source: Source, weights: bool = True, processor: bool = False) -> Path:
+    files = ["config.json", PREPROCESSOR, GENERATION, *TOKENIZER, *[PROCESSOR] * processor]
     return _snapshot(source, files + _WEIGHTS if weights else files)
 
 

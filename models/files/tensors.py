@@ -40,7 +40,8 @@ class StoredTensor:
     dtype: str
     start: int  # Its offset in the file.
 
-    def read(self) -> np.ndarray:
+    def read(self, is_bound: bool = False) -> np.ndarray:
+        """Returns its values, which must be finite unless they are bounds."""
         if dtype := _READ_BY_NUMPY.get(self.dtype):
             values = np.fromfile(self.file, dtype, math.prod(self.shape), offset=self.start)
         else:
@@ -48,7 +49,7 @@ class StoredTensor:
                 values = file.get_tensor(self.name)
         if self.dtype == "F8_E8M0":  # These are powers of two, on which nothing computes.
             values = values.astype(np.float32)
-        if jnp.issubdtype(values.dtype, jnp.floating) and not _is_finite(values):
+        if jnp.issubdtype(values.dtype, jnp.floating) and not (is_bound or _is_finite(values)):
             raise ValueError(f"{self.file}: {self.name} holds NaN or infinity")
         return values.reshape(self.shape)
 

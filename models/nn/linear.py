@@ -31,6 +31,8 @@ class Linear(Matrix):
     row needs. GPT-2's are stored the other way round.
     """
 
+    is_fusable = True  # Whether it computes nothing but its matmul, bias and adapter.
+
     def __init__(
         self,
         inputs: int,
@@ -148,7 +150,7 @@ class Linear(Matrix):
         low = pk.matmul(self.lora_dropout(x), self.lora_A[...], transpose_b=True) * self.lora_scale
         base = self._base(x, None, None if activation else residual)
         y = pk.matmul(low, self.lora_B[...], residual=base, transpose_b=True)
-        return _finished(y, activation, residual) if activation else y
+        return self.finished(y, activation, residual) if activation else y
 
     def _base(
         self,
@@ -163,10 +165,10 @@ class Linear(Matrix):
         x = x if self.order is None else x[..., self.order[...]]
         return pk.quant_matmul(x, *operands, quantize_x=self.quantizes(x), **options)
 
-
-def _finished(y: jax.Array, activation: pk.Activation | None, residual: Any) -> jax.Array:
-    y = ACTIVATE[activation](y) if activation else y
-    return y if residual is None else y + residual
+    @staticmethod
+    def finished(y: jax.Array, activation: pk.Activation | None, residual: Any) -> jax.Array:
+        y = ACTIVATE[activation](y) if activation else y
+        return y if residual is None else y + residual
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -186,4 +188,5 @@ def fusable(*layers: Linear) -> bool:
         return isinstance(w, pk.Quantized) and (w.bits, w.group_size, w.zero_points is None)
 
     extras = [extra for y in layers for extra in (y.order, y.lora_A, y.observer)]
-    return all(extra is None for extra in extras) and len({scheme(x.matrix) for x in layers}) == 1
+    are_plain = all(y.is_fusable for y in layers) and all(extra is None for extra in extras)
+    return are_plain and len({scheme(x.matrix) for x in layers}) == 1

@@ -13,7 +13,8 @@ from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.experts import Routing
 from models.nn.layers import Embedding, Norm
 from models.text.drafting import DraftingHead
-from models.text.layouts import AttentionLayout, WholeLayout, segment_positions
+from models.text.layouts import AttentionLayout, PagedLayout, WholeLayout, segment_positions
+from models.text.pictures import BidirectionalViews, PictureTokens
 from models.text.stack import Forward, LayerStack, scaled
 from models.text.state import Paged, PerSlot, SharedWith, State, States, StateSpec
 from models.text.step import Step
@@ -154,9 +155,14 @@ class LanguageModel(LayerStack):
         layout: AttentionLayout,
         rope_lengths: ArrayLike | None = None,
         last_only: bool = False,
+        pictures: PictureTokens | None = None,
     ) -> tuple[jax.Array, States]:
         """Returns the hidden states of tokens that continue cached sequences, and the new cache."""
-        x, step = self.start(tokens, self.make_step(positions, layout, rope_lengths))
+        if pictures and pictures.rules.bidirectional:
+            assert isinstance(layout, PagedLayout)
+            layout = BidirectionalViews(layout, pictures.runs, pictures.rules)
+        step = self.make_step(positions, layout, rope_lengths, pictures=pictures)
+        x, step = self.start(tokens, step)
         count = len(self.config.layers)
         result = self.forward(x, step, states[:count], last_only=last_only)
         return result.hidden, [*result.states, *states[count:]]

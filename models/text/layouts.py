@@ -168,7 +168,7 @@ class PagedLayout:
     ) -> tuple[jax.Array, State]:
         """Stores the step's keys and values, and attends to what each row has stored."""
         shape = qkv[0].shape
-        q, k, v = jax.tree.map(lambda x: _padded(lax.collapse(x, 0, 2), state[0]), qkv)
+        q, k, v = jax.tree.map(lambda x: padded(lax.collapse(x, 0, 2), state[0]), qkv)
         result = pk.paged_attention(
             q,
             state[0],
@@ -188,10 +188,10 @@ class PagedLayout:
     ) -> tuple[jax.Array, State]:
         """Attends for `q[tokens, heads, size]`, after it stores any `entries[tokens, 1, size]`."""
         [pages] = state
-        new = None if entries is None else (_padded(entries, pages), None)
+        new = None if entries is None else (padded(entries, pages), None)
         rows = *self.tables[spec], self.q_lengths
         options: dict[str, Any] = {"scale": scale, "new": new, "value_dim": spec.value_dim}
-        result = pk.paged_attention(_padded(q, pages), pages, None, *rows, **options)
+        result = pk.paged_attention(padded(q, pages), pages, None, *rows, **options)
         return (result[0], result[1:2]) if new else (result, state)
 
     def stored(self, entries: jax.Array, spec: Paged, state: State) -> State:
@@ -203,7 +203,7 @@ class PagedLayout:
         row = jnp.searchsorted(last, tokens, method="scan_unrolled")
         column, offset = jnp.divmod(lengths[row] - 1 - (last[row] - tokens), PAGE_SIZE)
         page = jnp.where(tokens <= last[-1], table[row, column], len(pages))  # Or it is padding.
-        return (pages.at[page, offset].set(_padded(entries, pages), mode="drop"),)
+        return (pages.at[page, offset].set(padded(entries, pages), mode="drop"),)
 
     def prompts(self, spec: Paged) -> Prompts:
         assert self.prompt_pages
@@ -235,7 +235,7 @@ class PagedLayout:
         return jnp.where(decodes, self.last_tokens, count), PagedLayout(tables)
 
 
-def _padded(heads: jax.Array, pages: jax.Array) -> jax.Array:
+def padded(heads: jax.Array, pages: jax.Array) -> jax.Array:
     """Pads `heads[tokens, heads, size]` to the size that the pages have."""
     return jnp.pad(heads, ((0, 0), (0, 0), (0, pages.shape[3] - heads.shape[2])))
 

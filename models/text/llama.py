@@ -71,7 +71,11 @@ class Llama(LanguageModel):
             self.mtp = DraftingHead(LlamaLayer(spec, config, init), config, init)
 
     def start(self, tokens: jax.Array, step: Step) -> tuple[jax.Array, Step]:
+        if pictures := step.pictures:
+            tokens = pictures.chosen(pictures.rules.filler, tokens)
         x = self.embed(tokens, step.positions)
+        if pictures:
+            x = pictures.chosen(pictures.embeddings[None, :, 0], x)
         inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
         return x, dataclasses.replace(step, layer_inputs=inputs)
 

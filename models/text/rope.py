@@ -37,11 +37,14 @@ class RopeConfig:
         plain = cls(size, rope.positive("rope_theta", float))
         return dataclasses.replace(plain, **stretch(plain, rope, context))
 
-    def tables(self, positions: jax.Array, rope_lengths: ArrayLike | None) -> pk.Rope:
+    def tables(
+        self, positions: jax.Array, rope_lengths: ArrayLike | None, offsets: jax.Array | None = None
+    ) -> pk.Rope:
         """Returns the cosines and sines.
 
         Where the frequencies depend on a sequence's length, a token gets those for a sequence that
-        ends with it, or for its entry of `rope_lengths` if that is longer.
+        ends with it, or for its entry of `rope_lengths` if that is longer. `offsets[..., pairs]`
+        gives each pair a position of its own.
         """
         scaling: Any = np.array(self.scaling, np.float32, ndmin=positions.ndim + 1)
         if self.threshold is not None:
@@ -54,6 +57,9 @@ class RopeConfig:
                 growth = 1 + factor * jnp.maximum(lengths / self.threshold - 1, 0)
                 powers = np.linspace(0, -1, self.size // 2, dtype=np.float32)
                 scaling = growth ** powers.reshape(*[1] * positions.ndim, -1)
+        if offsets is not None:
+            scaling = scaling * (positions[..., None] + offsets).astype(jnp.float32)
+            positions = jnp.ones_like(positions)
         cos, sin = pk.rope_tables(positions, self.size, self.theta, scaling)
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
 

@@ -9,12 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+import pallas_kernels as pk
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.experts import Mixture, Routing
 from models.nn.layers import named
 from models.nn.linear import linears
 from models.text.config import DecoderConfig
 from models.text.layouts import AttentionLayout
+from models.text.pictures import PictureTokens
+from models.text.rope import RopeConfig
 from models.text.state import SharedWith, State, States
 from models.text.step import Step
 
@@ -83,6 +86,8 @@ class LayerStack(nnx.Module):
             state = self.state_for(index, state, new_states)
             x, state, routing = run(layer, x, step.of_layer(index), state)
             new_states.append(state)
+            if step.pictures:
+                x = step.pictures.after_layer(x, index)
             if index + 1 in taps:
                 tapped.append(scaled(x, self.config.branch_scale))
             if routing is not None:
@@ -100,10 +105,14 @@ class LayerStack(nnx.Module):
         layout: AttentionLayout,
         rope_lengths: ArrayLike | None = None,
         dropout: Dropout = NO_DROPOUT,
+        pictures: PictureTokens | None = None,
     ) -> Step:
         """Returns what `forward` takes. For `rope_lengths`, see `rope.rope_length`."""
-        tables = ((rope, rope.tables(positions, rope_lengths)) for rope in self.config.ropes)
-        return Step(positions, layout, collections.OrderedDict(tables), dropout)
+        tables = collections.OrderedDict[RopeConfig, pk.Rope]()
+        for rope in self.config.ropes:
+            offsets = pictures.rope_offsets(rope.size // 2) if pictures else None
+            tables[rope] = rope.tables(positions, rope_lengths, offsets)
+        return Step(positions, layout, tables, dropout, pictures=pictures)
 
     def multiplied_weights(self) -> int:
         """Returns how many of the layers' weights each token is multiplied by."""

@@ -8,6 +8,7 @@ import jax
 import pallas_kernels as pk
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.text.layouts import AttentionLayout, PagedLayout
+from models.text.pictures import PictureTokens
 from models.text.rope import RopeConfig
 
 
@@ -22,6 +23,7 @@ class Step:
     dropout: Dropout = jax.tree.static(default=NO_DROPOUT)
     # Per-layer embeddings, `[batch, seq, layers, width]`. A layer gets its own, without that axis.
     layer_inputs: jax.Array | None = None
+    pictures: PictureTokens | None = None  # No layer gets these.
 
     def at(self, place: int) -> "Step":
         """Returns the same step with independent dropout, for one place in the model."""
@@ -29,7 +31,7 @@ class Step:
 
     def of_layer(self, index: int) -> "Step":
         inputs = None if self.layer_inputs is None else self.layer_inputs[:, :, index]
-        return dataclasses.replace(self.at(index + 1), layer_inputs=inputs)
+        return dataclasses.replace(self.at(index + 1), layer_inputs=inputs, pictures=None)
 
     def of_last_tokens(self, x: jax.Array) -> tuple[jax.Array, "Step"]:
         """Keeps only each row's last token, of `x[1, seq, width]` and of this step."""

@@ -1,8 +1,10 @@
 """Turns image files into a model's input, as its checkpoint prescribes."""
 
+import contextlib
 import dataclasses
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +22,11 @@ _FILTERS = {each.name.lower(): each for each in Image.Resampling}
 _OLD_KEY = "feature_extractor_type"
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
 _CROPPED = {"do_center_crop": True, "crop_size": 224}
-_CLIP = _CROPPED | {
-    "size": {"shortest_edge": 224},
+CLIP_STATISTICS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
+_CLIP = _CROPPED | CLIP_STATISTICS | {"size": {"shortest_edge": 224}}
 # What an absent key means to each of transformers' image processors.
 _PROCESSORS: dict[str, dict[str, Any]] = {
     "convnext": _HALVES | {"size": {"shortest_edge": 384}, "crop_pct": 224 / 256},
@@ -40,21 +42,30 @@ def read_image(path: Path) -> Image.Image:
 
     A file that cannot be read raises a ValueError that names it.
     """
+    with blaming_image(str(path)), Image.open(path, formats=FORMATS) as stored:
+        return upright_rgb(stored)
+
+
+def upright_rgb(stored: Image.Image) -> Image.Image:
+    """Returns a decoded copy, as `read_image` describes."""
+    image = ImageOps.exif_transpose(stored)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bits(image, stored.format)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def blaming_image(name: str) -> Iterator[None]:
+    """Turns any error in reading an image into a ValueError that names it."""
     try:
-        with Image.open(path, formats=FORMATS) as stored:
-            image = ImageOps.exif_transpose(stored)
-        if image.mode == "F" or image.mode.startswith("I"):
-            image = _eight_bits(image, stored.format)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        return image.convert("RGB")
+        yield
     except Image.UnidentifiedImageError:
-        raise ValueError(f"{path} is not an image in any of {', '.join(FORMATS)}") from None
+        raise ValueError(f"{name} is not an image in any of {', '.join(FORMATS)}") from None
     except Exception as error:  # Each of Pillow's decoders has its own kinds.
         cause = getattr(error, "strerror", None) or error
-        raise ValueError(f"{path} cannot be read: {cause}") from None
+        raise ValueError(f"{name} cannot be read: {cause}") from None
 
 
 def _eight_bits(image: Image.Image, kind: str | None) -> Image.Image:
@@ -113,20 +124,8 @@ class Preprocessing:
         trimmed = None if trimmed == crop else trimmed
         if isinstance(crop, int):
             raise settings.error("a shortest_edge needs a crop, so that all images get one size")
-        filters = {str(each.value): each for each in _FILTERS.values()}
-        resample = Settings({"resample": str(settings.get("resample", int, 3))}, settings.source)
-        normalizes, rescales = (
-            settings.get(f"do_{key}", bool, True) for key in ("normalize", "rescale")
-        )
-        statistics = settings if normalizes else Settings({"image_mean": 0, "image_std": 1}, "")
-        return cls(
-            resized,
-            crop,
-            resample.choice("resample", filters),
-            *_statistics(statistics, "image_mean", "image_std", channels),
-            settings.positive("rescale_factor", float, 1 / 255) if rescales else 1,
-            trimmed=trimmed,
-        )
+        scale, mean, std = channel_statistics(settings, channels)
+        return cls(resized, crop, resampling(settings), mean, std, scale, trimmed=trimmed)
 
     @classmethod
     def of_timm(cls, settings: Settings) -> "Preprocessing":
@@ -199,6 +198,22 @@ class Preprocessing:
             np.array(each, np.float32, ndmin=pixels.ndim) for each in (self.mean, self.std)
         )
         return (pixels.astype(jnp.float32) * self.scale - mean) / std
+
+
+def resampling(settings: Settings) -> Image.Resampling:
+    filters = {str(each.value): each for each in _FILTERS.values()}
+    resample = Settings({"resample": str(settings.get("resample", int, 3))}, settings.source)
+    return resample.choice("resample", filters)
+
+
+def channel_statistics(
+    settings: Settings, channels: int
+) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
+    """Returns an image processor's scale, and its mean and deviation for each channel."""
+    normalizes, rescales = (settings.get(f"do_{x}", bool, True) for x in ("normalize", "rescale"))
+    statistics = settings if normalizes else Settings({"image_mean": 0, "image_std": 1}, "")
+    scale = settings.positive("rescale_factor", float, 1 / 255) if rescales else 1
+    return scale, *_statistics(statistics, "image_mean", "image_std", channels)
 
 
 def _size(settings: Settings, key: str, squares: bool) -> int | tuple[int, int]:

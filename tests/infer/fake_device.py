@@ -85,6 +85,9 @@ class FakeRunner:
         self._pages, self._states = {}, {}
         self.packer.tables.forget()
 
+    def close(self):
+        self.set_weights([])
+
     def launch(self, packed):
         shape = packed.shape
         batch = Batch.view(packed.buffer, shape, self.packer.tables.widths)

@@ -14,6 +14,7 @@ from models.nn.experts import Mixture
 from models.nn.layers import named
 from models.text.base import LanguageModel
 from models.text.layer_inputs import LayerInputSource
+from models.text.pictures import PictureRules
 from models.text.state import PAGE_SIZE, Paged, pages_for
 
 _SHARE_OF_FREE_MEMORY = 0.9
@@ -93,6 +94,22 @@ def with_lean_step(sizes: Buckets, model: LanguageModel) -> Buckets:
     return sizes
 
 
+def with_whole_views(sizes: Buckets, whole_view: int) -> Buckets:
+    """Makes sure that a view which cannot be divided fits in a step, beside all other rows."""
+    needed = pages_for(whole_view + sizes.rows[-1]) * PAGE_SIZE
+    return sizes.with_tokens(needed) if whole_view and needed > sizes.tokens[-1] else sizes
+
+
+def view_bytes(model: LanguageModel, sizes: Buckets, rules: PictureRules) -> int:
+    """Returns a bound on the pages that one layer copies for views that see ahead in a window."""
+    values = [
+        (spec.window + rules.most + 2 * PAGE_SIZE) * sum(map(math.prod, spec.shapes))
+        for spec in model.config.paged_specs
+        if spec.window and rules.bidirectional
+    ]
+    return 4 * (sizes.tokens[-1] // rules.least) * max(values, default=0)
+
+
 def _step_sizes(cost: StepCost) -> tuple[int, ...]:
     long_enough = (n for n in _LONG_STEPS if cost.multiplying(n) >= _LONG_STEP_SECONDS)
     sizes = [next(long_enough, _LONG_STEPS[-1])]
@@ -154,12 +171,16 @@ def step_bytes(model: LanguageModel, sizes: Buckets) -> int:
 
 
 def limits(
-    models: Sequence[LanguageModel], sizes: Buckets, device: Any, cache_tokens: int | None
+    models: Sequence[LanguageModel],
+    sizes: Buckets,
+    device: Any,
+    cache_tokens: int | None,
+    for_pictures: int = 0,
 ) -> Limits:
     """Returns the limits for the first model. Any other will have a cache of as many tokens.
 
     The pool whose layers look back furthest holds `cache_tokens`. One with a shorter window holds
-    as many, but no more than all rows can use at once.
+    as many, but no more than all rows can use at once. The cache leaves `for_pictures` bytes free.
     """
     check_cache_tokens(cache_tokens)
     model, *others = models
@@ -181,7 +202,7 @@ def limits(
         if spec.window and spec != widest:
             usable = rows * (result.window_pages(spec.window) + 1) + pages_for(sizes.tokens[-1])
         pools.append(PoolSize(min(pages, usable), spec.window, _page_bytes(model, [spec])))
-    budget = _budget(device, sum(step_bytes(each, sizes) for each in models))
+    budget = _budget(device, for_pictures + sum(step_bytes(each, sizes) for each in models))
     if slot_bytes := _slot_bytes(model):
         # A prompt takes up to two, and they are of no use without its pages.
         useful = min(2 * rows, max(pages // _PAGES_FOR_A_SNAPSHOT, 2))

@@ -35,17 +35,18 @@ def follow(
     model: LanguageModel,
     cache: States,
     slots: SlotArrays,
-    operands: tuple[jax.Array, jax.Array, jax.Array],
+    buffer: jax.Array,
+    hidden: jax.Array,
+    next_tokens: jax.Array,
 ) -> tuple[States, SlotArrays, None]:
     """Runs the head over a step's tokens, and leaves each row that drew one ready to draft.
 
-    The operands are the step's buffer and hidden states, and the token that follows each.
+    `buffer` and `hidden` are that step's, and `next_tokens` has the token that follows each.
     """
-    buffer, hidden, next_tokens = operands
     batch = Batch.view(buffer, shape, table_widths)
     layout = batch.layout(shape, model, batch.tables(slots.tables, table_widths))
     next_tokens = programs.filled_in(next_tokens, slots.last)
-    place = _Place(batch.positions, layout, batch.rope_lengths)
+    place = _Place(batch.positions + batch.shifts, layout, batch.rope_lengths)
     output, cache = _run_head(model, cache, model.head()[0](hidden), next_tokens, place)
     outputs = batch.outputs
     fresh = DraftState(output[outputs.picks] if shape.tokens else output, outputs.positions, 0, 0)
@@ -128,7 +129,7 @@ class _Steps:
         ahead = jnp.minimum(flat - latest[row], drafts)  # How far it is past the latest token.
         line = jnp.concatenate([state.before.T, carry.last[None], guesses])
         place = _Place(
-            state.position[row] + ahead,
+            (state.position + self.batch.shifts)[row] + ahead,
             self._check_layout(state, checked, sizes),
             self.batch.rope_lengths[row],
         )
@@ -177,7 +178,9 @@ class _Steps:
         for i in range(self.shape.drafts):
             if guesses:
                 layout = PagedLayout(self._tables_up_to(position + i, i + 1 < checked))
-                place = _Place(position + i - 1, layout, self.batch.rope_lengths)
+                place = _Place(
+                    position + self.batch.shifts + i - 1, layout, self.batch.rope_lengths
+                )
                 hidden = self.model.mtp.norm(output)
                 output, cache = _run_head(self.model, cache, hidden, guesses[-1], place)
             logits = self.model.draft_logits(output)

@@ -8,6 +8,7 @@ import numpy as np
 
 from infer.engine.device.capacity import Buckets
 from infer.engine.device.page_tables import PageTables
+from infer.engine.device.picture_table import PictureTable, StepPictures, TowerSizes, parts_in
 from infer.engine.device.programs import Batch, Shape
 from infer.engine.device.sampling import SAMPLER_WORDS, Sampler
 from infer.engine.limits import Limits
@@ -21,13 +22,21 @@ from models.text.state import pages_for
 
 
 class FollowUp(NamedTuple):
-    """One of the small programs that follow a step if some row needs it.
+    """A program that runs with a step if some row needs it: before it for pictures, else after.
 
     They are no part of the step, because a `cond` would end XLA's CUDA graph and wait for the host
     at every token.
     """
 
-    name: Literal["penalties", "sampling", "masks", "log-probabilities", "scoring"]
+    name: Literal[
+        "penalties",
+        "sampling",
+        "masks",
+        "log-probabilities",
+        "scoring",
+        "the tower",
+        "gathering pictures",
+    ]
     rows: int = 0
     likeliest: int = 0  # The log-probabilities that it gives besides the chosen token's.
 
@@ -42,7 +51,7 @@ class FollowUp(NamedTuple):
             "masks": request.constraint is not None,
             "log-probabilities": options.logprobs is not None,
             "scoring": options.prompt_logprobs,
-        }[self.name]
+        }.get(self.name, bool(request.views))
 
 
 class HeadPass(NamedTuple):
@@ -79,10 +88,15 @@ class Packed:
     new_penalties: list[tuple[int, RequestState]]  # Slots that a penalized request has just taken.
     guesses: dict[int, int]  # Maps each row of logits that follows a drafted token to that token.
     next_tokens: np.ndarray | None  # For a `HeadPass`: the token that follows each of the step's.
+    pictures: StepPictures | None
 
     @property
     def programs(self) -> list[Program]:
         programs: list[Program] = [self.shape]
+        if self.pictures:
+            calls = {len(each.rows) for turn in self.pictures.rounds for each in turn.encodings}
+            programs += [FollowUp("the tower", tokens) for tokens in sorted(calls)]
+            programs.append(FollowUp("gathering pictures", self.shape.tokens))
         if self.new_penalties:
             programs.append(FollowUp("penalties"))
         if self.redraws or self.is_masked:
@@ -92,21 +106,32 @@ class Packed:
         if self.scoring:
             programs.append(self.scoring.program)
         if self.next_tokens is not None:
-            programs.append(HeadPass(self.shape))
+            programs.append(self.head_pass)
         return programs
+
+    @property
+    def head_pass(self) -> HeadPass:
+        return HeadPass(dataclasses.replace(self.shape, pictures=False))  # The head reads ids.
 
 
 class Packer:
     """Packs steps, and keeps each slot's options. The slot after the last stands for padding."""
 
-    def __init__(self, limits: Limits, buckets: Buckets) -> None:
+    def __init__(self, limits: Limits, buckets: Buckets, tower: TowerSizes | None = None) -> None:
         self.tables = PageTables(limits)
+        self._pictures = PictureTable(tower) if tower else None
         self._buckets = buckets
         self._unused = limits.rows
         self._samplers = np.zeros((limits.rows + 1, SAMPLER_WORDS), np.int32)
         self._samplers[-1] = Sampler.pack(Options(), np.zeros(2, np.uint32))
         self._adjusts, self._penalizes, self._masked = np.zeros((3, limits.rows + 1), bool)
         self._likeliest = np.full(limits.rows + 1, -1)  # It is -1 without log-probabilities.
+
+    def forget(self) -> None:
+        """Forgets what the device holds, since a packed step was not launched or that was lost."""
+        self.tables.forget()
+        if self._pictures:
+            self._pictures.forget()
 
     def pack(
         self, step: ScheduledStep, memory: Memory, requests: Mapping[Sequence, RequestState]
@@ -121,6 +146,7 @@ class Packer:
         ]
         slots, starts, sizes, offsets, rope_lengths = np.array(columns, np.int32).T
         positions = starts - offsets
+        pictures = None
 
         if step.is_burst:
             has_options = self._adjusts[slots] | (self._likeliest[slots] >= 0)
@@ -129,7 +155,10 @@ class Packer:
             shape = self._buckets.decode(rows)
         else:
             shape = self._buckets.prefill(int(sizes.sum()), rows)
-            if shape.tokens == self._buckets.tokens[-1] and self._is_lean(spans):
+            if self._pictures and (parts := list(parts_in(spans))):
+                shape = dataclasses.replace(shape, pictures=True)
+                pictures = self._pictures.plan(parts, shape.tokens)
+            elif shape.tokens == self._buckets.tokens[-1] and self._is_lean(spans):
                 shape = self._buckets.lean()
         buffer = np.zeros(Batch.size(shape, self.tables.widths), np.int32)
         batch = Batch.view(buffer, shape, self.tables.widths)
@@ -142,6 +171,8 @@ class Packer:
         batch.q_lengths[:rows] = sizes
         rope_lengths = rope_lengths.repeat(sizes) if shape.tokens else rope_lengths
         batch.rope_lengths[: len(rope_lengths)] = rope_lengths
+        if self._pictures:
+            _fill_shifts(batch.shifts, spans, is_flat=shape.tokens > 0)
         if memory.snapshots:
             batch.transitions[:rows] = list(map(_transition, spans))
             batch.transitions[rows:] = Transition()
@@ -175,6 +206,7 @@ class Packer:
             new_penalties=new_penalties,
             guesses=guesses,
             next_tokens=_next_tokens(shape, spans) if needs_head_pass else None,
+            pictures=pictures,
         )
 
     def _is_lean(self, spans: list[Span]) -> bool:
@@ -248,6 +280,17 @@ class Packer:
             first += size
         likeliest = max(0, *(int(self._likeliest[sequence.slot]) for sequence, _ in runs))
         return Scoring(FollowUp("scoring", shape.tokens, likeliest), labels, runs)
+
+
+def _fill_shifts(shifts: np.ndarray, spans: list[Span], is_flat: bool) -> None:
+    """Gives each token, or each row, the shift of the last view that ends before it."""
+    first = 0
+    for sequence, start, size, *_ in spans:
+        end = first + (size if is_flat else 1)
+        if views := sequence.views:
+            for view in views if start < views[-1].end else views[-1:]:
+                shifts[first + max(view.end - start, 0) : end] = view.shift
+        first = end
 
 
 def _next_tokens(shape: Shape, spans: list[Span]) -> np.ndarray:

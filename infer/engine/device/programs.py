@@ -18,6 +18,7 @@ from infer.engine.request_state import StepLogprobs
 from infer.engine.snapshots import Transition
 from models.text.base import LanguageModel
 from models.text.layouts import PagedLayout, PageTable
+from models.text.pictures import PictureTokens
 from models.text.state import Paged, States
 
 type Array = np.ndarray | jax.Array
@@ -35,6 +36,7 @@ class Shape:
     # A *lean* step draws at most one token for each row and scores none, and its prompts' rows hold
     # at most this many pages. That saves work with latent attention, or with stateless last layers.
     lean_pages: int | None = None
+    pictures: bool = False  # Whether some of its tokens show pictures.
 
     @property
     def draws(self) -> int:
@@ -43,7 +45,8 @@ class Shape:
 
     def __str__(self) -> str:
         if self.tokens:
-            return "lean " * bool(self.lean_pages) + f"prefill of {self.tokens} tokens"
+            prefill = f"prefill of {self.tokens} tokens" + " with pictures" * self.pictures
+            return "lean " * bool(self.lean_pages) + prefill
         rows = f"{self.rows} row{'s' * (self.rows > 1)}"
         return (
             f"decode of {rows}" + ", drafting" * bool(self.drafts) + ", with options" * self.adjusts
@@ -80,6 +83,7 @@ class Batch(NamedTuple):
     tokens: Any  # A token that the host has not read yet is `-1 - slot`.
     positions: Any
     rope_lengths: Any
+    shifts: Any  # RoPE adds these to the positions. Some models' pictures take fewer than tokens.
     q_lengths: Any  # When decoding, this is how many of the steps the row takes part in.
     slots: Any  # Each row's row of the page tables.
     transitions: Any  # [rows, 4]. Each row's `Transition`, if the model has recurrent layers.
@@ -93,13 +97,14 @@ class Batch(NamedTuple):
     @classmethod
     def view(cls, buffer: Array, shape: Shape, table_widths: Sequence[int]) -> "Batch":
         outputs, *parts = _split(buffer, _part_sizes(shape, table_widths))
-        tokens, positions, rope_lengths, q_lengths, slots, transitions, *tables = parts
+        tokens, positions, rope_lengths, shifts, q_lengths, slots, transitions, *tables = parts
         places, pages, *kv_lengths = tables
         return cls(
             view_outputs(outputs, shape.rows),
             tokens,
             positions,
             rope_lengths,
+            shifts,
             q_lengths,
             slots,
             transitions.reshape(shape.rows, -1),
@@ -143,7 +148,7 @@ def by_spec(
 def _part_sizes(shape: Shape, table_widths: Sequence[int]) -> list[int]:
     rows = shape.rows
     changes = 4 * rows + sum(table_widths) // 8  # Enough for new pages and for most prefix hits.
-    per_token = [shape.tokens or rows] * 3
+    per_token = [shape.tokens or rows] * 4
     per_pool = [rows] * len(table_widths)
     per_row = rows, rows, rows * len(Transition._fields)
     return [outputs_size(rows), *per_token, *per_row, changes, changes, *per_pool]
@@ -213,6 +218,7 @@ def step(
     cache: States,
     slots: SlotArrays,
     buffer: jax.Array,
+    pictures: PictureTokens | None = None,
 ) -> tuple[States, SlotArrays, Launched]:
     """Runs the model and draws tokens below `vocabulary`."""
     batch = Batch.view(buffer, shape, table_widths)
@@ -228,10 +234,10 @@ def step(
         cache: States, tokens: jax.Array, own: Penalties | None, i: jax.Array | int
     ) -> tuple[States, Launched]:
         layout = batch.layout(shape, model, tables, i)
-        positions = batch.positions + i
+        positions = batch.positions + batch.shifts + i
         last_only = bool(shape.lean_pages and model.config.stateless_layers)
         [hidden], cache = model.extend(
-            tokens[None], positions, cache, layout, batch.rope_lengths, last_only
+            tokens[None], positions, cache, layout, batch.rope_lengths, last_only, pictures
         )
         picks = outputs.picks
         if last_only:

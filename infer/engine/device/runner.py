@@ -1,6 +1,7 @@
 """Holds the weights and the cache on the device, and launches the programs on them."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,13 +25,16 @@ from infer.engine.device.programs import (
     SlotArrays,
 )
 from infer.engine.device.sampling import logprobs_of, mask_words
+from infer.engine.device.tower import TowerRunner
 from infer.engine.device.weights import check_interchangeable, with_cheap_drafts
+from infer.engine.limits import Limits
 from infer.engine.options import MOST_LOGPROBS
 from infer.engine.request_state import RequestState, StepLogprobs
 from models.nn.linear import linears
 from models.parallel.split import split
 from models.text.base import LanguageModel
 from models.text.state import States
+from models.towers.read import Vision
 from pallas_kernels import lowering_cache
 
 _SLOW_ON_A_CPU = "warning: on a CPU, quantized weights save memory but run several times slower"
@@ -72,6 +76,7 @@ class Runner:
         progress: Progress,
         resize: Callable[[capacity.Buckets], capacity.Buckets] = lambda buckets: buckets,
         beside: Sequence[LanguageModel] = (),
+        vision: Vision | None = None,
     ) -> None:
         """No id from `vocabulary` on is ever drawn. Memory is left for the caches `beside` it."""
         model = jax.device_put(model)
@@ -88,10 +93,10 @@ class Runner:
         self._logits_width = model.vocabulary
         self._width = model.config.width
         self._dtype = model.dtype
-        self._buckets = capacity.with_lean_step(capacity.affordable(sizes, model, device), model)
+        self._tower = TowerRunner(vision, self._width, self._placement) if vision else None
         self.ropes = model.config.ropes
-        self.limits = capacity.limits([model, *beside], self._buckets, device, cache_tokens)
-        self.packer = Packer(self.limits, self._buckets)
+        self._buckets, self.limits = self._fitted([model, *beside], sizes, cache_tokens)
+        self.packer = Packer(self.limits, self._buckets, self._tower.sizes if self._tower else None)
         self.compiler = Compiler(progress)
         pools = zip(model.config.paged_specs, self.limits.pools, strict=True)
         pages = {spec: pool.pages for spec, pool in pools}
@@ -102,6 +107,23 @@ class Runner:
         self.warning = _SLOW_ON_A_CPU if is_quantized and not int8_is_faster(device) else None
         self.forget()
 
+    def _fitted(
+        self, models: list[LanguageModel], sizes: capacity.Buckets, cache_tokens: int | None
+    ) -> tuple[capacity.Buckets, Limits]:
+        """Returns the buckets and the limits for the device's free memory."""
+        device = self._placement.first_device
+        sizes = capacity.affordable(sizes, models[0], device)
+        whole_view = for_pictures = 0
+        if tower := self._tower:
+            rules = tower.sizes.rules
+            whole_view = rules.most if rules.bidirectional else 0
+            sizes = capacity.with_whole_views(sizes, whole_view)
+            copies = capacity.view_bytes(models[0], sizes, rules)
+            for_pictures = tower.working_bytes(sizes.tokens) + copies
+        sizes = capacity.with_lean_step(sizes, models[0])
+        limits = capacity.limits(models, sizes, device, cache_tokens, for_pictures)
+        return sizes, dataclasses.replace(limits, whole_view=whole_view)
+
     def forget(self) -> None:
         """Drops the state on the device."""
         self._cache: States | None = None
@@ -110,10 +132,17 @@ class Runner:
         self._last: Array = np.zeros(self.limits.rows, np.int32)  # Each slot's latest token.
         self._tables: Array | None = None
         self._drafts = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._draft_types())
-        self.packer.tables.forget()
+        self.packer.forget()
+        if self._tower:
+            self._tower.forget()
 
-    def warm_up(self) -> None:
-        """Compiles every program, and allocates the cache."""
+    def close(self) -> None:
+        self.set_weights([])
+        if self._tower:
+            self._tower.close()
+
+    def warm_up(self, pictures: bool = False) -> None:
+        """Compiles every program, or all but those for pictures, and allocates the cache."""
         shapes = self._buckets.shapes()
         single = [shape for shape in shapes if shape.steps == 1 and not shape.drafts]
         passes = list(map(HeadPass, single)) if self.limits.drafts else []
@@ -124,6 +153,10 @@ class Runner:
             follow_ups += [FollowUp("log-probabilities", n, likeliest) for n in draws]
             follow_ups += [FollowUp("scoring", n, likeliest) for n in self._buckets.tokens]
         follow_ups.append(FollowUp("penalties"))
+        if pictures and self._tower:
+            steps = (self._buckets.prefill(tokens, 1) for tokens in self._buckets.tokens)
+            shapes += [dataclasses.replace(shape, pictures=True) for shape in steps]
+            follow_ups += self._tower.programs(self._buckets.tokens)
         with collecting_once():
             self.compiler.compile([*shapes, *passes, *follow_ups], self._lower)
         self._allocate()
@@ -140,7 +173,14 @@ class Runner:
         penalties = self._penalty_tables() if packed.shape.adjusts else None
         drafts = self._drafts if packed.shape.drafts else None
         slots = SlotArrays(self._last, tables, penalties, drafts)
-        return self._run(packed.shape, slots, packed.buffer)
+        operands: tuple[Any, ...] = (packed.buffer,)
+        if self._tower and packed.pictures:
+            operands += (self._tower.run(packed.pictures, self._launch_follow_up),)
+        return self._run(packed.shape, slots, operands)
+
+    def _launch_follow_up(self, program: FollowUp, *operands: Any) -> Any:
+        with _blaming(program):
+            return self.compiler[program](*operands)
 
     def finish(self, packed: Packed, launched: Launched, masks: Array | None = None) -> Results:
         """Starts the programs that follow a step."""
@@ -163,13 +203,11 @@ class Runner:
                 self._last, tokens = self.compiler[program](self._last, logits, outputs, masks)
         if packed.next_tokens is not None:  # It needs the final draw.
             slots = SlotArrays(self._last, self._tables, drafts=self._drafts)
-            self._run(HeadPass(packed.shape), slots, (packed.buffer, hidden, packed.next_tokens))
+            self._run(packed.head_pass, slots, (packed.buffer, hidden, packed.next_tokens))
         if packed.logprobs:
-            with _blaming(packed.logprobs):
-                logprobs = self.compiler[packed.logprobs](logits, tokens)
+            logprobs = self._launch_follow_up(packed.logprobs, logits, tokens)
         if scoring := packed.scoring:
-            with _blaming(scoring.program):
-                scores = self.compiler[scoring.program](self._weights, hidden, scoring.labels)
+            scores = self._launch_follow_up(scoring.program, self._weights, hidden, scoring.labels)
         return Results(tokens, logprobs, scores)
 
     def checked_weights(self, model: LanguageModel) -> list[jax.Array]:
@@ -181,7 +219,7 @@ class Runner:
 
     def set_weights(self, weights: list[jax.Array]) -> None:
         self._weights = weights
-        self.packer.tables.forget()  # The loop drops any step that it has packed.
+        self.packer.forget()  # The loop drops any step that it has packed.
 
     def explain(self, prompt_length: int) -> dict[str, list[pk.Choice]]:
         """Returns the records of `pk.explain` for one such prompt, and for decoding after it."""
@@ -226,12 +264,13 @@ class Runner:
 
     def _step(self, shape: Shape) -> _Call:
         widths = self.packer.tables.widths
+        pictures = [self._tower.token_types(shape.tokens)] if self._tower and shape.pictures else []
         program = drafting.burst if shape.drafts else programs.step
         return self._on_the_cache(
             functools.partial(program, shape, widths, self._vocabulary),
             self._penalty_types(self.limits.rows + 1) if shape.adjusts else None,
             self._draft_types() if shape.drafts else None,
-            self._array(Batch.size(shape, widths)),
+            (self._array(Batch.size(shape, widths)), *pictures),
         )
 
     def _head_pass(self, shape: Shape) -> _Call:
@@ -253,8 +292,8 @@ class Runner:
         # JAX's caches may outlive the engine, so the function must not hold the runner.
         structure = self._structure
 
-        def step(weights: list[jax.Array], *others: Any) -> Any:
-            return program(jax.tree.unflatten(structure, weights), *others)
+        def step(weights: list[jax.Array], cache: States, slots: SlotArrays, others: Any) -> Any:
+            return program(jax.tree.unflatten(structure, weights), cache, slots, *others)
 
         last = self._array(self.limits.rows)
         slots = SlotArrays(last, self._array(*self.packer.tables.shape), penalties, drafts)
@@ -280,6 +319,9 @@ class Runner:
         outputs = self._array(programs.outputs_size(program.rows))
         masks = self._array(program.rows, self.mask_words)
         match program.name:
+            case "the tower" | "gathering pictures":
+                assert self._tower
+                return _Call(*self._tower.call(program))
             case "masks":
                 redraw = functools.partial(programs.redraw_masked, self._vocabulary)
                 return _Call(redraw, (last, logits, outputs, masks), donated=(0,))

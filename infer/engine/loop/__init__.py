@@ -76,11 +76,11 @@ class Loop:
 
         self._turns.run_next(lambda: self._drive(swap))
 
-    def warm_up(self) -> None:
+    def warm_up(self, pictures: bool = False) -> None:
         def prepare() -> None:
             with self._clock.paused():
                 for runner in self._runners:
-                    runner.warm_up()
+                    runner.warm_up(pictures)
 
         self._turns.run_next(lambda: self._drive(prepare))
 
@@ -95,7 +95,7 @@ class Loop:
             for request in list(self.roster.requests.values()):
                 self.roster.cancel(request)
             for runner in self._runners:
-                runner.set_weights([])
+                runner.close()
             self._is_closed = True
             self._fetcher.close()
 

@@ -158,7 +158,7 @@ class Roster:
         logits_from = scored if options.prompt_logprobs and scored < prompt - 1 else end
         may_burst = not request.constraint  # The host makes each mask from the token before.
         may_draft = may_burst and not request.penalizes  # A penalty depends on that token too.
-        return Sequence(tokens, end, logits_from, may_burst, may_draft, least_length)
+        return Sequence(tokens, end, logits_from, may_burst, may_draft, least_length, request.views)
 
     def _remove(self, request: RequestState) -> None:
         sequence = self._sequences.pop(request)

@@ -1,5 +1,6 @@
 """Makes the engine's runner and its speculator, from the `speculate` that a user gives."""
 
+import functools
 from typing import Literal
 
 from jax.typing import DTypeLike
@@ -14,6 +15,7 @@ from infer.text.tokenizer import Tokenizer
 from models.files import hub
 from models.loading import load_with_folders
 from models.text.base import LanguageModel
+from models.towers.read import Vision
 
 type Speculate = Literal["ngram", "mtp"] | LanguageModel | None
 
@@ -46,19 +48,24 @@ def runner_and_speculator(
     cache_tokens: int | None,
     progress: Progress,
     speculate: Speculate,
+    vision: Vision | None,
 ) -> tuple[Runner, Speculator | None]:
+    runner_with = functools.partial(
+        Runner, model, vocabulary, cache_tokens, progress, vision=vision
+    )
+
     def with_small_steps(buckets: Buckets) -> Buckets:
         return buckets.with_tokens(*STEP_TOKENS)
 
     if speculate is None:
-        return Runner(model, vocabulary, cache_tokens, progress), None
+        return runner_with(), None
     if speculate == "ngram":
-        runner = Runner(model, vocabulary, cache_tokens, progress, with_small_steps)
+        runner = runner_with(with_small_steps)
         return runner, Speculator(Ngrams(), runner.limits.burst)
     if speculate == "mtp":
         if not model.config.drafting_head:
             raise ValueError('speculate "mtp" needs a model from load(..., drafting_head=True)')
-        return Runner(model, vocabulary, cache_tokens, progress, Buckets.drafting), None
+        return runner_with(Buckets.drafting), None
     if not isinstance(speculate, LanguageModel):
         raise TypeError(f'speculate must be "ngram", "mtp" or a model, not {speculate!r:.60}')
     if speculate.vocabulary < vocabulary:
@@ -68,7 +75,7 @@ def runner_and_speculator(
             "a draft model cannot have recurrent layers, which cannot take back a wrong guess; "
             'speculate "mtp" or "ngram" works for such a family'
         )
-    runner = Runner(model, vocabulary, cache_tokens, progress, with_small_steps, [speculate])
+    runner = runner_with(with_small_steps, [speculate])
     second = Runner(
         speculate,
         vocabulary,

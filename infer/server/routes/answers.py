@@ -7,7 +7,7 @@ import json
 from typing import Any, NamedTuple
 
 from infer.chat import template
-from infer.chat.messages import normalized
+from infer.chat.messages import ROLES, normalized
 from infer.chat.prompt import ChatPrompt
 from infer.chat.repairs import with_instructions
 from infer.chat.scanner import Part
@@ -55,8 +55,7 @@ def answers(served: Served, body: ChatBody) -> list["Answer"]:
 
 def chat_of(body: ChatBody, tools: Toolbox) -> tuple[list[Json], ChatOptions]:
     """Returns the messages and the options that decide a request's prompt."""
-    with blaming("messages"):
-        messages = normalized([each.model_dump() for each in body.messages])
+    messages = [each.model_dump() for each in body.messages]
     options = ChatOptions(
         template_arguments=_template_arguments(body),
         continue_final_message=body.continue_final_message,
@@ -65,7 +64,10 @@ def chat_of(body: ChatBody, tools: Toolbox) -> tuple[list[Json], ChatOptions]:
         options["tools"] = [tool.model_dump() for tool in body.tools]
         if body.answer_schema is not None and not tools.is_required:
             schema = json.dumps(body.answer_schema, ensure_ascii=False)
-            messages = with_instructions(messages, _ANSWER_IN_JSON.format(schema))
+            count = int(ROLES[messages[0]["role"]] == "system")
+            with blaming("messages"):
+                system = normalized(messages[:count]) if count else []
+            messages[:count] = with_instructions(system, _ANSWER_IN_JSON.format(schema))
     return messages, options
 
 

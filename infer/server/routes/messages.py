@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from infer.chat.messages import THINKING, append_joined
+from infer.chat.messages import THINKING, append_joined, parts_of
 from infer.chat.scanner import Part
 from infer.server.bodies import ChatBody, Count, Object, RequestBody, Sampling, Stops
 from infer.server.errors import ApiError, bad, renaming
@@ -105,7 +105,7 @@ def count_tokens(served: Served, body: CountBody) -> Json:
 
 
 def _as_chat(body: CountBody) -> ChatBody:
-    blocks = [x for x in _blocks(body.system) if not str(x.get("text")).startswith(_BILLING)]
+    blocks = [x for x in parts_of(body.system) if not str(x.get("text")).startswith(_BILLING)]
     system = _text(blocks, "system")
     messages = [{"role": "system", "content": system}] if system else []
     for i, turn in enumerate(body.messages):
@@ -139,8 +139,18 @@ def _tool(tool: Tool, field: str) -> Json:
     return {"type": "function", "function": function | {"parameters": tool.input_schema}}
 
 
-def _blocks(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+def _content(blocks: list[Any], field: str) -> str | list[Json]:
+    """Returns a text, or a chat's parts if some block is an image."""
+    parts = []
+    for block in blocks:
+        match block:
+            case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                parts.append({"type": "image", "url": f"data:;base64,{data}"})
+            case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+                parts.append({"type": "image", "url": url})
+            case _:
+                parts.append({"type": "text", "text": _text([block], field)})
+    return parts if any(part["type"] == "image" for part in parts) else _text(blocks, field)
 
 
 def _text(blocks: list[Any], field: str) -> str:
@@ -155,7 +165,7 @@ def _text(blocks: list[Any], field: str) -> str:
 
 def _messages(turn: Turn, field: str) -> Iterator[Json]:
     """Yields a message for each of a turn's blocks."""
-    for block in _blocks(turn.content):
+    for block in parts_of(turn.content):
         match turn.role, block:
             case "assistant", {"type": "thinking", "thinking": str(thinking)}:
                 yield {"role": "assistant", "content": "", THINKING: thinking}
@@ -165,10 +175,14 @@ def _messages(turn: Turn, field: str) -> Iterator[Json]:
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
             case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
                 has_failed = block.get("is_error") or block.get("status") == "failed"
-                text = "Error: " * bool(has_failed) + _text(_blocks(block.get("content")), field)
-                yield {"role": "tool", "tool_call_id": call_id, "content": text}
+                content = _content(parts_of(block.get("content")), field)
+                if has_failed and isinstance(content, str):
+                    content = f"Error: {content}"
+                elif has_failed:
+                    content = [*parts_of("Error:"), *parts_of(content)]
+                yield {"role": "tool", "tool_call_id": call_id, "content": content}
             case _:
-                yield {"role": turn.role, "content": _text([block], field)}
+                yield {"role": turn.role, "content": _content([block], field)}
     if not turn.content and turn.content != "":
         yield {"role": turn.role, "content": ""}
 

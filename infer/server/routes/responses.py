@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from infer.chat.messages import THINKING, append_joined
+from infer.chat.messages import THINKING, append_joined, parts_of
 from infer.server.bodies import ChatBody, Count, Object, RequestBody, Sampling, TopCount
 from infer.server.errors import bad, renaming
 from infer.server.reply import Json, Reply
@@ -130,7 +130,7 @@ def _messages(items: list[Json], stored: int) -> list[Json]:
 def _message(item: Json, field: str) -> Json:
     match item.get("type") or "message", item:
         case "message", {"role": str(role)}:
-            return {"role": role, "content": "\n".join(_texts(item.get("content"), field))}
+            return {"role": role, "content": _content(item.get("content"), field)}
         case "reasoning", _:
             thinking = "\n".join(_texts(item.get("content") or item.get("summary"), field))
             if item.get("encrypted_content") and not thinking:
@@ -141,16 +141,25 @@ def _message(item: Json, field: str) -> Json:
             call = {"id": call_id, "function": function}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         case "function_call_output", {"call_id": str(call_id), "output": output}:
-            return {
-                "role": "tool",
-                "tool_call_id": call_id,
-                "content": "\n".join(_texts(output, field)),
-            }
+            return {"role": "tool", "tool_call_id": call_id, "content": _content(output, field)}
     raise bad(field, f"this item of type {item.get('type')!r:.80} is malformed or unsupported")
 
 
+def _content(content: Any, field: str) -> str | list[Json]:
+    """Returns a text, or a chat's parts if some part is an image."""
+    parts = []
+    for part in parts_of(content):
+        match part:
+            case {"type": "input_image", "image_url": str(url)}:
+                parts.append({"type": "image", "url": url})
+            case _:
+                parts += [{"type": "text", "text": text} for text in _texts([part], field)]
+    is_text = all(part["type"] == "text" for part in parts)
+    return "\n".join(part["text"] for part in parts) if is_text else parts
+
+
 def _texts(content: Any, field: str) -> Iterator[str]:
-    for part in content if isinstance(content, list) else [{"type": "text", "text": content or ""}]:
+    for part in parts_of(content):
         match part:
             case {"type": kind, "text": str(text)} if kind in _TEXTS:
                 yield text
@@ -158,4 +167,4 @@ def _texts(content: Any, field: str) -> Iterator[str]:
                 yield text
             case _:
                 kind = part.get("type") if isinstance(part, dict) else None
-                raise bad(field, f"it has a part of type {kind!r:.80}, but only text is read")
+                raise bad(field, f"a part of type {kind!r:.80} is malformed or unsupported")

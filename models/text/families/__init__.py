@@ -14,6 +14,7 @@ from models.text.families import (
     qwen,
     qwen3_5,
     smollm3,
+    smolvlm,
 )
 from models.text.families.family import Family
 
@@ -23,8 +24,11 @@ _FAMILIES = {
     "ministral": llama.MISTRAL,
     "ministral3": llama.MINISTRAL3,
     "mistral3": llama.MISTRAL3,
+    "idefics3": smolvlm.SMOLVLM,
+    "smolvlm": smolvlm.SMOLVLM,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_vl": qwen.QWEN3_VL,
     "qwen3_5_text": qwen3_5.QWEN3_5,
     "qwen3_5": qwen3_5.QWEN3_5,
     "gemma2": gemma.GEMMA2,

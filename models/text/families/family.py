@@ -27,6 +27,7 @@ class Family:
     plain_norms: tuple[str, ...] = ()  # How the names end of those that get no offset.
     # Finds the language model's part of config.json.
     text_part: Callable[[Settings], Settings] = lambda settings: settings
+    place_in_whole: str = "model.language_model."  # Its name in transformers' multimodal model.
     model: Callable[[DecoderConfig, Init], LanguageModel] = Llama
     # How it writes its experts: see `models.checkpoint.experts`.
     experts: Literal["separate", "numbered", "granite", "stacked", "interleaved"] = "separate"
@@ -57,10 +58,10 @@ class Family:
         if re.fullmatch(self.unused, stored):
             return None
         prefix = max((p for p in ("", *self.prefixes) if stored.startswith(p)), key=len)
-        return _renamed(stored.removeprefix(prefix), self.renames)
+        return renamed(stored.removeprefix(prefix), self.renames)
 
     def stored_name(self, own: str) -> str:
-        name = _renamed(own, {ours: theirs for theirs, ours in self.renames.items()})
+        name = renamed(own, {ours: theirs for theirs, ours in self.renames.items()})
         return name if name.startswith(("lm_head.", "mtp.")) else self.prefixes[0] + name
 
     def offset(self, own: str) -> float:
@@ -68,7 +69,7 @@ class Family:
         return self.norm_offset if is_offset else 0
 
 
-def _renamed(name: str, renames: Mapping[str, str]) -> str:
+def renamed(name: str, renames: Mapping[str, str]) -> str:
     """Replaces whole parts of a dotted name. The longest match wins."""
     if not renames:
         return name

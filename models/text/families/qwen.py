@@ -1,4 +1,6 @@
-"""Qwen2, which has biases; Qwen3, which has QK-norm; and Qwen3 with experts."""
+"""Qwen2, which has biases; Qwen3, which has QK-norm, also in Qwen3-VL; and Qwen3 with experts."""
+
+import dataclasses
 
 from models.files.json_config import Settings
 from models.text.config import DecoderConfig
@@ -43,8 +45,22 @@ def _qwen3_moe(settings: Settings) -> DecoderConfig:
     return keys.decoder(settings, mixer, mlps)
 
 
+def _text_of_qwen3_vl(settings: Settings) -> Settings:
+    """Finds a Qwen3, and writes out the defaults that differ from that family's."""
+    text = keys.text_part("qwen3_vl", "Qwen3ForCausalLM", "qwen3")(settings)
+    return Settings(
+        {"max_position_embeddings": 128_000, "rope_theta": 5e5, **text.values}, text.source
+    )
+
+
 QWEN2 = Family(_qwen2, _DEFAULTS)
 QWEN3 = Family(_qwen3, _DEFAULTS | {"head_dim": 128})
+QWEN3_VL = dataclasses.replace(
+    QWEN3,
+    prefixes=("model.", "model.language_model."),
+    unused=r"(model\.)?visual\..*",
+    text_part=_text_of_qwen3_vl,
+)
 QWEN3_MOE = Family(
     _qwen3_moe,
     _DEFAULTS

@@ -1,0 +1,1 @@
+"""Vision towers, which turn a chat's pictures into embeddings for a language model."""

@@ -1,0 +1,28 @@
+"""The chat on which the tiny multimodal checkpoints are compared with transformers."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+TOWERS = Path(__file__).parent / "fixtures" / "towers"
+
+
+def picture(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype="u1"))
+
+
+def user(*parts):
+    content = [
+        {"type": "text", "text": x} if isinstance(x, str) else {"type": "image", "image": x}
+        for x in parts
+    ]
+    return {"role": "user", "content": content}
+
+
+def chat():
+    return [
+        user("a bad cafe faded " * 2, picture(45, 23), "add"),
+        {"role": "assistant", "content": [{"type": "text", "text": "a bee"}]},
+        user(picture(9, 30, 1), picture(5, 5, 2), "feed a cab"),
+    ]
