@@ -1,5 +1,7 @@
 """The chat on which the tiny multimodal checkpoints are compared with transformers."""
 
+import base64
+import io
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,17 @@ TOWERS = Path(__file__).parent / "fixtures" / "towers"
 
 
 def picture(width, height, seed=0):
-    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype="u1"))
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype="u1")
+    )
+
+
+def data_url(image, **options):
+    """The URL of an image as a PNG, or of any bytes."""
+    if not isinstance(image, bytes):
+        image.save(file := io.BytesIO(), "png", **options)
+        image = file.getvalue()
+    return "data:image/png;base64," + base64.b64encode(image).decode()
 
 
 def user(*parts):

@@ -15,6 +15,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin"),
 ]
+WIDE = "attention512", "paged512", "latent"
 # The most bytes, where these do spill. Raise a limit only with a timing that shows no loss.
 SPILLS = {
     90: {
@@ -73,9 +74,11 @@ def compiled(module, *arguments):
     "sm",
     [sm if sm in (89, 90) else pytest.param(sm, marks=pytest.mark.rotated) for sm in SHARED_KIB],
 )
-@pytest.mark.parametrize("half", [0, 1])  # Each worker can take one.
-def test_every_kernel_fits_shared_memory_and_registers(sm, half, pytestconfig):
-    names = names_for(sm)[half::2]
+# Each worker can take one half.
+@pytest.mark.parametrize("part", [0, 1, pytest.param("wide", marks=pytest.mark.rotated)])
+def test_every_kernel_fits_shared_memory_and_registers(sm, part, pytestconfig):
+    names = [name for name in names_for(sm) if (name in WIDE) == (part == "wide")]
+    names = names if part == "wide" else names[part::2]
     if sm == 89 and pytestconfig.option.commit:  # In all but fp8 it is like sm_86.
         names = [name for name in names if "fp8" in name] or pytest.skip("no case has fp8")
     output = compiled("tests.compile_for", sm, *names)

@@ -16,13 +16,15 @@ from models.checkpoint.read import Checkpoint, named_parameters
 from models.vision.checkpoint import ImageCheckpoint
 from tests.checkpoints import CHECKPOINTS, edit_json, with_chat
 from tests.models.test_quantized import logits_of
+from tests.picture_chats import TOWERS
 from tests.train.runs import ROOT, run
 from tests.train.test_cnn import write_folders
 from train import cnn
 from train.language.lora import Lora
 
 PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-FAMILIES = sorted(folder.name for folder in CHECKPOINTS.iterdir())
+FAMILIES = {folder.name: folder for folder in sorted(CHECKPOINTS.iterdir())}
+FAMILIES |= {name: TOWERS / name for name in ("smolvlm", "qwen3-vl")}
 ONLY_OURS = "gpt2", "gpt2-untied", "granitemoe", "gpt-oss", "gemma4-moe"  # When they are quantized.
 TOKENS = np.arange(12)[None] * 7 % 19
 
@@ -65,26 +67,25 @@ def quantized(source, folder, *flags):
 @pytest.mark.rotated
 def test_every_family_as_saved(tmp_path):
     for name in FAMILIES:
-        models.save(models.load(CHECKPOINTS / name, "float32"), tmp_path / name)
+        models.save(models.load(FAMILIES[name], "float32"), tmp_path / name)
     assert_open_alike({name: tmp_path / name for name in FAMILIES}, tmp_path)
 
 
 def test_every_family_quantized(tmp_path):
-    folders = {x: quantized(CHECKPOINTS / x, tmp_path / x, "--quantize=fp8") for x in FAMILIES}
+    folders = {x: quantized(FAMILIES[x], tmp_path / x, "--quantize=fp8") for x in FAMILIES}
     assert_open_alike(folders, tmp_path, refused=dict.fromkeys(ONLY_OURS, "no file named model."))
 
 
 def test_every_familys_adapter(tmp_path):
     random = np.random.default_rng(0)
     for name in FAMILIES:
-        base = Checkpoint.open(CHECKPOINTS / name, "float32")
+        base = Checkpoint.open(FAMILIES[name], "float32")
         Lora(rank=2).attach(base.model, seed=0)
         factors = {key: p for key, p in named_parameters(base.model).items() if ".lora_" in key}
         weights = {key: np.float32(random.normal(0, 0.1, p.shape)) for key, p in factors.items()}
         (tmp_path / name).mkdir()
-        save_adapter(base, str(CHECKPOINTS / name), None, 4, 0, weights, tmp_path / name)
-    bases = {name: CHECKPOINTS / name for name in FAMILIES}
-    assert_open_alike({name: tmp_path / name for name in FAMILIES}, tmp_path, bases)
+        save_adapter(base, str(FAMILIES[name]), None, 4, 0, weights, tmp_path / name)
+    assert_open_alike({name: tmp_path / name for name in FAMILIES}, tmp_path, FAMILIES)
 
 
 @pytest.mark.rotated

@@ -32,8 +32,9 @@ class ChatRenderer:
         self._tokenizer = tokenizer
         self._pictures = pictures
         self._needs_parts = False  # Whether it shows a content only if that is a list.
-        if outline.MARKER not in self._tried([QUESTION | {"content": outline.MARKER}], [], False):
-            self._needs_parts = '"type"' in tokenizer.templates.replace("'", '"')
+        if not self._shows_a_question():
+            self._needs_parts = True
+            self._needs_parts = self._shows_a_question()
         shows_tools = outline.MARKER in self._tried([QUESTION], [outline.TOOL], asks=True)
         self.format = format_of(tokenizer.templates, shows_tools)
         self._thinking_keys = list(filter(self._shows_thinking, THINKING_KEYS))
@@ -133,6 +134,9 @@ class ChatRenderer:
             return self._applied(messages, tools, {"add_generation_prompt": asks})
         except ValueError:
             return ""
+
+    def _shows_a_question(self) -> bool:
+        return outline.MARKER in self._tried([QUESTION | {"content": outline.MARKER}], [], True)
 
     def _shows_thinking(self, key: str) -> bool:
         answer = {"role": "assistant", "content": "a", key: outline.MARKER}
