@@ -1,6 +1,7 @@
 """`Engine` and `Stream`: generation from text to text."""
 
 import contextlib
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -154,7 +155,8 @@ class Engine:
             try:
                 vision = read_vision(base_of(source), model)
             except (OSError, ValueError) as error:  # Text does not depend on the tower.
-                vision = f"this model reads no pictures: {error}"
+                reason = re.sub(r"[^\s']*/", "", str(error))  # A server's clients will read it.
+                vision = f"this model reads no pictures: {reason}"
         options: dict[str, Any] = {"cache_tokens": cache_tokens, "speculate": drafter}
         return cls(model, tokenizer, progress, vision=vision, **options)
 

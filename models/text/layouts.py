@@ -237,7 +237,8 @@ class PagedLayout:
 
 def padded(heads: jax.Array, pages: jax.Array) -> jax.Array:
     """Pads `heads[tokens, heads, size]` to the size that the pages have."""
-    return jnp.pad(heads, ((0, 0), (0, 0), (0, pages.shape[3] - heads.shape[2])))
+    missing = pages.shape[3] - heads.shape[2]
+    return jnp.pad(heads, ((0, 0), (0, 0), (0, missing))) if missing else heads
 
 
 def segment_positions(segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -231,8 +231,9 @@ def test_without_its_tower_a_model_takes_text_and_says_why_not_pictures(damage, 
         damage(folder)
     engine = small_engine(folder, cache_tokens=64, pictures=bool(damage))
     assert engine.tokenize([user("a")]) == engine_of("gemma3").tokenize([user("a")])
-    with pytest.raises(ValueError, match=reason):
+    with pytest.raises(ValueError, match=reason) as error:
         engine.chat(chat())
+    assert tmp_path.name not in str(error.value)
 
 
 @pytest.mark.slow
