@@ -71,11 +71,13 @@ def test_every_family_as_saved(tmp_path):
     assert_open_alike({name: tmp_path / name for name in FAMILIES}, tmp_path)
 
 
+@pytest.mark.rotated
 def test_every_family_quantized(tmp_path):
     folders = {x: quantized(FAMILIES[x], tmp_path / x, "--quantize=fp8") for x in FAMILIES}
     assert_open_alike(folders, tmp_path, refused=dict.fromkeys(ONLY_OURS, "no file named model."))
 
 
+@pytest.mark.rotated
 def test_every_familys_adapter(tmp_path):
     random = np.random.default_rng(0)
     for name in FAMILIES:

@@ -41,6 +41,7 @@ def assert_as_transformers(engine, name, tolerance=2e-4):
     np.testing.assert_allclose(result.logprobs, expected["logprobs"], atol=tolerance)
 
 
+@pytest.mark.rotated
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_tokens_and_log_probabilities_are_transformers(name):
@@ -236,6 +237,7 @@ def test_without_its_tower_a_model_takes_text_and_says_why_not_pictures(damage, 
     assert tmp_path.name not in str(error.value)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_a_failure_of_the_tower_ends_only_the_chats_with_pictures(monkeypatch):
     engine = engine_of("smolvlm")

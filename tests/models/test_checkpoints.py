@@ -53,7 +53,8 @@ def test_logits_match_transformers(name):
     assert_matches_transformers(CHECKPOINTS / name)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.rotated
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-moe", "deepseek-v3", "glm4", "ministral3"]
 )

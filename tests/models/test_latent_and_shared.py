@@ -58,6 +58,7 @@ def test_the_cache_holds_only_latents_and_nothing_for_layers_that_share():
     assert [[x.shape[3] for x in state] for state in gemma] == [[8, 8], [16, 16], [], []]
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [*NAMES[:2], *(pytest.param(x, marks=pytest.mark.rotated) for x in NAMES[2:])]
@@ -142,7 +143,8 @@ def test_a_drafting_head_is_read_on_request_and_saved_under_its_own_names(tmp_pa
     jax.tree.map(np.testing.assert_array_equal, again, model)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.rotated
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["glm4", "gemma4", "ministral3"])
 def test_fp8_checkpoints(name, tmp_path):
     """Ministral 3 has one scale for each tensor, and the others one for each block."""
@@ -180,6 +182,7 @@ def test_calibrated_quantization(name, tmp_path):
     assert 0 < np.abs(errors).mean() < 0.1 * np.abs(logits).mean()
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_an_adapter_beside_the_latents_maps_is_absorbed_too():
     model = models.load(CHECKPOINTS / "glm4", "float32")
