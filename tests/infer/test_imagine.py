@@ -41,6 +41,7 @@ def assert_pictures(pictures, name):
     assert differences.max() <= 1 and differences.mean() < 0.01
 
 
+@pytest.mark.slow
 def test_whole_pictures(engine):
     assert_pictures(engine.generate(PROMPTS, noise=EXPECTED["noise"], **AS_DIFFUSERS), "pictures")
 

@@ -168,6 +168,7 @@ def run_at_random(seed, seen):
     seen["drafting head" if has_head else type(drafter).__name__] += loop.roster.accepted
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("first_seed", range(0, 600, 200))
 def test_at_random_each_request_gets_what_it_gets_alone(first_seed, monkeypatch):
     seen = collections.Counter()

@@ -89,8 +89,8 @@ def run(engine, prompt, **options):
     return result, sum(computed), max(held)
 
 
+@pytest.mark.slow
 @pytest.mark.rotated
-@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", WINDOWED)
 def test_pages_behind_a_window_are_freed_and_a_later_turn_still_hits(name):
     model = with_windows(name, 70)

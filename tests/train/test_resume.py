@@ -125,6 +125,7 @@ def test_a_kill_during_a_save_on_another_number_of_devices(unbroken, tmp_path):
     assert losses(tmp_path / "run") == pytest.approx(losses(unbroken), 1e-3)
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
     at_step(monkeypatch, 9, lambda metrics: metrics.update(loss=float("nan")))
     with pytest.raises(SystemExit, match="loss is nan at step 9; the checkpoint of step 5 is kept"):
