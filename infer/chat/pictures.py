@@ -56,7 +56,7 @@ class Picture(NamedTuple):
 
 
 class PictureReader:
-    """Any thread may use it."""
+    """Turns pictures into views, and keeps the latest ones' pixels. Any thread may use it."""
 
     def __init__(self, design: Design, tokenizer: Tokenizer) -> None:
         self._design = design

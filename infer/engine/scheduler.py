@@ -212,8 +212,8 @@ class Scheduler:
         if self.waiting or not 0 < len(active) == len(decoding) <= self.limits.burst_rows:
             return False
         # A newcomer waits for up to two bursts, and long sequences make those long.
-        is_slow = self.limits.is_slow_burst(self.memory.bytes_used)
-        if is_slow and self._expects_arrivals and len(active) > 1:
+        is_busy = self._expects_arrivals and len(active) > 1
+        if is_busy and self.limits.is_slow_burst(self.memory.bytes_used):
             return False
         return all(
             each.may_burst

@@ -81,5 +81,9 @@ class Settings:
             if self.values.get(key):
                 raise self.error(f"{key} is not supported")
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        given = {key: value for key, value in self.values.items() if value is not None}
+        return Settings({**defaults, **given}, self.source)
+
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key, dict, {}), f"{self.source}, {key}")

@@ -53,11 +53,6 @@ SIGLIP_RENAMES = {
 }
 
 
-def with_defaults(settings: Settings, defaults: Mapping[str, Any]) -> Settings:
-    given = {key: value for key, value in settings.values.items() if value is not None}
-    return Settings({**defaults, **given}, settings.source)
-
-
 def stack_of(vision: Settings, positions: int, eps: float, **attention: Any) -> DecoderConfig:
     """Returns the layers that a `vision_config` with SigLIP's keys describes."""
     width = vision.positive("hidden_size", int)

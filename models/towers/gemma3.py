@@ -37,9 +37,9 @@ class _Averaging(Connector):
 
 
 def gemma3(whole: Settings, processing: Settings, width: int) -> Design:
-    processing = design.with_defaults(processing, _PROCESSING)
+    processing = processing.with_defaults(_PROCESSING)
     processing.refuse("do_pan_and_scan")
-    vision = design.with_defaults(whole.section("vision_config"), _VISION)
+    vision = whole.section("vision_config").with_defaults(_VISION)
     size = vision.positive("image_size", int)
     processing.section("size").require(height=size, width=size)
     tokens = whole.positive("mm_tokens_per_image", int, 256)

@@ -76,7 +76,7 @@ def _tower_config(vision: Settings, processing: Settings) -> TowerConfig:
         head_dim, vision.section("rope_parameters").positive("rope_theta", float, 100)
     )
     stack = design.stack_of(
-        design.with_defaults(vision, activation),
+        vision.with_defaults(activation),
         2 * vision.positive("position_embedding_size", int, 10_240),
         eps,
         **{"rope": rope, "scale": 1.0, "qk_norm": "head", "qk_norm_eps": eps, "value_norm": True},
@@ -96,8 +96,8 @@ def _tower_config(vision: Settings, processing: Settings) -> TowerConfig:
 
 
 def gemma4(whole: Settings, processing: Settings, width: int) -> Design:
-    processing = design.with_defaults(processing, {"do_normalize": False})
-    vision = design.with_defaults(whole.section("vision_config"), _VISION)
+    processing = processing.with_defaults({"do_normalize": False})
+    vision = whole.section("vision_config").with_defaults(_VISION)
     config = _tower_config(vision, processing)
     budget = processing.positive("max_soft_tokens", int, 280)
     if budget not in (70, 140, 280, 560, 1120):

@@ -62,7 +62,7 @@ def _tower_config(vision: Settings, processing: Settings, has_taps: bool) -> Tow
     usual = {"hidden_size": 1152, "intermediate_size": 4304}
     usual["num_hidden_layers"] = vision.positive("depth", int, 27)
     usual["num_attention_heads"] = vision.positive("num_heads", int, 16)
-    vision = design.with_defaults(vision, usual)
+    vision = vision.with_defaults(usual)
     head_dim = vision.positive("hidden_size", int) // usual["num_attention_heads"]
     theta = vision.section("rope_parameters").positive("rope_theta", float, 10_000)
     positions = vision.positive("num_position_embeddings", int, 2304)
@@ -80,7 +80,7 @@ def _tower_config(vision: Settings, processing: Settings, has_taps: bool) -> Tow
 
 
 def _qwen(is_3_5: bool, whole: Settings, processing: Settings, width: int) -> Design:
-    processing = design.with_defaults(processing, CLIP_STATISTICS)
+    processing = processing.with_defaults(CLIP_STATISTICS)
     config = _tower_config(whole.section("vision_config"), processing, has_taps=not is_3_5)
     unit = config.patch * config.merge
     size = processing.section("size")

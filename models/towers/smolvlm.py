@@ -31,8 +31,8 @@ class _Concatenating(Connector):
 
 
 def smolvlm(whole: Settings, processing: Settings, width: int) -> Design:
-    processing = design.with_defaults(processing, _PROCESSING)
-    vision = design.with_defaults(whole.section("vision_config"), _VISION)
+    processing = processing.with_defaults(_PROCESSING)
+    vision = whole.section("vision_config").with_defaults(_VISION)
     config = design.siglip(vision, processing, whole.positive("scale_factor", int, 2))
     token = whole.get("image_token_id", int, 128_257)
     longest = min(processing.section("size").positive("longest_edge", int, 1456), MOST_PIXELS)

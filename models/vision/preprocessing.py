@@ -108,8 +108,7 @@ class Preprocessing:
         key = "image_processor_type" if "image_processor_type" in settings.values else _OLD_KEY
         name = re.sub("(ImageProcessor|FeatureExtractor).*", "", settings.get(key, str, "ConvNext"))
         usual = Settings({key: name}, settings.source).choice(key, _PROCESSORS)
-        given = {key: value for key, value in settings.values.items() if value is not None}
-        settings = Settings(usual | given, settings.source)
+        settings = settings.with_defaults(usual)
         settings.refuse("do_pad")
         if not settings.get("do_resize", bool, True):
             raise settings.error("do_resize must be true, so that all images get one size")

@@ -120,6 +120,7 @@ class Packer:
     def __init__(self, limits: Limits, buckets: Buckets, tower: TowerSizes | None = None) -> None:
         self.tables = PageTables(limits)
         self._pictures = PictureTable(tower) if tower else None
+        self._has_shifts = bool(tower and tower.rules.rope_pairs)
         self._buckets = buckets
         self._unused = limits.rows
         self._samplers = np.zeros((limits.rows + 1, SAMPLER_WORDS), np.int32)
@@ -171,7 +172,7 @@ class Packer:
         batch.q_lengths[:rows] = sizes
         rope_lengths = rope_lengths.repeat(sizes) if shape.tokens else rope_lengths
         batch.rope_lengths[: len(rope_lengths)] = rope_lengths
-        if self._pictures:
+        if self._has_shifts:
             _fill_shifts(batch.shifts, spans, is_flat=shape.tokens > 0)
         if memory.snapshots:
             batch.transitions[:rows] = list(map(_transition, spans))

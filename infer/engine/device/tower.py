@@ -17,7 +17,7 @@ from models.towers.tower import Patches
 
 
 class TowerRunner:
-    """With several devices, each has the whole tower. Its arrays wait for the first picture."""
+    """Runs the vision tower, whole on each device. It allocates its table at the first picture."""
 
     def __init__(self, vision: Vision, width: int, placement: Placement) -> None:
         self._placement = placement

@@ -70,7 +70,7 @@ def _attention(settings: Settings, layer: int, kind: str) -> AttentionSpec:
 
 
 def _mixers(settings: Settings, with_caches: int) -> list[AttentionSpec]:
-    """Each layer after those `with_caches` reads the cache of the last of them of its own kind."""
+    """Returns each layer's attention. Those after the first `with_caches` share a cache."""
     slides = ((i + 1) % 6 > 0 for i in keys.layers(settings))
     kinds = [*keys.by_layer_type(settings, {x: x for x in _KINDS}, slides)[:-1], _KINDS[0]]
     mixers = [_attention(settings, i, kind) for i, kind in enumerate(kinds)]
