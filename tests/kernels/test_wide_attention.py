@@ -70,9 +70,9 @@ def test_nan_past_the_lengths_with_rope_and_a_bias(length):
 @pytest.mark.parametrize(
     ("case", "value_dim"),
     [
-        (([(1, 70), (9, 66)], 2, 1, 1, 320), 256),
-        (([(1, 70), (70, 131)], 3, 2, 1, 512), None),
         (([(1, 200), (1, 0)], 0, 128, 1, 576), 512),
+        (([(1, 70), (70, 131)], 3, 2, 1, 512), None),
+        (([(1, 70), (9, 66)], 2, 1, 1, 320), 256),  # The sampled case: it decodes and prefills.
         (([(4, 70), (1, 3)], 1, 3, 1, 48), 32),
         full((MIXED, 200, 20, 1, 576), 512),
         full((SERVING, 77, 20, 1, 576), 512),
