@@ -153,7 +153,7 @@ def _padded(sequences: list[Example], width: int) -> Iterator[_Batch]:
     for group in itertools.batched(sequences, rows):
         tokens = np.zeros((rows, width), np.int32)
         labels = np.full((rows, width), _IGNORED, np.int32)
-        for row, (ids, trained) in enumerate(group):
+        for row, (ids, trained, _) in enumerate(group):
             tokens[row, : len(ids)] = ids
             labels[row, : len(ids) - 1] = np.where(trained, ids, _IGNORED)[1:]
         yield tokens, labels

@@ -116,7 +116,7 @@ def load_with_folders(
         splitter.finish()
     plan.set_up(model)
     folders = [each.folder.absolute() for each in (lora, checkpoint) if each]
-    model.origin = Origin(checkpoint.settings.values, tuple(folders))
+    model.origin = Origin(checkpoint.settings.values, tuple(folders), checkpoint.other_parts)
     return model, model.origin.folders
 
 

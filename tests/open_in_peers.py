@@ -22,8 +22,8 @@ def opened(kind, folder, **options):
 def language_model(folder, tokens, base=None):
     auto = transformers.AutoModelForCausalLM
     multimodal = "qwen3_5", "qwen3_5_moe", "mistral3", "idefics3", "qwen3_vl"
-    if base and transformers.AutoConfig.from_pretrained(base).model_type in multimodal:
-        auto = transformers.AutoModelForImageTextToText  # An adapter is for the whole checkpoint.
+    if transformers.AutoConfig.from_pretrained(base or folder).model_type in multimodal:
+        auto = transformers.AutoModelForImageTextToText
     model, missing = opened(auto, base or folder, dtype=torch.float32, attn_implementation="eager")
     if base:
         with warnings.catch_warnings(record=True) as caught:
@@ -37,6 +37,18 @@ def language_model(folder, tokens, base=None):
     return result
 
 
+def chat_with_pictures(folder, messages):
+    """Scores a chat whose pictures are `data:` URLs, with the folder's own processor."""
+    model, missing = opened(transformers.AutoModelForImageTextToText, folder, dtype=torch.float32)
+    inputs = transformers.AutoProcessor.from_pretrained(folder).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    logprobs = (
+        model(**inputs).logits[0, :-1].log_softmax(1).gather(1, inputs.input_ids[0, 1:, None])
+    )
+    return {"logprobs": logprobs[:, 0].tolist(), "missing": missing}
+
+
 def classifier(folder, image):
     model, missing = opened(transformers.AutoModelForImageClassification, folder)
     inputs = transformers.AutoImageProcessor.from_pretrained(folder)(Image.open(image))
@@ -47,6 +59,8 @@ def classifier(folder, image):
 def result_of(job):
     try:
         with torch.no_grad():
+            if "messages" in job:
+                return chat_with_pictures(**job)
             return (classifier if "image" in job else language_model)(**job)
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"}

@@ -38,3 +38,13 @@ def chat():
         {"role": "assistant", "content": [{"type": "text", "text": "a bee"}]},
         user(picture(9, 30, 1), picture(5, 5, 2), "feed a cab"),
     ]
+
+
+def answered_chat():
+    return [*chat(), {"role": "assistant", "content": [{"type": "text", "text": "a deaf bee"}]}]
+
+
+def digest(gradient):
+    """Its norm, and its product with a fixed vector, which a wrong layout would change."""
+    values = np.ravel(gradient)
+    return np.float32([np.linalg.norm(values), values @ np.cos(np.arange(len(values)) ** 2)])

@@ -9,14 +9,14 @@ import pytest
 from PIL import Image
 
 import models
-from infer import merge, quantize
+from infer import Engine, merge, quantize
 from infer.text.tokenizer import Tokenizer
 from models.checkpoint.lora import save_adapter
 from models.checkpoint.read import Checkpoint, named_parameters
 from models.vision.checkpoint import ImageCheckpoint
 from tests.checkpoints import CHECKPOINTS, edit_json, with_chat
 from tests.models.test_quantized import logits_of
-from tests.picture_chats import TOWERS
+from tests.picture_chats import TOWERS, answered_chat, chat, data_url
 from tests.train.runs import ROOT, run
 from tests.train.test_cnn import write_folders
 from train import cnn
@@ -131,6 +131,26 @@ def test_tuned_models_keep_their_tokens_and_their_bases_sampling(tmp_path):
             Tokenizer.read(base).encode("ab ba", 9),
             0.6,
         )
+
+
+@pytest.mark.rotated
+@pytest.mark.parametrize("name", ["smolvlm", "gemma3"])  # The others' processors need torchvision.
+def test_tuned_and_quantized_models_keep_their_towers(name, tmp_path):
+    (file := tmp_path / "a.jsonl").write_text(
+        json.dumps({"messages": answered_chat()}, default=data_url)
+    )
+    options = {"model.pretrained": TOWERS / name, "data.path": file, "model.context": 512}
+    run(tmp_path / "run", options | {"model.tune_tower": True, "steps": 2})
+    folders = {"tuned": tmp_path / "run" / "model"}
+    folders["fp8"] = quantized(folders["tuned"], tmp_path / "fp8", "--quantize=fp8")
+    messages = json.loads(json.dumps(chat(), default=data_url))
+    jobs = {key: {"folder": folder, "messages": messages} for key, folder in folders.items()}
+    for key, result in in_peers(jobs, tmp_path).items():
+        assert (result.get("error"), result.get("missing")) == (None, []), key
+        ours = Engine.load(folders[key], "float32").chat(
+            chat(), prompt_logprobs=True, max_new_tokens=1
+        )
+        np.testing.assert_allclose(result["logprobs"], ours.prompt_logprobs, atol=1e-3, err_msg=key)
 
 
 @pytest.mark.rotated

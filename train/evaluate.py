@@ -37,7 +37,7 @@ class Command:
       data: Chats, pairs or prompts, in any form that training reads.
       method: sft, dpo or grpo.
       reward: For grpo, as in training. Repeat the flag for several.
-      context: The most tokens in a sequence. By default 1024, or the model's context if less.
+      context: The most tokens in a sequence. By default as in training.
       batch_size: Rows, or answers, that are computed together. By default 8 for each device.
       template_arguments: For the chat template, such as {"enable_thinking": false}.
       dtype: bfloat16 or float32; auto suits the device.
@@ -64,7 +64,6 @@ class Command:
             raise ValueError("give the model with --model, and the file with --data")
         model = Model(self.model).with_its_adapters_scheme()
         model.check()
-        model = dataclasses.replace(model, context=self.context or model.usual_chat_context())
         dpo = self.dpo
         if self.method.lower() == "dpo" and not dpo.reference:
             if not model.adapter:
@@ -72,7 +71,7 @@ class Command:
             dpo = dataclasses.replace(dpo, reference=os.fspath(model.base))
         rows = self.grpo.answers if self.method.lower() == "grpo" else 8
         arguments = self.template_arguments
-        return training.Command(
+        run = training.Command(
             out_dir,
             steps=1,
             batch_size=self.batch_size or rows * jax.device_count(),
@@ -86,6 +85,8 @@ class Command:
             dpo=dpo,
             grpo=self.grpo,
         )
+        context = self.context or run.usual_chat_context()
+        return dataclasses.replace(run, model=dataclasses.replace(model, context=context))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 if __name__ == "__main__":
     from pallas_kernels.shadowing import exit_if_hidden
@@ -13,6 +14,9 @@ if __name__ == "__main__":
     exit_if_hidden()
 
 from configs.command import note
+from infer.chat.encoder import ChatEncoder
+from infer.chat.formats.base import Expected
+from infer.chat.prompt import ChatPrompt
 from infer.engine.api import Engine
 from train.command import start
 from train.language.chats.dataset import Chats
@@ -60,14 +64,17 @@ def _answer(command: Command, chats: Chats, folder: RunFolder) -> str:
     """Answers the first prompt of the validation data with the exported model."""
     ids, trained = chats.sequence(chats.validation[0])
     prompt = ids[: trained.argmax()].tolist()
-    engine = Engine.load(folder.model, command.dtype)
-    [result] = engine.generate([prompt], max_new_tokens=command.sample_tokens)
+    views = tuple(x for x in chats.views.get(chats.validation[0], ()) if x.start < len(prompt))
+    engine = Engine.load(folder.model, command.dtype, pictures=bool(views))
+    form = ChatEncoder(engine.tokenizer).format
+    asked: Any = ChatPrompt(prompt, Expected(), form, engine.tokenizer, views) if views else prompt
+    [result] = engine.generate([asked], max_new_tokens=command.sample_tokens)
     return chats.tokenizer.decode(prompt) + result.text
 
 
 def _sample(command: Command, corpus: Corpus, folder: RunFolder) -> str:
     """Continues the start of the validation data with the exported model, as a user would."""
-    engine = Engine.load(folder.model, command.dtype)
+    engine = Engine.load(folder.model, command.dtype, pictures=False)
     tokenizer = corpus.tokenizer
     recalled = command.model.context // 2
     ids = corpus.validation[: min(_PROMPT_TOKENS, recalled)].tolist()

@@ -89,6 +89,7 @@ def _upgrade_data(
     Returns how that reading differs.
     """
     settings["format"] = settings.get("format") or "text"
+    settings["pictures"] = False  # A column of pictures was not read.
     are_chats = settings["format"].lower() == "chats"
     tokenizer = command.data.tokenizer or command.model.pretrained
     data = dataclasses.replace(command.data, tokenizer=tokenizer)

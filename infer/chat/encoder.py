@@ -7,14 +7,14 @@ from typing import Any
 from infer.chat import picture_parts, repairs, template
 from infer.chat.formats.base import Expected, Thinking
 from infer.chat.messages import Message, Messages, normalized
-from infer.chat.pictures import PictureReader, View
+from infer.chat.pictures import PictureReader, View, inserted
 from infer.chat.prompt import ChatPrompt
 from infer.chat.renderer import ChatRenderer
 from infer.chat.tools import Function, Toolbox
 from infer.text.tokenizer import Tokenizer
 
 _CUT = "918273645546372819"  # It marks the end of a message that the model is to continue.
-_TEXT_ONLY = "only text is read here"
+TEXT_ONLY = "only text is read here"
 
 
 class ChatEncoder:
@@ -25,7 +25,7 @@ class ChatEncoder:
       tokenizer: The tokenizer for answers. It shows the format's tags, and knows its endings.
     """
 
-    def __init__(self, tokenizer: Tokenizer, pictures: PictureReader | str = _TEXT_ONLY) -> None:
+    def __init__(self, tokenizer: Tokenizer, pictures: PictureReader | str = TEXT_ONLY) -> None:
         """`pictures` reads them, or says why this model takes none."""
         self._plain = tokenizer
         self._pictures = pictures
@@ -52,7 +52,7 @@ class ChatEncoder:
         text, views = self._with_pictures(messages, sources, options, limit)
         ids = self._plain.encode_rendered([text], limit)[0]
         if views:
-            ids, views = self._reader.placed(ids, views)
+            ids, views = self.reader.placed(ids, views)
         functions = tuple(map(Function.of, tools or ())) if self.format.reads_calls else ()
         if continue_final_message:
             [last] = normalized(messages[-1:])
@@ -74,7 +74,8 @@ class ChatEncoder:
         return self._with_pictures(*picture_parts.with_marks(messages), options, math.inf)[0]
 
     @property
-    def _reader(self) -> PictureReader:
+    def reader(self) -> PictureReader:
+        """What reads its pictures. It raises the reason if the model takes none."""
         if isinstance(self._pictures, str):
             raise ValueError(f"a message has an image, but {self._pictures}")
         return self._pictures
@@ -84,11 +85,8 @@ class ChatEncoder:
     ) -> tuple[str, tuple[View, ...]]:
         if not sources:
             return self._marked_text(marked, *options), ()
-        reader = self._reader
-        (text, *later), numbers = picture_parts.split(self._marked_text(marked, *options))
-        pictures = reader.read(sources, limit)
-        text += "".join(pictures[i].text + after for i, after in zip(numbers, later, strict=True))
-        return text, tuple(view for i in numbers for view in pictures[i].views)
+        reader = self.reader
+        return inserted(self._marked_text(marked, *options), reader.read(sources, limit))
 
     def _marked_text(
         self, messages: Messages, tools: Any, template_arguments: Any, continue_final_message: bool

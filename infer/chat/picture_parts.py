@@ -31,23 +31,30 @@ def picture_parts(messages: Iterable[Any]) -> Iterator[Any]:
 def with_marks(messages: Any) -> tuple[Any, list[Any]]:
     """Returns the messages with a mark for each picture, and what each of those parts holds."""
     sources: list[Any] = []
-
-    def marked(message: Any) -> Any:
-        if not any(picture_parts([message])):
-            return message
-        content = []
-        for part in message["content"]:
-            if _is_picture(part):
-                sources.append(_source(part))
-                part = {"type": "text", "text": mark(len(sources) - 1)}
-            content.append(part)
-        return {**message, "content": content}
-
     if isinstance(messages, list | tuple):
-        messages = list(map(marked, messages))
-    if len(sources) > MOST_PICTURES:
-        raise ValueError(f"a chat may have {MOST_PICTURES} pictures, not {len(sources)}")
+        messages = [marked(message, sources) for message in messages]
+    if any(source is None for source in sources):
+        raise ValueError("a picture's part needs the key 'image' or 'image_url'")
+    check_count(len(sources))
     return messages, sources
+
+
+def marked(message: Any, sources: list[Any]) -> Any:
+    """Marks a message's pictures, and adds to `sources` what each part holds, which may be None."""
+    if not any(picture_parts([message])):
+        return message
+    content = []
+    for part in message["content"]:
+        if _is_picture(part):
+            sources.append(_source(part))
+            part = {"type": "text", "text": mark(len(sources) - 1)}
+        content.append(part)
+    return {**message, "content": content}
+
+
+def check_count(pictures: int) -> None:
+    if pictures > MOST_PICTURES:
+        raise ValueError(f"a chat may have {MOST_PICTURES} pictures, not {pictures}")
 
 
 def as_parts(message: Message, always: bool) -> tuple[Message, list[str]]:
@@ -77,9 +84,9 @@ def _is_picture(part: Any) -> bool:
 
 
 def _source(part: Mapping[str, Any]) -> Any:
-    match part:
+    match {key: value for key, value in part.items() if value is not None}:
         case {"image_url": {"url": source}} | {"image_url": source}:
             return source
         case {"image": source} | {"url": source} | {"path": source}:
             return source
-    raise ValueError(f"a part of type {part['type']!r} needs the key {part['type']!r}")
+    return None

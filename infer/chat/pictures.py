@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from infer.chat import picture_parts
 from infer.text.tokenizer import Tokenizer
 from models.towers.design import Design, Shown
 from models.vision.preprocessing import FORMATS, blaming_image, upright_rgb
@@ -29,6 +30,9 @@ MOST_PIXELS_IN_A_CHAT = 2**29
 _LARGEST_FILE = 2**28
 _KEPT_BYTES = 2**30  # Of resized pictures. One that is dropped while it waits is decoded again.
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+
+# It takes a picture's key and its encoded bytes, and returns a way to get those again.
+type Hold = Callable[[bytes, bytes], Callable[[], bytes]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +53,32 @@ class View:
     def end(self) -> int:
         return self.start + self.size
 
+    def rope_offsets(self) -> np.ndarray:
+        """Returns what turns each token's position into its time, row and column: `[size, 3]`."""
+        within = np.arange(self.size, dtype=np.int32)
+        return np.stack([0 * within, *np.divmod(within, self.grid[1])], axis=1) - within[:, None]
+
 
 class Picture(NamedTuple):
     text: str  # It stands for the picture in a prompt, with one token for each view.
     views: list[View]
 
 
+def inserted(marked: str, pictures: Sequence[Picture]) -> tuple[str, tuple[View, ...]]:
+    """Returns a rendered chat with the pictures' text in place of their marks, and their views."""
+    (text, *later), numbers = picture_parts.split(marked)
+    text += "".join(pictures[i].text + after for i, after in zip(numbers, later, strict=True))
+    return text, tuple(view for i in numbers for view in pictures[i].views)
+
+
 class PictureReader:
     """Turns pictures into views, and keeps the latest ones' pixels. Any thread may use it."""
 
-    def __init__(self, design: Design, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, design: Design, tokenizer: Tokenizer, hold: Hold = lambda _, content: lambda: content
+    ) -> None:
         self._design = design
+        self._hold = hold
         self._tokenizer = tokenizer
         self._kept = collections.OrderedDict[bytes, Shown]()  # The least recently used is first.
         self._bytes = 0
@@ -107,11 +126,13 @@ class PictureReader:
     def _picture(self, name: str, data: bytes | Image.Image) -> Picture:
         if isinstance(data, Image.Image):
             with blaming_image(name):
-                data = upright_rgb(data)  # The caller may go on to change its own.
-            key = hashlib.sha256(b"pixels %d " % data.width + data.tobytes()).digest()
+                image = upright_rgb(data)  # The caller may go on to change its own.
+            key = hashlib.sha256(b"pixels %d " % image.width + image.tobytes()).digest()
+            shown = functools.partial(self._shown, name, key, lambda: image)
         else:
             key = hashlib.sha256(b"file " + data).digest()
-        shown = functools.partial(self._shown, name, key, data)
+            decode = functools.partial(_decoded, self._hold(key, data))
+            shown = functools.partial(self._shown, name, key, decode)
         unit = self._design.config.patch * self._design.config.merge
         arrays, pieces = shown()
         views = [
@@ -124,15 +145,13 @@ class PictureReader:
         ]
         return Picture(self._text(pieces), views)
 
-    def _shown(self, name: str, key: bytes, data: bytes | Image.Image) -> Shown:
+    def _shown(self, name: str, key: bytes, image: Callable[[], Image.Image]) -> Shown:
         with self._lock:
             if key in self._kept:
                 self._kept.move_to_end(key)
                 return self._kept[key]
         with blaming_image(name):
-            if isinstance(data, bytes):
-                data = upright_rgb(Image.open(io.BytesIO(data), formats=FORMATS))
-            shown = self._design.show(data)
+            shown = self._design.show(image())
         with self._lock:
             self._bytes += _bytes(shown) * (key not in self._kept)
             self._kept[key] = shown
@@ -147,6 +166,10 @@ class PictureReader:
             return found
 
         return "".join(piece if isinstance(piece, str) else name(piece) for piece in pieces)
+
+
+def _decoded(content: Callable[[], bytes]) -> Image.Image:
+    return upright_rgb(Image.open(io.BytesIO(content()), formats=FORMATS))
 
 
 def _view_of(shown: Callable[[], Shown], index: int) -> np.ndarray:
@@ -170,6 +193,8 @@ def _opened(name: str, source: Any) -> tuple[bytes | Image.Image, int]:
 
 
 def _content(name: str, source: Any) -> bytes:
+    if isinstance(source, bytes):
+        return source
     if isinstance(source, Path):
         with blaming_image(f"{name}, {source},"), source.open("rb") as file:
             if len(content := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import io
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from infer.chat.picture_parts import picture_parts
 from infer.data import tables
+from infer.data.pictures import located
 from infer.engine.intake import is_chat
 from infer.engine.options import Request
 
@@ -44,8 +44,6 @@ def _line(row: tables.Row, folder: Path) -> Line:
     labels = {"line": row.number} | ({"id": values.pop("id")} if "id" in values else {})
     prompt = values.pop("prompt" if "prompt" in values else "messages")
     parts = list(picture_parts(prompt)) if is_chat(prompt) else []
-    for part in parts:  # A file of prompts is the user's own, so it may name other files.
-        for key in part.keys() & {"path", "image"}:
-            if isinstance(name := part[key], str) and not re.match("data:|https?://", name, re.I):
-                part[key] = folder / Path(name).expanduser()
+    for part in parts:
+        part |= {key: located(part[key], folder) for key in part.keys() & {"path", "image"}}
     return Line(row.place, row.number, labels, Request(prompt, **values), bool(parts))

@@ -13,7 +13,9 @@ from typing import Any
 
 from configs.command import note, some, track
 from infer.chat import template
-from infer.data import records, tables
+from infer.chat.encoder import TEXT_ONLY
+from infer.chat.pictures import PictureReader
+from infer.data import pictures, records, tables
 from infer.data.render import PLAIN_TEMPLATE, Example, Renderer
 from infer.text.tokenizer import Tokenizer
 
@@ -39,32 +41,37 @@ class ChatReader:
     Attributes:
       counts: The conversations that were `read`, `cut` at the limit, or marked as `bad` and so
         left out; and the texts that seem to be `templated` already.
-      checksum: A checksum of the rows. It leaves out their tokens, since some templates print
-        today's date.
+      checksum: A checksum of the rows and their pictures. It leaves out their tokens, since some
+        templates print today's date.
     """
 
-    def __init__(self, tokenizer: Tokenizer, arguments: Mapping[str, Any], longest: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        arguments: Mapping[str, Any],
+        longest: int,
+        reader: PictureReader | str = TEXT_ONLY,
+    ) -> None:
+        """`reader` reads the pictures, or says why none are read."""
         self.counts = collections.Counter[str]()
         self.checksum = 0
-        self._renderer = Renderer(tokenizer, arguments, longest)
+        self._renderer = Renderer(tokenizer, arguments, longest, reader)
         self._has_template = tokenizer.template is not None
         self._unread: set[str] = set()
         self._for_the_template = set(arguments)
 
     def conversations(self, files: Iterable[Path]) -> Iterator[list[Example]]:
         """Yields the sequences of each conversation that has a trained token within the limit."""
-        return self._read(
-            files, lambda row: self._sequences(records.parse(row, self._has_template))
-        )
+        return self._read(files, self._conversation)
 
     def pairs(self, files: Iterable[Path]) -> Iterator[list[Example]]:
         """Yields each pair's chosen and rejected sequence, if both have a trained token."""
-        return self._read(files, self._pair)
+        return self._read(files, lambda row, _: self._pair(row))
 
     def sequences(self, files: Iterable[Path], most_tokens: int | None) -> Iterator[Example]:
         """Yields the sequences of all conversations, and cuts the one that reaches the limit."""
         left = most_tokens or sys.maxsize
-        for ids, trained in itertools.chain.from_iterable(self.conversations(files)):
+        for ids, trained, _ in itertools.chain.from_iterable(self.conversations(files)):
             if any(trained[:left]):
                 yield Example(ids[:left], trained[:left])
             if (left := left - len(ids)) <= 0:
@@ -88,6 +95,12 @@ class ChatReader:
             note(f"{tokenizer.special_tokens[token]} ends the answers, so it becomes an EOS token")
         return dataclasses.replace(tokenizer, eos_ids=tokenizer.eos_ids | ends)
 
+    def _conversation(self, row: Any, folder: Path) -> list[Example]:
+        record = records.parse(row, self._has_template)
+        if isinstance(record, records.Chat) and not isinstance(self._renderer.pictures, str):
+            record = pictures.with_column(record, pictures.column_of(row), folder)
+        return self._sequences(record)
+
     def _pair(self, row: Any) -> list[Example]:
         if (pair := records.parse_pair(row, self._has_template)) is None:
             return self._sequences(None)
@@ -102,14 +115,15 @@ class ChatReader:
         return both
 
     def _read(
-        self, files: Iterable[Path], sequences_of: Callable[[Any], list[Example]]
+        self, files: Iterable[Path], sequences_of: Callable[[Any, Path], list[Example]]
     ) -> Iterator[list[Example]]:
-        rows = (row for file in files for row in tables.read(file))
-        for row in track(rows, "Reading conversations"):
+        rows = ((row, file.parent) for file in files for row in tables.read(file))
+        for row, folder in track(rows, "Reading conversations"):
             with tables.blaming(row.place):
                 # Encoding also names a lone surrogate, which no tokenizer takes.
                 content = json.dumps(row.value, ensure_ascii=False, default=str).encode()
-                sequences = sequences_of(row.value)
+                sequences = sequences_of(row.value, folder)
+            content += b"".join(view.key for each in sequences for view in each.views)
             self.checksum = zlib.crc32(content, self.checksum)
             if sequences:
                 yield sequences

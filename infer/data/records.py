@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from infer.chat import template
+from infer.chat import picture_parts, template
 from infer.chat.messages import ROLES, THINKING, normalized
 
 _FORMS = (
@@ -27,6 +27,7 @@ class Chat:
     tools: Any
     template_arguments: Mapping[str, Any]
     unread: Set[str]  # The row's other keys.
+    pictures: Sequence[Any] = ()  # What each marked part held: see `infer.chat.picture_parts`.
 
     @property
     def template_keys(self) -> set[str]:
@@ -63,6 +64,7 @@ def parse(value: Any, has_template: bool) -> Chat | Plain | None:
     """
     row = _keyed(value)  # Each key is removed from it as it is read.
     first = 1  # The first message that can be trained. An opening greeting answers nothing.
+    pictures: list[Any] = []
 
     def unread() -> set[str]:
         return row.keys() - _marks(row)
@@ -70,12 +72,12 @@ def parse(value: Any, has_template: bool) -> Chat | Plain | None:
     match row:
         case {"messages": turns} | {"conversations": turns}:
             del row["messages" if "messages" in row else "conversations"]
-            messages = _messages(_decoded("messages", turns))
+            messages = _messages(_decoded("messages", turns), pictures=pictures)
         case {"prompt": prompt, "completion": completion}:
             del row["prompt"], row["completion"]
             if isinstance(prompt, str) and isinstance(completion, str) and not has_template:
                 return Plain(prompt, completion, unread()) if _is_wanted(row) else None
-            messages = _messages(prompt, "user")
+            messages = _messages(prompt, "user", pictures)
             first = len(messages)
             messages = messages + _messages(completion, "assistant")
         case {"instruction": str(), "output": str()}:
@@ -99,7 +101,7 @@ def parse(value: Any, has_template: bool) -> Chat | Plain | None:
     if not (trained := [i for i in answers if _is_wanted(messages[i])]):
         raise ValueError("it has no assistant's answer to train on")
     tools, arguments = _for_the_template(row)
-    return Chat(messages, trained, tools, arguments, unread())
+    return Chat(messages, trained, tools, arguments, unread(), pictures)
 
 
 def parse_pair(value: Any, has_template: bool) -> list[Chat | Plain] | None:
@@ -178,10 +180,16 @@ def _alpaca(row: dict[str, Any]) -> list[dict[str, Any]]:
     return messages
 
 
-def _messages(turns: Any, role_of_text: str = "") -> list[dict[str, Any]]:
+def _messages(
+    turns: Any, role_of_text: str = "", pictures: list[Any] | None = None
+) -> list[dict[str, Any]]:
+    """Returns plain messages. Pictures are marked and added to `pictures`, or else refused."""
     if role_of_text and isinstance(turns, str):
         turns = [{"role": role_of_text, "content": turns}]
-    return normalized(list(map(_message, turns)) if isinstance(turns, list) else None)
+    messages = list(map(_message, turns)) if isinstance(turns, list) else []
+    if pictures is not None:
+        messages = [picture_parts.marked(each, pictures) for each in messages]
+    return normalized(messages)
 
 
 def _message(turn: Any) -> dict[str, Any]:

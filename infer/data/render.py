@@ -8,10 +8,12 @@ template rewrites earlier turns, as Qwen3's drops their thinking, a new sequence
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from infer.chat.encoder import ChatEncoder
+from infer.chat.encoder import TEXT_ONLY, ChatEncoder
+from infer.chat.pictures import PictureReader, View, inserted
 from infer.chat.targets import prompt_and_answer
 from infer.data.records import Chat, Plain
 from infer.text.tokenizer import Tokenizer
@@ -29,6 +31,13 @@ _ANCHOR = "\0"  # No token joins it to what follows.
 class Example(NamedTuple):
     ids: list[int]
     trained: list[bool]
+    views: tuple[View, ...] = ()  # Of its pictures, in order.
+
+
+class _Turn(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    views: tuple[View, ...] = ()
 
 
 @dataclasses.dataclass
@@ -36,6 +45,7 @@ class Renderer:
     tokenizer: Tokenizer
     template_arguments: Mapping[str, Any]
     longest: int  # Tokens in a sequence, the last of which is only a label.
+    pictures: PictureReader | str = TEXT_ONLY  # Or the reason that none are read.
     # Tokens that end a turn, and are not yet EOS.
     turn_ends: set[int] = dataclasses.field(default_factory=set)
 
@@ -46,14 +56,15 @@ class Renderer:
         turns = self._turns(record) if isinstance(record, Chat) else [self._completed(record)]
         found: list[Example] = []
         is_cut = False
-        for prompt, answer in turns:
+        for prompt, answer, views in turns:
             is_cut |= len(prompt) + len(answer) > self.longest
             if not (answer := answer[: max(self.longest - len(prompt), 0)]):
                 continue
-            continues = found and _starts_with(prompt, found[-1].ids)
+            last = found[-1] if found else None
+            continues = last and _starts_with(prompt, last.ids) and _starts_with(views, last.views)
             marks = found.pop().trained if continues else []
             marks += [False] * (len(prompt) - len(marks)) + [True] * len(answer)
-            found.append(Example(prompt + answer, marks))
+            found.append(Example(prompt + answer, marks, views))
         return found, is_cut
 
     def _pieces(self, text: str) -> Iterator[Example]:
@@ -66,18 +77,19 @@ class Renderer:
             piece = ids[start : start + self.longest]
             yield Example(piece, [False] + [True] * (len(piece) - 1))
 
-    def _completed(self, record: Plain) -> tuple[list[int], list[int]]:
+    def _completed(self, record: Plain) -> _Turn:
         prompt, answer = map(self.tokenizer.escaped, (record.prompt, record.completion))
         prompt_ids, answer_ids = self._split(prompt, answer)
-        return self.tokenizer.opening + prompt_ids, answer_ids + self._eos
+        return _Turn(self.tokenizer.opening + prompt_ids, answer_ids + self._eos)
 
-    def _turns(self, chat: Chat) -> Iterator[tuple[list[int], list[int]]]:
+    def _turns(self, chat: Chat) -> Iterator[_Turn]:
         """Yields the prompt of each trained answer, and that answer up to its end of turn.
 
         It ends once the prompts fill a sequence. Only a user's turn can make them shorter again,
         since a template may then drop the thinking before it.
         """
         arguments = {**self.template_arguments, **chat.template_arguments}
+        pictures = self._chats.reader.read(chat.pictures, math.inf) if chat.pictures else []
         messages = list(chat.messages)
         for index in chat.trained:  # The mark stays on each turn into which a message is split.
             messages[index] = messages[index] | {_IS_TRAINED: True}
@@ -91,14 +103,19 @@ class Renderer:
             prompt, answer = prompt_and_answer(
                 self._chats, turns[: index + 1], chat.tools, arguments
             )
+            if inserted(answer, pictures)[1]:
+                raise ValueError("an answer has a picture, which the model cannot write")
+            prompt, views = inserted(prompt, pictures)
             prompt_ids, answer_ids = self._split(prompt, answer)
-            yield prompt_ids, self._ended(answer_ids)
+            if views:
+                prompt_ids, views = self._chats.reader.placed(prompt_ids, views)
+            yield _Turn(prompt_ids, self._ended(answer_ids), views)
             if (is_full := len(prompt_ids) >= self.longest) and follows_user:
                 return
 
     @functools.cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer)
+        return ChatEncoder(self.tokenizer, self.pictures)
 
     def _split(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
         """Returns the ids of both.
@@ -130,5 +147,5 @@ class Renderer:
         return sorted(self.tokenizer.eos_ids)[:1]
 
 
-def _starts_with(ids: list[int], start: list[int]) -> bool:
-    return ids[: len(start)] == start
+def _starts_with[T](items: Sequence[T], start: Sequence[T]) -> bool:
+    return items[: len(start)] == start

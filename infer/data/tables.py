@@ -114,7 +114,7 @@ def _parquet(file: BinaryIO, name: str) -> Iterator[Row]:
     import pyarrow.parquet  # It takes long to load.
 
     try:
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(128)  # Rows may hold pictures.
         values = (value for batch in batches for value in batch.to_pylist())
         for number, value in enumerate(values, 1):
             yield Row(f"{name}, record {number}", number, _without_nulls(value))

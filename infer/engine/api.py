@@ -153,7 +153,7 @@ class Engine:
         vision: Vision | str = "this model was loaded without pictures"
         if pictures:
             try:
-                vision = read_vision(base_of(source), model)
+                vision = read_vision(base_of(source), model.dtype)
             except (OSError, ValueError) as error:  # Text does not depend on the tower.
                 reason = re.sub(r"[^\s']*/", "", str(error))  # A server's clients will read it.
                 vision = f"this model reads no pictures: {reason}"

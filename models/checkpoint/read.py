@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from models.checkpoint import experts
 from models.files import hub
 from models.files.json_config import Settings
+from models.files.other_parts import StoredParts
 from models.files.tensors import FLOATS, Expected, StoredTensor, check_tensors, list_tensors
 from models.nn.experts import stacks
 from models.nn.layers import Init, Matrix, named
@@ -45,6 +46,7 @@ class Checkpoint:
     folder: Path
     settings: Settings  # The language model's part of config.json.
     is_multimodal: bool
+    other_parts: StoredParts | None
     family: Family
     model: LanguageModel
     dtype: jnp.dtype
@@ -81,8 +83,7 @@ class Checkpoint:
             raise settings.error("this model is quantized already, so leave out quantize")
 
         folder = hub.folder(source)
-        file = whole.get(WEIGHTS_KEY, str, "") or whole.get("transformers_weights", str, "")
-        tensors = list_tensors(folder, file)
+        tensors = stored_tensors(folder, whole)
         stored = {name: t for t in tensors if (name := family.own_name(t.name))}
         table = "wte.weight" if "wpe.weight" in stored else "embed_tokens.weight"
         if with_drafting_head and "mtp.fc.weight" in stored:
@@ -108,10 +109,16 @@ class Checkpoint:
         model = nnx.eval_shape(lambda: family.model(config, Init(dtype, nnx.Rngs(0))))
         sources = experts.sources(model, family, stored, packing, dtype)
         is_a_part = settings is not whole
+        other_parts = None
+        if is_a_part and table in stored:
+            prefix = stored[table].name.removesuffix(table)
+            unused = (each for each in tensors if not family.own_name(each.name))
+            other_parts = StoredParts.find(source, whole.values, prefix, unused)
         checkpoint = cls(
             folder,
             settings,
             is_a_part,
+            other_parts,
             family,
             model,
             dtype,
@@ -208,6 +215,11 @@ class Checkpoint:
                 if bias and f"{name}.bias" not in expected and not bias.read().any():
                     expected[f"{name}.bias"] = Expected((layer.outputs,))
         return expected
+
+
+def stored_tensors(folder: Path, config: Settings) -> list[StoredTensor]:
+    file = config.get(WEIGHTS_KEY, str, "") or config.get("transformers_weights", str, "")
+    return list_tensors(folder, file)
 
 
 def check_format(settings: Settings, kind: type[Any]) -> None:

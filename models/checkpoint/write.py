@@ -20,6 +20,7 @@ from models.checkpoint.read import (
 from models.files import hub
 from models.files.json_config import Settings
 from models.files.new_folder import new_folder
+from models.files.other_parts import OtherParts, StoredParts
 from models.files.tensors import write_tensors
 from models.nn.experts import stacks
 from models.nn.layers import named
@@ -33,6 +34,8 @@ from models.text.gpt2 import GPT, GPTAttention
 from models.text.mixers.attention import Attention
 
 _EMBEDDING = re.compile(r"(embed_tokens|wte)\.weight")
+# Keys of config.json that say how one folder's tensors are stored.
+_FILE_KEYS = "transformers_weights", WEIGHTS_KEY
 
 
 def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
@@ -40,8 +43,9 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
 
     `models.load` and transformers open the result. Quantized layers are stored in the
     compressed-tensors format. For a family whose quantized layers transformers would leave random,
-    the file gets a name that it does not find. The folder must be new or empty, and appears whole
-    or not at all.
+    the file gets a name that it does not find. The towers and the processor of a multimodal model
+    are copied from its checkpoint. The folder must be new or empty, and appears whole or not
+    at all.
     """
     if not isinstance(model, LanguageModel) or model.origin is None:
         raise TypeError(f"save takes a language model from load, not this {type(model).__name__}")
@@ -58,7 +62,7 @@ def save(model: LanguageModel, folder: str | os.PathLike[str]) -> None:
         weights |= {f"{name}.weight": y.matrix.T for name, y in turned.items()}
     config = _with_packing(config, model)
     with new_folder(folder, "save the model in another folder") as partial:
-        write(config, weights | _cache_scales(model), partial)
+        write(config, weights | _cache_scales(model), partial, _read(model.origin.other_parts))
         copy_tokenizer(model.origin.folders, partial)
 
 
@@ -100,8 +104,13 @@ def _with_packing(config: Mapping[str, Any], model: LanguageModel) -> dict[str, 
     return plain | {"quantization_config": packing.config(bool(mixed), head.is_quantized, dense)}
 
 
-def write(config: Mapping[str, Any], weights: Mapping[str, Any], folder: Path) -> None:
-    """Writes a checkpoint from what config.json holds, and from weights as the model holds them."""
+def write(
+    config: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    folder: Path,
+    others: OtherParts | None = None,
+) -> None:
+    """Writes a checkpoint from a language model's config, and from weights as it holds them."""
     family = family_of(Settings(config, "config.json"))
     dtype = next(w for name, w in weights.items() if _EMBEDDING.search(name)).dtype.name
     tensors: dict[str, Any] = {}
@@ -114,13 +123,38 @@ def write(config: Mapping[str, Any], weights: Mapping[str, Any], folder: Path) -
     tensors = {family.stored_name(name): w for name, w in tensors.items()}
     facts = {"tie_word_embeddings": "lm_head.weight" not in weights, FORMAT_KEY: FORMAT_VERSION}
     complete = {**config, **facts, "dtype": dtype, "torch_dtype": dtype}
-    for key in "transformers_weights", WEIGHTS_KEY:
+    for key in _FILE_KEYS:
         complete.pop(key, None)
     method = (complete.get("quantization_config") or {}).get("quant_method")
     if method == "compressed-tensors" and not family.opens_compressed:
         complete[WEIGHTS_KEY] = "model-pallas-kernels.safetensors"
+    if others:
+        complete = _whole_config(complete, others)
+        tensors = {others.name_of(name): w for name, w in tensors.items()} | dict(others.tensors)
+        for name, content in others.files.items():
+            (folder / name).write_bytes(content)
     write_tensors(folder / complete.get(WEIGHTS_KEY, "model.safetensors"), tensors)
     (folder / "config.json").write_text(json.dumps(complete, indent=2) + "\n")
+
+
+def _whole_config(text: Mapping[str, Any], others: OtherParts) -> dict[str, Any]:
+    """Returns a multimodal config, with what `text` says about how the weights are stored."""
+    facts = {key: text[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype")}
+
+    def updated(config: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in config.items() if k not in (*_FILE_KEYS, *CONFIG_KEYS)} | facts
+
+    whole = updated(others.config) | {"text_config": updated(others.config.get("text_config", {}))}
+    whole |= {key: text[key] for key in (FORMAT_KEY, WEIGHTS_KEY) if key in text}
+    if packing := text.get("quantization_config"):
+        dense = [rf"re:(.*\.)?{name}\..*" for name in others.modules()]
+        heads = [r"re:.*\.lm_head$"] * ("lm_head" in packing["ignore"])
+        whole["quantization_config"] = packing | {"ignore": packing["ignore"] + heads + dense}
+    return whole
+
+
+def _read(parts: StoredParts | None) -> OtherParts | None:
+    return parts.read() if parts else None
 
 
 def save_quantized(checkpoint: Checkpoint, folder: Path) -> None:
@@ -131,4 +165,5 @@ def save_quantized(checkpoint: Checkpoint, folder: Path) -> None:
             w.astype("bfloat16") if isinstance(w, pk.Quantized) else checkpoint.tensor(name)
         )
     weights |= _cache_scales(checkpoint.model)
-    write(_with_packing(checkpoint.settings.values, checkpoint.model), weights, folder)
+    config = _with_packing(checkpoint.settings.values, checkpoint.model)
+    write(config, weights, folder, _read(checkpoint.other_parts))

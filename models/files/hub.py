@@ -18,6 +18,7 @@ _WEIGHTS = ["model.safetensors*", "model-*.safetensors"]
 ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 PREPROCESSOR = "preprocessor_config.json"
 PROCESSOR = "processor_config.json"
+PROCESSOR_FILES = [PROCESSOR, "video_preprocessor_config.json", "chat_template.json"]
 TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER = [
     "tokenizer.json",
@@ -55,7 +56,7 @@ def config_file(source: Source, name: str = "config.json") -> Path:
 
 
 def folder(source: Source, weights: bool = True, processor: bool = False) -> Path:
-    files = ["config.json", PREPROCESSOR, GENERATION, *TOKENIZER, *[PROCESSOR] * processor]
+    files = ["config.json", PREPROCESSOR, GENERATION, *TOKENIZER, *PROCESSOR_FILES * processor]
     return _snapshot(source, files + _WEIGHTS if weights else files)
 
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from models.files.other_parts import StoredParts
 from models.nn.dropout import NO_DROPOUT, Dropout
 from models.nn.experts import Routing
 from models.nn.layers import Embedding, Norm
 from models.text.drafting import DraftingHead
 from models.text.layouts import AttentionLayout, PagedLayout, WholeLayout, segment_positions
-from models.text.pictures import BidirectionalViews, PictureTokens
+from models.text.pictures import BidirectionalRows, BidirectionalViews, PictureTokens
 from models.text.stack import Forward, LayerStack, scaled
 from models.text.state import Paged, PerSlot, SharedWith, State, States, StateSpec
 from models.text.step import Step
@@ -29,6 +30,7 @@ class Origin:
 
     config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)  # config.json
     folders: tuple[Path, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    other_parts: StoredParts | None = dataclasses.field(default=None, compare=False, repr=False)
 
 
 class LanguageModel(LayerStack):
@@ -108,7 +110,7 @@ class LanguageModel(LayerStack):
         `labels[i, j]` is the token that should follow `tokens[i, j]`, or -100 to leave it out. The
         options are those of `hidden_states` and `pallas_kernels.linear_cross_entropy`.
         """
-        terms = {"reduction": reduction, "z_loss": z_loss, "label_smoothing": label_smoothing}
+        terms: Any = {"reduction": reduction, "z_loss": z_loss, "label_smoothing": label_smoothing}
         return self.loss_and_routings(tokens, labels, segment_ids, dropout, remat, **terms)[0]
 
     def loss_and_routings(
@@ -118,10 +120,11 @@ class LanguageModel(LayerStack):
         segment_ids: ArrayLike | None,
         dropout: Dropout,
         remat: bool,
+        pictures: PictureTokens | None = None,
         **terms: Any,
     ) -> tuple[jax.Array, list[Routing]]:
         """Returns the loss, and how each layer of experts has shared out the tokens."""
-        result = self._forward_whole(jnp.asarray(tokens), segment_ids, dropout, remat)
+        result = self._forward_whole(jnp.asarray(tokens), segment_ids, dropout, remat, pictures)
         return self.head_loss(result.hidden, jnp.asarray(labels), **terms), result.routings
 
     def head_loss(self, hidden: jax.Array, labels: jax.Array, **terms: Any) -> jax.Array:
@@ -180,7 +183,12 @@ class LanguageModel(LayerStack):
         raise NotImplementedError
 
     def _forward_whole(
-        self, tokens: jax.Array, segment_ids: ArrayLike | None, dropout: Dropout, remat: bool
+        self,
+        tokens: jax.Array,
+        segment_ids: ArrayLike | None,
+        dropout: Dropout,
+        remat: bool,
+        pictures: PictureTokens | None = None,
     ) -> Forward:
         """Runs whole sequences, with no cache."""
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
@@ -189,12 +197,15 @@ class LanguageModel(LayerStack):
             raise ValueError(f"{tokens.shape[1]} tokens exceed the context of {self.context}")
         positions = jnp.arange(tokens.shape[1])
         lengths = None
-        layout = WholeLayout()
+        causal = WholeLayout()
         if segment_ids is not None:
             if (ids := jnp.asarray(segment_ids)).shape != tokens.shape:
                 raise ValueError(f"segment_ids must have shape {tokens.shape}, not {ids.shape}")
             places = positions[None]
             positions, lengths = segment_positions(ids)
-            layout = WholeLayout(places - positions)  # Runs that share an id stay apart.
-        x, step = self.start(tokens, self.make_step(positions, layout, lengths, dropout))
+            causal = WholeLayout(places - positions)  # Runs that share an id stay apart.
+        layout: AttentionLayout = causal
+        if pictures and pictures.rules.bidirectional:
+            layout = BidirectionalRows(causal, pictures.is_picture, pictures.rules)
+        x, step = self.start(tokens, self.make_step(positions, layout, lengths, dropout, pictures))
         return self.forward(dropout.at(0)(x), step, tracing="remat" if remat else "each")

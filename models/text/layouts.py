@@ -62,14 +62,18 @@ class WholeLayout(NamedTuple):
         dropout: Dropout,
         **options: Unpack[ScoreOptions],
     ) -> tuple[jax.Array, State]:
+        return self.attend_where(qkv, state, dropout, causal=True, window=spec.window, **options)
+
+    def attend_where(
+        self, qkv: QKV, state: State, dropout: Dropout, **options: Any
+    ) -> tuple[jax.Array, State]:
+        """Attends within each sequence, to the keys that `pk.flash_attention`'s options allow."""
         q, *own = qkv
         k, v = state if own[0] is None else own
         out = pk.flash_attention(
             q,
             k,
             v,
-            causal=True,
-            window=spec.window,
             segment_ids=self.segment_ids,
             kv_lengths=self.lengths,
             dropout_rate=dropout.rate,

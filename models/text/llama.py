@@ -75,7 +75,7 @@ class Llama(LanguageModel):
             tokens = pictures.chosen(pictures.rules.filler, tokens)
         x = self.embed(tokens, step.positions)
         if pictures:
-            x = pictures.chosen(pictures.embeddings[None, :, 0], x)
+            x = pictures.first_input(x)
         inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
         return x, dataclasses.replace(step, layer_inputs=inputs)
 

@@ -9,7 +9,14 @@ import numpy as np
 
 import pallas_kernels as pk
 from models.nn.dropout import Dropout
-from models.text.layouts import QKV, PagedLayout, ScoreOptions, padded
+from models.text.layouts import (
+    QKV,
+    PagedLayout,
+    ScoreOptions,
+    WholeLayout,
+    padded,
+    segment_positions,
+)
 from models.text.state import PAGE_SIZE, Paged, State, pages_for
 
 
@@ -30,24 +37,31 @@ class PictureRules:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PictureTokens:
-    """The part of a step's flat axis that shows pictures."""
+    """The part of a step that shows pictures.
+
+    `tokens` stands for the engine's flat axis, or in training for `batch, seq`.
+    """
 
     is_picture: Any  # [tokens]
     offsets: Any  # [tokens, 3]. These are added to its position, for time, row and column.
-    # [views, 2]. With bidirectional attention: each view's first token here, and how many it has.
+    # [views, 2]. For `BidirectionalViews`: each view's first token here, and how many it has.
     runs: Any
     # [tokens, 1 + n, width]: the embedding, and what is added after each of the first n layers.
     embeddings: Any
     rules: PictureRules = jax.tree.static()
 
     def chosen(self, own: Any, others: Any) -> jax.Array:
-        """Returns `own` for the pictures' tokens, and elsewhere `others[1, tokens, ...]`."""
-        return jnp.where(self.is_picture.reshape(1, -1, *[1] * (others.ndim - 2)), own, others)
+        """Returns `own` for the pictures' tokens, and elsewhere `others[batch, seq, ...]`."""
+        shape = *others.shape[:2], *[1] * (others.ndim - 2)
+        return jnp.where(self.is_picture.reshape(shape), own, others)
+
+    def first_input(self, x: jax.Array) -> jax.Array:
+        return self.chosen(self.embeddings[..., 0, :].reshape(x.shape), x)
 
     def after_layer(self, x: jax.Array, index: int) -> jax.Array:
-        if index + 1 >= self.embeddings.shape[1]:
+        if index + 1 >= self.embeddings.shape[-2]:
             return x
-        return self.chosen(x + self.embeddings[None, :, index + 1], x)
+        return self.chosen(x + self.embeddings[..., index + 1, :].reshape(x.shape), x)
 
     def rope_offsets(self, pairs: int) -> jax.Array | None:
         """Returns what is added to each token's position for each pair, `[tokens, pairs]`."""
@@ -56,7 +70,39 @@ class PictureTokens:
         axes = np.zeros(pairs, np.int32)
         for axis, count in enumerate(self.rules.rope_pairs, 1):
             axes[axis : 3 * count : 3] = axis
-        return self.offsets[:, axes]
+        return self.offsets[..., axes]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BidirectionalRows:
+    """A layout of whole sequences in which a view's tokens also see its later ones.
+
+    Such families write other tokens between views, so each run of pictures' tokens is one view.
+    """
+
+    causal: WholeLayout
+    is_picture: jax.Array  # [batch, seq]
+    rules: PictureRules = jax.tree.static()
+
+    def attend(
+        self,
+        qkv: QKV,
+        spec: Paged,
+        state: State,
+        dropout: Dropout,
+        **options: Unpack[ScoreOptions],
+    ) -> tuple[jax.Array, State]:
+        if self.rules.bidirectional == "windows" and not spec.window:
+            return self.causal.attend(qkv, spec, state, dropout, **options)
+        within, sizes = segment_positions(self.is_picture)
+        ahead = jnp.where(self.is_picture, sizes - 1 - within, 0)
+        places = jnp.arange(ahead.shape[1], dtype=ahead.dtype)
+        distances = (places[None] - places[:, None])[None, None]  # From each query to each key.
+        mask = distances <= ahead[:, None, :, None]
+        if spec.window:
+            mask &= distances > -spec.window
+        return self.causal.attend_where(qkv, state, dropout, mask=mask, **options)
 
 
 @jax.tree_util.register_dataclass

@@ -16,7 +16,7 @@ from models.text.pictures import PictureRules
 from models.towers.tower import TowerConfig, VisionTower
 from models.vision.preprocessing import channel_statistics, resampling
 
-type Weights = dict[str, np.ndarray]
+type Weights = dict[str, Any]  # Arrays of NumPy or, in training, of JAX.
 
 
 class Shown(NamedTuple):
@@ -90,4 +90,4 @@ def resizer(processing: Settings) -> Callable[[Image.Image, int, int], Image.Ima
 def flatten_patches(weights: Weights) -> None:
     """Turns the convolution `[width, 3, patch, patch]` into a matmul on a patch's pixels."""
     kernel = weights["patches.weight"]
-    weights["patches.weight"] = np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1)
+    weights["patches.weight"] = kernel.transpose(0, 2, 3, 1).reshape(len(kernel), -1)

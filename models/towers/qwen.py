@@ -131,5 +131,6 @@ def _convert(weights: Weights) -> None:
     weights["patches.weight"] = weights["patches.weight"].astype(np.float32).sum(axis=2)
     design.flatten_patches(weights)
     for name in [name for name in weights if ".qkv." in name]:
-        for letter, part in zip("qkv", np.split(weights.pop(name), 3), strict=True):
+        joined = weights.pop(name)
+        for letter, part in zip("qkv", joined.reshape(3, -1, *joined.shape[1:]), strict=True):
             weights[name.replace("qkv", f"{letter}_proj")] = part

@@ -160,7 +160,7 @@ def test_training_has_the_prompts_of_inference_and_all_of_each_answer(name):
         )
         answers = [
             (ids[:start], ids[start:end])
-            for ids, trained in sequences
+            for ids, trained, _ in sequences
             for start, end in np.flatnonzero(np.diff([0, *trained, 0])).reshape(-1, 2)
         ]
         turns = encoder.turns(messages)

@@ -59,7 +59,7 @@ def shown(record, template, longest=999):
     own = tokenizer(template)
     sequences, _ = Renderer(own, {}, longest).sequences(records.parse(record, bool(template)))
 
-    def text(ids, trained):
+    def text(ids, trained, _):
         parts = np.split(ids, np.flatnonzero(np.diff(trained)) + 1)
         texts = [own.backend.decode(part, False) for part in parts]
         return "".join(f"[{each}]" if i % 2 else each for i, each in enumerate(texts))
@@ -137,7 +137,7 @@ def test_the_prompt_has_the_tokens_of_inference(name, answer):
     """This template's last letter could join the answer's first into one token."""
     template = "<s>{{ messages[0].content }} t{{ messages[1].content + '</s>' if messages[1:] }}"
     own, record = tokenizer(template, name), chat("say <s>", answer)
-    [(ids, trained)], _ = Renderer(own, {}, 99).sequences(records.parse(record, True))
+    [(ids, trained, _)], _ = Renderer(own, {}, 99).sequences(records.parse(record, True))
     assert ids[: trained.index(True)] == ChatEncoder(own).prompt(record["messages"][:1], 99).ids
     assert own.decode(ids).strip() == f"say <s> t{answer}"
     assert [i for i, token in enumerate(ids) if token in own.special_tokens] == [0, len(ids) - 1]
@@ -166,7 +166,7 @@ def test_turns_past_the_context_are_not_rendered(monkeypatch):
 def test_a_long_text_loses_no_label():
     own = tokenizer(None)
     sequences, is_cut = Renderer(own, {}, 5).sequences(records.Plain("", text := "a b c " * 9))
-    labels = [token for ids, _ in sequences for token in ids[1:]]
+    labels = [token for ids, *_ in sequences for token in ids[1:]]
     assert (labels, is_cut) == (own.encode(text + "</s>", 99)[1:], False)
 
 

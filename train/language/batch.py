@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from train.language.chats.pictures import BatchPictures
+
 
 class Batch(NamedTuple):
-    """The arrays of one batch, each `[rows, context]`."""
+    """One batch, whose arrays are each `[rows, context]`."""
 
     tokens: Any
     labels: Any
     segment_ids: Any = None
+    pictures: BatchPictures | None = None
 
     @classmethod
     def of_windows(cls, windows: np.ndarray) -> "Batch":

@@ -9,6 +9,8 @@ from typing import Any
 
 from configs.command import note
 from configs.parse import several
+from infer.chat.encoder import TEXT_ONLY
+from models.towers.design import Design
 from train.language.chats.dataset import Chats
 from train.language.corpus import Corpus
 from train.language.dpo.task import dpo_task
@@ -18,7 +20,7 @@ from train.language.grpo.task import grpo_task
 from train.language.lora import Lora
 from train.language.method import METHODS, Dpo, Grpo
 from train.language.model import Model
-from train.language.source import Data, format_of, token_folder
+from train.language.source import Data, format_of, starts_with_pictures, token_folder
 from train.language.task import next_token_task
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run, changed, check_choice, check_range
@@ -74,10 +76,17 @@ class Command(Run):
             values["model"]["quantize"] = self.model.with_its_adapters_scheme().quantize
         if self.format(RunFolder(self.out_dir)) == "text":
             return values
-        values["model"]["context"] = self.model.usual_chat_context()
+        values["model"]["context"] = self.usual_chat_context()
         if self.kind == "grpo":
             return values | {"batch_size": 64, "validation_batches": 4, "save_every": 20}
         return values | {"epochs": 3 if self.kind == "sft" else 1, "batch_size": 4}
+
+    def usual_chat_context(self) -> int:
+        data = self.data.located()
+        reads_pictures = data.is_given and isinstance(self._design(), Design)
+        return self.model.usual_chat_context(
+            reads_pictures and starts_with_pictures(data, RunFolder(self.out_dir))
+        )
 
     def unused(self) -> list[str]:
         names = super().unused()
@@ -115,6 +124,8 @@ class Command(Run):
             raise ValueError("lora.rank needs model.pretrained")
         if self.model.scheme and not self.lora.rank:
             raise ValueError("model.quantize needs lora.rank: quantized weights cannot be trained")
+        if self.model.tune_tower and self.lora.rank:
+            raise ValueError("model.tune_tower needs tuning in full: an adapter holds no tower")
         self._check_method()
         if adapter := self.model.adapter:
             own = Lora.of(adapter)
@@ -141,7 +152,7 @@ class Command(Run):
         if self.kind == "grpo":
             return Prompts.open(data, folder, self.model.context - self.grpo.max_new_tokens)
         if self.format(folder) == "chats":
-            return Chats.open(data, folder, self.model.context, are_pairs=self.kind == "dpo")
+            return Chats.open(data, folder, self.model.context, self.kind == "dpo", self._design())
         if data.template_arguments:
             note("data.template_arguments has no effect on text")
         return Corpus.open(data, folder)
@@ -156,6 +167,11 @@ class Command(Run):
 
     def format(self, folder: RunFolder) -> str:
         return format_of(self.data.located(), folder) if self.kind == "sft" else "chats"
+
+    def _design(self) -> Design | str:
+        if not self.data.pictures:
+            return "data.pictures is false"
+        return self.model.design() if self.kind == "sft" else TEXT_ONLY
 
     def _tokenizer(self) -> str:
         """Returns where the pretrained model's tokenizer is. An adapter may have none."""

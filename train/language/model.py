@@ -17,13 +17,17 @@ from models.checkpoint import read as checkpoint
 from models.checkpoint.lora import Adapter, has_adapter
 from models.files import hub
 from models.files.json_config import Settings
+from models.files.other_parts import OtherParts
 from models.nn.layers import MAX_LAYERS, Init, Matrix, named
 from models.quantization.scheme import Scheme
 from models.text.base import LanguageModel
 from models.text.families import family_of
+from models.towers.design import Design
+from models.towers.read import read_design
 from train.trainer.settings import check_choice, check_range
 
 _CHAT_CONTEXT = 1024
+_PICTURE_CONTEXT = 2048  # One picture may take over 1,024 tokens.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Model:
       z_loss: The weight of the squared log-sum-exp of the logits in the training loss.
       label_smoothing: The share of each training target that is spread over all tokens.
       fp8: Train the linear layers with fp8 matmuls. The weights that are saved stay float32.
+      tune_tower: Train the vision tower and its connector too, on chats with pictures.
     """
 
     pretrained: str = ""
@@ -69,6 +74,7 @@ class Model:
     z_loss: float = 0.0
     label_smoothing: float = 0.0
     fp8: bool = False
+    tune_tower: bool = False
 
     @property
     def settled_balancing(self) -> float:
@@ -118,13 +124,25 @@ class Model:
         if self.family.lower() == "gpt2" and self.kv_heads not in (None, self.heads):
             raise ValueError("model.kv_heads needs model.family llama or qwen3_5")
 
-    def usual_chat_context(self) -> int:
+    def design(self) -> Design | str:
+        """Returns the design of the model's tower, or why it reads no pictures."""
+        if not self.pretrained:
+            return "only a pretrained model reads pictures"
+        try:
+            return read_design(self.base)
+        except (OSError, ValueError) as error:  # Text does not depend on the tower.
+            return f"this model reads no pictures: {error}"
+
+    def usual_chat_context(self, has_pictures: bool) -> int:
         whole = Settings.read(hub.config_file(self.base))
         family = family_of(whole)
-        return min(family.config(family.text_part(whole)).context, _CHAT_CONTEXT)
+        usual = _PICTURE_CONTEXT if has_pictures else _CHAT_CONTEXT
+        return min(family.config(family.text_part(whole)).context, usual)
 
-    def build(self, tokenizer: Tokenizer, seed: int) -> tuple[LanguageModel, Mapping[str, Any]]:
-        """Returns the model to train whole, in float32, and what its config.json holds."""
+    def build(
+        self, tokenizer: Tokenizer, seed: int
+    ) -> tuple[LanguageModel, Mapping[str, Any], OtherParts | None]:
+        """Returns the model to train whole, in float32, its config, and what is saved beside it."""
         if self.pretrained:
             opened = self.open(tokenizer, jnp.float32)
             if opened.packing:
@@ -133,7 +151,8 @@ class Model:
             if pretrained.config.tied and not self.tied:
                 pretrained.lm_head = nnx.data(nnx.clone(pretrained.head()[1]))
                 pretrained.config = dataclasses.replace(pretrained.config, tied=False)
-            return pretrained, opened.settings.values
+            parts = opened.other_parts
+            return pretrained, opened.settings.values, parts.read() if parts else None
 
         families = {"gpt2": self._gpt2, "llama": self._llama, "qwen3_5": self._qwen3_5}
         config = families[self.family.lower()]()
@@ -148,7 +167,7 @@ class Model:
         for layer in named(model, Matrix).values():
             if layer.ends_a_branch:  # This makes the stream's variance the same at any depth.
                 layer.weight[...] /= math.sqrt(2 * self.layers)
-        return model, config
+        return model, config, None
 
     def open(self, tokenizer: Tokenizer, dtype: DTypeLike) -> checkpoint.Checkpoint:
         """Returns the pretrained checkpoint, which is not yet read."""

@@ -1,6 +1,7 @@
 """The settings of a language model's data, and the files that they name."""
 
 import dataclasses
+import itertools
 import re
 import sysconfig
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from configs.command import note, some
 from infer.chat.template import parsed_flag
 from infer.data import tables
+from infer.data.pictures import seems_to_have_pictures
 from infer.data.reader import looks_like_chats
 from train.download import dataset_copy, temporary_copy
 from train.trainer.run_folder import RunFolder
@@ -40,6 +42,7 @@ class Data:
       bits: Of each id in train.bin and val.bin: 16, 32 or 64. By default 16.
       format: text or chats. By default chats if the files at the path look like them.
       template_arguments: For the chat template, such as {"enable_thinking": false}.
+      pictures: With false, a column of pictures is not read, and a picture in a message is refused.
     """
 
     path: str = ""
@@ -53,6 +56,7 @@ class Data:
     validation_path: str = ""
     dataset: str = ""
     subset: str = ""
+    pictures: bool = True
 
     @property
     def is_given(self) -> bool:
@@ -114,6 +118,13 @@ def format_of(data: Data, folder: RunFolder) -> str:
             "--data.format chats or text"
         )
     return "chats" if chats else "text"
+
+
+def starts_with_pictures(data: Data, folder: RunFolder) -> bool:
+    """Returns whether the first rows of the chats seem to have pictures. A pipe is not read."""
+    found = filter(Path.is_file, splits(data, folder, are_chats=True).training)
+    rows = itertools.islice(itertools.chain.from_iterable(map(tables.read, found)), 100)
+    return any(seems_to_have_pictures(row.value) for row in rows)
 
 
 def token_folder(path: Path) -> Path | None:

@@ -14,13 +14,16 @@ from models.checkpoint.lora import save_adapter
 from models.checkpoint.read import Checkpoint, named_parameters, resolve_dtype
 from models.checkpoint.write import write
 from models.files import hub
+from models.files.other_parts import OtherParts
 from models.files.tensors import checksum
 from models.nn.experts import stacks
 from models.nn.linear import linears
 from models.text.base import LanguageModel
+from models.towers.design import Design
 from train.language.batch import Batches
 from train.language.lora import Lora
 from train.language.model import Model
+from train.language.tower import Tower, apart
 from train.trainer.settings import Run
 from train.trainer.task import Loss, Task, Weights, outline_of, with_weights
 
@@ -35,12 +38,26 @@ class Student:
     config: Mapping[str, Any]  # config.json
     base: Checkpoint | None  # The checkpoint under an adapter.
     tokenizer: Tokenizer
+    tower: Tower | None
+    # They are read before training, since a run may replace the model that it started from.
+    other_parts: OtherParts | None
 
     @classmethod
-    def open(cls, run: Run, settings: Model, lora: Lora, tokenizer: Tokenizer) -> "Student":
-        base = None
+    def open(
+        cls,
+        run: Run,
+        settings: Model,
+        lora: Lora,
+        tokenizer: Tokenizer,
+        design: Design | None = None,
+    ) -> "Student":
+        """`design` is that of the model's tower, if the data has pictures."""
+        if settings.tune_tower and not design:
+            raise ValueError("model.tune_tower needs chats with pictures")
+        dtype = resolve_dtype(run.dtype)
+        base = tower = other_parts = None
         if lora.rank:
-            base = settings.open(tokenizer, resolve_dtype(run.dtype))
+            base = settings.open(tokenizer, dtype)
             if settings.adapter:
                 lora.attach_stored(base.model, settings.adapter.named_for(base.family))
             else:
@@ -48,16 +65,23 @@ class Student:
             model = base.read(settings.scheme, only="(?!.*lora_)")
             config = base.settings.values
         else:
-            model, config = settings.build(tokenizer, run.seed)
+            model, config, other_parts = settings.build(tokenizer, run.seed)
         if settings.fp8 and any(layer.is_quantized for layer in linears(model).values()):
             raise ValueError("model.fp8 needs weights that are not quantized")
         values = jax.device_get({n: p.get_value() for n, p in named_parameters(model).items()})
         frozen = {name: w for name, w in values.items() if lora.rank and ".lora_" not in name}
         first = {name: w for name, w in values.items() if name not in frozen}
+        if design:
+            tower = Tower.open(settings.base, design, dtype, settings.tune_tower)
+            first |= tower.first
+            frozen |= tower.frozen
         # The sampling defaults are the pretrained model's, whichever tokenizer reads the data.
         generation = hub.generation_config(settings.folders())
         tokenizer = dataclasses.replace(tokenizer, generation=generation)
-        return cls(settings, lora, outline_of(model), first, frozen, config, base, tokenizer)
+        outline = outline_of(model)
+        return cls(
+            settings, lora, outline, first, frozen, config, base, tokenizer, tower, other_parts
+        )
 
     def model(self, weights: Weights) -> LanguageModel:
         return with_weights(self.outline, named_parameters, weights)
@@ -86,6 +110,7 @@ class Student:
         facts = {f"lora.{key}": value for key, value in dataclasses.asdict(self.lora).items()}
         del facts["lora.dropout"]
         facts["model.context"] = settings.context
+        facts["model.tune_tower"] = settings.tune_tower
         facts["model.quantize"] = settings.scheme and settings.scheme.name
         if self.base:
             facts["model.pretrained"] = f"weights of checksum {checksum(self.base.stored):08x}"
@@ -98,7 +123,14 @@ class Student:
             recipe = self.settings.scheme, self.lora.settled_alpha, self.lora.dropout
             save_adapter(self.base, source, *recipe, weights, folder)
         else:
-            write(self.config, weights, folder)
+            text, tuned = apart(weights)
+            parts = self.other_parts
+            write(
+                self.config,
+                text,
+                folder,
+                parts and parts._replace(tensors={**parts.tensors, **tuned}),
+            )
         self.tokenizer.write(folder)
 
 

@@ -22,7 +22,8 @@ _ADAPTERS = 2**31 - 1  # The place of the adapters' dropout, which differs from 
 
 def next_token_task(run: Run, settings: Model, corpus: Corpus | Chats, lora: Lora) -> Task:
     batches = corpus.batches(run, settings.context)
-    student = Student.open(run, settings, lora, corpus.tokenizer)
+    design = corpus.design if isinstance(corpus, Chats) else None
+    student = Student.open(run, settings, lora, corpus.tokenizer, design)
 
     def loss(weights: Weights, batch: Batch, key: Any) -> tuple[jax.Array, Notes]:
         model = student.model(weights)
@@ -34,7 +35,12 @@ def next_token_task(run: Run, settings: Model, corpus: Corpus | Chats, lora: Lor
             lora.drop_inputs(model, jax.random.fold_in(key, _ADAPTERS))
             for layer in linears(model).values():
                 layer.fp8 = settings.fp8 and not layer.stays_dense
-        entropy, routings = model.loss_and_routings(*batch, dropout, run.remat, **terms)
+        pictures = None
+        if student.tower and batch.pictures:
+            pictures = student.tower.tokens(weights, batch.pictures)
+        entropy, routings = model.loss_and_routings(
+            batch.tokens, batch.labels, batch.segment_ids, dropout, run.remat, pictures, **terms
+        )
         notes = Notes()
         if batch.segment_ids is not None:
             notes = Notes(share=(batch.labels != IGNORED).mean(dtype=jnp.float32))

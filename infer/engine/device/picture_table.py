@@ -97,8 +97,7 @@ class PictureTable:
         tokens = self._sizes.empty_tokens(size)
         for number, (view, within, flat) in enumerate(parts):
             tokens.is_picture[flat] = True
-            row, column = np.divmod(within, view.grid[1])
-            tokens.offsets[flat] = np.stack([-within, row - within, column - within], axis=1)
+            tokens.offsets[flat] = view.rope_offsets()[within]
             if tokens.rules.bidirectional:
                 tokens.runs[number] = flat.start, len(within)
         return StepPictures(tokens, [self._round(each, size) for each in self._fitting(parts)])

@@ -5,16 +5,21 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from infer.chat.encoder import TEXT_ONLY
+from infer.chat.pictures import PictureReader, View
 from infer.chat.template import parsed_flag
 from infer.data.reader import ChatReader
 from infer.text.tokenizer import Tokenizer
 from models.files import hub
+from models.towers.design import Design
 from train.language import source, tokenize
 from train.language.batch import Batch, Batches
 from train.language.chats.packing import pack
+from train.language.chats.pictures import PictureFile, RowViews, TowerCalls
 from train.language.source import Data
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run
@@ -39,10 +44,22 @@ class Chats:
     tokenizer: Tokenizer
     summary: str
     checksum: int
+    views: dict[int, tuple[View, ...]]  # Of each sequence that has pictures.
+    design: Design | None  # The tower's, if any sequence has pictures.
 
     @classmethod
-    def open(cls, data: Data, folder: RunFolder, context: int, are_pairs: bool = False) -> "Chats":
-        """Reads the files. A pair is a conversation of two sequences, the chosen one first."""
+    def open(
+        cls,
+        data: Data,
+        folder: RunFolder,
+        context: int,
+        are_pairs: bool = False,
+        design: Design | str = TEXT_ONLY,
+    ) -> "Chats":
+        """Reads the files. A pair is a conversation of two sequences, the chosen one first.
+
+        `design` is that of the model's tower, or says why no pictures are read.
+        """
         if not data.is_given:
             raise ValueError("give the conversations with --data.path")
         if not data.names_a_tokenizer:
@@ -54,7 +71,10 @@ class Chats:
         splits.report(data)
         tokenizer = Tokenizer.read(hub.folder(data.tokenizer, weights=False))
         arguments = parsed_flag("data.template_arguments", data.template_arguments)
-        reader = ChatReader(tokenizer, arguments, context + 1)
+        hold = PictureFile(folder.path).hold
+        pictures = design if isinstance(design, str) else PictureReader(design, tokenizer, hold)
+        reader = ChatReader(tokenizer, arguments, context + 1, pictures)
+        views: dict[int, tuple[View, ...]] = {}
         lengths: list[int] = []  # One for each sequence.
         sequences: list[int] = []  # How many each conversation has.
         is_in_training_files: list[bool] = []
@@ -64,7 +84,9 @@ class Chats:
                 for conversation in (reader.pairs if are_pairs else reader.conversations)(files):
                     sequences.append(len(conversation))
                     is_in_training_files.append(files is splits.training)
-                    for ids, trained in conversation:
+                    for ids, trained, own_views in conversation:
+                        if own_views:
+                            views[len(lengths)] = own_views
                         lengths.append(len(ids))
                         yield [2 * token + mark for token, mark in zip(ids, trained, strict=True)]
 
@@ -95,13 +117,20 @@ class Chats:
             f"the context of {context}, and {counts['read'] - kept:,} left out with no trained "
             "token in it"
         )
+        if views:
+            summary += (
+                f"; {sum(x.size for own in views.values() for x in own):,} tokens show pictures"
+            )
         is_held = is_held.repeat(sequences)
         training = np.flatnonzero(~is_held)
         validation = np.flatnonzero(is_held if held else ~is_held)
         facts = tokenizer.template, tokenizer.size, data.template_arguments, kept, held
         checksum = zlib.crc32(ascii(facts).encode(), reader.checksum)
         starts = np.cumsum([0, *lengths])
-        return cls(marked, starts, training, validation, tokenizer, summary, checksum)
+        needed = design if views and isinstance(design, Design) else None
+        return cls(
+            marked, starts, training, validation, tokenizer, summary, checksum, views, needed
+        )
 
     def describe(self) -> str:
         return self.summary
@@ -133,9 +162,17 @@ class Chats:
             for part in (self.training, self.validation)
         )
         steps = math.ceil(len(training) / size)
+        calls = self.design and TowerCalls.fitting(
+            self.design, list(map(self._views_of, training + validation))
+        )
 
         def batch(rows: list[np.ndarray], seed: int, index: int) -> Batch:
-            return self.packed(rows_of_batch(rows, size, seed, index), size, context)
+            own = rows_of_batch(rows, size, seed, index)
+            text = self.packed(own, size, context)
+            if not calls:
+                return text
+            views = [*map(self._views_of, own), *[[]] * (size - len(own))]
+            return text._replace(pictures=calls.arrays(views, context))
 
         return Batches(
             lambda step: batch(training, run.seed, step),
@@ -147,7 +184,8 @@ class Chats:
 
     def packed(self, rows: list[np.ndarray], size: int, context: int) -> Batch:
         """Packs rows of sequences into a batch. Padding has the segment id 0, and no labels."""
-        batch = Batch(*(np.full((size, context), fill, np.int32) for fill in (0, IGNORED, 0)))
+        empty: Any = (np.full((size, context), fill, np.int32) for fill in (0, IGNORED, 0))
+        batch = Batch(*empty)
         for i, row in enumerate(rows):
             end = 0
             for segment, (ids, trained) in enumerate(map(self.sequence, row), 1):
@@ -156,3 +194,8 @@ class Chats:
                 batch.segment_ids[place] = segment
                 batch.labels[place] = np.where(trained, ids, IGNORED)[1:]
         return batch
+
+    def _views_of(self, row: np.ndarray) -> RowViews:
+        ends = np.cumsum(self.starts[row + 1] - self.starts[row] - 1).tolist()
+        places = zip(row.tolist(), itertools.pairwise([0, *ends]), strict=True)
+        return [(view, *span) for index, span in places for view in self.views.get(index, ())]

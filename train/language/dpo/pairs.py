@@ -39,7 +39,7 @@ def pair_batches(chats: Chats, run: Run, context: int) -> Batches:
         pairs = np.full((size, most), -1, np.int32)
         for i, row in enumerate(own):
             pairs[i, : len(row)] = row
-        tokens, labels, segment_ids = (np.stack(both, 1) for both in zip(*sides, strict=True))
+        tokens, labels, segment_ids = (np.stack([x[i] for x in sides], 1) for i in range(3))
         return PairBatch(tokens, labels, segment_ids, pairs)
 
     steps = math.ceil(len(training) / size)
