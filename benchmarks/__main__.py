@@ -40,7 +40,7 @@ from benchmarks.ops import (
     wide,
 )
 from benchmarks.ops import dense as kernels
-from benchmarks.serving import offline, over_http, soak
+from benchmarks.serving import offline, over_http, picture_chats, soak
 from benchmarks.training import chat_lora, pretraining
 from benchmarks.vision import classifiers, pictures
 from pallas_kernels.target import capability, current_target
@@ -52,7 +52,7 @@ type _Cases = dict[str, Callable[[], Result]]
 def main(arguments: Sequence[str] | None = None) -> None:
     # These come first, since their processes need the memory that this one will take.
     on_gpu: _Cases = dict(pretraining.cases()) | generation.cases() | offline.cases()
-    on_gpu |= over_http.cases() | pictures.cases() | experts.cases()
+    on_gpu |= over_http.cases() | picture_chats.cases() | pictures.cases() | experts.cases()
     on_gpu |= {name: functools.partial(chat_lora.run, name) for name in chat_lora.CASES}
     on_gpu |= {name: functools.partial(cache.run, name) for name in cache.CASES} | steps.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}

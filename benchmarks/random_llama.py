@@ -82,6 +82,16 @@ def settings(sizes: Sizes) -> dict[str, object]:
     }
 
 
+def published_settings(sizes: Sizes) -> dict[str, object]:
+    """Returns the same with the keys of RoPE that vLLM needs, and for which we have defaults."""
+    values = settings(sizes)
+    if sizes.family.startswith("qwen3_5"):
+        rope = {"rope_type": "default", "partial_rotary_factor": 0.25}
+        rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+        values["rope_parameters"] = rope | {"rope_theta": values.pop("rope_theta")}
+    return values
+
+
 def resized(layers: int, **sizes: Any) -> Sizes:
     return dataclasses.replace(LLAMA_1B, layers=layers, **sizes)
 

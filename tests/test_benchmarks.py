@@ -13,7 +13,7 @@ from benchmarks.harness import roofline
 from benchmarks.harness.result import Result
 from benchmarks.inference import cache, generation, loading, steps
 from benchmarks.ops.dense import timed
-from benchmarks.serving import offline, workloads
+from benchmarks.serving import offline, picture_chats, workloads
 from benchmarks.training import chat_lora
 from pallas_kernels import timing
 from pallas_kernels.norm import forward
@@ -94,6 +94,22 @@ def test_workloads_are_timed_at_once_and_as_they_arrive(monkeypatch):
     assert tuple(timings.seconds) == names and min(timings.seconds.values()) > 0
     assert all(0 < median <= worst for median, worst in timings.delays["mixed"])
     assert ours.engine.is_idle
+
+
+@pytest.mark.rotated
+@pytest.mark.slow
+@pytest.mark.parametrize("model", picture_chats.SHAPES)
+def test_chats_with_pictures_are_timed(model, monkeypatch, tmp_path):
+    shapes = picture_chats.SHAPES[model]
+    small = {"layers": 1, "width": 16, "mlp_width": 16, "heads": 1, "kv_heads": 1}
+    text = dataclasses.replace(shapes.text, vocabulary=300, context=2048, **small)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_heads": 1}
+    vision = shapes.config["vision_config"] | vision | {"num_hidden_layers": 1, "depth": 1}
+    shapes = shapes._replace(text=text, config=shapes.config | {"vision_config": vision})
+    for name in "_REQUESTS", "_SINGLES", "_NEW_TOKENS":
+        monkeypatch.setattr(picture_chats, name, 2)
+    answer = picture_chats.our_answers(text, picture_chats.write(shapes, tmp_path))
+    assert min(picture_chats.measure(answer)) > 0
 
 
 @pytest.mark.slow

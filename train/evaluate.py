@@ -85,7 +85,7 @@ class Command:
             dpo=dpo,
             grpo=self.grpo,
         )
-        context = self.context or run.usual_chat_context()
+        context = self.context or model.usual_chat_context(run.has_pictures())
         return dataclasses.replace(run, model=dataclasses.replace(model, context=context))
 
 

@@ -68,7 +68,7 @@ def checksum(stored: Mapping[str, StoredTensor]) -> int:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> None:
-    arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     path.touch()
     mode = path.stat().st_mode  # The library's own ignores the umask, and lets nobody else read.
     try:

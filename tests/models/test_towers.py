@@ -1,17 +1,21 @@
 """The towers at their true widths, lowered for an absent GPU. See also infer/test_pictures.py."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+import pallas_kernels as pk
 from infer.engine.device.picture_table import TowerSizes
 from models.checkpoint.read import fresh
 from models.files.json_config import Settings
+from models.nn.dropout import NO_DROPOUT
 from models.nn.layers import Init
 from models.text.layouts import PagedLayout
 from models.text.pictures import PictureRules, PictureTokens
 from models.towers import gemma3, gemma4, qwen
 from models.towers.tower import Patches
+from tests.support import lower_for_cuda
 from tests.test_lowering import abstract, assert_only_kernels, one_layer
 
 pytestmark = [pytest.mark.slow, pytest.mark.rotated]
@@ -38,7 +42,8 @@ def test_a_tower_runs_on_the_kernels_in_a_few_shapes(family, vision, processing,
     merge = design.config.merge
     assert TowerSizes.of(design.rules, merge, is_cpu=False).calls == calls
     patches = Patches.empty(design.config, calls[1] * merge**2)
-    assert_only_kernels(lambda tower, patches: tower(patches), outline(design.build), patches)
+    both = jax.value_and_grad(lambda tower, patches: tower(patches).sum(dtype=jnp.float32))
+    assert_only_kernels(both, outline(design.build), patches)
 
 
 def test_views_see_ahead_on_the_kernels():
@@ -53,3 +58,13 @@ def test_views_see_ahead_on_the_kernels():
         return model.extend(tokens[None], tokens, model.new_states(64), layout, pictures=pictures)
 
     assert_only_kernels(step, model, abstract(2048, dtype=jnp.int32), pictures)
+
+    def loss(model, tokens, embeddings):
+        pictures = PictureTokens(tokens > 9, None, None, embeddings, rules)
+        return model.loss_and_routings(tokens, tokens, tokens, NO_DROPOUT, True, pictures)[0]
+
+    rows = abstract(2, 2048, dtype=jnp.int32), abstract(2, 2048, 1, 2560)
+    with pk.explain() as choices:  # Finding the sequences' ends is a `reduce_window`, in XLA.
+        text = lower_for_cuda(jax.grad(loss, (0, 2)), model, *rows)
+    assert {choice.implementation for choice in choices} == {"pallas"}
+    assert "stablehlo.dot_general" not in text

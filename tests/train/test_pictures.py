@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 from safetensors.numpy import load_file
 
+import models
 from infer import Engine, merge
 from infer.chat import pictures
 from models.files.tensors import list_tensors
@@ -144,6 +145,20 @@ def test_split_weights_a_resume_and_a_replaced_base(tmp_path):
     run(tmp_path / "whole", again | {"keep": "last", "save_every": 1})
     assert len(rows(tmp_path / "whole")) == 3
     assert stored(tmp_path / "whole" / "model").keys() == stored(TOWERS / "gemma3").keys()
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_saved_model_has_its_checkpoints_tensors_and_processor(name, tmp_path):
+    models.save(models.load(TOWERS / name, "bfloat16"), tmp_path)
+    before, after = stored(TOWERS / name), stored(tmp_path)
+    assert before.keys() == after.keys()
+    for key, tensor in before.items():
+        np.testing.assert_array_equal(
+            *(np.array(x, "f4") for x in (tensor, after[key])), key, strict=True
+        )
+    file = "processor_config.json"
+    assert (tmp_path / file).read_bytes() == (TOWERS / name / file).read_bytes()
 
 
 def test_every_form_of_a_row_gives_the_same_sequence(tmp_path):

@@ -76,17 +76,18 @@ class Command(Run):
             values["model"]["quantize"] = self.model.with_its_adapters_scheme().quantize
         if self.format(RunFolder(self.out_dir)) == "text":
             return values
-        values["model"]["context"] = self.usual_chat_context()
+        if has_pictures := self.has_pictures():  # Its rows are twice as long.
+            values["remat"] = True
+        values["model"]["context"] = self.model.usual_chat_context(has_pictures)
         if self.kind == "grpo":
             return values | {"batch_size": 64, "validation_batches": 4, "save_every": 20}
         return values | {"epochs": 3 if self.kind == "sft" else 1, "batch_size": 4}
 
-    def usual_chat_context(self) -> int:
+    def has_pictures(self) -> bool:
+        """Returns whether the model reads pictures, and the first chats seem to have some."""
         data = self.data.located()
-        reads_pictures = data.is_given and isinstance(self._design(), Design)
-        return self.model.usual_chat_context(
-            reads_pictures and starts_with_pictures(data, RunFolder(self.out_dir))
-        )
+        reads_them = data.is_given and isinstance(self._design(), Design)
+        return reads_them and starts_with_pictures(data, RunFolder(self.out_dir))
 
     def unused(self) -> list[str]:
         names = super().unused()
