@@ -41,12 +41,20 @@ from benchmarks.ops import (
 )
 from benchmarks.ops import dense as kernels
 from benchmarks.serving import offline, over_http, picture_chats, soak
-from benchmarks.training import chat_lora, pretraining
+from benchmarks.training import chat_lora, post_training, pretraining
 from benchmarks.vision import classifiers, pictures
 from pallas_kernels.target import capability, current_target
 from pallas_kernels.tune.flags import StoreOnce
 
 type _Cases = dict[str, Callable[[], Result]]
+
+_PEER_MODULES = {
+    "chat": "peft",
+    "dpo": "trl",
+    "grpo": "trl",
+    "embed": "sentence_transformers",
+    "triton": "jax_triton",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -54,6 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     on_gpu: _Cases = dict(pretraining.cases()) | generation.cases() | offline.cases()
     on_gpu |= over_http.cases() | picture_chats.cases() | pictures.cases() | experts.cases()
     on_gpu |= {name: functools.partial(chat_lora.run, name) for name in chat_lora.CASES}
+    on_gpu |= post_training.cases()
     on_gpu |= {name: functools.partial(cache.run, name) for name in cache.CASES} | steps.cases()
     on_gpu |= {name: functools.partial(startup.run, name) for name in startup.CASES}
     for name in quantized_generation.CASES:
@@ -111,14 +120,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         message = "`train`, `quant`, `scores`, `grouped` and `portable` need the bench extra"
         int4 = [case.name for case in quantized.cases() if case.has_tinygemm]
         leave_out((*in_groups("train", "scores", "grouped", "portable"), *int4), message)
-    if not importlib.util.find_spec("peft"):
-        leave_out(chat_lora.CASES, "`chat` needs PEFT: install the bench extra")
-    if not importlib.util.find_spec("sentence_transformers"):
-        leave_out(
-            in_groups("embed"), "`embed` needs sentence-transformers: install the bench extra"
-        )
-    if not importlib.util.find_spec("jax_triton"):
-        leave_out(in_groups("triton"), "`triton` needs jax-triton: install the bench extra")
+    for group, module in _PEER_MODULES.items():
+        if not importlib.util.find_spec(module):
+            leave_out(in_groups(group), f"`{group}` needs {module}: install the bench extra")
     try:
         _run([cases[name] for name in chosen], options.json)
     except OSError as error:

@@ -21,7 +21,7 @@ def opened(kind, folder, **options):
 
 def language_model(folder, tokens, base=None):
     auto = transformers.AutoModelForCausalLM
-    multimodal = "qwen3_5", "qwen3_5_moe", "mistral3", "idefics3", "qwen3_vl"
+    multimodal = "qwen3_5", "qwen3_5_moe", "mistral3", "idefics3", "qwen3_vl", "qwen3_vl_moe"
     if transformers.AutoConfig.from_pretrained(base or folder).model_type in multimodal:
         auto = transformers.AutoModelForImageTextToText
     model, missing = opened(auto, base or folder, dtype=torch.float32, attn_implementation="eager")

@@ -14,7 +14,7 @@ from benchmarks.harness.result import Result
 from benchmarks.inference import cache, generation, loading, steps
 from benchmarks.ops.dense import timed
 from benchmarks.serving import offline, picture_chats, workloads
-from benchmarks.training import chat_lora
+from benchmarks.training import chat_lora, post_training
 from pallas_kernels import timing
 from pallas_kernels.norm import forward
 from tests.support import ON_GPU, assert_parity, normals
@@ -135,3 +135,21 @@ def test_an_epoch_of_chats_is_timed(monkeypatch, tmp_path):
     use = pk.use_implementation
     monkeypatch.setattr(pk, "use_implementation", lambda name: use(name if ON_GPU else "xla"))
     assert chat_lora._our_rate(chat_lora._written(config, 4, tmp_path)) > 0
+
+
+@pytest.mark.rotated
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["DPO", "GRPO", "FIRST_STEP"])
+def test_post_training_is_timed(name, monkeypatch, tmp_path):
+    job = getattr(post_training, name)
+    tiny = random_llama.resized(1, width=64, mlp_width=64, heads=1, kv_heads=1, vocabulary=256)
+    flags = job.flags | {"model.context": 32, "batch_size": 8, "accumulation": 1}
+    flags |= {"grpo.max_new_tokens": 4} if name == "GRPO" else {}
+    lengths = dict.fromkeys(job.lengths, (3, 9))
+    arguments = post_training.Job(tiny, job.config, flags, 16, lengths).write(tmp_path)
+    use = pk.use_implementation
+    monkeypatch.setattr(pk, "use_implementation", lambda name: use(name if ON_GPU else "xla"))
+    if name == "FIRST_STEP":
+        assert post_training.seconds_to_the_first_step(arguments, str(tmp_path / "cache")) > 0
+    else:
+        assert post_training.seconds_of_steps(arguments, (1, 2) if name == "GRPO" else None) > 0

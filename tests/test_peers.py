@@ -24,8 +24,9 @@ from train.language.lora import Lora
 
 PYTHON = ROOT / ".venv-peers" / "bin" / "python"
 FAMILIES = {folder.name: folder for folder in sorted(CHECKPOINTS.iterdir())}
-FAMILIES |= {name: TOWERS / name for name in ("smolvlm", "qwen3-vl")}
-ONLY_OURS = "gpt2", "gpt2-untied", "granitemoe", "gpt-oss", "gemma4-moe"  # When they are quantized.
+FAMILIES |= {name: TOWERS / name for name in ("smolvlm", "qwen3-vl", "qwen3-vl-moe")}
+# transformers cannot open these when they are quantized.
+ONLY_OURS = "gpt2", "gpt2-untied", "granitemoe", "gpt-oss", "gemma4-moe", "qwen3-vl-moe"
 TOKENS = np.arange(12)[None] * 7 % 19
 
 pytestmark = [

@@ -6,7 +6,8 @@
 | numbered | `experts.7.w1`, `w3` and `w2` | Mixtral |
 | granite | Stacks as ours, `input_linear` and `output_linear` | Granite |
 | stacked | Stacks as ours, `experts.gate_up_proj` and `down_proj` | Gemma 4; transformers 5 |
-| interleaved | Those with the inputs first, and gate and up in turns; or in MXFP4 | gpt-oss |
+| turned | Those with the inputs first, unless they are square | Qwen3-VL |
+| interleaved | Always with the inputs first, and gate and up in turns; or in MXFP4 | gpt-oss |
 """
 
 import functools
@@ -63,15 +64,12 @@ def sources(
         elif layout or (family.experts in _SEPARATE and whole not in stored):
             parts = [f"{mlp}.experts.{{}}.{part}" for part in _SEPARATE[layout or own][kind]]
             found[weight] = _from_separate(stored, parts, stack, packing, dtype)
-        elif is_interleaved:
+        elif is_interleaved or (family.experts == "turned" and _is_turned(stored, whole, shape)):
             turned = shape[0], shape[2], shape[1]
             found[weight] = _from_one(stored, whole, turned, np.matrix_transpose, in_halves)
         else:
-            where = (
-                whole
-                if whole in stored or family.experts == "stacked"
-                else f"{mlp}.{_GRANITE[kind]}"
-            )
+            is_granites = family.experts == "granite" and whole not in stored
+            where = f"{mlp}.{_GRANITE[kind]}" if is_granites else whole
             found[weight] = _from_one(stored, where, shape)
         if stack.bias is not None:
             found[f"{name}.bias"] = _from_one(stored, f"{whole}_bias", shape[:2], in_halves)
@@ -100,8 +98,10 @@ def as_stored(family: Family, weights: Mapping[str, Any]) -> Iterator[tuple[str,
             yield from _separated(mlp, _SEPARATE.get(layout, _SEPARATE["separate"])[kind], w)
         elif layout == "granite":
             yield f"{mlp}.{_GRANITE[kind]}", w
-        elif layout == "stacked":
+        elif layout == "stacked" or (layout == "turned" and w.shape[1] == w.shape[2]):
             yield whole, w
+        elif layout == "turned":
+            yield whole, np.asarray(w).mT
         else:
             yield whole, in_turns(np.asarray(w)).mT
 
@@ -110,6 +110,11 @@ def _has(stored: _Stored, mlp: str, part: str) -> bool:
     return any(
         f"{mlp}.experts.0.{part}.{x}" in stored for x in ("weight", "qweight", "weight_scale")
     )
+
+
+def _is_turned(stored: _Stored, name: str, shape: tuple[int, ...]) -> bool:
+    """Tells by the shape, as transformers does."""
+    return name in stored and stored[name].shape != shape
 
 
 def _in_halves(x: np.ndarray) -> np.ndarray:

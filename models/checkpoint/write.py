@@ -111,7 +111,7 @@ def write(
     others: OtherParts | None = None,
 ) -> None:
     """Writes a checkpoint from a language model's config, and from weights as it holds them."""
-    family = family_of(Settings(config, "config.json"))
+    family = family_of(Settings(others.config if others else config, "config.json"))
     dtype = next(w for name, w in weights.items() if _EMBEDDING.search(name)).dtype.name
     tensors: dict[str, Any] = {}
     for name, w in experts.as_stored(family, weights):

@@ -31,6 +31,7 @@ _DESIGNS: dict[str, Callable[[Settings, Settings, int], Design]] = {
     "qwen3_5": qwen.qwen3_5,
     "qwen3_5_moe": qwen.qwen3_5,
     "qwen3_vl": qwen.qwen3_vl,
+    "qwen3_vl_moe": qwen.qwen3_vl,
 }
 
 

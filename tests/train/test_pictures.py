@@ -150,13 +150,17 @@ def test_split_weights_a_resume_and_a_replaced_base(tmp_path):
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_saved_model_has_its_checkpoints_tensors_and_processor(name, tmp_path):
-    models.save(models.load(TOWERS / name, "bfloat16"), tmp_path)
+    models.save(model := models.load(TOWERS / name, "bfloat16"), tmp_path)
     before, after = stored(TOWERS / name), stored(tmp_path)
     assert before.keys() == after.keys()
     for key, tensor in before.items():
+        if tensor.shape != after[key].shape and ".experts." in key:  # transformers reads both.
+            tensor = tensor.mT
         np.testing.assert_array_equal(
             *(np.array(x, "f4") for x in (tensor, after[key])), key, strict=True
         )
+    again = models.load(tmp_path, "bfloat16")
+    jax.tree.map(np.testing.assert_array_equal, again, model)
     file = "processor_config.json"
     assert (tmp_path / file).read_bytes() == (TOWERS / name / file).read_bytes()
 

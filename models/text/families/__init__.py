@@ -41,6 +41,7 @@ _FAMILIES = {
     "olmo2": olmo2.OLMO2,
     "granite": granite.GRANITE,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
     "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
     "qwen3_5_moe": qwen3_5.QWEN3_5_MOE,
     "mixtral": llama.MIXTRAL,

@@ -11,6 +11,8 @@ from models.text.base import LanguageModel
 from models.text.config import DecoderConfig, LayerSpec
 from models.text.llama import Llama
 
+type ExpertLayout = Literal["separate", "numbered", "granite", "stacked", "turned", "interleaved"]
+
 _USUALLY_REFUSED = "use_bidirectional_attention", "add_cross_attention", "per_layer_config"
 
 
@@ -30,7 +32,7 @@ class Family:
     place_in_whole: str = "model.language_model."  # Its name in transformers' multimodal model.
     model: Callable[[DecoderConfig, Init], LanguageModel] = Llama
     # How it writes its experts: see `models.checkpoint.experts`.
-    experts: Literal["separate", "numbered", "granite", "stacked", "interleaved"] = "separate"
+    experts: ExpertLayout = "separate"
     # Whether transformers reads its compressed-tensors. If not, it makes those layers random.
     opens_compressed: bool = True
     # Gives the layer of the drafting head, if its checkpoints may have one under `mtp.`.

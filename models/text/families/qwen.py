@@ -1,4 +1,4 @@
-"""Qwen2, which has biases; Qwen3, which has QK-norm, also in Qwen3-VL; and Qwen3 with experts."""
+"""Qwen2, which has biases; and Qwen3, which has QK-norm and may have experts, also in Qwen3-VL."""
 
 import dataclasses
 
@@ -9,6 +9,7 @@ from models.text.families.family import Family
 from models.text.mixers.attention import AttentionSpec
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096}
+_VL_DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 5e5}
 
 
 def _dense(settings: Settings, mixer: AttentionSpec) -> DecoderConfig:
@@ -48,9 +49,15 @@ def _qwen3_moe(settings: Settings) -> DecoderConfig:
 def _text_of_qwen3_vl(settings: Settings) -> Settings:
     """Finds a Qwen3, and writes out the defaults that differ from that family's."""
     text = keys.text_part("qwen3_vl", "Qwen3ForCausalLM", "qwen3")(settings)
-    return Settings(
-        {"max_position_embeddings": 128_000, "rope_theta": 5e5, **text.values}, text.source
-    )
+    return Settings({**_VL_DEFAULTS, **text.values}, text.source)
+
+
+def _text_of_qwen3_vl_moe(settings: Settings) -> Settings:
+    """Does the same for Qwen3 with experts, whose weights here always sum to 1."""
+    text = keys.text_part("qwen3_vl_moe", "Qwen3MoeForCausalLM", "qwen3_moe")(settings)
+    usual = _VL_DEFAULTS | {"moe_intermediate_size": 1408, "num_experts_per_tok": 4}
+    fixed = {"norm_topk_prob": True, "use_sliding_window": False}
+    return Settings({**usual, **text.values, **fixed}, text.source)
 
 
 QWEN2 = Family(_qwen2, _DEFAULTS)
@@ -67,4 +74,12 @@ QWEN3_MOE = Family(
     | {"num_key_value_heads": 4, "intermediate_size": 6144, "moe_intermediate_size": 768}
     | {"num_local_experts": 128, "num_experts_per_tok": 8},
     {"gate": "router"},
+)
+QWEN3_VL_MOE = dataclasses.replace(
+    QWEN3_MOE,
+    prefixes=QWEN3_VL.prefixes,
+    unused=QWEN3_VL.unused,
+    text_part=_text_of_qwen3_vl_moe,
+    experts="turned",
+    opens_compressed=False,
 )
