@@ -132,7 +132,7 @@ def _run(command: Command) -> None:
     lines = prompts.read(command.input)
     settings = {k: v for k, v in dataclasses.asdict(command).items() if k not in _INCIDENTAL}
     expected = results.expected(lines, settings)
-    pictures = any(line.has_pictures for line in lines)
+    pictures = any(line.pictures for line in lines)
     with results.opened(command.output, expected) as out, _engine(command, pictures) as engine:
         given = [line.request for line in lines]
         prepared = engine.prepare(_as_chats(engine, command, given), **command.options)

@@ -46,7 +46,7 @@ def marked(message: Any, sources: list[Any]) -> Any:
     content = []
     for part in message["content"]:
         if _is_picture(part):
-            sources.append(_source(part))
+            sources.append(source_of(part))
             part = {"type": "text", "text": mark(len(sources) - 1)}
         content.append(part)
     return {**message, "content": content}
@@ -83,7 +83,7 @@ def _is_picture(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
 
 
-def _source(part: Mapping[str, Any]) -> Any:
+def source_of(part: Mapping[str, Any]) -> Any:
     match {key: value for key, value in part.items() if value is not None}:
         case {"image_url": {"url": source}} | {"image_url": source}:
             return source

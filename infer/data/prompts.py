@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from infer.chat.picture_parts import picture_parts
+from infer.chat.picture_parts import picture_parts, source_of
 from infer.data import tables
 from infer.data.pictures import located
 from infer.engine.intake import is_chat
@@ -19,7 +19,7 @@ class Line:
     number: int
     labels: dict[str, Any]  # They are repeated in each of its results.
     request: Request
-    has_pictures: bool
+    pictures: list[Any]  # What each of its pictures' parts holds.
 
 
 def read(source: str) -> list[Line]:
@@ -46,4 +46,6 @@ def _line(row: tables.Row, folder: Path) -> Line:
     parts = list(picture_parts(prompt)) if is_chat(prompt) else []
     for part in parts:
         part |= {key: located(part[key], folder) for key in part.keys() & {"path", "image"}}
-    return Line(row.place, row.number, labels, Request(prompt, **values), bool(parts))
+    return Line(
+        row.place, row.number, labels, Request(prompt, **values), list(map(source_of, parts))
+    )

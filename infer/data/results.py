@@ -17,7 +17,7 @@ type Record = dict[str, Any]
 class Expected(NamedTuple):
     """What identifies the results of one line of the input."""
 
-    request: str  # A hash of the line and of the settings.
+    request: str  # A hash of the line, of its pictures' files, and of the settings.
     completions: int
 
 
@@ -26,10 +26,21 @@ def expected(lines: Iterable[Line], settings: Mapping[str, Any]) -> dict[int, Ex
 
     def of(line: Line) -> Expected:
         facts = ascii((settings, line.labels, line.request)).encode()
+        for file in (each for each in line.pictures if isinstance(each, Path)):
+            facts += _content_hash(file)
         digest = hashlib.blake2b(facts, digest_size=8).hexdigest()
         return Expected(digest, line.request.options.get("n", settings["n"]))
 
     return {line.number: of(line) for line in lines}
+
+
+def _content_hash(file: Path) -> bytes:
+    """A file that cannot be read has none. Its line will fail alone."""
+    with contextlib.suppress(OSError, ValueError):
+        if file.is_file():
+            with file.open("rb") as content:
+                return hashlib.file_digest(content, "blake2b").digest()
+    return b""
 
 
 class Results(Protocol):

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 import pallas_kernels as pk
 from infer import Engine, generate
 from infer.chat import pictures
+from infer.data import prompts, results
 from infer.engine.device import picture_table, tower
 from tests.checkpoints import copy_checkpoint, edit_json
 from tests.hub import first_served
@@ -263,6 +264,16 @@ def test_the_command_and_a_file_of_prompts(tmp_path, capsys):
     (tmp_path / "prompts.jsonl").write_text(json.dumps(line))
     generate.main([*flags, "--input", str(tmp_path / "prompts.jsonl")])
     assert json.loads(capsys.readouterr().out)["token_ids"] == expected.token_ids
+
+
+def test_a_stored_result_is_not_kept_for_another_picture_of_the_same_name(tmp_path):
+    message = {"role": "user", "content": [{"type": "image", "path": "a.png"}]}
+    (file := tmp_path / "a.jsonl").write_text(json.dumps({"messages": [message]}))
+    requests = [results.expected(prompts.read(str(file)), {"n": 1})[1].request]
+    for seed in 0, 1, 1:
+        picture(9, 9, seed).save(tmp_path / "a.png")
+        requests.append(results.expected(prompts.read(str(file)), {"n": 1})[1].request)
+    assert len(set(requests)) == 3
 
 
 @pytest.mark.hub
