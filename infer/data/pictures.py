@@ -6,6 +6,7 @@ Such a file is the user's own, so a string in it may name another file.
 import dataclasses
 import itertools
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +25,7 @@ def located(source: Any, folder: Path) -> Any:
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path") or source
     is_a_name = isinstance(source, str) and not re.match("data:|https?://", source, re.IGNORECASE)
-    return folder / Path(source).expanduser() if is_a_name else source
+    return folder / os.path.expanduser(source) if is_a_name else source
 
 
 def seems_to_have_pictures(row: Any) -> bool:

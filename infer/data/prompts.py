@@ -46,6 +46,5 @@ def _line(row: tables.Row, folder: Path) -> Line:
     parts = list(picture_parts(prompt)) if is_chat(prompt) else []
     for part in parts:
         part |= {key: located(part[key], folder) for key in part.keys() & {"path", "image"}}
-    return Line(
-        row.place, row.number, labels, Request(prompt, **values), list(map(source_of, parts))
-    )
+    pictures = list(map(source_of, parts))
+    return Line(row.place, row.number, labels, Request(prompt, **values), pictures)

@@ -20,7 +20,10 @@ from infer.data.render import PLAIN_TEMPLATE, Example, Renderer
 from infer.text.tokenizer import Tokenizer
 
 _KEYS = b"messages|conversations|prompt|completion|instruction|text|chosen"
-_JSON_ROW = re.compile(rb'(\xef\xbb\xbf)?\s*\[?\s*\{.*"(%b)"\s*:' % _KEYS, re.DOTALL | re.I)
+_PICTURE = rb'images?"\s*:[\s[]*"data'  # The first key may hold one that hides all the others.
+_JSON_ROW = re.compile(
+    rb'(\xef\xbb\xbf)?\s*\[?\s*\{.*"((%b)"\s*|%b):' % (_KEYS, _PICTURE), re.DOTALL | re.I
+)
 _CSV_HEADER = re.compile(
     rb'(\xef\xbb\xbf)?[\s,;]*(.*[,;\t])?[ "]*(%b)[ "]*[,;\t\r\n]' % _KEYS, re.I
 )

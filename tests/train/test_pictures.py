@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -38,10 +39,13 @@ def write_chats(file, chats):
 def command_of(name, file, **model):
     settings = Model(str(TOWERS / name), context=512, **model)
     data = Data(str(file), validation=0)
-    return Command(str(file.parent), batch_size=4, dtype="float32", model=settings, data=data)
+    return Command(
+        str(file.with_name("run")), batch_size=4, dtype="float32", model=settings, data=data
+    )
 
 
 def opened(command):
+    Path(command.out_dir).mkdir(exist_ok=True)
     return command.open_data(RunFolder(command.out_dir))
 
 
@@ -199,6 +203,14 @@ def test_every_form_of_a_row_gives_the_same_sequence(tmp_path):
     assert len(found[0][1]) == 2
 
 
+def test_a_folder_of_pictures_and_a_row_that_starts_with_one_are_chats(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    ONE.save(folder / "one.PNG")
+    rows = [{"image": x, "prompt": "a", "completion": "b"} for x in (picture(200, 200), "one.PNG")]
+    (folder / "a.jsonl").write_text("\n".join(json.dumps(x, default=data_url) for x in rows))
+    assert len(opened(command_of("smolvlm", folder)).views) == 2
+
+
 def test_a_changed_picture_changes_the_fingerprint(tmp_path):
     file = write_chats(tmp_path / "a.jsonl", [[user({"path": "a.png"}), ANSWER]])
     fingerprints = set()
@@ -231,6 +243,16 @@ def test_pictures_get_a_longer_context_by_default(tmp_path):
         ({"messages": [user(ONE), ANSWER]}, {"data.pictures": False}, "data.pictures is false"),
         ({"messages": [user(ONE), ANSWER]}, {"model.pretrained": "text"}, "reads no pictures"),
         ({"messages": [user("a"), ANSWER]}, {"model.tune_tower": True}, "chats with pictures"),
+        (
+            {"chosen": "ab", "rejected": "ac", "image": ONE},
+            {"method": "dpo"},
+            "dpo reads only text",
+        ),
+        (
+            {"prompt": "a", "image": ONE},
+            {"method": "grpo", "reward": "exact", "grpo.max_new_tokens": 4},
+            "grpo reads only",
+        ),
         ({"messages": []}, {"model.tune_tower": True, "lora.rank": 2}, "needs tuning in full"),
     ],
 )

@@ -9,7 +9,6 @@ from typing import Any
 
 from configs.command import note
 from configs.parse import several
-from infer.chat.encoder import TEXT_ONLY
 from models.towers.design import Design
 from train.language.chats.dataset import Chats
 from train.language.corpus import Corpus
@@ -150,10 +149,17 @@ class Command(Run):
     def open_data(self, folder: RunFolder) -> Corpus | Chats | Prompts:
         data = self.data.located()
         data = dataclasses.replace(data, tokenizer=data.tokenizer or self._tokenizer())
+        if self.kind != "sft" and self.has_pictures():
+            raise ValueError(
+                f"the data has pictures, but {self.kind} reads only text. To leave a column of "
+                "them unread, give --data.pictures false"
+            )
         if self.kind == "grpo":
             return Prompts.open(data, folder, self.model.context - self.grpo.max_new_tokens)
+        if self.kind == "dpo":
+            return Chats.open(data, folder, self.model.context, are_pairs=True)
         if self.format(folder) == "chats":
-            return Chats.open(data, folder, self.model.context, self.kind == "dpo", self._design())
+            return Chats.open(data, folder, self.model.context, design=self._design())
         if data.template_arguments:
             note("data.template_arguments has no effect on text")
         return Corpus.open(data, folder)
@@ -170,9 +176,7 @@ class Command(Run):
         return format_of(self.data.located(), folder) if self.kind == "sft" else "chats"
 
     def _design(self) -> Design | str:
-        if not self.data.pictures:
-            return "data.pictures is false"
-        return self.model.design() if self.kind == "sft" else TEXT_ONLY
+        return self.model.design() if self.data.pictures else "data.pictures is false"
 
     def _tokenizer(self) -> str:
         """Returns where the pretrained model's tokenizer is. An adapter may have none."""

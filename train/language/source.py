@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import mimetypes
 import re
 import sysconfig
 from pathlib import Path
@@ -109,7 +110,7 @@ def format_of(data: Data, folder: RunFolder) -> str:
     path = Path(data.path).expanduser()
     if data.format or not data.is_given or (data.path and token_folder(path)):
         return data.format.lower() or "text"
-    found = files(data, folder)
+    found = [each for each in files(data, folder) if not _is_a_picture(each)]
     chats = list(filter(looks_like_chats, found))
     texts = [each for each in {*found} - {*chats} if not _is_about_the_data(each)]
     if chats and texts:
@@ -197,7 +198,7 @@ def _splits_by_name(data: Data, folder: RunFolder, are_chats: bool) -> Splits:
         return Splits(found)
     skipped = sorted(path.glob(".*"))
     if are_chats and data.pattern == "*":
-        skipped += [file for file in found if not _holds_chats(file)]
+        skipped += [file for file in found if not (_holds_chats(file) or _is_a_picture(file))]
         found = list(filter(_holds_chats, found))
     names = {file: _split_named(str(file.relative_to(path))) for file in found}
     if not (are_chats or all(name or _is_about_the_data(file) for file, name in names.items())):
@@ -216,6 +217,10 @@ def _split_named(name: str) -> str:
 
 def _is_about_the_data(file: Path) -> bool:
     return bool(_ABOUT_THE_DATA.match(file.name))
+
+
+def _is_a_picture(file: Path) -> bool:
+    return (mimetypes.guess_type(file.name)[0] or "").startswith("image/")
 
 
 def _holds_chats(file: Path) -> bool:

@@ -118,9 +118,8 @@ class Chats:
             "token in it"
         )
         if views:
-            summary += (
-                f"; {sum(x.size for own in views.values() for x in own):,} tokens show pictures"
-            )
+            shown = sum(view.size for own in views.values() for view in own)
+            summary += f"; {shown:,} tokens show pictures"
         is_held = is_held.repeat(sequences)
         training = np.flatnonzero(~is_held)
         validation = np.flatnonzero(is_held if held else ~is_held)
