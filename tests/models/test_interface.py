@@ -1,7 +1,6 @@
 """What a user does with a loaded model: its public methods, and `models.save`."""
 
 import json
-import re
 
 import jax
 import jax.numpy as jnp
@@ -60,12 +59,7 @@ def test_a_changed_model_is_saved_in_the_layout_of_transformers(name, tmp_path):
 def test_saving_undoes_what_loading_did(name, tmp_path):
     models.save(models.load(CHECKPOINTS / name, "bfloat16"), tmp_path)
     before, after = (load_file(f / "model.safetensors") for f in (CHECKPOINTS / name, tmp_path))
-    text = {
-        k.removeprefix("language_model."): x
-        for k, x in before.items()
-        if not re.search("vision|modal", k)
-    }
-    np.testing.assert_equal(after, text)
+    np.testing.assert_equal(after, before)
 
 
 @pytest.mark.slow

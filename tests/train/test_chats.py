@@ -145,7 +145,7 @@ def test_the_prompt_has_the_tokens_of_inference(name, answer):
 
 def test_a_base_model_learns_its_templates_end_of_turn():
     renderer = Renderer(tokenizer(CHATML, stops=False), {}, 99)
-    [(ids, _)], _ = renderer.sequences(records.parse(chat("q", "a"), True))
+    [(ids, *_)], _ = renderer.sequences(records.parse(chat("q", "a"), True))
     assert renderer.turn_ends == {ids[-1]} == tokenizer(CHATML).eos_ids
 
 
@@ -326,7 +326,7 @@ def test_a_folders_test_split_is_held_out(training, held_out, unread, tmp_path, 
         (chat("a"), ": it has no assistant's answer"),
         (chat("a", 7), ": messages must be a list"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, ": .* not 'narrator'"),
-        (chat([{"type": "image_url"}], "b"), ": .* 'image_url', which is not supported"),
+        (chat([{"type": "image_url"}], "b"), ": .* this model reads no pictures"),
         (chat("a", "b", tools=["f"]), ": tools must be a list of dicts"),
         (r'{"text": "\ud800"}', ": .*surrogates"),
     ],

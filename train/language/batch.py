@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from train.language.chats.pictures import BatchPictures
+from models.towers.tower import Patches
+
+
+class BatchPictures(NamedTuple):
+    """A batch's pictures, as the calls of the tower that each row needs."""
+
+    patches: Patches  # Each array starts with the axes [rows, calls]. A call may be all padding.
+    sources: Any  # [rows, context]: a token's index among the results of its row's calls, or -1.
+    offsets: Any  # [rows, context, 3], as in `PictureTokens`.
 
 
 class Batch(NamedTuple):

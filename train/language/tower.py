@@ -16,7 +16,7 @@ from models.text.pictures import PictureTokens
 from models.towers.design import Design
 from models.towers.read import BOUNDS, built, read_weights
 from models.towers.tower import Patches
-from train.language.chats.pictures import BatchPictures
+from train.language.batch import BatchPictures
 from train.trainer.task import Weights
 
 _PREFIX = "tower."  # It sets these weights apart from the language model's.

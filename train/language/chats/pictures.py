@@ -8,7 +8,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from infer.chat.pictures import View
 from infer.engine.device.picture_table import TowerSizes
 from models.towers.design import Design
 from models.towers.tower import Patches
+from train.language.batch import BatchPictures
 from train.language.chats.packing import pack
 
 # A row's views, each with the place at which its sequence starts and the place where that ends.
@@ -45,12 +46,6 @@ class PictureFile:
 
     def _read(self, size: int, start: int) -> bytes:
         return os.pread(self._file.fileno(), size, start)
-
-
-class BatchPictures(NamedTuple):
-    patches: Patches  # Each array starts with the axes [rows, calls]. A call may be all padding.
-    sources: Any  # [rows, context]: a token's index among the results of its row's calls, or -1.
-    offsets: Any  # [rows, context, 3], as in `PictureTokens`.
 
 
 @dataclasses.dataclass(frozen=True)
