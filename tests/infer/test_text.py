@@ -88,7 +88,7 @@ def test_a_message_is_neither_template_nor_special_token():
     ("template", "messages", "message"),
     [
         (None, HELLO, "no chat template"),
-        (TEMPLATE, [{"role": "user", "content": [{"type": "image_url"}]}], "type 'image_url'"),
+        (TEMPLATE, [{"role": "user", "content": [{"type": "image_url"}]}], "or 'image_url'"),
         (TEMPLATE, ["hi"], "a role and a content"),
         ("{{ raise_exception('roles must alternate') }}", HELLO, "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", HELLO, "unsafe"),
