@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from models.files import hub
-from models.files.tensors import FLOATS, StoredTensor
+from models.files.tensors import FLOATS, StoredTensor, list_file
 
 
 class OtherParts(NamedTuple):
@@ -57,6 +57,9 @@ class StoredParts:
         return cls(path.absolute() if path.is_dir() else source, config, prefix, tensors)
 
     def read(self) -> OtherParts:
+        files_now = map(list_file, {each.file for each in self.tensors})
+        if moved := set(self.tensors).difference(*files_now):
+            raise ValueError(f"{moved.pop().file} has changed since the model was loaded")
         tensors = {each.name: each.read(is_bound=True) for each in self.tensors}
         folder = hub.folder(self.source, weights=False, processor=True)
         paths = [folder / name for name in (hub.PREPROCESSOR, *hub.PROCESSOR_FILES)]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import models
 from infer import Engine, merge
@@ -167,6 +167,15 @@ def test_a_saved_model_has_its_checkpoints_tensors_and_processor(name, tmp_path)
     jax.tree.map(np.testing.assert_array_equal, again, model)
     file = "processor_config.json"
     assert (tmp_path / file).read_bytes() == (TOWERS / name / file).read_bytes()
+
+
+def test_a_tower_is_not_copied_from_a_file_that_was_laid_out_anew(tmp_path):
+    base = shutil.copytree(TOWERS / "smolvlm", tmp_path / "base")
+    model = models.load(base, "bfloat16")
+    save_file({k: np.float32(x) for k, x in stored(base).items()}, base / "model.safetensors")
+    with pytest.raises(ValueError, match="has changed since the model was loaded"):
+        models.save(model, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
 
 
 def test_every_form_of_a_row_gives_the_same_sequence(tmp_path):
