@@ -66,8 +66,10 @@ def _answer(command: Command, chats: Chats, folder: RunFolder) -> str:
     prompt = ids[: trained.argmax()].tolist()
     views = tuple(x for x in chats.views.get(chats.validation[0], ()) if x.start < len(prompt))
     engine = Engine.load(folder.model, command.dtype, pictures=bool(views))
-    form = ChatEncoder(engine.tokenizer).format
-    asked: Any = ChatPrompt(prompt, Expected(), form, engine.tokenizer, views) if views else prompt
+    asked: Any = prompt
+    if views:
+        form = ChatEncoder(engine.tokenizer).format
+        asked = ChatPrompt(prompt, Expected(), form, engine.tokenizer, views)
     [result] = engine.generate([asked], max_new_tokens=command.sample_tokens)
     return chats.tokenizer.decode(prompt) + result.text
 

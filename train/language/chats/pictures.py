@@ -6,7 +6,7 @@ import functools
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ class TowerCalls:
     def arrays(self, rows: Sequence[RowViews], context: int) -> BatchPictures:
         sources = np.full((len(rows), context), -1, np.int32)
         offsets = np.zeros((len(rows), context, 3), np.int32)
-        calls: list[list[View]] = [[] for _ in range(len(rows) * self.count)]
+        calls: list[list[list[View]]] = [[[] for _ in range(self.count)] for _ in rows]
         for i, row in enumerate(rows):
             for view, first, end in row:  # They are in order, so the last view's shift stays.
                 offsets[i, first + view.start : first + view.end] += view.rope_offsets()
@@ -77,17 +77,16 @@ class TowerCalls:
                 for view, first, _ in (row[member] for member in members):
                     own = range(done, done := done + view.size)
                     sources[i, first + view.start : first + view.end] = own
-                    calls[i * self.count + call].append(view)
-        return BatchPictures(self._patches(calls, len(rows)), sources, offsets)
-
-    def _patches(self, calls: list[list[View]], rows: int) -> Patches:
-        config = self.design.config
-        per_row = [calls[i * self.count : (i + 1) * self.count] for i in range(rows)]
-
-        def of_row(own: list[list[View]]) -> Patches:
-            pixels = ([view.pixels() for view in call] for call in own)
-            cut = [Patches.of(config, each, self.size * config.merge**2) for each in pixels]
-            return Patches(*map(np.stack, zip(*cut, strict=True)))
-
+                    calls[i][call].append(view)
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            return Patches(*map(np.stack, zip(*pool.map(of_row, per_row), strict=True)))
+            return BatchPictures(_stacked(pool.map(self._patches, calls)), sources, offsets)
+
+    def _patches(self, calls: list[list[View]]) -> Patches:
+        """Returns the patches of one row's calls."""
+        config = self.design.config
+        pixels = ([view.pixels() for view in call] for call in calls)
+        return _stacked(Patches.of(config, each, self.size * config.merge**2) for each in pixels)
+
+
+def _stacked(parts: Iterable[Patches]) -> Patches:
+    return Patches(*map(np.stack, zip(*parts, strict=True)))
