@@ -83,9 +83,10 @@ def settings(sizes: Sizes) -> dict[str, object]:
 
 
 def published_settings(sizes: Sizes) -> dict[str, object]:
-    """Returns the same with the keys of RoPE that vLLM needs, and for which we have defaults."""
+    """Returns the same with the published keys that vLLM needs, and for which we have defaults."""
     values = settings(sizes)
     if sizes.family.startswith("qwen3_5"):
+        values["mamba_ssm_dtype"] = "float32"  # Or vLLM would keep the states in bfloat16.
         rope = {"rope_type": "default", "partial_rotary_factor": 0.25}
         rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
         values["rope_parameters"] = rope | {"rope_theta": values.pop("rope_theta")}

@@ -161,9 +161,13 @@ def delta_rule(q, v, gate, state):
 def delta_rule_step(tokens):
     def step(x, w, gate, inputs, states, rows):
         rows = pk.StateRows(*rows)
-        x, inputs = pk.cached_causal_conv1d(x, w, inputs, rows, activation="silu")
-        qkv = jnp.split(x.reshape(tokens, 64, 128), (16, 32), axis=1)
-        return inputs, pk.cached_gated_delta_rule(*qkv, -gate, gate, states, rows)
+        runs, inputs = pk.cached_causal_conv1d(
+            x, w, inputs, rows, None, "silu", splits=(2048, 4096)
+        )
+        qkv = (each.reshape(tokens, -1, 128) for each in runs)
+        return inputs, pk.cached_gated_delta_rule(
+            *qkv, -gate, gate, states, rows, normalize_qk=True
+        )
 
     states = array(99, 3, 8192), array(99, 32, 128, 128, dtype=jnp.float32)
     rows = [array(64, dtype=jnp.int32)] * (5 if tokens > 64 else 2)

@@ -30,6 +30,8 @@ MOST_PIXELS_IN_A_CHAT = 2**29
 _LARGEST_FILE = 2**28
 _KEPT_BYTES = 2**30  # Of resized pictures. One that is dropped while it waits is decoded again.
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+# Chats may share a Pillow image, which reads its file and its EXIF data when they are first used.
+_CALLERS_IMAGES = threading.Lock()
 
 # It takes a picture's key and its encoded bytes, and returns a way to get those again.
 type Hold = Callable[[bytes, bytes], Callable[[], bytes]]
@@ -125,7 +127,7 @@ class PictureReader:
 
     def _picture(self, name: str, data: bytes | Image.Image) -> Picture:
         if isinstance(data, Image.Image):
-            with blaming_image(name):
+            with blaming_image(name), _CALLERS_IMAGES:
                 image = upright_rgb(data)  # The caller may go on to change its own.
             key = hashlib.sha256(b"pixels %d " % image.width + image.tobytes()).digest()
             shown = functools.partial(self._shown, name, key, lambda: image)

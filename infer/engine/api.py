@@ -17,7 +17,7 @@ from infer.chat.pictures import PictureReader
 from infer.chat.prompt import ChatPrompt
 from infer.engine.device.capacity import check_cache_tokens
 from infer.engine.device.compiler import Progress
-from infer.engine.intake import Intake, as_batch, is_chat
+from infer.engine.intake import Intake, as_batch
 from infer.engine.loop import Loop
 from infer.engine.options import ChatOptions, Options, Request, RequestOptions, SingleOptions, given
 from infer.engine.request_state import Completion, RequestState
@@ -324,10 +324,7 @@ class Engine:
         Nothing runs until they are submitted. With `stream`, their text arrives piece by piece. A
         `grammar` in llguidance's Lark syntax constrains it, in place of `json_schema`.
         """
-        call = self._intake.call(options, stream)
-        return (
-            call.states(each, is_chat(getattr(each, "prompt", each)), grammar) for each in prompts
-        )
+        return self._intake.call(options, stream).states(prompts, None, grammar)
 
     def submit(self, states: Iterable[RequestState]) -> None:
         """Queues prepared requests. They advance whenever any thread waits for the engine."""
@@ -365,11 +362,11 @@ class Engine:
     def _complete(
         self, requests: list[Any], chat: bool, options: Mapping[str, Any]
     ) -> list[Completion]:
-        call = self._intake.call(options)
-        return list(self.completions([s for each in requests for s in call.states(each, chat)]))
+        prepared = self._intake.call(options).states(requests, chat)
+        return list(self.completions([state for states in prepared for state in states]))
 
     def _stream(self, request: Prompt | Chat, chat: bool, options: Mapping[str, Any]) -> Stream:
-        state, *others = self._intake.call(options, streams=True).states(request, chat)
+        [[state, *others]] = self._intake.call(options, streams=True).states([request], chat)
         if others:
             raise ValueError("a stream has one completion, so n must be 1")
         return Stream(self._loop, state)

@@ -1,16 +1,18 @@
 """Checks what callers ask for, and makes the request states that the loop then fills."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 import numbers
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from infer.chat.encoder import ChatEncoder
+from infer.chat.picture_parts import picture_parts
 from infer.chat.pictures import PictureReader
 from infer.chat.prompt import ChatPrompt
 from infer.chat.tools import Toolbox
@@ -24,10 +26,16 @@ if TYPE_CHECKING:
     from infer.engine.grammar import Grammars
 
 _LONGEST_SLIDING = 2**24  # Tokens in a prompt.
+_PICTURE_THREADS = 8
 
 
 def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _has_pictures(request: Any) -> bool:
+    prompt = request.prompt if isinstance(request, Request) else request
+    return is_chat(prompt) and any(picture_parts(prompt))
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -140,13 +148,29 @@ class Call:
         self._repeats = collections.Counter[tuple[int, ...]]()
         Options(**{k: v for k, v in options.items() if k not in CHAT_OPTIONS}).check()
 
-    def states(self, request: Any, chat: bool, grammar: str = "") -> list[RequestState]:
-        """Returns a state for each of the request's `n` completions.
+    def states(
+        self, requests: Iterable[Any], chats: bool | None, grammar: str = ""
+    ) -> Iterator[list[RequestState]]:
+        """Yields for each request a state for each of its `n` completions.
 
-        A Lark `grammar` replaces that of the options, or of a chat's tools.
+        With None for `chats`, each prompt's form says whether it is one. A Lark `grammar` replaces
+        that of the options, or of a chat's tools. Threads decode a list's pictures ahead.
         """
+        pool = concurrent.futures.ThreadPoolExecutor(_PICTURE_THREADS)
+        try:
+            listed = enumerate(requests if isinstance(requests, Sequence) else ())
+            ahead = {i: pool.submit(self._read, x, chats) for i, x in listed if _has_pictures(x)}
+            for i, request in enumerate(requests):
+                read = ahead.pop(i).result() if i in ahead else self._read(request, chats)
+                yield self._states(*read, grammar)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _read(self, request: Any, chat: bool | None) -> tuple[Request, Options, list[int], Any]:
+        """Returns the request, its options, its ids, and its `ChatPrompt` if it is a chat."""
         intake = self._intake
         request = request if isinstance(request, Request) else Request(request)
+        chat = is_chat(request.prompt) if chat is None else chat
         values = self._options | request.options
         template = {name: values.pop(name) for name in CHAT_OPTIONS if name in values}
         if template and not chat:
@@ -156,7 +180,17 @@ class Call:
         limit = _LONGEST_SLIDING if options.slide else intake.context
         prompt = intake.chats.prompt(request.prompt, limit, **template) if chat else request.prompt
         rendered = prompt if isinstance(prompt, ChatPrompt) else None
-        ids = intake.encode(prompt, limit)
+        return request, options, intake.encode(prompt, limit), rendered
+
+    def _states(
+        self,
+        request: Request,
+        options: Options,
+        ids: list[int],
+        rendered: ChatPrompt | None,
+        grammar: str,
+    ) -> list[RequestState]:
+        intake = self._intake
         room = intake.room(len(ids), options)
         views = rendered.views if rendered else ()
         if views and options.slide:

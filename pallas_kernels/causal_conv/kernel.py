@@ -6,6 +6,8 @@ once, and each input once for all of the strip's tokens that need it.
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,18 +18,17 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.activation.formulas import activate, slope
 from pallas_kernels.activation.reference import Activation
-from pallas_kernels.causal_conv.reference import History, Writes
+from pallas_kernels.causal_conv.reference import History, Writes, in_two_passes
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import THREADS, Index, Ref, grid_index, unravel
 from pallas_kernels.gpu.registers import Registers, widest_vector
 from pallas_kernels.shapes import cdiv, pad_to_multiple
+from pallas_kernels.state_rows import StateRows
 from pallas_kernels.target import Target
 
 MAX_TAPS = 8
 _STRIP = 8
 _BLOCKS_PER_SM = 8  # Thread blocks for each SM in the pass that sums the weights' gradients.
-
-_jit = functools.partial(jax.jit, static_argnames=("activation", "target"))
 
 
 class _Channels(NamedTuple):
@@ -45,6 +46,13 @@ class _Channels(NamedTuple):
 
     def store(self, ref: Ref, *row: Index, value: jax.Array) -> None:
         self.tile.store(ref, *row, self.column, value=value)
+
+    def store_runs(self, refs: Sequence[Ref], token: Index, value: jax.Array) -> None:
+        """Stores to arrays that each have a run of the channels, in order."""
+        start = 0
+        for ref in refs:
+            self.tile.store(ref, token, self.column - start, value=value)
+            start += ref.shape[1]
 
     def windows(
         self, x: Ref, positions: Ref, history: Any, first: jax.Array, taps: int, step: int = 1
@@ -68,15 +76,20 @@ class _Channels(NamedTuple):
             yield first + i, inputs
 
 
-def _tile(x: jax.Array, target: Target) -> Registers:
-    return Registers(THREADS, 1, widest_vector(x.shape[1], 4), target)
+def _tile(x: jax.Array, target: Target, splits: Sequence[int] = ()) -> Registers:
+    return Registers(THREADS, 1, widest_vector(math.gcd(x.shape[1], *splits), 4), target)
+
+
+def _run_types(x: jax.Array, splits: Sequence[int]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    edges = itertools.pairwise([0, *splits, x.shape[1]])
+    return tuple(jax.ShapeDtypeStruct((len(x), end - start), x.dtype) for start, end in edges)
 
 
 def _weighted(inputs: Sequence[jax.Array], weights: Sequence[jax.Array], bias: Any) -> jax.Array:
     return sum((x * w for x, w in zip(inputs, weights, strict=True)), bias)
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "target", "step"))
+@functools.partial(jax.jit, static_argnames=("activation", "splits", "target", "step"))
 def convolve(
     x: jax.Array,
     w: jax.Array,
@@ -86,30 +99,78 @@ def convolve(
     *,
     activation: Activation | None,
     target: Target,
+    splits: tuple[int, ...] = (),
     step: int = 1,
-) -> jax.Array:
+) -> tuple[jax.Array, ...]:
     taps = len(w)
-    tile = _tile(x, target)
+    tile = _tile(x, target, splits)
     sizes = cdiv(len(x), _STRIP), cdiv(x.shape[1], tile.shape[1])
 
-    def body(x: Ref, w: Ref, bias: Ref, positions: Ref, history: Any, out: Ref) -> None:
+    def body(x: Ref, w: Ref, bias: Ref, positions: Ref, history: Any, *runs: Ref) -> None:
         strip, part = unravel(grid_index("block"), sizes)
         own = _Channels.of(tile, part)
         weights = [own.load(w, tap) for tap in range(taps)]
         start = tile.full(0) if bias is None else own.load(bias)
         for token, inputs in own.windows(x, positions, history, strip * _STRIP, taps, step):
             y = _weighted(inputs, weights, start)
-            own.store(out, token, value=activate(activation, y) if activation else y)
+            own.store_runs(runs, token, activate(activation, y) if activation else y)
 
-    out_type = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    out_type = _run_types(x, splits)
     grid = {"block": sizes[0] * sizes[1]}
     kernel = mosaic.launch(body, target, name="causal_conv1d", out_type=out_type, grid=grid)
     history = history and History(history.states, pad_to_multiple(history.slots, _STRIP))
-    return kernel(x, w, bias, pad_to_multiple(positions, _STRIP), history)
+    return tuple(kernel(x, w, bias, pad_to_multiple(positions, _STRIP), history))
+
+
+def cached(
+    x: jax.Array, w: jax.Array, bias: Any, states: jax.Array, rows: StateRows, **options: Any
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    if rows.lengths is None and states.size:
+        return _decode(x, w, bias, states, rows, **options)
+    remember = functools.partial(_remember, target=options["target"])
+    return in_two_passes(functools.partial(convolve, **options), remember, x, w, bias, states, rows)
+
+
+@functools.partial(jax.jit, static_argnames=("activation", "splits", "target"))
+def _decode(
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None,
+    states: jax.Array,
+    rows: StateRows,
+    *,
+    activation: Activation | None,
+    splits: tuple[int, ...],
+    target: Target,
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    """Convolves one token of each row, and updates the row's state, in one launch."""
+    taps = len(w)
+    tile = dataclasses.replace(_tile(x, target, splits), ordered=True)
+    sizes = len(x), cdiv(x.shape[1], tile.shape[1])
+
+    def body(states: Ref, x: Ref, w: Ref, bias: Ref, rows: StateRows, *runs: Ref) -> None:
+        row, part = unravel(grid_index("block"), sizes)
+        own = _Channels.of(tile, part)
+        source, final = rows.sources[row], rows.targets[row]
+        weights = [own.load(w, tap) for tap in range(taps)]
+        start = tile.full(0) if bias is None else own.load(bias)
+        inputs = [*(own.load(states, source, i) for i in range(taps - 1)), own.load(x, row)]
+        y = _weighted(inputs, weights, start)
+        own.store_runs(runs, row, activate(activation, y) if activation else y)
+        for i, value in enumerate(inputs[1:]):
+            own.store(states, final, i, value=value)
+
+    grid = {"block": sizes[0] * sizes[1]}
+    name = "causal_conv1d_decode"
+    kernel = mosaic.launch(
+        body, target, name=name, out_type=_run_types(x, splits), grid=grid, in_place=1
+    )
+    *runs, states = kernel(states, x, w, bias, rows)
+    return tuple(runs), states
 
 
 @functools.partial(jax.jit, static_argnames="target")
-def remember(x: jax.Array, states: jax.Array, writes: Writes, *, target: Target) -> jax.Array:
+def _remember(x: jax.Array, states: jax.Array, writes: Writes, *, target: Target) -> jax.Array:
     """Computes `reference.remember` in place. A thread reads all of its inputs before it writes."""
     kept = states.shape[1]
     tile = dataclasses.replace(_tile(x, target), ordered=True)
@@ -141,12 +202,14 @@ def remember(x: jax.Array, states: jax.Array, writes: Writes, *, target: Target)
     return kernel(states, x, writes)[0]
 
 
-def convolve_and_save(*operands: Any, **options: Any) -> tuple[jax.Array, Any]:
+def convolve_and_save(*operands: Any, **options: Any) -> tuple[Any, Any]:
     return convolve(*operands, **options), operands
 
 
-@_jit
-def gradients(saved: Any, d_y: jax.Array, *, activation: Activation | None, target: Target) -> Any:
+@functools.partial(jax.jit, static_argnames=("activation", "target"))
+def gradients(
+    saved: Any, cotangents: Sequence[jax.Array], *, activation: Activation | None, target: Target
+) -> Any:
     """One pass goes back through the activation, and sums the weights' gradients.
 
     The gradient of x is then the same convolution, looking ahead.
@@ -186,12 +249,12 @@ def gradients(saved: Any, d_y: jax.Array, *, activation: Activation | None, targ
     grid = {"block": workers * parts}
     name = "causal_conv1d_backward"
     kernel = mosaic.launch(body, target, name=name, out_type=out_type, grid=grid)
-    d_sum, sums = kernel(x, w, bias, pad_to_multiple(positions, turns * _STRIP), d_y)
+    d_sum, sums = kernel(x, w, bias, pad_to_multiple(positions, turns * _STRIP), *cotangents)
     sums = sums.sum(axis=0)
     d_bias = None if bias is None else sums[taps].astype(bias.dtype)
 
     # A token is read by the one `lag` after it if that one's position is at least `lag`.
     later = jnp.pad(positions, (0, taps))
     readers = sum((later[lag : lag + len(x)] >= lag for lag in range(1, taps)), 0 * positions)
-    d_x = convolve(d_sum, w, None, readers, None, activation=None, target=target, step=-1)
+    [d_x] = convolve(d_sum, w, None, readers, None, activation=None, target=target, step=-1)
     return d_x, sums[:taps].astype(w.dtype), d_bias, None, None

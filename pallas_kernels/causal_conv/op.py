@@ -1,5 +1,8 @@
 """The public causal convolution: its contracts, argument checks and dispatch."""
 
+import itertools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,18 +12,12 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.activation.reference import Activation, check_activation
 from pallas_kernels.causal_conv import kernel, reference
-from pallas_kernels.causal_conv.reference import History, Writes
 from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.fallback import warn_once
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import check_same_float_dtype, check_shape, checked_integers
 from pallas_kernels.sharding import over_batch, over_named_axes
-from pallas_kernels.state_rows import (
-    StateRows,
-    checked_rows,
-    first_tokens,
-    read_slots,
-)
+from pallas_kernels.state_rows import StateRows, checked_rows
 
 
 @standard_promotion()
@@ -50,6 +47,9 @@ def causal_conv1d(
     _check(op, "batch, seq", x, w, bias, activation)
     if segment_ids is not None:
         segment_ids = checked_integers(op, "segment_ids", segment_ids, x.shape[:2])
+    functions = kernel.convolve, kernel.convolve_and_save, kernel.gradients, reference.convolve
+    convolve, save, gradients, plain = bind({"activation": activation}, *functions)
+    chosen = Kernel(convolve, "one pass", _obstacle(x, w), vjp=(save, gradients))
 
     def run(x: jax.Array, w: jax.Array, bias: Any, segment_ids: Any) -> jax.Array:
         positions = lax.broadcasted_iota(jnp.int32, x.shape[:2], 1)
@@ -57,7 +57,8 @@ def causal_conv1d(
             opens = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
             positions -= lax.cummax(jnp.where(opens, positions, 0), axis=1)
         operands = lax.collapse(x, 0, 2), w, bias, positions.ravel(), None
-        return _dispatch(op, implementation, activation, operands, x).reshape(x.shape)
+        [out] = dispatch(op, implementation, chosen, plain, operands, {"x": x, "w": w})
+        return out.reshape(x.shape)
 
     def warn(operand: str) -> None:
         if operand in ("x", "segment_ids"):  # FSDP gathers the weights by design.
@@ -77,8 +78,9 @@ def cached_causal_conv1d(
     bias: jax.Array | None = None,
     activation: Activation | None = None,
     *,
+    splits: Sequence[int] | None = None,
     implementation: Implementation = "auto",
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Any, jax.Array]:
     """`causal_conv1d` from stored inputs, for any mix of prompts' chunks and decoding rows.
 
     Returns the result and the new states. Donate the states to `jax.jit`, and
@@ -89,6 +91,7 @@ def cached_causal_conv1d(
       states: `[slots, taps - 1, channels]` in `x`'s dtype: a sequence's last inputs, the oldest
         first. Slots that no row starts from may hold anything, even NaN.
       rows: each row's tokens and slots.
+      splits: the result is then a tuple, split at these channels as by `jnp.split`, with no copy.
     """
     op = "cached_causal_conv1d"
     _check(op, "tokens", x, w, bias, activation)
@@ -96,31 +99,18 @@ def cached_causal_conv1d(
     kept = len(w) - 1
     check_shape(op, "states", states, (*states.shape[:1], kept, x.shape[1]))
     rows = checked_rows(op, rows, len(x), len(states))
+    ends = tuple(map(operator.index, splits or ()))
+    if ends and not all(a < b for a, b in itertools.pairwise([0, *ends, x.shape[1]])):
+        raise ValueError(f"{op}: splits must increase from 1 to {x.shape[1] - 1}, not {ends}")
+    cached, plain = bind(
+        {"activation": activation, "splits": ends}, kernel.cached, reference.cached
+    )
+    chosen = Kernel(cached, "one pass, with the states in place", _obstacle(x, w))
 
-    def run(x: jax.Array, w: jax.Array, bias: Any, states: jax.Array, rows: StateRows) -> Any:
-        firsts = first_tokens(rows)
-        lengths = jnp.ones_like(firsts) if rows.lengths is None else rows.lengths
-        row = tokens = jnp.arange(len(x), dtype=jnp.int32)
-        if rows.lengths is not None:
-            row = jnp.searchsorted(firsts + lengths, tokens, side="right", method="compare_all")
-        # Each token of the padding is a sequence of its own.
-        positions = jnp.where(row < len(firsts), tokens - read_slots(firsts, row), 0)
-        has_history = states.size and firsts.size
-        history = History(states, read_slots(rows.sources + 1, row) - 1) if has_history else None
-        operands = x, w, bias, positions, history
-        out = _dispatch(op, implementation, activation, operands, x, has_gradient=False)
-        if not (has_history and x.size):
-            return out, states
-        writes = Writes(rows.sources, firsts, [rows.targets], [lengths])
-        if rows.snapshots is not None:
-            writes.slots.append(rows.snapshots)
-            writes.counts.append(rows.snapshot_lengths)
-        out, states = lax.optimization_barrier((out, states))  # Or XLA would copy the states.
-        design = Kernel(kernel.remember, "the last inputs, in place", _obstacle(x, w))
-        main = {"states": states}
-        return out, dispatch(
-            op, implementation, design, reference.remember, (x, states, writes), main
-        )
+    def run(x: jax.Array, w: jax.Array, *others: Any) -> Any:
+        main = {"x": x, "w": w}
+        runs, states = dispatch(op, implementation, chosen, plain, (x, w, *others), main)
+        return runs[0] if splits is None else runs, states
 
     return over_batch(op, run, x, w, bias, states, rows, batched=[False] * 5)
 
@@ -135,23 +125,6 @@ def _check(op: str, leading: str, x: Any, w: Any, bias: Any, activation: Activat
         )
     check_shape(op, "bias", bias, x.shape[-1:])
     check_activation(op, activation, None)
-
-
-def _dispatch(
-    op: str,
-    implementation: Implementation,
-    activation: Activation | None,
-    operands: tuple[Any, ...],
-    x: jax.Array,
-    has_gradient: bool = True,
-) -> jax.Array:
-    w = operands[1]
-    functions = kernel.convolve, kernel.convolve_and_save, kernel.gradients, reference.convolve
-    run, save, gradients, plain = bind({"activation": activation}, *functions)
-    chosen = Kernel(
-        run, "one pass", _obstacle(x, w), vjp=(save, gradients) if has_gradient else None
-    )
-    return dispatch(op, implementation, chosen, plain, operands, {"x": x, "w": w})
 
 
 def _obstacle(x: jax.Array, w: jax.Array) -> str | None:

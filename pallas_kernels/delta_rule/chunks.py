@@ -1,4 +1,4 @@
-"""Cuts rows into chunks, and sums their decays. XLA does both, for kernels and reference alike."""
+"""What the kernels and the reference share: the rows' chunks, and each token's scalars."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,14 @@ from pallas_kernels.shapes import cdiv
 from pallas_kernels.state_rows import StateRows, first_tokens, read_slots
 
 CHUNK = 64
-# Its exponential is 0 in float32. Anything lower would only cost the sums their precision.
-_LEAST_LOG_DECAY = -128.0
+EPS = 1e-6  # It is added to the squared length of a query or key.
+
+
+class Scaling(NamedTuple):
+    """What is done to q and k first."""
+
+    normalizes: bool
+    scale: float  # It then multiplies q.
 
 
 class Chunks(NamedTuple):
@@ -65,6 +71,12 @@ class Chunks(NamedTuple):
         """Turns `x[tokens, heads, ...]` into `[chunks, heads, CHUNK, ...]`, padded with zeros."""
         return read_slots(x, self.tokens()).swapaxes(1, 2)
 
+    def flat(self, x: jax.Array, tokens: int) -> jax.Array:
+        """Undoes `gathered`, for the chunks `of_batch`."""
+        batch = len(self.firsts)
+        rows = x.swapaxes(1, 2).reshape(batch, -1, x.shape[1], *x.shape[3:])
+        return lax.collapse(rows[:, : tokens // batch], 0, 2)
+
 
 class Gates(NamedTuple):
     """The scalars of each token. Each is `[chunks, heads, CHUNK]`, in float32."""
@@ -72,13 +84,13 @@ class Gates(NamedTuple):
     log_decay: jax.Array  # Summed from the start of the chunk, or of a segment within it.
     beta: jax.Array
     from_state: jax.Array  # How much of the state that enters the chunk reaches the token.
-    to_state: jax.Array  # How much of the token's error reaches the state that leaves the chunk.
+    to_end: jax.Array  # How much of what the token writes reaches the state that leaves the chunk.
+    to_state: jax.Array  # That times beta.
 
     @classmethod
-    def of(cls, chunks: Chunks, log_decay: jax.Array, beta: jax.Array) -> "Gates":
-        """Takes `[tokens, heads]`. A segment's sums do not depend on any other's, to the bit."""
-        steps = chunks.gathered(jnp.maximum(log_decay, _LEAST_LOG_DECAY))
-        beta = chunks.gathered(beta)
+    def of(cls, chunks: Chunks, scalars: jax.Array) -> "Gates":
+        """Takes log-decays and betas, `[2, tokens, heads]`. No segment's sums see another's."""
+        steps, beta = map(chunks.gathered, scalars)
         index = jnp.arange(CHUNK, dtype=jnp.int32)
         # Differences of one running sum would lose a weak decay that follows a strong one.
         other = index[:, None]
@@ -87,7 +99,7 @@ class Gates(NamedTuple):
         after = jnp.where(other > index, steps[..., None], 0).sum(axis=2)
         from_state = jnp.exp(jnp.where(chunks.openings < 0, sums, -jnp.inf))
         to_end = jnp.exp(jnp.where(index >= chunks.openings[..., -1:], after, -jnp.inf))
-        return cls(sums, beta, from_state, to_end * beta)
+        return cls(sums, beta, from_state, to_end, to_end * beta)
 
 
 def decodes(rows: StateRows) -> jax.Array:

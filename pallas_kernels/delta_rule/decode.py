@@ -8,9 +8,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta_rule.chunks import decodes
+from pallas_kernels.delta_rule.chunks import EPS, Scaling, decodes
 from pallas_kernels.gpu import mosaic
 from pallas_kernels.gpu.mosaic import Ref, div, grid_index, unravel
 from pallas_kernels.gpu.registers import Registers
@@ -22,17 +23,17 @@ _LANES = 8  # Threads that share a row. Together they read a whole line.
 _LOADS = 8  # Loads of 16 bytes that a thread has in flight.
 
 
-@functools.partial(jax.jit, static_argnames="target")
+@functools.partial(jax.jit, static_argnames=("scaling", "target"))
 def step(
     qkv: tuple[jax.Array, ...],
-    log_decay: jax.Array,
-    beta: jax.Array,
+    scalars: jax.Array,
     states: jax.Array,
     rows: StateRows,
     *,
+    scaling: Scaling,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
-    """Updates the states of the rows that decode in place. Other tokens' results are zeros."""
+    """Updates the states of the rows that decode in place. Only their results are written."""
     _, heads, dv, dk = states.shape
     tile = Registers(_LANES, cdiv(dk, 4 * _LANES), 4, target, ordered=True)
     one = dataclasses.replace(tile, vectors=1, vector=1)  # A value for each of a row's threads.
@@ -46,8 +47,14 @@ def step(
     def along_rows(values: jax.Array) -> jax.Array:
         return jnp.concatenate([values] * tile.vectors, axis=1)
 
+    def unit(x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        if not scaling.normalizes:
+            return x
+        return x * tile.per_vector(along_rows(lax.rsqrt(dot(x, x) + EPS)))
+
     def body(
-        out: Ref, states: Ref, qkv: tuple[Ref, ...], gates: tuple[Ref, ...], rows: tuple[Ref, ...]
+        states: Ref, qkv: tuple[Ref, ...], scalars: Ref, rows: tuple[Ref, ...], out: Ref
     ) -> None:
         row, head, part = unravel(grid_index("block"), sizes)
         token, source, final = (ref[row] for ref in rows)
@@ -59,19 +66,21 @@ def step(
             parts = [tile.load(states, source, head, along_rows(each), column) for each in own]
             values = [one.load(qkv[2], token, head, each).astype(jnp.float32) for each in own]
             key_head = div(head, heads // qkv[1].shape[1])
-            q, k = (tile.load(x, token, key_head, column).astype(jnp.float32) for x in qkv[:2])
-            decay, beta = (ref[token, head] for ref in gates)
+            q, k = [tile.load(x, token, key_head, column) for x in qkv[:2]]
+            log_decay, beta = (scalars[i, token, head] for i in range(2))
+            q, k = unit(q), unit(k)
+            decay = jnp.exp(log_decay)
             for each, state, v in zip(own, parts, values, strict=True):
                 state *= decay
                 state += tile.per_vector(along_rows(beta * (v - dot(state, k)))) * k
                 tile.store(states, final, head, along_rows(each), column, value=state)
                 first_thread = jnp.where(one.iota(1) == 0, each, -1)
-                one.store(out, token, head, first_thread, value=dot(state, q))
+                one.store(out, token, head, first_thread, value=dot(state, q) * scaling.scale)
 
     grid = {"block": sizes[0] * sizes[1] * sizes[2]}
+    out_type = (jax.ShapeDtypeStruct(qkv[2].shape, qkv[2].dtype),)
     kernel = mosaic.launch(
-        body, target, name="delta_rule_decode", out_type=(), grid=grid, in_place=2
+        body, target, name="delta_rule_decode", out_type=out_type, grid=grid, in_place=1
     )
     tokens = jnp.where(decodes(rows), first_tokens(rows), -1)
-    gates = jnp.exp(log_decay), beta
-    return kernel(jnp.zeros_like(qkv[2]), states, qkv, gates, (tokens, rows.sources, rows.targets))
+    return kernel(states, qkv, scalars, (tokens, rows.sources, rows.targets))

@@ -1,4 +1,4 @@
-"""The gradients of q, of k and of the gates. Given each chunk's states, chunks are independent.
+"""The gradients of q, of k and of the scalars. Given their states, chunks are independent.
 
 A token plays three roles: its query reads the state, its key reads it to find the error, and its
 key writes the error. Each role has the same form. It pairs a row x, whose gradient is wanted, with
@@ -11,16 +11,24 @@ It reads each operand once.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates
-from pallas_kernels.delta_rule.tiles import SQUARE, Place, off_diagonal
+from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates, Scaling
+from pallas_kernels.delta_rule.tiles import (
+    SQUARE,
+    Place,
+    decays,
+    diagonal,
+    inverse_lengths,
+    off_diagonal,
+)
 from pallas_kernels.gpu import mosaic, products
-from pallas_kernels.gpu.mosaic import Ref, grid_index, unravel
+from pallas_kernels.gpu.mosaic import Ref, grid_index, spread, unravel
 from pallas_kernels.gpu.sm80.fragments import TALL
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.gpu.sm80.shared_memory import Shared
@@ -56,36 +64,51 @@ class _Sums(NamedTuple):
     of_gate: Any
 
 
-def of_keys_and_gates(
-    operands: Operands, gates: Gates, chunks: Chunks, target: Target
-) -> tuple[jax.Array, jax.Array, Gates]:
-    """Returns the gradients of q, of k and of the gates."""
-    d_q, [query], [own_beta] = _gradient(operands, gates, chunks, wanted="q", target=target)
-    d_k, [prediction, write], _ = _gradient(operands, gates, chunks, wanted="k", target=target)
-    d_kept = _dots(*(lax.collapse(x, 2) for x in (operands.states, operands.d_states)))
-    # Where keys repeat and beta is large, its terms cancel. But they add up to `errors @ d_v` over
-    # beta, less the state's term.
-    in_all = chunks.gathered(_dots(operands.errors, operands.d_v))
+def of_keys_and_scalars(
+    operands: Operands,
+    given: Sequence[jax.Array],
+    gates: Gates,
+    chunks: Chunks,
+    scaling: Scaling,
+    target: Target,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the gradients of the `given` q and k, before their scaling, and of the scalars."""
+    gradient = functools.partial(_gradient, operands, gates, chunks, scaling=scaling, target=target)
+    d_q, [query], own_beta = gradient(given[0], wanted="q")
+    d_k, [prediction, write], in_all = gradient(given[1], wanted="k")
+    states, d_states = (lax.collapse(x, 2) for x in (operands.states, operands.d_states))
+    # Fused with what follows, these would take four times as long.
+    d_kept = lax.optimization_barrier((states.astype(jnp.float32) * d_states).sum(axis=2))
+    d_after = gates.to_state * write.of_gate
+    # Where keys repeat and beta is large, its terms cancel. But they add up to `in_all` over beta.
     is_large = jnp.abs(gates.beta) > 0.5
-    at_once = (in_all - gates.to_state * write.of_gate) / jnp.where(is_large, gates.beta, 1)
-    d_gates = Gates(
-        log_decay=query.of_others + prediction.of_others - gates.beta * write.of_others,
-        beta=jnp.where(is_large, at_once, write.of_others + own_beta),
-        from_state=(query.of_gate + prediction.of_gate).at[..., -1].add(d_kept),
-        to_state=write.of_gate,
-    )
-    return d_q, d_k, d_gates
+    by_terms = write.of_others + own_beta + gates.to_end * write.of_gate
+    d_beta = jnp.where(is_large, in_all / jnp.where(is_large, gates.beta, 1), by_terms)
+
+    d_sums = query.of_others + prediction.of_others - gates.beta * write.of_others
+    d_sums += gates.from_state * (query.of_gate + prediction.of_gate).at[..., -1].add(d_kept)
+    d_sums, d_after = lax.optimization_barrier((d_sums[..., None], d_after[..., None]))
+    step = jnp.arange(CHUNK, dtype=jnp.int32)
+    in_own_sum = jnp.where(step >= chunks.openings[..., None], d_sums, 0)
+    d_steps = jnp.where(step <= step[:, None], in_own_sum, d_after).sum(axis=2)
+    return d_q, d_k, jnp.stack([chunks.flat(each, len(d_q)) for each in (d_steps, d_beta)])
 
 
-def _dots(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Returns the rows' dot products. Fused with what follows, they take four times as long."""
-    return lax.optimization_barrier((a.astype(jnp.float32) * b).sum(axis=-1))
-
-
-@functools.partial(jax.jit, static_argnames=("wanted", "target"))
+@functools.partial(jax.jit, static_argnames=("wanted", "scaling", "target"))
 def _gradient(
-    operands: Operands, gates: Gates, chunks: Chunks, *, wanted: Literal["q", "k"], target: Target
-) -> tuple[jax.Array, list[_Sums], list[jax.Array]]:
+    operands: Operands,
+    gates: Gates,
+    chunks: Chunks,
+    given: jax.Array,
+    *,
+    wanted: Literal["q", "k"],
+    scaling: Scaling,
+    target: Target,
+) -> tuple[jax.Array, list[_Sums], jax.Array]:
+    """Returns the gradient of `given`, its roles' sums, and a part of beta's gradient.
+
+    For q, that part is each token's term with itself. For k, it is `errors @ d_v`.
+    """
     _, key_heads, dk = operands.k.shape
     count, heads, dv, _ = operands.states.shape
     group = heads // key_heads
@@ -97,11 +120,12 @@ def _gradient(
     def body(
         operands: Operands,
         gates: Gates,
-        log_decay: tuple[Ref, Ref],
+        log_decay: Ref,
         chunks: Chunks,
+        given: Ref,
         result: Ref,
         sums: list[_Sums],
-        own_betas: list[Ref],
+        for_beta: Ref,
         buffers: list[Ref],
     ) -> None:
         chunk, key_head = unravel(grid_index("block"), (count, key_heads))
@@ -125,17 +149,21 @@ def _gradient(
             """
             x, y, other_x, other_y = (getattr(smem, name) for name in (*own, *other))
             writes = own == _WRITE
-            weights = place.decays(log_decay, int(writes))
+            axis = int(writes)  # That of the readers.
+            readers = place.scalars(gates.log_decay, SQUARE, axis)
+            weights = decays(place.sees(axis), readers, place.scalars(log_decay, SQUARE, 1 - axis))
             mosaic.keep_order(target)  # This and the next two save registers.
-            weights *= products.product(y, other_y, dv)
+            dots = products.product(y, other_y, dv)
+            if own == _PREDICTION:
+                for_beta[chunk, place.head] = diagonal(dots)
+            weights *= dots
             if _PREDICTION in (own, other):
                 weights = -off_diagonal(weights)
             mosaic.keep_order(target)
-            with_beta = weights * place.scalars(gates.beta, SQUARE, int(not writes))
+            with_beta = weights * place.scalars(gates.beta, SQUARE, 1 - axis)
             scores = products.product(x, other_x, dk)
-            for ref in own_betas:
-                terms = weights * scores
-                ref[chunk, place.head] = (terms - off_diagonal(terms)).sum(axis=1)
+            if own == _QUERY:
+                for_beta[chunk, place.head] = diagonal(weights * scores)
             terms = off_diagonal((weights if writes else with_beta) * scores)
             return products.add_product(d_x, with_beta, other_x), terms.sum(axis=1)
 
@@ -169,7 +197,11 @@ def _gradient(
         q.fetch(keys.rows(operands.q))
         k.fetch(keys.rows(operands.k))
         d_x = lax.fori_loop(0, group, add_head, TALL.zeros(*shape))
-        keys.rows(result).store(d_x, TALL.sums, target)
+        if scaling.normalizes:
+            x = keys.rows(given).load(shape, TALL.sums, target).astype(jnp.float32)
+            x *= (factor := inverse_lengths(x))
+            d_x = factor * (d_x - x * spread((x * d_x).sum(axis=1), shape, 0))
+        keys.rows(result).store(d_x * scaling.scale if wanted == "q" else d_x, TALL.sums, target)
 
     shapes = *[(CHUNK, dk)] * 2, *[(CHUNK, dv)] * 2, (state_rows, dk)
     scalars = jax.ShapeDtypeStruct(gates.beta.shape, jnp.float32)
@@ -180,10 +212,11 @@ def _gradient(
         out_type=(
             jax.ShapeDtypeStruct(operands.k.shape, operands.k.dtype),
             [_Sums(scalars, scalars)] * len(roles),
-            [scalars] * (wanted == "q"),
+            scalars,
         ),
         grid={"block": count * key_heads},
         scratch={"buffers": [products.buffer(1, *s, operands.k.dtype, target) for s in shapes]},
         detect_races=False,
     )
-    return kernel(operands, gates, (gates.log_decay, gates.log_decay), chunks)
+    # Mosaic would merge two loads of the sums from one operand, and find no layout for both.
+    return kernel(operands, gates, gates.log_decay, chunks, given)

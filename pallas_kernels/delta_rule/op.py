@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_kernels.delta_rule import passes, reference
-from pallas_kernels.delta_rule.chunks import Chunks, Gates
+from pallas_kernels.delta_rule.chunks import Chunks, Scaling
 from pallas_kernels.delta_rule.reference import QKV
 from pallas_kernels.delta_rule.tiles import MAX_HEAD_DIM
-from pallas_kernels.dispatch import Implementation, Kernel, dispatch, dtype_obstacle
+from pallas_kernels.dispatch import Implementation, Kernel, bind, dispatch, dtype_obstacle
 from pallas_kernels.fallback import warn_once
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.shapes import (
@@ -22,7 +22,8 @@ from pallas_kernels.shapes import (
 from pallas_kernels.sharding import devices, over_batch, over_named_axes
 from pallas_kernels.state_rows import StateRows, checked_rows
 
-_EPS = 1e-6  # It is added to the squared length of a query or key.
+# Its exponential is 0 in float32. Anything lower would only cost the sums their precision.
+_LEAST_LOG_DECAY = -128.0
 _ALIGNMENT = 8  # The kernels copy 16 bytes at a time.
 
 
@@ -70,6 +71,8 @@ def gated_delta_rule(
     if segment_ids is not None:
         segment_ids = checked_integers(op, "segment_ids", segment_ids, (batch, seq))
     wide = jnp.promote_types(v.dtype, jnp.float32)
+    functions = passes.whole, passes.whole_and_save, passes.pulled_back, reference.whole
+    whole, save, pull_back, plain = bind({"scaling": _scaling(k, scale, normalize_qk)}, *functions)
 
     def run(qkv: QKV, gates: tuple[jax.Array, ...], segment_ids: Any, initial_state: Any) -> Any:
         q, k, v = qkv
@@ -79,17 +82,15 @@ def gated_delta_rule(
         if not v.size:
             return v, first
         flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (qkv, gates))
-        chunks = Chunks.of_batch(batch, seq, segment_ids)
         operands = (
-            tuple(pad_to_multiple(x, _ALIGNMENT) for x in _scaled(flat[0], scale, normalize_qk)),
-            Gates.of(chunks, *(x.astype(wide) for x in flat[1])),
+            tuple(pad_to_multiple(x, _ALIGNMENT) for x in flat[0]),
+            _scalars(flat[1][0], flat[1][1], wide),
             pad_to_multiple(first.mT, _ALIGNMENT, _ALIGNMENT),
-            chunks,
+            Chunks.of_batch(batch, seq, segment_ids),
         )
-        vjp = passes.whole_and_save, passes.pulled_back
-        kernel = Kernel(passes.whole, "chunks of 64 tokens", _obstacle(k, v), vjp=vjp)
+        kernel = Kernel(whole, "chunks of 64 tokens", _obstacle(k, v), vjp=(save, pull_back))
         main = {"q": q, "k": k, "v": v}
-        out, last = dispatch(op, implementation, kernel, reference.whole, operands, main)
+        out, last = dispatch(op, implementation, kernel, plain, operands, main)
         return out[..., :dv].reshape(v.shape), last[..., :dv, :dk].mT
 
     def warn(operand: str) -> None:
@@ -144,13 +145,14 @@ def cached_gated_delta_rule(
     if odd := [size for size in states.shape[2:] if size % _ALIGNMENT]:
         obstacle = f"the kernel takes head sizes that are multiples of 8, not {odd[0]}"
     design = "one pass over each state" + " and chunks for prompts" * (rows.lengths is not None)
-    kernel = Kernel(passes.cached, design, obstacle)
+    options = {"scaling": _scaling(k, scale, normalize_qk)}
+    cached, plain = bind(options, passes.cached, reference.cached)
+    kernel = Kernel(cached, design, obstacle)
 
     def run(qkv: QKV, log_decay: jax.Array, beta: jax.Array, states: jax.Array, rows: Any) -> Any:
-        gates = log_decay.astype(jnp.float32), beta.astype(jnp.float32)
-        operands = _scaled(qkv, scale, normalize_qk), *gates, states, rows
+        operands = qkv, _scalars(log_decay, beta, jnp.float32), states, rows
         main = {"q": qkv[0], "states": states}
-        return tuple(dispatch(op, implementation, kernel, reference.cached, operands, main))
+        return tuple(dispatch(op, implementation, kernel, plain, operands, main))
 
     return over_batch(op, run, (q, k, v), log_decay, beta, states, rows, batched=[False] * 5)
 
@@ -173,18 +175,13 @@ def _check(op: str, leading: str, q: Any, k: Any, v: Any, log_decay: Any, beta: 
         raise ValueError(f"{op}: {v.shape[-2]} value heads are no multiple of {k.shape[-2]}")
 
 
-def _scaled(qkv: QKV, scale: float | None, normalize: bool) -> QKV:
-    """Normalizes q and k if asked to, and multiplies q by the scale."""
-    q, k, v = qkv
+def _scaling(k: jax.Array, scale: float | None, normalizes: bool) -> Scaling:
+    return Scaling(bool(normalizes), k.shape[-1] ** -0.5 if scale is None else float(scale))
 
-    def times(x: jax.Array, factor: float) -> jax.Array:
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        if normalize:
-            wide *= jax.lax.rsqrt((wide * wide).sum(axis=-1, keepdims=True) + _EPS)
-        return (wide * factor).astype(x.dtype)
 
-    q = times(q, k.shape[-1] ** -0.5 if scale is None else float(scale))
-    return q, times(k, 1) if normalize else k, v
+def _scalars(log_decay: jax.Array, beta: jax.Array, dtype: Any) -> jax.Array:
+    """Stacks the two, so that XLA computes both in one launch."""
+    return jnp.stack([jnp.maximum(log_decay.astype(dtype), _LEAST_LOG_DECAY), beta.astype(dtype)])
 
 
 def _obstacle(k: jax.Array, v: jax.Array) -> str | None:

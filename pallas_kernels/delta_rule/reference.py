@@ -3,6 +3,7 @@
 Like the kernels, it rounds each matmul's operands to the inputs' dtype, and sums in float32.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from jax import lax
 
 from pallas_kernels.delta_rule.chunks import (
     CHUNK,
+    EPS,
     Chunks,
     Gates,
+    Scaling,
     chunks_before_snapshots,
     decodes,
 )
@@ -22,26 +25,28 @@ from pallas_kernels.state_rows import StateRows, first_tokens, read_slots, write
 type QKV = tuple[jax.Array, jax.Array, jax.Array]
 
 
-@jax.jit
-def whole(qkv: QKV, gates: Gates, states: jax.Array, chunks: Chunks) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnames="scaling")
+def whole(
+    qkv: QKV, scalars: jax.Array, states: jax.Array, chunks: Chunks, *, scaling: Scaling
+) -> tuple[jax.Array, jax.Array]:
     batch = len(states)
-    operands = tuple(map(chunks.gathered, qkv)), gates, chunks.openings
+    in_chunks = tuple(map(chunks.gathered, _scaled(qkv, scaling)))
+    operands = in_chunks, Gates.of(chunks, scalars), chunks.openings
     by_turn = jax.tree.map(lambda x: x.reshape(batch, -1, *x.shape[1:]).swapaxes(0, 1), operands)
     # The backward pass then keeps one state for each chunk, and nothing else.
     visit = jax.checkpoint(jax.vmap(_chunk), prevent_cse=False)
     states, out = lax.scan(visit, varying_like(states, operands), by_turn)
-    v = qkv[2]
-    out = out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *v.shape[1:])
-    return out[:, : len(v) // batch].reshape(v.shape), states
+    return chunks.flat(lax.collapse(out.swapaxes(0, 1), 0, 2), len(qkv[2])), states
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="scaling")
 def cached(
-    qkv: QKV, log_decay: jax.Array, beta: jax.Array, states: jax.Array, rows: StateRows
+    qkv: QKV, scalars: jax.Array, states: jax.Array, rows: StateRows, *, scaling: Scaling
 ) -> tuple[jax.Array, jax.Array]:
+    qkv = _scaled(qkv, scaling)
     is_decoding = decodes(rows)
     tokens = jnp.where(is_decoding, first_tokens(rows), -1)
-    inputs = (read_slots(x, tokens) for x in (*qkv, log_decay, beta))
+    inputs = (read_slots(x, tokens) for x in (*qkv, *scalars))
     new, results = _token(read_slots(states, jnp.where(is_decoding, rows.sources, -1)), *inputs)
     states = write_slots(states, jnp.where(is_decoding, rows.targets, -1), new)
     out = write_slots(jnp.zeros_like(qkv[2]), tokens, results)
@@ -49,7 +54,7 @@ def cached(
         return out, states
 
     chunks = Chunks.of_rows(rows, len(out))
-    gates = Gates.of(chunks, log_decay, beta)
+    gates = Gates.of(chunks, scalars)
     places = chunks.tokens()
     before_snapshots = chunks_before_snapshots(rows)
 
@@ -68,6 +73,17 @@ def cached(
 
     carry = varying_like((out, states, jnp.zeros_like(states[0])), (qkv, gates))
     return lax.fori_loop(0, chunks.counts.sum(), visit, carry)[:2]
+
+
+def _scaled(qkv: QKV, scaling: Scaling) -> QKV:
+    def times(x: jax.Array, factor: float) -> jax.Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if scaling.normalizes:
+            wide *= lax.rsqrt((wide * wide).sum(axis=-1, keepdims=True) + EPS)
+        return (wide * factor).astype(x.dtype)
+
+    q, k, v = qkv
+    return times(q, scaling.scale), times(k, 1), v
 
 
 def _token(

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from pallas_kernels.delta_rule.chunks import CHUNK, Chunks
+from pallas_kernels.delta_rule.chunks import CHUNK, EPS, Chunks
 from pallas_kernels.gpu.mosaic import PER_COLUMN, PER_ROW, Index, Ref, indices, load_global, spread
 from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 
@@ -34,22 +35,32 @@ class Place(NamedTuple):
 
     def scalars(self, ref: Ref, shape: tuple[int, ...], axis: int) -> jax.Array:
         """Spreads the scalars of `ref[chunks, heads or 1, CHUNK]` along one axis of a tile."""
-        own = ref.at[self.chunk, self.head if ref.shape[1] > 1 else 0]
-        return spread(load_global(own, PER_COLUMN if axis else PER_ROW), shape, axis)
+        return along(ref.at[self.chunk, self.head if ref.shape[1] > 1 else 0], shape, axis)
 
-    def decays(self, log_decay: tuple[Ref, Ref], reader_axis: int = 0) -> jax.Array:
-        """Returns the decay from each token that writes the state to each that reads it, or 0.
+    def sees(self, reader_axis: int = 0) -> jax.Array:
+        """Returns whether each token that reads the state sees each that writes it."""
+        writer = indices(SQUARE, 1 - reader_axis)
+        opening = self.scalars(self.chunks.openings, SQUARE, reader_axis)
+        return (writer <= indices(SQUARE, reader_axis)) & (writer >= opening)
 
-        It takes `Gates.log_decay` as two operands. Mosaic would merge two loads from one, and then
-        find no layout that suits both.
-        """
-        writer_axis = 1 - reader_axis
-        writer = indices(SQUARE, writer_axis)
-        is_seen = writer <= indices(SQUARE, reader_axis)
-        is_seen &= writer >= self.scalars(self.chunks.openings, SQUARE, reader_axis)
-        later = self.scalars(log_decay[0], SQUARE, reader_axis)
-        between = later - self.scalars(log_decay[1], SQUARE, writer_axis)
-        return jnp.exp2(jnp.where(is_seen, between * math.log2(math.e), -jnp.inf))
+
+def along(vector: Ref, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Loads a vector, and spreads it along one axis of a tile."""
+    return spread(load_global(vector, PER_COLUMN if axis else PER_ROW), shape, axis)
+
+
+def decays(sees: jax.Array, reader_sums: jax.Array, writer_sums: jax.Array) -> jax.Array:
+    """Returns the decay between each two tokens, or 0, from their `Gates.log_decay`."""
+    return jnp.exp2(jnp.where(sees, (reader_sums - writer_sums) * math.log2(math.e), -jnp.inf))
+
+
+def inverse_lengths(x: jax.Array) -> jax.Array:
+    """Returns what normalizes each row of a float32 tile, all along the row."""
+    return spread(lax.rsqrt((x * x).sum(axis=1) + EPS), x.shape, 0)
+
+
+def diagonal(x: jax.Array) -> jax.Array:
+    return jnp.where(indices(SQUARE, 0) == indices(SQUARE, 1), x, 0).sum(axis=1)
 
 
 def off_diagonal(x: jax.Array) -> jax.Array:

@@ -1,15 +1,30 @@
-"""The two matrices of each chunk that need no state. A thread block makes one head's at a time."""
+"""All of each chunk that needs no state: the scaled q and k, the gates, and two matrices.
+
+A thread block takes one key head's chunk at a time, and then each value head that shares it.
+"""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates
-from pallas_kernels.delta_rule.tiles import SQUARE, Place, off_diagonal
+from pallas_kernels.delta_rule.chunks import CHUNK, Chunks, Gates, Scaling
+from pallas_kernels.delta_rule.tiles import (
+    SQUARE,
+    Place,
+    along,
+    decays,
+    diagonal,
+    inverse_lengths,
+    off_diagonal,
+)
 from pallas_kernels.gpu import mosaic, products
-from pallas_kernels.gpu.mosaic import Index, Ref, div, grid_index, indices, unravel
+from pallas_kernels.gpu.mosaic import Index, Ref, div, grid_index, indices, spread, unravel
+from pallas_kernels.gpu.registers import Registers
 from pallas_kernels.gpu.sm80.fragments import DEPTH, TALL, add_warp_products
 from pallas_kernels.gpu.sm80.shared_memory import Shared
 from pallas_kernels.target import Target
@@ -18,25 +33,32 @@ _BLOCKS_PER_SM = 2  # So many fit in the registers.
 _BLOCKS = CHUNK, DEPTH  # The diagonal blocks of 16, stacked.
 
 
-@functools.partial(jax.jit, static_argnames="target")
-def matrices(
-    q: jax.Array, k: jax.Array, gates: Gates, chunks: Chunks, *, target: Target
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the inverse and the decayed scores, each as rows `[tokens, heads, CHUNK]`."""
-    tokens, key_heads, dk = k.shape
-    count, heads, _ = gates.beta.shape
+@functools.partial(jax.jit, static_argnames=("scaling", "target"))
+def prepared(
+    qk: Sequence[jax.Array], scalars: jax.Array, chunks: Chunks, *, scaling: Scaling, target: Target
+) -> tuple[Any, Any, Gates]:
+    """Returns the scaled q and k; the inverse and the decayed scores; and the gates.
+
+    The two matrices are rows `[tokens, heads, CHUNK]`. Only the rows' own chunks are written.
+    """
+    tokens, key_heads, dk = qk[0].shape
+    dtype = qk[0].dtype
+    count = len(chunks.starts)
+    heads = scalars.shape[2]
+    group = heads // key_heads
     copies = products.copies(target)
-    workers = min(count * heads, _BLOCKS_PER_SM * target.sms)
+    workers = min(count * key_heads, _BLOCKS_PER_SM * target.sms)
+    tile = Registers(32, CHUNK // 32, 1, target)  # Its first two rows are a chunk's scalars.
 
     def body(
-        q: Ref,
-        k: Ref,
-        log_decay: tuple[Ref, Ref],
-        beta: Ref,
+        qk: Sequence[Ref],
+        scalars: Ref,
         chunks: Chunks,
-        inverse: Ref,
-        scores: Ref,
+        scaled: Sequence[Ref],
+        matrices: Sequence[Ref],
+        gates: Gates,
         buffers: list[Ref],
+        exchange: Ref,
     ) -> None:
         q_smem, k_smem, squares = (Shared(ref, copies) for ref in buffers)
         worker = grid_index("block")
@@ -44,43 +66,90 @@ def matrices(
         used = chunks.firsts[last_row] + chunks.counts[last_row]  # In a step, few are.
 
         def place_at(turn: Index) -> Place:
-            item = jnp.minimum(turn * workers + worker, count * heads - 1)
-            return Place.of(chunks, *unravel(item, (count, heads)))
+            item = jnp.minimum(turn * workers + worker, count * key_heads - 1)
+            return Place.of(chunks, *unravel(item, (count, key_heads)))
 
         def fetch(place: Place) -> None:
-            key_head = div(place.head, heads // key_heads)
-            q_smem.fetch(place.rows(q, key_head))
-            k_smem.fetch(place.rows(k, key_head))
+            q_smem.fetch(place.rows(qk[0]))
+            k_smem.fetch(place.rows(qk[1]))
             copies.commit()
+
+        def scalars_at(place: Place, head: Index) -> jax.Array:
+            token = place.start + tile.iota(1)
+            return tile.load(scalars, tile.iota(0), jnp.where(token < place.end, token, -1), head)
+
+        def times(smem: Shared, factor: float) -> jax.Array:
+            x = smem.load(TALL.left, smem.ref.shape[1:], 0, 0).astype(jnp.float32)
+            return (x * (inverse_lengths(x) * factor if scaling.normalizes else factor)).astype(
+                dtype
+            )
 
         fetch(place_at(0))
 
-        @pl.loop(0, div(used * heads - worker + workers - 1, workers))
+        @pl.loop(0, div(used * key_heads - worker + workers - 1, workers))
         def _(turn: jax.Array) -> None:
-            place = place_at(turn)
-            decays = place.decays(log_decay) * place.scalars(beta, SQUARE, 1)
-            copies.wait()  # q and k have landed, and the last turn has read its squares.
-            decayed = decays * products.product(q_smem, k_smem, dk)
-            place.rows(scores).store(decayed, TALL.sums, target)
-            lower = off_diagonal(decays * products.product(k_smem, k_smem, dk))
-            copies.wait()  # q and k have been read.
+            keys = place_at(turn)
+            first = scalars_at(keys, keys.head * group)
+            copies.wait()  # q and k have landed.
+            k_smem.store(k := times(k_smem, 1), TALL.sums)
+            keys.rows(scaled[1]).store(k, TALL.sums, target)
+            keys.rows(scaled[0]).store(q := times(q_smem, scaling.scale), TALL.sums, target)
+            copies.wait()  # Every warp has stored its keys.
+            dots = products.add_products(*((TALL.zeros(*SQUARE), x, k_smem.T) for x in (q, k)))
+            copies.wait()  # They have been read.
             fetch(place_at(turn + 1))
-            place.rows(inverse).store(_inverse(lower, squares), TALL.sums, target)
+
+            def take_head(i: jax.Array, own: jax.Array) -> jax.Array:
+                place = keys._replace(head=keys.head * group + i)
+                copies.wait(in_flight=1)  # The last head has read its scalars and its squares.
+                mosaic.store_global(exchange, own)
+                following = scalars_at(keys, place.head + 1)
+                weights = _weights(place, exchange, gates)
+                place.rows(matrices[1]).store(weights * dots[0], TALL.sums, target)
+                inverse = _inverse(off_diagonal(weights * dots[1]), squares)
+                place.rows(matrices[0]).store(inverse, TALL.sums, target)
+                return following
+
+            jax.lax.fori_loop(0, group, take_head, first)
 
         copies.drain()
 
-    buffers = [products.buffer(1, CHUNK, dk, k.dtype, target)] * 2
+    buffers = [products.buffer(1, CHUNK, dk, dtype, target)] * 2
     buffers.append(products.buffer(3, *SQUARE, jnp.float16, target))
     kernel = mosaic.launch(
         body,
         target,
         name="delta_rule_within_chunks",
-        out_type=(jax.ShapeDtypeStruct((tokens, heads, CHUNK), k.dtype),) * 2,
+        out_type=(
+            [jax.ShapeDtypeStruct(qk[0].shape, dtype)] * 2,
+            [jax.ShapeDtypeStruct((tokens, heads, CHUNK), dtype)] * 2,
+            Gates._make([jax.ShapeDtypeStruct((count, heads, CHUNK), jnp.float32)] * 5),
+        ),
         grid={"block": workers},
-        scratch={"buffers": buffers},
+        scratch={"buffers": buffers, "exchange": plgpu.SMEM(tile.shape, jnp.float32)},
         detect_races=False,
     )
-    return kernel(q, k, (gates.log_decay, gates.log_decay), gates.beta, chunks)
+    return kernel(qk, scalars, chunks)
+
+
+def _weights(place: Place, exchange: Ref, gates: Gates) -> jax.Array:
+    """Writes what `Gates.of` gives, and returns the decays times the writers' betas.
+
+    The first two rows of `exchange` are the log-decays and the betas.
+    """
+    steps, betas = (along(exchange.at[i], SQUARE, 1) for i in range(2))
+    row, column = (indices(SQUARE, axis) for axis in range(2))
+    sees = place.sees()
+    exchange[2] = sums = jnp.where(sees, steps, 0).sum(axis=1)
+    beta = diagonal(betas)
+    is_last_segment = row >= place.chunks.openings[place.chunk, 0, CHUNK - 1]
+    after = jnp.where(is_last_segment, jnp.where(column > row, steps, 0), -jnp.inf).sum(axis=1)
+    opening = mosaic.load_global(place.chunks.openings.at[place.chunk, 0], mosaic.PER_ROW)
+    from_state = jnp.where(opening < 0, jnp.exp(sums), 0)
+    to_end = jnp.exp(after)
+    for ref, value in zip(gates, (sums, beta, from_state, to_end, to_end * beta), strict=True):
+        ref[place.chunk, place.head] = value
+    return decays(sees, spread(sums, SQUARE, 0), along(exchange.at[2], SQUARE, 1)) * betas
 
 
 def _inverse(lower: jax.Array, squares: Shared) -> jax.Array:

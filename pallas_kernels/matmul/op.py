@@ -258,6 +258,7 @@ def qkv_projection(
     Args:
       x: `[batch, seq, K]`.
       weights: for q, k and v, each `[K, heads * head_dim]`, or transposed with `transpose_w`.
+        More may follow, such as a gate's. They have no bias, and their results follow v.
       biases: for q, k and v, each `[heads * head_dim]` or None.
       rope: from `rope_tables`, for positions `[seq]` or `[batch, seq]`. Rotates q and k.
       qk_norm: `(q_scale, k_scale, eps)`, with scales `[head_dim]`, for an RMSNorm of each head
@@ -265,9 +266,11 @@ def qkv_projection(
       keep: returns `x` after them, for a skip connection around a `norm`: see `rms_norm`.
     """
     op = "qkv_projection"
-    if len(weights) != 3 or len(biases) != 3:
+    if len(weights) < 3 or len(biases) != 3:
         raise ValueError(f"{op}: give three weights and three biases, for q, k and v")
-    named = dict(zip(_QKV, weights, strict=True))
+    names = *_QKV, *(f"weights[{i}]" for i in range(3, len(weights)))
+    biases = *biases, *[None] * (len(weights) - 3)
+    named = dict(zip(names, weights, strict=True))
     check_same_float_dtype(op, x=x, **named)
     arguments.check_alike(op, x, weights, fp8, quantize_x)
     if rope is not None:
@@ -288,7 +291,7 @@ def qkv_projection(
         fuses: bool, x: jax.Array, weights: Any, biases: Any, rope: Any, affine: Any, scales: Any
     ) -> tuple[jax.Array, ...]:
         tokens = x.shape[:-1]
-        named = dict(zip(_QKV, weights, strict=True))
+        named = dict(zip(names, weights, strict=True))
         outputs = [Output((_stack(w),), bias) for w, bias in zip(weights, biases, strict=True)]
         if fuses:
             cos, sin = (_one_matrix(jnp.broadcast_to(t, (*tokens, t.shape[-1])))[0] for t in rope)
@@ -298,16 +301,18 @@ def qkv_projection(
         options = {"transpose_b": transpose_w, "fp8": fp8, "quantizes_a": quantize_x}
         problem = Problem(_one_matrix(x), tuple(outputs), x.dtype, **options)
         results = solve(op, implementation, problem, {"x": x, **named}, affine, eps, keep)
-        products = (y.reshape(*tokens, y.shape[-1]) for y in results[:3])
+        products = (y.reshape(*tokens, y.shape[-1]) for y in results[: len(names)])
         qkv = as_heads(None if fuses else rope, scales, *products)
-        return *qkv, *(kept.reshape(x.shape) for kept in results[3:])
+        return *qkv, *(kept.reshape(x.shape) for kept in results[len(names) :])
 
     def as_heads(rope: Any, scales: Any, *products: jax.Array) -> tuple[jax.Array, ...]:
-        q, k, v = (y.reshape(*y.shape[:-1], y.shape[-1] // head_dim, head_dim) for y in products)
+        q, k, *rest = (
+            y.reshape(*y.shape[:-1], y.shape[-1] // head_dim, head_dim) for y in products
+        )
         if rope is not None:
             qk_norm: Any = (*scales, qk_eps) if scales else None
             q, k = rotate_qk(q, k, rope, norm=qk_norm, implementation=implementation)
-        return q, k, v
+        return q, k, *rest
 
     def after_sum(epilogue: Any, *products: jax.Array) -> tuple[jax.Array, ...]:
         biases, rope, scales = epilogue

@@ -201,6 +201,20 @@ def test_bad_pictures(parts, message):
         engine_of("gemma4").chat([{"role": "user", "content": parts}])
 
 
+def test_a_batch_may_share_an_unread_picture_and_its_first_fault_is_raised(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # It is stored on its side.
+    picture(300, 200).save(path := tmp_path / "photo.png", exif=exif)
+    engine = engine_of("gemma3")
+    expected = engine.encode_chat([user(Image.open(path))]).views
+    with Image.open(path) as shared:
+        chats = [[user(shared)]] * 9 + [[user(each)] for each in (tmp_path / "a", tmp_path / "b")]
+        prepared = engine.prepare(chats)
+        assert [next(prepared)[0].views for _ in range(9)] == [expected] * 9
+    with pytest.raises(ValueError, match="/a, cannot be read"):
+        next(prepared)
+
+
 def test_a_users_text_cannot_stand_for_a_picture():
     ids = engine_of("gemma3").tokenize([user("<start_of_image><image_soft_token>", picture(4, 4))])
     assert (ids.count(29), ids.count(30)) == (1, 36)

@@ -49,7 +49,10 @@ def test_parity(shape, taps, activation, dtype):
 def test_cached_rows_go_on_from_their_slots(implementation):
     x, w, states = normals((150, 6), (4, 6), (13, 3, 6), dtype=jnp.float32)
     states = states.at[6:].set(jnp.nan)
-    out, new = pk.cached_causal_conv1d(x, w, states, ROWS, implementation=implementation)
+    options = {"splits": [4], "implementation": implementation}
+    runs, new = pk.cached_causal_conv1d(x, w, states, ROWS, **options)
+    assert [each.shape for each in runs] == [(150, 4), (150, 2)]
+    out = np.concatenate(runs, axis=1)
     wanted, first = np.array(states), 0
     for source, target, length, snapshot, cut in zip(*ROWS, strict=True):
         before = states[source] if source >= 0 else np.zeros((3, 6))
@@ -67,9 +70,16 @@ def test_cached_rows_go_on_from_their_slots(implementation):
 @pytest.mark.parametrize("taps", [4, 1])
 def test_decoding(taps):
     rows = pk.StateRows(np.array([2, -1, 1]), np.array([2, 0, -1]))
-    step = functools.partial(pk.cached_causal_conv1d, rows=rows, activation="silu")
+    step = functools.partial(pk.cached_causal_conv1d, rows=rows, activation="silu", splits=[2, 8])
     operands = normals((3, 16), (taps, 16), (3, taps - 1, 16))
     assert_parity(lambda *operands: step(*operands)[: 1 + (taps > 1)], *operands)
+
+
+@pytest.mark.parametrize("splits", [[0], [4, 4], [8]])
+def test_bad_splits(splits):
+    x, w, states = normals((1, 8), (4, 8), (1, 3, 8))
+    with pytest.raises(ValueError, match="splits must increase from 1 to 7"):
+        pk.cached_causal_conv1d(x, w, states, pk.StateRows([0], [0]), splits=splits)
 
 
 def test_no_tokens():

@@ -135,16 +135,16 @@ def test_gated(m, k, n, activation, transpose_w):
 @pytest.mark.parametrize(("batch", "seq"), [(3, 1), (2, 70), full(4, 1023)])
 @pytest.mark.parametrize("head_dim", [32, 64, 96, 128])
 def test_qkv_projection_with_rope(batch, seq, head_dim):
-    widths = [heads * head_dim for heads in (3, 1, 1)]
+    widths = [heads * head_dim for heads in (3, 1, 1, 2)]  # A gate's weight follows v's.
     [x] = normals((batch, seq, 128), seed=1)
-    weights, biases = normals(*[(n, 128) for n in widths]), normals(*[(n,) for n in widths])
+    weights, biases = normals(*[(n, 128) for n in widths]), normals(*[(n,) for n in widths[:3]])
     rope = pk.rope_tables(np.arange(batch * seq).reshape(batch, seq) + 4000, head_dim)
 
     def project(x, weights, biases):
         return pk.qkv_projection(x, weights, head_dim, biases, rope, transpose_w=True)
 
-    q, _, v = assert_parity(project, x, weights, biases)
-    assert (q.shape, v.shape) == ((batch, seq, 3, head_dim), (batch, seq, 1, head_dim))
+    q, _, _, gate = assert_parity(project, x, weights, biases)
+    assert (q.shape, gate.shape) == ((batch, seq, 3, head_dim), (batch, seq, 2, head_dim))
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
@@ -16,8 +17,6 @@ from models.nn.split import AxisRun, TensorSplit, shared_heads
 from models.text.layouts import QKV, PagedLayout, WholeLayout
 from models.text.state import PerSlot, State
 from models.text.step import Step
-
-_FEW_TOKENS = 256  # With more, the gates' narrow tiles could cost their matmul another wave.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,50 +91,54 @@ class DeltaNet(nnx.Module):
     def __call__(
         self, x: jax.Array, branch: Branch, step: Step, state: State
     ) -> tuple[jax.Array, State]:
-        rows, skip = branch.normalized(x)
-        channels = self.in_proj_qkv(rows)
-        gate, log_decay, beta = self._gates(rows)
+        channels, gate, a, b, skip = self._project(x, branch)
+        rate, bias = (p[...].astype(jnp.float32)[None, None] for p in (self.A_log, self.dt_bias))
+        log_decay = -jnp.exp(rate) * jax.nn.softplus(a.astype(jnp.float32) + bias)
+        beta = jax.nn.sigmoid(b.astype(jnp.float32))
         filters = self.conv1d.weight[...][:, 0].T
         activation = self.spec.activation
+        ends = self.in_proj_qkv.run_ends
         match step.layout:
             case WholeLayout(segment_ids=ids):
-                qkv = self._heads(
-                    pk.causal_conv1d(channels, filters, None, activation, segment_ids=ids)
-                )
+                channels = pk.causal_conv1d(channels, filters, None, activation, segment_ids=ids)
+                qkv = self._heads(jnp.split(channels, ends, axis=2))
                 out = pk.gated_delta_rule(*qkv, log_decay, beta, normalize_qk=True, segment_ids=ids)
             case PagedLayout(slots=pk.StateRows() as slots):
                 channels, log_decay, beta = (
                     jax.lax.collapse(each, 0, 2) for each in (channels, log_decay, beta)
                 )
-                channels, inputs = pk.cached_causal_conv1d(
-                    channels, filters, state[0], slots, activation=activation
+                runs, inputs = pk.cached_causal_conv1d(
+                    channels, filters, state[0], slots, activation=activation, splits=ends
                 )
                 out, matrices = pk.cached_gated_delta_rule(
-                    *self._heads(channels), log_decay, beta, state[1], slots, normalize_qk=True
+                    *self._heads(runs), log_decay, beta, state[1], slots, normalize_qk=True
                 )
                 state = inputs, matrices
             case _:
                 raise TypeError(f"a recurrent layer cannot run in a {type(step.layout).__name__}")
-        hidden = pk.swiglu(gate, self.norm(out).reshape(gate.shape))
-        return branch.end(self.out_proj, hidden, skip), state
+        return branch.end(self.out_proj, self._gated(out, gate), skip), state
 
-    def _gates(self, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Returns the gate of each token's result, and in float32 its log-decay and beta."""
-        layers = self.in_proj_z, self.in_proj_a, self.in_proj_b
-        if rows[..., 0].size <= _FEW_TOKENS and fusable(*layers) and not self.in_proj_z.fp8:
-            weights = [layer.matrix for layer in layers]
-            parts = pk.qkv_projection(rows, weights, self.spec.heads, **layers[0].fusion(rows))
-            gate, a, b = (jax.lax.collapse(part, 2) for part in parts)
-        else:
-            gate, a, b = (layer(rows) for layer in layers)
-        rate, bias = (p[...].astype(jnp.float32)[None, None] for p in (self.A_log, self.dt_bias))
-        steps = jax.nn.softplus(a.astype(jnp.float32) + bias)
-        return gate, -jnp.exp(rate) * steps, jax.nn.sigmoid(b.astype(jnp.float32))
+    def _project(self, x: jax.Array, branch: Branch) -> Sequence[jax.Array]:
+        """Returns the four projections, and `x` for the skip connection."""
+        layers = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
+        if not fusable(*layers) or self.in_proj_z.fp8:
+            rows, skip = branch.normalized(x)
+            return *(layer(rows) for layer in layers), skip
+        options = {"norm": branch.fused_norm, "keep": True, **layers[0].fusion(x)}
+        *results, skip = pk.qkv_projection(x, [layer.matrix for layer in layers], 1, **options)
+        return *(each[..., 0] for each in results), skip
 
-    def _heads(self, channels: jax.Array) -> QKV:
-        parts = jnp.split(channels, self.in_proj_qkv.run_ends, axis=-1)
+    def _gated(self, heads: jax.Array, gate: jax.Array) -> jax.Array:
+        """Normalizes each head and gates it. XLA does both in one pass, where our ops take two."""
+        scale, eps = self.norm.fused
+        x, z = (each.reshape(*gate.shape[:2], self.spec.heads, -1) for each in (heads, gate))
+        x, z, scale = (each.astype(jnp.float32) for each in (x, z, scale[None, None, None]))
+        x *= jax.lax.rsqrt((x * x).mean(axis=3, keepdims=True) + eps)
+        return (x * scale * jax.nn.silu(z)).astype(gate.dtype).reshape(gate.shape)
+
+    def _heads(self, runs: Sequence[jax.Array]) -> QKV:
         q, k, v = (
-            part.reshape(*part.shape[:-1], run.units, run.unit_size)
-            for part, run in zip(parts, self.spec.runs, strict=True)
+            each.reshape(*each.shape[:-1], run.units, run.unit_size)
+            for each, run in zip(runs, self.spec.runs, strict=True)
         )
         return q, k, v
