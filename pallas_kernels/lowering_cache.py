@@ -27,7 +27,7 @@ _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).
 _COMPILERS = concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "pallas-kernels-compiler")
 _IN_MEMORY: dict[str, bytearray] = {}  # It serves when JAX's cache has no local folder.
 
-# Set it with `with enabled(True):`, around code that is not differentiated, mapped or sharded.
+# Set it with `with enabled(True):`, around code that maps no kernel. It serves only one device.
 enabled = jax.make_user_context(False)
 
 
@@ -35,7 +35,7 @@ def kept(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a function of arrays, which must close over no traced value."""
 
     def call(*arguments: Any) -> Any:
-        if jax.sharding.get_abstract_mesh().axis_names:
+        if jax.sharding.get_abstract_mesh().size > 1:
             return kernel(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         results: Any = None  # Their structure, once traced.
@@ -46,21 +46,26 @@ def kept(kernel: Callable[..., Any]) -> Callable[..., Any]:
             arrays, results = jax.tree.flatten(kernel(*jax.tree.unflatten(structure, leaves)))
             return arrays
 
-        def lower() -> bytearray:
-            exported = jax.export.export(flat)(*types)
-            _COMPILERS.submit(jax.jit(exported.call).lower(*types).compile)
-            return exported.serialize()
-
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
-        key = _key(flat.trace(*types).jaxpr)
-        folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-        if folder and "://" not in folder:
-            lowered = _stored(Path(folder) / "lowered" / key, lower)
-        else:
-            lowered = _IN_MEMORY[key] = _IN_MEMORY.get(key) or lower()
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            lowered = _lowered(flat, types)
         return results.unflatten(jax.export.deserialize(lowered).call(*leaves))
 
     return call if enabled.value else kernel
+
+
+def _lowered(jitted: Any, types: list[jax.ShapeDtypeStruct]) -> bytearray:
+    def lower() -> bytearray:
+        exported = jax.export.export(jitted)(*types)
+        _COMPILERS.submit(jax.jit(exported.call).lower(*types).compile)
+        return exported.serialize()
+
+    key = _key(jitted.trace(*types).jaxpr)
+    folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    if folder and "://" not in folder:
+        return _stored(Path(folder) / "lowered" / key, lower)
+    _IN_MEMORY[key] = _IN_MEMORY.get(key) or lower()
+    return _IN_MEMORY[key]
 
 
 def _key(jaxpr: Any) -> str:

@@ -90,6 +90,19 @@ def test_a_folder_that_cannot_be_written(folder):
         assert scaled(2, [1]) == [2]
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_only_a_mesh_of_one_device_keeps_its_kernels(folder, devices):
+    if devices > jax.device_count():
+        pytest.skip("it needs two devices")
+    with jax.set_mesh(jax.make_mesh((devices,), ("a",), devices=jax.devices()[:devices])):
+        x = jax.device_put(np.float32([1, 2]), jax.P("a"))
+        doubled = jax.shard_map(kept(lambda x: 2 * x), out_specs=jax.P("a"), check_vma=False)
+        whole = jax.reshard(x, jax.P())
+        y = jax.jit(lambda x, whole: doubled(x) + kept(lambda x: 3 * x)(whole))(x, whole)
+    assert y.tolist() == [5, 10]
+    assert len(list(folder.glob("*"))) == 2 * (devices == 1)
+
+
 def test_kernels_are_kept_unless_simulated(folder):
     operands = normals((4, 64), (64,))
     with pk.use_implementation(KERNEL):

@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,19 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+import pallas_kernels as pk
 from models.checkpoint import experts
 from models.files import hub
 from models.files.json_config import Settings
 from models.files.other_parts import StoredParts
-from models.files.tensors import FLOATS, Expected, StoredTensor, check_tensors, list_tensors
+from models.files.tensors import (
+    FLOATS,
+    Expected,
+    StoredTensor,
+    check_tensors,
+    list_tensors,
+    readers,
+)
 from models.nn.experts import stacks
 from models.nn.layers import Init, Matrix, named
 from models.nn.linear import Linear, linears
@@ -33,7 +42,7 @@ FORMAT_KEY = "pallas_kernels_format"  # The config.json that we write has it.
 FORMAT_VERSION = 1
 WEIGHTS_KEY = "pallas_kernels_weights"  # It names a file that transformers must not find.
 _DTYPES = ("bfloat16", "float16", "float32")
-_READERS = 8
+_MOST_VALUES_ON_THREADS = 2**26
 _HEAD = "lm_head.weight"
 # If activations are quantized here, each row finds its own scale.
 _STATIC_SCALE = re.compile(r".*\.(input_scale|input_zero_point|activation_scale)")
@@ -148,6 +157,7 @@ class Checkpoint:
         scheme = scheme and scheme.settled([*layers.values(), *mixed.values()])
         of_head = (scheme or Scheme("int8")) if self.quantizes_head else None
         dense = []
+        to_quantize = {}
         # The largest go first, so that their passing copies come while memory is still empty.
         for name in sorted(parameters, key=lambda name: -math.prod(parameters[name].shape)):
             owner, _, kind = name.rpartition(".")
@@ -164,30 +174,24 @@ class Checkpoint:
             elif name in self.sources and self.sources[name].is_packed:
                 parameters[name].set_value(self.sources[name].read())
             elif own and kind == "weight" and target and not target.stays_dense:
-                own.apply(name, target, self.tensor(name), self.dtype)
+                to_quantize[name] = own, target
             else:
                 dense.append(name)
-        dtypes = {name: parameters[name].dtype for name in dense}
-        for name, array in zip(dense, self._read_dense(dtypes), strict=True):
-            parameters[name].set_value(array)
+
+        def quantized(name: str) -> pk.Quantized:
+            own, target = to_quantize[name]
+            return own.quantized(name, target, self.tensor(name), self.dtype)
+
+        def placed(name: str) -> jax.Array:
+            return jax.device_put(self.tensor(name, parameters[name].dtype)).block_until_ready()
+
+        # Several passing copies of a head or of a stack of experts would take too much memory.
+        large = [n for n in to_quantize if math.prod(parameters[n].shape) > _MOST_VALUES_ON_THREADS]
+        values = dict(zip(large, map(quantized, large), strict=True))
+        values |= _on_threads(quantized, [name for name in to_quantize if name not in values])
+        for name, value in (values | _on_threads(placed, dense)).items():
+            parameters[name].set_value(value)
         return self.model
-
-    def _read_dense(self, dtypes: dict[str, Any]) -> list[jax.Array]:
-        """Reads tensors on several threads, since one cannot keep a GPU's link busy.
-
-        A CPU gets one thread: more would only take more memory.
-        """
-        default = jax.default_device.value  # Other threads do not see this one's setting.
-
-        def read(name: str) -> jax.Array:
-            with jax.default_device(default):
-                array = jax.device_put(self.tensor(name, dtypes[name]))
-            return array.block_until_ready()
-
-        if jax.default_backend() == "cpu" or jax.sharding.get_abstract_mesh().axis_names:
-            return list(map(read, dtypes))
-        with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
-            return list(pool.map(read, dtypes))
 
     def _packable(self) -> dict[str, Matrix]:
         """Returns the layers that a checkpoint may store quantized, apart from the experts."""
@@ -215,6 +219,19 @@ class Checkpoint:
                 if bias and f"{name}.bias" not in expected and not bias.read().any():
                     expected[f"{name}.bias"] = Expected((layer.outputs,))
         return expected
+
+
+def _on_threads[T](read: Callable[[str], T], names: list[str]) -> dict[str, T]:
+    default = jax.default_device.value  # Other threads do not see this one's settings.
+
+    def on_default_device(name: str) -> T:
+        with jax.default_device(default):
+            return read(name)
+
+    if readers() == 1 or jax.sharding.get_abstract_mesh().axis_names:
+        return {name: read(name) for name in names}
+    with concurrent.futures.ThreadPoolExecutor(readers()) as pool:
+        return dict(zip(names, pool.map(on_default_device, names), strict=True))
 
 
 def stored_tensors(folder: Path, config: Settings) -> list[StoredTensor]:

@@ -1,5 +1,6 @@
 """Lists, checks, reads and writes the tensors of safetensors files."""
 
+import concurrent.futures
 import dataclasses
 import json
 import math
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
@@ -16,6 +18,7 @@ from models.files.json_config import Settings
 
 FLOATS = "BF16", "F16", "F32", "F64"
 SCALES = *FLOATS, "F8_E8M0"
+_CRC_POLYNOMIAL = 0xEDB88320
 # safetensors holds the GIL while it reads, and gives fp8 only to PyTorch.
 _READ_BY_NUMPY: dict[str, Any] = {
     "BF16": jnp.bfloat16,
@@ -61,10 +64,42 @@ def _is_finite(values: np.ndarray) -> bool:
 
 
 def checksum(stored: Mapping[str, StoredTensor]) -> int:
+    """Returns the CRC-32 of the tensors end to end, in the order of their names."""
+
+    def of_one(name: str) -> tuple[int, int]:
+        content = stored[name].read().ravel().view(np.uint8)
+        return zlib.crc32(content.data), len(content)
+
     total = 0
-    for name in sorted(stored):
-        total = zlib.crc32(stored[name].read().ravel().view(np.uint8).data, total)
+    with concurrent.futures.ThreadPoolExecutor(readers()) as pool:
+        for own, length in pool.map(of_one, sorted(stored)):
+            total = _shifted(total, length) ^ own
     return total
+
+
+def _shifted(crc: int, length: int) -> int:
+    """Returns what a CRC-32 adds to that of `length` more bytes: itself times x^(8 * length)."""
+
+    def times(a: int, b: int) -> int:  # They are polynomials, with the highest bit for x^0.
+        product = 0
+        for bit in reversed(range(32)):
+            product ^= b * (a >> bit & 1)
+            b = b >> 1 ^ _CRC_POLYNOMIAL * (b & 1)
+        return product
+
+    power = 1 << 31 - 8
+    for bit in range(length.bit_length()):
+        crc = times(crc, power) if length >> bit & 1 else crc
+        power = times(power, power)
+    return crc
+
+
+def readers() -> int:
+    """Returns how many threads read tensors. One cannot keep a GPU's link busy.
+
+    For a CPU, more would only take more memory.
+    """
+    return 1 if jax.default_backend() == "cpu" else 8
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> None:

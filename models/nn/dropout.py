@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Dropout:
-    rate: float = 0.0
+    rate: float = jax.tree.static(default=0.0)
     key: Any = None
 
     def at(self, place: int) -> "Dropout":
@@ -32,6 +33,7 @@ class Dropout:
         return residual + self(last(x)) if self.rate else last(x, residual=residual)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ProductDropout(Dropout):
     """A mask that costs one multiplication for each value, as attention's does.

@@ -54,7 +54,8 @@ class Linear(Matrix):
         self.lora_A: Any = nnx.data(None)  # [rank, inputs]
         self.lora_B: Any = nnx.data(None)  # [outputs, rank]
         self.lora_scale = 1.0
-        self.lora_dropout = NO_DROPOUT  # The trainer sets it in each step, for the adapter's input.
+        # The trainer sets it in each step, for the adapter's input.
+        self.lora_dropout = nnx.data(NO_DROPOUT)
         self.fp8 = False  # Whether it multiplies in fp8. The trainer sets this too.
         self.observer: Callable[[Any], None] | None = None  # It gets each (input, residual).
 

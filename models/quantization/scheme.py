@@ -56,10 +56,15 @@ class Scheme:
         moments: jax.Array | None = None,
     ) -> None:
         """Gives `layer` the quantized form of `w`, which is laid out as its dense weight."""
+        layer.weight.set_value(self.quantized(name, layer, w, dtype, moments))
+
+    def quantized(
+        self, name: str, layer: Matrix, w: Any, dtype: DTypeLike, moments: jax.Array | None = None
+    ) -> pk.Quantized:
         quantized = _quantize(w, moments, self, layer.transposed, jnp.dtype(dtype))
         if not jnp.isfinite(quantized.scales).all():
             raise ValueError(f"{name} cannot be quantized: it holds values that are not finite")
-        layer.weight.set_value(quantized)
+        return quantized
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

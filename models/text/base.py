@@ -43,6 +43,7 @@ class LanguageModel(LayerStack):
     origin: Origin | None = None
     mesh: jax.sharding.Mesh | None = None  # Set if the model is split: see `models.parallel.split`.
     cache_dtype: DTypeLike | None = None  # The default is the dtype of the weights.
+    jits_layers = False  # For whole sequences. The trainer sets it: see `LayerStack.forward`.
     mtp: DraftingHead  # It is there if the config has a `drafting_head`.
 
     @property
@@ -208,4 +209,4 @@ class LanguageModel(LayerStack):
         if pictures and pictures.rules.bidirectional:
             layout = BidirectionalRows(causal, pictures.is_picture, pictures.rules)
         x, step = self.start(tokens, self.make_step(positions, layout, lengths, dropout, pictures))
-        return self.forward(dropout.at(0)(x), step, tracing="remat" if remat else "each")
+        return self.forward(dropout.at(0)(x), step, remat=remat, jit=self.jits_layers)

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,6 @@ from models.text.pictures import PictureTokens
 from models.text.rope import RopeConfig
 from models.text.state import SharedWith, State, States
 from models.text.step import Step
-
-# How `forward` traces the layers:
-#   "once"   traces and lowers equal layers once. It suits inference, which has no dropout.
-#   "each"   traces every layer, so each can have its own dropout.
-#   "remat"  also stores only each layer's input and its attention's result for the backward pass.
-type Tracing = Literal["once", "each", "remat"]
 
 _KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names("pallas_kernels.flash_attention")
 
@@ -65,17 +59,20 @@ class LayerStack(nnx.Module):
         step: Step,
         states: States | None = None,
         taps: Collection[int] = (),
-        tracing: Tracing = "once",
         last_only: bool = False,
+        remat: bool = False,
+        jit: bool = True,
     ) -> Forward:
         """Runs the layers on embeddings `x[batch, seq, width]`.
 
         `taps` names the layers whose outputs are wanted too, counting from 1. With `last_only`, the
         `stateless_layers` run only on each row's last token, so `hidden` is `[1, rows, width]`.
+        With `remat`, the backward pass stores only each layer's input and its attention's result.
+        With `jit`, equal layers are traced and lowered once, but each eager call compiles them.
         """
         layers = self.decoder_layers()
         first_stateless = len(layers) - self.config.stateless_layers
-        run = _layer_runner(tracing)
+        run = _layer_runner(remat, jit)
         new_states: States = []
         tapped = []
         routings = []
@@ -127,11 +124,11 @@ class LayerStack(nnx.Module):
 
 
 def _layer_runner(
-    tracing: Tracing,
+    remat: bool, jit: bool
 ) -> Callable[[DecoderLayer, jax.Array, Step, State], LayerOutput]:
     def run(layer: DecoderLayer, x: jax.Array, step: Step, state: State) -> LayerOutput:
-        if tracing == "remat":
+        if remat:
             return jax.checkpoint(lambda x: layer(x, step, state), policy=_KEEP_ATTENTION)(x)
         return layer(x, step, state)
 
-    return jax.jit(run) if tracing == "once" else run
+    return jax.jit(run) if jit else run

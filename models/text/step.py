@@ -20,7 +20,7 @@ class Step:
     positions: jax.Array  # [seq] or [batch, seq]
     layout: AttentionLayout
     ropes: collections.OrderedDict[RopeConfig, pk.Rope]  # The tables are made once for all layers.
-    dropout: Dropout = jax.tree.static(default=NO_DROPOUT)
+    dropout: Dropout = NO_DROPOUT
     # Per-layer embeddings, `[batch, seq, layers, width]`. A layer gets its own, without that axis.
     layer_inputs: jax.Array | None = None
     pictures: PictureTokens | None = None  # No layer gets these.

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 import models
 import pallas_kernels as pk
 from models.checkpoint.read import Checkpoint, named_parameters
+from models.files.tensors import checksum
 from models.text.layouts import PagedLayout
 from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json
 from tests.support import assert_parity, full, runs_attention
@@ -270,3 +272,9 @@ def test_bad_calls(tmp_path):
         model(np.zeros((1, 33), int))
     with pytest.raises(ValueError, match=r"integers \[batch, seq\]"):
         model([1, 2])
+
+
+def test_the_checksum_is_that_of_the_tensors_end_to_end():
+    stored = Checkpoint.open(min(CHECKPOINTS.iterdir()), "float32").stored
+    content = b"".join(stored[name].read().tobytes() for name in sorted(stored))
+    assert checksum(stored) == zlib.crc32(content)

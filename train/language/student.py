@@ -79,6 +79,7 @@ class Student:
         generation = hub.generation_config(settings.folders())
         tokenizer = dataclasses.replace(tokenizer, generation=generation)
         outline = outline_of(model)
+        outline.jits_layers = True
         return cls(
             settings, lora, outline, first, frozen, config, base, tokenizer, tower, other_parts
         )

@@ -162,7 +162,7 @@ def _open(
 ) -> tuple[Checkpoints, State, Progress]:
     """Starts or resumes the run. All checks come before the folder changes."""
     state = trainer.first_state()
-    trainer.check(state)
+    traced = trainer.trace(state)
     devices.wait_for_hosts()
     if devices.is_first_host() and not run.resume:
         folder.set_aside()
@@ -176,6 +176,8 @@ def _open(
         raise ValueError(f"the run is at step {progress.step}, past the {run.steps} asked for")
     if devices.is_first_host() and run.resume:
         folder.record(run)
+    if progress.step < run.steps:
+        trainer.start_compiling(traced)
     return checkpoints, state, progress
 
 

@@ -4,8 +4,10 @@ A step's kernels run one after another. XLA's concurrent CUDA graphs made GPT-2'
 an H200.
 """
 
+import concurrent.futures
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +17,7 @@ import optax
 from jax import lax
 
 from models.checkpoint.read import resolve_dtype
+from pallas_kernels import lowering_cache
 from train.trainer import optimizer, split_weights
 from train.trainer.devices import Placement
 from train.trainer.settings import Run
@@ -72,6 +75,7 @@ class Trainer:
         self.steps_per_call = steps_per_call(run, task)
         self._jitted_evaluate = jax.jit(self._evaluate)
         self._jitted_pack = jax.jit(self._pack)
+        self._compiled: concurrent.futures.Future[jax.stages.Compiled] | None = None
 
     def first_weights(self) -> Weights:
         return jax.tree.map(self._placement.weight, self._task.weights)
@@ -89,22 +93,30 @@ class Trainer:
         """Returns the state with float32 weights. `state` is given up."""
         return self._converted(state, jax.jit(split_weights.joined))
 
-    def check(self, state: State) -> None:
-        """Traces a step, so that an op can refuse its operands. The first step reuses the trace."""
+    def trace(self, state: State) -> jax.stages.Traced:
+        """Traces the program of `advance`, so that an op can refuse its operands."""
         drawing = self._task.drawing
         function, operands = self._call(
             [drawing.blank_batch] if drawing else self._batches(0, 1), 0
         )
-        with jax.set_mesh(self._placement.mesh):
+        with self._settings():
             weights = jax.eval_shape(lambda w: jax.tree.map(self._pack, w), state.weights)
-            function.trace(State(weights, state.optimizer), *operands)
+            return function.trace(State(weights, state.optimizer), *operands)
+
+    def start_compiling(self, traced: jax.stages.Traced) -> None:
+        """Compiles that program on another thread, so that the first validation can go on."""
+        with self._settings():
+            lowered = traced.lower()
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        self._compiled = pool.submit(lowered.compile)
+        pool.shutdown(wait=False)
 
     def advance(self, state: State, step: int, count: int) -> tuple[State, dict[str, jax.Array]]:
         """Starts up to `steps_per_call` steps. A metric's first `count` values are theirs."""
         self._show(state.weights)
         function, operands = self._call(self._batches(step, count), step)
-        with jax.set_mesh(self._placement.mesh):
-            return function(state, *operands)
+        with self._settings():
+            return (self._compiled.result() if self._compiled else function)(state, *operands)
 
     def step(self, state: State, step: int) -> tuple[State, dict[str, jax.Array]]:
         """Starts the update that follows `step` earlier ones. `state` is given up."""
@@ -114,7 +126,7 @@ class Trainer:
         return self._placement.batch(self._task.training_batch(step))
 
     def update(self, state: State, batch: Any, step: int) -> tuple[State, dict[str, jax.Array]]:
-        with jax.set_mesh(self._placement.mesh):
+        with self._settings():
             return self._jitted_update(state, self._frozen, batch, np.int32(step))
 
     def validate(self, weights: Weights) -> dict[str, float]:
@@ -123,10 +135,15 @@ class Trainer:
         parts = []
         for index in range(self._task.validation_batches):
             batch = self._placement.batch(self._task.validation_batch(index))
-            with jax.set_mesh(self._placement.mesh):
+            with self._settings():
                 parts.append(self._jitted_evaluate(weights, self._frozen, batch))
         means, shares = zip(*jax.device_get(parts), strict=True)
         return jax.tree.map(lambda *each: float(np.average(each, weights=shares)), *means)
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        with jax.set_mesh(self._placement.mesh), lowering_cache.enabled(True):
+            yield
 
     def _show(self, weights: Weights) -> None:
         if self._task.drawing:
