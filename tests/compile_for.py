@@ -79,7 +79,7 @@ def paged(head_dim, dtype=jnp.bfloat16, query_heads=32):
 def wide_paged(heads, head_dim, value_dim=None):
     def step(q, k, table, new):
         v, new = (None, (new, None)) if value_dim else (-k, (new, new))
-        options = {"new": new, "value_dim": value_dim}
+        options = {"new": new, "value_dim": value_dim, "cascade": True}
         return pk.paged_attention(q, k, v, table, table[:, 0], table[:, 1], **options)
 
     pages, table = array(999, 64, 1, head_dim), array(256, 64, dtype=jnp.int32)

@@ -21,6 +21,7 @@ from models.text.state import PAGE_SIZE, Paged, State, pages_for
 type QKV = tuple[jax.Array, Any, Any]
 
 _SHORT_STEP = 512  # Up to this many tokens, a cascade would slow a step with prompts by 2%.
+_WIDEST_SHARED = 256  # A cascade of wider heads looks for no shared pages, and so costs less.
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -181,7 +182,7 @@ class PagedLayout:
             self.q_lengths,
             window=spec.window,
             new=None if k is None else (k, v),
-            cascade=self.q_lengths is None or len(q) > _SHORT_STEP,
+            cascade=self.q_lengths is None or len(q) > _SHORT_STEP or shape[3] > _WIDEST_SHARED,
             **options,
         )
         out, *pages = [result] if k is None else result
@@ -195,7 +196,7 @@ class PagedLayout:
         new = None if entries is None else (padded(entries, pages), None)
         rows = *self.tables[spec], self.q_lengths
         options: dict[str, Any] = {"scale": scale, "new": new, "value_dim": spec.value_dim}
-        result = pk.paged_attention(padded(q, pages), pages, None, *rows, **options)
+        result = pk.paged_attention(padded(q, pages), pages, None, *rows, cascade=True, **options)
         return (result[0], result[1:2]) if new else (result, state)
 
     def stored(self, entries: jax.Array, spec: Paged, state: State) -> State:

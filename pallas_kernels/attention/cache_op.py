@@ -125,7 +125,8 @@ def paged_attention(
       cascade: neighbouring decoding rows read the pages that they start with in common only once,
         and a long row is spread over the GPU. Finding those takes about 20 small launches, which
         calls with the same tables and lengths share. It has an effect on Hopper, with no window or
-        ALiBi, heads up to 256, and up to 8 query heads for each K/V head.
+        ALiBi. Heads up to 256 need at most 8 query heads for each K/V head. Wider heads and latent
+        pages only spread long rows.
       value_dim: for latent attention, in which the values are the first `value_dim` elements of the
         keys, and the result is as wide. None then stands for the values in `v_pages`, in `new` and
         in what is returned.

@@ -101,7 +101,7 @@ def paged(
 
     def run(kernels: _Kernels, caches: Any, new: Any) -> Any:
         write = functools.partial(kernels.decode, **options)
-        decode = functools.partial(write, cascades=cascade) if kernels.can_cascade else write
+        decode = functools.partial(write, cascades=cascade) if not target.portable else write
         if rows.q_lengths is None:
             return decode(q, caches, DecodingRows(rows.kv_lengths, rows.page_table), scoring, new)
         if len(q) <= _FEW_TOKENS:
@@ -128,7 +128,6 @@ class _Kernels(NamedTuple):
 
     decode: Callable[..., Any]
     prefill: Callable[..., Any]
-    can_cascade: bool = False
 
 
 def _by_columns(
@@ -146,7 +145,7 @@ def _by_columns(
         prefill = functools.partial(wide_forward.prefill, is_latent=is_latent)
         launches = [_Kernels(functools.partial(wide_decode.decode, width=width), prefill)]
     else:
-        launches = [_Kernels(sm90_decode.decode, sm90_prefill.attend, can_cascade=True)]
+        launches = [_Kernels(sm90_decode.decode, sm90_prefill.attend)]
     out, *written = run(launches[0], caches, new)
     others = (run(each, tuple(written) or caches, ())[0] for each in launches[1:])
     return _side_by_side([out, *others]), *written

@@ -183,3 +183,17 @@ def test_dropout_is_unbiased_and_uncorrelated():
 def test_bad_dropout(options, message):
     with pytest.raises(ValueError, match=message):
         pk.flash_attention(*qkv(1, 2, 2, 1, 1, 8), **options)
+
+
+@pytest.mark.slow
+@runs_attention
+@pytest.mark.parametrize(
+    ("lengths", "causal"),
+    [([260, 9, 130], True), ([128, 128, 130], False), full([1500, 700, 1900, 1], False)],
+    ids=str,
+)
+def test_segments_that_fill_whole_blocks(lengths, causal):
+    """Those blocks need no mask. The first id comes back, so its blocks have a gap."""
+    ids = np.repeat(np.arange(len(lengths)) % 2, lengths)[None]
+    attend = attention(causal=causal, segment_ids=ids)
+    assert_gradient_parity(attend, *qkv(1, ids.size, ids.size, 1, 1, 72))

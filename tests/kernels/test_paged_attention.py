@@ -204,7 +204,7 @@ def test_a_cascade(rows, shared, sizes, in_fp8, monkeypatch):
 def test_a_cascade_gives_each_row_exactly_its_own_keys():
     """For random tables, the parts that a row merges cover the pages that it skips."""
     pages = jax.ShapeDtypeStruct((9, 64, 8, 64), jnp.bfloat16)
-    plan = jax.jit(standard_promotion()(lambda rows: cascade.plan(rows, pages, group=8, sms=132)))
+    plan = jax.jit(standard_promotion()(lambda rows: cascade.plan(rows, pages, 8, 8, sms=132)))
     reads, shares = [], []
     for seed in range(60):
         random = np.random.default_rng(seed)
@@ -222,7 +222,7 @@ def test_a_cascade_gives_each_row_exactly_its_own_keys():
                 assert found.start[part] == position
                 position = found.end[part]
                 assert found.token[part] + found.place[row] == tokens[row] >= 0
-                assert 0 <= found.place[row] < cascade.tile_tokens(8)
+                assert 0 <= found.place[row] < 8
                 assert (table[row] == table[found.row[part]])[: position // 64].all()
             assert position == found.skipped[row] < max(lengths[row], 1)
         reads.append((found.end - found.start)[found.token >= 0].sum())

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels.attention.common import cascade
 from pallas_kernels.testing import with_gradients
 from tests.kernels.test_paged_attention import MIXED, SERVING, assert_written, paged, step
 from tests.support import (
     assert_gradient_parity,
     assert_parity,
     full,
+    hopper_only,
     lower_for_cuda,
     normals,
     runs_attention,
@@ -95,6 +97,34 @@ def test_pages(case, value_dim):
     assert_written(pages, after)
     assert out.shape == (*q.shape[:2], value_dim or q.shape[2])
     assert not np.float32(out[len(out) - case[1] :]).any()
+
+
+@pytest.mark.slow
+@hopper_only
+@runs_attention
+@pytest.mark.parametrize(
+    ("case", "value_dim"),
+    [
+        (([(1, 400), (7, 9), (1, 70)], 1, 3, 1, 320), 256),
+        (([(1, 330), (9, 9)], 0, 4, 2, 264), None),
+        full(([(1, 9000), (1, 0), (700, 900), *SERVING[:99], (1, 20_001)], 5, 20, 1, 576), 512),
+        full(([(1, 5000), *[(1, 70), (1, 0)] * 40], 0, 128, 1, 576), 512),
+        full(([(1, 9000), (300, 300), (1, 3000)], 0, 16, 2, 512), None),
+    ],
+    ids=lambda case: str(case[1:5] if isinstance(case, tuple) else case),
+)
+def test_a_cascade_spreads_long_rows(case, value_dim, monkeypatch):
+    monkeypatch.setattr(cascade, "_LEAST_KEYS", 128)
+    (q, k, v, table, kv_lengths, q_lengths, new), _, after = paged(*case)
+    lengths = kv_lengths, None if q_lengths.max() == 1 else q_lengths
+    if value_dim:
+        v, new, after = None, (new[0], None), after[:1]
+    options = {"value_dim": value_dim, "sinks": np.linspace(0, 6, q.shape[1], dtype=np.float32)}
+
+    def attend(q, k, v, new):
+        return step(q, k, v, table, *lengths, new, cascade=True, **options)
+
+    assert_written(assert_parity(attend, q, k, v, new)[1], after)
 
 
 @pytest.mark.slow

@@ -22,8 +22,12 @@ class _Table:
 class Compiler:
     """A table of compiled programs, in which `str(key)` describes each."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(
+        self, progress: Progress, is_concurrent: Callable[[Any], bool] = lambda key: False
+    ) -> None:
+        """In a program that `is_concurrent`, independent kernels may run at the same time."""
         self._progress = progress
+        self._is_concurrent = is_concurrent
         # JAX traces this anew for each state of the settings that change a program, such as
         # `pk.use_implementation`, so each state gets a table of its own.
         self._new_table = jax.jit(lambda: _Table())
@@ -49,7 +53,9 @@ class Compiler:
             self._progress(f"Compiling {what}"),
             concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
         ):
-            futures = {key: pool.submit(_compiled, lower(key)) for key in missing}
+            futures = {
+                key: pool.submit(_compiled, lower(key), self._is_concurrent(key)) for key in missing
+            }
             programs = self._programs | {key: future.result() for key, future in futures.items()}
         self.follow_settings()  # Lowering may import a part of JAX that adds a setting.
         self._programs.update(programs)
@@ -71,7 +77,11 @@ def collecting_once() -> Iterator[None]:
             gc.collect()
 
 
-def _compiled(program: jax.stages.Lowered) -> jax.stages.Compiled:
+def _compiled(program: jax.stages.Lowered, is_concurrent: bool) -> jax.stages.Compiled:
     """Compiles without XLA's autotuning, which takes seconds, unless XLA has matmuls to run."""
-    has_matmuls = "dot_general" in program.as_text()
-    return program.compile(None if has_matmuls else {"xla_gpu_autotune_level": 0})
+    options: dict[str, Any] = (
+        {} if "dot_general" in program.as_text() else {"xla_gpu_autotune_level": 0}
+    )
+    if is_concurrent:
+        options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
+    return program.compile(options)

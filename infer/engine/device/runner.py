@@ -97,7 +97,7 @@ class Runner:
         self.ropes = model.config.ropes
         self._buckets, self.limits = self._fitted([model, *beside], sizes, cache_tokens)
         self.packer = Packer(self.limits, self._buckets, self._tower.sizes if self._tower else None)
-        self.compiler = Compiler(progress)
+        self.compiler = Compiler(progress) if model.mesh else Compiler(progress, _is_one_row)
         pools = zip(model.config.paged_specs, self.limits.pools, strict=True)
         pages = {spec: pool.pages for spec, pool in pools}
         slots = self.limits.rows + self.limits.snapshots
@@ -369,6 +369,13 @@ class Runner:
         for token, value in request.biases.items():
             bias[token : token + 1] = value  # An EOS id may lie past the tokens that are drawn.
         return row
+
+
+def _is_one_row(program: Program) -> bool:
+    """Returns whether it decodes one row, whose small kernels leave room for one another."""
+    return (
+        isinstance(program, Shape) and program.rows == 1 and not (program.tokens or program.drafts)
+    )
 
 
 @contextlib.contextmanager

@@ -48,7 +48,9 @@ class Place(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class BlockMask:
     mask: Mask  # Its segment ids are padded to whole blocks.
-    segment_spans: Any  # [batch, q_blocks, 2]: from which key to which its segments can lie.
+    # [batch, q_blocks, 4]. From which key to which its segments can lie; and then a range of keys
+    # that are in one segment with all of its queries.
+    segment_spans: Any
     packed: PackedMask | None  # In place of `mask.visible`.
     q_len: int = jax.tree.static()
     kv_len: int = jax.tree.static()
@@ -74,12 +76,7 @@ class BlockMask:
                 )
                 for ids, block in zip(mask.segment_ids, (block_q, block_kv), strict=True)
             )
-            meets = (q_ids.min(2)[..., None] <= kv_ids.max(2)[:, None]) & (
-                q_ids.max(2)[..., None] >= kv_ids.min(2)[:, None]
-            )
-            starts = jnp.arange(kv_ids.shape[1], dtype=jnp.int32) * block_kv
-            first = jnp.where(meets, starts, kv_len).min(2)
-            spans = jnp.stack([first, jnp.where(meets, starts + block_kv, 0).max(2)], axis=-1)
+            spans = _segment_spans(q_ids, kv_ids)
             padded = q_ids.reshape(len(q_ids), -1), kv_ids.reshape(len(kv_ids), -1)
             mask = dataclasses.replace(mask, segment_ids=padded)
         return cls(mask, spans, packed, q_len, kv_len, block_q, block_kv)
@@ -178,8 +175,6 @@ class BlockMask:
         mask = self.mask
         start = place.column
         position = place.row + self.offset
-        if mask.segment_ids is not None:
-            return self.apply(scores, place)
         # A chunk, whose offset is data, ends at a multiple of `block_q` at the latest.
         aligned = not isinstance(self.offset, int) or self.offset % self.block_q == 0
         aligned = aligned and self.block_kv % self.block_q == 0
@@ -190,7 +185,29 @@ class BlockMask:
             crossings.append(start + self.block_kv - 1 > position + mask.reach_ahead)
         if mask.reach_back is not None:
             crossings.append(start < position + len(scores) - 1 - mask.reach_back)
+        if mask.segment_ids is not None:
+            q_block = div(place.row, self.block_q)
+            first, end = (self.segment_spans[place.batch, q_block, i] for i in (2, 3))
+            crossings.append((start < first) | (start >= end))
         if not crossings:
             return scores
         crossed = functools.reduce(operator.or_, crossings)
         return lax.cond(crossed, lambda: self.apply(scores, place), lambda: scores)
+
+
+def _segment_spans(q_ids: jax.Array, kv_ids: jax.Array) -> jax.Array:
+    """Returns `BlockMask.segment_spans`, from ids `[batch, blocks, block]`."""
+    _, count, size = kv_ids.shape
+    q_low, q_high = q_ids.min(2)[..., None], q_ids.max(2)[..., None]
+    kv_low, kv_high = kv_ids.min(2)[:, None], kv_ids.max(2)[:, None]
+    starts = jnp.arange(count, dtype=jnp.int32) * size
+
+    def extent(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.where(blocks, starts, count * size).min(2), jnp.where(
+            blocks, starts + size, 0
+        ).max(2)
+
+    meeting = extent((q_low <= kv_high) & (q_high >= kv_low))
+    first, end = extent(is_alike := (q_low == kv_high) & (q_high == kv_low))
+    has_no_gap = is_alike.sum(2, dtype=jnp.int32) * size == end - first
+    return jnp.stack([*meeting, first, jnp.where(has_no_gap, end, 0)], axis=-1)

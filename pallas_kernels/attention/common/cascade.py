@@ -6,7 +6,8 @@ spare. So a prefix that the tile's rows share, such as a system prompt, is read 
 shares nothing gets a prefix if it is so long that the other rows would finish well before it.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +26,12 @@ _LEAST_SHARE = 4  # A row shares a prefix only if it is at most this many times 
 _VECTOR = 4
 
 
-class Cascade(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cascade:
     """The prefixes of one call. Inside a kernel the arrays are refs."""
 
+    tile: int = jax.tree.static()  # The tokens of a part's thread block.
     # For each row:
     skipped: Any  # The keys of its prefix.
     first_part: Any
@@ -48,11 +52,14 @@ def tile_tokens(group: int) -> int:
     return MMA_ROWS // group // 8 * 8
 
 
-def plan(rows: DecodingRows, pages: jax.Array, group: int, sms: int) -> Cascade:
-    """Finds the prefixes, and cuts them so that no thread block has more than an even share."""
-    page_size, kv_heads = pages.shape[1:3]
-    tile = tile_tokens(group)
-    workers = cdiv(2 * sms, kv_heads)
+def plan(rows: DecodingRows, pages: jax.Array, groups: int, tile: int, sms: int) -> Cascade:
+    """Finds the prefixes, and cuts them so that no thread block has more than an even share.
+
+    A row takes a thread block for each of its `groups` of heads. With a `tile` of one token, no
+    prefix is shared.
+    """
+    page_size = pages.shape[1]
+    workers = cdiv(2 * sms, groups)
     least = cdiv(_LEAST_KEYS, page_size)
     index = jnp.arange(rows.count, dtype=jnp.int32)
     tokens = index if rows.tokens is None else rows.tokens
@@ -60,17 +67,22 @@ def plan(rows: DecodingRows, pages: jax.Array, group: int, sms: int) -> Cascade:
     # `whole` counts the pages before it.
     whole = jnp.where(tokens < 0, 0, jnp.clip(rows.lengths, 1, rows.capacity(pages)) - 1)
     whole //= page_size
-    shared, owner = _shared_pages(rows.page_table, whole, tokens, tile, least)
+    shares: Any = workers
+    if tile > 1:
+        shared, owner = _shared_pages(rows.page_table, whole, tokens, tile, least)
+    else:  # Each row rounds its parts up, which must not start a third wave of thread blocks.
+        shared, owner = jnp.zeros_like(whole), index
+        shares = jnp.maximum(workers - (whole > 0).sum(dtype=jnp.int32), cdiv(workers, 2))
     is_owner = owner == index
 
-    size = jnp.maximum((whole - shared * ~is_owner).sum() // workers + 1, least)
+    size = jnp.maximum((whole - shared * ~is_owner).sum() // shares + 1, least)
     alone = jnp.maximum(whole - 1, 0) // size
     parts = jnp.where(shared > 0, (shared + size - 1) // size, alone)
     skipped = jnp.where(shared > 0, shared, whole * alone // (alone + 1))
     ends = jnp.cumsum(parts * is_owner, dtype=jnp.int32)
     first_part = (ends - parts)[owner]
 
-    part = jnp.arange(workers + 2 * cdiv(rows.count, tile), dtype=jnp.int32)
+    part = jnp.arange(workers + 2 * cdiv(rows.count, tile) * (tile > 1), dtype=jnp.int32)
     row = jnp.minimum((ends <= part[:, None]).sum(axis=1, dtype=jnp.int32), rows.count - 1)
     start, end = (
         skipped[row] * (part - first_part[row] + i) // jnp.maximum(parts[row], 1) * page_size
@@ -78,7 +90,7 @@ def plan(rows: DecodingRows, pages: jax.Array, group: int, sms: int) -> Cascade:
     )
     token = jnp.where(part < ends[-1], tokens[row], -1)
     place = tokens - tokens[owner]
-    return Cascade(skipped * page_size, first_part, parts, place, row, token, start, end)
+    return Cascade(tile, skipped * page_size, first_part, parts, place, row, token, start, end)
 
 
 def _shared_pages(
@@ -140,7 +152,7 @@ def merged(
     """Folds each row's parts into its own result, in place.
 
     `results` are the rows' values `[tokens, heads, dim]` and their log-sum-exps in base 2, and then
-    those of the parts, `[parts, kv_heads, 64, dim]`. A log-sum-exp is repeated along its last axis.
+    those of the parts, `[parts, groups, rows, dim]`. A log-sum-exp is repeated along its last axis.
     """
     _, heads, dim = results[0].shape
     group = heads // results[2].shape[1]
@@ -163,7 +175,7 @@ def merged(
             kv_head = lax.div(head, group)
             place = cascade.place[row]
             if group > 1:  # Mosaic cannot compile the zeros that this would be folded to.
-                place += (head - kv_head * group) * tile_tokens(group)
+                place += (head - kv_head * group) * cascade.tile
 
             def fold(part: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
                 sums, total, top = state

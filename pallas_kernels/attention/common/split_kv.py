@@ -65,6 +65,9 @@ class Split(NamedTuple):
     scoring: Scoring  # Its slopes and sinks are `[groups, 64]`, one for each row of a tile.
     part: Part | None = None
 
+    def either(self, for_row: Callable[[], None], for_part: Callable[[], None]) -> None:
+        jax.lax.cond(self.part.is_taken, for_part, for_row) if self.part else for_row()
+
     def empty_softmax(self) -> Softmax:
         """Returns the softmax before any key. The sinks count in the first split only."""
         if (sinks := self.scoring.sinks) is None:
@@ -191,8 +194,8 @@ def launch(
     shape = tiles.splits, tokens * count, heads // count, round_up(width, TMA_ALIGNMENT)
     types = [(shape, out_dtype)] if tiles.splits == 1 else [(shape, jnp.float32)] * 2
     if prefixes:
-        tile = 1, parts, MMA_ROWS
-        shapes = (*shape[:3], FOLDED), (*tile, head_dim), (*tile, FOLDED)
+        tile = 1, parts, MMA_ROWS if prefixes.tile > 1 else shape[2]
+        shapes = (*shape[:3], FOLDED), (*tile, shape[3]), (*tile, FOLDED)
         types += [(each, jnp.float32) for each in shapes]
     results = mosaic.launch(
         body,

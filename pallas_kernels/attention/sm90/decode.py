@@ -61,7 +61,7 @@ def decode(
         and window is None
         and scoring.slopes is None
     ):
-        prefixes = cascade.plan(rows, k, group, target.sms)
+        prefixes = cascade.plan(rows, k, groups, tile_tokens, target.sms)
     block_kv = tiles.block_kv
     pieces = 1 if rows.page_table is None else block_kv // PAGE_MULTIPLE
 
@@ -77,9 +77,6 @@ def decode(
         k_smem = scratch["k_smem"]
         v_smem = scratch["v_smem"]
 
-        def either(for_row: Callable[[], None], for_part: Callable[[], None]) -> None:
-            lax.cond(split.part.is_taken, for_part, for_row) if split.part else for_row()
-
         def fetch_tile() -> None:
             assert split.part
             for i in range(group):
@@ -87,7 +84,7 @@ def decode(
                 place = 0, split.part.token, split.head * group + i
                 blocks.fetch_head(split.part.q, *place, run, scratch["tile_landed"])
 
-        either(
+        split.either(
             lambda: blocks.fetch_head(q, split.query, 0, 0, q_smem, scratch["q_landed"]), fetch_tile
         )
         split.write_new()
@@ -142,7 +139,7 @@ def decode(
                 [sums] = blocks.add_products([sums], [(weights.astype(dtype), values)])
             return sums, softmax
 
-        either(
+        split.either(
             lambda: plgpu.barrier_wait(scratch["q_landed"]),
             lambda: plgpu.barrier_wait(scratch["tile_landed"]),
         )
@@ -160,7 +157,7 @@ def decode(
             for out, result in zip(outs, results, strict=False):
                 blocks.store_rows(result, GlobalMatrix(out, (*split.result, 0, 0)), target)
 
-        either(lambda: store(outs), lambda: store(outs[2:]))
+        split.either(lambda: store(outs), lambda: store(outs[2:]))
 
     kv_type: Any = TileType((tiles.stages, panels, block_kv, PANEL), dtype)
     if in_fp8:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.common import split_kv
+from pallas_kernels.attention.common import cascade, split_kv
 from pallas_kernels.attention.common.cache import DecodingRows
 from pallas_kernels.attention.common.online_softmax import Softmax
 from pallas_kernels.attention.scoring import Scoring
@@ -25,7 +25,7 @@ from pallas_kernels.gpu.sm80.global_memory import GlobalMatrix
 from pallas_kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnames=("window", "width", "target"))
+@functools.partial(jax.jit, static_argnames=("window", "width", "target", "cascades"))
 def decode(
     q: jax.Array,
     caches: tuple[jax.Array, ...],
@@ -36,13 +36,17 @@ def decode(
     window: int | None,
     width: int,
     target: Target,
+    cascades: bool = False,
 ) -> tuple[jax.Array, ...]:
     """Attends as `split_kv.launch` says, to the first `width` columns of the values."""
     head_dim = q.shape[2]
     tiles = wide.Tiles.of([head_dim], width, has_values=len(caches) > 1, cluster=1)
-    groups = rows.count * split_kv.groups(q, caches[0])
+    groups = split_kv.groups(q, caches[0])
     reach = split_kv.reach(rows, caches[0], window)
-    splits = choose_decode_tiles(groups, reach, head_dim, target.sms).splits
+    splits = choose_decode_tiles(rows.count * groups, reach, head_dim, target.sms).splits
+    prefixes = None
+    if cascades and splits == 1 and window is None and scoring.slopes is None:
+        prefixes = cascade.plan(rows, caches[0], groups, 1, target.sms)
 
     def attend(
         split: split_kv.Split, q: Ref, k: Ref, v: Ref, outs: Sequence[Ref], **scratch: Any
@@ -60,8 +64,12 @@ def decode(
 
         def store(values: jax.Array, log_total: jax.Array, column: Index) -> None:
             results = values, mosaic.spread(log_total, values.shape, 0)
-            for out, result in zip(outs, results, strict=False):
-                blocks.store_rows(result, GlobalMatrix(out, (*split.result, 0, column)), target)
+
+            def to(outs: Sequence[Ref]) -> None:
+                for out, result in zip(outs, results, strict=False):
+                    blocks.store_rows(result, GlobalMatrix(out, (*split.result, 0, column)), target)
+
+            split.either(lambda: to(outs), lambda: to(outs[2:]))
 
         def one_turn(body: Callable[[Index, wide.Job, Index], None]) -> tuple[Index, Index]:
             held = [(q, split.query, 0, 0)]
@@ -80,6 +88,7 @@ def decode(
         DecodeTiles(wide.BLOCK, tiles.slots, splits),
         target,
         tiles.scratch(q.dtype),
+        prefixes=prefixes,
         width=width,
         warpgroups=wide.WARPGROUPS,
     )
