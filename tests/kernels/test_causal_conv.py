@@ -45,7 +45,7 @@ def test_parity(shape, taps, activation, dtype):
     assert_gradient_parity(function, *operands[: 2 + bool(activation)])
 
 
-@pytest.mark.parametrize("implementation", ["xla", pytest.param(KERNEL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("implementation", ["xla", KERNEL])
 def test_cached_rows_go_on_from_their_slots(implementation):
     x, w, states = normals((150, 6), (4, 6), (13, 3, 6), dtype=jnp.float32)
     states = states.at[6:].set(jnp.nan)
