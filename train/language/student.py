@@ -68,9 +68,11 @@ class Student:
             model, config, other_parts = settings.build(tokenizer, run.seed)
         if settings.fp8 and any(layer.is_quantized for layer in linears(model).values()):
             raise ValueError("model.fp8 needs weights that are not quantized")
-        values = jax.device_get({n: p.get_value() for n, p in named_parameters(model).items()})
+        values = {name: p.get_value() for name, p in named_parameters(model).items()}
         frozen = {name: w for name, w in values.items() if lora.rank and ".lora_" not in name}
-        first = {name: w for name, w in values.items() if name not in frozen}
+        first = jax.device_get({name: w for name, w in values.items() if name not in frozen})
+        if jax.device_count() > 1:  # Or the first device would keep a whole copy beside its share.
+            frozen = jax.device_get(frozen)
         if design:
             tower = Tower.open(settings.base, design, dtype, settings.tune_tower)
             first |= tower.first

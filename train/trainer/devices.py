@@ -96,4 +96,6 @@ class Placement:
 
     def _put(self, array: Any, spec: jax.P) -> jax.Array:
         sharding = jax.NamedSharding(self.mesh, spec)
+        if isinstance(array, jax.Array) and self.mesh.size == 1:
+            return jax.device_put(array, sharding)  # It shares the memory.
         return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
