@@ -101,7 +101,7 @@ def paged(
 
     def run(kernels: _Kernels, caches: Any, new: Any) -> Any:
         write = functools.partial(kernels.decode, **options)
-        decode = functools.partial(write, cascades=cascade) if not target.portable else write
+        decode = write if target.portable else functools.partial(write, cascades=cascade)
         if rows.q_lengths is None:
             return decode(q, caches, DecodingRows(rows.kv_lengths, rows.page_table), scoring, new)
         if len(q) <= _FEW_TOKENS:

@@ -271,3 +271,11 @@ def test_bad_input(row, options, message, tmp_path):
         options = {"model.pretrained": with_chat("llama3", tmp_path)}
     with pytest.raises(SystemExit, match=message):
         run(tmp_path / "run", options_of("smolvlm", file) | options)
+
+
+def test_dpo_refuses_a_picture_far_down_its_file(tmp_path):
+    pair = {"chosen": "ab", "rejected": "ac"}
+    rows = [json.dumps(row, default=data_url) for row in [pair] * 150 + [pair | {"image": ONE}]]
+    (file := tmp_path / "chats.jsonl").write_text("\n".join(rows))
+    with pytest.raises(SystemExit, match="dpo reads only text"):
+        run(tmp_path / "run", options_of("smolvlm", file) | {"method": "dpo"})

@@ -19,7 +19,7 @@ from train.language.grpo.task import grpo_task
 from train.language.lora import Lora
 from train.language.method import METHODS, Dpo, Grpo
 from train.language.model import Model
-from train.language.source import Data, format_of, starts_with_pictures, token_folder
+from train.language.source import Data, format_of, shows_pictures, token_folder
 from train.language.task import next_token_task
 from train.trainer.run_folder import RunFolder
 from train.trainer.settings import Run, changed, check_choice, check_range
@@ -82,11 +82,11 @@ class Command(Run):
             return values | {"batch_size": 64, "validation_batches": 4, "save_every": 20}
         return values | {"epochs": 3 if self.kind == "sft" else 1, "batch_size": 4}
 
-    def has_pictures(self) -> bool:
+    def has_pictures(self, most_rows: int | None = 100) -> bool:
         """Returns whether the model reads pictures, and the first chats seem to have some."""
         data = self.data.located()
         reads_them = data.is_given and isinstance(self._design(), Design)
-        return reads_them and starts_with_pictures(data, RunFolder(self.out_dir))
+        return reads_them and shows_pictures(data, RunFolder(self.out_dir), most_rows)
 
     def unused(self) -> list[str]:
         names = super().unused()
@@ -149,7 +149,7 @@ class Command(Run):
     def open_data(self, folder: RunFolder) -> Corpus | Chats | Prompts:
         data = self.data.located()
         data = dataclasses.replace(data, tokenizer=data.tokenizer or self._tokenizer())
-        if self.kind != "sft" and self.has_pictures():
+        if self.kind != "sft" and self.has_pictures(most_rows=None):
             raise ValueError(
                 f"the data has pictures, but {self.kind} reads only text. To leave a column of "
                 "them unread, give --data.pictures false"

@@ -121,10 +121,11 @@ def format_of(data: Data, folder: RunFolder) -> str:
     return "chats" if chats else "text"
 
 
-def starts_with_pictures(data: Data, folder: RunFolder) -> bool:
+def shows_pictures(data: Data, folder: RunFolder, most_rows: int | None) -> bool:
     """Returns whether the first rows of the chats seem to have pictures. A pipe is not read."""
-    found = filter(Path.is_file, splits(data, folder, are_chats=True).training)
-    rows = itertools.islice(itertools.chain.from_iterable(map(tables.read, found)), 100)
+    parts = splits(data, folder, are_chats=True)
+    found = filter(Path.is_file, parts.training + parts.validation)
+    rows = itertools.islice(itertools.chain.from_iterable(map(tables.read, found)), most_rows)
     return any(seems_to_have_pictures(row.value) for row in rows)
 
 

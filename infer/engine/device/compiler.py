@@ -79,9 +79,8 @@ def collecting_once() -> Iterator[None]:
 
 def _compiled(program: jax.stages.Lowered, is_concurrent: bool) -> jax.stages.Compiled:
     """Compiles without XLA's autotuning, which takes seconds, unless XLA has matmuls to run."""
-    options: dict[str, Any] = (
-        {} if "dot_general" in program.as_text() else {"xla_gpu_autotune_level": 0}
-    )
+    has_matmuls = "dot_general" in program.as_text()
+    options: dict[str, Any] = {} if has_matmuls else {"xla_gpu_autotune_level": 0}
     if is_concurrent:
         options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     return program.compile(options)

@@ -373,9 +373,9 @@ class Runner:
 
 def _is_one_row(program: Program) -> bool:
     """Returns whether it decodes one row, whose small kernels leave room for one another."""
-    return (
-        isinstance(program, Shape) and program.rows == 1 and not (program.tokens or program.drafts)
-    )
+    if not isinstance(program, Shape):
+        return False
+    return program.rows == 1 and not (program.tokens or program.drafts)
 
 
 @contextlib.contextmanager

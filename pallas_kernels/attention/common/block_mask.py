@@ -203,9 +203,8 @@ def _segment_spans(q_ids: jax.Array, kv_ids: jax.Array) -> jax.Array:
     starts = jnp.arange(count, dtype=jnp.int32) * size
 
     def extent(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.where(blocks, starts, count * size).min(2), jnp.where(
-            blocks, starts + size, 0
-        ).max(2)
+        first = jnp.where(blocks, starts, count * size).min(2)
+        return first, jnp.where(blocks, starts + size, 0).max(2)
 
     meeting = extent((q_low <= kv_high) & (q_high >= kv_low))
     first, end = extent(is_alike := (q_low == kv_high) & (q_high == kv_low))

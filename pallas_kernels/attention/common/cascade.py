@@ -31,7 +31,6 @@ _VECTOR = 4
 class Cascade:
     """The prefixes of one call. Inside a kernel the arrays are refs."""
 
-    tile: int = jax.tree.static()  # The tokens of a part's thread block.
     # For each row:
     skipped: Any  # The keys of its prefix.
     first_part: Any
@@ -42,6 +41,8 @@ class Cascade:
     token: Any  # The first of its tile, or -1 if it is not in use.
     start: Any
     end: Any
+
+    tile: int = jax.tree.static()  # The tokens of a part's thread block.
 
 
 def tile_tokens(group: int) -> int:
@@ -90,7 +91,7 @@ def plan(rows: DecodingRows, pages: jax.Array, groups: int, tile: int, sms: int)
     )
     token = jnp.where(part < ends[-1], tokens[row], -1)
     place = tokens - tokens[owner]
-    return Cascade(tile, skipped * page_size, first_part, parts, place, row, token, start, end)
+    return Cascade(skipped * page_size, first_part, parts, place, row, token, start, end, tile)
 
 
 def _shared_pages(
