@@ -31,16 +31,20 @@ SPILLS = {
         "biased128": 48,
         "paged128": 16,
         "delta_rule": 352,  # On mma, k's gradient spills 48 bytes and is no faster.
+        "delta_rule_step": 8,
         "wide_layer_norm": 216,
     },
-    80: {"grouped": 4, "experts": 4, "wide_rms_norm": 64, "wide_layer_norm": 368},
-    86: {"delta_rule": 76, "wide_rms_norm": 64, "wide_layer_norm": 368},
-    89: {"delta_rule": 76, "wide_rms_norm": 64, "wide_layer_norm": 368},
+    # The delta rule's kernels have been timed only on Hopper's tier.
+    80: {"grouped": 4, "experts": 4, "wide_rms_norm": 64, "wide_layer_norm": 368}
+    | {"delta_rule": 48, "delta_rule_step": 48},
+    86: {"delta_rule": 52, "delta_rule_step": 12, "wide_rms_norm": 64, "wide_layer_norm": 368},
+    89: {"delta_rule": 52, "delta_rule_step": 12, "wide_rms_norm": 64, "wide_layer_norm": 368},
     100: {
         "paged512": 20,
         "latent": 24,
         "paged128": 80,
-        "delta_rule": 68,
+        "delta_rule": 84,
+        "delta_rule_step": 16,
         "unmasked128": 192,
         "wide_layer_norm": 456,
     },
@@ -50,7 +54,7 @@ SPILLS = {
         "paged128": 32,
         "paged512": 16,
         "latent": 28,
-        "delta_rule": 128,
+        "delta_rule": 132,
         "wide_rms_norm": 56,
         "wide_layer_norm": 528,
     },

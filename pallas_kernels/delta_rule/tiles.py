@@ -60,7 +60,7 @@ def inverse_lengths(x: jax.Array) -> jax.Array:
 
 
 def diagonal(x: jax.Array) -> jax.Array:
-    return jnp.where(indices(SQUARE, 0) == indices(SQUARE, 1), x, 0).sum(axis=1)
+    return (x - off_diagonal(x)).sum(axis=1)  # A mask of its own would take more registers.
 
 
 def off_diagonal(x: jax.Array) -> jax.Array:

@@ -142,6 +142,7 @@ def mixed_requests():
     return [Request(prompt, **{"max_new_tokens": 50, **own}) for prompt, own in pairs]
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["recurrent", "attention", "latent"])
 def test_any_options_give_the_same_as_without_drafts(kind, tmp_path):
@@ -180,6 +181,7 @@ def test_a_head_that_overflows_changes_no_answer(tmp_path):
     assert_greedy(folder, ids(9), result)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_cheap_logits_with_experts_and_new_weights(devices, tmp_path, monkeypatch):
@@ -234,6 +236,7 @@ def test_saving_keeps_the_head_under_its_stored_names(folder, tmp_path):
         np.testing.assert_allclose(ours[name], w.astype(np.float32), atol=1e-6)
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_the_commands_quantize_the_head_and_draft_with_it(
@@ -267,6 +270,7 @@ def test_a_head_that_was_not_loaded_is_refused(folder):
         Engine(models.load(folder), small_engine(folder).tokenizer, speculate="mtp")
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_an_adapted_model_drafts_before_and_after_merging(folder, tmp_path):
     (tmp_path / "text.txt").write_text("abcdefghijklmno " * 100)

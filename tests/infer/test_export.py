@@ -54,6 +54,7 @@ def test_the_script_gives_the_engines_tokens(name, quantize, prompt, tmp_path):
     assert bool(json.loads((folder / "export.json").read_text())["kernels_for"]) == ON_GPU
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 def test_the_script_ends_at_the_context_or_eos_and_refuses_the_rest(tmp_path):
     source = with_tokenizer("llama3", tmp_path)

@@ -65,6 +65,7 @@ def test_an_fp8_checkpoint_whose_gates_are_not_converted(tmp_path):
     assert 0 < np.abs(logits_of(model, tokens) - logits).mean() < 0.15 * np.abs(logits).mean()
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_quantizing_leaves_the_gates_dense(calibrated, tmp_path):
@@ -82,6 +83,7 @@ def test_quantizing_leaves_the_gates_dense(calibrated, tmp_path):
         np.testing.assert_array_equal(logits_of(model, tokens), logits_of(rounded, tokens))
 
 
+@pytest.mark.rotated
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["new", "whole", "adapter"])
 def test_the_saved_model_is_the_trained_one(start, tmp_path):
