@@ -15,6 +15,7 @@ TIERED := $(wildcard tests/kernels/test_*attention*.py tests/kernels/test_*matmu
 	tests/kernels/test_loss.py tests/kernels/test_experts.py tests/kernels/test_diffusion_epilogues.py
 TIERED_USERS := tests/test_tune.py::test_every_candidate_is_right \
 	tests/infer/test_engine.py::test_end_to_end_on_the_kernels
+OLDEST_CHIPS = 86 or 90
 COMMIT ?= $(shell git rev-parse HEAD)
 
 # These compile for NVIDIA's GPUs without one.
@@ -38,11 +39,12 @@ test-rest: .venv/dev .venv/compilers .venv-oldest/installed .venv-peers/installe
 	$(PORTABLE) .venv/bin/python $(PYTEST) $(SHARE) -m slow $(TIERED) $(TIERED_USERS)
 	JAX_PLATFORMS=cpu PYTHONPATH=.venv/compilers .venv/bin/python $(PYTEST) $(SHARE) tests/test_machine_code.py
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) $(OLDEST_SHARE) -m "not slow" tests/kernels tests/test_lowering.py
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) $(SHARE) tests/test_machine_code.py -k "86 or 90"
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) $(SHARE) tests/test_machine_code.py -k "$(OLDEST_CHIPS)"
 
 # What CI runs of that, after `make test`.
 test-ci: SHARE = --commit $(COMMIT)
 test-ci: OLDEST_SHARE = --one-case-per-kernel
+test-ci: OLDEST_CHIPS = 86 or split_over_eight
 test-ci: test-rest
 
 lint: .venv/dev

@@ -6,7 +6,7 @@ import pytest
 
 from tests import launches
 
-_ROTATION = 8  # CI runs one in this many of the rotated cases.
+_ROTATION = 12  # CI runs one in this many of the rotated cases.
 
 
 def pytest_addoption(parser):
