@@ -25,7 +25,7 @@ class Compiler:
     def __init__(
         self, progress: Progress, is_concurrent: Callable[[Any], bool] = lambda key: False
     ) -> None:
-        """In a program that `is_concurrent`, independent kernels may run at the same time."""
+        """Makes an empty table. `is_concurrent(key)` lets that program's kernels overlap."""
         self._progress = progress
         self._is_concurrent = is_concurrent
         # JAX traces this anew for each state of the settings that change a program, such as
