@@ -127,7 +127,8 @@ def write(sizes: Sizes, folder: Path) -> Path:
         return np.resize(numbers, shape) if len(shape) > 1 else np.ones(shape, jnp.bfloat16)
 
     folder.mkdir()
-    tensors = {name: tensor(p.shape) for name, p in parameters.items()}
+    family = family_of(Settings(settings(sizes), "a random model"))
+    tensors = {family.stored_name(name): tensor(p.shape) for name, p in parameters.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(settings(sizes)))
     numbered_words(sizes.vocabulary).write(folder)
