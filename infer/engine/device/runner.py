@@ -30,6 +30,8 @@ from infer.engine.device.weights import check_interchangeable, with_cheap_drafts
 from infer.engine.limits import Limits
 from infer.engine.options import MOST_LOGPROBS
 from infer.engine.request_state import RequestState, StepLogprobs
+from models.nn.experts import Mixture
+from models.nn.layers import named
 from models.nn.linear import linears
 from models.parallel.split import split
 from models.text.base import LanguageModel
@@ -38,6 +40,7 @@ from models.towers.read import Vision
 from pallas_kernels import lowering_cache
 
 _SLOW_ON_A_CPU = "warning: on a CPU, quantized weights save memory but run several times slower"
+_LONGEST_OVERLAPPED = 512  # Tokens in a step. The kernels of a longer one fill the GPU.
 
 
 class Results(NamedTuple):
@@ -97,7 +100,8 @@ class Runner:
         self.ropes = model.config.ropes
         self._buckets, self.limits = self._fitted([model, *beside], sizes, cache_tokens)
         self.packer = Packer(self.limits, self._buckets, self._tower.sizes if self._tower else None)
-        self.compiler = Compiler(progress) if model.mesh else Compiler(progress, _is_one_row)
+        overlaps = functools.partial(_overlaps, bool(named(model, Mixture)))
+        self.compiler = Compiler(progress) if model.mesh else Compiler(progress, overlaps)
         pools = zip(model.config.paged_specs, self.limits.pools, strict=True)
         pages = {spec: pool.pages for spec, pool in pools}
         slots = self.limits.rows + self.limits.snapshots
@@ -371,11 +375,17 @@ class Runner:
         return row
 
 
-def _is_one_row(program: Program) -> bool:
-    """Returns whether it decodes one row, whose small kernels leave room for one another."""
-    if not isinstance(program, Shape):
+def _overlaps(has_experts: bool, program: Program) -> bool:
+    """Returns whether a program has small kernels that gain from running beside one another.
+
+    That holds for one row, and for any short step with experts, since routing takes many small
+    kernels. Steps that draft gain nothing.
+    """
+    if not isinstance(program, Shape) or program.drafts:
         return False
-    return program.rows == 1 and not (program.tokens or program.drafts)
+    if has_experts:
+        return program.tokens <= _LONGEST_OVERLAPPED
+    return program.rows == 1 and not program.tokens
 
 
 @contextlib.contextmanager
