@@ -120,7 +120,7 @@ def _ranked(problem: Problem, sms: int, may_split: bool, widest: int) -> list[Ti
     weights = problem.weights_per_output
     narrowest = 128 if problem.fp8 else problem.head_dim  # Whole blocks, or whole heads.
     widths = [n for n in _TILE_TIME if n * weights in _TILE_TIME and narrowest <= n <= widest]
-    least_k = 3072 if problem.has_residual else 512  # The kernel itself adds a residual for free.
+    least_k = 1280 if problem.has_residual else 512  # The kernel itself adds a residual for free.
     most = min(problem.k // least_k, max(sms, 32)) if may_split and _can_split(problem) else 1
     options = itertools.product(
         (n for n in widths if _stages(problem, n) >= 3), range(1, max(most, 1) + 1)
@@ -159,7 +159,8 @@ def time_of(problem: Problem, waves: int, steps: int, step_time: float, splits: 
     """Estimates a kernel's time, in steps of the main loop at the widest tile."""
     if splits == 1:
         return waves * (steps + _STORE_STEPS) * step_time
-    summing = _SUM_STEPS + 4 * splits * problem.m * sum(problem.widths) / _SUM_BYTES_PER_STEP
+    values = (splits + problem.has_residual) * problem.m * sum(problem.widths)
+    summing = _SUM_STEPS + 4 * values / _SUM_BYTES_PER_STEP
     return waves * (steps + _WIDE_STORE_STEPS) * step_time + summing
 
 
