@@ -1,4 +1,4 @@
-"""Grouped matmuls over uneven groups, and a layer of experts, beside `torch._grouped_mm`."""
+"""Grouped matmuls and a layer of experts, beside `torch._grouped_mm` or a batched matmul."""
 
 import dataclasses
 from collections.abc import Callable
@@ -72,6 +72,29 @@ class Matmul:
 
 
 @dataclasses.dataclass(frozen=True)
+class Even:
+    """Groups of one size, which XLA can multiply as a batch. Our kernel is not told so."""
+
+    rows: int  # In each group.
+    k: int
+    n: int
+    experts: int = 64
+
+    @property
+    def name(self) -> str:
+        return f"grouped {self.experts} even groups of {self.rows}×{self.k}×{self.n}"
+
+    def run(self) -> Result:
+        x, w = normals((self.experts, self.rows, self.k), (self.experts, self.k, self.n))
+        operands = x.reshape(-1, self.k), w, jnp.full(self.experts, self.rows, jnp.int32)
+        check_parity(pk.grouped_matmul, *operands)
+        with pk.use_implementation("pallas"):
+            ours, xla = kernel_microseconds([pk.grouped_matmul, jnp.matmul], operands, (x, w))
+        flops = 2 * x.size * self.n
+        return timed(self.name, ours, {"XLA": xla}, flops, total_bytes(operands), False)
+
+
+@dataclasses.dataclass(frozen=True)
 class Layer:
     """The router, its choice and the experts, with all gradients. A bias makes the loads uneven."""
 
@@ -136,9 +159,13 @@ class Layer:
         return dataclasses.replace(result, rate=f"{result.rate}; {sizes}")
 
 
-CASES: tuple[Matmul | Layer, ...] = (
+CASES: tuple[Matmul | Even | Layer, ...] = (
     Matmul(8192, 4096, 14336, 8),
     *(Matmul(65536, 2048, 768, 128, gradient) for gradient in ("", "x", "w")),
+    Even(192, 2048, 1536),
+    Even(320, 2816, 1408),
+    Even(512, 2048, 768),
+    Even(1024, 2048, 1408),
     Layer(),
 )
 

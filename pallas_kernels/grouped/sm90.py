@@ -76,12 +76,23 @@ class _Block(sm90.Block[Groups]):
 
     def turns(self) -> jax.Array:
         count = div(self.total() + self.halved() + self.tiles.cluster - 1, self.tiles.cluster)
-        return div(count - grid_index("worker") + self.schedule.workers - 1, self.schedule.workers)
+        whole = div(count, self.schedule.workers)
+        return whole + (self.ticket(whole) < count).astype(jnp.int32)
+
+    def ticket(self, turn: Index) -> jax.Array:
+        """Returns which tile, or pair of tiles, this cluster takes in a turn.
+
+        Odd turns are dealt backwards. Otherwise groups of equal size could give the same SMs all
+        the tiles that are half empty.
+        """
+        workers = self.schedule.workers
+        worker = grid_index("worker")
+        return turn * workers + jnp.where(turn & 1 == 1, workers - 1 - worker, worker)
 
     def index(self, turn: Index, partner: int = 0) -> jax.Array:
         """Returns the index of this thread block's tile, or of its partner's."""
         rank = lax.axis_index("cluster") ^ partner if self.tiles.cluster > 1 else 0
-        return (turn * self.schedule.workers + grid_index("worker")) * self.tiles.cluster + rank
+        return self.ticket(turn) * self.tiles.cluster + rank
 
     def place(self, index: jax.Array) -> tuple[jax.Array, ...]:
         """Locates a tile, as `Groups.locate` does. An empty tile partners an odd last one."""
