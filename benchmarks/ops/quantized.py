@@ -37,7 +37,10 @@ class Case:
     @property
     def name(self) -> str:
         kind = self.bits if self.bits == "fp8" else f"int{self.bits}"
-        return f"quant {kind if self.both else 'bf16'}×{kind} {self.m}×{self.k}×{self.n}"
+        name = f"quant {kind if self.both else 'bf16'}×{kind} {self.m}×{self.k}×{self.n}"
+        if self.group_size == SCHEMES[kind][1]:
+            return name
+        return f"{name}, groups of {self.group_size}" if self.group_size else f"{name}, no groups"
 
     @property
     def has_tinygemm(self) -> bool:
@@ -67,6 +70,8 @@ def cases() -> Iterator[Case]:
     yield from (Case(m, *SCHEMES["int4"]) for m in (1, 16, 64, 4096))
     yield from (Case(m, *SCHEMES[name]) for name in ("int8", "fp8") for m in (1, 16, 4096))
     yield from (Case(4096, *SCHEMES[name], both=True) for name in ("int8", "fp8", "int4"))
+    yield Case(4096, 4, None, both=True)
+    yield Case(4096, "fp8", 128, both=True)
     for (k, n), m in itertools.product(_OF_REAL_MODELS, (5, 16)):
         yield Case(m, *SCHEMES["int4"], k=k, n=n)
     for name, m, (k, n) in itertools.product(("int4", "int8"), (128, 256, 512), _OF_LLAMA):

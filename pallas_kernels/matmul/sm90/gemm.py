@@ -57,8 +57,12 @@ def launch[Extra](
     target: Target,
     extra: Extra | None = None,
     schedule: Schedule | None = None,
+    **more_scratch: Ref,
 ) -> tuple[jax.Array, ...]:
-    """Runs the main loop. A subclass of `Block` can fetch or store its own way, with `extra`."""
+    """Runs the main loop.
+
+    A subclass of `Block` can fetch or store its own way, with `extra` and `more_scratch`.
+    """
     schedule = schedule or _schedule(problem, tiles, target.sms)
     stages = tiles.stages
     weights = problem.weights_per_output
@@ -93,6 +97,7 @@ def launch[Extra](
             "residual_landed": plgpu.Barrier(
                 num_arrivals=max(residual_panels(problem, tiles.n), 1), num_barriers=CONSUMERS
             ),
+            **more_scratch,
         },
     )
     return kernel(operands.aligned(problem, MMA_ROWS, _part_width(problem)), extra)
