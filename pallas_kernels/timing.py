@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
 from pallas_kernels.shapes import cdiv
@@ -47,18 +48,24 @@ def _copies(operands: Sequence[Any]) -> Iterator[Sequence[Any]]:
 def _milliseconds(
     function: Callable[..., Any], copies: Iterator[Sequence[Any]], rest: float
 ) -> list[float]:
+    # The profiler's own `iterations` need the kernels in one order, which those that overlap lack.
+    # So it records a single `call`, after one to warm up.
+    counts = iter((1, WARM_UPS + RUNS))
+
     def call() -> None:
-        jax.block_until_ready(function(*next(copies)))
+        for _ in range(next(counts)):
+            jax.block_until_ready(function(*next(copies)))
 
     # The profiler would jit `call`, and so freeze its operands, if it did not look jitted.
     vars(call).update(trace=call, lower=call)
     time.sleep(rest)
     try:
-        _, milliseconds = profiler.measure(call, iterations=WARM_UPS + RUNS)()
+        _, kernels = profiler.measure(call, aggregate=False)()
     except SystemError as error:
         raise OSError(
             "CUPTI, which times the kernels, did not start. JAX 0.12.1 cannot use the 13.0 that "
             "PyTorch installs: run `pip install -U nvidia-cuda-cupti`"
         ) from error
-    assert isinstance(milliseconds, list)
-    return milliseconds[WARM_UPS:]
+    assert kernels
+    by_call = np.reshape([milliseconds for _, milliseconds in kernels], (WARM_UPS + RUNS, -1))
+    return by_call[WARM_UPS:].sum(axis=1).tolist()

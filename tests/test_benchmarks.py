@@ -1,5 +1,7 @@
 import dataclasses
+import itertools
 import json
+import types
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +50,20 @@ def test_the_roofline_takes_what_counts_operations_and_bytes(tmp_path):
 def test_unknown_name():
     with pytest.raises(SystemExit, match=r"no benchmark gemv; these exist: embed, .*matmul, "):
         main(["gemv"])
+
+
+def test_kernels_may_come_in_another_order_in_each_call(monkeypatch):
+    extension = types.SimpleNamespace(_cupti_init=(records := []).clear)
+    extension._cupti_get_timings = lambda finalize: records
+    library = types.SimpleNamespace(_mosaic_gpu_ext=extension)
+    monkeypatch.setattr(timing.profiler, "mosaic_gpu_lib", library)
+    orders = itertools.cycle(itertools.permutations([("a", 0.25), ("b", 0.5), ("c", 1.0)]))
+
+    def launch(*_):
+        records.extend(next(orders))
+
+    times = timing._milliseconds(launch, itertools.repeat(()), rest=0)
+    assert times == [1.75] * timing.RUNS
 
 
 def test_a_profiler_that_cannot_start_is_named(monkeypatch):

@@ -185,8 +185,10 @@ CASES = {
     "rotate_qk": Case(_rotation, [(2, 2048, 16, 128), (2, 2048, 8, 128), (128,)]),
     "softmax": Case(lambda x: (pk.softmax(x), pk.log_softmax(x)), [_ROWS]),
     "cross_entropy": Case(lambda x: pk.cross_entropy(x, np.arange(len(x))), [(1024, 50257)]),
-    "silu and gelu": Case(lambda x: (pk.silu(x), pk.gelu(x)), [_ROWS]),
-    "swiglu and geglu": Case(lambda x, y: (pk.swiglu(x, y), pk.geglu(x, y)), [_ROWS, _ROWS]),
+    "silu": Case(pk.silu, [_ROWS]),
+    "gelu": Case(pk.gelu, [_ROWS]),
+    "swiglu": Case(pk.swiglu, [_ROWS, _ROWS]),
+    "geglu": Case(pk.geglu, [_ROWS, _ROWS]),
     "conv2d": Case(pk.conv2d, [_IMAGES, (3, 3, 64, 64)]),
     "max_pool and avg_pool": Case(lambda x: (pk.max_pool(x, 2), pk.avg_pool(x, 2)), [_IMAGES]),
 }
