@@ -35,9 +35,9 @@ _HALF = PANEL // 2
 def suits(k: jax.Array, v: jax.Array, window: int | None) -> bool:
     """Says whether one launch is the faster.
 
-    Wide heads leave no registers for a fourth warpgroup.
-
-    Heads of 128 were 9% slower this way on an H100, and 1024 keys 4% slower.
+    On an H100, 1024 keys are 4% slower this way. Heads of 128 leave too few registers for a fourth
+    warpgroup, and are 9% slower. With the consumers computing dQ instead, they are 13% slower at
+    4096 keys and 1% at 32,768, on an H200.
     """
     keys = min(k.shape[1], window or k.shape[1])
     return max(k.shape[3], v.shape[3]) <= PANEL and keys >= _FEWEST_KEYS
