@@ -178,6 +178,31 @@ def test_every_shipped_entry_is_a_candidate():
         assert entry in map(tuned.as_entry, asked[key].candidates), key
 
 
+@pytest.mark.parametrize(
+    ("shape", "bits", "entry"),
+    [
+        ((2048, 14336, 2560), None, {"n": 256, "stages": 3, "cluster": 1, "tail": 4}),
+        (
+            (200, 2048, 2048),
+            4,
+            {"m": 128, "n": 128, "stages": 2, "x_stages": 8, "x_panels": 1, "splits": 3},
+        ),
+    ],
+)
+def test_entries_of_the_first_release_for_a_residual_still_select_their_tiles(shape, bits, entry):
+    m, k, n = shape
+    x, w, residual = (jax.ShapeDtypeStruct(s, "bfloat16") for s in ((m, k), (k, n), (m, n)))
+
+    def product(x, w, residual):
+        if bits:
+            return pk.quant_matmul(x, pk.quantize(w, bits), residual=residual)
+        return pk.matmul(x, w, residual=residual)
+
+    with as_gpu(9.0), tuned.recording() as asked:
+        jax.eval_shape(product, x, w, residual)
+    assert any(tuned._is_entry(tiles, entry) for r in asked.values() for tiles in r.candidates)
+
+
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("preset", MODELS)
 def test_presets_cover_both_passes(preset):

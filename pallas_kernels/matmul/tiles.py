@@ -84,9 +84,10 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
         yield tiles
         if problem.m > BLOCK_ROWS:
             yield dataclasses.replace(tiles, cluster=3 - tiles.cluster)
-    for tiles, band in itertools.product((first, *unsplit[:1]), (4, 8, 16, 32)):
+    for tiles, band in itertools.product((first, unsplit[0]), (4, 8, 16, 32)):
         if problem.m > min(band, tiles.band) * BLOCK_ROWS:
             yield dataclasses.replace(tiles, band=band)
+    yield from _with_tail(problem, unsplit[0], target.sms)
 
 
 def _with_tail(problem: Problem, best: Tiles, sms: int) -> Iterator[Tiles]:
@@ -152,16 +153,21 @@ def _time(problem: Problem, sms: int, tiles: Tiles) -> float:
     waves = _waves(problem, sms, tiles.n, tiles.splits)
     steps = cdiv(problem.k, tiles.k * tiles.splits)
     step_time = _TILE_TIME[tiles.n * problem.weights_per_output]
-    return time_of(problem, waves, steps, step_time, tiles.splits)
+    residual = _share_time(problem) if problem.has_residual and tiles.splits > 1 else 0
+    return time_of(problem, waves, steps, step_time, tiles.splits) + residual
 
 
 def time_of(problem: Problem, waves: int, steps: int, step_time: float, splits: int) -> float:
     """Estimates a kernel's time, in steps of the main loop at the widest tile."""
     if splits == 1:
         return waves * (steps + _STORE_STEPS) * step_time
-    values = (splits + problem.has_residual) * problem.m * sum(problem.widths)
-    summing = _SUM_STEPS + 4 * values / _SUM_BYTES_PER_STEP
+    summing = _SUM_STEPS + splits * _share_time(problem)
     return waves * (steps + _WIDE_STORE_STEPS) * step_time + summing
+
+
+def _share_time(problem: Problem) -> float:
+    """Estimates the time to read one share of K's result in float32, in the unit of `time_of`."""
+    return 4 * problem.m * sum(problem.widths) / _SUM_BYTES_PER_STEP
 
 
 def row_time(steps: int, n: int) -> float:

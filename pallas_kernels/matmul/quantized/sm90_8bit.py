@@ -60,6 +60,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     parts = cdiv(problem.k, longest)
     # A tile that is summed in parts is held twice, as the part and as the sum.
     widest = max((128 if parts > 1 else 256) // problem.weights_per_output, problem.head_dim)
+    # K is not split: its float32 shares would cost as much as the idle SMs.
     tiles = tiles or choose_tiles(codes, target.sms, may_split=False, widest=widest)
     tiles = dataclasses.replace(tiles, k=group or 128)
 

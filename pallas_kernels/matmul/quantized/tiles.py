@@ -114,11 +114,7 @@ def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
 
 
 def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
-    """Returns the tiles that the tuner tries, with those whose waves end soonest first.
-
-    Only these kernels gain from splitting K at a few hundred rows. For dense and 8-bit operands,
-    the float32 shares cost as much as the idle SMs.
-    """
+    """Returns the tiles that the tuner tries, with those whose waves end soonest first."""
     weights = problem.weights_per_output
     n = PREFILL_COLUMNS
     step = step_size(problem.outputs[0].weights[0])
