@@ -22,6 +22,7 @@ from tests.support import (
     hopper_only,
     normals,
     same_on_both_tiers,
+    unpacks_in_registers,
 )
 
 BOTH_DESIGNS = pytest.mark.parametrize("m", [5, 129], ids=["few_rows", "persistent"])
@@ -85,7 +86,7 @@ def test_residual_with_clusters(m, k, n):
 
 @pytest.mark.sample(1)
 @hopper_only
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=unpacks_in_registers)])
 @pytest.mark.parametrize(("m", "k", "n"), [(70, 6200, 64), full(250, 14336, 4096)])
 def test_a_residual_is_added_once_to_the_shares_of_k(m, k, n, fp8):
     a, b, residual = normals((m, k), (k, n), (m, n))
