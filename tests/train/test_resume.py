@@ -27,6 +27,7 @@ def kill_before_commit(event, arguments):
 sys.addaudithook(kill_before_commit)
 nanogpt.main()
 """
+UNFINISHED = ".orbax-checkpoint-tmp"
 FULL_DISK = """
 import resource
 from train import nanogpt
@@ -176,6 +177,36 @@ def test_a_run_that_a_killed_overwrite_set_aside_comes_back(finished):
     assert contents(finished) == before
 
 
+@pytest.mark.parametrize("stuck", [False, True])
+def test_late_writes_of_a_failed_save_do_not_keep_a_run_from_coming_back(
+    finished, stuck, monkeypatch
+):
+    before, folder = contents(finished), RunFolder(str(finished))
+    late = folder.checkpoints / f"4{UNFINISHED}" / "state"
+    rmtree, writes = shutil.rmtree, iter(range(3))
+
+    def refilled(path):
+        rmtree(path)
+        if next(writes, None) is not None:
+            late.mkdir(parents=True, exist_ok=True)
+
+    folder.set_aside()
+    late.mkdir(parents=True)
+    if stuck:  # A process ended while it was moving the run back.
+        (finished / ".previous").rename(finished / ".moving")
+    monkeypatch.setattr(shutil, "rmtree", refilled)
+    with folder.owned():
+        assert contents(finished) == before
+
+
+def test_resuming_removes_what_a_failed_save_left(finished):
+    late = finished / "checkpoints" / f"4{UNFINISHED}" / f"state{UNFINISHED}"
+    late.mkdir(parents=True)
+    (late / "manifest.ocdbt").write_bytes(b"half")
+    resume(finished, "--steps", "21")
+    assert os.listdir(finished / "checkpoints") == ["21"]
+
+
 @pytest.mark.slow
 def test_relative_paths_and_the_umask(unbroken, tmp_path, monkeypatch):
     shutil.copy(unbroken.parent / "text.txt", tmp_path)
@@ -195,6 +226,8 @@ def test_a_full_disk_is_one_line_and_loses_nothing(finished, writer, what):
     before, command = contents(finished), ("-c", FULL_DISK.format(writer=writer))
     errors = finish(start(finished, {"overwrite": True}, command=command), 1)
     assert "Traceback" not in errors and errors.splitlines()[-1].startswith(f"error: {what}")
+    for late in finished.glob(f"checkpoints/*{UNFINISHED}"):  # The next start would remove these.
+        shutil.rmtree(late)
     assert contents(finished) == before
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ _INPUTS = (
     ("model", "pretrained"),
     ("dpo", "reference"),
 )
+_LATE_WRITE_SECONDS = 10
 
 
 class RunFolder:
@@ -116,12 +118,27 @@ class RunFolder:
             _remove(self._partial)
 
     def _bring_back_previous(self) -> None:
+        """Puts back a run that was set aside, in place of the files of its successor.
+
+        After a failed save, the writes that Orbax abandons go on for a moment. They refill
+        `checkpoints` while it is being removed, so this tries again until they have ended.
+        """
+        deadline = time.monotonic() + _LATE_WRITE_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                return self._move_back()
+            time.sleep(0.05)
+        self._move_back()
+
+    def _move_back(self) -> None:
         if self._previous.exists():
             for path in self.own:
                 _remove(path)
             self._previous.rename(self._moving)
         if self._moving.exists():
             for path in self._moving.iterdir():
+                if path.name == self.checkpoints.name:
+                    _remove(self.checkpoints)  # Only a late write can have made this.
                 path.rename(self.path / path.name)
             self._moving.rmdir()
 
