@@ -41,8 +41,10 @@ def assert_matches_transformers(folder):
     model, (tokens, logits) = models.load(folder, "float32"), expected(folder)
     with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
         whole, cached = jax.jit(lambda m, t: (m(t), prefill_then_decode(m, t)))(model, tokens)
-    np.testing.assert_allclose(whole, logits, atol=1e-4)
-    np.testing.assert_allclose(cached, logits[:, -2:], atol=1e-4)
+    # On the multimodal Gemma 4, transformers' own float32 is 4e-5 from its float64. Ours is up to
+    # 1e-4 from the stored logits, depending on the CPU and on how XLA fuses the program.
+    np.testing.assert_allclose(whole, logits, atol=3e-4)
+    np.testing.assert_allclose(cached, logits[:, -2:], atol=3e-4)
 
 
 def edit_tensors(folder, edit):
