@@ -43,8 +43,9 @@ def assert_matches_transformers(folder):
         whole, cached = jax.jit(lambda m, t: (m(t), prefill_then_decode(m, t)))(model, tokens)
     # On the multimodal Gemma 4, transformers' own float32 is 4e-5 from its float64. Ours is up to
     # 1e-4 from the stored logits, depending on the CPU and on how XLA fuses the program.
-    np.testing.assert_allclose(whole, logits, atol=3e-4)
-    np.testing.assert_allclose(cached, logits[:, -2:], atol=3e-4)
+    atol = 3e-4 if folder.name == "gemma4-multimodal" else 1e-4
+    np.testing.assert_allclose(whole, logits, atol=atol)
+    np.testing.assert_allclose(cached, logits[:, -2:], atol=atol)
 
 
 def edit_tensors(folder, edit):
