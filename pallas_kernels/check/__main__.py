@@ -35,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     driver = " ".join(device.client.platform_version.split())
     print(f"{target.chip} (sm_{target.capability * 10:.0f}, {target.sms} SMs), {driver}")
     print(f"JAX {jax.__version__}, Python {platform.python_version()}, {platform.platform()}\n")
-    room = device.memory_stats()["bytes_limit"] // _BYTES_FOR_A_JOB
+    memory = device.memory_stats() or {}  # The platform allocator keeps none.
+    room = memory.get("bytes_limit", 0) // _BYTES_FOR_A_JOB
     names = [name for name in CASES if not words or any(word in name for word in words)]
     if faults := report(names, jobs=max(min(os.cpu_count() or 1, room, 8), 1)):
         sys.exit(f"\n{faults} of {len(names)} cases went wrong. Please report this whole output.")
