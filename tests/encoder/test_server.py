@@ -1,11 +1,13 @@
 """`/v1/embeddings` and `/v1/rerank`, through the clients that people use."""
 
 import asyncio
+import contextlib
 import json
 import signal
 import threading
 import types
 
+import jax
 import numpy as np
 import openai
 import pytest
@@ -32,8 +34,11 @@ def assert_close(a, b):
     np.testing.assert_allclose(a, b, atol=1e-4)
 
 
+@contextlib.contextmanager
 def through_xla():
-    return serve.implementation("xla")
+    """Runs the batcher's thread through XLA in true float32, for which a GPU would use TF32."""
+    with serve.implementation("xla"), jax.default_matmul_precision("highest"):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from infer import Engine
 from infer.engine.request_state import RequestState
 from infer.generate import Command, main
 from tests.checkpoints import with_chat
+from tests.support import ON_GPU
 
 PRESETS = Path(__file__).parents[2] / "configs" / "generate"
 
@@ -134,7 +135,8 @@ def test_explain(folder, capsys):
         ["--model", folder, "--prompt", "a", "--explain", "--implementation=XLA", "--dtype=float32"]
     )
     out = capsys.readouterr().out
-    assert "1 × paged_attention(q float32[64, 2, 32]" in out
+    shortest_step = 512 if ON_GPU else 64
+    assert f"1 × paged_attention(q float32[{shortest_step}, 2, 32]" in out
     assert "\n          xla: requested" in out
 
 
