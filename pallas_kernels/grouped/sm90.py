@@ -5,6 +5,8 @@ rows are multiplied in vain and not stored. The two thread blocks of a cluster t
 the list, and share the weights if these are the same, so a group needs no even number of tiles.
 
 Pairing only within a group would waste twice the rows, and gain nothing over single thread blocks.
+Tiles of 256 rows by 128 columns would gain 4% where they fit N better, and lose as much elsewhere.
+Prefetching the weights into L2 would be slower.
 """
 
 import dataclasses
@@ -31,7 +33,7 @@ from pallas_kernels.matmul.tiles import BLOCK_ROWS, Tiles, choose_tiles
 from pallas_kernels.shapes import cdiv
 from pallas_kernels.target import Target
 
-_PAIRED_FROM = 768  # Rows in a mean group. With fewer, too many partners wait for each other.
+_PAIRED_FROM = 256  # Rows in a mean group. With fewer, too many partners wait for each other.
 
 
 def tiles_for(grouped: Grouped, target: Target) -> Tiles:
