@@ -23,7 +23,7 @@ SPILLS = {
         "short_k": 96,
         "diffusion": 104,
         "fp8_layer": 352,
-        "attention128": 160,
+        "attention128": 48,
         "attention256": 52,
         "attention512": 56,
         "paged512": 36,
@@ -87,6 +87,7 @@ def test_every_kernel_fits_shared_memory_and_registers(sm, part, pytestconfig):
         names = [name for name in names if "fp8" in name] or pytest.skip("no case has fp8")
     output = compiled("tests.compile_for", sm, *names)
     assert not re.search(r"^W\d+ .*", output, re.MULTILINE)  # XLA's warnings.
+    assert not re.findall(r".*instructions are serialized.*", output)  # No wgmma overlaps then.
     _, *cases = re.split("^case ", output, flags=re.MULTILINE)
     assert cases
     for report in cases:

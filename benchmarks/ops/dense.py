@@ -27,6 +27,7 @@ class Case:
     flops: int = 0
     bytes_moved: int = 0  # Only for a case that memory bounds.
     dtype: Any = jnp.bfloat16
+    checked: int = 0  # Tokens to check, if the reference for all would not fit in memory.
 
     def operands(self) -> list[jax.Array]:
         keys = jax.random.split(jax.random.key(0, impl="rbg"), len(self.shapes))
@@ -35,7 +36,7 @@ class Case:
     def run(self) -> Result:
         operands = self.operands()
         moved = self.bytes_moved or total_bytes(operands, jax.eval_shape(self.ours, *operands))
-        check_parity(self.ours, *operands)
+        check_parity(self.ours, *(x[:, : self.checked] if self.checked else x for x in operands))
         with pk.use_implementation("pallas"):
             ours, *others = kernel_microseconds([self.ours, *self.peers.values()], operands)
         peers = dict(zip(self.peers, others, strict=True))

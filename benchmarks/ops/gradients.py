@@ -22,6 +22,7 @@ _LOSS_SHAPE = 8192, 2048, 128_256
 
 def cases() -> Iterator[Case]:
     yield _attention(4, 4096, 32, 8, 128)
+    yield dataclasses.replace(_attention(1, 32768, 32, 8, 128), checked=8192)
     yield _attention(16, 1024, 12, 12, 64)
     yield _attention(4, 4096, 32, 8, 256)
     yield _one_pass(_attention(4, 4096, 32, 8, 64))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.shapes import cdiv, round_up
 
 MAX_HEAD_DIM = 512
@@ -30,6 +31,7 @@ class BackwardTiles:
     held_stages: int
     # Then v or the cotangent has one stage, and the gradient goes out through the held rows.
     is_tight: bool = False
+    overlaps: bool = False  # The weights are computed while the tensor cores make their cotangents.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,13 +91,16 @@ def backward_launches(head_dim: int) -> tuple[Wanted, ...]:
     return ("q", "kv") if head_dim <= 128 else ("q", "k", "v")
 
 
-def choose_backward_tiles(qk_dim: int, v_dim: int, wanted: Wanted, crowded: bool) -> BackwardTiles:
-    """Chooses the backward tiles. `crowded` says that dropout or a bias takes registers too."""
+def choose_backward_tiles(
+    qk_dim: int, v_dim: int, wanted: Wanted, scoring: Scoring
+) -> BackwardTiles:
+    crowded = scoring.is_crowded
     if max(qk_dim, v_dim) <= 64:
         return BackwardTiles(64 if crowded else 128, stages=3, held_stages=2)
     if max(qk_dim, v_dim) <= 128:
         block = 64 if wanted == "kv" or crowded else 128  # Two gradients take twice the registers.
-        return BackwardTiles(block, stages=256 // block, held_stages=1)
+        is_plain = not crowded and scoring.softcap is None and scoring.slopes is None
+        return BackwardTiles(block, stages=256 // block, held_stages=1, overlaps=is_plain)
     is_tight = cdiv(qk_dim, 64) + cdiv(v_dim, 64) > 6 and wanted != "v"
     return BackwardTiles(64, stages=2, held_stages=1, is_tight=is_tight)
 

@@ -6,8 +6,9 @@ streaming k and v, gives q's gradient. The mirror image gives k's and v's, summe
 heads; for heads above 128, in a launch each. Each gradient is summed in one place, so the result is
 deterministic.
 
-There is no ping-pong. It gains only with narrow heads and many keys, where `backward_fused` gains
-more.
+There is no ping-pong. It would gain only with narrow heads and many keys, where `backward_fused`
+gains more, and would lose 6% with heads of 128. XLA computes the weights' mean cotangent, since
+moving that into dQ's launch would gain only 1%.
 """
 
 import dataclasses
@@ -42,6 +43,7 @@ from pallas_kernels.gpu.mosaic import (
     div,
     load_global,
     mod,
+    spread,
 )
 from pallas_kernels.gpu.ring import Ring
 from pallas_kernels.shapes import cdiv, pad_to_multiple
@@ -67,7 +69,7 @@ def gradients(
     tiles: BackwardTiles | None = None,
 ) -> list[jax.Array]:
     """Returns the `wanted` gradients. `statistics` are as `vjp.backward` makes them."""
-    tiles = tiles or choose_backward_tiles(k.shape[3], v.shape[3], wanted, scoring.is_crowded)
+    tiles = tiles or choose_backward_tiles(k.shape[3], v.shape[3], wanted, scoring)
     operands = q, k, v, d_out, statistics, mask, scoring
     return launch(Block, f"flash_attention_d{wanted}", operands, wanted, target, tiles)
 
@@ -207,7 +209,7 @@ class Block:
 
         It would otherwise keep a descriptor for each wgmma of a wide head in registers, and spill.
         """
-        return slot + (i >> 30) if self.tiles.is_tight else slot
+        return slot + (i >> 30) if self.tiles.is_tight or self.tiles.overlaps else slot
 
     def run(self) -> None:
         warpgroup = lax.axis_index("warpgroup")
@@ -311,26 +313,26 @@ class Block:
         slot = self.first_ring.wait(step)
         first = self.first_smem[slot]
         second = self.second_smem[self.unhoisted(self.second_ring.wait(step), i)]
-        d_weights: jax.Array | None
-        if self.tiles.is_tight:  # The one slot is given back as soon as it can be.
-            [d_weights] = blocks.products((held[1], second))
-            self.second_ring.release(step)
-            [scores] = blocks.products((held[0], first))
-        else:
-            scores, *others = blocks.products(*zip(held, (first, second), strict=False))
-            d_weights = others[0] if others else None  # dV alone needs none.
-            if "v" not in self.wanted:  # Only dV reads the second again.
-                self.second_ring.release(step)
+
+        def statistics() -> list[jax.Array]:
+            return own_statistics or [
+                plgpu.load(ref.at[pl.ds(slot * size, size)], layout=PER_COLUMN, optimized=False)
+                for ref in self.statistics_smem
+            ]
+
+        def pulled_back(scores: jax.Array, d_weights: Any, of_queries: Any = None) -> Any:
+            scores = self.masked(self.scoring.capped(scores), consumer, place)
+            of_queries = of_queries or statistics()
+            return self.scoring.pulled_back(scores, d_weights, of_queries, terms, place)
 
         # Recompute the softmax weights, and turn their cotangents into those of the scores.
-        scores = self.masked(self.scoring.capped(scores), consumer, place)
-        statistics = own_statistics or [
-            plgpu.load(ref.at[pl.ds(slot * size, size)], layout=PER_COLUMN, optimized=False)
-            for ref in self.statistics_smem
-        ]
+        factors = list(zip(held, (first, second), strict=False))
+        if self.tiles.overlaps:
+            d_scores, weights = self.overlapped(factors, step, statistics, pulled_back)
+        else:
+            d_scores, weights = pulled_back(*self.products(factors, step))
         if self.of_keys:
             mosaic.finish_reading(self.target)
-        d_scores, weights = self.scoring.pulled_back(scores, d_weights, statistics, terms, place)
 
         # d_scores @ k is dQ; mirrored, d_scores @ q is dK, and weights @ d_out is dV.
         pairs = [(weights, second) if name == "v" else (d_scores, first) for name in self.wanted]
@@ -341,6 +343,46 @@ class Block:
         if "v" in self.wanted:
             self.second_ring.release(step)
         return sums
+
+    def products(
+        self, factors: list[tuple[Tile, Tile]], step: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns the scores and the weights' cotangents, of which dV alone needs none."""
+        if self.tiles.is_tight:  # The one slot is given back as soon as it can be.
+            [d_weights] = blocks.products(factors[1])
+            self.second_ring.release(step)
+            return blocks.products(factors[0])[0], d_weights
+        scores, *others = blocks.products(*factors)
+        if "v" not in self.wanted:  # Only dV reads the second again.
+            self.second_ring.release(step)
+        return scores, others[0] if others else None
+
+    def overlapped(
+        self,
+        factors: list[tuple[Tile, Tile]],
+        step: jax.Array,
+        statistics: Callable[[], list[jax.Array]],
+        pulled_back: Callable[..., tuple[Any, jax.Array]],
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the scores' cotangents and the weights, which are computed beside a matmul."""
+
+        def multiply(of_scores: Ref, of_weights: Ref) -> tuple[jax.Array, ...]:
+            for accumulator, (left, right) in zip((of_scores, of_weights), factors, strict=True):
+                for i in range(panels := left.mma.shape[0]):
+                    plgpu.wgmma(accumulator, left[i].mma, right[i].mma.T)
+            loaded = statistics()  # Loading them after a wait costs 6% of dK and dV's time.
+            scores = plgpu.wgmma_accumulator_load(of_scores, wait_n=panels)
+            # The barriers keep both compilers from moving the exponentials past the second wait.
+            _, weights = pulled_back(lax.optimization_barrier(scores), None, loaded)
+            weights = lax.optimization_barrier(weights)
+            mosaic.keep_order(self.target)
+            return weights, lax.optimization_barrier(of_weights[...]), loaded[1]
+
+        accumulator = plgpu.ACC((MMA_ROWS, self.tiles.block), jnp.float32)
+        weights, d_weights, means = pl.run_scoped(multiply, accumulator, accumulator)
+        if "v" not in self.wanted:
+            self.second_ring.release(step)
+        return weights * (d_weights - spread(means, weights.shape, int(self.of_keys))), weights
 
     def masked(self, scores: jax.Array, consumer: jax.Array, place: Place) -> jax.Array:
         return self.mask.apply_if_crossed(scores, place)
