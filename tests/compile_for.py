@@ -22,7 +22,7 @@ from pallas_kernels.testing import with_gradients
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 # Unless named. The last three take minutes to compile, and the others have no portable kernel.
 HOPPER_ONLY = {
-    *("fp8", "fp8_mlp", "fp8_layer", "int8_layer", "paged_fp8", "one_pass"),
+    *("fp8", "fp8_mlp", "fp8_layer", "int8_layer", "int4_by_int4", "paged_fp8", "one_pass"),
     *("attention256", "attention512", "biased128"),
 }
 
@@ -196,6 +196,11 @@ def cases():
         "int4": (pk.quant_matmul, x, int4),
         "int4_few_rows": (pk.gated_matmul, array(16, 4096), int4, int4),
         "int4_uneven": (pk.gated_matmul, array(16, 3584), *[packed(3584, 18944, 4, 128)] * 2),
+        "int4_by_int4": (
+            pk.quant_matmul,
+            jax.eval_shape(lambda x: pk.quantize(x, 4, None, axis=-1), x),
+            packed(4096, 14336, 4, None),
+        ),
         "int8": (pk.quant_matmul, x, int8),
         "int8_one_row": (pk.quant_matmul, row, int8),
         "int8_few_rows": (pk.quant_matmul, array(2, 4096), int8),

@@ -225,7 +225,11 @@ def take(array: jax.Array, indices: tuple[jax.Array, ...], fill: float = 0) -> j
 
 
 def finish_reading(target: Target) -> None:
-    """Lets TMA refill what registers were loaded from. On a GPU, the slot's barrier is enough."""
+    """Lets TMA refill what registers were loaded from.
+
+    On a GPU the slot's barrier is enough, but only once the values have been used: until then
+    the loads may still be under way.
+    """
     if target.interpret:
         plgpu.commit_smem()
 

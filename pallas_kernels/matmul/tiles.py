@@ -16,13 +16,25 @@ BLOCK_ROWS = 128  # Rows in a tile of the persistent kernel: 64 for each of two 
 
 # A tile's time on an H100 by its accumulators' width, relative to the widest that fits.
 _TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.45}
-# In steps of the main loop at the widest tile: storing a tile, storing it in float32, and
-# launching the sum of the shares of K, which then reads this many bytes a step.
+# In steps of the main loop at the widest tile: storing a tile, and storing it in float32.
 _STORE_STEPS = 2
 _WIDE_STORE_STEPS = 6
-_SUM_STEPS = 5
-_SUM_BYTES_PER_STEP = 1.5e6
 _TAIL_STEPS = 6  # Launching a tail, and copying its rows.
+
+
+@dataclasses.dataclass(frozen=True)
+class SumCost:
+    """The cost of adding up the shares of K, in steps of a kernel's main loop."""
+
+    launch: int
+    bytes_per_step: float
+
+    def share(self, problem: Problem) -> float:
+        """Estimates the time to read one share's result in float32."""
+        return 4 * problem.m * sum(problem.widths) / self.bytes_per_step
+
+
+_SUM = SumCost(launch=5, bytes_per_step=1.5e6)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,21 +165,18 @@ def _time(problem: Problem, sms: int, tiles: Tiles) -> float:
     waves = _waves(problem, sms, tiles.n, tiles.splits)
     steps = cdiv(problem.k, tiles.k * tiles.splits)
     step_time = _TILE_TIME[tiles.n * problem.weights_per_output]
-    residual = _share_time(problem) if problem.has_residual and tiles.splits > 1 else 0
-    return time_of(problem, waves, steps, step_time, tiles.splits) + residual
+    residual = _SUM.share(problem) if problem.has_residual and tiles.splits > 1 else 0
+    return time_of(problem, waves, steps, step_time, tiles.splits, _SUM) + residual
 
 
-def time_of(problem: Problem, waves: int, steps: int, step_time: float, splits: int) -> float:
+def time_of(
+    problem: Problem, waves: int, steps: int, step_time: float, splits: int, cost: SumCost
+) -> float:
     """Estimates a kernel's time, in steps of the main loop at the widest tile."""
     if splits == 1:
         return waves * (steps + _STORE_STEPS) * step_time
-    summing = _SUM_STEPS + splits * _share_time(problem)
+    summing = cost.launch + splits * cost.share(problem)
     return waves * (steps + _WIDE_STORE_STEPS) * step_time + summing
-
-
-def _share_time(problem: Problem) -> float:
-    """Estimates the time to read one share of K's result in float32, in the unit of `time_of`."""
-    return 4 * problem.m * sum(problem.widths) / _SUM_BYTES_PER_STEP
 
 
 def row_time(steps: int, n: int) -> float:

@@ -58,15 +58,18 @@ def tiles_for[T](
     target: Target,
     problem: Problem,
     *scale: jax.Array,
+    tried: int | None = None,
 ) -> T:
     """Returns the user's tuned tiles, or else the shipped ones, or else the first candidate.
 
-    An entry only ever selects a candidate, so no table can make a kernel that is wrong.
+    An entry only ever selects a candidate, so no table can make a kernel that is wrong. The
+    tuner tries the first `tried` candidates, and an entry may select any.
     """
     key = _key(kernel, problem, len(scale))
     if (requests := _requests.get()) is not None:
         shapes = jax.eval_shape(lambda: (problem, *scale))
-        requests[key] = Request(kernel, shapes, list(dict.fromkeys(candidates(problem, target))))
+        distinct = list(dict.fromkeys(candidates(problem, target)))
+        requests[key] = Request(kernel, shapes, distinct[:tried])
     for path in users_path(target), SHIPPED / _file_name(target):
         if (entry := read(path).get(key)) is not None:
             for tiles in candidates(problem, target):

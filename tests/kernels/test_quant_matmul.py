@@ -31,6 +31,7 @@ SCHEMES = {
     "int4 by 32, zero points": {"bits": 4, "group_size": 32, "symmetric": False},
     "int4, zero points": {"bits": 4, "group_size": 128, "symmetric": False},
     "int4 by channel": {"bits": 4, "group_size": None},
+    "int4 by channel, zero points": {"bits": 4, "group_size": None, "symmetric": False},
     "int8": {"bits": 8, "group_size": None},
     "int8 by 64": {"bits": 8, "group_size": 64},
     "int8, zero points": {"bits": 8, "group_size": 128, "symmetric": False},
@@ -38,6 +39,7 @@ SCHEMES = {
     "fp8 by 128": {"bits": "fp8", "group_size": 128},
     "fp4": {"bits": "fp4", "group_size": 32},
 }
+BOTH_SHAPES = [(70, 200, 75), full(1, 14336, 512), full(2048, 4096, 4096)]
 
 
 def quantized(shape, scheme="int4", dtype=jnp.bfloat16, seed=1, axis=-2):
@@ -46,6 +48,15 @@ def quantized(shape, scheme="int4", dtype=jnp.bfloat16, seed=1, axis=-2):
     rows, columns = (1.5 + np.sin(np.arange(size) / 11) for size in shape[-2:])
     w = (w + 0.25) * np.broadcast_to(np.outer(rows, columns), shape) / 16
     return pk.quantize(w.astype(dtype), **SCHEMES[scheme], axis=axis)
+
+
+def assert_parity_of_codes(x_scheme, w_scheme, m, k, n, dtype=jnp.bfloat16):
+    x, w = quantized((m, k), x_scheme, dtype, seed=3, axis=-1), quantized((k, n), w_scheme, dtype)
+
+    def product(x, w, bias, residual):
+        return pk.quant_matmul(x, w, bias, "relu", residual, out_dtype=residual.dtype)
+
+    assert_parity(product, x, w, *normals((n,), dtype=dtype), *normals((m, n)))
 
 
 @pytest.mark.sample(4)
@@ -182,24 +193,51 @@ def test_tiles_that_small_problems_never_choose(kernel, m, tiles):
     [
         ("int8", "int8"),
         ("fp8", "fp8"),
+        ("int4 by channel", "int8"),
+        ("int4 by channel, zero points", "int8"),
+    ],
+)
+@pytest.mark.parametrize(("m", "k", "n"), BOTH_SHAPES)
+@hopper_only
+def test_both_operands_quantized(x_scheme, w_scheme, m, k, n):
+    assert_parity_of_codes(x_scheme, w_scheme, m, k, n)
+
+
+@pytest.mark.sample(1)
+@unpacks_in_registers
+@pytest.mark.parametrize(
+    ("x_scheme", "w_scheme"),
+    [
+        ("int4 by channel", "int4 by channel"),
+        ("int8", "int4 by channel, zero points"),
+        ("int8", "int4 by channel"),
+    ],
+)
+@pytest.mark.parametrize(("m", "k", "n"), BOTH_SHAPES)
+@hopper_only
+def test_weights_that_the_kernel_widens(x_scheme, w_scheme, m, k, n):
+    with pk.explain() as choices:
+        assert_parity_of_codes(x_scheme, w_scheme, m, k, n)
+    assert "8-bit GEMM that widens the weights" in {choice.reason for choice in choices}
+
+
+@pytest.mark.sample(1)
+@unpacks_in_registers
+@pytest.mark.parametrize(
+    "dtype", [jnp.bfloat16, pytest.param(jnp.float32, marks=hopper_only)], ids=str
+)
+@pytest.mark.parametrize(
+    ("x_scheme", "w_scheme"),
+    [
         ("fp8 by 128", "fp8"),
         ("int8", "int4, zero points"),
         ("int4 by 32, zero points", "int4"),
         ("int4, zero points", "int4 by 64"),
-        ("int4 by channel", "int8"),
     ],
 )
-@pytest.mark.parametrize(
-    ("m", "k", "n"), [(70, 200, 75), full(1, 14336, 512), full(2048, 4096, 4096)]
-)
-@hopper_only
-def test_both_operands_quantized(x_scheme, w_scheme, m, k, n):
-    x, w = quantized((m, k), x_scheme, seed=3, axis=-1), quantized((k, n), w_scheme)
-
-    def product(x, w, bias, residual):
-        return pk.quant_matmul(x, w, bias, "relu", residual)
-
-    assert_parity(product, x, w, *normals((n,), (m, n)))
+@pytest.mark.parametrize(("m", "k", "n"), BOTH_SHAPES)
+def test_both_operands_quantized_in_groups(x_scheme, w_scheme, m, k, n, dtype):
+    assert_parity_of_codes(x_scheme, w_scheme, m, k, n, dtype)
 
 
 @pytest.mark.slow
@@ -289,7 +327,7 @@ X, W = jnp.ones((2, 64), jnp.bfloat16), jnp.ones((64, 64), jnp.bfloat16)
         (lambda q: pk.gated_matmul(X, q(W), q(W), transpose_w=True), "do not transpose"),
         pytest.param(
             lambda q: pk.quant_matmul(
-                q(X, 8, axis=-1, symmetric=False), q(W, 8), implementation=KERNEL
+                q(X, 8, None, axis=-1, symmetric=False), q(W, 8, None), implementation=KERNEL
             ),
             "zero points do not fit",
             marks=hopper_only,

@@ -15,6 +15,7 @@ from pallas_kernels.matmul.quantized import (
     activations,
     reference,
     sm80,
+    sm90_4bit,
     sm90_8bit,
     sm90_decode,
     sm90_prefill,
@@ -22,6 +23,7 @@ from pallas_kernels.matmul.quantized import (
 from pallas_kernels.matmul.quantized.gemv import Packed
 from pallas_kernels.matmul.quantized.tiles import suits_decode
 from pallas_kernels.matmul.vjp import Factor
+from pallas_kernels.quant.reference import dequantize
 from pallas_kernels.target import Target
 
 
@@ -29,8 +31,13 @@ def kernel(problem: Problem) -> Kernel:
     w = problem.outputs[0].weights[0]
     vjp = functools.partial(gradient.forward, solve), _backward
     obstacle = dtype_obstacle(problem.out_dtype, jnp.float32)
-    if reference.is_quantized(problem.a):
+    if _multiplies_codes(problem):
         obstacle = obstacle or sm90_8bit.obstacle(problem.a, w)
+        if sm90_4bit.suits(w):
+            design = "8-bit GEMM that widens the weights"
+            return Kernel(
+                solve, design, obstacle, hopper_only=True, simulator_since=(0, 12), vjp=vjp
+            )
         return Kernel(solve, "8-bit GEMM", obstacle, hopper_only=True, vjp=vjp)
     if problem.quantizes_a:
         obstacle = dtype_obstacle(problem.a.dtype) or obstacle
@@ -51,13 +58,29 @@ def solve(
         bits = problem.outputs[0].weights[0].bits
         rows = activations.quantize(problem.a, *affine, bits=bits, eps=eps, target=target)
         problem = dataclasses.replace(problem, a=rows)
+    if _multiplies_codes(problem):
+        w = problem.outputs[0].weights[0]
+        return (sm90_4bit if sm90_4bit.suits(w) else sm90_8bit).solve(problem, target)
     if reference.is_quantized(problem.a):
-        return sm90_8bit.solve(problem, target)
+        problem = dataclasses.replace(problem, a=dequantize(problem.a))
     if gemv_tiles.suits(problem):
         return gemv.solve(problem, reader=Packed, target=target)
     if target.portable:
         return sm80.solve(problem, target)
     return (sm90_decode if suits_decode(problem) else sm90_prefill).solve(problem, target)
+
+
+def _multiplies_codes(problem: Problem) -> bool:
+    """Says whether the tensor cores take both operands' codes.
+
+    Scaling each group's sums takes longer than 8 bits save. So with groups, the activations are
+    dequantized for a weight-only kernel, if their dtype suits one.
+    """
+    x = problem.a
+    if not reference.is_quantized(x):
+        return False
+    has_groups = x.group_size or problem.outputs[0].weights[0].group_size
+    return not has_groups or bool(dtype_obstacle(x.dtype))
 
 
 @functools.partial(jax.jit, static_argnames="target")

@@ -3,8 +3,9 @@
 With one scale for each row and column, the dense main loop runs unchanged and the epilogue
 scales. With groups, each group's partial result is scaled and added to a float32 sum of its own.
 That takes about as long as multiplying, so the consumers ping-pong: one scales while the other
-multiplies. Hopper has no 4-bit wgmma, so XLA first widens 4-bit codes, less their zero points, to
-int8.
+multiplies. Groups come here only if the activations' scales are float32, as `quantize_x` makes
+them, and 4-bit weights only if theirs are. Hopper has no 4-bit wgmma, so XLA first widens 4-bit
+codes, less their zero points, to int8.
 """
 
 import dataclasses
@@ -55,7 +56,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     x = problem.a
     w = problem.outputs[0].weights[0]
     group = min((q.group_size for q in (x, w) if q.group_size), default=None)
-    codes = dataclasses.replace(problem.with_weights(_codes), a=_codes(x), transpose_b=True)
+    codes = dataclasses.replace(problem.with_weights(in_8_bits), a=in_8_bits(x), transpose_b=True)
     longest = group or (_FP8_RUN if w.bits == "fp8" else problem.k)
     parts = cdiv(problem.k, longest)
     # A tile that is summed in parts is held twice, as the part and as the sum.
@@ -81,7 +82,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     return operands.trimmed(problem, results)
 
 
-def _codes(q: Quantized) -> jax.Array:
+def in_8_bits(q: Quantized) -> jax.Array:
     """Returns 8-bit codes `[1, rows, K]`. Both operands have K in the same packed order."""
     words = _widened(q) if q.bits == 4 else q._words
     return words.reshape(1, *words.shape[-2:])

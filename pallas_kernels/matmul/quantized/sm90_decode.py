@@ -6,7 +6,7 @@ kernel's.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,14 +15,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.mosaic import MMA_ROWS, Index, div, mod
+from pallas_kernels.gpu.mosaic import MMA_ROWS, WGMMA, Index, Ref, div, filled, mod, spread
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.quantized import sm90_pipeline
-from pallas_kernels.matmul.quantized.tiles import Tiles, decode_candidates, strips
+from pallas_kernels.matmul.quantized.sm90_pipeline import Pipeline, Strip
+from pallas_kernels.matmul.quantized.tiles import Tiles, decode_candidates, groups_per_step, strips
 from pallas_kernels.matmul.sm90 import split_k
 from pallas_kernels.matmul.tuned import tiles_for
 from pallas_kernels.target import Target
+
+_MOST_SUMS = 32  # Rows times groups in a step, up to which a group's sums are scaled.
 
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
@@ -31,7 +34,6 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
     count = strips(problem, tiles.n)
     team_size = 1 if tiles.alone else count
     consumers = tiles.teams * team_size
-    accumulator = plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32)
 
     def main_loop(
         refs: Problem,
@@ -40,7 +42,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
         deliver: Callable[..., None],
         **scratch: Any,
     ) -> None:
-        pipeline = sm90_pipeline.Pipeline(refs, tiles, target, **scratch)
+        pipeline = Pipeline(refs, tiles, target, **scratch)
         fetch = functools.partial(pipeline.fetch, 0, 0, column_tile, split)
 
         def refill(step: Index) -> None:
@@ -49,8 +51,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
         if tiles.alone:
             fetch((0, min(tiles.stages, pipeline.steps)))
-            multiply = functools.partial(pipeline.multiply, 0, 0, range(count), after_step=refill)
-            sums = pl.run_scoped(multiply, *[accumulator] * count)
+            sums = _products(pipeline, 0, range(count), after_step=refill)
             pipeline.drain(1)
             return deliver(jnp.concatenate(sums))
         warpgroup = lax.axis_index("warpgroup")
@@ -64,8 +65,7 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
         def _() -> None:
             team = div(warpgroup, team_size)
             strip = mod(warpgroup, team_size)
-            multiply = functools.partial(pipeline.multiply, 0, team, [strip])
-            deliver(*pl.run_scoped(multiply, accumulator), warpgroup)
+            deliver(*_products(pipeline, team, [strip]), warpgroup)
 
     results = split_k.launch(
         main_loop,
@@ -78,3 +78,49 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
         warpgroups=1 if tiles.alone else consumers + 1,
     )
     return operands.trimmed(problem, results)
+
+
+def _products(
+    pipeline: Pipeline,
+    team: Index,
+    own: Sequence[Index],
+    after_step: Callable[[Index], None] = lambda step: None,
+) -> list[jax.Array]:
+    """Returns a consumer's sums `[64, m]` of its `own` strips, over its team's steps.
+
+    With very few rows a group has far fewer sums than weights, so the sums are scaled instead.
+    """
+    tiles = pipeline.tiles
+    shape = MMA_ROWS, tiles.m
+    zeros = filled(shape, 0, WGMMA)
+    groups = groups_per_step(pipeline.scheme)
+    scales_sums = groups <= tiles.x_panels and groups * tiles.m <= _MOST_SUMS
+    # With more panels in flight, ptxas lacks the registers, and waits after every instruction.
+    in_flight = 1 if tiles.teams * strips(pipeline.problem, tiles.n) <= 4 else 0
+
+    def multiply(x: Ref, packed: list[Strip], accumulators: list[list[Ref]]) -> None:
+        for panel in range(tiles.x_panels):
+            for strip, parts in zip(packed, accumulators, strict=True):
+                weights = strip.panel(panel, not scales_sums, pipeline.target)
+                plgpu.wgmma(parts[panel * len(parts) // tiles.x_panels], weights, x.at[panel].T)
+                plgpu.wgmma_wait(in_flight)
+
+    def summed(total: jax.Array, strip: Strip, parts: list[jax.Array]) -> jax.Array:
+        if not scales_sums:
+            return parts[0]
+        return sum((y * spread(strip.scales(i), shape, 0) for i, y in enumerate(parts)), total)
+
+    def take_step(i: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        step = i * tiles.teams + team
+        packed = pipeline.take_strips(step, own)
+        x = pipeline.x[pipeline.x_ring.wait(step)].mma
+        starts = [[zeros] * groups if scales_sums else [total] for total in totals]
+        add_products = pl.run_state(functools.partial(multiply, x, packed))
+        sums = add_products(jax.tree.map(plgpu.ACC.init, starts))
+        totals = list(map(summed, totals, packed, sums))
+        pipeline.x_ring.release(step)
+        pipeline.release_strips(step)
+        after_step(step)
+        return totals
+
+    return lax.fori_loop(0, pipeline.steps // tiles.teams, take_step, [zeros] * len(own))

@@ -1,4 +1,4 @@
-"""The main loop of both weight-only kernels: `weights.T @ x.T`, dequantizing in registers.
+"""What feeds the Hopper kernels on packed weights, which compute `weights.T @ x.T`.
 
 Only wgmma's left operand can come from registers, so the weights go there and the matmul is
 transposed. A *producer* warpgroup fills two rings by TMA: one with packed weights and their
@@ -6,7 +6,7 @@ scales, one with activations. Each *consumer* warpgroup unpacks its own strips o
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -45,9 +45,10 @@ def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
     count = problem.weights_per_output
     slots = tiles.stages, count
     dtype = w._words.dtype
+    panel = mosaic.panel_width(problem.a.dtype)
     buffers = [plgpu.SMEM((*slots, groups_per_step(w), tiles.n), w.dtype)] * len(tables(w))
     return {
-        "x": TileType((tiles.x_stages, tiles.x_panels, tiles.m, PANEL), problem.a.dtype),
+        "x": TileType((tiles.x_stages, tiles.x_panels, tiles.m, panel), problem.a.dtype),
         "words": TileType((*slots, tiles.n, mosaic.panel_width(dtype)), dtype),
         "tables": buffers,
         "x_barriers": Ring.barriers(tiles.x_stages, 1, readers),
@@ -56,13 +57,14 @@ def scratch(problem: Problem, tiles: Tiles, readers: int) -> dict[str, Any]:
 
 
 def in_panels(problem: Problem) -> Problem:
-    """Reshapes the activations to `[1, M, K / 64, 64]`, so one copy can fill several panels.
+    """Reshapes the activations to `[1, M, panels, width]`, so one copy can fill several panels.
 
     There are two at least. Mosaic GPU drops an axis of size 1 from a copy, which then gives the
     first panel again in place of the zeros past the end.
     """
-    a = pad_to_multiple(problem.a, PANEL if problem.k > PANEL else 2 * PANEL)
-    return dataclasses.replace(problem, a=a.reshape(1, problem.m, -1, PANEL))
+    width = mosaic.panel_width(problem.a.dtype)
+    a = pad_to_multiple(problem.a, width if problem.k > width else 2 * width)
+    return dataclasses.replace(problem, a=a.reshape(1, problem.m, -1, width))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +82,11 @@ class Strip:
 
         return cls(w, plgpu.load(words, layout=_packed_layout(w)), list(map(groups, tables)))
 
-    def panel(self, index: int, target: Target) -> jax.Array:
-        """Dequantizes 64 values of K."""
+    def scales(self, group: int) -> jax.Array:
+        return self.tables[0][group].astype(jnp.float32)
+
+    def panel(self, index: int, scaled: bool, target: Target) -> jax.Array:
+        """Dequantizes 64 values of K. Unless `scaled`, the caller must scale their sums."""
         w = self.w
         count = PANEL // codes_per_word(w)
 
@@ -93,7 +98,7 @@ class Strip:
 
         words = self.words[:, index * count : (index + 1) * count]
         layouts = _packed_layout(w), WGMMA
-        return dequantize(w, words, list(map(by_group, self.tables)), layouts, target)
+        return dequantize(w, words, list(map(by_group, self.tables)), layouts, target, scaled)
 
 
 def _packed_layout(w: Quantized) -> Any:
@@ -102,11 +107,12 @@ def _packed_layout(w: Quantized) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """One thread block's rings and main loop. `turn` counts the tiles that it has done before."""
+    """One thread block's rings. `turn` counts the tiles that it has done before."""
 
     problem: Problem
     tiles: Tiles
     target: Target
+    _: dataclasses.KW_ONLY
     x: Tile
     words: Tile
     tables: list[Ref]
@@ -134,7 +140,7 @@ class Pipeline:
 
     @property
     def x_steps_per_step(self) -> int:
-        return step_size(self.scheme) // (PANEL * self.tiles.x_panels)
+        return step_size(self.scheme) // (self.x.mma.shape[-1] * self.tiles.x_panels)
 
     def fetch(
         self,
@@ -183,40 +189,12 @@ class Pipeline:
         self.w_ring.drain(turns * self.steps)
         self.x_ring.drain(turns * self.steps * self.x_steps_per_step)
 
-    def multiply(
-        self,
-        turn: Index,
-        team: Index,
-        own: Sequence[Index],
-        *accumulators: Ref,
-        after_step: Callable[[Index], None] = lambda step: None,
-    ) -> list[jax.Array]:
-        """Returns a consumer's sums `[64, m]` of its `own` strips, over its team's steps."""
-        parts = self.x_steps_per_step
-        panels = self.tiles.x_panels
+    def release_strips(self, step: Index) -> None:
+        """Gives a step's weights back. Call it after their use, since loads may be under way."""
+        mosaic.finish_reading(self.target)
+        self.w_ring.release(step)
 
-        @pl.loop(0, self.steps // self.tiles.teams)
-        def _(i: jax.Array) -> None:
-            step = turn * self.steps + i * self.tiles.teams + team
-            packed = self._take_strips(step, own)
-            for part in range(parts):
-                slot = self.x_ring.wait(step * parts + part)
-                for panel in range(panels):
-                    for strip, accumulator in zip(packed, accumulators, strict=True):
-                        weights = strip.panel(part * panels + panel, self.target)
-                        plgpu.wgmma(accumulator, weights, self.x[slot, panel].mma.T)
-                if part:  # These wgmmas stay in flight while the next weights are unpacked.
-                    plgpu.wgmma_wait(panels * len(own))
-                    self.x_ring.release(step * parts + part - 1)
-            plgpu.wgmma_wait(0)
-            self.x_ring.release(step * parts + parts - 1)
-            mosaic.finish_reading(self.target)
-            self.w_ring.release(step)
-            after_step(step)
-
-        return [accumulator[...] for accumulator in accumulators]
-
-    def _take_strips(self, step: Index, own: Sequence[Index]) -> list[Strip]:
+    def take_strips(self, step: Index, own: Sequence[Index]) -> list[Strip]:
         slot = self.w_ring.wait(step)
         each = self.tiles.n // MMA_ROWS
 

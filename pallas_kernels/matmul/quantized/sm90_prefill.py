@@ -2,13 +2,16 @@
 
 Each unpacked strip meets up to 256 rows of activations, which leaves the tensor cores as busy
 as in the dense kernel. A head's halves lie in different warps here, so RoPE is a separate pass.
+
+With 128 rows or fewer, unpacking is the limit, and not L2: sharing the activations by multicast
+would gain nothing.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +20,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu import mosaic
-from pallas_kernels.gpu.mosaic import MMA_ROWS, WGMMA, Index, Ref, Tile, TileType, span
+from pallas_kernels.gpu.mosaic import (
+    MMA_ROWS,
+    PER_ROW,
+    WGMMA,
+    Index,
+    Ref,
+    Tile,
+    TileType,
+    span,
+    spread,
+)
 from pallas_kernels.matmul.common import operands
 from pallas_kernels.matmul.common.epilogue import finish
 from pallas_kernels.matmul.common.schedule import Schedule
 from pallas_kernels.matmul.problem import Problem
 from pallas_kernels.matmul.quantized import sm90_pipeline
-from pallas_kernels.matmul.quantized.sm90_pipeline import Pipeline
+from pallas_kernels.matmul.quantized.sm90_pipeline import Pipeline, Strip
 from pallas_kernels.matmul.quantized.tiles import (
     PREFILL_COLUMNS,
     Tiles,
@@ -39,12 +52,20 @@ from pallas_kernels.target import Target
 _CONSUMERS = PREFILL_COLUMNS // MMA_ROWS
 _TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED  # Pairs run down the columns, as a transpose needs.
 _BAND_ROWS = 2048
+_TRIED = 18  # The likeliest candidates, which the tuner compiles and times.
 
 
 @functools.partial(jax.jit, static_argnames=("target", "tiles"))
 def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple[jax.Array, ...]:
-    tiles = tiles or tiles_for("quant_prefill", prefill_candidates, target, problem)
-    launch = functools.partial(_launch, target=target, tiles=tiles)
+    tiles = tiles or tiles_for("quant_prefill", prefill_candidates, target, problem, tried=_TRIED)
+    return solve_with(MainLoop, "quant_prefill", problem, tiles, target)
+
+
+def solve_with(
+    loop: type["MainLoop"], name: str, problem: Problem, tiles: Tiles, target: Target, *extra: Any
+) -> tuple[jax.Array, ...]:
+    """Runs the kernel. A subclass of `MainLoop` may take `extra` operands."""
+    launch = functools.partial(_launch, loop, name, tiles, target, extra)
     if tiles.splits > 1:
         return operands.summed_over_shares(launch, problem, tiles.splits)
     outputs = tuple(dataclasses.replace(output, rope=None) for output in problem.outputs)
@@ -56,15 +77,23 @@ def solve(problem: Problem, target: Target, tiles: Tiles | None = None) -> tuple
 
 
 def _launch(
-    problem: Problem, out_type: Sequence[Any], target: Target, tiles: Tiles
+    loop: type["MainLoop"],
+    name: str,
+    tiles: Tiles,
+    target: Target,
+    extra: tuple[Any, ...],
+    problem: Problem,
+    out_type: Sequence[Any],
 ) -> tuple[jax.Array, ...]:
     rows = cdiv(problem.m, tiles.m)
     columns = column_tiles(problem, tiles.n)
     schedule = Schedule.of(tiles.splits, rows, columns, _BAND_ROWS // tiles.m, target.sms)
     staged = staging_tiles(problem, tiles.m)
 
-    def body(refs: Problem, *results: Ref, staging: Tile, landed: Ref, **scratch: Any) -> None:
-        pipeline = Pipeline(refs, tiles, target, **scratch)
+    def body(
+        refs: Problem, extra: Any, *results: Ref, staging: Tile, landed: Ref, **scratch: Any
+    ) -> None:
+        pipeline = loop(refs, tiles, target, *extra, **scratch)
         warpgroup = lax.axis_index("warpgroup")
 
         @pl.when(warpgroup == _CONSUMERS)
@@ -91,7 +120,7 @@ def _launch(
     kernel = mosaic.launch(
         body,
         target,
-        name="quant_prefill",
+        name=name,
         out_type=tuple(jax.ShapeDtypeStruct(shape, problem.out_dtype) for shape in shapes),
         grid={"worker": schedule.workers},
         warpgroups=_CONSUMERS + 1,
@@ -106,14 +135,59 @@ def _launch(
         [output] = padded.outputs
         output = dataclasses.replace(output, residual=pad_to_multiple(output.residual, *whole))
         padded = dataclasses.replace(padded, outputs=(output,))
-    return tuple(y[:, : problem.m] for y in kernel(padded))
+    return tuple(y[:, : problem.m] for y in kernel(padded, extra))
+
+
+class MainLoop(Pipeline):
+    """A consumer's loop over K. Scales that hold for all of K multiply the finished sums."""
+
+    SUMS: ClassVar[Any] = jnp.float32
+
+    def operand(self, strip: Strip, panel: int) -> jax.Array:
+        return strip.panel(panel, bool(self.scheme.group_size), self.target)
+
+    def products(self, turn: Index, own: Sequence[Index], row: Index) -> list[jax.Array]:
+        """Returns the sums `[64, m]` of each of a consumer's `own` strips, in the tile at `row`."""
+        shape = MMA_ROWS, self.tiles.m
+        multiply = functools.partial(self._multiply, turn, own)
+        sums, scales = pl.run_scoped(multiply, *[plgpu.ACC(shape, self.SUMS)] * len(own))
+        if self.scheme.group_size:
+            return sums
+        pairs = zip(sums, scales, strict=True)
+        return [each.astype(jnp.float32) * spread(scale, shape, 0) for each, scale in pairs]
+
+    def _multiply(self, turn: Index, own: Sequence[Index], *accumulators: Ref) -> tuple[Any, Any]:
+        """Returns the sums, and the scales that they lack."""
+        panels = self.x_steps_per_step
+        late = 0 if self.scheme.group_size else len(own)  # The strips that are not scaled.
+
+        def take_step(i: jax.Array, _: Any) -> list[jax.Array]:
+            step = turn * self.steps + i
+            packed = self.take_strips(step, own)
+            for panel in range(panels):
+                x_step = step * panels + panel
+                x = self.x[self.x_ring.wait(x_step), 0].mma.T
+                for strip, accumulator in zip(packed, accumulators, strict=True):
+                    plgpu.wgmma(accumulator, self.operand(strip, panel), x)
+                    plgpu.wgmma_wait(1)  # It stays in flight while the next weights are unpacked.
+                release_previous = functools.partial(self.x_ring.release, x_step - 1)
+                pl.when(panel > 0 or i > 0)(release_previous)
+            scales = [strip.scales(0) for strip in packed[:late]]
+            self.release_strips(step)
+            return scales
+
+        unread = [mosaic.filled((MMA_ROWS,), 0, PER_ROW)] * late
+        scales = lax.fori_loop(0, self.steps, take_step, unread)
+        sums = [accumulator[...] for accumulator in accumulators]
+        self.x_ring.release((turn + 1) * self.steps * panels - 1)
+        return sums, scales
 
 
 @dataclasses.dataclass(frozen=True)
 class _Consumer:
     """A warpgroup that computes 64 columns of each tile, in parts of 64 rows."""
 
-    pipeline: Pipeline
+    pipeline: MainLoop
     index: jax.Array
     results: tuple[Ref, ...]
     staging: Tile  # A tile for each part of the residual, and two more for any other result.
@@ -127,10 +201,7 @@ class _Consumer:
         if problem.has_residual:
             self.fetch_residual(row, column_tile * tiles.n)
         own = [weight * _CONSUMERS + self.index for weight in range(weights)]
-        products = pl.run_scoped(
-            functools.partial(self.pipeline.multiply, turn, 0, own),
-            *[plgpu.ACC((MMA_ROWS, tiles.m), jnp.float32)] * weights,
-        )
+        products = self.pipeline.products(turn, own, row)
         store = functools.partial(self.store, products, share, row)
         operands.with_output(problem, tiles.n, column_tile, store)
 

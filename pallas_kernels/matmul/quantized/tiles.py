@@ -8,15 +8,16 @@ import jax.numpy as jnp
 
 from pallas_kernels.gpu.mosaic import MMA_ROWS, PANEL
 from pallas_kernels.matmul.problem import Problem
-from pallas_kernels.matmul.tiles import FEW_ROWS, column_tiles, has_few_rows, time_of
+from pallas_kernels.matmul.tiles import FEW_ROWS, SumCost, column_tiles, has_few_rows, time_of
 from pallas_kernels.quant.quantized import Quantized, width_of
 from pallas_kernels.shapes import cdiv, round_up
 from pallas_kernels.target import SMEM_BYTES, Target
 
 PREFILL_COLUMNS = 2 * MMA_ROWS  # A strip of each weight for each of two consumers.
 
-# A prefill tile's time on an H100 by its accumulators' width, relative to the widest.
-_TILE_TIME = {256: 1.0, 128: 0.57, 64: 0.37}
+# A prefill tile's time on Hopper by its accumulators' width, relative to the widest.
+_TILE_TIME = {256: 1.0, 128: 0.58, 64: 0.43}
+_SUM = SumCost(launch=3, bytes_per_step=4e6)  # The shares of so few rows are read from L2.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +115,7 @@ def _decode_tiles(problem: Problem, n: int, splits: int, teams: int) -> Tiles:
 
 
 def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
-    """Returns the tiles that the tuner tries, with those whose waves end soonest first."""
+    """Returns all tiles that fit, with those whose waves end soonest first."""
     weights = problem.weights_per_output
     n = PREFILL_COLUMNS
     step = step_size(problem.outputs[0].weights[0])
@@ -128,16 +129,15 @@ def prefill_candidates(problem: Problem, target: Target) -> list[Tiles]:
 
     def time(tiles: Tiles) -> float:
         waves = cdiv(tiles.splits * cdiv(problem.m, tiles.m) * column_tiles(problem, n), target.sms)
-        steps = cdiv(problem.k, step * tiles.splits) * step // PANEL
-        return time_of(problem, waves, steps, _TILE_TIME[tiles.m * weights], tiles.splits)
+        panels = cdiv(problem.k, step * tiles.splits) * step // PANEL
+        return time_of(problem, waves, panels, _TILE_TIME[tiles.m * weights], tiles.splits, _SUM)
 
     heights = (m for m in _TILE_TIME if m * weights in _TILE_TIME)
     may_split = weights == 1 and not problem.keeps_products
     shares = range(1, min(max(problem.k // 512, 1), 8) + 1) if may_split else [1]
     rings = (3, 2) if step == 256 else (4, 3, 2)
     options = itertools.starmap(tiles, itertools.product(heights, shares, rings))
-    ranked = sorted((each for each in options if each.x_stages >= 3), key=time)
-    return [each for i, each in enumerate(ranked) if i < 9 or each.splits == 1]
+    return sorted((each for each in options if each.x_stages >= 3), key=time)
 
 
 def staging_tiles(problem: Problem, tile_m: int) -> int:

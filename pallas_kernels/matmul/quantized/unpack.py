@@ -14,6 +14,7 @@ from pallas_kernels.quant.quantized import (
     MANTISSA_BITS,
     Bits,
     Quantized,
+    pack,
     planes_of,
     unpack,
     width_of,
@@ -35,11 +36,12 @@ def dequantize(
     values: Sequence[jax.Array],
     layouts: tuple[Any, Any],
     target: Target,
+    scaled: bool = True,
 ) -> jax.Array:
     """Returns the weights `[N, K]` of some of `w`'s words. Only the scaling rounds.
 
     `values` are its `tables`, spread like the result. `layouts` are the words' and the result's,
-    in both of which a register holds 32 bits of a row.
+    in both of which a register holds 32 bits of a row. Unless `scaled`, the scales are left out.
     """
     scales, *zero_points = values
     bias = _unit(w.dtype) + 8 if w.bits == 4 else 0
@@ -51,7 +53,46 @@ def dequantize(
         codes -= zero_points[0] + bias if bias else zero_points[0]
     elif bias:
         codes -= bias
-    return codes * scales
+    return codes * scales if scaled else codes
+
+
+def widen(
+    words: jax.Array, zero_points: Sequence[jax.Array], layouts: tuple[Any, Any], target: Target
+) -> jax.Array:
+    """Returns 4-bit codes as int8, in the order that `pack` gives 8-bit ones.
+
+    They are less their `zero_points`, which are spread like the words. With none they are 16 times
+    too large, which takes fewer instructions.
+    """
+    if target.interpret:
+        codes = unpack(words, 4)
+        return pack(
+            codes - zero_points[0][:, :1].astype(jnp.int8) if zero_points else codes * 16, 8
+        )
+    shape = len(words), 4 * words.shape[1]
+    # A byte of each 16-bit word, and the same byte shifted by a code, make four bytes.
+    code = "shl.b32 t, $1, 4; prmt.b32 t, t, $1, {}; lop3.b32 $0, t, 0xF0F0F0F0, 0x80808080, 0x6A;"
+    operands = [words]
+    if zero_points:  # The top bit keeps a byte from borrowing from the next.
+        code = """shr.u32 t, $1, 4; prmt.b32 t, $1, t, {}; and.b32 t, t, 0x0F0F0F0F;
+            add.u32 t, t, $2; xor.b32 $0, t, 0x80808080;"""
+        operands.append(((120 - zero_points[0].astype(jnp.int32)) * 0x0101).astype(words.dtype))
+
+    @plgpu.inline_mgpu(
+        arg_types=layouts[:1] * len(operands),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.int8), layout=layouts[1]),
+    )
+    def convert(_: Any, *arrays: ptx.Array) -> ptx.Array:
+        def extract(picks: str, *registers: ptx.Value) -> ptx.Value:
+            block = f"{{ .reg .b32 t; {code.format(picks)} }}"
+            return ptx.asm(block, *map(ptx.word, registers), words=1)[0]
+
+        each = np.frompyfunc(extract, 1 + len(arrays), 1)
+        registers = [ptx.registers(array) for array in arrays]
+        halves = np.stack([each(picks, *registers) for picks in ("0x6240", "0x7351")], 2)
+        return ptx.array(list(halves.flat), layouts[1], shape, jnp.int8)
+
+    return convert(*operands)
 
 
 def _unit(dtype: Any) -> int:
