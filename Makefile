@@ -13,7 +13,7 @@ PORTABLE := PALLAS_KERNELS_ARCH=sm_80
 # The tests of kernels that differ between the tiers.
 TIERED := $(wildcard tests/kernels/test_*attention*.py tests/kernels/test_*matmul*.py) \
 	tests/kernels/test_loss.py tests/kernels/test_experts.py tests/kernels/test_diffusion_epilogues.py
-TIERED_USERS := tests/test_tune.py::test_every_candidate_is_right \
+TIERED_USERS := tests/test_ragged.py tests/test_tune.py::test_every_candidate_is_right \
 	tests/infer/test_engine.py::test_end_to_end_on_the_kernels
 OLDEST_CHIPS = 86 or 90
 COMMIT ?= $(shell git rev-parse HEAD)

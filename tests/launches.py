@@ -35,6 +35,12 @@ def kernels():
     }
 
 
+def callers():
+    """Returns the places in the package that the present call has come through."""
+    frames = (f for f in traceback.extract_stack() if f.filename.startswith(f"{_PACKAGE}/"))
+    return {_place(frame.filename, frame.lineno) for frame in frames}
+
+
 def recorded(config):
     """Maps each case of the last run with `--every-kernel` to its "seconds" and its "kernels"."""
     return config.cache.get(_RECORDS, {})
@@ -49,8 +55,7 @@ def pytest_configure():
 
     def recording(body, target, **options):
         if ON_GPU or target.interpret:  # Lowering for an absent GPU runs nothing.
-            frames = (f for f in traceback.extract_stack() if f.filename.startswith(f"{_PACKAGE}/"))
-            _launched.update(_place(frame.filename, frame.lineno) for frame in frames)
+            _launched.update(callers())
         return launch(body, target, **options)
 
     mosaic.launch = recording

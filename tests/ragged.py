@@ -8,9 +8,11 @@ import functools
 import os
 import sys
 
-# Each operand and result gets an allocation of its own, whose end the tool knows.
-os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
-os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
+if __name__ == "__main__":
+    # Each operand and result gets an allocation of its own, whose end the tool knows.
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
+    os.environ.setdefault("PJRT_NPROC", "8")  # With fewer threads, the simulator can hang.
 
 import jax
 import jax.numpy as jnp
@@ -52,10 +54,10 @@ def one_row():
 def quantized():
     for m, k, n in (5, 328, 72), (131, 328, 72), (131, 2200, 72), (5, 8200, 2520):
         yield pk.quant_matmul(normals((m, k))[0], packed(k, n, 4, 128))
-    if not TARGET.portable:
-        yield pk.quant_matmul(
-            pk.quantize(normals((131, 328))[0], 8, None, axis=-1), packed(328, 72, 8, None)
-        )
+    yield pk.quant_matmul(normals((131, 328))[0], packed(328, 72, 8, None))
+    for bits in () if TARGET.portable else (4, 8):
+        x = pk.quantize(normals((131, 328))[0], bits, None, axis=-1)
+        yield pk.quant_matmul(x, packed(328, 72, bits, None))
 
 
 def eight_bits():
@@ -66,6 +68,7 @@ def eight_bits():
     yield pk.gated_matmul(x, w, w, **options)
     yield pk.qkv_projection(x, [w] * 3, 64, rope=pk.rope_tables(np.arange(131), 64), **options)
     yield pk.quant_matmul(long, packed(16_400, 72, 8, None), quantize_x=True)
+    yield pk.quant_matmul(x, packed(328, 72, 8, 128), quantize_x=True)
 
 
 def fp8_training():
@@ -78,6 +81,7 @@ def fp8_training():
 
 def experts():
     yield both_ways(lambda x, w: pk.grouped_matmul(x, w, [3, 0, 140, 9]), (157, 72), (4, 72, 200))
+    yield pk.grouped_matmul(*normals((601, 72), (2, 72, 200)), [131, 467])  # Tiles in pairs.
     for tokens in 1, 37:
 
         def mix(x, logits, gate_up, down):
@@ -128,6 +132,19 @@ def wide_heads():
     yield pk.paged_attention(q[:2], pages, None, *rows[:2], new=(new[:2], None), value_dim=264)
 
 
+def cascades():
+    """Beside a prompt, two rows share nine pages, and a third is long enough to be cut up."""
+    if TARGET.portable:
+        return
+    table = np.arange(4 * 19, dtype=np.int32).reshape(4, 19)
+    table[1, :9] = table[0, :9]
+    rows = table, np.int32([601, 643, 1201, 70]), np.int32([1, 1, 1, 65])
+    for width, dtype in (72, jnp.bfloat16), (80, jnp.float8_e4m3fn), (328, jnp.bfloat16):
+        q, pages, new = normals((70, 3, width), (table.size, 64, 1, width), (70, 1, width))
+        k, v = pages.astype(dtype), (-pages).astype(dtype)
+        yield pk.paged_attention(q, k, v, *rows, new=(new, new), cascade=True)
+
+
 def memory_bound():
     yield both_ways(pk.softmax, (8, 8201))
     yield both_ways(lambda x, scale: pk.layer_norm(x, scale, scale), (5, 9000), (9000,))
@@ -169,11 +186,15 @@ def recurrent():
     gates, states = (-jnp.abs(gate), jax.nn.sigmoid(gate)), jnp.ones((4, 3, 72, 40))
     yield pk.cached_gated_delta_rule(q, -q, v, *gates, states, rows, normalize_qk=True)
     yield pk.cached_causal_conv1d(q[:, 0], w, inputs, rows)
+    decoding = pk.StateRows(rows.sources, rows.targets)
+    q, v, *gates = (each[:3] for each in (q, v, *gates))
+    yield pk.cached_gated_delta_rule(q, -q, v, *gates, states, decoding, normalize_qk=True)
+    yield pk.cached_causal_conv1d(q[:, 0], w, inputs, decoding)
 
 
 CASES = (
     *(matmuls, one_row, quantized, eight_bits, fp8_training, experts),
-    *(attention, few_tokens_and_fp8_pages, wide_heads),
+    *(attention, few_tokens_and_fp8_pages, wide_heads, cascades),
     *(memory_bound, diffusion, convolution, recurrent),
 )
 
