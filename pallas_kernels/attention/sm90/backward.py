@@ -207,7 +207,8 @@ class Block:
     def unhoisted(self, slot: jax.Array, i: jax.Array) -> jax.Array:
         """Returns `slot` in a form that the compiler must take to change with each visit `i`.
 
-        It would otherwise keep a descriptor for each wgmma of a wide head in registers, and spill.
+        It would otherwise keep a descriptor for each wgmma in registers, and spill where few are
+        left: with wide heads, or while the weights are computed beside a matmul.
         """
         return slot + (i >> 30) if self.tiles.is_tight or self.tiles.overlaps else slot
 
@@ -367,11 +368,10 @@ class Block:
         """Returns the scores' cotangents and the weights, which are computed beside a matmul."""
 
         def multiply(of_scores: Ref, of_weights: Ref) -> tuple[jax.Array, ...]:
-            for accumulator, (left, right) in zip((of_scores, of_weights), factors, strict=True):
-                for i in range(panels := left.mma.shape[0]):
-                    plgpu.wgmma(accumulator, left[i].mma, right[i].mma.T)
+            blocks.start_products((of_scores, of_weights), factors)
             loaded = statistics()  # Loading them after a wait costs 6% of dK and dV's time.
-            scores = plgpu.wgmma_accumulator_load(of_scores, wait_n=panels)
+            in_flight = factors[1][0].mma.shape[0]  # The second product's wgmmas.
+            scores = plgpu.wgmma_accumulator_load(of_scores, wait_n=in_flight)
             # The barriers keep both compilers from moving the exponentials past the second wait.
             _, weights = pulled_back(lax.optimization_barrier(scores), None, loaded)
             weights = lax.optimization_barrier(weights)

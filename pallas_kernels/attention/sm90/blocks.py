@@ -115,6 +115,15 @@ def store_rows(value: jax.Array, window: GlobalMatrix, target: Target) -> None:
         pl.when((count > 0) & (count & size > 0))(functools.partial(write, count & -2 * size, size))
 
 
+def start_products(
+    accumulators: Sequence[Ref], pairs: Sequence[tuple[Tile, Tile]], kept: Sequence[jax.Array] = ()
+) -> None:
+    """Issues the wgmmas of `products`, one for each panel, and does not wait for them."""
+    for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
+        for i in range(left.mma.shape[0]):
+            plgpu.wgmma(accumulator, kept[i] if i < len(kept) else left[i].mma, right[i].mma.T)
+
+
 def products(*pairs: tuple[Tile, Tile], kept: Sequence[jax.Array] = ()) -> list[jax.Array]:
     """Returns `left @ right.T` for each pair, such as q and k.
 
@@ -122,9 +131,7 @@ def products(*pairs: tuple[Tile, Tile], kept: Sequence[jax.Array] = ()) -> list[
     """
 
     def multiply(*accumulators: Ref) -> list[jax.Array]:
-        for accumulator, (left, right) in zip(accumulators, pairs, strict=True):
-            for i in range(left.mma.shape[0]):
-                plgpu.wgmma(accumulator, kept[i] if i < len(kept) else left[i].mma, right[i].mma.T)
+        start_products(accumulators, pairs, kept)
         return [accumulator[...] for accumulator in accumulators]
 
     shapes = ((MMA_ROWS, right.mma.shape[1]) for _, right in pairs)
