@@ -134,7 +134,8 @@ def quant_matmul(
     Args:
       x: `[..., K]`, in `w.dtype`. If it is quantized too, with `axis=-1`, the tensor cores
         multiply the codes: fp8 by fp8, or any mix of 4-bit and symmetric 8-bit integers. That is
-        faster only if neither has groups, so a 16-bit `x` is otherwise dequantized first.
+        faster only if neither has groups. With groups, an `x` that was quantized from 16 bits is
+        dequantized first.
       w: `[K, N]`, from `quantize`.
       quantize_x: rounds a dense `x`, after any `norm`, to the codes that `w` has, which must be fp8
         or symmetric int8. Each row has its own scale. The gradient ignores that rounding.

@@ -3,9 +3,11 @@
 With one scale for each row and column, the dense main loop runs unchanged and the epilogue
 scales. With groups, each group's partial result is scaled and added to a float32 sum of its own.
 That takes about as long as multiplying, so the consumers ping-pong: one scales while the other
-multiplies. Groups come here only if the activations' scales are float32, as `quantize_x` makes
-them, and 4-bit weights only if theirs are. Hopper has no 4-bit wgmma, so XLA first widens 4-bit
-codes, less their zero points, to int8.
+multiplies. Hopper has no 4-bit wgmma, so XLA first widens 4-bit codes, less their zero points, to
+int8.
+
+Operands that were quantized from 16 bits take a faster kernel if they have groups or the weights
+have 4 bits. So this one sees those only from float32, and groups also beside `quantize_x`.
 """
 
 import dataclasses
