@@ -240,6 +240,7 @@ def test_the_command(path, capsys, monkeypatch):
 
 
 @hopper_only
+@unpacks_in_registers
 def test_an_entry_that_is_older_than_a_field_still_selects_its_tiles(path):
     [(key, request)] = requests(shapes=[(9, 520, 136)], quantize="int4").items()
     entry = tuned.as_entry(wanted := request.candidates[2])
