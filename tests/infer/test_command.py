@@ -194,6 +194,7 @@ def test_a_failure_or_a_kill_loses_only_its_own_lines(folder, tmp_path, monkeypa
     with pytest.raises(SystemExit, match="130"):
         main(flags)
     assert sorted(each["line"] for each in stored()) == [2, 2, 3, 3, 4, 4]
+    cut = stored()[-1]["line"]  # On a GPU all three end in one burst, so any may be last.
     output.write_text(output.read_text()[:-9])  # The kill came in the middle of a line.
     with pytest.raises(SystemExit, match="holds other results"):
         main([*flags, "--temperature=1"])
@@ -202,7 +203,8 @@ def test_a_failure_or_a_kill_loses_only_its_own_lines(folder, tmp_path, monkeypa
     pushed.clear()
     with pytest.raises(SystemExit, match=r"1 of 4 lines failed\. .*in, line 3: .* not finite"):
         main(flags)
-    assert pushed == {1, 3, 4} and [each["line"] for each in stored() if "error" in each] == [3, 3]
+    assert pushed == {1, 3, cut}
+    assert [each["line"] for each in stored() if "error" in each] == [3, 3]
     is_overflowing = False
     main(flags)
     assert [len(each["token_ids"]) for each in stored()] == [n for n in limits for _ in "ab"]
