@@ -173,7 +173,7 @@ def test_an_array_of_prompts_whose_results_are_printed_in_order(folder, tmp_path
 
 @pytest.mark.slow
 def test_a_failure_or_a_kill_loses_only_its_own_lines(folder, tmp_path, monkeypatch):
-    limits = 40, 2, 3, 4
+    limits = 40, 2, 3, 12  # Line 4 outlasts a GPU's first burst, so it is written after 2 and 3.
     lines = [{"prompt": [i + 1], "max_new_tokens": n, "n": 2} for i, n in enumerate(limits)]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
     output = tmp_path / "out"
@@ -194,7 +194,6 @@ def test_a_failure_or_a_kill_loses_only_its_own_lines(folder, tmp_path, monkeypa
     with pytest.raises(SystemExit, match="130"):
         main(flags)
     assert sorted(each["line"] for each in stored()) == [2, 2, 3, 3, 4, 4]
-    cut = stored()[-1]["line"]  # On a GPU all three end in one burst, so any may be last.
     output.write_text(output.read_text()[:-9])  # The kill came in the middle of a line.
     with pytest.raises(SystemExit, match="holds other results"):
         main([*flags, "--temperature=1"])
@@ -203,7 +202,7 @@ def test_a_failure_or_a_kill_loses_only_its_own_lines(folder, tmp_path, monkeypa
     pushed.clear()
     with pytest.raises(SystemExit, match=r"1 of 4 lines failed\. .*in, line 3: .* not finite"):
         main(flags)
-    assert pushed == {1, 3, cut}
+    assert pushed == {1, 3, 4}
     assert [each["line"] for each in stored() if "error" in each] == [3, 3]
     is_overflowing = False
     main(flags)
