@@ -19,6 +19,7 @@ TARGET = target.current_target(interpret=not ON_GPU)
 _TOO_OLD = not ON_GPU and not TARGET.portable and jax.__version_info__ < (0, 12)
 
 full_size = pytest.mark.skipif(not ON_GPU, reason="too large to interpret")
+two_devices = pytest.mark.skipif(jax.local_device_count() < 2, reason="needs two devices")
 hopper_only = pytest.mark.skipif(TARGET.portable, reason="the portable tier has no such kernel")
 same_on_both_tiers = pytest.mark.skipif(
     TARGET.portable and not ON_GPU, reason="it launches no portable kernel"

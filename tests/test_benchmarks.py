@@ -17,6 +17,7 @@ from benchmarks.inference import cache, generation, loading, steps
 from benchmarks.ops.dense import timed
 from benchmarks.serving import offline, picture_chats, workloads
 from benchmarks.training import chat_lora, post_training
+from infer.engine.device import capacity
 from pallas_kernels import timing
 from pallas_kernels.norm import forward
 from tests.support import ON_GPU, assert_parity, normals
@@ -88,7 +89,8 @@ def test_a_generation_job_is_checked_and_timed_beside_xla(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_chat_holds_less_than_all_of_its_pages():
+def test_a_chat_holds_less_than_all_of_its_pages(monkeypatch):
+    monkeypatch.setattr(capacity, "buckets", lambda *_: capacity.Buckets((1,), (64, 256)))
     sizes = {"width": 16, "mlp_width": 16, "heads": 1, "kv_heads": 1, "head_dim": 8}
     tiny = random_llama.resized(6, family="gemma3_text", vocabulary=64, **sizes)
     peak, decoding, whole = cache.mebibytes(tiny, 4096)

@@ -38,7 +38,7 @@ def run_script(*arguments):
         ("gpt-oss", None, "abc"),
         ("qwen3.5", None, "abcde"),
         ("base", "int4", "the fox " * 9),
-        ("base", "fp8", "a"),
+        ("base", "fp8", "n"),  # Its answer has no near tie, which a GPU could decide the other way.
     ],
 )
 def test_the_script_gives_the_engines_tokens(name, quantize, prompt, tmp_path):

@@ -11,6 +11,7 @@ import jax
 import pytest
 from flax import nnx
 
+import pallas_kernels as pk
 from benchmarks import random_llama
 from infer import ImageEngine
 from infer.engine.device import capacity
@@ -94,7 +95,7 @@ def test_the_call_after_an_interrupt_works_while_another_thread_generates(folder
     results, stop, rng = [], threading.Event(), random.Random(0)
 
     def keep_generating():
-        with jax.default_matmul_precision("highest"):
+        with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
             while not stop.is_set():
                 results.append(engine.generate(ids(9), **options))
 

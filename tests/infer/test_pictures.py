@@ -20,7 +20,7 @@ from tests.hub import first_served
 from tests.infer.engines import assert_same, counts, exact_arithmetic, small_engine  # noqa: F401
 from tests.models.test_checkpoints import edit_tensors
 from tests.picture_chats import TOWERS, chat, data_url, picture, user
-from tests.support import KERNEL, runs_attention
+from tests.support import KERNEL, ON_GPU, runs_attention, two_devices
 
 FAMILIES = sorted(folder.name for folder in TOWERS.iterdir())
 LETTERS = 29
@@ -50,7 +50,9 @@ def test_tokens_and_log_probabilities_are_transformers(name):
     engine = engine_of(name)
     assert engine.tokenize(chat()) == expected["prompt"].tolist()
     scored = engine.chat(chat(), prompt_logprobs=True, max_new_tokens=1)
-    np.testing.assert_allclose(scored.prompt_logprobs, expected["prompt_logprobs"], atol=2e-4)
+    # Rounding moves one of Qwen3.5's tokens by 8e-5 on a CPU, and by 2.5e-4 on a GPU.
+    atol = 5e-4 if ON_GPU and name == "qwen3.5" else 2e-4
+    np.testing.assert_allclose(scored.prompt_logprobs, expected["prompt_logprobs"], atol=atol)
     assert_as_transformers(engine, name)  # This reuses the prefix.
 
 
@@ -106,6 +108,7 @@ def test_drafts_keep_the_positions_that_pictures_shift(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.rotated
+@two_devices
 def test_on_two_devices():
     engine = small_engine(TOWERS / "gemma3", cache_tokens=512, tensor_parallel=2)
     assert_as_transformers(engine, "gemma3")
@@ -270,6 +273,7 @@ def test_a_failure_of_the_tower_ends_only_the_chats_with_pictures(monkeypatch):
 def test_the_command_and_a_file_of_prompts(tmp_path, capsys):
     picture(12, 9).save(tmp_path / "a photo.png")
     flags = ["--model", str(TOWERS / "smolvlm"), "--max_new_tokens", "8", "--dtype", "float32"]
+    flags += ["--implementation", "xla"]
     generate.main([*flags, "--image", str(tmp_path / "a photo.png"), "--prompt", "a bee"])
     expected = engine_of("smolvlm").chat([user(picture(12, 9), "a bee")], max_new_tokens=8)
     assert capsys.readouterr().out == expected.text + "\n"

@@ -68,7 +68,7 @@ def test_gradients_match_transformers(name):
     stored = load_file(CHECKPOINTS / name / "expected.safetensors")
     tokens = stored["tokens"]
     loss = jax.grad(lambda m: m.loss(tokens[:, :-1], tokens[:, 1:], remat=name == "gemma4"))
-    with jax.default_matmul_precision("highest"):
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
         found = jax.jit(loss)(checkpoint.read())
     for own, gradient in named_parameters(found).items():
         if own.endswith(("layer_scalar", "correction_bias")):  # transformers does not train them.

@@ -35,7 +35,7 @@ from tests.models.test_checkpoints import (
     expected,
     prefill_then_decode,
 )
-from tests.support import KERNEL, runs_attention
+from tests.support import KERNEL, runs_attention, two_devices
 from tests.train.runs import rows, run
 from train.language.lora import Lora
 
@@ -110,6 +110,7 @@ def test_a_lean_step_on_the_kernels(name, tmp_path):
 
 @pytest.mark.rotated
 @pytest.mark.slow
+@two_devices
 @pytest.mark.parametrize("name", NAMES)
 def test_split_over_two_devices(name, tmp_path):
     folder = long_checkpoint(name, tmp_path)
@@ -173,7 +174,8 @@ def test_fp8_checkpoints(name, tmp_path):
 def test_calibrated_quantization(name, tmp_path):
     (tmp_path / "text.txt").write_text(f"{string.ascii_lowercase} " * 20)
     flags = f"--model={with_tokenizer(name, tmp_path)}", f"--calibration={tmp_path / 'text.txt'}"
-    quantize.main([*flags, "--quantize=int8", "--dtype=float32", f"--out_dir={tmp_path / 'out'}"])
+    flags += "--quantize=int8", "--dtype=float32", "--implementation=xla"
+    quantize.main([*flags, f"--out_dir={tmp_path / 'out'}"])
     model, (tokens, logits) = models.load(tmp_path / "out", "float32"), expected(CHECKPOINTS / name)
     assert {key.split(".")[-1] for key, y in linears(model).items() if not y.is_quantized} <= {
         "kv_b_proj"

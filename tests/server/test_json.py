@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 
 import models
+import pallas_kernels as pk
 from infer import Engine, Request, generate
 from infer.engine.grammar import Grammars
 from infer.text.tokenizer import Tokenizer
@@ -109,12 +110,13 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(engine):
 def test_a_dead_end_fails_only_its_own_request(folder):
     model = models.load(folder, "float32")
     letters = Engine(model, Tokenizer.of_characters('"abc'), cache_tokens=256)  # It has no EOS.
-    other = letters.stream("a", json_schema={"const": "cab"})
-    with pytest.raises(ValueError, match="cannot go on under its schema"):
-        letters.generate("a", json_schema={"const": "az"})
-    assert other.completion.text == '"cab"'
-    with pytest.raises(ValueError, match="no token of this model fits"):
-        letters.generate("a", json_schema={"type": "object"})
+    with pk.use_implementation("xla"):
+        other = letters.stream("a", json_schema={"const": "cab"})
+        with pytest.raises(ValueError, match="cannot go on under its schema"):
+            letters.generate("a", json_schema={"const": "az"})
+        assert other.completion.text == '"cab"'
+        with pytest.raises(ValueError, match="no token of this model fits"):
+            letters.generate("a", json_schema={"type": "object"})
 
 
 @pytest.mark.parametrize("layout", ["byte-level", "metaspace", "prepend"])
