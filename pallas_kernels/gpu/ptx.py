@@ -77,7 +77,8 @@ def registers(tile: Array) -> np.ndarray:
 
 def as_int(condition: Int) -> Int:
     """Returns 1 where the condition holds, and 0 elsewhere."""
-    return condition.astype(_word(), is_signed=True) & 1
+    # In JAX 0.11, `astype` would start ptxas each time, to ask for its version.
+    return mgpu.FragmentedArray.splat(arith.extui(_word(), value(condition)), (), is_signed=True)
 
 
 def asm(code: str, *operands: Value, words: int = 0, floats: int = 0, **options: Any) -> Any:
