@@ -1,5 +1,6 @@
 """Runs kernels compiled on a GPU, and interpreted elsewhere, as PALLAS_KERNELS_ARCH says."""
 
+import contextlib
 import math
 
 import jax
@@ -26,6 +27,13 @@ same_on_both_tiers = pytest.mark.skipif(
 )
 runs_attention = pytest.mark.skipif(_TOO_OLD, reason="JAX 0.11 cannot interpret attention")
 unpacks_in_registers = pytest.mark.skipif(_TOO_OLD, reason="JAX 0.11 cannot interpret this wgmma")
+
+
+@contextlib.contextmanager
+def precise_xla():
+    """Runs every op through XLA, and keeps a GPU from multiplying float32 as TF32."""
+    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        yield
 
 
 def full(*values):

@@ -4,7 +4,6 @@ import functools
 import json
 import re
 
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,7 +14,7 @@ from infer import Encoder, Engine
 from infer.encoder import packing
 from tests.checkpoints import copy_checkpoint, edit_json
 from tests.encoder.texts import FOLDER, PAIRS, REAL, REAL_RERANKER, TEXTS
-from tests.support import KERNEL, runs_attention
+from tests.support import KERNEL, precise_xla, runs_attention
 
 EXPECTED = safetensors.numpy.load_file(FOLDER / "expected.safetensors")
 EMBEDDERS = "mpnet", "roberta", "qwen3", "bert-old", "bert-plain", "xlm-roberta", "qwen3-chat"
@@ -25,7 +24,7 @@ assert_close = functools.partial(np.testing.assert_allclose, rtol=0, atol=1e-4, 
 
 @pytest.fixture(autouse=True)
 def through_xla():
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         yield
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import models
-import pallas_kernels as pk
 from infer import Engine
 from infer.engine.device import capacity
 from tests.checkpoints import edit_json, with_chat
+from tests.support import precise_xla
 
 CONTEXT, LETTERS = 256, 28  # The model has 48 embeddings, but its tokenizer only these.
 # Like a GPU's buckets, with bursts, but few and small.
@@ -19,7 +19,7 @@ BUCKETS = capacity.Buckets((4,), (32,), (2,), 3)
 
 @pytest.fixture(scope="module", autouse=True)
 def exact_arithmetic():
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         yield
 
 
@@ -45,7 +45,7 @@ def _forward(folder):
 def logits_of(folder, tokens):
     """From the model without a cache. Padding on the right changes nothing before it."""
     forward, context = _forward(folder)
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         return np.array(forward(np.pad(tokens, (0, context - len(tokens)))[None]))[0, : len(tokens)]
 
 

@@ -13,7 +13,6 @@ import pytest
 from hypothesis import strategies as st
 
 import models
-import pallas_kernels as pk
 from infer import Request
 from infer.engine.device.compiler import Compiler
 from infer.engine.loop import clock
@@ -26,6 +25,7 @@ from tests.infer.engines import (  # noqa: F401
     long_checkpoint,
     small_engine,
 )
+from tests.support import precise_xla
 
 PAGES = 4
 LONG = {"ignore_eos": True, "temperature": 2, "seed": 0, "max_new_tokens": 60}
@@ -192,7 +192,7 @@ def test_threads_share_the_engine(engine):
     expected = [result.text for result in engine.generate(prompts, **LONG)]
 
     def read(prompt):
-        with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        with precise_xla():
             return "".join(engine.stream(prompt, **LONG))
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:

@@ -28,7 +28,7 @@ from tests.infer.engines import (
     small_engine,
 )
 from tests.models.test_checkpoints import edit_tensors
-from tests.support import KERNEL, runs_attention
+from tests.support import KERNEL, runs_attention, two_devices
 from tests.train.runs import run
 
 
@@ -183,10 +183,8 @@ def test_a_head_that_overflows_changes_no_answer(tmp_path):
 
 @pytest.mark.rotated
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=two_devices)])
 def test_cheap_logits_with_experts_and_new_weights(devices, tmp_path, monkeypatch):
-    if jax.local_device_count() < devices:
-        pytest.skip("needs two devices")
     folder = checkpoint("qwen3.5-moe", tmp_path)
     options = {"max_new_tokens": 100, "temperature": 1, "seed": 0}
     exact = drafting_engine(folder)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import models
-import pallas_kernels as pk
 from infer import Engine
 from tests.checkpoints import FIXTURES
 from tests.hub import SMOLLM2, first_served
+from tests.support import precise_xla
 
 NOISE = 0.001  # Where the best two logits are closer than this, either token may come first.
 
@@ -22,7 +22,7 @@ def golden(request):
     values = json.loads((FIXTURES / "golden" / f"{request.param}.json").read_text("utf-8"))
     if values["model"] in SMOLLM2:
         first_served(values["model"])
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         yield values
 
 
@@ -62,7 +62,7 @@ def test_a_model_with_experts():
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)  # Without them it takes minutes.
     try:
-        with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        with precise_xla():
             engine, cases = Engine.load(golden["model"], "float32"), golden["cases"]
             results = engine.generate([case["prompt"] for case in cases], max_new_tokens=24)
     finally:

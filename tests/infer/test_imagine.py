@@ -2,28 +2,21 @@
 
 import shutil
 
-import jax
 import numpy as np
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 
-import pallas_kernels as pk
 from infer import ImageEngine, imagine
 from infer.images.job import reference_pixels
 from models.diffusion import pipeline
 from models.nn.linear import linears
 from tests.checkpoints import edit_json
+from tests.infer.engines import exact_arithmetic  # noqa: F401
 from tests.models.test_flux import EXPECTED, PROMPTS, TINY
 
 AS_DIFFUSERS = {"height": 48, "width": 80, "steps": 3}
 QUICK = f"--model={TINY}", "--dtype=float32", "--implementation=xla", "--steps=2"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def exact_arithmetic():
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
-        yield
 
 
 @pytest.fixture(scope="module")

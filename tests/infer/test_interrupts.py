@@ -11,7 +11,6 @@ import jax
 import pytest
 from flax import nnx
 
-import pallas_kernels as pk
 from benchmarks import random_llama
 from infer import ImageEngine
 from infer.engine.device import capacity
@@ -30,6 +29,7 @@ from tests.infer.test_loop import (
     random_pools,
     random_request,
 )
+from tests.support import precise_xla
 
 # An interrupt inside a finalizer is printed and dropped, as Python's own would be.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -95,7 +95,7 @@ def test_the_call_after_an_interrupt_works_while_another_thread_generates(folder
     results, stop, rng = [], threading.Event(), random.Random(0)
 
     def keep_generating():
-        with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+        with precise_xla():
             while not stop.is_set():
                 results.append(engine.generate(ids(9), **options))
 

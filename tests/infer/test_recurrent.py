@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import pytest
 from flax import nnx
 
@@ -20,7 +19,7 @@ from tests.infer.test_states import (
     engine_of,
     few_buckets,  # noqa: F401
 )
-from tests.support import KERNEL, runs_attention
+from tests.support import KERNEL, runs_attention, two_devices
 
 
 def hybrid(name="qwen3.5", dtype="float32", layers=2):
@@ -78,10 +77,9 @@ def test_a_model_with_no_attention():
 
 
 @pytest.mark.slow
+@two_devices
 @pytest.mark.parametrize(("name", "devices"), [("qwen3.5", 2), ("qwen3.5-moe", 2)])
 def test_split_over_devices(name, devices):
-    if jax.local_device_count() < devices:
-        pytest.skip("needs two devices")
     engine = engine_of(model := hybrid(name), tensor_parallel=devices)
     generate(engine, model, [ids(80), ids(80)], max_new_tokens=5, logprobs=0)
 

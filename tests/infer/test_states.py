@@ -25,7 +25,7 @@ from models.text.state import Paged
 from pallas_kernels.presets import MODELS
 from tests.checkpoints import CHECKPOINTS
 from tests.infer.engines import BUCKETS, exact_arithmetic, ids  # noqa: F401
-from tests.support import KERNEL, runs_attention
+from tests.support import KERNEL, runs_attention, two_devices
 
 CONTEXT = 512
 WINDOWED = [
@@ -178,10 +178,8 @@ class Average(nnx.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=two_devices)])
 def test_a_new_mixer_beside_attention_of_two_sizes(devices):
-    if jax.local_device_count() < devices:
-        pytest.skip("needs two devices")
     mixers = AttentionSpec(4, 2, 8, RopeConfig(8)), AverageSpec(2), AttentionSpec(2, 1, 16)
     config = DecoderConfig(32, CONTEXT, 16, tuple(LayerSpec(each, MLPSpec(32)) for each in mixers))
     outline = nnx.eval_shape(lambda: Llama(config, Init(jnp.float32, nnx.Rngs(0))))

@@ -17,6 +17,7 @@ from tests.support import (
     full,
     full_size,
     normals,
+    precise_xla,
     runs_attention,
     same_on_both_tiers,
 )
@@ -197,7 +198,7 @@ def test_the_references_are_the_formula():
         return out, np.log(total[..., 0]).swapaxes(1, 2)
 
     x, keys, values = map(jnp.float32, (q, k, v))
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         flash = pk.flash_attention(x, keys, values, bias=bias, mask=mask, return_lse=True, **terms)
         last = pk.decode_attention(x[:, -1], keys, values, [7, 7], **terms)
         rows = [[0], [1]], [7, 7], [5, 5]

@@ -11,7 +11,15 @@ from jax import lax
 import pallas_kernels as pk
 from pallas_kernels.conv.rewrite import Rewrite, transposed
 from pallas_kernels.conv.window import checked_window
-from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
+from tests.support import (
+    KERNEL,
+    assert_gradient_parity,
+    assert_parity,
+    full,
+    hopper_only,
+    normals,
+    precise_xla,
+)
 
 pytestmark = hopper_only
 
@@ -76,7 +84,7 @@ def test_the_reference_is_the_formula():
     x, w, bias, residual = map(np.asarray, normals(*shapes, dtype=jnp.float32))
     padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
     taps = (padded[:, i::2, 2 * j :][:, :3, :4] @ w[i, j] for i in range(2) for j in range(3))
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         y = pk.conv2d(x, w, (2, 1), 1, (1, 2), bias, "relu", residual)
     np.testing.assert_allclose(y, np.maximum(sum(taps) + bias + residual, 0), atol=1e-5)
 

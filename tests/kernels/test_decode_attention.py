@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.support import assert_parity, full, normals, runs_attention, same_on_both_tiers
+from tests.support import (
+    assert_parity,
+    full,
+    normals,
+    precise_xla,
+    runs_attention,
+    same_on_both_tiers,
+)
 
 
 def operands(lengths, capacity, heads, kv_heads, head_dim, dtype=jnp.bfloat16):
@@ -116,7 +123,7 @@ def test_vmap():
 @same_on_both_tiers
 def test_the_reference_is_attention_of_the_last_query():
     q, k, v, lengths = operands([6], 16, 4, 2, 8, jnp.float32)
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         decoded = pk.decode_attention(q[:, None], k, v, lengths, window=4)
         attended = pk.flash_attention(q[:, None], k[:, :6], v[:, :6], causal=True, window=4)
     np.testing.assert_allclose(decoded, attended, atol=1e-5)

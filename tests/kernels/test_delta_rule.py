@@ -9,7 +9,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.testing import with_gradients
-from tests.support import KERNEL, assert_parity, full, normals
+from tests.support import KERNEL, assert_parity, full, normals, precise_xla
 
 KINDS = "random", "repeated keys", "strong decay", "mixed decay"
 
@@ -82,7 +82,7 @@ def assert_all_gradients(function, *given):
     with pk.use_implementation(KERNEL):
         found = jax.jit(both)(cotangent, *given)[1][3:5]
     wide = jax.tree.map(lambda x: x.astype(jnp.float32), (cotangent, *given))
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         assert_close(found, jax.jit(both)(*wide)[1][3:5], 3 * float(jnp.finfo(given[2].dtype).eps))
 
 
@@ -194,7 +194,7 @@ def step_operands(tokens, key_heads, heads, dk, dv, dtype=jnp.bfloat16):
 def test_the_cached_reference_is_the_rule():
     *given, states = step_operands(150, 1, 2, 8, 12, jnp.float32)
     states = states.at[6:].set(jnp.nan)
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         out, new = jax.jit(cached)(ROWS, *given, states)
     wanted_out, wanted, first = np.zeros(out.shape), np.array(states), 0
     for source, target, length, snapshot, cut in zip(*ROWS, strict=True):

@@ -1,6 +1,5 @@
 """A matmul's `gate`, and the `qk_norm` of the QKV projection."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from tests.support import (
     assert_parity,
     full,
     normals,
+    precise_xla,
     same_on_both_tiers,
     unpacks_in_registers,
 )
@@ -59,7 +59,7 @@ def test_qk_norm(scheme, seq, head_dim):
 def test_the_references_are_the_formulas():
     shapes = (1, 70, 16), (16, 64), (64,), (1, 70, 64), (32,), (32,)
     x, w, gate, residual, *scales = normals(*shapes, dtype=jnp.float32)
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         expected = residual + gate[None, None] * pk.matmul(x, w)
         np.testing.assert_allclose(branch(x, w, gate, residual), expected, atol=1e-5)
         plain, rope = pk.matmul(x, w).reshape(1, 70, 2, 32), pk.rope_tables(np.arange(70) + 3, 32)

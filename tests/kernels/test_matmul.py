@@ -21,6 +21,7 @@ from tests.support import (
     full_size,
     hopper_only,
     normals,
+    precise_xla,
     same_on_both_tiers,
     unpacks_in_registers,
 )
@@ -173,7 +174,7 @@ def test_more_than_two_billion_results():
 @same_on_both_tiers
 def test_the_reference_is_the_formula():
     a, b, bias, residual = normals((3, 4), (4, 5), (5,), (3, 5), dtype=jnp.float32)
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         y, gated = pk.matmul(a, b, bias, "relu", residual), pk.gated_matmul(a, b, 2 * b)
     product = np.asarray(a) @ np.asarray(b)
     np.testing.assert_allclose(y, np.maximum(product + bias[None], 0) + residual, atol=1e-5)

@@ -7,7 +7,15 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.testing import with_gradients
-from tests.support import KERNEL, assert_gradient_parity, assert_parity, full, hopper_only, normals
+from tests.support import (
+    KERNEL,
+    assert_gradient_parity,
+    assert_parity,
+    full,
+    hopper_only,
+    normals,
+    precise_xla,
+)
 
 
 @pytest.mark.slow
@@ -124,7 +132,7 @@ def test_float32_as_tf32(m, k, n, transposed):
 
     with pk.use_implementation(KERNEL):
         results = jax.jit(with_gradients(layer))(operands[-1], *operands)
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         expected = jax.jit(with_gradients(layer))(operands[-1], *operands)
     for result, exact in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
         np.testing.assert_allclose(result, exact, atol=2**-9 * np.abs(exact).max())

@@ -15,6 +15,7 @@ from tests.support import (
     full,
     hopper_only,
     normals,
+    precise_xla,
     runs_attention,
     same_on_both_tiers,
 )
@@ -248,7 +249,7 @@ def test_more_rows_than_a_grid_has_along_y_or_z(rows):
 def test_the_reference_is_causal_attention_of_each_row(page_size, window):
     rows = [*MIXED, (40, 600)]
     operands, entries, after = paged(rows, 3, 4, 2, 8, page_size, jnp.float32)
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         out, pages = step(*operands, window=window)
         ends = np.cumsum([queries for queries, _ in rows])
         parts = zip(np.split(operands[0], ends), np.split(out, ends), entries, strict=False)

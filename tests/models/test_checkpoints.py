@@ -10,12 +10,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import models
-import pallas_kernels as pk
 from models.checkpoint.read import Checkpoint, named_parameters
 from models.files.tensors import checksum
 from models.text.layouts import PagedLayout
 from tests.checkpoints import CHECKPOINTS, copy_checkpoint, edit_json
-from tests.support import assert_parity, full, runs_attention
+from tests.support import assert_parity, full, precise_xla, runs_attention
 
 VARIANTS = pytest.mark.parametrize("name", sorted(path.name for path in CHECKPOINTS.iterdir()))
 
@@ -39,7 +38,7 @@ def prefill_then_decode(model, tokens):
 
 def assert_matches_transformers(folder):
     model, (tokens, logits) = models.load(folder, "float32"), expected(folder)
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         whole, cached = jax.jit(lambda m, t: (m(t), prefill_then_decode(m, t)))(model, tokens)
     # On the multimodal Gemma 4, transformers' own float32 is 4e-5 from its float64. Ours is up to
     # 1e-4 from the stored logits, depending on the CPU and on how XLA fuses the program.
@@ -68,7 +67,7 @@ def test_gradients_match_transformers(name):
     stored = load_file(CHECKPOINTS / name / "expected.safetensors")
     tokens = stored["tokens"]
     loss = jax.grad(lambda m: m.loss(tokens[:, :-1], tokens[:, 1:], remat=name == "gemma4"))
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         found = jax.jit(loss)(checkpoint.read())
     for own, gradient in named_parameters(found).items():
         if own.endswith(("layer_scalar", "correction_bias")):  # transformers does not train them.

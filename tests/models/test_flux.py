@@ -11,7 +11,6 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file
 
-import pallas_kernels as pk
 from infer import ImageEngine
 from models.checkpoint.read import fresh, named_parameters
 from models.diffusion import pipeline, weights
@@ -19,7 +18,7 @@ from models.diffusion.autoencoder import Autoencoder, AutoencoderConfig
 from models.diffusion.denoiser import Denoiser, DenoiserConfig
 from models.files.json_config import Settings
 from models.nn.layers import Init
-from tests.support import assert_parity, hopper_only, runs_attention
+from tests.support import assert_parity, hopper_only, precise_xla, runs_attention
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "flux"
 TINY, EXPECTED = FIXTURES / "tiny", load_file(FIXTURES / "expected.safetensors")
@@ -33,7 +32,7 @@ def parts(dtype="float32", quantize=None):
 
 
 def assert_matches(name, function, *operands):
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         result = jax.jit(function)(*operands)
     np.testing.assert_allclose(result.reshape(EXPECTED[name].shape), EXPECTED[name], atol=5e-5)
 

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import models
-import pallas_kernels as pk
 from tests.checkpoints import CHECKPOINTS, FIXTURES, QUANTIZED, with_chat
 from tests.models.test_checkpoints import expected
 from tests.models.test_quantized import logits_of
+from tests.support import precise_xla
 
 TOKENS = np.arange(12).reshape(2, 6)
 
@@ -33,7 +33,7 @@ def test_hidden_states_logits_and_loss_agree_with_transformers(name):
     def run(model):
         return model.logits(model.hidden_states(tokens)[:, -1]), model.loss(tokens, labels)
 
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         last, loss = run(model)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:])
     np.testing.assert_allclose(last, logits[:, -1], atol=1e-4)

@@ -21,7 +21,7 @@ from tests.models.test_checkpoints import (
     expected,
     prefill_then_decode,
 )
-from tests.support import assert_parity, unpacks_in_registers
+from tests.support import assert_parity, precise_xla, unpacks_in_registers
 
 MIXED = {str(bits): {"weights": {"num_bits": bits, "strategy": "channel"}} for bits in (4, 8)}
 UP = "model.layers.0.mlp.up_proj"
@@ -32,7 +32,7 @@ def copied(name, tmp_path):
 
 
 def logits_of(model, tokens):
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         return jax.jit(lambda model, tokens: model(tokens))(model, tokens)
 
 

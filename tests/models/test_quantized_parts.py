@@ -11,7 +11,7 @@ from models.quantization.plan import Plan
 from tests.checkpoints import CHECKPOINTS, QUANTIZED, copy_checkpoint, edit_json
 from tests.models.test_checkpoints import edit_tensors, prefill_then_decode
 from tests.models.test_quantized import logits_of
-from tests.support import assert_parity, hopper_only, runs_attention
+from tests.support import assert_parity, hopper_only, precise_xla, runs_attention
 
 TOKENS = np.random.default_rng(0).integers(32, size=(8, 12))
 
@@ -74,7 +74,7 @@ def test_a_quantized_head_is_saved_and_opened(scheme, name, tmp_path):
     np.testing.assert_array_equal(
         logits_of(models.load(tmp_path / "saved", "float32"), TOKENS), logits
     )
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         np.testing.assert_allclose(
             model.loss(TOKENS, TOKENS), pk.cross_entropy(logits, TOKENS), 1e-4
         )

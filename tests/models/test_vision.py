@@ -10,17 +10,16 @@ from matplotlib.cbook import get_sample_data
 from safetensors.numpy import load_file, save_file
 
 import models
-import pallas_kernels as pk
 from infer import Engine
 from models.vision.checkpoint import ImageCheckpoint, labels
 from models.vision.preprocessing import read_image
-from tests.support import assert_parity
+from tests.support import assert_parity, precise_xla
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "vision"
 
 
 def exactly(function, *operands):
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         return jax.jit(function)(*operands)
 
 

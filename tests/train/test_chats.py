@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import models
-import pallas_kernels as pk
 from infer import Engine, merge
 from infer.chat.encoder import ChatEncoder
 from infer.data import records
@@ -19,6 +18,7 @@ from infer.text.tokenizer import Tokenizer
 from tests.checkpoints import CHECKPOINTS, FIXTURES, QUANTIZED, with_chat, with_tokenizer
 from tests.models.test_checkpoints import expected
 from tests.models.test_quantized import logits_of
+from tests.support import precise_xla
 from tests.train.runs import flags, losses, on_cpu, rows, run
 from train import nanogpt
 from train.language.chats.dataset import Chats
@@ -184,7 +184,7 @@ def test_packed_sequences_are_as_if_alone(name):
     model = models.load(CHECKPOINTS / name, "float32")
     tokens, ids = np.arange(20)[None] * 7 % 40, np.repeat([[5, 2, 5]], [3, 11, 6], axis=1)
     loss = jax.jit(lambda t, ids=None: model.loss(t, t + 1, segment_ids=ids, reduction="none"))
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         alone = [loss(part) for part in np.split(tokens, [3, 14], axis=1)]
         np.testing.assert_allclose(loss(tokens, ids), np.hstack(alone), atol=1e-4)
 

@@ -11,6 +11,7 @@ import pallas_kernels as pk
 from configs.parse import parse
 from infer.data import records
 from tests.checkpoints import edit_json, with_tokenizer
+from tests.support import precise_xla
 from tests.train.post_training import PAIRS, TRL, assert_like_trl, base, train
 from tests.train.runs import losses, on_cpu, rows
 from tests.train.test_chats import written
@@ -72,7 +73,7 @@ def test_the_loss_and_the_gradients_are_trls(tmp_path):
     flags = [f"--model.pretrained={folder}", f"--data.path={written(tmp_path, expected['pairs'])}"]
     flags += ["--method=dpo", "--data.validation=0", "--model.context=40", "--batch_size=4"]
     command = parse(nanogpt.Command, "nanogpt", [*flags, "--dtype=float32"])
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         task = command.task(command.open_data(RunFolder(str(tmp_path))))
         batch = task.training_batch(0)
         assert (batch.pairs >= 0).sum(axis=1).max() > 1  # Some pairs share a row.

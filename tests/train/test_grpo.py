@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import models
-import pallas_kernels as pk
 from infer import Completion
 from infer.engine.device import capacity
 from models.checkpoint.read import named_parameters
 from tests.checkpoints import CHECKPOINTS
 from tests.infer.engines import BUCKETS
+from tests.support import precise_xla
 from tests.train.post_training import PROMPTS, TRL, assert_like_trl, base, train
 from tests.train.runs import on_cpu, rows
 from tests.train.test_chats import written
@@ -137,7 +137,7 @@ def test_the_loss_and_the_gradients_are_trls():
         answers.append(Completion("", ids, "eos", 0, 0, logprobs, None, None, end, last))
     batch = Rollouts.blank(8, 24)
     batch.fill(prompts, answers, np.reshape([row["reward"] for row in expected["rows"]], (2, 4)))
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
+    with precise_xla():
         model = models.load(CHECKPOINTS / "llama3", "float32")
         loss, gradients = jax.jit(jax.value_and_grad(policy_loss))(model, batch)
     named = {name: each[...] for name, each in named_parameters(gradients).items()}

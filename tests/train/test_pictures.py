@@ -13,13 +13,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import models
-import pallas_kernels as pk
 from infer import Engine, merge
 from infer.chat import pictures
 from models.files.tensors import list_tensors
 from tests.checkpoints import edit_json, with_chat
 from tests.picture_chats import TOWERS, answered_chat, data_url, digest, picture, user
-from tests.support import full
+from tests.support import full, precise_xla
 from tests.train.runs import finish, losses, on_cpu, rows, run, start
 from train import evaluate
 from train.language.command import Command
@@ -31,12 +30,6 @@ from train.trainer.run_folder import RunFolder
 FAMILIES = sorted(folder.name for folder in TOWERS.iterdir())
 ONE, TWO = picture(9, 30, 1), picture(20, 11, 2)
 ANSWER = {"role": "assistant", "content": "a bee"}
-
-
-@pytest.fixture
-def exact_arithmetic():
-    with pk.use_implementation("xla"), jax.default_matmul_precision("highest"):
-        yield
 
 
 def write_chats(file, chats):
@@ -73,7 +66,7 @@ def stored(folder):
 
 @pytest.mark.slow
 @pytest.mark.rotated
-@pytest.mark.usefixtures("exact_arithmetic")
+@precise_xla()
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_loss_and_the_gradients_are_transformers(name, tmp_path):
     command = command_of(
@@ -100,7 +93,7 @@ def test_the_loss_and_the_gradients_are_transformers(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("exact_arithmetic")
+@precise_xla()
 @pytest.mark.parametrize("name", ["qwen3.5", pytest.param("gemma4", marks=pytest.mark.rotated)])
 def test_packed_chats_have_the_loss_that_the_engine_gives_each(name, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(pictures, "_KEPT_BYTES", 1)  # Each is read from the disk again.
