@@ -52,7 +52,7 @@ def value(x: Int) -> Value:
 
 def thread() -> Int:
     """Returns this thread's place in its thread block."""
-    return mgpu.FragmentedArray.splat(mgpu.utils.thread_idx(), (), is_signed=True)
+    return _int(mgpu.utils.thread_idx())
 
 
 def array(registers: Sequence[Value], layout: Any, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -78,7 +78,7 @@ def registers(tile: Array) -> np.ndarray:
 def as_int(condition: Int) -> Int:
     """Returns 1 where the condition holds, and 0 elsewhere."""
     # In JAX 0.11, `astype` would start ptxas each time, to ask for its version.
-    return mgpu.FragmentedArray.splat(arith.extui(_word(), value(condition)), (), is_signed=True)
+    return _int(arith.extui(_word(), value(condition)))
 
 
 def asm(code: str, *operands: Value, words: int = 0, floats: int = 0, **options: Any) -> Any:
@@ -168,8 +168,7 @@ def keep_order() -> None:
 
 
 def shared_address(memory: Value) -> Int:
-    start = llvm.ptrtoint(_word(), mgpu.utils.memref_ptr(memory))
-    return mgpu.FragmentedArray.splat(start, (), is_signed=True)
+    return _int(llvm.ptrtoint(_word(), mgpu.utils.memref_ptr(memory)))
 
 
 def address(memory: Value, indices: Sequence[Value]) -> tuple[Value, list[int]]:
@@ -241,6 +240,10 @@ def write(address: Value, inside: Value, value: Value, caching: str) -> None:
     parts = [vector.extract(packed, [], [i]) for i in range(words)]
     ptx = f"st.global.{caching}.{kind} [${words}], {names};"
     mgpu.utils.inline_ptx(ptx, *parts, address, predicate=inside)
+
+
+def _int(register: Value) -> Int:
+    return mgpu.FragmentedArray.splat(register, (), is_signed=True)
 
 
 def _word() -> Any:
